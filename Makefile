@@ -1,0 +1,27 @@
+VENV ?= .venv
+READY := $(VENV)/.ready
+
+.PHONY: run install test test-slow test-stacks lint
+
+run: $(READY)  ## the demo; on your own data: make run ARGS="--data PATH"
+	@$(VENV)/bin/python local_runner.py $(ARGS)
+
+install: $(READY)
+
+test: $(READY)
+	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(READY)
+	$(VENV)/bin/python -m pytest -m slow $(ARGS)
+
+test-stacks:
+	scripts/test_stacks.sh
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(READY): uv.lock pyproject.toml
+	@scripts/environment.sh $(VENV)
+	@touch $@

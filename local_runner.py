@@ -1,0 +1,20 @@
+"""Runs the pipeline on this machine: `python local_runner.py ARGS` is `maskline run ARGS`."""
+
+import importlib.util
+import os
+import shlex
+import sys
+
+if __name__ == "__main__":
+    if not all(importlib.util.find_spec(name) for name in ("tfx", "click", "pydantic", "rich", "tifffile")):
+        home = os.path.dirname(os.path.abspath(__file__))
+        python = os.path.relpath(os.path.join(home, ".venv", "bin", "python"))
+        command = shlex.join([python, *sys.argv])
+        if not os.path.exists(python):
+            command = f"make -C {shlex.quote(os.path.relpath(home))} install && {command}"
+        print(f"This Python lacks Maskline's dependencies. Use:\n\n    {command}", file=sys.stderr)
+        sys.exit(2)
+
+    from maskline.pipeline.cli.main import main
+
+    main(["run", *sys.argv[1:]])

@@ -1,0 +1,28 @@
+"""Maskline: from a folder of images and masks to a served U-Net."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from maskline.modules.config.loading import load_config
+    from maskline.modules.errors import InputError
+    from maskline.pipeline.graph import create_pipeline
+    from maskline.pipeline.runner import run
+    from maskline.pipeline.workdir import load_model
+
+__all__ = ["InputError", "create_pipeline", "load_config", "load_model", "run"]
+
+# Imported on first use, since TFX alone takes over ten seconds.
+_HOMES = {
+    "InputError": "maskline.modules.errors",
+    "create_pipeline": "maskline.pipeline.graph",
+    "load_config": "maskline.modules.config.loading",
+    "load_model": "maskline.pipeline.workdir",
+    "run": "maskline.pipeline.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'maskline' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

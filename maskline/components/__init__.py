@@ -1,0 +1,1 @@
+"""The pipeline's steps: wiring and artifacts."""

@@ -1,0 +1,125 @@
+"""Ingest: users' files to canonical records, as a Beam job."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+import numpy as np
+import tensorflow as tf
+from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
+from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
+from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
+from tfx.types import Channel, ComponentSpec, artifact_utils, standard_artifacts
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
+
+from maskline.components import tfx_internals
+from maskline.components.artifacts import Artifacts, read_description
+from maskline.components.record_sink import write_records
+from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.data.description import DESCRIPTION_FILE
+from maskline.modules.data.discovery import FoundSource, discover
+from maskline.modules.data.facts import inspect
+from maskline.modules.data.records import Encoder, Record
+from maskline.modules.data.survey import Sample, Survey, conclude
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation import blind
+
+
+class IngestSpec(ComponentSpec):
+    PARAMETERS = {
+        "settings": ExecutionParameter(type=str),
+        # TFX's cache sees neither file content nor code, so their digests are parameters.
+        "data_digest": ExecutionParameter(type=str, optional=True),
+        "code_digest": ExecutionParameter(type=str),
+    }
+    INPUTS: dict[str, ChannelParameter] = {}
+    OUTPUTS = {
+        "records": ChannelParameter(type=standard_artifacts.Examples),
+        # Of this type so that the stock Trainer can take it as an input.
+        "description": ChannelParameter(type=standard_artifacts.HyperParameters),
+    }
+
+
+def _conclude(findings: list[tuple[int, Any]], sources: list[FoundSource], config: DataConfig) -> Survey:
+    survey = conclude(sources, [finding for _, finding in sorted(findings, key=lambda item: item[0])], config)
+    survey.require_sound()
+    return survey
+
+
+def _serialise(record: Record) -> bytes:
+    example = tf.train.Example()
+    for name, values in record.items():
+        kind = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(values[0])]
+        getattr(example.features.feature[name], kind).value.extend(values)
+    return example.SerializeToString(deterministic=True)
+
+
+def _encode(sample: Sample, encoder: Encoder) -> Iterator[Any]:
+    record, mask = encoder.encode(sample)
+    yield beam.pvalue.TaggedOutput(sample.split, _serialise(record))
+    if sample.split == "train":
+        yield beam.pvalue.TaggedOutput("votes", blind.votes(mask, len(encoder.description.classes)))
+
+
+def _describe(votes: np.ndarray, encoder: Encoder) -> str:
+    commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
+    return encoder.description.model_copy(update={"blind_prediction": commonest}).model_dump_json()
+
+
+class IngestExecutor(BaseBeamExecutor):
+    def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
+        config = DataConfig.model_validate_json(properties["settings"])
+        records, description = outputs["records"][0], outputs["description"][0]
+        records.split_names = artifact_utils.encode_split_names(list(SPLITS))
+        sources = discover(config)
+        pairs = [pair for source in sources for pair in source.found.pairs]
+
+        with tfx_internals.beam_pipeline(self) as pipeline:
+            survey = (
+                pipeline
+                | "Pairs" >> beam.Create(list(enumerate(pairs)))
+                | "Inspect" >> beam.MapTuple(lambda index, pair: (index, inspect(pair)))
+                | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
+                | "Conclude" >> beam.Map(_conclude, sources, config)
+            )
+            encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(Encoder.of))
+            encoded = (
+                survey
+                | "Samples" >> beam.FlatMap(lambda found: found.samples)
+                | "Spread" >> beam.Reshuffle()
+                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "votes")
+            )
+            for split in SPLITS:
+                folder = artifact_utils.get_split_uri([records], split)
+                encoded[split] | f"Write {split}" >> write_records(os.path.join(folder, "records"))
+            (
+                encoded["votes"]
+                | "Sum votes" >> beam.CombineGlobally(sum)
+                | "Describe" >> beam.Map(_describe, encoder)
+                | "Write description"
+                >> beam.io.WriteToText(
+                    os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template=""
+                )
+            )
+
+        digest = read_description(description).digest
+        if properties.get("data_digest") not in (None, digest):  # or the cache would file it wrongly
+            raise InputError("The data changed while it was being read.\nRun again once it is at rest.")
+        for artifact in (records, description):
+            artifact.set_string_custom_property("data_digest", digest)
+
+
+class Ingest(BaseBeamComponent):
+    SPEC_CLASS = IngestSpec
+    EXECUTOR_SPEC = BeamExecutorSpec(IngestExecutor)
+
+    def __init__(self, config: DataConfig, data_digest: str | None, code_digest: str) -> None:
+        spec = IngestSpec(
+            settings=config.model_dump_json(exclude_defaults=True),
+            data_digest=data_digest,
+            code_digest=code_digest,
+            records=Channel(standard_artifacts.Examples),
+            description=Channel(standard_artifacts.HyperParameters),
+        )
+        super().__init__(spec)

@@ -1,0 +1,62 @@
+"""Every use of a name that TFX doesn't promise to keep. Tests pin each on both stacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import apache_beam as beam
+from tfx.components.example_gen import write_split
+from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
+from tfx.dsl.components.base.base_executor import BaseExecutor
+from tfx_bsl.coders import batch_util
+
+from maskline.components.record_sink import write_records
+
+BATCH_BYTES = 4 * 2**20
+BATCH_RECORDS = 32
+
+
+def beam_pipeline(executor: BaseBeamExecutor) -> beam.Pipeline:
+    return executor._make_beam_pipeline()
+
+
+def scratch_folder(executor: BaseExecutor) -> str:
+    return executor._get_tmp_dir()
+
+
+def run_id(executor: BaseExecutor) -> str | None:
+    return executor._context and executor._context.pipeline_run_id
+
+
+# The stock executors have no settings for these, so defaults are swapped while they build their Beam graphs.
+
+
+@contextmanager
+def bounded_batches() -> Iterator[None]:
+    """Batches would grow to 1,000 records, whatever their size."""
+
+    def by_bytes(batch_size: int | None, element_size_fn: Any = len) -> dict[str, Any]:
+        return {
+            "min_batch_size": BATCH_BYTES,
+            "max_batch_size": BATCH_BYTES,
+            "element_size_fn": lambda record: max(element_size_fn(record), BATCH_BYTES // BATCH_RECORDS),
+        }
+
+    with mock.patch.object(batch_util, "GetBatchElementsKwargs", by_bytes):
+        yield
+
+
+@contextmanager
+def streamed_records() -> Iterator[None]:
+    """ExampleGen would shuffle each split in memory, unseeded, and both it and Transform would gzip pixels."""
+
+    @beam.ptransform_fn
+    def write_in_order(examples: beam.PCollection, folder: str, *_: Any) -> beam.PCollection:
+        return examples | beam.ParDo(write_split.MaybeSerialize()) | write_records(f"{folder}/records")
+
+    with (
+        mock.patch.object(write_split, "WriteSplit", write_in_order),
+        mock.patch.object(beam.io, "WriteToTFRecord", lambda prefix, **_: write_records(prefix)),
+    ):
+        yield

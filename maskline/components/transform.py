@@ -1,0 +1,81 @@
+"""TFX's Transform, with one more input: the description, which is unknown when the graph is built."""
+
+import json
+import os
+from typing import Any
+
+from tensorflow_metadata.proto.v0 import schema_pb2
+from tfx.components.transform import executor
+from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
+from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
+from tfx.proto import transform_pb2
+from tfx.types import Artifact, BaseChannel, Channel, standard_artifacts
+from tfx.types.component_spec import ChannelParameter
+from tfx.types.standard_component_specs import TransformSpec
+from tfx.utils import io_utils
+
+from maskline.components import tfx_internals
+from maskline.components.artifacts import Artifacts, read_description
+from maskline.modules.data.records import BYTES_FEATURES
+from maskline.modules.preprocessing.geometry import working_size
+
+
+class DescribedTransformSpec(TransformSpec):
+    INPUTS = {
+        **TransformSpec.INPUTS,
+        "description": ChannelParameter(type=standard_artifacts.HyperParameters),
+    }
+
+
+class TransformExecutor(executor.Executor):
+    def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
+        description = read_description(inputs["description"][0])
+        size = working_size(description, json.loads(properties["custom_config"])["input_size"])
+        custom_config = json.dumps(
+            {"size": size, "channels": description.channels, "dtype": description.dtype}
+        )
+        with tfx_internals.bounded_batches(), tfx_internals.streamed_records():
+            super().Do(
+                {**inputs, "schema": [self._with_pixels(inputs["schema"][0])]},
+                outputs,
+                {**properties, "custom_config": custom_config},
+            )
+
+    def _with_pixels(self, inferred: Artifact) -> Artifact:
+        """StatisticsGen skips the large features, so the inferred schema lacks them."""
+        schema = io_utils.SchemaReader().read(io_utils.get_only_uri_in_dir(inferred.uri))
+        for name in BYTES_FEATURES:
+            feature = schema.feature.add(name=name, type=schema_pb2.BYTES)
+            feature.shape.dim.add(size=1)
+            feature.presence.min_fraction = 1
+        whole = standard_artifacts.Schema()
+        whole.uri = os.path.join(tfx_internals.scratch_folder(self), "schema")
+        io_utils.write_pbtxt_file(os.path.join(whole.uri, "schema.pbtxt"), schema)
+        return whole
+
+
+class Transform(BaseBeamComponent):
+    SPEC_CLASS = DescribedTransformSpec
+    EXECUTOR_SPEC = BeamExecutorSpec(TransformExecutor)
+
+    def __init__(
+        self,
+        examples: BaseChannel,
+        schema: BaseChannel,
+        description: BaseChannel,
+        input_size: tuple[int, int] | None,
+    ) -> None:
+        spec = DescribedTransformSpec(
+            examples=examples,
+            schema=schema,
+            description=description,
+            preprocessing_fn="maskline.modules.preprocessing.transform.preprocessing_fn",
+            custom_config=json.dumps({"input_size": input_size}),
+            # `test` is left out: the Evaluator sends its images to the served model as they are.
+            splits_config=transform_pb2.SplitsConfig(analyze=["train"], transform=["train", "validation"]),
+            disable_statistics=1,
+            force_tf_compat_v1=0,
+            transform_graph=Channel(standard_artifacts.TransformGraph),
+            transformed_examples=Channel(standard_artifacts.Examples),
+        )
+        super().__init__(spec)

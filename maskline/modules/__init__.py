@@ -1,0 +1,1 @@
+"""The logic of every step. Nothing here imports TFX."""

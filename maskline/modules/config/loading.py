@@ -1,0 +1,166 @@
+"""Builds a Config from defaults, files, `key=value` overrides and keywords, the later winning."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from maskline.modules.config.schema import Config
+from maskline.modules.config.values import Section, as_list, key_name
+from maskline.modules.errors import InputError, suggestion
+from maskline.modules.text_files import parse_yaml, read_yaml
+
+PRESETS = Path(__file__).parent / "presets"
+Override = str | Mapping[str, Any]  # "train.steps=100", or {"train.steps": 100}
+
+
+def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | Override = ()) -> Config:
+    """Reads YAML or JSON files and presets in order, then overrides such as "train.steps=100"."""
+    settings = [setting for file in files for setting in _file_settings(os.fspath(file))]
+    for override in [overrides] if isinstance(overrides, str | Mapping) else overrides:
+        if isinstance(override, str):
+            settings.append(_parse_override(override))
+        else:
+            settings += [(key, value, "") for key, value in override.items()]
+
+    merged: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for key, value, origin in settings:
+        for path, item in _by_key(key.split("."), value):
+            _assign(merged, path, item)
+            origins[".".join(path[:2])] = origin
+    try:
+        return Config.model_validate(merged)
+    except ValidationError as error:
+        # A list with one bad item also counts as too short; that says nothing new.
+        found = [item for item in error.errors() if item["type"] != "too_short"] or error.errors()
+        raise InputError("\n".join(dict.fromkeys(_explain(item, origins) for item in found))) from None
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def setting_names(section: type[Section] = Config) -> list[str]:
+    names = []
+    for name, field in section.model_fields.items():
+        inner = field.annotation
+        if isinstance(inner, type) and not get_args(inner) and issubclass(inner, Section):
+            names += [f"{name}.{key}" for key in setting_names(inner)]
+        else:
+            names.append(name)
+    return names
+
+
+def _file_settings(name: str) -> list[tuple[str, Any, str]]:
+    path = Path(name).expanduser()
+    if not path.is_file() and name in preset_names():
+        path = PRESETS / f"{name}.yaml"
+    if not path.is_file():
+        raise InputError(
+            f"The config {name} is neither a file nor a preset.\n"
+            f"Give the path of a YAML or JSON file, or a preset. {suggestion(name, preset_names())}"
+        )
+    content = read_yaml(path) or {}
+    if not isinstance(content, dict):
+        raise InputError(
+            f"{path} holds no settings.\nWrite them as sections, such as `train: {{steps: 100}}`."
+        )
+    flat = [item for key, value in content.items() for item in _by_key(key.split("."), value)]
+    return [
+        (".".join(key), _beside(path, value) if key == ["data", "sources"] else value, f"{name}: ")
+        for key, value in flat
+    ]
+
+
+def _beside(file: Path, sources: Any) -> Any:
+    """A relative source is looked for beside its config file, and then in the current folder."""
+
+    def locate(source: Any) -> Any:
+        if isinstance(source, dict):
+            return {key: locate(item) if key_name(key) == "path" else item for key, item in source.items()}
+        for spelling in (source, source.replace("\\", "/")) if isinstance(source, str) else ():
+            if os.path.exists(file.parent / spelling):
+                return str(file.parent / spelling)
+        return source
+
+    return sources and [locate(source) for source in as_list(sources)]
+
+
+def _parse_override(text: str) -> tuple[str, Any, str]:
+    key, equals, typed = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set {text} is not a setting.\nWrite key=value, such as --set train.steps=100.")
+    # Plain text is kept whole, since paths, colours and patterns are full of YAML's special characters.
+    if typed[:1] not in ("[", "{", "'", '"') and typed not in ("", "null", "~"):
+        return key, typed, ""
+    try:
+        return key, parse_yaml(typed), ""
+    except yaml.YAMLError as error:
+        if key.endswith("pattern"):
+            return key, typed, ""
+        raise InputError(
+            f"--set {text} has a value that can't be read.\nWrite a list as [a, b], a mapping as {{a: 1, b: 2}}."
+        ) from error
+
+
+def _by_key(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+    """Sections merge key by key; the value of one key is replaced whole."""
+    path = [key_name(part) for part in path[:2]] + path[2:]
+    if len(path) == 1 and path[0] in Config.model_fields and path[0] != "seed":
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from _by_key([*path, *key.split(".")], item)
+        if isinstance(value, Mapping) or value is None:
+            return
+    yield path, value
+
+
+def _assign(merged: dict[str, Any], path: list[str], value: Any) -> None:
+    holder: Any = merged
+    for depth, part in enumerate(path[:-1]):
+        holder = holder.setdefault(part, {})
+        if not isinstance(holder, dict):
+            whole = ".".join(path[: depth + 1])
+            raise InputError(f"{'.'.join(path)} can't be set by itself.\nSet the whole of {whole} instead.")
+    holder[path[-1]] = value
+
+
+def _explain(error: Any, origins: dict[str, str]) -> str:
+    place = [str(part) for part in error["loc"]]
+    key, origin = ".".join(place), origins.get(".".join(place[:2]), "")
+    if error["type"] == "extra_forbidden":
+        return f"{origin}{key} is not a setting. {_nearest_setting(place, error['input'])}"
+    if error["type"] == "missing":
+        return f"{origin}{key} is missing. Add it."
+    if error["type"] == "model_type":
+        return f"{origin}{key} is {error['input']!r}, but should be a section of `key: value` settings."
+    rule = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    rule = rule.split(", unable to ")[0]
+    if len(place) == 1 and isinstance(error["input"], dict):
+        return f"{origin}{key} {rule}."
+    return f"{origin}{key} is {error['input']!r}, but {rule}. Correct it, or leave it out for the default."
+
+
+def _nearest_setting(place: list[str], value: Any) -> str:
+    if len(place) > 2:  # inside a list of sections, such as data.sources
+        holder: Any = Config.model_fields[place[0]].annotation
+        inner = get_args(holder.model_fields[place[1]].annotation)[0]
+        return suggestion(place[-1], inner.model_fields)
+    names = setting_names()
+    if len(place) == 1 and isinstance(value, dict):
+        return suggestion(".".join([*place, *list(value)[:1]]), names)
+    by_ending = {name.split(".")[-1]: name for name in names}
+    siblings = [name for name in names if name.startswith(f"{place[0]}.")]
+    for ending in (
+        difflib.get_close_matches(place[-1], by_ending, n=1, cutoff=0.9)
+        or difflib.get_close_matches(place[-1], [name.split(".")[-1] for name in siblings], n=1)
+        or difflib.get_close_matches(place[-1], by_ending, n=1, cutoff=0.7)
+    ):
+        own = f"{place[0]}.{ending}"
+        return f"Did you mean {own if own in names else by_ending[ending]}?"
+    return f"Choose from: {', '.join(siblings or Config.model_fields)}."

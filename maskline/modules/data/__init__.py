@@ -1,0 +1,1 @@
+"""From users' files to canonical records. Reading files imports no TensorFlow."""

@@ -1,0 +1,65 @@
+"""Tells the values that people drew from those that resizing or JPEG blended between them."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from maskline.modules.data import codes
+from maskline.modules.data.census import Census, Count
+
+_NOISE = 24  # of 255: values this near a commoner one are its compression noise
+
+
+def _is_solid(count: Count) -> bool:
+    return count.flat >= max(4, 0.3 * count.pixels)
+
+
+def has_blends(census: Census) -> bool:
+    """Blends are many values that form no areas, and that lie on slopes. Thin classes form none either."""
+    found = census.found
+    if census.lossy and len(found) > 2 and found[-1] > 2 * _NOISE:
+        return True
+    loose = [count for count in census.counts.values() if not _is_solid(count)]
+    solid = len(found) - len(loose)
+    loose_pixels = sum(count.pixels for count in loose)
+    if len(loose) < max(3, solid) or 2 * loose_pixels > sum(c.pixels for c in census.counts.values()):
+        return False
+    if found[-1] <= 2 * _NOISE:
+        return False  # small indices leave no room for blends between them
+    return len(loose) > 64 or 2 * sum(count.between for count in loose) > loose_pixels
+
+
+def drawn_values(census: Census) -> list[int]:
+    """The values that blends lie between."""
+    top = 255 if census.coloured or census.found[-1] <= 255 else 65535
+    tolerance = _NOISE * top / 255
+    usual = statistics.median(count.pixels for count in census.counts.values())
+    drawn: list[int] = []
+    for code, count in sorted(census.counts.items(), key=lambda item: -item[1].pixels):
+        thin_line = count.pixels > max(50, 20 * usual) and count.between < 0.2 * count.pixels
+        # Without loss, a nearby value that fills areas of its own was drawn so.
+        certain = not census.lossy and count.flat > max(64, 0.6 * count.pixels)
+        distance = _distances([code], drawn).min(initial=np.inf)
+        if (_is_solid(count) or thin_line) and distance > (tolerance / 6 if certain else tolerance):
+            drawn.append(code)
+    if len(drawn) < 2:  # a soft foreground too thin to have a core
+        drawn = drawn or [census.found[0]]
+        farthest = census.found[int(_distances(census.found, drawn[:1]).argmax())]
+        drawn.append(top if not census.coloured and farthest > top / 2 else farthest)
+    if len(drawn) == 2 and _distances(sorted(drawn), [0, top]).diagonal().max() <= tolerance:
+        return [0, top]
+    return sorted(drawn)
+
+
+def nearest(found: Sequence[int], targets: Sequence[int]) -> np.ndarray:
+    """For each code, the position of the nearest target; the first of two that are as near."""
+    starts = range(0, len(found), 4096)
+    return np.concatenate([_distances(found[at : at + 4096], targets).argmin(axis=1) for at in starts])
+
+
+def _distances(some: Sequence[int], others: Sequence[int]) -> np.ndarray:  # [some, others]
+    first, second = (
+        np.array([codes.to_rgb(c) for c in side], float).reshape(-1, 3) for side in (some, others)
+    )
+    return np.sqrt(np.square(first[:, None] - second[None]).mean(axis=2))

@@ -1,0 +1,184 @@
+"""Reads the files in which annotation tools and people list class names, values and colours."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from maskline.modules.data import codes
+from maskline.modules.data.pairs import ClassTable, TableEntry
+from maskline.modules.data.tables import Row, heading, read_rows
+from maskline.modules.data.tree import Tree, extension
+from maskline.modules.errors import InputError
+from maskline.modules.text_files import read_json, read_text
+
+_FILE_NAMES = (
+    r"_?(classes|class[-_ ]?(names|dict|list|map|labels|colou?rs)(_seg)?|label[-_ ]?(map|names|colou?rs)"
+    r"|colou?r[-_ ]?(map|table)|colou?rs|palette|id2label|codes)\.(txt|csv|tsv|json|names)"
+)
+_NAME = {
+    "name",
+    "names",
+    "class",
+    "classes",
+    "classname",
+    "classnames",
+    "label",
+    "labels",
+    "labelname",
+    "title",
+    "category",
+}
+_VALUE = {"value", "pixelvalue", "id", "index", "classid", "labelid", "grey", "gray", "pixel"}
+_COLOUR = {"colour", "color", "rgb", "hex", "colorrgb", "rgbvalues"}
+_CHANNELS = ({"r", "red"}, {"g", "green"}, {"b", "blue"})
+_FIX = "Write one class to a line: `name`, `value,name` or `name,red,green,blue`. Or state data.classes."
+
+
+def find_class_table(tree: Tree) -> ClassTable | None:
+    files = tree.matching(_FILE_NAMES) or [f for f in tree.matching(r"labels\.txt") if "/" not in f]
+    top = min((file.count("/") for file in files), default=0)
+    tables = [read_class_table(Path(tree.path(file))) for file in files if file.count("/") == top]
+    if not tables:
+        return None
+    # One table may list the names and another their colours too.
+    fullest = max(tables, key=lambda table: (table.entries[0].colour is not None, len(table.entries)))
+    for table in tables:
+        meanings = {(entry.name.casefold(), entry.value) for entry in fullest.entries}
+        meanings |= {(name, None) for name, _ in meanings}
+        if any(
+            {(e.name.casefold(), e.value)}.isdisjoint(meanings)
+            for e in table.entries
+            if fullest.entries[0].value is not None
+        ):
+            raise InputError(
+                f"{table.origin} and {fullest.origin} list different classes.\n"
+                "Make them agree, or give each part of the data as a source of its own."
+            )
+    return fullest
+
+
+def read_class_table(path: Path) -> ClassTable:
+    if extension(path.name) == "json":
+        entries = _from_json(read_json(path), path)
+    else:
+        rows = read_rows(path)
+        entries = _under_header(rows, path) or _from_lines(read_text(path), path)
+    if not entries:
+        raise InputError(f"{path} lists no classes.\n{_FIX}")
+    return ClassTable(str(path), tuple(entries))
+
+
+def numbered(names: list[str]) -> list[TableEntry]:
+    """Names in order of value. LabelMe starts its list with `__ignore__`, which takes no value."""
+    names = [name for name in names if name != "__ignore__"]
+    names = ["background", *names] if len(names) == 1 else names
+    return [TableEntry(name, value) for value, name in enumerate(names)]
+
+
+def _under_header(rows: list[Row], path: Path) -> list[TableEntry]:
+    for at, (_, cells) in enumerate(rows[:20]):
+        titles = [heading(cell) for cell in cells]
+        name, value, colour, *rgb = (
+            next((column for column, title in enumerate(titles) if title in known), None)
+            for known in (_NAME, _VALUE, _COLOUR, *_CHANNELS)
+        )
+        # With both `class` and `name`, the first is often the number.
+        names = [column for column, title in enumerate(titles) if title in _NAME]
+        if (
+            len(names) > 1
+            and value is None
+            and all(row[name].isdigit() for _, row in rows[at + 1 :] if name is not None and name < len(row))
+        ):
+            value, name = names[:2]
+        colours = [colour] if colour is not None else [] if None in rgb else rgb
+        if name is not None and (value is not None or colours):
+            return [
+                _entry(row, name, value, colours, path)
+                for row in rows[at + 1 :]
+                if not row[1][0].startswith("# ")
+            ]
+    return []
+
+
+def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Path) -> TableEntry:
+    line, cells = row[0], [*row[1], *[""] * 32]
+    number = None if value is None else codes.parse(cells[value])
+    typed = ",".join(cells[column].removesuffix(".0") for column in colours)
+    colour = codes.parse(f"#{typed}" if re.fullmatch(r"[0-9a-fA-F]{6}", typed) else typed)
+    if not cells[name] or (value is not None and number is None) or (colours and colour is None):
+        raise InputError(f"{path}, line {line}, is not a class: {', '.join(row[1])}.\n{_FIX}")
+    return TableEntry(cells[name], number, colour)
+
+
+def _from_lines(text: str, path: Path) -> list[TableEntry]:
+    lines = [line.strip(" \t,;\xa0") for line in text.split("\n")]
+    lines = [line for line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=?$", line)]
+    parsed = [_parse_line(line) for line in lines]
+    if 2 * sum(entry is not None for entry in parsed) <= len(parsed) or _one_series(parsed):
+        names = [line.strip('"') for line in lines]
+        headers = [
+            at
+            for at, name in enumerate(names[:3])
+            if heading(name) in {"name", "names", "class", "classes", "classname", "classnames"}
+        ]
+        return numbered(names[headers[-1] + 1 :] if headers else names)
+    first = next(at for at, entry in enumerate(parsed) if entry)  # anything above is a title
+    for line, entry in zip(lines[first:], parsed[first:], strict=True):
+        if entry is None:
+            raise InputError(f"{path} has a line that is not a class: {line}\n{_FIX}")
+    entries = [entry for entry in parsed if entry]
+    return [e for e in entries if e.colour is not None] or entries
+
+
+def _one_series(parsed: list[TableEntry | None]) -> bool:
+    """`grade 1`, `grade 2` are names, not one name with values."""
+    entries = [entry for entry in parsed if entry]
+    return len({entry.name for entry in entries}) == 1 and entries[0].colour is None
+
+
+def _parse_line(line: str) -> TableEntry | None:
+    line = line.replace('"', "")
+    gap = r"[\s,;:=|]+"
+    colour = rf"#[0-9a-fA-F]{{6}}|[(\[]?\d+{gap}\d+{gap}\d+[)\]]?"
+    for pattern in (
+        r"(?P<name>[^:]+):(?P<colour>\d+,\d+,\d+):.*",  # CVAT
+        rf"(?P<value>\d+){gap}(?P<colour>{colour}){gap}(?P<name>\D.*)",
+        rf"(?P<colour>{colour}){gap}(?P<name>.+)",
+        rf"(?P<value>\d+){gap}(?P<name>\D.*?){gap}(?P<colour>{colour})",
+        rf"(?P<name>.+?){gap}(?P<colour>{colour})",
+        rf"(?P<value>-?\d+){gap}(?P<name>.+)",
+        rf"(?P<name>.+?){gap}(?P<value>-?\d+)",
+    ):
+        if found := re.fullmatch(pattern, line):
+            parts = found.groupdict()
+            code = codes.parse(re.sub(gap, ",", parts.get("colour", "")))
+            if "colour" not in parts or code is not None:
+                return TableEntry(parts["name"].strip(), codes.parse(parts.get("value", "")), code)
+    return None
+
+
+def _from_json(content: Any, path: Path) -> list[TableEntry]:
+    if isinstance(content, dict):
+        content = next(
+            (
+                content[k]
+                for k in ("classes", "labels", "id2label")
+                if isinstance(content.get(k), list | dict)
+            ),
+            content,
+        )
+    if isinstance(content, list) and all(isinstance(item, str) for item in content):
+        return numbered(content)
+    if isinstance(content, list) and all(isinstance(item, dict) for item in content):
+        titles = list(content[0])
+        rows = [titles, *([str(item.get(title, "")) for title in titles] for item in content)]
+        return _under_header(list(enumerate(rows)), path)
+    entries = []
+    for key, item in content.items() if isinstance(content, dict) else ():
+        name, typed = (str(item), key) if codes.parse(key) is not None else (key, str(item))
+        code = codes.parse(typed)
+        if code is None:
+            raise InputError(f'{path} gives {name} no value or colour.\nWrite it as {{"name": value}}.')
+        number = typed.lstrip("-").isdigit()
+        entries.append(TableEntry(name, code if number else None, None if number else code))
+    return entries

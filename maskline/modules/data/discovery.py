@@ -1,0 +1,151 @@
+"""Finds a source's layout, and with it the pairs."""
+
+import os
+import posixpath
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+
+from maskline.modules.config.data import DataConfig, Source
+from maskline.modules.data import codes
+from maskline.modules.data.class_tables import find_class_table
+from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.layouts import all_layouts
+from maskline.modules.data.pairs import Discovery, Pair
+from maskline.modules.data.problems import Problem
+from maskline.modules.data.sources import fetch, source_name
+from maskline.modules.data.tree import Tree, fold, lies_in
+from maskline.modules.errors import InputError, suggestion
+from maskline.modules.events import Listener, ignore
+
+
+@dataclass
+class FoundSource:
+    settings: Source
+    layout: str
+    found: Discovery
+
+
+def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSource]:
+    sources = []
+    for index, given in enumerate(config.sources):
+        settings = config.settings_for(given)
+        location = fetch(settings, listener)
+        if location.is_file():  # a manifest or an annotation file
+            location, settings = location.parent, settings.model_copy(update={"masks": location.name})
+        settings = _with_inner_paths(settings, location)
+        tree = Tree(location)
+        tree = tree if settings.images or settings.masks else tree.unwrapped()
+        layout, found = _detect(tree, settings)
+        # Classes stated by their values need no table, and so get round one that can't be read.
+        stated = [codes.parse(text) for item in config.classes for text in item.value]
+        if found.table is None and (not stated or None in stated):
+            found.table = find_class_table(tree)
+        _settle_unmasked(found, settings)
+        found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
+        sources.append(FoundSource(settings, layout, found))
+    return sources
+
+
+def _with_inner_paths(settings: Source, root: Path) -> Source:
+    """Folders may also be given in full, or from the current folder."""
+    inner = {}
+    for key in ("images", "masks"):
+        given = getattr(settings, key)
+        if given and os.path.exists(given) and (os.path.isabs(given) or not (root / given).exists()):
+            inner[key] = os.path.relpath(given, root)
+            if inner[key].startswith(".."):
+                raise InputError(
+                    f"data.{key} is {given}, which is outside {root}.\n"
+                    "Give a folder that holds both the images and the masks as the data."
+                )
+    return settings.model_copy(update=inner)
+
+
+def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
+    if not tree.files:
+        raise InputError(
+            f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/."
+        )
+    for key in ("images", "masks"):
+        wanted = getattr(settings, key)
+        places = {posixpath.dirname(file) for file in tree.files} if wanted else set()
+        if wanted and not any(lies_in(path, wanted) for path in (*places, *tree.files)):
+            hint = suggestion(wanted, sorted(places - {""})[:50])
+            raise InputError(f"data.{key} is {wanted}, but {tree.root} has no such folder or file.\n{hint}")
+
+    layouts = all_layouts()
+    if settings.layout:
+        if fold(settings.layout) not in layouts:
+            raise InputError(f"data.layout is {settings.layout}. {suggestion(settings.layout, layouts)}")
+        layouts = {fold(settings.layout): layouts[fold(settings.layout)]}
+    names = sorted(layouts, key=lambda name: layouts[name].RANK)
+    for _, rivals in groupby(names, key=lambda name: layouts[name].RANK):
+        tried = {name: layouts[name].discover(tree, settings) for name in rivals}
+        matches = {name: found for name, found in tried.items() if found and _honours(found, tree, settings)}
+        if len(matches) > 1:
+            choices = "\n".join(
+                f"For {name} ({len(found.pairs)} pairs), use --set data.layout={name}"
+                for name, found in matches.items()
+            )
+            raise InputError(f"{tree.root} can be read in more than one layout.\n{choices}")
+        if matches:
+            return matches.popitem()
+
+    counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
+    seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))
+    kind = f"in the {settings.layout} layout" if settings.layout else "of image and mask"
+    raise InputError(
+        f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).\n"
+        "Put images in images/ and masks of the same names in masks/. Or name the folders with data.images and\n"
+        "data.masks, and pair the names with data.image_pattern and data.mask_pattern."
+    )
+
+
+def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
+    """A layout that takes its masks from elsewhere than data.masks is not the one meant."""
+    if not settings.masks or settings.layout or found.listing:
+        return True
+    paths = (pair.mask.path.removeprefix(tree.path("")) for pair in found.pairs if pair.mask)
+    return all(lies_in(path, settings.masks) or settings.masks == "." for path in paths)
+
+
+def _settle_unmasked(found: Discovery, settings: Source) -> None:
+    policy = settings.missing_masks or ("empty" if found.unmasked_are_empty else "error")
+    unmasked = found.unmasked
+    labelled = {split_of(pair.split or "") for pair in found.pairs}
+    withheld = [pair for pair in unmasked if split_of(pair.split or "") == "test" and "test" not in labelled]
+    if withheld and not found.unmasked_are_empty:  # as in competitions
+        found.inferences.append(f"The {len(withheld)} test images have no masks at all, and are left out.")
+        unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
+    if unmasked and policy == "empty":
+        found.pairs += unmasked
+        found.inferences.append(f"{len(unmasked)} images have no mask, and are kept as all background.")
+    elif unmasked and policy == "skip":
+        found.inferences.append(f"{len(unmasked)} images have no mask, and are left out.")
+    else:
+        fix = (
+            "If they show only background, use --set data.missing_masks=empty\n"
+            "If they are not labelled yet, use --set data.missing_masks=skip"
+        )
+        found.problems += [
+            Problem("image with no mask", p.image, f"{p.image} has no mask.", fix) for p in unmasked
+        ]
+    found.unmasked = []
+
+
+def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pair:
+    group = pair.group
+    if settings.group_pattern and (match := re.search(settings.group_pattern, pair.name)):
+        group = match[1]
+    folder = posixpath.dirname(pair.name)
+    own_word = fold(pair.split or "")
+    stated = [
+        split for name, split in config.splits.items() if fold(name) == own_word or lies_in(folder, name)
+    ]
+    split = settings.split or next(iter(stated), None) or (None if config.resplit else pair.split)
+    slices = (f"source={source_name(settings)}", f"folder={folder or '.'}", *pair.slices)
+    return replace(pair, source=index, group=group, split=split, slices=tuple(map(sys.intern, slices)))

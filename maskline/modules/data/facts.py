@@ -1,0 +1,153 @@
+"""Decodes one pair in full, and keeps only the few facts that the survey of the whole set needs."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from maskline.modules.data.images import needed_channels, read_image
+from maskline.modules.data.masks import RawMask
+from maskline.modules.data.pairs import Pair
+from maskline.modules.data.problems import SKIP_FIX, Problem
+from maskline.modules.data.rasters import Raster, UnreadableError
+
+THUMBNAIL_SIDE = 16
+MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
+
+# Columns of a tally. FLAT: like its four neighbours. BETWEEN: on a slope between two other values.
+VALUE, COLOUR, PIXELS, FLAT, BETWEEN, BORDER = range(6)
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    height: int
+    width: int
+    channels: int
+    needed_channels: int
+    alpha: bool
+    dtype: str
+    turned: bool
+    image_digest: bytes
+    mask_digest: bytes
+    thumbnail: bytes
+    packed_tally: bytes = b""  # bytes, as an array for each of a million pairs would cost far more
+    palette: bool = False
+    lossy: bool = False
+    objects: int = 0  # N, if the mask's values are 0..N and each of 1..N is one blob
+    note: str = ""
+
+    @property
+    def tally(self) -> np.ndarray:  # [values, 6]
+        return np.frombuffer(self.packed_tally, np.int32).reshape(-1, 6)
+
+    def codes(self, by_index: bool) -> list[int]:
+        return self.tally[:, VALUE if by_index else COLOUR].tolist()
+
+
+def read_pair(pair: Pair) -> tuple[Raster, RawMask | None] | Problem:
+    file = pair.image
+    try:
+        image = read_image(Path(pair.image), [Path(path) for path in pair.more_channels])
+        if pair.mask is None:
+            return image, None
+        file = pair.mask.path
+        height, width = image.pixels.shape[:2]
+        mask = pair.mask.read(height, width)
+    except UnreadableError as error:
+        return Problem("unreadable file", file, f"{file} {error}.", f"Replace the file, {SKIP_FIX}")
+    if mask.values.shape != (height, width):
+        turned = " once its EXIF orientation is applied" if image.turned else ""
+        return Problem(
+            "mask and image differ in size",
+            file,
+            f"{file} is {mask.values.shape[1]}x{mask.values.shape[0]}, "
+            f"but {pair.image} is {width}x{height}{turned}.",
+            f"Export the mask again at the image's size, {SKIP_FIX}",
+        )
+    return image, mask
+
+
+def inspect(pair: Pair) -> Facts | Problem:
+    read = read_pair(pair)
+    if isinstance(read, Problem):
+        return read
+    image, mask = read
+    height, width, channels = image.pixels.shape
+    needed = needed_channels(image)
+    of_mask: dict = {"mask_digest": b""}
+    if mask is not None:
+        tally = _tally(mask)
+        of_mask = {
+            "mask_digest": _digest(mask.values),
+            "packed_tally": tally.tobytes(),
+            "palette": mask.palette is not None,
+            "lossy": mask.lossy,
+            "objects": _count_objects(mask.values, tally[:, VALUE]),
+            "note": mask.note,
+        }
+    return Facts(
+        height,
+        width,
+        channels,
+        needed,
+        image.alpha,
+        image.pixels.dtype.name,
+        image.turned,
+        image_digest=_digest(image.pixels[..., :needed]),
+        thumbnail=_thumbnail(image.pixels[..., :needed]),
+        **of_mask,
+    )
+
+
+def _digest(array: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{array.shape}{array.dtype}".encode())
+    digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()[:16]
+
+
+def _thumbnail(pixels: np.ndarray) -> bytes:
+    stride = max(1, min(pixels.shape[:2]) // (6 * THUMBNAIL_SIDE))
+    sample = pixels[::stride, ::stride].astype(np.float32)
+    grey = Image.fromarray(sum(sample[..., channel] for channel in range(sample.shape[2])))  # type: ignore
+    small = np.asarray(grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
+    return ((small - small.min()) * 255 / (np.ptp(small) or 1)).astype(np.uint8).tobytes()
+
+
+def _tally(mask: RawMask) -> np.ndarray:
+    values = mask.values
+    # Masks are mostly long runs, so counting runs is much quicker than counting pixels.
+    line = values.ravel()
+    starts = np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])
+    found, which = np.unique(line[starts], return_inverse=True)
+    pixels = np.bincount(which, np.diff(starts, append=line.size)).astype(np.int64)
+
+    def count(selected: np.ndarray) -> np.ndarray:
+        return np.bincount(np.searchsorted(found, selected), minlength=len(found))
+
+    padded = np.pad(values, 1, mode="edge")
+    left, right, above, below = padded[1:-1, :-2], padded[1:-1, 2:], padded[:-2, 1:-1], padded[2:, 1:-1]
+    west, east, north, south = values != left, values != right, values != above, values != below
+    between = (west & east & (left != right)) | (north & south & (above != below))
+    border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+    colours = found if mask.palette is None else mask.palette[found]
+    flat = pixels - count(values[west | east | north | south])
+    tally = np.stack([found, colours, pixels, flat, count(values[between]), count(border)], axis=1)
+    if len(tally) > MOST_VALUES:
+        tally = tally[np.sort(np.argsort(-pixels, kind="stable")[:MOST_VALUES])]
+    return tally.astype(np.int32)
+
+
+def _count_objects(values: np.ndarray, found: np.ndarray) -> int:
+    last = len(found) - 1
+    if found[0] != 0 or found[-1] != last or last < 2:
+        return int(last == 1 and found[0] == 0 and found[-1] == 1)
+    from scipy import ndimage
+
+    split_allowed = last // 5  # an object that another covers in part is in two pieces
+    for value, box in enumerate(ndimage.find_objects(values), start=1):
+        split_allowed -= ndimage.label(values[box] == value, np.ones((3, 3)))[1] > 1
+        if split_allowed < 0:
+            return 0
+    return last

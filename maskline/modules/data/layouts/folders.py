@@ -1,0 +1,135 @@
+"""Images and masks in parallel folders, with or without split folders."""
+
+import posixpath
+import shlex
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.folder_names import role_of, split_of, subject_of
+from maskline.modules.data.layouts import Rank
+from maskline.modules.data.masks import looks_like_mask
+from maskline.modules.data.pairing import make_pair, pair_files, rules_for
+from maskline.modules.data.pairs import Discovery
+from maskline.modules.data.problems import Problem
+from maskline.modules.data.tree import Tree, lies_in
+from maskline.modules.errors import InputError
+
+NAME = "folders"
+RANK = Rank.GENERAL
+
+Keys = dict[str, set[str]]  # the pairing keys of each folder's files
+
+
+def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
+    image_key, mask_key = rules_for(settings)[-1]
+    roles = {folder: _role(tree, folder, settings) for folder in tree.images}
+    images: Keys = {f: {*filter(None, map(image_key, tree.images[f]))} for f in roles if roles[f] == "image"}
+    masks: Keys = {f: {*filter(None, map(mask_key, tree.images[f]))} for f in roles if roles[f] == "mask"}
+    partners = _partners(tree, images, masks)
+    if not partners:
+        return None
+
+    found = Discovery([])
+    clusters = _clusters(partners)
+    for image_folders, mask_folders in clusters:
+        _ask_if_rivals(tree, mask_folders, masks, "masks")
+        _ask_if_rivals(tree, image_folders, images, "images")
+        files = [
+            [file for f in folders for file in tree.images[f]] for folders in (image_folders, mask_folders)
+        ]
+        pair_files(tree, files[0], files[1], settings, found)
+    for image_folders, mask_folders in clusters[:3]:
+        found.inferences.append(
+            f"Images in {image_folders[0] or '.'}/ pair with masks in {mask_folders[0]}/."
+        )
+
+    paired = {folder for cluster in clusters for folders in cluster for folder in folders}
+    paired_keys = set().union(*(images[folder] for folder in images.keys() & paired))
+    for folder in sorted(roles.keys() - paired):
+        kin = any(_are_kin(folder, other) for other in images.keys() & paired)
+        other_view = not kin and folder in images and images[folder] <= paired_keys
+        if folder in images and not other_view and (kin or role_of(folder) == "image"):
+            found.unmasked += [make_pair(tree, image, None) for image in tree.images[folder]]
+        elif roles[folder]:
+            path = tree.path(folder)
+            finding = f"{path} has {len(tree.images[folder])} image files that pair with nothing."
+            fix = "If they belong to the data, name the folders with data.images and data.masks."
+            found.problems.append(Problem("folder not used", path, finding, fix, "warning"))
+    return found
+
+
+def _role(tree: Tree, folder: str, settings: LayoutSettings) -> str | None:
+    if settings.masks and lies_in(folder, settings.masks):
+        return "mask"
+    if settings.images and lies_in(folder, settings.images) and (settings.masks or role_of(folder) != "mask"):
+        return "image"
+    role = role_of(folder)
+    if role is None:  # a name such as `vessels` says nothing, so look inside
+        role = (
+            "mask" if all(looks_like_mask(Path(tree.path(f))) for f in tree.images[folder][:3]) else "image"
+        )
+    return None if (settings.masks if role == "mask" else settings.images) else role
+
+
+def _are_kin(folder: str, other: str) -> bool:
+    """Sibling folders, such as parts/good and parts/cracked."""
+    return bool(folder) and posixpath.dirname(folder) == posixpath.dirname(other) != ""
+
+
+def _partners(tree: Tree, images: Keys, masks: Keys) -> dict[str, list[str]]:
+    """For each mask folder, the image folders that share file names with it and are named most like it."""
+    holders = defaultdict(list)
+    for folder, keys in images.items():
+        for key in keys:
+            holders[key].append(folder)
+    subjects = {folder: subject_of(folder) for folder in (*images, *masks)}
+    splits = {folder: split_of(folder) for folder in subjects}
+
+    def likeness(mask: str, image: str) -> tuple[int, int, bool, int]:
+        shared, apart = subjects[mask] & subjects[image], subjects[mask] ^ subjects[image]
+        common_parent = len(posixpath.commonpath([mask, image]))
+        return (
+            len(shared) - len(apart),
+            splits[mask] == splits[image],
+            role_of(image) == "image",
+            common_parent,
+        )
+
+    partners = {}
+    for mask, keys in masks.items():
+        sharing = Counter(folder for key in keys for folder in holders.get(key, ()))
+        rivals = [f for f in sharing if splits[f] == splits[mask] or None in (splits[f], splits[mask])]
+        scores = {folder: likeness(mask, folder) for folder in rivals}
+        chosen: list[str] = []
+        for folder in sorted(rivals, key=scores.__getitem__, reverse=True):
+            # One mask folder may serve several image folders, if their files differ.
+            if all(scores[folder] == scores[c] or not images[folder] & images[c] for c in chosen):
+                chosen.append(folder)
+        if chosen:
+            partners[mask] = chosen
+    return partners
+
+
+def _clusters(partners: dict[str, list[str]]) -> list[tuple[list[str], list[str]]]:
+    """Image folders and mask folders that are linked, directly or through others."""
+    clusters: list[tuple[set[str], set[str]]] = []
+    for mask, folders in partners.items():
+        images, masks = set(folders), {mask}
+        for linked in [cluster for cluster in clusters if cluster[0] & images]:
+            clusters.remove(linked)
+            images, masks = images | linked[0], masks | linked[1]
+        clusters.append((images, masks))
+    return [(sorted(images), sorted(masks)) for images, masks in clusters]
+
+
+def _ask_if_rivals(tree: Tree, folders: list[str], keys: Keys, setting: str) -> None:
+    holders = Counter(key for folder in folders for key in keys[folder])
+    rivals = [f for f in folders if 2 * sum(holders[key] > 1 for key in keys[f]) > len(keys[f])]
+    if len(rivals) < 2:
+        return
+    # Without the part in common, the setting holds for every split.
+    common = posixpath.commonpath(rivals)
+    names = [posixpath.relpath(folder, common or ".") if folder != common else folder for folder in rivals]
+    choices = "\n".join(f"For {name}, use --set {shlex.quote(f'data.{setting}={name}')}" for name in names)
+    raise InputError(f"In {tree.path(common)}, {' and '.join(names)} could each be the {setting}.\n{choices}")

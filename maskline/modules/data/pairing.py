@@ -1,0 +1,143 @@
+"""Pairs images with masks by their file names."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.masks import Annotation, MaskFile
+from maskline.modules.data.pairs import Discovery, Pair
+from maskline.modules.data.problems import SKIP_FIX, Problem
+from maskline.modules.data.rasters import EXTENSIONS
+from maskline.modules.data.tree import Tree, fold, stem
+
+_MASK_WORD = (
+    r"masks?|labels?|lbl|lab|gt|ground[-_ ]?truth|seg|segm|segmap|segmentation|anno?|annot|annotation"
+    r"|target|trimap|manual\d?|[12](?:st|nd)ho"
+)
+_IMAGE_WORD = r"images?|img|im|raw|rgb|sat|input|orig|original|training|test"
+_MASK_MARK = re.compile(
+    rf"(?:[-_. ]+(?:{_MASK_WORD}|l|m)|(?<=\d)(?:mask|label|gt))$|^(?:{_MASK_WORD})(?:[-_. ]+|(?=\d))"
+)
+_IMAGE_MARK = re.compile(rf"[-_. ]+(?:{_IMAGE_WORD})$|^(?:{_IMAGE_WORD})(?:[-_. ]+|(?=\d))")
+_NUMBERED_MASK = re.compile(r"(?<=[-_. ]mask)[-_ ]?\d{1,2}$")
+_LEFT_EXTENSION = re.compile(rf"[._](?:{'|'.join(EXTENSIONS)}|ome)$")
+
+Key = Callable[[str], str | None]
+
+
+def has_mask_mark(file: str) -> bool:
+    return _unmarked(file) != fold(stem(file))
+
+
+def _unmarked(mask: str) -> str:
+    return _MASK_MARK.sub("", _NUMBERED_MASK.sub("", fold(stem(mask))), count=1)
+
+
+def loose_image_key(image: str) -> str:
+    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", fold(stem(image))), count=1)
+
+
+def loose_mask_key(mask: str) -> str:
+    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", _unmarked(mask)), count=1)
+
+
+def _folded_stem(file: str) -> str:
+    return fold(stem(file))
+
+
+# From strict to loose, so that a looser rule never takes a file from its exact partner.
+_RULES: tuple[tuple[Key, Key], ...] = (
+    (posixpath.basename, stem),  # a.jpg, a.jpg.png
+    (stem, stem),
+    (_folded_stem, _folded_stem),
+    (lambda image: fold(posixpath.basename(image)), _unmarked),
+    (_folded_stem, lambda mask: _LEFT_EXTENSION.sub("", _unmarked(mask))),
+    (loose_image_key, loose_mask_key),
+)
+
+
+def rules_for(settings: LayoutSettings) -> tuple[tuple[Key, Key], ...]:
+    if not (settings.image_pattern or settings.mask_pattern):
+        return _RULES
+    return ((_first_group(settings.image_pattern), _first_group(settings.mask_pattern)),)
+
+
+def _first_group(pattern: str | None) -> Key:
+    def key(file: str) -> str | None:
+        if pattern is None:
+            return _folded_stem(file)
+        found = re.search(pattern, posixpath.basename(file), re.IGNORECASE)
+        return fold(found[1]) if found and found[1] is not None else None
+
+    return key
+
+
+def _by_key(files: Iterable[str], key: Key) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for file in files:
+        if (name := key(file)) is not None:
+            groups[name].append(file)
+    return groups
+
+
+def make_pair(tree: Tree, image: str, mask: Annotation | None) -> Pair:
+    """A pair whose split is what its folders say."""
+    return Pair(image, tree.path(image), mask, split_of(posixpath.dirname(image)))
+
+
+def pair_files(
+    tree: Tree,
+    images: list[str],
+    masks: list[str],
+    settings: LayoutSettings,
+    into: Discovery | None = None,
+    annotation: Callable[[str], Annotation] = MaskFile,
+) -> Discovery:
+    """Every file ends up in a pair, among the unmasked, or in a problem, unless a pattern leaves it out."""
+    found = Discovery([]) if into is None else into
+    rules = rules_for(settings)
+    image_key, mask_key = rules[-1]
+    free_images = {image for image in images if image_key(image) is not None}
+    free_masks = {mask for mask in masks if mask_key(mask) is not None}
+    partners: dict[str, str] = {}
+    for of_image, of_mask in rules:
+        candidates = _by_key(free_masks, of_mask)
+        for key, group in _by_key(free_images if candidates else (), of_image).items():
+            if len(group) == 1 == len(candidates.get(key, ())):
+                partners[group[0]] = candidates[key][0]
+        free_images -= partners.keys()
+        free_masks -= set(partners.values())
+
+    # A file left over that fits a name too makes that pair a guess.
+    if free_images or free_masks:
+        all_images, all_masks = _by_key(images, image_key), _by_key(masks, mask_key)
+        unsettled = {mask_key(mask) for mask in free_masks}
+        unsettled |= {image_key(image) for image in free_images if image_key(image) in all_masks}
+        for key in sorted(key for key in unsettled if key is not None):
+            found.problems += _problems(tree, all_images.get(key, []), all_masks[key])
+            for image in all_images.get(key, []):
+                partners.pop(image, None)
+                free_images.discard(image)
+    found.pairs += [
+        make_pair(tree, image, annotation(tree.path(partners[image]))) for image in sorted(partners)
+    ]
+    found.unmasked += [make_pair(tree, image, None) for image in sorted(free_images)]
+    return found
+
+
+def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
+    if not images:
+        fix = "Add the image, or pair the files with data.image_pattern and data.mask_pattern."
+        paths = map(tree.path, masks)
+        return [
+            Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning")
+            for p in paths
+        ]
+    finding = f"{' and '.join(map(tree.path, images))} can't be paired one to one with {' and '.join(masks)}."
+    fix = (
+        f"Choose by name with data.image_pattern or data.mask_pattern, such as '(.*)_mask\\.png', {SKIP_FIX}"
+    )
+    return [Problem("several files with one name", tree.path(images[0]), finding, fix)]

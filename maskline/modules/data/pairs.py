@@ -1,0 +1,46 @@
+"""What a layout finds: pairs of image and annotation, and what the data says of its classes."""
+
+from dataclasses import dataclass, field
+
+from maskline.modules.data.masks import Annotation
+from maskline.modules.data.problems import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    name: str  # the image's path inside its source; its split is hashed from this
+    image: str
+    mask: Annotation | None  # None: the whole image is background
+    split: str | None = None  # in the data's own word
+    group: str | None = None  # pairs of one group stay in one split
+    slices: tuple[str, ...] = ()  # key=value
+    more_channels: tuple[str, ...] = ()
+    source: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TableEntry:
+    name: str
+    value: int | None = None
+    colour: int | None = None  # a code
+    ignored: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ClassTable:
+    """The classes that a data set names. Entries with one name are one class."""
+
+    origin: str
+    entries: tuple[TableEntry, ...]
+    binary: bool = False  # whatever isn't 0 is the second class
+
+
+@dataclass
+class Discovery:
+    pairs: list[Pair]
+    table: ClassTable | None = None
+    unmasked: list[Pair] = field(default_factory=list)  # images for which no mask was found
+    unmasked_are_empty: bool = False  # the layout says that those have no foreground
+    listing: bool = False  # data.masks, if given, named the file that lists the pairs
+    problems: list[Problem] = field(default_factory=list)
+    inferences: list[str] = field(default_factory=list)

@@ -1,0 +1,41 @@
+"""What a check finds wrong with a data set."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+SKIP_FIX = "or leave the pair out with --set data.on_error=skip."
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    kind: str  # problems of one kind are shown together, under this heading
+    file: str
+    finding: str
+    fix: str
+    severity: Literal["error", "warning"] = "error"
+    skippable: bool = True  # whether leaving one pair out mends it
+
+    @property
+    def message(self) -> str:
+        return f"{self.finding}\n{self.fix}"
+
+
+def set_problem(kind: str, file: str, finding: str, fix: str) -> Problem:
+    """An error of the whole data set, which no skipping mends."""
+    return Problem(kind, file, finding, fix, skippable=False)
+
+
+def summarise(problems: list[Problem], most: int = 5) -> str:
+    """Problems grouped by kind, with the first few files of each and their fix."""
+    groups: dict[tuple[str, str], list[Problem]] = {}
+    for problem in sorted(problems, key=lambda problem: problem.severity):
+        groups.setdefault((problem.severity, problem.kind), []).append(problem)
+    paragraphs = []
+    for (severity, kind), group in groups.items():
+        lines = [problem.finding for problem in group[:most]]
+        if len(group) > most:
+            lines.append(f"... and {len(group) - most} more; `maskline check --json` lists them all.")
+        lines += dict.fromkeys(problem.fix for problem in group[:most])
+        body = "\n".join(lines).replace("\n", "\n  ")
+        paragraphs.append(f"{severity.capitalize()}: {kind} ({len(group)})\n  {body}")
+    return "\n\n".join(paragraphs)

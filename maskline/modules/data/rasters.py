@@ -1,0 +1,170 @@
+"""Decodes an image file by its content: upright, at its full depth, with all its channels."""
+
+import io
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS
+
+EXTENSIONS = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ORIENTATION_TAG = 274
+
+Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
+
+
+class UnreadableError(Exception):
+    """Says what is wrong with a file, in words that follow its name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Raster:
+    pixels: np.ndarray  # [height, width, channels]; indices where there is a palette
+    palette: np.ndarray | None = None  # [256, 4] RGBA
+    alpha: bool = False  # the file calls its last channel transparency
+    lossy: bool = False
+    turned: bool = False  # an orientation tag was applied
+    plain: bool = False  # a JPEG or PNG that TensorFlow decodes to these same pixels
+
+
+def read_raster(path: Path) -> Raster:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UnreadableError(f"can't be read: {error.strerror}") from error
+    return decode_raster(data)
+
+
+def decode_raster(data: bytes) -> Raster:
+    if not data:
+        raise UnreadableError("is an empty file")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow warns of odd metadata, which doesn't affect pixels
+            return _decode_tiff(data) if data.startswith(_TIFF_MARKS) else _decode_with_pillow(data)
+    except UnreadableError:
+        raise
+    except UnidentifiedImageError as error:
+        raise UnreadableError("is not a PNG, JPEG, BMP, GIF, WebP or TIFF image") from error
+    except Exception as error:  # decoders raise every kind of exception on damaged bytes
+        raise UnreadableError(f"is damaged or cut short ({str(error).rstrip('.')})") from error
+
+
+def _check_size(height: int, width: int, pixel_bytes: int = 1) -> None:
+    if not 0 < height * width <= MAX_PIXELS or height * width * pixel_bytes > MAX_IMAGE_BYTES:
+        raise UnreadableError(
+            f"is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels and {MAX_IMAGE_BYTES >> 30} GiB"
+        )
+
+
+def _decode_with_pillow(data: bytes) -> Raster:
+    image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    _check_size(image.height, image.width)
+    image.load()
+    jpeg, png = image.format in ("JPEG", "MPO"), image.format == "PNG"
+    lossy = jpeg or (image.format == "WEBP" and b"VP8L" not in data[:64])
+    orientation = _exif_orientation(image.info.get("exif"))
+    plain = (jpeg or png) and image.mode in ("L", "RGB", "I;16") and "transparency" not in image.info
+    if jpeg and plain:
+        plain = _is_sound_jpeg(data)
+    if png and data[24] == 16 and data[25] != 0:  # Pillow would keep only the high bytes of 16-bit colour
+        import imagecodecs
+
+        pixels = imagecodecs.png_decode(data)
+        raster = Raster(pixels, alpha=pixels.shape[2] in (2, 4))
+    else:
+        raster = from_pillow(image)
+    return _upright(replace(raster, lossy=lossy, plain=plain), orientation)
+
+
+def _is_sound_jpeg(data: bytes) -> bool:
+    """Pillow forgives some faults that stop TensorFlow's decoder, most often a missing end marker."""
+    return data.endswith(b"\xff\xd9")
+
+
+def from_pillow(image: Image.Image) -> Raster:
+    palette = None
+    if image.mode == "P":
+        strip = image.crop((0, 0, 256, 1))  # keeps the palette and its transparency
+        strip.putdata(range(256))
+        palette = np.asarray(strip.convert("RGBA"))[0]
+    elif image.mode == "1":
+        image = image.convert("L")
+    elif image.mode not in ("L", "LA", "RGB", "RGBA", "F") and not image.mode.startswith("I"):
+        image = image.convert("RGB")
+    return Raster(np.atleast_3d(np.asarray(image)), palette, alpha=image.mode in ("LA", "RGBA"))
+
+
+def _exif_orientation(block: bytes | None) -> Any:
+    """From the EXIF block alone, as in the served model; Pillow's own helper also believes XMP."""
+    if not block:
+        return 1
+    try:
+        exif = Image.Exif()
+        exif.load(block)
+        return exif.get(_ORIENTATION_TAG, 1)
+    except Exception:  # damaged metadata is no reason to refuse sound pixels
+        return 1
+
+
+def _upright(raster: Raster, orientation: Any) -> Raster:
+    if orientation not in range(2, 9):
+        return raster
+    pixels = raster.pixels.swapaxes(0, 1) if orientation >= 5 else raster.pixels
+    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
+    return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False)
+
+
+def _decode_tiff(data: bytes) -> Raster:
+    import tifffile
+
+    with tifffile.TiffFile(io.BytesIO(data)) as file:
+        series, page = file.series[0], file.series[0].keyframe
+        _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
+        photometric = getattr(page.photometric, "name", "")
+        if photometric == "SEPARATED" or (photometric == "YCBCR" and page.compression == 1):
+            return _decode_with_pillow(data)  # which converts CMYK, and turns TIFFs upright itself
+        if sum(other.shape == series.shape for other in file.series) > 1:
+            raise UnreadableError("holds several pictures; save each as a file of its own")
+        pixels = _channels_last(series.asarray(), series.axes)
+        palette = None
+        if photometric == "PALETTE" and pixels.dtype.itemsize == 1 and page.colormap is not None:
+            colours = page.colormap.T[:256]
+            palette = np.full((256, 4), 255, np.uint8)
+            palette[: len(colours), :3] = colours >> 8 if colours.max() > 255 else colours
+            pixels = pixels.astype(np.uint8)
+        elif pixels.dtype == bool:
+            # tifffile itself writes booleans as "0 is white", and means them as they are stored.
+            inverted = photometric == "MINISWHITE" and not file.is_shaped
+            pixels = (pixels ^ inverted).astype(np.uint8) * 255
+        elif photometric == "MINISWHITE" and pixels.dtype.kind == "u":
+            pixels = (2**page.bitspersample - 1) - pixels
+        if pixels.dtype.kind not in "uif":
+            raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels")
+        alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
+        raster = Raster(pixels, palette, alpha, lossy=page.compression in (6, 7))
+        return _upright(raster, page.tags.valueof(_ORIENTATION_TAG, 1))
+
+
+def _channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
+    while pixels.ndim > 3 and pixels.shape[0] == 1:
+        pixels, axes = pixels[0], axes[1:]
+    if pixels.ndim == 2:
+        return pixels[..., None]
+    if pixels.ndim == 3 and axes[0] not in "ZT":
+        # Where the file doesn't name its channel axis, it is the shorter of the outer two.
+        first = axes[0] in "SC" or (axes[2] not in "SC" and pixels.shape[0] < pixels.shape[2])
+        pixels = np.moveaxis(pixels, 0, 2) if first else pixels
+        if pixels.shape[2] <= MAX_CHANNELS:
+            return np.ascontiguousarray(pixels)
+    raise UnreadableError(
+        f"is a stack of shape {pixels.shape}, not one picture of at most {MAX_CHANNELS} channels; "
+        "save each slice as a file of its own"
+    )

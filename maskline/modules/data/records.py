@@ -1,0 +1,105 @@
+"""The canonical record of a pair: all that steps after Ingest know of it."""
+
+import io
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from maskline.modules.data.class_list import ClassList
+from maskline.modules.data.description import Description
+from maskline.modules.data.facts import read_pair
+from maskline.modules.data.images import conform
+from maskline.modules.data.labels import IGNORE, UNKNOWN, Labels
+from maskline.modules.data.limits import MAX_RECORD_BYTES
+from maskline.modules.data.problems import Problem
+from maskline.modules.data.rasters import Raster
+from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.errors import InputError
+
+Record = dict[str, list[bytes] | list[int] | list[float]]
+
+# `image` is a JPEG or PNG file where `is_file` is 1, and otherwise zlib over little-endian [H, W, C] values.
+# `mask` is a PNG of class indices. The small numbers are all that StatisticsGen reads.
+BYTES_FEATURES = ("image", "mask", "name", "group", "digest")
+INTEGER_FEATURES = ("height", "width", "is_file", "source")
+FLOAT_FEATURES = ("foreground_share", "ignored_share")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What a worker needs of the survey to read any one pair."""
+
+    description: Description
+    labels: dict[int, Labels]
+    class_list: ClassList
+
+    @classmethod
+    def of(cls, survey: Survey) -> "Encoder":
+        assert survey.description is not None
+        return cls(survey.description, survey.labels, survey.class_list)
+
+    def read(self, sample: Sample) -> tuple[Raster, np.ndarray]:
+        """The image, and its [height, width] class indices."""
+        pair = sample.pair
+        read = read_pair(pair)
+        if isinstance(read, Problem):
+            raise InputError(read.message)
+        image, mask = read
+        if mask is None:
+            return image, np.full(image.pixels.shape[:2], self.description.background, np.uint8)
+        indices = self.labels[pair.source].apply(mask)
+        if indices.min() == UNKNOWN:
+            raise InputError(
+                f"The mask of {pair.image} has values outside the classes.\nRun `maskline check`."
+            )
+        return image, self.class_list.lookup(pair.source)[indices]
+
+    def encode(self, sample: Sample) -> tuple[Record, np.ndarray]:
+        """The record, and the class indices in it."""
+        pair, description = sample.pair, self.description
+        image, mask = self.read(sample)
+        is_file = image.plain and image.pixels.shape[2] <= description.channels
+        if is_file:
+            content = Path(pair.image).read_bytes()
+        else:
+            pixels = conform(image, description.channels, description.dtype)
+            content = zlib.compress(pixels.astype(pixels.dtype.newbyteorder("<")).tobytes(), 1)
+        if len(content) > MAX_RECORD_BYTES:
+            raise InputError(
+                f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles."
+            )
+        png = io.BytesIO()
+        Image.fromarray(mask).save(png, "PNG", compress_level=1)
+        ignored = float(np.mean(mask == IGNORE))
+        record: Record = {
+            "image": [content],
+            "is_file": [int(is_file)],
+            "mask": [png.getvalue()],
+            "height": [mask.shape[0]],
+            "width": [mask.shape[1]],
+            "name": [_text(pair.name)],
+            "group": [_text(pair.group or pair.name)],
+            "digest": [_text((sample.facts.image_digest + sample.facts.mask_digest).hex())],
+            "source": [pair.source],
+            "slices": [_text(item) for item in pair.slices],
+            "foreground_share": [float(np.mean(mask != description.background)) - ignored],
+            "ignored_share": [ignored],
+        }
+        return record, mask
+
+
+def _text(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
+
+
+def decode_mask(png: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(png)))
+
+
+def decode_raw_image(content: bytes, height: int, width: int, dtype: str) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(content), np.dtype(dtype).newbyteorder("<")).reshape(
+        height, width, -1
+    )

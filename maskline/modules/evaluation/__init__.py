@@ -1,0 +1,1 @@
+"""Counting, scoring and the gate's rules."""

@@ -1,0 +1,52 @@
+"""One integer confusion matrix, pooled over a split, and the scores that come from it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.data.class_list import match_classes
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.labels import IGNORE
+
+
+def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
+    cells = truth.astype(np.int32) * (classes + 1) + predicted
+    return np.bincount(cells.ravel(), minlength=(IGNORE + 1) * (classes + 1)).reshape(-1, classes + 1)[
+        :classes
+    ]
+
+
+def translation(of_model: Sequence[ClassInfo], of_data: Sequence[ClassInfo]) -> np.ndarray:
+    """Maps a model's class indices to the columns of the data's confusion matrix."""
+    return np.array(
+        [len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.int32
+    )
+
+
+def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """A class that doesn't occur in the truth scores None, and is left out of the means."""
+    hits = np.diag(confusion)
+    true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)[: len(names)]
+
+    def by_class(numerators: np.ndarray, denominators: np.ndarray) -> dict[str, float | None]:
+        return {
+            name: float(numerators[at] / denominators[at]) if true[at] else None
+            for at, name in enumerate(names)
+        }
+
+    iou, dice = by_class(hits, true + predicted - hits), by_class(2 * hits, true + predicted)
+    return {
+        "miou": mean_of(iou.values()),
+        "iou": iou,
+        "mean_dice": mean_of(dice.values()),
+        "dice": dice,
+        "pixel_accuracy": float(hits.sum() / true.sum()) if true.any() else None,
+        "pixels": dict(zip(names, true.tolist(), strict=True)),
+    }
+
+
+def mean_of(scores: Iterable[float | None]) -> float | None:
+    known = [value for value in scores if value is not None]
+    return sum(known) / len(known) if known else None

@@ -1,0 +1,20 @@
+"""What TFX's Evaluator looks for by name. TFX reloads this module, so it holds no classes and no state."""
+
+from typing import Any
+
+import apache_beam as beam
+import tensorflow_model_analysis as tfma
+from tensorflow_model_analysis.extractors.extractor import Extractor
+from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
+
+from maskline.modules.evaluation.tfma_counts import BASELINE, CANDIDATE, CountPixels, description_in
+
+
+def custom_extractors(eval_shared_model: Any, eval_config: tfma.EvalConfig, **_: Any) -> list[Extractor]:
+    models = eval_shared_model if isinstance(eval_shared_model, list) else [eval_shared_model]
+    # TFMA blanks the name of a lone model.
+    paths = {BASELINE if model.is_baseline else CANDIDATE: model.model_path for model in models}
+    return [
+        Extractor("CountPixels", beam.ParDo(CountPixels(paths, description_in(eval_config)))),
+        SliceKeyExtractor(eval_config=eval_config, materialize=False),
+    ]

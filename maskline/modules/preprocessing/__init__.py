@@ -1,0 +1,1 @@
+"""TensorFlow functions that Transform and the served model share."""

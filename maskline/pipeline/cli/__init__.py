@@ -1,0 +1,1 @@
+"""The command line. Each command imports its work when called, so that --help is quick."""

@@ -1,0 +1,48 @@
+"""`maskline evaluate`"""
+
+import click
+
+from maskline.modules.errors import InputError
+from maskline.pipeline.cli.options import Shared, data_option, model_option, shared_options
+
+
+@click.command()
+@data_option
+@model_option
+@click.option(
+    "--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score."
+)
+@shared_options
+def evaluate(shared: Shared, data: tuple[str, ...], model: str | None, split: str | None) -> int:
+    """Score a model on labelled data.
+
+    Scores the test split if the data has its own, or is what the model was trained on; otherwise every pair.
+    """
+    config = shared.config(data)
+    if not config.data.sources:
+        raise InputError("No data is named.\nGive --data a folder of images and masks.")
+
+    from maskline.modules.evaluation.scoring import score_samples, survey_for
+    from maskline.modules.serving.card import read_card
+    from maskline.modules.serving.model import Model
+    from maskline.pipeline.cli.display import print_json, print_scores, say, short_path, tensorflow_silenced
+    from maskline.pipeline.cli.progress import ProgressDisplay
+    from maskline.pipeline.workdir import find_model
+
+    path = find_model(model, shared.workdir)
+    with ProgressDisplay() as progress:
+        survey, trained_on = survey_for(read_card(path), config.data, progress)
+        progress({"kind": "survey", "survey": survey})
+        split = split or ("test" if trained_on or survey.splits_given else "all")
+        samples = [sample for sample in survey.samples if split in ("all", sample.split)]
+        if not samples:
+            raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
+        with tensorflow_silenced():
+            loaded = Model(path)
+        metrics = score_samples(loaded, survey, samples, progress)
+    if shared.as_json:
+        print_json({"model": str(path), "split": split, "pairs": len(samples), "metrics": metrics})
+    else:
+        say(f"\nScores of {short_path(path)} on {len(samples)} pairs (--split {split}):")
+        print_scores(metrics)
+    return 0

@@ -1,0 +1,61 @@
+"""The `maskline` command, and its exit statuses."""
+
+import json
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from maskline.modules.errors import InputError, RunError
+from maskline.pipeline.cli.evaluate import evaluate
+from maskline.pipeline.cli.predict import predict
+from maskline.pipeline.cli.run import run
+from maskline.pipeline.cli.runs import runs
+from maskline.pipeline.cli.text import printable
+
+CRASHED, BAD_INPUT = 1, 2
+
+
+@click.group(
+    commands=[run, predict, evaluate, runs],
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+    },
+    epilog="Exit status: 0 done, 1 crashed, 2 bad input or config, 3 the gate rejected the model.",
+)
+@click.version_option(package_name="maskline")
+def maskline() -> None:
+    """Turns a folder of images and masks into a served U-Net, and never replaces it with a worse one.
+
+    Start with `maskline run` for the demo, or `maskline run --data FOLDER`.
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+
+    def fail(message: str, status: int) -> NoReturn:
+        click.echo(printable(message), err=True)
+        if "--json" in arguments:
+            click.echo(json.dumps({"error": message}))
+        sys.exit(status)
+
+    try:
+        sys.exit(maskline.main(arguments, "maskline", standalone_mode=False))
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "maskline"
+        fail(error.format_message() + (f"\nSee `{command} --help`." if arguments else ""), BAD_INPUT)
+    except InputError as error:
+        fail(str(error), BAD_INPUT)
+    except (RunError, OSError) as error:
+        fail(str(error), CRASHED)
+    except click.Abort:
+        fail("Interrupted.", 128 + signal.SIGINT)
+    except Exception:
+        fail(traceback.format_exc(), CRASHED)

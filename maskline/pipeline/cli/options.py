@@ -1,0 +1,54 @@
+"""The options that commands share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from maskline.modules.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Shared:
+    workdir: str | None
+    files: Sequence[str]
+    overrides: Sequence[str]
+    as_json: bool
+
+    def config(self, data: Sequence[str] = (), time_budget: str | None = None) -> "Config":
+        from maskline.modules.config.loading import load_config
+
+        flags = {"data.sources": list(data) or None, "train.time_budget": time_budget}
+        named = {key: value for key, value in flags.items() if value is not None}
+        return load_config(*self.files, overrides=[*self.overrides, named])
+
+
+def shared_options(command: Callable[..., int]) -> Callable[..., int]:
+    @click.option(
+        "--workdir", metavar="DIR", help="Where models and history are kept.  [default: maskline-work]"
+    )
+    @click.option(
+        "--config", "files", metavar="FILE", multiple=True, help="YAML, JSON or a preset; may repeat."
+    )
+    @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="One setting; may repeat.")
+    @click.option(
+        "--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else, on stdout."
+    )
+    @wraps(command)
+    def with_shared(
+        workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **own: Any
+    ) -> int:
+        return command(Shared(workdir, files, overrides, as_json), **own)
+
+    return with_shared
+
+
+data_option = click.option(
+    "--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat."
+)
+model_option = click.option(
+    "--model", metavar="VERSION|PATH", help="The model to use.  [default: the live one]"
+)

@@ -1,0 +1,93 @@
+"""Shows events on stderr: a live bar on a terminal, and a line now and then in a log."""
+
+import time
+from typing import Any
+
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+from maskline.modules.config.values import format_duration
+from maskline.modules.data.images import DEPTH_NAMES
+from maskline.modules.data.problems import summarise
+from maskline.modules.events import Event
+from maskline.pipeline.cli.display import console, short_path
+from maskline.pipeline.cli.text import printable
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+class ProgressDisplay:
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
+            auto_refresh=False,  # no thread, as the check forks
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", note="", visible=False)
+        self._drawn = self._logged = time.monotonic()
+
+    def __enter__(self) -> "ProgressDisplay":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._bar.live.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event["kind"]:
+            case "progress":
+                done, total = event["done"], event["total"]
+                note = event.get("note") or f"{done:,} of {total:,}"
+                self._show(event["task"], done / total if total else None, note)
+            case "training":
+                left = "" if event["left"] is None else f"{format_duration(event['left'])} left, "
+                self._show("Trainer", event["done"], left + event["note"])
+            case "step" if event["finished"]:
+                self._print(f"  {event['name']:<18}{event['seconds']:>7.1f}s")
+            case "step":
+                self._show(event["name"], None, "")
+            case "launch":
+                self._print(f"Starting the pipeline. Its log is {short_path(event['log'])}")
+                self._show("Loading TFX", None, "")
+            case "survey":
+                self._print_survey(event["survey"])
+            case "note":
+                self._print(event["text"])
+        if time.monotonic() - self._drawn > 0.1:
+            self._drawn = time.monotonic()
+            self._bar.refresh()
+
+    def _show(self, task: str, done: float | None, note: str) -> None:
+        self._bar.tasks[0].total = None if done is None else 1.01  # never finished, so the spinner turns
+        self._bar.update(
+            self._task, description=task, completed=done or 0, note=printable(note), visible=True
+        )
+        if (
+            note
+            and not self._console.is_terminal
+            and time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES
+        ):
+            self._print(f"  {task}: {'' if done is None else f'{done:.0%}, '}{note}")
+
+    def _print(self, text: str, style: str | None = None) -> None:
+        self._logged = time.monotonic()
+        self._console.print(printable(text), style=style, soft_wrap=True)
+
+    def _print_survey(self, survey: Any) -> None:
+        data = survey.description
+        splits = ", ".join(f"{count} {split}" for split, count in data.splits.items())
+        self._print(
+            f"{len(survey.samples)} pairs ({splits}), {DEPTH_NAMES[data.dtype]}, {data.channels}-channel. "
+            f"Classes: {', '.join(data.class_names)}."
+        )
+        for inference in survey.inferences:
+            self._print(f"  {inference}", "dim")
+        if survey.problems:
+            self._print(summarise(survey.problems, most=3), "yellow")

@@ -1,0 +1,78 @@
+"""`maskline run`"""
+
+import os
+import shlex
+import shutil
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from maskline.pipeline.cli.options import Shared, data_option, shared_options
+
+if TYPE_CHECKING:
+    from maskline.pipeline.runner import RunResult
+
+REJECTED = 3
+
+
+@click.command()
+@data_option
+@click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")
+@click.option("--runner", type=click.Choice(["local"]), default="local", help="The TFX runner.")
+@shared_options
+def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: str) -> int:
+    """Train a model, and serve it if it passes the gate.
+
+    With no data named, runs the built-in demo in ./maskline-demo.
+    """
+    config = shared.config(data, time_budget)
+
+    from maskline.pipeline import runner as pipeline
+    from maskline.pipeline.cli.display import print_json
+    from maskline.pipeline.cli.progress import ProgressDisplay
+
+    with ProgressDisplay() as progress:
+        result = pipeline.run(config, shared.workdir, progress)
+    if shared.as_json:
+        print_json(asdict(result))
+    else:
+        _print_result(result, demo=not config.data.sources)
+    return REJECTED if result.status == "rejected" else 0
+
+
+def _print_result(result: "RunResult", demo: bool) -> None:
+    from maskline.modules.config.values import format_duration
+    from maskline.pipeline.cli.display import print_scores, say, short_path
+    from maskline.pipeline.workdir import DEFAULT_WORKDIR
+
+    if result.metrics:
+        say("\nScores on the test images:")
+        print_scores(result.metrics, result.baseline_metrics)
+    workdir, model = short_path(result.workdir), short_path(result.model or ".")
+    where = [] if workdir == DEFAULT_WORKDIR else ["--workdir", workdir]
+    images = os.path.join(workdir, "demo-data", "images") if demo else "IMAGES"
+    predict = [_command(), "predict", images, "--out", "predictions"]
+    if result.status == "rejected":
+        stays = f"Version {result.baseline} stays live." if result.baseline else "No model is live."
+        say(f"Rejected. {stays}", "bold red")
+        for reason in result.reasons:
+            say(f"  {reason}")
+        say("\nNext, train for longer with --time-budget, or see what the rejected model does:")
+        say(f"  {shlex.join([*predict, '--model', model])}")
+        return
+    if result.status == "unchanged":
+        say(f"Unchanged. Version {result.version} was trained on this data with these settings.", "bold")
+    else:
+        took = format_duration(result.seconds["total"])
+        say(f"Pushed. Version {result.version} is live in {model}, after {took}.", "bold green")
+    say(f"\nNext:\n  {shlex.join([*predict, *where])}")
+
+
+def _command() -> str:
+    """The way to call Maskline that works here, where its environment may not be active."""
+    from maskline.pipeline.cli.display import short_path
+
+    script = os.path.join(os.path.dirname(sys.executable), "maskline")
+    return "maskline" if shutil.which("maskline") or not os.path.exists(script) else short_path(script)

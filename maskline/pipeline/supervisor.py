@@ -1,0 +1,86 @@
+"""Starts the process in which TFX runs, and relays its progress."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import maskline
+from maskline.modules.errors import InputError, RunError
+from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
+
+
+def supervise(request: dict[str, Any], folder: Path, listener: Listener) -> dict[str, float]:
+    """Returns the seconds that each step took."""
+    log, events = folder / "pipeline.log", folder / "events.jsonl"
+    (folder / "request.json").write_text(json.dumps(request, indent=2))
+    events.touch()
+    seconds: dict[str, float] = {}
+    step, started, failure = "Start-up", time.monotonic(), None
+
+    def relay(event: Event) -> None:
+        nonlocal step, started, failure
+        if event["kind"] == "step" and event["finished"]:
+            event["seconds"] = seconds[step] = round(time.monotonic() - started, 2)
+        elif event["kind"] == "step":
+            step, started = event["name"], time.monotonic()
+        elif event["kind"] == "failure":
+            failure = event
+        listener(event)
+
+    with log.open("wb") as output, events.open("rb") as incoming:
+        # Run in its own folder, where no file of the user's can shadow a module.
+        process = subprocess.Popen(
+            [sys.executable, "-m", "maskline.pipeline.launch", "request.json"],
+            cwd=folder,
+            env=_environment(events),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            pending, running = b"", True
+            while running:
+                time.sleep(0.05)
+                running = process.poll() is None
+                listener({"kind": "tick"})
+                *lines, pending = (pending + incoming.read()).split(b"\n")
+                for line in lines:
+                    relay(json.loads(line))
+        finally:
+            with suppress(ProcessLookupError), process:
+                os.killpg(process.pid, signal.SIGKILL)
+
+    if failure and failure["bad_input"]:
+        raise InputError(failure["message"])
+    if process.returncode:
+        cause = failure["message"][:2000] if failure else _describe_exit(process.returncode)
+        raise RunError(f"{step} failed: {cause}\nThe full log is {log}")
+    events.unlink()
+    return seconds
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed, most often for lack of memory. Try a smaller train.batch_size."
+    return f"it ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}."
+
+
+def _environment(events: Path) -> dict[str, str]:
+    # The child must run this very copy of Maskline, installed or not.
+    home = str(Path(maskline.__file__).parent.parent)
+    paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    installed = Path(home).name in ("site-packages", "dist-packages")
+    return {
+        "NO_GCE_CHECK": "True",  # or Google's libraries look for a metadata server
+        **os.environ,
+        "KERAS_BACKEND": "tensorflow",
+        "PYTHONPATH": os.pathsep.join(paths if installed else [home, *paths]),
+        EVENTS_VARIABLE: str(events),
+    }

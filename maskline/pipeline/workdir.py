@@ -1,0 +1,134 @@
+"""A workdir: where one task's models, history and logs live."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
+
+from maskline.modules.cache import cache_folder
+from maskline.modules.errors import InputError
+from maskline.modules.events import Listener
+from maskline.modules.serving.releases import live_version, versions
+
+if TYPE_CHECKING:
+    from maskline.modules.serving.model import Model
+
+DEFAULT_WORKDIR = "maskline-work"
+DEMO_WORKDIR = "maskline-demo"
+WORKDIR_FORMAT = 1
+
+
+class Workdir:
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = Path(os.path.abspath(os.path.expanduser(root)))
+        self.serving = self.root / "serving"
+        self.metadata = self.root / "metadata.sqlite"
+        self.runs = self.root / "runs"
+        self._format = self.root / "format.json"
+        self._lock = FileLock(self.root / ".run.lock")
+        if self._format.exists():
+            self._check_format()
+
+    @classmethod
+    def existing(cls, root: str | os.PathLike[str] | None) -> "Workdir":
+        """With none named: the default one, or the demo's if only that is there."""
+        if root is None:
+            only_demo = os.path.exists(DEMO_WORKDIR) and not os.path.exists(DEFAULT_WORKDIR)
+            root = DEMO_WORKDIR if only_demo else DEFAULT_WORKDIR
+        workdir = cls(root)
+        if not workdir._format.exists():
+            raise InputError(
+                f"{root} is not a Maskline workdir.\nName one with --workdir, or start with `maskline run`."
+            )
+        return workdir
+
+    def _check_format(self) -> None:
+        try:
+            later = json.loads(self._format.read_bytes())["format_version"] > WORKDIR_FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self._format} is not Maskline's.\nRestore it, or choose another --workdir."
+            ) from error
+        if later:
+            raise InputError(
+                f"{self.root} was written by a later release of Maskline.\nUpgrade Maskline to use it."
+            )
+
+    def create(self) -> "Workdir":
+        try:
+            self.runs.mkdir(parents=True, exist_ok=True)
+            if not self._format.exists():
+                write_atomically(self._format, json.dumps({"format_version": WORKDIR_FORMAT}) + "\n")
+        except OSError as error:
+            raise InputError(
+                f"{self.root} can't be written: {error.strerror}.\nChoose another --workdir."
+            ) from error
+        return self
+
+    def plain_root(self) -> Path:
+        """Beam and TensorFlow read paths as patterns, so an unusual one is reached through a link."""
+        if not re.search(r"[\[\]*?\\%#@]", str(self.root)):
+            return self.root
+        link = cache_folder("links", str(self.root))
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(self.root)
+        return link
+
+    @contextmanager
+    def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
+        if self.is_busy():
+            listener({"kind": "note", "text": f"Waiting for another run in {self.root} to end."})
+        with self._lock:
+            yield
+
+    def is_busy(self) -> bool:
+        try:
+            with self._lock.acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+        except OSError:  # a workdir that we may only read
+            return False
+
+    def model_path(self, version: int | None = None) -> Path:
+        """By default, the live model's."""
+        known = versions(self.serving)
+        if not known:
+            raise InputError(
+                f"{self.root} has no live model.\n`maskline run` trains one; `maskline runs` shows past runs."
+            )
+        if version is not None and version not in known:
+            raise InputError(
+                f"{self.serving} has no version {version}.\nChoose from: {', '.join(map(str, known))}."
+            )
+        return self.serving / str(version or known[-1])
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial.write_text(text)
+    partial.replace(path)
+
+
+def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
+    """`model` is a version in the workdir, or the path of a model, a serving folder or a workdir."""
+    if model is None or re.fullmatch(r"\d+", os.fspath(model), re.ASCII):
+        return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
+    path = Path(model).expanduser()
+    if (path / "format.json").exists():
+        return Workdir(path).model_path()
+    version = live_version(path)
+    return path / str(version) if version else path
+
+
+def load_model(source: str | os.PathLike[str] | None = None) -> "Model":
+    """Loads a workdir's live model, or the model in a folder."""
+    from maskline.modules.serving.model import Model
+
+    return Model(find_model(source))
