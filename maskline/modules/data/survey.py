@@ -71,8 +71,8 @@ def conclude(
         _settle_labels(survey, sources, config)
     skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
     if not survey.samples:
-        finding = f"{place} has no usable pair."
-        survey.problems.append(set_problem("no usable pairs", place, finding, "Mend the other problems."))
+        lack = f"{place} has no usable pair."
+        survey.problems.append(set_problem("no usable pairs", place, lack, "Mend the other problems."))
         return survey
 
     _settle_splits(survey, config, training)
@@ -127,7 +127,7 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
     alike: dict[tuple | None, list[int]] = {}
     for index, source in enumerate(sources):
         table = source.found.table
-        alike.setdefault(table and (table.entries, table.binary), []).append(index)
+        alike.setdefault((table.entries, table.binary) if table else None, []).append(index)
     readings: dict[int, Reading] = {}
     for indices in alike.values():
         first = sources[indices[0]]

@@ -40,6 +40,10 @@ def plan_jobs(inputs: Sequence[str], out: Path) -> list[Job]:
             raise InputError(
                 f"The mask of {job.image} would overwrite the input {job.mask}.\nChoose another --out."
             )
+        if job.mask.exists() and not _is_prediction(job.mask):  # most often a label, beside its image
+            raise InputError(
+                f"{job.mask} exists, and is not a mask that Maskline wrote.\nMove it, or choose another --out."
+            )
         # Letter case is folded, as Windows and macOS would write both to one file.
         if (other := claimed.setdefault(fold(str(job.mask)), job.image)) != job.image:
             raise InputError(

@@ -1,0 +1,64 @@
+"""The built wheel, away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.samples import ROOT, command_json, save, sets, write_learnable
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "unpacked")
+    return folder / "unpacked"
+
+
+def test_the_wheel_holds_one_top_level_package(wheel):
+    assert [name for name in os.listdir(wheel) if not name.endswith(".dist-info")] == ["maskline"]
+
+
+def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):
+    script = "import json, maskline\nprint(json.dumps([maskline.__file__, vars(maskline.run())]))"
+    done = subprocess.run(
+        [sys.executable, save(tmp_path / "pipeline.py", script)],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(wheel)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    package, result = json.loads(done.stdout)
+    assert package.startswith(str(wheel))
+    assert result["model"] == str(tmp_path / "maskline-demo/serving/1")
+    assert list(result["metrics"]["iou"]) == ["background", "scratch", "spot"]
+    assert result["metrics"]["miou"] >= 0.7
+
+
+def test_changed_training_code_trains_again(wheel, tmp_path):
+    copy = shutil.copytree(wheel, tmp_path / "code")
+    settings = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+    arguments = ["run", "--data", write_learnable(tmp_path / "data"), "--workdir", tmp_path / "work", *settings]
+    environment = {**os.environ, "PYTHONPATH": str(copy)}
+    first = command_json(*arguments, env=environment)
+    with open(copy / "maskline/modules/training/loop.py", "a") as file:
+        file.write("\nEDITED = True\n")
+    second = command_json(*arguments, env=environment)
+    assert (second["status"], second["version"]) == ("pushed", 2)
+    assert "Trainer" not in second["cached_steps"]
+    assert second["metrics"] == first["metrics"]  # a seed gives the same result twice
+
+
+def test_a_first_model_that_learned_nothing_is_rejected(tmp_path):
+    settings = sets("model.depth=2", "model.width=8", "train.steps=20", "train.learning_rate=0")
+    result = command_json("run", *settings, cwd=tmp_path, status=3)
+    assert "ignores the image" in result["reasons"][0]
+    assert not list(tmp_path.glob("maskline-demo/serving/*"))

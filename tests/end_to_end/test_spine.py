@@ -1,0 +1,177 @@
+"""One workdir's life, through the real command and real TFX runs. The tests run in order."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import ml_metadata as mlmd
+import numpy as np
+import pytest
+from ml_metadata.proto import metadata_store_pb2 as schema
+from PIL import Image
+
+from maskline.pipeline.lineage import STEPS
+from tests.samples import command, command_json, save, sets, survey_of, write_learnable
+
+VALUES = (0, 90, 200)
+QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    home = tmp_path_factory.mktemp("spine")
+    data, workdir = write_learnable(home / "parts [1] é*", VALUES), home / "work [1]"
+    for name in ("pipeline", "modules", "components", "numpy"):
+        save(home / f"{name}.py", "raise SystemExit('a file of the user was imported')")
+
+    def run(*more, status=0):
+        return command_json("run", "--data", data.name, "--workdir", workdir.name, *QUICK, *more, status=status, cwd=home)
+
+    test_images = [Path(s.pair.image) for s in survey_of(data).samples if s.split == "test"]
+    return SimpleNamespace(home=home, data=data, workdir=workdir, run=run, first=run(), test_images=test_images)
+
+
+def test_the_first_model_is_pushed(task):
+    first = task.first
+    assert (first["status"], first["version"], first["reasons"], first["report"]) == ("pushed", 1, [], None)
+    assert first["model"] == str(task.workdir / "serving" / "1")
+    assert first["metrics"]["miou"] > 0.8
+    assert set(first["seconds"]) >= {*STEPS, "total"}
+    assert json.loads((task.workdir / "format.json").read_text()) == {"format_version": 1}
+    card = json.loads((task.workdir / "serving/1/assets.extra/maskline.json").read_text())
+    assert [item["value"] for item in card["classes"]] == list(VALUES)
+
+
+def test_predict_and_evaluate_agree_with_the_evaluator(task):
+    out = task.home / "predicted"
+    command_json("predict", task.data / "images", "--out", out, "--workdir", task.workdir)
+    predicted, truth = (
+        np.concatenate([np.asarray(Image.open(folder / f"{image.stem}.png")).ravel() for image in task.test_images])
+        for folder in (out, task.data / "masks")
+    )
+    both = np.array([np.sum((predicted == value) & (truth == value)) for value in VALUES])
+    either = np.array([np.sum((predicted == value) | (truth == value)) for value in VALUES])
+    metrics = task.first["metrics"]
+    assert list(metrics["iou"].values()) == pytest.approx(both / either, abs=1e-3)
+    assert list(metrics["dice"].values()) == pytest.approx(2 * both / (both + either), abs=1e-3)
+    assert metrics["pixel_accuracy"] == pytest.approx(np.mean(predicted == truth), abs=1e-3)
+
+    scored = command_json("evaluate", "--data", task.data, "--model", "1", "--workdir", task.workdir)
+    assert (scored["split"], scored["pairs"]) == ("test", len(task.test_images))
+    assert scored["metrics"]["miou"] == pytest.approx(np.mean(both / either))
+
+
+def test_evaluate_reads_a_set_that_lacks_a_class_in_the_values_of_the_model(task, tmp_path):
+    mask = np.asarray(Image.open(task.data / "masks/part0.png"))
+    save(tmp_path / "images/only.jpg", (task.data / "images/part0.jpg").read_bytes())
+    save(tmp_path / "masks/only.png", np.where(mask == 90, 0, mask).astype(np.uint8))
+    scored = command_json("evaluate", "--data", tmp_path, "--model", task.workdir)
+    assert scored["split"] == "all"
+    assert scored["metrics"]["iou"]["class_90"] is None
+    assert scored["metrics"]["iou"]["class_200"] > 0.7
+
+
+def test_plain_tensorflow_gets_the_same_masks_from_jpeg_bytes(task):
+    client = """
+import sys
+sys.modules["maskline"] = None
+import tensorflow as tf
+model = tf.saved_model.load(sys.argv[1])
+files = [open(path, "rb").read() for path in sys.argv[2:]]
+for png in model.signatures["serving_default"](image_bytes=tf.constant(files))["mask_bytes"].numpy():
+    print(png.hex())
+"""
+    done = subprocess.run(
+        [sys.executable, "-I", "-c", client, task.first["model"], *task.test_images], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    for image, line in zip(task.test_images, done.stdout.split(), strict=True):
+        served = np.asarray(Image.open(io.BytesIO(bytes.fromhex(line))))
+        written = np.asarray(Image.open(task.home / "predicted" / f"{image.stem}.png"))
+        np.testing.assert_array_equal(np.array(VALUES)[served], written)
+
+
+def test_predict_names_a_bad_file_and_finishes_the_rest(task, tmp_path):
+    whole = (task.data / "images/part0.jpg").read_bytes()
+    save(tmp_path / "in/a.jpg", whole[:700])
+    save(tmp_path / "in/deeper/b.jpg", whole)
+    done = command("predict", tmp_path / "in", "--out", tmp_path / "out", "--workdir", task.workdir)
+    assert done.returncode == 2
+    assert done.stderr.startswith(f"{tmp_path}/in/a.jpg is damaged")
+    assert list((tmp_path / "out").rglob("*.png")) == [tmp_path / "out/deeper/b.png"]
+
+
+def test_a_plain_client_walks_from_the_pushed_model_to_its_examples(task):
+    connection = schema.ConnectionConfig()
+    connection.sqlite.filename_uri = str(task.workdir / "metadata.sqlite")
+    store = mlmd.MetadataStore(connection)
+
+    def ancestors(artifact_id):
+        makers = [e.execution_id for e in store.get_events_by_artifact_ids([artifact_id]) if e.type == e.OUTPUT]
+        parents = {e.artifact_id for e in store.get_events_by_execution_ids(makers) if e.type == e.INPUT}
+        return parents.union(*map(ancestors, parents))
+
+    (pushed,) = store.get_artifacts_by_type("PushedModel")
+    assert pushed.custom_properties["pushed_version"].string_value == "1"
+    examples = [item for item in store.get_artifacts_by_type("Examples") if item.id in ancestors(pushed.id)]
+    assert {Path(item.uri).parts[-3] for item in examples} == {"Ingest", "ImportExampleGen", "Transform"}
+    assert all(os.listdir(Path(item.uri, "Split-train")) for item in examples)
+    assert {node.name for node in store.get_contexts_by_type("node")} == {f"maskline.{step}" for step in STEPS}
+
+
+def test_the_same_command_again_is_unchanged(task):
+    again = task.run()
+    assert (again["status"], again["version"], again["metrics"]) == ("unchanged", 1, task.first["metrics"])
+    assert "Trainer" not in again["seconds"]
+
+
+def test_a_model_that_learned_nothing_is_rejected_each_time(task):
+    rejected = task.run(*sets("train.learning_rate=0"), status=3)
+    assert (rejected["status"], rejected["version"], rejected["baseline"]) == ("rejected", None, 1)
+    assert rejected["baseline_metrics"] == task.first["metrics"]
+    assert "ignores the image" in rejected["reasons"][0]
+    assert "worse than the live model" in rejected["reasons"][1]
+    assert rejected["cached_steps"] == list(STEPS[: STEPS.index("Trainer")])
+
+    arguments = ["--data", task.data, "--workdir", task.workdir, *QUICK, *sets("train.learning_rate=0")]
+    repeated = command("run", *arguments)
+    assert repeated.returncode == 3
+    assert "Rejected. Version 1 stays live." in repeated.stdout
+    assert "tensorflow" not in repeated.stderr.lower()
+    assert os.listdir(task.workdir / "serving") == ["1"]
+
+
+def test_a_mended_label_of_the_same_size_and_time_trains_again(task):
+    png = task.data / "masks/part1.png"
+    mask = np.array(Image.open(png))
+    png.unlink()
+    bitmap = save(png.with_suffix(".bmp"), mask)
+    assert task.run()["status"] == "unchanged"  # the same labels, in another file format
+
+    before = bitmap.stat()
+    mask[0, 0] = 90 if mask[0, 0] != 90 else 0
+    save(bitmap, mask)
+    os.utime(bitmap, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert bitmap.stat().st_size == before.st_size
+    second = task.run(*sets("gate.max_drop=0.2"))
+    assert (second["status"], second["version"], second["cached_steps"]) == ("pushed", 2, [])
+
+
+def test_unrelated_data_is_refused_before_training(task, tmp_path):
+    write_learnable(tmp_path, count=12)
+    done = command("run", "--data", tmp_path, "--workdir", task.workdir, *sets("data.classes={sky: 90, sea: [0, 200]}"))
+    assert done.returncode == 2
+    assert "another --workdir" in done.stderr
+
+
+def test_runs_lists_the_history(task):
+    runs = command_json("runs", "--workdir", task.workdir)
+    statuses = ["pushed", "unchanged", "rejected", "rejected", "unchanged", "pushed"]
+    assert [run["status"] for run in runs] == statuses
+    assert (runs[0]["run_id"], runs[0]["metrics"]) == (task.first["run_id"], task.first["metrics"])
+    assert "Trainer" in runs[3]["cached_steps"]
+    assert "2 (live)" in command("runs", "--workdir", task.workdir).stdout

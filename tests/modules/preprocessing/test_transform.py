@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_transform as tft
+import tensorflow_transform.beam as tft_beam
+
+from maskline.modules.data.records import Encoder
+from maskline.modules.preprocessing.transform import preprocessing_fn
+from maskline.modules.serving.card import Card, Geometry, Normalisation
+from maskline.modules.serving.export import prepare
+from tests.samples import in_values, photo, save, shapes, survey_of
+
+KINDS = {
+    "jpeg": ("jpg", lambda key, size: photo(key, size)),
+    "faint 16-bit": ("tif", lambda key, size: photo(key, size, 6).astype(np.uint16) // 16 + 60000),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind):
+    import apache_beam as beam
+
+    suffix, make = KINDS[kind]
+    for index in range(6):
+        size = (50 + index, 70)
+        save(tmp_path / f"data/images/{index}.{suffix}", make(index, size))
+        save(tmp_path / f"data/masks/{index}.png", in_values(shapes(index, 2, size), (0, 200)))
+    survey = survey_of(tmp_path / "data")
+    data, encoder = survey.require_sound(), Encoder.of(survey)
+    records = [encoder.encode(sample)[0] for sample in survey.samples]
+    types = {bytes: tf.string, int: tf.int64, float: tf.float32}
+    spec = {name: tf.io.FixedLenFeature([1], types[type(v[0])]) for name, v in records[0].items() if name != "slices"}
+    settings = {"size": (24, 32), "channels": data.channels, "dtype": data.dtype}
+
+    with (
+        beam.Pipeline("apache_beam.runners.portability.fn_api_runner.FnApiRunner") as pipeline,
+        tft_beam.Context(str(tmp_path / "scratch")),
+    ):
+        examples = pipeline | beam.Create([{name: record[name] for name in spec} for record in records])
+        graph = (examples, tft.DatasetMetadata.from_feature_spec(spec)) | tft_beam.AnalyzeDataset(
+            lambda inputs: preprocessing_fn(inputs, settings)
+        )
+        graph | tft_beam.WriteTransformFn(str(tmp_path / "graph"))
+    batch = {name: tf.constant([record[name] for record in records], spec[name].dtype) for name in spec}
+    outputs = tft.TFTransformOutput(str(tmp_path / "graph")).transform_raw_features(batch)
+
+    stored = np.stack([tf.io.parse_tensor(image, data.dtype) for image in outputs["image"][:, 0]]).astype(float)
+    mean, deviation = outputs["mean"][0].numpy(), outputs["deviation"][0].numpy()
+    np.testing.assert_allclose(mean, stored.mean((0, 1, 2)), rtol=1e-6)
+    np.testing.assert_allclose(deviation, stored.std((0, 1, 2)), rtol=1e-4)
+    assert set(np.unique(tf.io.parse_tensor(outputs["mask"][0, 0], tf.uint8))) == {0, 1}
+
+    card = Card.describing(
+        data,
+        geometry=Geometry(height=24, width=32),
+        normalisation=Normalisation(mean=mean.tolist(), deviation=deviation.tolist()),
+        fingerprint="",
+    )
+    for sample, expected in zip(survey.samples, stored, strict=True):
+        prepared = prepare(tf.cast(encoder.read(sample)[0].pixels, tf.float32), card)
+        np.testing.assert_allclose(prepared, (expected - mean) / deviation, atol=1e-5)

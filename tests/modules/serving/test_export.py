@@ -1,0 +1,106 @@
+import io
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image, ImageOps
+
+from maskline import InputError, load_model
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.records import decode_mask
+from maskline.modules.serving.card import Card, Geometry, Normalisation
+from maskline.modules.serving.export import export_model
+from tests.samples import photo, save
+
+
+def exported(folder, channels=3, dtype="uint8", middle=128):
+    """A model that gives class 1 where the last channel is above the middle."""
+    image = keras.Input((None, None, channels))
+    network = keras.Model(image, keras.layers.Conv2D(2, 1, use_bias=False)(image))
+    kernel = np.zeros((1, 1, channels, 2), np.float32)
+    kernel[..., -1, 1] = 1
+    network.set_weights([kernel])
+    card = Card(
+        classes=[ClassInfo(name="dark", value=0), ClassInfo(name="light", value=255)],
+        background=0,
+        ignored_values=[],
+        channels=channels,
+        dtype=dtype,
+        geometry=Geometry(height=32, width=40),
+        normalisation=Normalisation(mean=[middle + 0.5] * channels, deviation=[10] * channels),
+        fingerprint="",
+        data_digest="",
+    )
+    export_model(network, card, str(folder))
+    return load_model(folder)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("model"))
+
+
+def served(model, path):
+    return decode_mask(model.segment_file(path.read_bytes()))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("endian", ["<", ">"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_both_signatures_see_the_upright_image(model, tmp_path, orientation, endian, suffix):
+    exif = Image.Exif()
+    exif.endian = endian
+    exif[271], exif[274] = "maker", orientation
+    size = (40, 32) if 5 <= orientation <= 8 else (32, 40)
+    path = save(tmp_path / f"a.{suffix}", photo(orientation, size), exif=exif)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))[..., 2] > 128
+    np.testing.assert_array_equal(model(path).mask, expected)
+    np.testing.assert_array_equal(served(model, path), expected)
+
+
+@pytest.mark.parametrize("block", [b"Exif\0\0", b"Exif\0\0MM\0*\xff\xff\xff\xff", b"Exif\0\0II*\0\x08\0\0\0\x09\0"])
+def test_damaged_exif_is_no_orientation(model, tmp_path, block):
+    path = save(tmp_path / "a.jpg", photo(0), exif=block)
+    np.testing.assert_array_equal(served(model, path), np.asarray(Image.open(path))[..., 2] > 128)
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"), [("L", "jpg"), ("L", "png"), ("P", "png"), ("RGBA", "png"), ("LA", "png"), ("P", "gif")]
+)
+def test_ordinary_modes_are_converted_alike(model, tmp_path, mode, suffix):
+    path = save(tmp_path / f"a.{suffix}", Image.fromarray(photo(1)).convert(mode))
+    expected = np.asarray(Image.open(path).convert("RGB"))[..., 2] > 128
+    np.testing.assert_array_equal(model(path).mask, expected)
+    np.testing.assert_array_equal(served(model, path), expected)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (300, 300), (358, 1201)])
+def test_any_size_comes_back_at_its_size(model, tmp_path, size):
+    prediction = model(photo(2, size))
+    assert prediction.probabilities.shape == (*size, 2)
+    np.testing.assert_allclose(prediction.probabilities.sum(-1), 1, atol=1e-5)
+    np.testing.assert_array_equal(served(model, save(tmp_path / "a.png", photo(2, size))), prediction.mask)
+
+
+def test_sixteen_bits_are_kept_and_another_depth_is_refused(model, tmp_path):
+    deep = exported(tmp_path / "model", 1, "uint16", middle=30128)
+    pixels = photo(3, channels=1).astype(np.uint16) + 30000
+    path = save(tmp_path / "deep.png", pixels)
+    np.testing.assert_array_equal(deep(path).mask, pixels > 30128)
+    np.testing.assert_array_equal(served(deep, path), pixels > 30128)
+
+    shallow = save(tmp_path / "shallow.png", photo(3, channels=1))
+    with pytest.raises(InputError, match="shallow.png is 8-bit, but 16-bit is needed"):
+        deep(shallow)
+    for wrong_model, wrong_file in ((deep, shallow), (model, path)):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="This model takes"):
+            served(wrong_model, wrong_file)
+
+
+def test_many_channels_go_through_pixels(tmp_path):
+    many = exported(tmp_path / "model", 13, "float32")
+    pixels = photo(4, channels=13).astype(np.float32)
+    np.testing.assert_array_equal(many(save(tmp_path / "a.tif", pixels)).mask, pixels[..., 12] > 128)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`pixels` signature"):
+        served(many, save(tmp_path / "a.png", photo(4)))

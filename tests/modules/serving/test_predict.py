@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from PIL.PngImagePlugin import PngInfo
+
+from maskline import InputError
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.serving.predict import in_own_values, plan_jobs
+from tests.samples import photo, save
+
+
+def test_masks_keep_the_stem_and_the_path_inside_the_folder(tmp_path):
+    for name in ("in/a.b.JPG", "in/line 1/c.tif", "in/.hidden.png", "single.png"):
+        save(tmp_path / name, photo(name))
+    jobs = plan_jobs([str(tmp_path / "in"), str(tmp_path / "single.png")], tmp_path / "out")
+    assert [str(job.mask.relative_to(tmp_path / "out")) for job in jobs] == ["a.b.png", "line 1/c.png", "single.png"]
+
+
+def test_two_images_with_one_output_name_are_refused(tmp_path):
+    for name in ("in/a.jpg", "in/A.bmp"):
+        save(tmp_path / name, photo(name))
+    with pytest.raises(InputError, match="would both be written"):
+        plan_jobs([str(tmp_path / "in")], tmp_path / "out")
+
+
+@pytest.mark.parametrize("out", ["in", "link"])
+def test_an_input_is_never_overwritten(tmp_path, out):
+    save(tmp_path / "in/a.png", photo(0))
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    with pytest.raises(InputError, match="would overwrite the input"):
+        plan_jobs([str(tmp_path / "in")], tmp_path / out)
+
+
+def test_a_file_that_predict_did_not_write_is_never_overwritten(tmp_path):
+    image = save(tmp_path / "in/a.jpg", photo(0))
+    save(tmp_path / "in/a.png", photo(1))  # the label, beside its image
+    with pytest.raises(InputError, match="not a mask that Maskline wrote"):
+        plan_jobs([str(image)], tmp_path / "in")
+
+
+def test_earlier_masks_inside_the_input_folder_are_not_inputs(tmp_path):
+    stamp = PngInfo()
+    stamp.add_text("maskline-model", "x")
+    save(tmp_path / "a.jpg", photo(0))
+    save(tmp_path / "out/a.png", photo(1), pnginfo=stamp)
+    assert [job.image.name for job in plan_jobs([str(tmp_path)], tmp_path / "out")] == ["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("values", "colours", "mode"),
+    [
+        ((2, 1), (None, None), "L"),
+        ((0, 1000), (None, None), "I;16"),
+        (((0, 0, 0), (9, 8, 7)), (None, None), "RGB"),
+        ((0, 15), ((0, 0, 0), (192, 128, 128)), "P"),
+    ],
+)
+def test_masks_come_back_in_the_values_of_the_data(values, colours, mode):
+    classes = [ClassInfo(name=str(v), value=v, palette_colour=c) for v, c in zip(values, colours, strict=True)]
+    image = in_own_values(np.array([[0, 1]]), classes)
+    assert image.mode == mode
+    np.testing.assert_array_equal(np.asarray(image)[0], values)

@@ -1,0 +1,64 @@
+"""The rules that keep the layers apart, and the commands quick."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.samples import ROOT, write_pairs
+
+PACKAGE = ROOT / "maskline"
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("layer", "forbidden"),
+    [
+        ("modules", ("tfx.", "maskline.components.", "maskline.pipeline.")),
+        ("components", ("maskline.pipeline.",)),
+    ],
+)
+def test_imports_run_one_way(layer, forbidden):
+    files = list((PACKAGE / layer).rglob("*.py"))
+    assert files
+    assert [(f.name, name) for f in files for name in imports_of(f) if f"{name}.".startswith(forbidden)] == []
+
+
+def test_private_names_of_others_are_used_in_one_module():
+    def reaches_in(file):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_exit"}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        return any(n.attr.startswith("_") and not n.attr.endswith("__") and n.attr not in own for n in attributes)
+
+    assert [file.name for file in PACKAGE.rglob("*.py") if reaches_in(file)] == ["tfx_internals.py"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "also_absent"),
+    [
+        (["--help"], {"numpy", "pydantic"}),
+        (["run", "--set", "no.such=1"], {"numpy"}),
+        (["run", "--data", "data", "--set", "data.classes={a: 0, b: 1}"], set()),
+    ],
+)
+def test_help_config_and_reading_files_import_no_tensorflow(tmp_path, arguments, also_absent):
+    write_pairs(tmp_path / "data")
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
+        "from maskline.pipeline.cli.main import main; main()"
+    )
+    done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    loaded = set(done.stdout.split())
+    assert "click" in loaded
+    assert not loaded & {"tensorflow", "tfx", "apache_beam", "keras", *also_absent}
