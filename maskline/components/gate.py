@@ -27,9 +27,7 @@ def Gate(
     blessing: OutputArtifact[ModelBlessing],
 ) -> None:
     data = read_description(description)
-    scores = {
-        name: score(matrix, data.class_names) for name, matrix in read_confusions(evaluation.uri).items()
-    }
+    scores = {name: score(matrix, data.class_names) for name, matrix in read_confusions(evaluation.uri).items()}
     version, baseline = live_version_in(baseline_model), None
     if version:
         live = read_card(Path(path_utils.serving_model_dir(baseline_model.uri)))

@@ -98,9 +98,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Sum votes" >> beam.CombineGlobally(sum)
                 | "Describe" >> beam.Map(_describe, encoder)
                 | "Write description"
-                >> beam.io.WriteToText(
-                    os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template=""
-                )
+                >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")
             )
 
         digest = read_description(description).digest

@@ -27,9 +27,7 @@ class PusherExecutor(executor.Executor):
         serving, pushed = Path(destination.filesystem.base_directory), outputs["pushed_model"][0]
         serving.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".staging-", dir=serving.parent) as staging:
-            super().Do(
-                inputs, outputs, {"push_destination": proto_utils.proto_to_json(_destination(staging))}
-            )
+            super().Do(inputs, outputs, {"push_destination": proto_utils.proto_to_json(_destination(staging))})
             if not pushed.get_int_custom_property("pushed"):
                 return
             verdict = json.loads(inputs["model_blessing"][0].get_string_custom_property("verdict"))
@@ -42,9 +40,7 @@ class PusherExecutor(executor.Executor):
                 pushed.set_int_custom_property("pushed", 0)
                 pushed.set_string_custom_property("refusal", str(error))
                 version = None
-        pushed.set_string_custom_property(
-            "pushed_destination", str(serving / str(version)) if version else ""
-        )
+        pushed.set_string_custom_property("pushed_destination", str(serving / str(version)) if version else "")
         pushed.set_string_custom_property("pushed_version", str(version or ""))
 
 

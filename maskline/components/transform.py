@@ -31,9 +31,7 @@ class TransformExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         description = read_description(inputs["description"][0])
         size = working_size(description, json.loads(properties["custom_config"])["input_size"])
-        custom_config = json.dumps(
-            {"size": size, "channels": description.channels, "dtype": description.dtype}
-        )
+        custom_config = json.dumps({"size": size, "channels": description.channels, "dtype": description.dtype})
         with tfx_internals.bounded_batches(), tfx_internals.streamed_records():
             super().Do(
                 {**inputs, "schema": [self._with_pixels(inputs["schema"][0])]},

@@ -2,7 +2,15 @@
 
 import hashlib
 import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
+
+from maskline.modules.errors import InputError
 
 
 def cache_folder(kind: str, key: str) -> Path:
@@ -10,3 +18,63 @@ def cache_folder(kind: str, key: str) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskline"
     root = Path(os.environ.get("MASKLINE_CACHE") or default).absolute()
     return root / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+
+
+def plain_path(folder: Path) -> Path:
+    """Beam and TensorFlow read paths as patterns, so an unusual one is reached through a link."""
+    if not re.search(r"[\[\]*?\\%#@]", str(folder)):
+        return folder
+    link = cache_folder("links", str(folder.absolute()))
+    link.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(folder.absolute())
+    return link
+
+
+def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """Fills the folder once. It appears whole or not at all, whoever else is filling it."""
+    folder = cache_folder(kind, key)
+    if not folder.exists():
+        with staged(folder) as staging:
+            if not folder.exists():
+                fill(staging)
+                staging.rename(folder)
+    return folder
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """An empty scratch folder beside this one, held by one process at a time."""
+    staging = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"The cache {folder.parent} can't be written: {error.strerror}.\nSet MASKLINE_CACHE to another folder."
+        ) from error
+    with FileLock(folder.with_suffix(".lock")):
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def cached_bytes(content: bytes, name: str) -> Path | None:
+    """A file with this content, or None if there is none to store."""
+    if not content:
+        return None
+
+    def fill(folder: Path) -> None:
+        (folder / name).write_bytes(content)
+
+    return cached_folder("embedded", hashlib.sha256(content).hexdigest() + name, fill) / name
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()

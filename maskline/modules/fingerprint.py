@@ -18,16 +18,12 @@ def digest(value: Any) -> str:
 
 def code_digest(parts: tuple[str, ...]) -> str:
     files = [file for part in parts for file in (_MODULES / part, *(_MODULES / part).rglob("*.py"))]
-    return digest(
-        {file.relative_to(_MODULES).as_posix(): file.read_text("utf-8") for file in files if file.is_file()}
-    )
+    return digest({file.relative_to(_MODULES).as_posix(): file.read_text("utf-8") for file in files if file.is_file()})
 
 
 def training_settings(config: Config) -> dict[str, Any]:
     """The part of the config that the Trainer sees. Defaults are left out, so a new key changes nothing."""
-    settings = config.model_dump(
-        mode="json", include={"model", "train", "runtime", "seed"}, exclude_defaults=True
-    )
+    settings = config.model_dump(mode="json", include={"model", "train", "runtime", "seed"}, exclude_defaults=True)
     return {key: value for key, value in settings.items() if value != {}}
 
 

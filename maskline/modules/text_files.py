@@ -23,9 +23,7 @@ def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(
-            f"{path} can't be read: {error.strerror}.\nCheck its path and permissions."
-        ) from error
+        raise InputError(f"{path} can't be read: {error.strerror}.\nCheck its path and permissions.") from error
 
 
 def read_text(path: Path) -> str:
@@ -91,3 +89,9 @@ def _plain(node: yaml.Node | None, depth: int, budget: list[int]) -> Any:
                 mapping[name] = value
         return inherited | mapping
     return node.value
+
+
+def mentions(path: Path, *words: str) -> bool:
+    """A quick look at what kind of file this is, without parsing it."""
+    text = read_text(path)
+    return all(word in text for word in words)

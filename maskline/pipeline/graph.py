@@ -62,9 +62,7 @@ def create_pipeline(
     examples = example_gen.outputs["examples"]
     statistics_gen = StatisticsGen(examples)
     schema_gen = components.SchemaGen(statistics_gen.outputs["statistics"])
-    validator = components.ExampleValidator(
-        statistics_gen.outputs["statistics"], schema_gen.outputs["schema"]
-    )
+    validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
     transform = Transform(examples, schema_gen.outputs["schema"], description, config.model.input_size)
     transform.add_upstream_node(validator)
     trainer = components.Trainer(

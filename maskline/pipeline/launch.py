@@ -1,5 +1,6 @@
 """The process in which TFX runs, so that its chatter, its memory and its crashes stay out of the caller's."""
 
+import gc
 import json
 import logging
 import os
@@ -36,9 +37,7 @@ def launch(request: dict[str, Any]) -> None:
     from maskline.pipeline.graph import create_pipeline
 
     config = Config.model_validate(request["config"])
-    compiled = compiler.Compiler().compile(
-        create_pipeline(config, request["workdir"], request["data_digest"])
-    )
+    compiled = compiler.Compiler().compile(create_pipeline(config, request["workdir"], request["data_digest"]))
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS
         node.pipeline_node.execution_options.caching_options.enable_cache = cached
@@ -57,6 +56,7 @@ def _end_with_caller() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
     threading.Thread(target=_end_with_caller, daemon=True).start()
     try:
         launch(json.loads(Path(sys.argv.pop()).read_bytes()))

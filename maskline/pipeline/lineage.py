@@ -71,9 +71,7 @@ class Lineage:
     def _read(self, context: schema.Context) -> RunRecord:
         started = datetime.fromtimestamp(context.create_time_since_epoch // 1000, timezone.utc).isoformat()
         if "outcome" in context.custom_properties:
-            return RunRecord(
-                context.name, started, **json.loads(context.custom_properties["outcome"].string_value)
-            )
+            return RunRecord(context.name, started, **json.loads(context.custom_properties["outcome"].string_value))
 
         executions = {self._step_of(item): item for item in self._store.get_executions_by_context(context.id)}
         states = {step: execution.last_known_state for step, execution in executions.items()}
@@ -91,7 +89,7 @@ class Lineage:
             properties = push.custom_properties
             record.status = "pushed" if properties["pushed"].int_value else "rejected"
             record.version = int(properties["pushed_version"].string_value or 0) or None
-            record.reasons += filter(None, [properties["refusal"].string_value])
+            record.reasons += [properties["refusal"].string_value] if "refusal" in properties else []
         return record
 
     def _step_of(self, execution: schema.Execution) -> str:

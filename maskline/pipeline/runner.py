@@ -13,12 +13,13 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
 from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
-from maskline.modules.data.sources import absolute
+from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.evaluation.gate import require_comparable
 from maskline.modules.events import Listener, ignore
 from maskline.modules.fingerprint import fingerprint
 from maskline.modules.serving.card import read_card
 from maskline.modules.serving.releases import live_version, read_release
+from maskline.pipeline.held_out import remember, with_held_out
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.supervisor import supervise
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir
@@ -49,12 +50,14 @@ def run(
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
     if not config.data.sources:
         config = _with_demo(config, place)
+    config = with_held_out(config, place)
     survey = check(config.data, listener)
     description = survey.require_sound()
     listener({"kind": "survey", "survey": survey})
     seconds = {"Check": round(time.monotonic() - started, 2)}
 
     with place.create().one_run_at_a_time(listener):
+        remember(survey.borrowed, place)
         run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         live = live_version(place.serving)
         card = read_card(place.model_path()) if live else None

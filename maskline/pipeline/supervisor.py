@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import maskline
+from maskline.modules.environment import child_environment
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 
@@ -38,7 +38,7 @@ def supervise(request: dict[str, Any], folder: Path, listener: Listener) -> dict
         process = subprocess.Popen(
             [sys.executable, "-m", "maskline.pipeline.launch", "request.json"],
             cwd=folder,
-            env=_environment(events),
+            env={**os.environ, **child_environment(), EVENTS_VARIABLE: str(events)},
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -70,17 +70,3 @@ def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "it was killed, most often for lack of memory. Try a smaller train.batch_size."
     return f"it ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}."
-
-
-def _environment(events: Path) -> dict[str, str]:
-    # The child must run this very copy of Maskline, installed or not.
-    home = str(Path(maskline.__file__).parent.parent)
-    paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    installed = Path(home).name in ("site-packages", "dist-packages")
-    return {
-        "NO_GCE_CHECK": "True",  # or Google's libraries look for a metadata server
-        **os.environ,
-        "KERAS_BACKEND": "tensorflow",
-        "PYTHONPATH": os.pathsep.join(paths if installed else [home, *paths]),
-        EVENTS_VARIABLE: str(events),
-    }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
-from maskline.modules.cache import cache_folder
+from maskline.modules.cache import plain_path
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 from maskline.modules.serving.releases import live_version, versions
@@ -51,13 +51,9 @@ class Workdir:
         try:
             later = json.loads(self._format.read_bytes())["format_version"] > WORKDIR_FORMAT
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self._format} is not Maskline's.\nRestore it, or choose another --workdir."
-            ) from error
+            raise InputError(f"{self._format} is not Maskline's.\nRestore it, or choose another --workdir.") from error
         if later:
-            raise InputError(
-                f"{self.root} was written by a later release of Maskline.\nUpgrade Maskline to use it."
-            )
+            raise InputError(f"{self.root} was written by a later release of Maskline.\nUpgrade Maskline to use it.")
 
     def create(self) -> "Workdir":
         try:
@@ -65,20 +61,11 @@ class Workdir:
             if not self._format.exists():
                 write_atomically(self._format, json.dumps({"format_version": WORKDIR_FORMAT}) + "\n")
         except OSError as error:
-            raise InputError(
-                f"{self.root} can't be written: {error.strerror}.\nChoose another --workdir."
-            ) from error
+            raise InputError(f"{self.root} can't be written: {error.strerror}.\nChoose another --workdir.") from error
         return self
 
     def plain_root(self) -> Path:
-        """Beam and TensorFlow read paths as patterns, so an unusual one is reached through a link."""
-        if not re.search(r"[\[\]*?\\%#@]", str(self.root)):
-            return self.root
-        link = cache_folder("links", str(self.root))
-        link.parent.mkdir(parents=True, exist_ok=True)
-        if not link.is_symlink():
-            link.symlink_to(self.root)
-        return link
+        return plain_path(self.root)
 
     @contextmanager
     def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
@@ -104,9 +91,7 @@ class Workdir:
                 f"{self.root} has no live model.\n`maskline run` trains one; `maskline runs` shows past runs."
             )
         if version is not None and version not in known:
-            raise InputError(
-                f"{self.serving} has no version {version}.\nChoose from: {', '.join(map(str, known))}."
-            )
+            raise InputError(f"{self.serving} has no version {version}.\nChoose from: {', '.join(map(str, known))}.")
         return self.serving / str(version or known[-1])
 
 

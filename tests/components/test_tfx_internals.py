@@ -35,7 +35,7 @@ def test_batches_are_bounded_by_bytes_and_by_count(tmp_path):
 def test_records_keep_their_order_and_are_not_compressed(tmp_path):
     records = [bytes([index]) * 1000 for index in range(50)]
     with tfx_internals.streamed_records(), tfx_internals.beam_pipeline(executor(tmp_path)) as pipeline:
-        pipeline | beam.Create(records, reshuffle=False) | write_split.WriteSplit(str(tmp_path / "out"), 0, {})
+        (pipeline | beam.Create(records, reshuffle=False) | write_split.WriteSplit(str(tmp_path / "out"), 0, {}))
     (file,) = (tmp_path / "out").iterdir()
     assert list(tf.data.TFRecordDataset(str(file), "GZIP").as_numpy_iterator()) == records
     assert file.stat().st_size > 50_000

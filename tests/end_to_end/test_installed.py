@@ -46,7 +46,14 @@ def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):
 def test_changed_training_code_trains_again(wheel, tmp_path):
     copy = shutil.copytree(wheel, tmp_path / "code")
     settings = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
-    arguments = ["run", "--data", write_learnable(tmp_path / "data"), "--workdir", tmp_path / "work", *settings]
+    arguments = [
+        "run",
+        "--data",
+        write_learnable(tmp_path / "data"),
+        "--workdir",
+        tmp_path / "work",
+        *settings,
+    ]
     environment = {**os.environ, "PYTHONPATH": str(copy)}
     first = command_json(*arguments, env=environment)
     with open(copy / "maskline/modules/training/loop.py", "a") as file:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,9 @@ def task(tmp_path_factory):
         save(home / f"{name}.py", "raise SystemExit('a file of the user was imported')")
 
     def run(*more, status=0):
-        return command_json("run", "--data", data.name, "--workdir", workdir.name, *QUICK, *more, status=status, cwd=home)
+        return command_json(
+            "run", "--data", data.name, "--workdir", workdir.name, *QUICK, *more, status=status, cwd=home
+        )
 
     test_images = [Path(s.pair.image) for s in survey_of(data).samples if s.split == "test"]
     return SimpleNamespace(home=home, data=data, workdir=workdir, run=run, first=run(), test_images=test_images)
@@ -75,7 +78,8 @@ def test_evaluate_reads_a_set_that_lacks_a_class_in_the_values_of_the_model(task
     assert scored["metrics"]["iou"]["class_200"] > 0.7
 
 
-def test_plain_tensorflow_gets_the_same_masks_from_jpeg_bytes(task):
+def test_plain_tensorflow_gets_the_same_masks_from_jpeg_bytes(task, tmp_path):
+    plain = shutil.copytree(task.first["model"], tmp_path / "model")
     client = """
 import sys
 sys.modules["maskline"] = None
@@ -86,7 +90,9 @@ for png in model.signatures["serving_default"](image_bytes=tf.constant(files))["
     print(png.hex())
 """
     done = subprocess.run(
-        [sys.executable, "-I", "-c", client, task.first["model"], *task.test_images], capture_output=True, text=True
+        [sys.executable, "-I", "-c", client, plain, *task.test_images],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     for image, line in zip(task.test_images, done.stdout.split(), strict=True):
@@ -162,8 +168,8 @@ def test_a_mended_label_of_the_same_size_and_time_trains_again(task):
 
 
 def test_unrelated_data_is_refused_before_training(task, tmp_path):
-    write_learnable(tmp_path, count=12)
-    done = command("run", "--data", tmp_path, "--workdir", task.workdir, *sets("data.classes={sky: 90, sea: [0, 200]}"))
+    write_learnable(tmp_path, (0, 1, 2), count=12)
+    done = command("run", "--data", tmp_path, "--workdir", task.workdir, *QUICK)
     assert done.returncode == 2
     assert "another --workdir" in done.stderr
 

@@ -1,7 +1,10 @@
 import json
 
 import pytest
-from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig
+from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import (
+    KubeflowV2DagRunner,
+    KubeflowV2DagRunnerConfig,
+)
 
 from maskline import InputError, create_pipeline, load_config
 from maskline.pipeline.graph import Storage
@@ -12,7 +15,9 @@ def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
     config = load_config(overrides=["data.sources=/data/parts", "train.steps=5"])
     pipeline = create_pipeline(config, Storage(pipeline_root="/shared/root", serving="/shared/serving"))
     runner = KubeflowV2DagRunner(
-        KubeflowV2DagRunnerConfig(default_image="maskline:test"), output_dir=str(tmp_path), output_filename="job.json"
+        KubeflowV2DagRunnerConfig(default_image="maskline:test"),
+        output_dir=str(tmp_path),
+        output_filename="job.json",
     )
     runner.run(pipeline)
 

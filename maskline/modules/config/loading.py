@@ -67,9 +67,7 @@ def _file_settings(name: str) -> list[tuple[str, Any, str]]:
         )
     content = read_yaml(path) or {}
     if not isinstance(content, dict):
-        raise InputError(
-            f"{path} holds no settings.\nWrite them as sections, such as `train: {{steps: 100}}`."
-        )
+        raise InputError(f"{path} holds no settings.\nWrite them as sections, such as `train: {{steps: 100}}`.")
     flat = [item for key, value in content.items() for item in _by_key(key.split("."), value)]
     return [
         (".".join(key), _beside(path, value) if key == ["data", "sources"] else value, f"{name}: ")

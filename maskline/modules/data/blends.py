@@ -59,7 +59,5 @@ def nearest(found: Sequence[int], targets: Sequence[int]) -> np.ndarray:
 
 
 def _distances(some: Sequence[int], others: Sequence[int]) -> np.ndarray:  # [some, others]
-    first, second = (
-        np.array([codes.to_rgb(c) for c in side], float).reshape(-1, 3) for side in (some, others)
-    )
+    first, second = (np.array([codes.to_rgb(c) for c in side], float).reshape(-1, 3) for side in (some, others))
     return np.sqrt(np.square(first[:, None] - second[None]).mean(axis=2))

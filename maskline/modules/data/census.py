@@ -55,7 +55,7 @@ class Census:
 def reads_by_index(facts: Iterable[Facts]) -> bool | None:
     """Colour palettes are read by index, and grey ones by value. None if the files disagree."""
     uses: set[tuple[int, int]] = set()  # (index, colour)
-    shared_colours = set()  # those that one file gives to two indices
+    shared_colours: set[int] = set()  # those that one file gives to two indices
     for item in facts:
         indices, colours = item.tally[:, VALUE].tolist(), item.tally[:, COLOUR].tolist()
         if item.palette:

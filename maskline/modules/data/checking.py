@@ -1,5 +1,7 @@
 """Surveys a data set on this machine, on all its cores."""
 
+import ctypes
+import gc
 import os
 import signal
 import sys
@@ -7,20 +9,32 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from multiprocessing import get_context
 
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
 from maskline.modules.data.pairs import Pair
-from maskline.modules.data.problems import Problem
+from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey import Survey, conclude
+from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 
 
 def check(config: DataConfig, listener: Listener = ignore) -> Survey:
-    sources = discover(config, listener)
-    return conclude(sources, inspect_all(sources, listener), config)
+    """Bad data raises nothing: it is among the survey's problems."""
+    sources = []
+    try:
+        sources = discover(config, listener)
+        return conclude(sources, inspect_all(sources, listener), config)
+    except InputError as error:
+        finding, _, fix = str(error).partition("\n")
+        problems = [problem for source in sources for problem in source.found.problems]
+        problems.append(set_problem("the data can't be read as it is", config.sources[0].path, finding, fix))
+        return Survey([source.layout for source in sources], problems=problems)
 
 
 def inspect_all(sources: list[FoundSource], listener: Listener = ignore) -> list[Facts | Problem]:
@@ -37,7 +51,7 @@ def _in_parallel(pairs: list[Pair]) -> Iterator[Facts | Problem]:
     # Spawned workers would run the caller's script again, and forking is safe only on Linux without
     # TensorFlow. Threads are the slower fallback.
     if sys.platform == "linux" and "tensorflow" not in sys.modules and len(pairs) > 32:
-        pool: Executor = ProcessPoolExecutor(cores, get_context("fork"), _end_with_parent)
+        pool: Executor = ProcessPoolExecutor(cores, get_context("fork"), _start_worker)
     else:
         pool = ThreadPoolExecutor(cores)
     try:
@@ -46,8 +60,14 @@ def _in_parallel(pairs: list[Pair]) -> Iterator[Facts | Problem]:
         pool.shutdown(cancel_futures=True)
 
 
-def _end_with_parent() -> None:
-    """Ctrl-C is the parent's to handle, and a killed parent must leave no worker behind."""
+def _start_worker() -> None:
+    # glibc would hand each image's memory back to the system, and fault it in again for the next.
+    with suppress(AttributeError):
+        for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 32 * 2**20)
+    gc.freeze()  # or the collector's visits would copy the parent's pages
+
+    # Ctrl-C is the parent's to handle, and a killed parent must leave no worker behind.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = os.getppid()
 

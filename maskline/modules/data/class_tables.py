@@ -92,11 +92,7 @@ def _under_header(rows: list[Row], path: Path) -> list[TableEntry]:
             value, name = names[:2]
         colours = [colour] if colour is not None else [] if None in rgb else rgb
         if name is not None and (value is not None or colours):
-            return [
-                _entry(row, name, value, colours, path)
-                for row in rows[at + 1 :]
-                if not row[1][0].startswith("# ")
-            ]
+            return [_entry(row, name, value, colours, path) for row in rows[at + 1 :] if not row[1][0].startswith("# ")]
     return []
 
 
@@ -160,11 +156,7 @@ def _parse_line(line: str) -> TableEntry | None:
 def _from_json(content: Any, path: Path) -> list[TableEntry]:
     if isinstance(content, dict):
         content = next(
-            (
-                content[k]
-                for k in ("classes", "labels", "id2label")
-                if isinstance(content.get(k), list | dict)
-            ),
+            (content[k] for k in ("classes", "labels", "id2label") if isinstance(content.get(k), list | dict)),
             content,
         )
     if isinstance(content, list) and all(isinstance(item, str) for item in content):

@@ -49,7 +49,12 @@ def parse(text: str) -> int | None:
 
 
 def show(code: int) -> str:
-    return "#{:02x}{:02x}{:02x}".format(*to_rgb(code)) if is_colour(code) else str(code)
+    return show_value(to_rgb(code) if is_colour(code) else code)
+
+
+def show_value(value: MaskValue) -> str:
+    """As the masks hold it: in a colour set, greys are colours too."""
+    return str(value) if isinstance(value, int) else "#{:02x}{:02x}{:02x}".format(*value)
 
 
 def show_some(codes: list[int], most: int = 8) -> str:

@@ -50,5 +50,10 @@ class Description(Stored):
         return 8 * np.dtype(self.dtype).itemsize
 
     @property
+    def pixels(self) -> list[int]:
+        """Of each class, over all splits."""
+        return [sum(counts) for counts in zip(*self.class_pixels.values(), strict=True)]
+
+    @property
     def class_names(self) -> list[str]:
         return [item.name for item in self.classes]

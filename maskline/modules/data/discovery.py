@@ -16,7 +16,8 @@ from maskline.modules.data.folder_names import split_of
 from maskline.modules.data.layouts import all_layouts
 from maskline.modules.data.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources import fetch, source_name
+from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
+from maskline.modules.data.split_lists import apply_split_lists
 from maskline.modules.data.tree import Tree, fold, lies_in
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
@@ -34,7 +35,9 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
     for index, given in enumerate(config.sources):
         settings = config.settings_for(given)
         location = fetch(settings, listener)
-        if location.is_file():  # a manifest or an annotation file
+        if settings.path.startswith(TFDS_PREFIX):  # there, these two settings named features
+            settings = settings.model_copy(update={"images": None, "masks": None})
+        elif location.is_file():  # a manifest or an annotation file
             location, settings = location.parent, settings.model_copy(update={"masks": location.name})
         settings = _with_inner_paths(settings, location)
         tree = Tree(location)
@@ -44,7 +47,16 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
         stated = [codes.parse(text) for item in config.classes for text in item.value]
         if found.table is None and (not stated or None in stated):
             found.table = find_class_table(tree)
-        _settle_unmasked(found, settings)
+        if not any(pair.split for pair in found.pairs) and not found.listing:
+            apply_split_lists(
+                tree, tree.matching(r"(autosplit_)?(trainval|train|val|valid|validation|test)\.txt"), found
+            )
+        by_layout = "empty" if found.unmasked_are_empty else "error"
+        _settle_unmasked(found, found.unmasked, settings.missing_masks or by_layout)
+        _settle_unmasked(found, found.unlabelled, settings.missing_masks or "error")
+        if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
+            examples = ", ".join(pair.name for pair in found.pairs[:3])
+            raise InputError(f"data.group_pattern, {pattern}, fits no image.\nWrite it for names such as {examples}.")
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
     return sources
@@ -67,9 +79,7 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
 
 def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
     if not tree.files:
-        raise InputError(
-            f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/."
-        )
+        raise InputError(f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/.")
     for key in ("images", "masks"):
         wanted = getattr(settings, key)
         places = {posixpath.dirname(file) for file in tree.files} if wanted else set()
@@ -113,12 +123,10 @@ def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
     return all(lies_in(path, settings.masks) or settings.masks == "." for path in paths)
 
 
-def _settle_unmasked(found: Discovery, settings: Source) -> None:
-    policy = settings.missing_masks or ("empty" if found.unmasked_are_empty else "error")
-    unmasked = found.unmasked
+def _settle_unmasked(found: Discovery, unmasked: list[Pair], policy: str) -> None:
     labelled = {split_of(pair.split or "") for pair in found.pairs}
     withheld = [pair for pair in unmasked if split_of(pair.split or "") == "test" and "test" not in labelled]
-    if withheld and not found.unmasked_are_empty:  # as in competitions
+    if withheld and policy != "empty":  # as in competitions
         found.inferences.append(f"The {len(withheld)} test images have no masks at all, and are left out.")
         unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
     if unmasked and policy == "empty":
@@ -131,21 +139,18 @@ def _settle_unmasked(found: Discovery, settings: Source) -> None:
             "If they show only background, use --set data.missing_masks=empty\n"
             "If they are not labelled yet, use --set data.missing_masks=skip"
         )
-        found.problems += [
-            Problem("image with no mask", p.image, f"{p.image} has no mask.", fix) for p in unmasked
-        ]
-    found.unmasked = []
+        found.problems += [Problem("image with no mask", p.image, f"{p.image} has no mask.", fix) for p in unmasked]
 
 
 def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pair:
     group = pair.group
+    if group is None and ".rf." in pair.name:  # Roboflow's augmented copies of one picture
+        group = f"{'' if config.resplit else pair.split or ''}/{posixpath.basename(pair.name).partition('.rf.')[0]}"
     if settings.group_pattern and (match := re.search(settings.group_pattern, pair.name)):
-        group = match[1]
+        group = match[1] or group
     folder = posixpath.dirname(pair.name)
     own_word = fold(pair.split or "")
-    stated = [
-        split for name, split in config.splits.items() if fold(name) == own_word or lies_in(folder, name)
-    ]
+    stated = [split for name, split in config.splits.items() if fold(name) == own_word or lies_in(folder, name)]
     split = settings.split or next(iter(stated), None) or (None if config.resplit else pair.split)
     slices = (f"source={source_name(settings)}", f"folder={folder or '.'}", *pair.slices)
     return replace(pair, source=index, group=group, split=split, slices=tuple(map(sys.intern, slices)))

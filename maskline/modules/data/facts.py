@@ -12,6 +12,7 @@ from maskline.modules.data.masks import RawMask
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.rasters import Raster, UnreadableError
+from maskline.modules.errors import InputError
 
 THUMBNAIL_SIDE = 16
 MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
@@ -57,13 +58,14 @@ def read_pair(pair: Pair) -> tuple[Raster, RawMask | None] | Problem:
         mask = pair.mask.read(height, width)
     except UnreadableError as error:
         return Problem("unreadable file", file, f"{file} {error}.", f"Replace the file, {SKIP_FIX}")
+    except InputError as error:  # from a text file of shapes
+        return Problem("unreadable file", file, str(error).partition("\n")[0], f"Replace the file, {SKIP_FIX}")
     if mask.values.shape != (height, width):
         turned = " once its EXIF orientation is applied" if image.turned else ""
         return Problem(
             "mask and image differ in size",
             file,
-            f"{file} is {mask.values.shape[1]}x{mask.values.shape[0]}, "
-            f"but {pair.image} is {width}x{height}{turned}.",
+            f"{file} is {mask.values.shape[1]}x{mask.values.shape[0]}, but {pair.image} is {width}x{height}{turned}.",
             f"Export the mask again at the image's size, {SKIP_FIX}",
         )
     return image, mask
@@ -78,9 +80,10 @@ def inspect(pair: Pair) -> Facts | Problem:
     needed = needed_channels(image)
     of_mask: dict = {"mask_digest": b""}
     if mask is not None:
-        tally = _tally(mask)
+        starts = _run_starts(mask.values)
+        tally = _tally(mask, starts)
         of_mask = {
-            "mask_digest": _digest(mask.values),
+            "mask_digest": _digest(np.stack([starts, mask.values.ravel()[starts]]).astype(np.int64)),
             "packed_tally": tally.tobytes(),
             "palette": mask.palette is not None,
             "lossy": mask.lossy,
@@ -108,32 +111,40 @@ def _digest(array: np.ndarray) -> bytes:
 
 
 def _thumbnail(pixels: np.ndarray) -> bytes:
-    stride = max(1, min(pixels.shape[:2]) // (6 * THUMBNAIL_SIDE))
+    stride = max(1, min(pixels.shape[:2]) // (4 * THUMBNAIL_SIDE))
     sample = pixels[::stride, ::stride].astype(np.float32)
     grey = Image.fromarray(sum(sample[..., channel] for channel in range(sample.shape[2])))  # type: ignore
     small = np.asarray(grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
     return ((small - small.min()) * 255 / (np.ptp(small) or 1)).astype(np.uint8).tobytes()
 
 
-def _tally(mask: RawMask) -> np.ndarray:
-    values = mask.values
-    # Masks are mostly long runs, so counting runs is much quicker than counting pixels.
+def _run_starts(values: np.ndarray) -> np.ndarray:
+    """Masks are mostly long runs, so working on runs is much quicker than working on pixels."""
     line = values.ravel()
-    starts = np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])
+    return np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])
+
+
+def _tally(mask: RawMask, starts: np.ndarray) -> np.ndarray:
+    values, line = mask.values, mask.values.ravel()
+    width = values.shape[1]
     found, which = np.unique(line[starts], return_inverse=True)
     pixels = np.bincount(which, np.diff(starts, append=line.size)).astype(np.int64)
 
     def count(selected: np.ndarray) -> np.ndarray:
         return np.bincount(np.searchsorted(found, selected), minlength=len(found))
 
-    padded = np.pad(values, 1, mode="edge")
-    left, right, above, below = padded[1:-1, :-2], padded[1:-1, 2:], padded[:-2, 1:-1], padded[2:, 1:-1]
-    west, east, north, south = values != left, values != right, values != above, values != below
-    between = (west & east & (left != right)) | (north & south & (above != below))
+    steps = np.flatnonzero(line[width:] != line[:-width])
+    on_edge = np.zeros(line.size, bool)
+    for places in (starts[1:], starts[1:] - 1, steps, steps + width):
+        on_edge[places] = True
+    edge = np.flatnonzero(on_edge)
+    own, left, right, above, below = (line.take(edge + step, mode="clip") for step in (0, -1, 1, -width, width))
+    between = np.zeros(len(edge), bool)
+    for before, after in ((left, right), (above, below)):
+        between |= (before != own) & (own != after) & (before != after)
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     colours = found if mask.palette is None else mask.palette[found]
-    flat = pixels - count(values[west | east | north | south])
-    tally = np.stack([found, colours, pixels, flat, count(values[between]), count(border)], axis=1)
+    tally = np.stack([found, colours, pixels, pixels - count(own), count(own[between]), count(border)], axis=1)
     if len(tally) > MOST_VALUES:
         tally = tally[np.sort(np.argsort(-pixels, kind="stable")[:MOST_VALUES])]
     return tally.astype(np.int32)

@@ -54,6 +54,4 @@ def split_of(path: str) -> Split | None:
 
 def subject_of(folder: str) -> set[str]:
     """The words that are left: those that parallel folders of images and masks have in common."""
-    return {word for name in folder.split("/") for word in _words(name) if not _role(word)} - set(
-        _SPLIT_WORDS
-    )
+    return {word for name in folder.split("/") for word in _words(name) if not _role(word)} - set(_SPLIT_WORDS)

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from maskline.modules.data import blends
+from maskline.modules.data.census import Census
 from maskline.modules.data.masks import RawMask
 
 IGNORE = 255  # the class index of pixels that count nowhere
@@ -49,3 +50,13 @@ class Labels:
             return self.indices_of(mask.palette.tolist() if use_palette else list(range(256)))[values]  # type: ignore
         found = np.unique(values)
         return self.indices_of(found.tolist())[np.searchsorted(found, values)]
+
+
+@dataclass
+class Reading:
+    """The labels, what was inferred on the way, and the questions that only the user can answer."""
+
+    labels: Labels
+    census: Census
+    inferences: list[str] = field(default_factory=list)
+    questions: list[tuple[str, str]] = field(default_factory=list)  # finding, fix

@@ -121,9 +121,7 @@ def pair_files(
             for image in all_images.get(key, []):
                 partners.pop(image, None)
                 free_images.discard(image)
-    found.pairs += [
-        make_pair(tree, image, annotation(tree.path(partners[image]))) for image in sorted(partners)
-    ]
+    found.pairs += [make_pair(tree, image, annotation(tree.path(partners[image]))) for image in sorted(partners)]
     found.unmasked += [make_pair(tree, image, None) for image in sorted(free_images)]
     return found
 
@@ -132,12 +130,7 @@ def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
     if not images:
         fix = "Add the image, or pair the files with data.image_pattern and data.mask_pattern."
         paths = map(tree.path, masks)
-        return [
-            Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning")
-            for p in paths
-        ]
+        return [Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning") for p in paths]
     finding = f"{' and '.join(map(tree.path, images))} can't be paired one to one with {' and '.join(masks)}."
-    fix = (
-        f"Choose by name with data.image_pattern or data.mask_pattern, such as '(.*)_mask\\.png', {SKIP_FIX}"
-    )
+    fix = f"Choose by name with data.image_pattern or data.mask_pattern, such as '(.*)_mask\\.png', {SKIP_FIX}"
     return [Problem("several files with one name", tree.path(images[0]), finding, fix)]

@@ -1,9 +1,10 @@
 """What a layout finds: pairs of image and annotation, and what the data says of its classes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from maskline.modules.data.masks import Annotation
-from maskline.modules.data.problems import Problem
+from maskline.modules.data.problems import SKIP_FIX, Problem
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +36,23 @@ class ClassTable:
     binary: bool = False  # whatever isn't 0 is the second class
 
 
+DEFECTS = ClassTable("the layout", (TableEntry("background", 0), TableEntry("defect", 255)), binary=True)
+
+
 @dataclass
 class Discovery:
     pairs: list[Pair]
     table: ClassTable | None = None
     unmasked: list[Pair] = field(default_factory=list)  # images for which no mask was found
     unmasked_are_empty: bool = False  # the layout says that those have no foreground
+    unlabelled: list[Pair] = field(default_factory=list)  # as unmasked, but never empty by the layout
     listing: bool = False  # data.masks, if given, named the file that lists the pairs
     problems: list[Problem] = field(default_factory=list)
     inferences: list[str] = field(default_factory=list)
+
+    def require_masks(self, needs_one: Callable[[Pair], bool], reason: str) -> None:
+        """Keeps a lost mask from turning a defective part into a good one."""
+        for pair in filter(needs_one, self.unmasked):
+            finding = f"{pair.image} has no mask, but {reason}."
+            self.problems.append(Problem("image with no mask", pair.image, finding, f"Add the mask, {SKIP_FIX}"))
+        self.unmasked = [pair for pair in self.unmasked if not needs_one(pair)]

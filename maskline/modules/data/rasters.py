@@ -1,11 +1,13 @@
 """Decodes an image file by its content: upright, at its full depth, with all its channels."""
 
 import io
+import logging
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
@@ -17,6 +19,8 @@ _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _ORIENTATION_TAG = 274
 
 Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
+for _library in ("imagecodecs", "tifffile"):  # their remarks on odd metadata name no file
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 
 class UnreadableError(Exception):
@@ -66,26 +70,24 @@ def _check_size(height: int, width: int, pixel_bytes: int = 1) -> None:
 def _decode_with_pillow(data: bytes) -> Raster:
     image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_size(image.height, image.width)
-    image.load()
     jpeg, png = image.format in ("JPEG", "MPO"), image.format == "PNG"
     lossy = jpeg or (image.format == "WEBP" and b"VP8L" not in data[:64])
-    orientation = _exif_orientation(image.info.get("exif"))
-    plain = (jpeg or png) and image.mode in ("L", "RGB", "I;16") and "transparency" not in image.info
-    if jpeg and plain:
-        plain = _is_sound_jpeg(data)
-    if png and data[24] == 16 and data[25] != 0:  # Pillow would keep only the high bytes of 16-bit colour
-        import imagecodecs
+    # Pillow forgives a JPEG's missing end marker, but TensorFlow doesn't.
+    whole = png or (jpeg and data.endswith(b"\xff\xd9"))
+    plain = whole and image.mode in ("L", "RGB", "I;16") and "transparency" not in image.info
+    if png and b"eXIf" in data:
+        image.load()  # that chunk may follow the pixels
 
+    if png and data[24] == 16 and data[25] != 0:  # Pillow would keep only the high bytes of 16-bit colour
         pixels = imagecodecs.png_decode(data)
         raster = Raster(pixels, alpha=pixels.shape[2] in (2, 4))
+    elif plain and jpeg:  # the same pixels as Pillow's, in half the time
+        raster = Raster(np.atleast_3d(imagecodecs.jpeg8_decode(data)))
+    elif plain and data[24:26] == b"\x08\0":  # likewise for 8-bit grey, which most masks are
+        raster = Raster(np.atleast_3d(imagecodecs.png_decode(data)))
     else:
         raster = from_pillow(image)
-    return _upright(replace(raster, lossy=lossy, plain=plain), orientation)
-
-
-def _is_sound_jpeg(data: bytes) -> bool:
-    """Pillow forgives some faults that stop TensorFlow's decoder, most often a missing end marker."""
-    return data.endswith(b"\xff\xd9")
+    return _upright(replace(raster, lossy=lossy, plain=plain), _exif_orientation(image.info.get("exif")))
 
 
 def from_pillow(image: Image.Image) -> Raster:

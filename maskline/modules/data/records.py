@@ -52,9 +52,7 @@ class Encoder:
             return image, np.full(image.pixels.shape[:2], self.description.background, np.uint8)
         indices = self.labels[pair.source].apply(mask)
         if indices.min() == UNKNOWN:
-            raise InputError(
-                f"The mask of {pair.image} has values outside the classes.\nRun `maskline check`."
-            )
+            raise InputError(f"The mask of {pair.image} has values outside the classes.\nRun `maskline check`.")
         return image, self.class_list.lookup(pair.source)[indices]
 
     def encode(self, sample: Sample) -> tuple[Record, np.ndarray]:
@@ -68,9 +66,7 @@ class Encoder:
             pixels = conform(image, description.channels, description.dtype)
             content = zlib.compress(pixels.astype(pixels.dtype.newbyteorder("<")).tobytes(), 1)
         if len(content) > MAX_RECORD_BYTES:
-            raise InputError(
-                f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles."
-            )
+            raise InputError(f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles.")
         png = io.BytesIO()
         Image.fromarray(mask).save(png, "PNG", compress_level=1)
         ignored = float(np.mean(mask == IGNORE))
@@ -100,6 +96,4 @@ def decode_mask(png: bytes) -> np.ndarray:
 
 
 def decode_raw_image(content: bytes, height: int, width: int, dtype: str) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(content), np.dtype(dtype).newbyteorder("<")).reshape(
-        height, width, -1
-    )
+    return np.frombuffer(zlib.decompress(content), np.dtype(dtype).newbyteorder("<")).reshape(height, width, -1)

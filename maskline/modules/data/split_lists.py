@@ -1,11 +1,12 @@
 """Splits given as text files of names, as Pascal VOC and Oxford Pets have them."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 from maskline.modules.data.folder_names import split_of
-from maskline.modules.data.pairs import Discovery
+from maskline.modules.data.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.tree import Tree, fold, is_image, stem
 from maskline.modules.text_files import read_text
@@ -13,12 +14,18 @@ from maskline.modules.text_files import read_text
 
 def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     """Gives each listed pair its list's split. Images that have no mask and are in no list are dropped."""
-    known = {fold(stem(pair.name)) for pair in (*found.pairs, *found.unmasked)}
+    everything = (*found.pairs, *found.unmasked)
+    stems = Counter(fold(stem(pair.name)) for pair in everything)
+
+    def key(pair: Pair) -> str:
+        """A stem that several folders have is listed with its folder."""
+        own = fold(stem(pair.name))
+        return own if stems[own] == 1 else f"{fold(Path(pair.name).parent.name)}/{own}"
+
+    known = set(map(key, everything))
     splits: dict[str, str] = {}
     # trainval repeats train and val, so those two overrule it.
-    for file in sorted(
-        lists, key=lambda file: (fold(stem(file)) != "trainval", split_of(stem(file)) != "train")
-    ):
+    for file in sorted(lists, key=lambda file: (fold(stem(file)) != "trainval", split_of(stem(file)) != "train")):
         path = tree.path(file)
         names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
         missing = [name for name in names if name and name not in known]
@@ -29,11 +36,11 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
             found.problems.append(Problem("listed but missing", path, finding, fix, "warning"))
     if not splits:
         return
-    found.pairs = [replace(pair, split=splits.get(fold(stem(pair.name)))) for pair in found.pairs]
-    listed = [pair for pair in found.unmasked if fold(stem(pair.name)) in splits]
+    found.pairs = [replace(pair, split=splits.get(key(pair))) for pair in found.pairs]
+    listed = [pair for pair in found.unmasked if key(pair) in splits]
     if dropped := len(found.unmasked) - len(listed):
         found.inferences.append(f"{dropped} images that have no mask and are in no list are left out.")
-    found.unmasked = [replace(pair, split=splits[fold(stem(pair.name))]) for pair in listed]
+    found.unmasked = [replace(pair, split=splits[key(pair)]) for pair in listed]
 
 
 def _listed_name(line: str, known: set[str]) -> str:
@@ -43,8 +50,9 @@ def _listed_name(line: str, known: set[str]) -> str:
         return ""
     name = ""
     for text in (line, re.split(r"[\t,;]", line)[0], re.split(r"[\s,;]", line)[0]):
-        name = text.strip("\"' ").rpartition("/")[2]
+        *folders, name = text.strip("\"' ").split("/")
         name = stem(name) if is_image(name) and name not in known else name
-        if name in known:
-            break
+        for spelling in ("/".join([*folders[-1:], name]), name):
+            if spelling in known:
+                return spelling
     return name

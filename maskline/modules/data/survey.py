@@ -11,6 +11,7 @@ from maskline.modules.data import codes
 from maskline.modules.data.class_list import ClassList
 from maskline.modules.data.description import Description, SkippedPair
 from maskline.modules.data.discovery import FoundSource
+from maskline.modules.data.duplicates import near_duplicates
 from maskline.modules.data.facts import PIXELS, Facts
 from maskline.modules.data.images import DEPTH_NAMES, convertible
 from maskline.modules.data.label_rules import Reading, read_labels
@@ -43,6 +44,11 @@ class Survey:
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
+
+    def class_indices(self, sample: Sample) -> np.ndarray:
+        """The class of each row of the sample's tally."""
+        labels = self.labels[sample.pair.source]
+        return self.class_list.lookup(sample.pair.source)[labels.indices_of(sample.facts.codes(labels.by_index))]
 
     def require_sound(self) -> Description:
         if self.errors or self.description is None:
@@ -95,9 +101,7 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
     usual = Counter(item.needed_channels for item in facts).most_common(1)[0][0]
     channels = usual
     # Transparency in only some files is packaging. In all of them, it may be a band such as infrared.
-    if usual in (1, 3) or any(
-        not item.alpha and item.channels == usual - 1 for item in facts if usual in (2, 4)
-    ):
+    if usual in (1, 3) or any(not item.alpha and item.channels == usual - 1 for item in facts if usual in (2, 4)):
         ordinary = [item.channels - item.alpha for item in facts]
         if Counter(ordinary).most_common(1)[0][0] in (1, 3):
             channels = 3 if 3 in ordinary else 1
@@ -177,9 +181,7 @@ def _skip_bad_pairs(survey: Survey) -> list[SkippedPair]:
     for index, problem in enumerate(survey.problems):
         if problem.severity == "error" and problem.skippable:
             skipped.append(SkippedPair(file=problem.file, reason=problem.finding))
-            survey.problems[index] = replace(
-                problem, severity="warning", fix="Left out, as data.on_error is skip."
-            )
+            survey.problems[index] = replace(problem, severity="warning", fix="Left out, as data.on_error is skip.")
     return skipped
 
 
@@ -192,7 +194,22 @@ def _settle_splits(survey: Survey, config: DataConfig, training: bool) -> None:
     survey.splits_given, survey.borrowed = assignment.given, assignment.borrowed
     survey.inferences += assignment.inferences
     if training:
-        survey.problems += assignment.problems
+        survey.problems += assignment.problems + _look_alikes(survey.samples)
+
+
+def _look_alikes(samples: list[Sample]) -> list[Problem]:
+    """Only of `test` pictures: it is their scores that a release rests on."""
+    tests, others = ([s for s in samples if (s.split == "test") == wanted] for wanted in (True, False))
+    fix = (
+        "If they show one scene or part, the test scores will flatter. Keep each scene in one split with a\n"
+        "manifest's `group` column, or by its name, such as --set 'data.group_pattern=(.+)_frame'"
+    )
+    problems = []
+    for one, other in near_duplicates(*([s.facts.thumbnail for s in side] for side in (tests, others))):
+        file, twin = tests[one].pair.image, others[other]
+        finding = f"{file} (test) is a near-duplicate of {twin.pair.image} ({twin.split})."
+        problems.append(Problem("near-duplicates across splits", file, finding, fix, "warning"))
+    return problems
 
 
 def _describe(
@@ -204,24 +221,18 @@ def _describe(
     digests = []
     for sample in survey.samples:
         pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
-        indices = classes.lookup(pair.source)[labels.indices_of(facts.codes(labels.by_index))]
+        indices = survey.class_indices(sample)
         np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
         rest = facts.height * facts.width - facts.tally[:, PIXELS].sum()
-        pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += (
-            rest
-        )
+        pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
         digests.append(
-            hashlib.sha256(
-                about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()
-            ).digest()
+            hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
         )
     settings = ascii((classes.infos, classes.background, channels, dtype, weights)).encode()
-    sizes = sorted(
-        ((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1]
-    )
+    sizes = sorted(((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1])
     height, width = np.median(sizes, axis=0).astype(int).tolist()
     return Description(
         digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
@@ -259,9 +270,7 @@ def _unfit_for_training(description: Description, place: str) -> list[Problem]:
     problems = []
     for row, split, result in ((0, "train", "can't be learned"), (2, "test", "can't be scored")):
         absent = [
-            name
-            for name, lacks in zip(description.class_names, present & (pixels[row] == 0), strict=True)
-            if lacks
+            name for name, lacks in zip(description.class_names, present & (pixels[row] == 0), strict=True) if lacks
         ]
         if absent:
             finding = f"No {split} image has {', '.join(absent)}, which therefore {result}."

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
+from maskline.modules.data.folder_names import role_of, split_of
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH
 from maskline.modules.data.rasters import EXTENSIONS
 from maskline.modules.errors import InputError
@@ -82,17 +83,39 @@ class Tree:
         ending = re.compile(f"(?:^|/)(?:{pattern})$", re.IGNORECASE)
         return [file for file in self.files if ending.search(file)]
 
-    @cached_property
-    def _folded(self) -> dict[str, str]:
-        return {fold(file): file for file in self.files}
+    def named_by(self, setting: str | None, extensions: tuple[str, ...]) -> list[str]:
+        """The files of those kinds that a setting names, or that lie in the folder that it names."""
+        files = (file for file in self.files if setting and extension(file) in extensions)
+        return [file for file in files if lies_in(file, setting or "")]
 
-    def locate(self, written: str, folder: str = "") -> str | None:
-        """The full path of a file that a list in `folder` names, in any slashes and letter case."""
-        relative = posixpath.normpath(posixpath.join(folder, written.strip().replace("\\", "/")))
-        if os.path.isfile(self.path(relative)):
+    def name_of(self, path: str) -> str:
+        return path.removeprefix(self.path(""))
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            files[fold(posixpath.basename(file))].append(file)
+        return files
+
+    def locate(self, written: str, folder: str = "", role: str | None = None, split: str | None = None) -> str | None:
+        """The full path of a file that a list in `folder` names, in any slashes and letter case.
+
+        Lists also hold bare names, and paths from another machine. Those are taken if only one file fits.
+        """
+        written = written.strip().replace("\\", "/")
+        relative = posixpath.normpath(posixpath.join(folder, written))
+        namesakes = self._by_name.get(fold(posixpath.basename(written)), [])
+        if relative in namesakes or (relative.startswith(("/", "../")) and os.path.isfile(self.path(relative))):
             return self.path(relative)
-        found = self._folded.get(fold(relative))
-        return found and self.path(found)
+        ending = "/" + fold(posixpath.normpath(written)).replace("../", "")
+        fits = [file for file in namesakes if fold(file) == fold(relative)]
+        fits = fits or [file for file in namesakes if f"/{fold(file)}" == ending]
+        if not fits:
+            fits = [f for f in namesakes if f"/{fold(f)}".endswith(ending) or ending.endswith(f"/{fold(f)}")]
+            fits = [file for file in fits if role_of(posixpath.dirname(file)) in (role, None)]
+            fits = [file for file in fits if not split or split_of(posixpath.dirname(file)) in (split, None)]
+        return self.path(fits[0]) if len(fits) == 1 else None
 
 
 def _walk(root: Path, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
@@ -101,9 +124,7 @@ def _walk(root: Path, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
         raise InputError(f"{here} is nested past the limit of {MAX_FOLDER_DEPTH} folders.\nMove the data up.")
     try:
         with os.scandir(here) as listing:
-            entries = [
-                (entry.name, entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in listing
-            ]
+            entries = [(entry.name, entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in listing]
     except OSError as error:
         raise InputError(f"{here} can't be listed: {error.strerror}.\nCheck its permissions.") from error
     if folder and {"format.json", "runs"} <= {name for name, _, _ in entries}:

@@ -9,8 +9,7 @@ GRID = 64
 
 def _nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
     rows, columns = (
-        (2 * np.arange(new) + 1) * old // (2 * new)
-        for new, old in zip((height, width), array.shape, strict=True)
+        (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip((height, width), array.shape, strict=True)
     )
     return array[rows][:, columns]
 

@@ -13,16 +13,12 @@ from maskline.modules.data.labels import IGNORE
 def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
     cells = truth.astype(np.int32) * (classes + 1) + predicted
-    return np.bincount(cells.ravel(), minlength=(IGNORE + 1) * (classes + 1)).reshape(-1, classes + 1)[
-        :classes
-    ]
+    return np.bincount(cells.ravel(), minlength=(IGNORE + 1) * (classes + 1)).reshape(-1, classes + 1)[:classes]
 
 
 def translation(of_model: Sequence[ClassInfo], of_data: Sequence[ClassInfo]) -> np.ndarray:
     """Maps a model's class indices to the columns of the data's confusion matrix."""
-    return np.array(
-        [len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.int32
-    )
+    return np.array([len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.int32)
 
 
 def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
@@ -31,10 +27,7 @@ def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)[: len(names)]
 
     def by_class(numerators: np.ndarray, denominators: np.ndarray) -> dict[str, float | None]:
-        return {
-            name: float(numerators[at] / denominators[at]) if true[at] else None
-            for at, name in enumerate(names)
-        }
+        return {name: float(numerators[at] / denominators[at]) if true[at] else None for at, name in enumerate(names)}
 
     iou, dice = by_class(hits, true + predicted - hits), by_class(2 * hits, true + predicted)
     return {

@@ -54,14 +54,13 @@ def refusals(candidate: Scores, blind: Scores, baseline: Baseline | None, rules:
     miou = candidate["miou"]
     present = [count for count in candidate["pixels"].values() if count]
     if len(present) < 2:
-        return [
-            "The test images hold fewer than two classes, so they can't show that a model works. Label more."
-        ]
+        return ["The test images hold fewer than two classes, so they can't show that a model works. Label more."]
 
     reasons = []
     # Guessing each class as often as it occurs beats the commonest class where classes are balanced.
     guessing = sum(count / (2 * sum(present) - count) for count in present) / len(present)
-    floor = max(blind["miou"] + rules.blind_margin, guessing + rules.blind_margin / 2)
+    margin = rules.blind_margin * (2 / len(present)) ** 0.5  # luck averages out over more classes
+    floor = max(blind["miou"] + margin, guessing + margin / 2)
     if not miou >= floor:
         reasons.append(
             f"The model has learned too little: its mIoU is {miou:.3f}, and a predictor that ignores the image "
@@ -73,13 +72,9 @@ def refusals(candidate: Scores, blind: Scores, baseline: Baseline | None, rules:
         ours, theirs = (
             mean_of(s["iou"][name] for name in baseline.shared_classes) for s in (candidate, baseline.scores)
         )
-        scope = (
-            "" if len(baseline.shared_classes) == len(candidate["iou"]) else " on the classes that both know"
-        )
+        scope = "" if len(baseline.shared_classes) == len(candidate["iou"]) else " on the classes that both know"
         if ours is None or theirs is None:
-            reasons.append(
-                f"The test images hold no class that the live model, version {baseline.version}, knows."
-            )
+            reasons.append(f"The test images hold no class that the live model, version {baseline.version}, knows.")
         elif not ours >= theirs - rules.max_drop:
             reasons.append(
                 f"It is worse than the live model: its mIoU{scope} is {ours:.4f}, and version "

@@ -42,9 +42,7 @@ def make_eval_config(description: Description) -> tfma.EvalConfig:
 
 
 def description_in(eval_config: tfma.EvalConfig) -> Description:
-    return Description.model_validate_json(
-        json.loads(eval_config.metrics_specs[0].metrics[0].config)["description"]
-    )
+    return Description.model_validate_json(json.loads(eval_config.metrics_specs[0].metrics[0].config)["description"])
 
 
 def read_confusions(evaluation: str) -> dict[str, np.ndarray]:

@@ -53,16 +53,12 @@ def exif_orientation(file: tf.Tensor) -> tf.Tensor:
         (directory + 2,),
     )[0]
     is_long = _number(file, entry + 2, 2, big_endian) == 4
-    value = tf.where(
-        is_long, _number(file, entry + 8, 4, big_endian), _number(file, entry + 8, 2, big_endian)
-    )
+    value = tf.where(is_long, _number(file, entry + 8, 4, big_endian), _number(file, entry + 8, 2, big_endian))
     return tf.where((entry < end) & (value >= 1) & (value <= 8), value, 1)
 
 
 def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:  # [height, width, channels]
-    def where(
-        orientations: list[int], change: Callable[[tf.Tensor], tf.Tensor], pixels: tf.Tensor
-    ) -> tf.Tensor:
+    def where(orientations: list[int], change: Callable[[tf.Tensor], tf.Tensor], pixels: tf.Tensor) -> tf.Tensor:
         applies = tf.reduce_any(orientation == tf.constant(orientations, tf.int64))
         return tf.cond(applies, lambda: change(pixels), lambda: pixels)
 

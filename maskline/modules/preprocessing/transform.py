@@ -39,9 +39,7 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
     deviation = tf.where(deviation > 1e-7 * tf.abs(mean), deviation, 1)  # a constant channel
 
     def for_each_record(constant: tf.Tensor) -> tf.Tensor:
-        return tf.ensure_shape(
-            tf.tile(tf.cast(constant, tf.float32)[None], [tf.shape(images)[0], 1]), [None, channels]
-        )
+        return tf.ensure_shape(tf.tile(tf.cast(constant, tf.float32)[None], [tf.shape(images)[0], 1]), [None, channels])
 
     return {
         "image": _as_bytes(tf.cast(images, dtype)),

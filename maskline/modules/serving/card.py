@@ -41,9 +41,7 @@ class Card(Stored):
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":
         shared = ("classes", "background", "ignored_values", "channels", "dtype")
-        return cls(
-            data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields
-        )
+        return cls(data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields)
 
 
 def read_card(model: Path) -> Card:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from maskline.modules.cache import plain_path
 from maskline.modules.data.images import as_image, conform, read_image
 from maskline.modules.data.rasters import Raster, UnreadableError, from_pillow
 from maskline.modules.errors import InputError
@@ -29,11 +30,9 @@ class Model:
         import tensorflow as tf  # only now, so that a wrong path is refused at once
 
         try:
-            self._saved_model = tf.saved_model.load(os.fspath(path))
+            self._saved_model = tf.saved_model.load(str(plain_path(path)))
         except Exception as error:  # TensorFlow raises many kinds for a damaged folder
-            raise InputError(
-                f"{path} can't be loaded: {error}\nRestore it, or choose another version."
-            ) from error
+            raise InputError(f"{path} can't be loaded: {error}\nRestore it, or choose another version.") from error
 
     def __call__(self, image: str | os.PathLike[str] | Image.Image | np.ndarray) -> Prediction:
         """Segments a file, a Pillow image, or an array of [height, width] or [height, width, channels]."""
@@ -49,16 +48,12 @@ class Model:
             return self.segment(raster)
         except UnreadableError as error:
             name = image if isinstance(image, str | os.PathLike) else "The image"
-            raise InputError(
-                f"{name} {error}.\nGive an image like those that the model was trained on."
-            ) from error
+            raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
 
     def segment(self, raster: Raster) -> Prediction:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
         outputs = self._saved_model.signatures["pixels"](image=pixels)
-        return Prediction(
-            outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy(), self.class_names
-        )
+        return Prediction(outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy(), self.class_names)
 
     def segment_file(self, content: bytes) -> bytes:
         """A JPEG or PNG in, a PNG of class indices out."""

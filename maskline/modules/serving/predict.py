@@ -3,7 +3,8 @@
 import glob
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,21 +26,21 @@ _STAMP = "maskline-model"  # a text field in each mask, with the fingerprint of 
 class Job:
     image: Path
     mask: Path
+    more_channels: tuple[Path, ...] = ()
 
 
-def plan_jobs(inputs: Sequence[str], out: Path) -> list[Job]:
+def plan_jobs(inputs: Sequence[str], out: Path, channels: int = 1) -> list[Job]:
     """Settles every output name before anything is written."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file.\nGive --out a folder.")
     jobs = [job for given in inputs for job in _jobs_for(given, out)]
     jobs = list({(job.image.resolve(), job.mask): job for job in jobs}.values())
     images = {_identity(job.image) for job in jobs if job.image.exists()}
+    jobs = _stack_channel_files(jobs, channels)
     claimed: dict[str, Path] = {}
     for job in jobs:
         if job.mask.exists() and _identity(job.mask) in images:
-            raise InputError(
-                f"The mask of {job.image} would overwrite the input {job.mask}.\nChoose another --out."
-            )
+            raise InputError(f"The mask of {job.image} would overwrite the input {job.mask}.\nChoose another --out.")
         if job.mask.exists() and not _is_prediction(job.mask):  # most often a label, beside its image
             raise InputError(
                 f"{job.mask} exists, and is not a mask that Maskline wrote.\nMove it, or choose another --out."
@@ -51,6 +52,22 @@ def plan_jobs(inputs: Sequence[str], out: Path) -> list[Job]:
                 "Rename one, or predict them separately, into two folders."
             )
     return jobs
+
+
+def _stack_channel_files(jobs: list[Job], channels: int) -> list[Job]:
+    """nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
+    stacked, taken = [], set[Path]()
+    for job in jobs:
+        case = job.image.stem.removesuffix("_0000")
+        rest = tuple(job.image.with_stem(f"{case}_{index:04}") for index in range(1, channels + 1))
+        # Numbered frames look the same, but don't stop at the model's channel count.
+        if channels > 1 and case != job.image.stem and all(map(Path.exists, rest[:-1])) and not rest[-1].exists():
+            with suppress(UnreadableError):
+                if read_image(job.image).pixels.shape[2] == 1:
+                    job = replace(job, more_channels=rest[:-1])
+                    taken.update(job.more_channels)
+        stacked.append(job)
+    return [job for job in stacked if job.image not in taken]
 
 
 def _identity(path: Path) -> tuple[int, int]:
@@ -97,7 +114,7 @@ def predict_files(model: Model, jobs: list[Job], listener: Listener) -> dict[Pat
     stamp.add_text(_STAMP, model.card.fingerprint)
     for done, job in enumerate(jobs, start=1):
         try:
-            mask = model.segment(read_image(job.image)).mask
+            mask = model.segment(read_image(job.image, job.more_channels)).mask
         except UnreadableError as error:
             failures[job.image] = f"{job.image} {error}."
         else:

@@ -16,9 +16,7 @@ class LiveModelChangedError(Exception):
 
 def versions(serving: Path) -> list[int]:
     names = os.listdir(serving) if serving.is_dir() else []
-    return sorted(
-        int(name) for name in names if name.isascii() and name.isdigit() and (serving / name).is_dir()
-    )
+    return sorted(int(name) for name in names if name.isascii() and name.isdigit() and (serving / name).is_dir())
 
 
 def live_version(serving: Path) -> int | None:

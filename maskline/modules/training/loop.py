@@ -49,9 +49,7 @@ def train(
     def train_step(iterator: tf.distribute.DistributedIterator) -> tf.Tensor:
         return strategy.reduce("mean", strategy.run(replica_step, next(iterator)), axis=None)
 
-    predict = tf.function(
-        lambda images: tf.argmax(network(images), -1), autograph=False, reduce_retracing=True
-    )
+    predict = tf.function(lambda images: tf.argmax(network(images), -1), autograph=False, reduce_retracing=True)
     iterator = iter(strategy.experimental_distribute_dataset(batches))
     steps, budget = plan.train.steps or math.inf, plan.train.time_budget or math.inf
     step, done, checks, started, best, weights = 0, 0.0, 0, None, -1.0, network.get_weights()

@@ -30,12 +30,10 @@ def run_fn(arguments: Any) -> None:
         image, mask = inputs.parse(record, description, size)
         return normalise(image, mean, deviation), mask
 
-    batches = inputs.read_records(arguments.train_files).shuffle(1024, plan.seed).repeat().map(prepare)
+    batches = inputs.endless(inputs.read_records(arguments.train_files), description, plan.seed).map(prepare)
     batches = batches.batch(plan.train.batch_size, drop_remainder=True).prefetch(2)
     validation = inputs.read_records(arguments.eval_files).map(prepare).batch(plan.train.batch_size)
-    strategy = tf.distribute.OneDeviceStrategy(
-        "/gpu:0" if tf.config.list_logical_devices("GPU") else "/cpu:0"
-    )
+    strategy = tf.distribute.OneDeviceStrategy("/gpu:0" if tf.config.list_logical_devices("GPU") else "/cpu:0")
     with strategy.scope():
         network = build_unet(plan.model, description.channels, len(description.classes))
     network.set_weights(train(strategy, network, batches, validation, plan, description.class_names))

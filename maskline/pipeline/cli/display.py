@@ -3,24 +3,22 @@
 import json
 import os
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from maskline.modules.data.description import Description
+from maskline.modules.data.images import DEPTH_NAMES
 from maskline.pipeline.cli.text import printable
 
 
 def console(stderr: bool = False) -> Console:
     """With markup off, so that a class called `[red]` stays text."""
     stream = sys.stderr if stderr else sys.stdout
-    return Console(
-        file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 200
-    )
+    return Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 200)
 
 
 def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
@@ -54,9 +52,7 @@ def print_scores(metrics: dict[str, Any], live: dict[str, Any] | None = None) ->
     headings = ["Class", "IoU", "Dice", "Pixels"]
     if live:
         headings.insert(2, "Live IoU")
-        for row, value in zip(
-            rows, [*live["iou"].values(), live["miou"], live["pixel_accuracy"]], strict=True
-        ):
+        for row, value in zip(rows, [*live["iou"].values(), live["miou"], live["pixel_accuracy"]], strict=True):
             row.insert(2, figure(value))
     print_table(headings, rows)
 
@@ -66,18 +62,7 @@ def short_path(path: str | os.PathLike[str]) -> str:
     return os.fspath(path) if relative.startswith("..") else relative
 
 
-@contextmanager
-def tensorflow_silenced() -> Iterator[None]:
-    """TensorFlow's native code writes to the descriptor itself as it loads, whatever the log level."""
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("NO_GCE_CHECK", "True")
-    sys.stderr.flush()
-    terminal = os.dup(2)
-    with tempfile.TemporaryFile() as chatter:
-        os.dup2(chatter.fileno(), 2)
-        try:
-            yield
-        finally:
-            sys.stderr.flush()
-            os.dup2(terminal, 2)
-            os.close(terminal)
+def describe_pairs(data: Description) -> str:
+    splits = ", ".join(f"{count:,} {split}" for split, count in data.splits.items())
+    channels = {1: "grey", 3: "colour"}.get(data.channels, f"{data.channels} channels")
+    return f"{sum(data.splits.values()):,} pairs ({splits}); {DEPTH_NAMES[data.dtype]}, {channels}."

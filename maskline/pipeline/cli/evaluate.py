@@ -9,9 +9,7 @@ from maskline.pipeline.cli.options import Shared, data_option, model_option, sha
 @click.command()
 @data_option
 @model_option
-@click.option(
-    "--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score."
-)
+@click.option("--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score.")
 @shared_options
 def evaluate(shared: Shared, data: tuple[str, ...], model: str | None, split: str | None) -> int:
     """Score a model on labelled data.
@@ -22,16 +20,20 @@ def evaluate(shared: Shared, data: tuple[str, ...], model: str | None, split: st
     if not config.data.sources:
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
+    from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.evaluation.scoring import score_samples, survey_for
     from maskline.modules.serving.card import read_card
     from maskline.modules.serving.model import Model
-    from maskline.pipeline.cli.display import print_json, print_scores, say, short_path, tensorflow_silenced
+    from maskline.pipeline.cli.display import print_json, print_scores, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.workdir import find_model
+    from maskline.pipeline.held_out import with_held_out
+    from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model
 
     path = find_model(model, shared.workdir)
     with ProgressDisplay() as progress:
-        survey, trained_on = survey_for(read_card(path), config.data, progress)
+        survey, trained_on = survey_for(
+            read_card(path), with_held_out(config, Workdir(shared.workdir or DEFAULT_WORKDIR)).data, progress
+        )
         progress({"kind": "survey", "survey": survey})
         split = split or ("test" if trained_on or survey.splits_given else "all")
         samples = [sample for sample in survey.samples if split in ("all", sample.split)]

@@ -1,5 +1,6 @@
 """The `maskline` command, and its exit statuses."""
 
+import gc
 import json
 import signal
 import sys
@@ -10,6 +11,7 @@ from typing import NoReturn
 import click
 
 from maskline.modules.errors import InputError, RunError
+from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.evaluate import evaluate
 from maskline.pipeline.cli.predict import predict
 from maskline.pipeline.cli.run import run
@@ -20,7 +22,7 @@ CRASHED, BAD_INPUT = 1, 2
 
 
 @click.group(
-    commands=[run, predict, evaluate, runs],
+    commands=[run, check, predict, evaluate, runs],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),
@@ -37,6 +39,7 @@ def maskline() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 

@@ -27,16 +27,10 @@ class Shared:
 
 
 def shared_options(command: Callable[..., int]) -> Callable[..., int]:
-    @click.option(
-        "--workdir", metavar="DIR", help="Where models and history are kept.  [default: maskline-work]"
-    )
-    @click.option(
-        "--config", "files", metavar="FILE", multiple=True, help="YAML, JSON or a preset; may repeat."
-    )
+    @click.option("--workdir", metavar="DIR", help="Where models and history are kept.  [default: maskline-work]")
+    @click.option("--config", "files", metavar="FILE", multiple=True, help="YAML, JSON or a preset; may repeat.")
     @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="One setting; may repeat.")
-    @click.option(
-        "--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else, on stdout."
-    )
+    @click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else, on stdout.")
     @wraps(command)
     def with_shared(
         workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **own: Any
@@ -46,9 +40,5 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     return with_shared
 
 
-data_option = click.option(
-    "--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat."
-)
-model_option = click.option(
-    "--model", metavar="VERSION|PATH", help="The model to use.  [default: the live one]"
-)
+data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
+model_option = click.option("--model", metavar="VERSION|PATH", help="The model to use.  [default: the live one]")

@@ -19,14 +19,16 @@ def predict(shared: Shared, images: tuple[str, ...], out: str, model: str | None
     """
     shared.config()  # has no effect here, but a mistyped setting is still an error
 
+    from maskline.modules.environment import tensorflow_silenced
+    from maskline.modules.serving.card import read_card
     from maskline.modules.serving.model import Model
     from maskline.modules.serving.predict import plan_jobs, predict_files
-    from maskline.pipeline.cli.display import print_json, say, tensorflow_silenced
+    from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
 
     path = find_model(model, shared.workdir)
-    jobs = plan_jobs(images, Path(out).expanduser())
+    jobs = plan_jobs(images, Path(out).expanduser(), read_card(path).channels)
     with tensorflow_silenced():
         loaded = Model(path)
     with ProgressDisplay() as progress:
@@ -34,9 +36,7 @@ def predict(shared: Shared, images: tuple[str, ...], out: str, model: str | None
 
     written = [{"image": str(job.image), "mask": str(job.mask)} for job in jobs if job.image not in failures]
     if shared.as_json:
-        problems = [
-            {"severity": "error", "file": str(file), "message": text} for file, text in failures.items()
-        ]
+        problems = [{"severity": "error", "file": str(file), "message": text} for file, text in failures.items()]
         print_json({"model": str(path), "masks": written, "problems": problems})
     else:
         say(f"Wrote {len(written)} of {len(jobs)} masks to {out}")

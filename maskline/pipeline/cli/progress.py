@@ -6,10 +6,9 @@ from typing import Any
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from maskline.modules.config.values import format_duration
-from maskline.modules.data.images import DEPTH_NAMES
 from maskline.modules.data.problems import summarise
 from maskline.modules.events import Event
-from maskline.pipeline.cli.display import console, short_path
+from maskline.pipeline.cli.display import console, describe_pairs, short_path
 from maskline.pipeline.cli.text import printable
 
 _SECONDS_BETWEEN_LINES = 15
@@ -66,14 +65,8 @@ class ProgressDisplay:
 
     def _show(self, task: str, done: float | None, note: str) -> None:
         self._bar.tasks[0].total = None if done is None else 1.01  # never finished, so the spinner turns
-        self._bar.update(
-            self._task, description=task, completed=done or 0, note=printable(note), visible=True
-        )
-        if (
-            note
-            and not self._console.is_terminal
-            and time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES
-        ):
+        self._bar.update(self._task, description=task, completed=done or 0, note=printable(note), visible=True)
+        if note and not self._console.is_terminal and time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES:
             self._print(f"  {task}: {'' if done is None else f'{done:.0%}, '}{note}")
 
     def _print(self, text: str, style: str | None = None) -> None:
@@ -82,11 +75,7 @@ class ProgressDisplay:
 
     def _print_survey(self, survey: Any) -> None:
         data = survey.description
-        splits = ", ".join(f"{count} {split}" for split, count in data.splits.items())
-        self._print(
-            f"{len(survey.samples)} pairs ({splits}), {DEPTH_NAMES[data.dtype]}, {data.channels}-channel. "
-            f"Classes: {', '.join(data.class_names)}."
-        )
+        self._print(f"{describe_pairs(data)} Classes: {', '.join(data.class_names)}.")
         for inference in survey.inferences:
             self._print(f"  {inference}", "dim")
         if survey.problems:

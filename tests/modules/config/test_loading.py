@@ -65,7 +65,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("train:\n  steps: 1\ntrain:\n  epochs: 1", "line 3, is not valid YAML or JSON: train is given twice"),
+        (
+            "train:\n  steps: 1\ntrain:\n  epochs: 1",
+            "line 3, is not valid YAML or JSON: train is given twice",
+        ),
         ("train:\n  stepz: 1", "c.yaml: train.stepz is not a setting"),
         ("- 1", "holds no settings"),
         ("a: &a [*a]", "nested too deeply"),

@@ -23,7 +23,11 @@ def test_scores_by_hand_with_an_ignored_pixel_and_an_absent_class():
 
 
 def test_classes_are_matched_by_name_and_made_up_names_by_value():
-    data = [ClassInfo(name="crack", value=1), ClassInfo(name="spot", value=2), ClassInfo(name="dent", value=3)]
+    data = [
+        ClassInfo(name="crack", value=1),
+        ClassInfo(name="spot", value=2),
+        ClassInfo(name="dent", value=3),
+    ]
     model = [
         ClassInfo(name="spot", value=1),
         ClassInfo(name="rust", value=2),
@@ -46,7 +50,11 @@ def test_guessing_does_not_beat_the_blind_predictor(classes):
 
 
 def test_each_rule_gives_its_reason():
-    always_first, good, better = scores([[90, 0], [10, 0]]), scores([[88, 2], [2, 8]]), scores([[89, 1], [1, 9]])
+    always_first, good, better = (
+        scores([[90, 0], [10, 0]]),
+        scores([[88, 2], [2, 8]]),
+        scores([[89, 1], [1, 9]]),
+    )
     assert refusals(good, always_first, None, GateConfig()) == []
     assert refusals(good, always_first, Baseline(4, good, NAMES[:2]), GateConfig()) == []
     floor, drop = refusals(good, always_first, Baseline(4, better, NAMES[:2]), GateConfig(min_miou=0.9))

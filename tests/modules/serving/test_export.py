@@ -1,5 +1,3 @@
-import io
-
 import keras
 import numpy as np
 import pytest
@@ -66,7 +64,8 @@ def test_damaged_exif_is_no_orientation(model, tmp_path, block):
 
 
 @pytest.mark.parametrize(
-    ("mode", "suffix"), [("L", "jpg"), ("L", "png"), ("P", "png"), ("RGBA", "png"), ("LA", "png"), ("P", "gif")]
+    ("mode", "suffix"),
+    [("L", "jpg"), ("L", "png"), ("P", "png"), ("RGBA", "png"), ("LA", "png"), ("P", "gif")],
 )
 def test_ordinary_modes_are_converted_alike(model, tmp_path, mode, suffix):
     path = save(tmp_path / f"a.{suffix}", Image.fromarray(photo(1)).convert(mode))
@@ -91,7 +90,7 @@ def test_sixteen_bits_are_kept_and_another_depth_is_refused(model, tmp_path):
     np.testing.assert_array_equal(served(deep, path), pixels > 30128)
 
     shallow = save(tmp_path / "shallow.png", photo(3, channels=1))
-    with pytest.raises(InputError, match="shallow.png is 8-bit, but 16-bit is needed"):
+    with pytest.raises(InputError, match=r"shallow\.png is 8-bit, but 16-bit is needed"):
         deep(shallow)
     for wrong_model, wrong_file in ((deep, shallow), (model, path)):
         with pytest.raises(tf.errors.InvalidArgumentError, match="This model takes"):

@@ -12,7 +12,11 @@ def test_masks_keep_the_stem_and_the_path_inside_the_folder(tmp_path):
     for name in ("in/a.b.JPG", "in/line 1/c.tif", "in/.hidden.png", "single.png"):
         save(tmp_path / name, photo(name))
     jobs = plan_jobs([str(tmp_path / "in"), str(tmp_path / "single.png")], tmp_path / "out")
-    assert [str(job.mask.relative_to(tmp_path / "out")) for job in jobs] == ["a.b.png", "line 1/c.png", "single.png"]
+    assert [str(job.mask.relative_to(tmp_path / "out")) for job in jobs] == [
+        "a.b.png",
+        "line 1/c.png",
+        "single.png",
+    ]
 
 
 def test_two_images_with_one_output_name_are_refused(tmp_path):
@@ -59,3 +63,10 @@ def test_masks_come_back_in_the_values_of_the_data(values, colours, mode):
     image = in_own_values(np.array([[0, 1]]), classes)
     assert image.mode == mode
     np.testing.assert_array_equal(np.asarray(image)[0], values)
+
+
+def test_channel_files_are_one_image_but_numbered_frames_are_not(tmp_path):
+    for name in ("case_0000", "case_0001", "frame_0000", "frame_0001", "frame_0002"):
+        save(tmp_path / f"in/{name}.png", photo(name, channels=1))
+    jobs = plan_jobs([str(tmp_path / "in")], tmp_path / "out", channels=2)
+    assert [len(job.more_channels) for job in jobs] == [1, 0, 0, 0]

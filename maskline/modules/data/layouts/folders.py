@@ -35,14 +35,10 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     for image_folders, mask_folders in clusters:
         _ask_if_rivals(tree, mask_folders, masks, "masks")
         _ask_if_rivals(tree, image_folders, images, "images")
-        files = [
-            [file for f in folders for file in tree.images[f]] for folders in (image_folders, mask_folders)
-        ]
+        files = [[file for f in folders for file in tree.images[f]] for folders in (image_folders, mask_folders)]
         pair_files(tree, files[0], files[1], settings, found)
     for image_folders, mask_folders in clusters[:3]:
-        found.inferences.append(
-            f"Images in {image_folders[0] or '.'}/ pair with masks in {mask_folders[0]}/."
-        )
+        found.inferences.append(f"Images in {image_folders[0] or '.'}/ pair with masks in {mask_folders[0]}/.")
 
     paired = {folder for cluster in clusters for folders in cluster for folder in folders}
     paired_keys = set().union(*(images[folder] for folder in images.keys() & paired))
@@ -66,9 +62,7 @@ def _role(tree: Tree, folder: str, settings: LayoutSettings) -> str | None:
         return "image"
     role = role_of(folder)
     if role is None:  # a name such as `vessels` says nothing, so look inside
-        role = (
-            "mask" if all(looks_like_mask(Path(tree.path(f))) for f in tree.images[folder][:3]) else "image"
-        )
+        role = "mask" if all(looks_like_mask(Path(tree.path(f))) for f in tree.images[folder][:3]) else "image"
     return None if (settings.masks if role == "mask" else settings.images) else role
 
 

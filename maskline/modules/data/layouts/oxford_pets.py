@@ -1,6 +1,5 @@
 """Oxford-IIIT Pet: images/, annotations/trimaps/, and lists of the splits in annotations/."""
 
-
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing import pair_files

@@ -1,0 +1,108 @@
+"""Gives mask values the names that a class table or `data.classes` lists."""
+
+import re
+
+from maskline.modules.config.data import DataConfig
+from maskline.modules.data import codes
+from maskline.modules.data.census import Census
+from maskline.modules.data.labels import LabelClass, Reading
+from maskline.modules.data.pairs import ClassTable
+from maskline.modules.errors import InputError, suggestion
+
+VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)_*", re.IGNORECASE)
+BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
+
+
+def table_covers(table: ClassTable | None, census: Census) -> bool:
+    listed = {code for entry in table.entries for code in (entry.value, entry.colour)} if table else set()
+    return listed >= set(census.found) - {255}
+
+
+def table_classes(
+    table: ClassTable | None, census: Census, drawn: list[int], reading: Reading
+) -> tuple[list[LabelClass], list[LabelClass]]:
+    """The table's classes, and those of its entries that mark ignored pixels."""
+    if table is None:
+        return [], []
+    values = [entry.value for entry in table.entries]
+    colours = [entry.colour for entry in table.entries]
+    if (
+        census.by_index
+        and None not in colours
+        and set(colours) >= set(census.palette.values()) - {census.palette.get(255)}
+    ):
+        # The palette says which index each of the table's colours has; unused ones take spare indices.
+        indices = {colour: index for index, colour in sorted(census.palette.items(), reverse=True)}
+        spare = (index for index in range(len(colours) + 256) if index not in census.palette)
+        values = [indices[c] if c in indices else next(spare) for c in colours] if None in values else values
+    by_colour = census.coloured or len(set(colours) & set(drawn)) > len(set(values) & set(drawn))
+    listed = colours if (by_colour and None not in colours) or None in values else values
+    fits = set(listed) >= set(drawn) - {255} and (len(listed), drawn) != (2, [0, 255])
+    if not fits and listed == list(range(len(listed))):
+        if len(drawn) == len(listed) and drawn[:2] != [0, 1] and (len(drawn) == 2 or not census.coloured):
+            listed = list(drawn)  # names in order, for values such as 0 and 255, or 1, 2 and 3
+        elif census.coloured:
+            reading.inferences.append(f"{table.origin} gives no colours, so its names can't be used.")
+            return [], []
+    elif not fits and None not in colours and max(set(drawn) - {255}, default=0) < len(colours):
+        listed = list(range(len(colours)))  # a colour table beside masks of its row numbers
+        reading.inferences.append(f"The masks' values are read as row numbers in {table.origin}.")
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for entry, code in zip(table.entries, listed, strict=True):
+        if code is not None:
+            void = entry.ignored or bool(VOID_NAME.fullmatch(entry.name))
+            groups.setdefault((entry.name, void), []).append(code)
+    classes = [LabelClass(name, tuple(own)) for (name, void), own in groups.items() if not void]
+    voids = [LabelClass(name, tuple(own)) for (name, void), own in groups.items() if void]
+    reading.inferences += [f"Class names come from {table.origin}."] if classes else []
+    if len(classes) == 1 and len(voids) == 1:  # ignoring it would leave nothing to tell apart
+        return sorted(classes + voids, key=lambda item: item.codes), []
+    return classes, voids
+
+
+def resolve(texts: tuple[str, ...], named: list[LabelClass], census: Census, key: str) -> list[int]:
+    """The codes for values, colours and class names as a user types them."""
+    if census.coloured and len(texts) == 3 and (colour := codes.parse(",".join(texts))) is not None:
+        return [colour]
+    indices = {colour: index for index, colour in census.palette.items()}
+    resolved: list[int] = []
+    for text in texts:
+        code = codes.parse(text)
+        matches = [own for item in named if item.name.casefold() == text.casefold() for own in item.codes]
+        if code is not None:
+            resolved.append(code if re.fullmatch(r"[-+\d.]+", text) else indices.get(code, code))
+        elif matches:
+            resolved += matches
+        else:
+            names = [item.name for item in named]
+            hint = suggestion(text, names) if names else "Give a number, or a colour such as '#ff0000'."
+            raise InputError(f"{key} has {text!r}, which is no mask value, colour or class name.\n{hint}")
+    return resolved
+
+
+def declared_classes(
+    config: DataConfig, named: list[LabelClass], drawn: list[int], census: Census, reading: Reading
+) -> list[LabelClass]:
+    if config.classes[0].value:
+        return [
+            LabelClass(item.name, tuple(resolve(item.value, named, census, "data.classes"))) for item in config.classes
+        ]
+    names = [item.name for item in config.classes]
+    known = {item.name.casefold(): item.codes for item in named}
+    if all(name.casefold() in known for name in names):
+        return [LabelClass(name, known[name.casefold()]) for name in names]
+    if any(name.casefold() in known and not BACKGROUND_NAME.fullmatch(name) for name in names):
+        stranger = next(name for name in names if name.casefold() not in known)
+        raise InputError(
+            f"data.classes has {stranger!r}, which the data doesn't name. "
+            f"{suggestion(stranger, [item.name for item in named])}\n"
+            "To rename or merge classes, write data.classes as a mapping, such as {vehicle: [car, bus]}."
+        )
+    values = list(range(len(names)))
+    if drawn[:2] != [0, 1] and len(drawn) >= len(names):
+        values = sorted(sorted(drawn, key=lambda code: -census.counts[code].files)[: len(names)])
+    pairs = list(zip(names, values, strict=True))
+    reading.inferences.append(
+        f"data.classes is matched in order of value: {', '.join(f'{n}={codes.show(v)}' for n, v in pairs)}."
+    )
+    return [LabelClass(name, (value,)) for name, value in pairs]

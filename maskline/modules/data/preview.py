@@ -1,0 +1,111 @@
+"""A contact sheet of images with their masks laid over them, as training will see them."""
+
+import colorsys
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from maskline.modules.data import codes
+from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.records import Encoder
+from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.errors import InputError
+
+_TILES, _COLUMNS, _SIDE, _LINE = 12, 3, 240, 20
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")
+
+
+def write_preview(survey: Survey, path: Path) -> None:
+    _require_free(path, survey)
+    encoder = Encoder.of(survey)
+    data = encoder.description
+    samples = _choose(survey)
+    colours = _colours(len(data.classes), data.background)
+    tiles, shown = [], set[int]()
+    for sample in samples:
+        image, mask = encoder.read(sample)
+        tiles.append(_tile(image.pixels, mask, colours, data.background))
+        shown.update(np.unique(mask).tolist())
+
+    font = ImageFont.load_default(13)
+    labels = {
+        index: f"{item.name} = {codes.show_value(item.value)}"
+        for index, item in enumerate(data.classes)
+        if index in shown
+    }
+    labels |= {IGNORE: "ignored (hatched)"} if IGNORE in shown else {}
+    cell = (2 * _SIDE + 12, max(tile.height for tile in tiles) + _LINE + 8)
+    top = _LINE * (1 + (len(labels) - 1) // (2 * _COLUMNS)) + 12
+    sheet = Image.new("RGB", (_COLUMNS * cell[0], top + cell[1] * -(-len(tiles) // _COLUMNS)), "white")
+    draw = ImageDraw.Draw(sheet)
+    for place, (index, text) in enumerate(labels.items()):
+        x, y = 6 + place % (2 * _COLUMNS) * cell[0] // 2, 6 + place // (2 * _COLUMNS) * _LINE
+        draw.rectangle((x, y, x + 14, y + 14), tuple(colours[index].tolist()), "black")
+        draw.text((x + 20, y), _fit(text, 34), "black", font)
+    for place, (sample, tile) in enumerate(zip(samples, tiles, strict=True)):
+        x, y = 6 + place % _COLUMNS * cell[0], top + place // _COLUMNS * cell[1]
+        draw.text((x, y), f"{sample.split}: {_fit(sample.pair.name, 56)}", "black", font)
+        sheet.paste(tile, (x, y + _LINE))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be written: {error}.\nGive --preview a name such as preview.png.") from error
+
+
+def _require_free(path: Path, survey: Survey) -> None:
+    """A preview never replaces one of the data's own files."""
+    files = (file for s in survey.samples for file in (s.pair.image, s.pair.mask.path if s.pair.mask else s.pair.image))
+    if path.exists() and any(
+        os.path.samefile(path, file) for file in (*files, *(p.file for p in survey.problems if os.path.isfile(p.file)))
+    ):
+        raise InputError(f"{path} is part of the data.\nGive --preview another name.")
+
+
+def _fit(text: str, length: int) -> str:
+    text = " ".join(text.encode("utf-8", "replace").decode().split())
+    return text if len(text) <= length else "..." + text[3 - length :]
+
+
+def _choose(survey: Survey) -> list[Sample]:
+    """A picture of each class, rarest first, and then a spread of those that show something."""
+    holders: dict[int, list[int]] = {}
+    for at, sample in enumerate(survey.samples):
+        for index in set(survey.class_indices(sample).tolist()):
+            holders.setdefault(index, []).append(at)
+    chosen: list[int] = []
+    for having in sorted(holders.values(), key=len):
+        chosen += [] if set(having) & set(chosen) else [having[len(having) // 2]]
+    busy = [at for at, sample in enumerate(survey.samples) if len(sample.facts.tally) > 1] or range(len(survey.samples))
+    chosen += [busy[int(at)] for at in np.linspace(0, len(busy) - 1, _TILES)]
+    return [survey.samples[at] for at in sorted(list(dict.fromkeys(chosen))[:_TILES])]
+
+
+def _colours(classes: int, background: int) -> np.ndarray:  # -> [256, 3]
+    wheel = (colorsys.hsv_to_rgb(step * 0.618 % 1, 1 - step % 2 * 0.45, 1 - step % 3 * 0.25) for step in range(classes))
+    colours = [list(bytes.fromhex(colour)) for colour in _FIRST_COLOURS] + [
+        [round(255 * c) for c in rgb] for rgb in wheel
+    ]
+    colours.insert(background, [255, 255, 255])
+    table = np.full((256, 3), 128, np.uint8)
+    table[:classes] = colours[:classes]
+    return table
+
+
+def _tile(pixels: np.ndarray, mask: np.ndarray, colours: np.ndarray, background: int) -> Image.Image:
+    """The image, and beside it the same with its classes."""
+    scale = _SIDE / max(mask.shape)
+    size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
+    stride = max(1, int(0.5 / scale))
+    visible = pixels[::stride, ::stride, :3] if pixels.shape[2] >= 3 else pixels[::stride, ::stride, [0, 0, 0]]
+    if visible.dtype != np.uint8:
+        low, high = np.percentile(visible, (1, 99))
+        visible = (np.clip((visible - low) / ((high - low) or 1), 0, 1) * 255).astype(np.uint8)
+    image = np.asarray(Image.fromarray(np.ascontiguousarray(visible)).resize(size, Image.Resampling.BILINEAR))
+    small = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
+    overlay = np.where((small == background)[..., None], image, 0.35 * image + 0.65 * colours[small])
+    overlay[(small == IGNORE) & (np.indices(small.shape).sum(axis=0) % 5 == 0)] = 0
+    return Image.fromarray(np.concatenate([image, overlay.astype(np.uint8)], axis=1))

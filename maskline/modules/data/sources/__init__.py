@@ -1,0 +1,1 @@
+"""From a folder, archive, URL or catalog name to files on this machine."""

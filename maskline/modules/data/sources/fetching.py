@@ -1,0 +1,83 @@
+"""Decides what kind of source a path is, and brings it to this machine."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from maskline.modules.cache import file_digest
+from maskline.modules.config.data import Source
+from maskline.modules.data.sources.archives import is_archive, unpack
+from maskline.modules.data.sources.downloads import download, require_checksum
+from maskline.modules.data.tree import is_image, is_litter
+from maskline.modules.errors import InputError
+from maskline.modules.events import Listener
+
+TFDS_PREFIX = "tfds:"
+# Each name's archives, with their SHA-256.
+CATALOG: dict[str, dict[str, str | None]] = {
+    "oxford-pets": {
+        "https://thor.robots.ox.ac.uk/~vgg/data/pets/images.tar.gz": (
+            "67195c5e1c01f1ab5f9b6a5d22b8c27a580d896ece458917e61d459337fa318d"
+        ),
+        "https://thor.robots.ox.ac.uk/~vgg/data/pets/annotations.tar.gz": (
+            "52425fb6de5c424942b7626b428656fcbd798db970a937df61750c0f1d358e91"
+        ),
+    },
+}
+
+
+def _is_url(path: str) -> bool:
+    return bool(re.match(r"https?://", path, re.IGNORECASE))
+
+
+def _is_local(path: str) -> bool:
+    """A folder that happens to have a catalog's name wins."""
+    return os.path.exists(path) or not (_is_url(path) or path.startswith(TFDS_PREFIX) or path in CATALOG)
+
+
+def source_name(source: Source) -> str:
+    path = urlsplit(source.path).path if _is_url(source.path) else absolute(source).path
+    return source.name or os.path.basename(path)
+
+
+def absolute(source: Source) -> Source:
+    """The same source, for a process that runs in another folder."""
+    if not _is_local(source.path):
+        return source
+    return source.model_copy(update={"path": os.path.abspath(os.path.expanduser(source.path))})
+
+
+def fetch(source: Source, listener: Listener) -> Path:
+    """A folder, or a file that lists pairs."""
+    if _is_local(source.path):
+        return _from_disk(source, listener)
+    if source.path.startswith(TFDS_PREFIX):
+        from maskline.modules.data.sources.tfds import export_tfds
+
+        return export_tfds(source.path.removeprefix(TFDS_PREFIX), source.images, source.masks, listener)
+    urls = CATALOG.get(source.path) or {source.path: source.sha256}
+    return unpack([download(url, checksum, listener) for url, checksum in urls.items()], listener)
+
+
+def _from_disk(source: Source, listener: Listener) -> Path:
+    path = Path(source.path).expanduser()
+    if not path.exists():
+        raise InputError(
+            f"{source.path} does not exist.\nGive --data a folder of images and masks, an archive, "
+            f"an http(s) URL, {', '.join(CATALOG)} or {TFDS_PREFIX}NAME."
+        )
+    if source.sha256:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, which has no checksum.\nRemove its sha256 setting.")
+        require_checksum(str(path), file_digest(path), source.sha256)
+    if path.is_file():
+        if is_image(path.name):
+            raise InputError(f"{path} is one image.\nGive --data the folder that holds the images and masks.")
+        return unpack([path], listener) if is_archive(path) else path
+    # A folder of nothing but archives, such as images.tar.gz and annotations.tar.gz.
+    with os.scandir(path) as listing:
+        inside = sorted(entry.path for entry in listing if not is_litter(entry.name))
+    if inside and all(is_archive(Path(file)) for file in inside):
+        return unpack([Path(file) for file in inside], listener)
+    return path

@@ -1,0 +1,42 @@
+"""The environment in which TensorFlow is loaded."""
+
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def tensorflow_environment() -> dict[str, str]:
+    """Variables for any process that loads TensorFlow. The user's own values win."""
+    defaults = {"NO_GCE_CHECK": "True"}  # or Google's libraries look for a metadata server
+    if platform.machine() == "x86_64":
+        defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"  # off by default without AVX-512, yet faster there too
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}
+
+
+def child_environment() -> dict[str, str]:
+    """Also makes a child process run this very copy of Maskline, installed or not."""
+    home = Path(__file__).parents[2]
+    paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    own = [] if home.name in ("site-packages", "dist-packages") else [str(home)]
+    return tensorflow_environment() | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*own, *paths]))}
+
+
+@contextmanager
+def tensorflow_silenced() -> Iterator[None]:
+    """Its native code writes to the descriptor itself as it loads, whatever the log level."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.update(tensorflow_environment())
+    sys.stderr.flush()
+    terminal = os.dup(2)
+    with tempfile.TemporaryFile() as chatter:
+        os.dup2(chatter.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(terminal, 2)
+            os.close(terminal)

@@ -1,0 +1,110 @@
+"""`maskline check`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from maskline.modules.errors import InputError
+from maskline.pipeline.cli.options import Shared, data_option, shared_options
+
+if TYPE_CHECKING:
+    from maskline.modules.data.survey import Survey
+
+
+@click.command()
+@click.argument("paths", metavar="PATH", nargs=-1)
+@data_option
+@click.option("--preview", metavar="FILE", help="Draw a contact sheet of images with their masks.")
+@shared_options
+def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview: str | None) -> int:
+    """Read and verify a data set, and train nothing.
+
+    Exits 2 if a problem would stop a run.
+    """
+    config = shared.config([*paths, *data])
+    if not config.data.sources:
+        raise InputError("No data is named.\nUse: maskline check FOLDER")
+
+    from maskline.modules.data import checking
+    from maskline.pipeline.cli.display import print_json, say
+    from maskline.pipeline.cli.progress import ProgressDisplay
+    from maskline.pipeline.held_out import with_held_out
+    from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
+
+    config = with_held_out(config, Workdir(shared.workdir or DEFAULT_WORKDIR))
+    with ProgressDisplay() as progress:
+        survey = checking.check(config.data, progress)
+    if preview and survey.description:
+        from maskline.modules.data.preview import write_preview
+
+        write_preview(survey, Path(preview).expanduser())
+    if shared.as_json:
+        print_json(_as_json(survey))
+    else:
+        _print_survey(survey)
+    if preview and survey.description:
+        say(f"The preview is {preview}", stderr=shared.as_json)
+    return 2 if survey.errors else 0
+
+
+def _as_json(survey: "Survey") -> dict[str, Any]:
+    data = survey.description
+    classes = zip(data.classes, data.pixels, strict=True) if data else ()
+    return {
+        "layouts": survey.layouts,
+        "pairs": len(survey.samples),
+        "splits": data.splits if data else {},
+        "channels": data and data.channels,
+        "bit_depth": data and data.bit_depth,
+        "sizes": data and {"smallest": data.smallest_size, "median": data.median_size, "largest": data.largest_size},
+        "classes": [{"name": item.name, "value": item.value, "pixels": pixels} for item, pixels in classes],
+        "background": data and data.class_names[data.background],
+        "ignored_pixels": data.ignored_pixels if data else 0,
+        "skipped": [item.file for item in data.skipped] if data else [],
+        "inferences": survey.inferences,
+        "problems": [
+            {
+                "severity": problem.severity,
+                "kind": problem.kind,
+                "file": problem.file,
+                "message": problem.message,
+            }
+            for problem in survey.problems
+        ],
+    }
+
+
+def _print_survey(survey: "Survey") -> None:
+    from maskline.modules.data import codes
+    from maskline.modules.data.problems import summarise
+    from maskline.pipeline.cli.display import describe_pairs, print_table, say
+
+    if survey.layouts:
+        say(f"Layout: {', '.join(survey.layouts)}")
+    if data := survey.description:
+        say(describe_pairs(data))
+        sizes = [f"{width}x{height}" for height, width in (data.smallest_size, data.median_size, data.largest_size)]
+        say(f"Size: {sizes[0]}" if len(set(sizes)) == 1 else "Sizes: smallest {}, median {}, largest {}".format(*sizes))
+        total = sum(data.pixels) + data.ignored_pixels
+
+        def shown(values: tuple[codes.MaskValue, ...]) -> str:
+            return ", ".join(map(codes.show_value, values[:4])) + (", ..." if len(values) > 4 else "")
+
+        values = [shown((item.value, *item.merged_values)) for item in data.classes]
+        rows = list(zip(data.class_names, values, data.pixels, strict=True))
+        rows.append(("(ignored)", shown(data.ignored_values), data.ignored_pixels))
+        print_table(
+            ["Class", "Value", "Pixels", "Share"],
+            [(name, value, f"{pixels:,}", f"{pixels / total:.2%}") for name, value, pixels in rows if pixels],
+        )
+        if absent := [name for name, _, pixels in rows[:-1] if not pixels]:
+            say(f"Named, but in no mask: {', '.join(absent)}\n")
+    if survey.inferences:
+        say("\n  ".join(["Inferred:", *survey.inferences]) + "\n")
+    if survey.problems:
+        say(summarise(survey.problems, most=10) + "\n")
+    if survey.errors:
+        say(f"Errors that would stop a run: {len(survey.errors)}", "bold red")
+    else:
+        say("Ready to train: give `maskline run` the same data and settings.", "bold green")

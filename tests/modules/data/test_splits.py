@@ -1,0 +1,100 @@
+from collections import Counter
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from maskline import load_config
+from maskline.modules.config.data import DataConfig
+from maskline.modules.data.pairs import Pair
+from maskline.modules.data.splits import assign_splits, position
+from maskline.pipeline.held_out import remember, with_held_out
+from maskline.pipeline.workdir import Workdir
+from tests.samples import messages, photo, save, survey_of, write_pairs
+
+NAMES = st.lists(st.integers(0, 999).map(lambda number: f"{number}.png"), min_size=3, max_size=40, unique=True)
+
+
+def assign(names, config=None, group=lambda name: None, picture=lambda name: name, split=lambda name: None):
+    pairs = [Pair(name, name, None, split(name), group(name)) for name in names]
+    result = assign_splits(pairs, [picture(name).encode() for name in names], config or DataConfig())
+    return dict(zip(names, result.splits, strict=True)), result
+
+
+def test_the_hash_is_fixed_and_gives_the_shares():
+    assert position(Pair("Images/A.JPG", "", None)) == position(Pair("images/a.png", "", None))
+    assert position(Pair("abc.png", "", None)) == 0xBA7816BF8F01CFEA / 2**64  # SHA-256's own test vector
+    counts = Counter(assign([f"{number}.png" for number in range(5000)])[0].values())
+    np.testing.assert_allclose([counts["test"] / 5000, counts["validation"] / 5000], [0.2, 0.1], atol=0.015)
+
+
+@given(NAMES, st.randoms())
+def test_three_pairs_fill_all_splits_or_are_all_test_and_order_is_immaterial(names, random):
+    splits = assign(names)[0]
+    assert splits == assign(random.sample(names, len(names)))[0]
+    if any(position(Pair(name, "", None)) >= 0.2 for name in names):
+        assert set(splits.values()) == {"train", "validation", "test"}
+
+
+@given(NAMES, NAMES, st.booleans())
+def test_adding_data_never_moves_a_test_image_into_training(tmp_path_factory, names, more, copies):
+    picture = (lambda name: name[-6:]) if copies else (lambda name: name)
+    workdir = Workdir(tmp_path_factory.mktemp("work"))
+    before, result = assign(names, picture=picture)
+    remember(result.borrowed, workdir)
+    after = assign(list(dict.fromkeys(names + more)), with_held_out(load_config(), workdir).data, picture=picture)[0]
+    assert all(after[name] != "train" for name in names if before[name] == "test")
+
+
+@given(NAMES)
+def test_groups_and_identical_pictures_stay_together(names):
+    splits = assign(names, group=lambda name: name[:2], picture=lambda name: name[-6:])[0]
+    for one in names:
+        assert all(splits[one] == splits[other] for other in names if one[:2] == other[:2] or one[-6:] == other[-6:])
+
+
+def test_of_two_given_splits_the_second_is_test():
+    names = [f"{number}.png" for number in range(100)]
+    splits = assign(names, split=lambda name: "val" if name.startswith("9") else "train")[0]
+    assert {name for name in names if splits[name] == "test"} == {name for name in names if name.startswith("9")}
+    assert 3 < Counter(splits.values())["validation"] < 20
+
+
+def test_three_given_splits_are_kept():
+    given = {"a": "Training", "b": "valid", "c": "TEST", "d": "train"}
+    assert assign(list(given), split=given.get)[0] == {
+        "a": "train",
+        "b": "validation",
+        "c": "test",
+        "d": "train",
+    }
+
+
+def test_a_training_copy_of_a_test_picture_is_left_out_and_a_group_in_two_splits_is_refused():
+    given = {"a1": "train", "b": "val", "a2": "test", "d": "train"}
+    splits, result = assign(list(given), split=given.get, picture=lambda name: name[0])
+    assert (splits["a1"], splits["a2"], result.problems[0].severity) == (None, "test", "warning")
+    assert "data.resplit=true" in assign(list(given), split=given.get, group=lambda n: n[0])[1].problems[0].fix
+
+
+def test_an_unknown_split_is_never_guessed():
+    given = {"a": "train", "b": "tset", "c": "test"}
+    assert "'tset'" in assign(list(given), split=given.get)[1].problems[0].finding
+
+
+def test_too_few_pairs_get_a_clear_message(tmp_path):
+    write_pairs(tmp_path, count=2)
+    assert "Add labelled images" in messages(survey_of(tmp_path))
+
+
+def test_near_duplicates_across_splits_get_a_warning_that_a_group_pattern_mends(tmp_path):
+    for scene in range(12):
+        picture = np.asarray(Image.fromarray(photo(scene, (8, 10))).resize((40, 32), Image.Resampling.BICUBIC))
+        for name in write_pairs(tmp_path, count=3, prefix=f"scene{scene}_frame"):
+            exposure = 0.5 + 0.2 * int(name[-1])
+            save(tmp_path / f"images/{name}.png", (picture * exposure + photo(name) / 64).astype(np.uint8))
+    warnings = [problem for problem in survey_of(tmp_path).problems if "near-duplicate" in problem.finding]
+    assert warnings and "data.group_pattern" in warnings[0].fix
+    assert all(w.finding.count(w.file.rpartition("_frame")[0] + "_") == 2 for w in warnings)
+    assert survey_of(tmp_path, "data.group_pattern=(.+)_frame").problems == []
