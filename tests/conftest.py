@@ -3,7 +3,10 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from maskline.modules.environment import tensorflow_environment
+
 os.environ["NO_GCE_CHECK"] = "True"  # or Google's libraries look for a metadata server
+os.environ.update(tensorflow_environment())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 settings.register_profile(

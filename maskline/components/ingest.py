@@ -47,6 +47,11 @@ def _conclude(findings: list[tuple[int, Any]], sources: list[FoundSource], confi
     return survey
 
 
+def _mixed(survey: Survey) -> list[Sample]:
+    """Files come sorted by folder and name, which no shuffle buffer could undo in a large set."""
+    return sorted(survey.samples, key=lambda sample: sample.facts.image_digest)
+
+
 def _serialise(record: Record) -> bytes:
     example = tf.train.Example()
     for name, values in record.items():
@@ -86,7 +91,7 @@ class IngestExecutor(BaseBeamExecutor):
             encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(Encoder.of))
             encoded = (
                 survey
-                | "Samples" >> beam.FlatMap(lambda found: found.samples)
+                | "Samples" >> beam.FlatMap(_mixed)
                 | "Spread" >> beam.Reshuffle()
                 | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "votes")
             )

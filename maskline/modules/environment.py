@@ -12,6 +12,7 @@ from pathlib import Path
 def tensorflow_environment() -> dict[str, str]:
     """Variables for any process that loads TensorFlow. The user's own values win."""
     defaults = {"NO_GCE_CHECK": "True"}  # or Google's libraries look for a metadata server
+    defaults["MLFLOW_DISABLE_TELEMETRY"] = "true"
     if platform.machine() == "x86_64":
         defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"  # off by default without AVX-512, yet faster there too
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}

@@ -5,7 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.cache import file_digest
+from maskline.modules.config.runtime import AFFECT_THE_MODEL
 from maskline.modules.config.schema import Config
+from maskline.modules.errors import InputError
 
 _MODULES = Path(__file__).parent
 DATA_CODE = ("data", "preprocessing")
@@ -23,9 +26,31 @@ def code_digest(parts: tuple[str, ...]) -> str:
 
 def training_settings(config: Config) -> dict[str, Any]:
     """The part of the config that the Trainer sees. Defaults are left out, so a new key changes nothing."""
-    settings = config.model_dump(mode="json", include={"model", "train", "runtime", "seed"}, exclude_defaults=True)
-    return {key: value for key, value in settings.items() if value != {}}
+    return _stated(config, {"model": True, "train": True, "runtime": True, "seed": True})
+
+
+def _stated(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
+    def pruned(settings: dict[str, Any]) -> dict[str, Any]:
+        inner = {key: pruned(value) if isinstance(value, dict) else value for key, value in settings.items()}
+        return {key: value for key, value in inner.items() if value != {}}
+
+    return pruned(config.model_dump(mode="json", include=parts, exclude_defaults=True))
+
+
+def initial_weights_digest(config: Config) -> str | None:
+    """Of the file or folder named. `live` has none, or each push would make the next run train again."""
+    if config.train.initial_weights in (None, "live"):
+        return None
+    path = Path(config.train.initial_weights or "")
+    files = [path] if path.is_file() else sorted([*path.glob("variables/*"), *path.glob("**/step-*.npz")])
+    if not files:
+        raise InputError(
+            f"train.initial_weights is {path}, where there is no model or checkpoint.\n"
+            "Give `live`, a folder such as maskline-work/serving/1, a checkpoint, or a folder of checkpoints."
+        )
+    return digest([file_digest(file) for file in files])
 
 
 def fingerprint(data_digest: str, config: Config) -> str:
-    return digest([data_digest, training_settings(config), code_digest(TRAINING_CODE)])
+    settings = _stated(config, {"model": True, "train": True, "runtime": AFFECT_THE_MODEL, "seed": True})
+    return digest([data_digest, settings, initial_weights_digest(config), code_digest(TRAINING_CODE)])

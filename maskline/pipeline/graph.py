@@ -18,7 +18,13 @@ from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.transform import Transform
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
-from maskline.modules.fingerprint import DATA_CODE, TRAINING_CODE, code_digest, training_settings
+from maskline.modules.fingerprint import (
+    DATA_CODE,
+    TRAINING_CODE,
+    code_digest,
+    initial_weights_digest,
+    training_settings,
+)
 from maskline.pipeline.lineage import PIPELINE_NAME
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
@@ -36,6 +42,7 @@ class Storage:
 
     pipeline_root: str
     serving: str
+    training: str  # checkpoints and logs, which outlive a failed step
     connection: metadata.ConnectionConfigType | None = None
     beam_options: tuple[str, ...] = _BEAM_OPTIONS
 
@@ -43,7 +50,9 @@ class Storage:
     def local(cls, workdir: Workdir) -> "Storage":
         root = workdir.plain_root()
         connection = metadata.sqlite_metadata_connection_config(str(root / workdir.metadata.name))
-        return cls(str(root / "artifacts"), str(root / workdir.serving.name), connection)
+        return cls(
+            str(root / "artifacts"), str(root / workdir.serving.name), str(root / workdir.training.name), connection
+        )
 
 
 def create_pipeline(
@@ -72,7 +81,12 @@ def create_pipeline(
         run_fn="maskline.modules.training.trainer.run_fn",
         train_args=trainer_pb2.TrainArgs(splits=["train"]),
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
-        custom_config={"settings": training_settings(config), "code_digest": code_digest(TRAINING_CODE)},
+        custom_config={
+            "settings": training_settings(config),
+            "serving": storage.serving,
+            "training": storage.training,
+            "digests": [code_digest(TRAINING_CODE), initial_weights_digest(config)],  # for the cache
+        },
     )
     live_model = LiveModel(serving=storage.serving)
     live_model.add_upstream_node(trainer)  # as late as can be, so that the baseline is fresh

@@ -13,8 +13,9 @@ from typing import Any
 
 from maskline.modules import events
 from maskline.modules.config.schema import Config
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, RunError
 from maskline.pipeline.lineage import STEPS
+from maskline.pipeline.supervisor import INTERRUPTED
 
 # From LiveModel on, results depend on what is live, which no cache key holds.
 _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
@@ -41,6 +42,8 @@ def launch(request: dict[str, Any]) -> None:
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS
         node.pipeline_node.execution_options.caching_options.enable_cache = cached
+        if not cached and not request["gate"]:
+            node.pipeline_node.execution_options.skip.SetInParent()
     runtime_parameter_utils.substitute_runtime_parameter(
         compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: request["run_id"]}
     )
@@ -60,17 +63,15 @@ def main() -> None:
     threading.Thread(target=_end_with_caller, daemon=True).start()
     try:
         launch(json.loads(Path(sys.argv.pop()).read_bytes()))
+    except KeyboardInterrupt:
+        os._exit(INTERRUPTED)
     except Exception as error:
         logging.exception("The run failed.")
         # Beam appends the name of its stage to a message.
         message = re.sub(r" \[while running '.*'\]$", "", str(error))
-        bad_input = isinstance(error, InputError)
-        events.emit(
-            "failure",
-            bad_input=bad_input,
-            message=message if bad_input else f"{type(error).__name__}: {message}",
-        )
-        sys.exit(1)
+        message = message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message[:2000]}"
+        events.emit("failure", bad_input=isinstance(error, InputError), message=message)
+        os._exit(1)
     sys.stdout.flush()
     os._exit(0)  # tearing TensorFlow down takes seconds, and everything is on disk
 

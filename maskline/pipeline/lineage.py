@@ -1,7 +1,7 @@
 """The history of runs, in ML Metadata, through its plain client: TFX takes many seconds to import."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -31,13 +31,14 @@ _RUN_TYPE = "pipeline_run"  # TFX's own context type, so that runs launched with
 class RunRecord:
     run_id: str
     started: str
-    status: str  # pushed, rejected, unchanged, failed, interrupted or running
+    status: str  # pushed, rejected, unchanged, trained, failed, interrupted or running
     version: int | None = None
     baseline: int | None = None
     reasons: list[str] = field(default_factory=list)
     metrics: dict[str, Any] | None = None
     baseline_metrics: dict[str, Any] | None = None
     candidate: str | None = None  # the folder of the model that the run trained
+    training: str | None = None  # the folder of its plan and its log
     cached_steps: list[str] = field(default_factory=list)
 
 
@@ -49,11 +50,11 @@ class Lineage:
         connection.sqlite.connection_mode = schema.SqliteMetadataSourceConfig.READWRITE_OPENCREATE
         self._store = mlmd.MetadataStore(connection)
 
-    def record_unchanged(self, run_id: str, version: int, metrics: dict[str, Any] | None) -> None:
-        """Such a run has no steps, so its context alone holds the outcome."""
+    def record_outcome(self, run_id: str, **outcome: Any) -> None:
+        """For a run that has no Pusher to say how it ended: one that was unchanged, or that only trained."""
         type_id = self._store.put_context_type(schema.ContextType(name=_RUN_TYPE), can_omit_fields=True)
-        context = schema.Context(type_id=type_id, name=run_id)
-        outcome = {"status": "unchanged", "version": version, "metrics": metrics}
+        known = self._store.get_context_by_type_and_name(_RUN_TYPE, run_id)
+        context = known or schema.Context(type_id=type_id, name=run_id)
         context.custom_properties["outcome"].string_value = json.dumps(outcome)
         self._store.put_contexts([context])
 
@@ -70,9 +71,6 @@ class Lineage:
 
     def _read(self, context: schema.Context) -> RunRecord:
         started = datetime.fromtimestamp(context.create_time_since_epoch // 1000, timezone.utc).isoformat()
-        if "outcome" in context.custom_properties:
-            return RunRecord(context.name, started, **json.loads(context.custom_properties["outcome"].string_value))
-
         executions = {self._step_of(item): item for item in self._store.get_executions_by_context(context.id)}
         states = {step: execution.last_known_state for step, execution in executions.items()}
         failed = [step for step in STEPS if states.get(step) == schema.Execution.FAILED]
@@ -81,6 +79,8 @@ class Lineage:
         record.cached_steps = [step for step in STEPS if states.get(step) == schema.Execution.CACHED]
         if model := self._output(executions.get("Trainer"), "model"):
             record.candidate = f"{model.uri}/Format-Serving"
+        if model_run := self._output(executions.get("Trainer"), "model_run"):
+            record.training = model_run.uri
         if blessing := self._output(executions.get("Gate"), "blessing"):
             verdict = json.loads(blessing.custom_properties["verdict"].string_value)
             record.metrics, record.baseline_metrics = verdict["metrics"], verdict["baseline_metrics"]
@@ -90,6 +90,8 @@ class Lineage:
             record.status = "pushed" if properties["pushed"].int_value else "rejected"
             record.version = int(properties["pushed_version"].string_value or 0) or None
             record.reasons += [properties["refusal"].string_value] if "refusal" in properties else []
+        if "outcome" in context.custom_properties:
+            record = replace(record, **json.loads(context.custom_properties["outcome"].string_value))
         return record
 
     def _step_of(self, execution: schema.Execution) -> str:

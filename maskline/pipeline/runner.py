@@ -1,11 +1,14 @@
 """One run, from checking the data to the verdict."""
 
+import importlib.util
+import json
 import os
 import secrets
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.data import Source
@@ -13,87 +16,139 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
 from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
+from maskline.modules.data.description import Description
 from maskline.modules.data.sources.fetching import absolute
+from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate import require_comparable
 from maskline.modules.events import Listener, ignore
-from maskline.modules.fingerprint import fingerprint
+from maskline.modules.fingerprint import fingerprint, initial_weights_digest
 from maskline.modules.serving.card import read_card
 from maskline.modules.serving.releases import live_version, read_release
+from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
+from maskline.modules.training.job import FINISHED_FILE
+from maskline.modules.training.plan import DEFAULT_BATCH_SIZE, require_fit
 from maskline.pipeline.held_out import remember, with_held_out
 from maskline.pipeline.lineage import Lineage
+from maskline.pipeline.ranks import follow_chief, leading
 from maskline.pipeline.supervisor import supervise
-from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir
+from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 
 @dataclass(frozen=True)
 class RunResult:
-    run_id: str
-    status: str  # pushed, rejected or unchanged
-    version: int | None  # None if rejected
-    model: str | None  # the served version, or a rejected candidate among the artifacts
-    report: str | None
-    reasons: list[str]
-    metrics: dict[str, Any] | None
-    baseline: int | None  # the version that was live, and that the candidate was compared with
-    baseline_metrics: dict[str, Any] | None
-    cached_steps: list[str]
-    seconds: dict[str, float]
+    run_id: str | None
+    status: str  # pushed, rejected or unchanged; trained, without the gate; assisted, for a rank other than 0
     workdir: str
+    version: int | None = None
+    model: str | None = None  # the served version, or else the candidate among the artifacts
+    report: str | None = None
+    reasons: list[str] = field(default_factory=list)
+    metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
+    baseline: int | None = None  # the version that was live, and that the candidate was compared with
+    baseline_metrics: dict[str, Any] | None = None
+    cached_steps: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def run(
-    config: Config | None = None, workdir: str | os.PathLike[str] | None = None, listener: Listener = ignore
+    config: Config | None = None,
+    workdir: str | os.PathLike[str] | None = None,
+    listener: Listener = ignore,
+    gate: bool = True,
 ) -> RunResult:
-    """Runs the whole pipeline; with no data, on the demo. A rejection is a result, not an exception."""
+    """Runs the pipeline; with no data, on the demo. A rejection is a result, not an exception."""
     started = time.monotonic()
-    config = config or load_config()
+    config = _with_full_paths(config or load_config())
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
-    if not config.data.sources:
-        config = _with_demo(config, place)
-    config = with_held_out(config, place)
-    survey = check(config.data, listener)
-    description = survey.require_sound()
-    listener({"kind": "survey", "survey": survey})
-    seconds = {"Check": round(time.monotonic() - started, 2)}
+    membership = detect_membership(os.environ)
+    if membership and membership.rank:
+        follow_chief(membership, config.runtime, place, listener)
+        return RunResult(None, "assisted", str(place.root))
 
-    with place.create().one_run_at_a_time(listener):
-        remember(survey.borrowed, place)
-        run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-        live = live_version(place.serving)
-        card = read_card(place.model_path()) if live else None
-        if live and card and card.fingerprint == fingerprint(description.digest, config):
-            Lineage(place).record_unchanged(run_id, live, read_release(place.model_path()).get("metrics"))
-        else:
-            if live and card:
-                require_comparable(card, live, description)
-            folder = place.runs / run_id
-            folder.mkdir()
-            listener({"kind": "launch", "log": str(folder / "pipeline.log")})
-            request = {
-                "run_id": run_id,
-                "workdir": str(place.root),
-                "config": _with_sources(config, map(absolute, config.data.sources)).model_dump(
-                    mode="json", exclude_defaults=True
-                ),
-                "data_digest": description.digest,
-            }
-            seconds |= supervise(request, folder, listener)
-        record = Lineage(place).run(run_id)
+    with leading(membership, config.runtime, place, listener) as (listener, tf_config):
+        _require_runnable(config)
+        config = with_held_out(config if config.data.sources else _with_demo(config, place), place)
+        survey = check(config.data, listener)
+        description = survey.require_sound()
+        require_fit(config, description)
+        listener({"kind": "survey", "survey": survey})
+        seconds = {"Check": round(time.monotonic() - started, 2)}
 
+        with place.create().one_run_at_a_time(listener):
+            remember(survey.borrowed, place)
+            run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            if not (gate and _is_unchanged(run_id, config, description, place)):
+                config = _with_sources(config, map(absolute, config.data.sources))
+                request = {
+                    "run_id": run_id,
+                    "workdir": str(place.root),
+                    "config": config.model_dump(mode="json", exclude_defaults=True),
+                    "data_digest": description.digest,
+                    "gate": gate,
+                }
+                seconds |= supervise(request, place.runs / run_id, listener, tf_config)
+            lineage = Lineage(place)
+            if not gate:
+                outcome = json.loads(Path(lineage.run(run_id).training or "", FINISHED_FILE).read_bytes())
+                lineage.record_outcome(run_id, status="trained", metrics=outcome["metrics"])
+            record = lineage.run(run_id)
+
+    shared = ("status", "version", "reasons", "metrics", "baseline", "baseline_metrics", "cached_steps")
     return RunResult(
         run_id=run_id,
-        status=record.status,
-        version=record.version,
-        model=str(place.model_path(record.version)) if record.version else record.candidate,
-        report=None,
-        reasons=record.reasons,
-        metrics=record.metrics,
-        baseline=record.baseline,
-        baseline_metrics=record.baseline_metrics,
-        cached_steps=record.cached_steps,
-        seconds=seconds | {"total": round(time.monotonic() - started, 2)},
         workdir=str(place.root),
+        model=str(place.model_path(record.version)) if record.version else record.candidate,
+        seconds=seconds | {"total": round(time.monotonic() - started, 2)},
+        **{name: getattr(record, name) for name in shared},
     )
+
+
+def _is_unchanged(run_id: str, config: Config, description: Description, place: Workdir) -> bool:
+    """Records such a run. Refuses data that the live model can't be compared on."""
+    live = live_version(place.serving)
+    if live is None:
+        return False
+    card = read_card(place.model_path(live))
+    if card.fingerprint != fingerprint(description.digest, config):
+        require_comparable(card, live, description)
+        return False
+    metrics = read_release(place.model_path(live)).get("metrics")
+    Lineage(place).record_outcome(run_id, status="unchanged", version=live, metrics=metrics)
+    return True
+
+
+def _with_full_paths(config: Config) -> Config:
+    """The pipeline and its workers run in other folders."""
+
+    def full(path: str | None) -> str | None:
+        return path and os.path.abspath(os.path.expanduser(path))
+
+    initial, store = config.train.initial_weights, config.runtime.mlflow or ""
+    if initial and initial != "live":
+        initial = str(find_model(full(initial)))
+    if store.startswith("sqlite:///"):
+        store = f"sqlite:///{full(store.removeprefix('sqlite:///'))}"
+    elif store and ":" not in store and store != "databricks":
+        store = f"sqlite:///{full(store)}/mlflow.db"
+    runtime = config.runtime.model_copy(update={"hostfile": full(config.runtime.hostfile), "mlflow": store or None})
+    return config.model_copy(
+        update={"train": config.train.model_copy(update={"initial_weights": initial}), "runtime": runtime}
+    )
+
+
+def _require_runnable(config: Config) -> None:
+    """What would otherwise stop the Trainer, a minute later."""
+    initial_weights_digest(config)
+    workers = len(own_hosts(config.runtime)) - (
+        servers + 1 if (servers := parameter_server_count(config.runtime)) else 0
+    )
+    batch_size = config.train.batch_size or DEFAULT_BATCH_SIZE
+    if batch_size < workers:
+        raise InputError(
+            f"train.batch_size is {batch_size}, for {workers} workers together.\nMake it {workers} or more."
+        )
+    if config.runtime.mlflow and not importlib.util.find_spec("mlflow"):
+        raise InputError("runtime.mlflow needs MLflow.\nInstall Maskline with its `mlflow` extra.")
 
 
 def _with_sources(config: Config, sources: Iterable[Source]) -> Config:

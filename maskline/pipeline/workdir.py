@@ -29,6 +29,7 @@ class Workdir:
         self.serving = self.root / "serving"
         self.metadata = self.root / "metadata.sqlite"
         self.runs = self.root / "runs"
+        self.training = self.root / "training"
         self._format = self.root / "format.json"
         self._lock = FileLock(self.root / ".run.lock")
         if self._format.exists():

@@ -10,7 +10,7 @@ from maskline.pipeline.graph import Storage
 
 
 def executor(folder):
-    options = list(Storage("", "").beam_options)
+    options = list(Storage("", "", "").beam_options)
     return IngestExecutor(
         BaseBeamExecutor.Context(beam_pipeline_args=options, tmp_dir=str(folder), unique_id="7", pipeline_run_id="r")
     )

@@ -13,7 +13,9 @@ from maskline.pipeline.lineage import STEPS
 
 def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
     config = load_config(overrides=["data.sources=/data/parts", "train.steps=5"])
-    pipeline = create_pipeline(config, Storage(pipeline_root="/shared/root", serving="/shared/serving"))
+    pipeline = create_pipeline(
+        config, Storage(pipeline_root="/shared/root", serving="/shared/serving", training="/shared/training")
+    )
     runner = KubeflowV2DagRunner(
         KubeflowV2DagRunnerConfig(default_image="maskline:test"),
         output_dir=str(tmp_path),

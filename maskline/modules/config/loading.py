@@ -45,14 +45,16 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
+def _subsection(section: type[Section], name: str) -> type[Section] | None:
+    inner = section.model_fields[name].annotation if name in section.model_fields else None
+    return inner if isinstance(inner, type) and not get_args(inner) and issubclass(inner, Section) else None
+
+
 def setting_names(section: type[Section] = Config) -> list[str]:
     names = []
-    for name, field in section.model_fields.items():
-        inner = field.annotation
-        if isinstance(inner, type) and not get_args(inner) and issubclass(inner, Section):
-            names += [f"{name}.{key}" for key in setting_names(inner)]
-        else:
-            names.append(name)
+    for name in section.model_fields:
+        inner = _subsection(section, name)
+        names += [f"{name}.{key}" for key in setting_names(inner)] if inner else [name]
     return names
 
 
@@ -106,16 +108,15 @@ def _parse_override(text: str) -> tuple[str, Any, str]:
         ) from error
 
 
-def _by_key(path: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+def _by_key(path: list[str], value: Any, section: type[Section] = Config) -> Iterator[tuple[list[str], Any]]:
     """Sections merge key by key; the value of one key is replaced whole."""
-    path = [key_name(part) for part in path[:2]] + path[2:]
-    if len(path) == 1 and path[0] in Config.model_fields and path[0] != "seed":
-        if isinstance(value, Mapping):
-            for key, item in value.items():
-                yield from _by_key([*path, *key.split(".")], item)
-        if isinstance(value, Mapping) or value is None:
-            return
-    yield path, value
+    name, inner = key_name(path[0]), _subsection(section, key_name(path[0]))
+    if inner is None or (len(path) == 1 and not isinstance(value, Mapping | None)):
+        yield [name, *path[1:]], value
+        return
+    entries = [(path[1:], value)] if path[1:] else [(key.split("."), item) for key, item in (value or {}).items()]
+    for rest, item in entries:
+        yield from (([name, *below], leaf) for below, leaf in _by_key(rest, item, inner))
 
 
 def _assign(merged: dict[str, Any], path: list[str], value: Any) -> None:
@@ -133,6 +134,8 @@ def _explain(error: Any, origins: dict[str, str]) -> str:
     key, origin = ".".join(place), origins.get(".".join(place[:2]), "")
     if error["type"] == "extra_forbidden":
         return f"{origin}{key} is not a setting. {_nearest_setting(place, error['input'])}"
+    if place[-1] == "[key]":
+        key = ".".join(place[:-2])
     if error["type"] == "missing":
         return f"{origin}{key} is missing. Add it."
     if error["type"] == "model_type":
@@ -145,20 +148,21 @@ def _explain(error: Any, origins: dict[str, str]) -> str:
 
 
 def _nearest_setting(place: list[str], value: Any) -> str:
-    if len(place) > 2:  # inside a list of sections, such as data.sources
+    if any(part.isdigit() for part in place[:-1]):  # inside a list of sections, such as data.sources
         holder: Any = Config.model_fields[place[0]].annotation
         inner = get_args(holder.model_fields[place[1]].annotation)[0]
         return suggestion(place[-1], inner.model_fields)
     names = setting_names()
     if len(place) == 1 and isinstance(value, dict):
         return suggestion(".".join([*place, *list(value)[:1]]), names)
+    parent = ".".join(place[:-1])
     by_ending = {name.split(".")[-1]: name for name in names}
-    siblings = [name for name in names if name.startswith(f"{place[0]}.")]
+    siblings = [name for name in names if name.startswith(f"{parent}.")]
     for ending in (
         difflib.get_close_matches(place[-1], by_ending, n=1, cutoff=0.9)
         or difflib.get_close_matches(place[-1], [name.split(".")[-1] for name in siblings], n=1)
         or difflib.get_close_matches(place[-1], by_ending, n=1, cutoff=0.7)
     ):
-        own = f"{place[0]}.{ending}"
+        own = f"{parent}.{ending}"
         return f"Did you mean {own if own in names else by_ending[ending]}?"
     return f"Choose from: {', '.join(siblings or Config.model_fields)}."

@@ -1,32 +1,12 @@
 """Every setting, with its type and default. None leaves a choice to the planner."""
 
-from typing import Literal
-
 from pydantic import Field
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.config.values import Count, Duration, Section, Share, Size
-
-
-class ModelConfig(Section):
-    architecture: Literal["unet"] = Field("unet", description="The network.")
-    encoder: Literal["none"] | None = Field(None, description="A pretrained encoder.")
-    input_size: Size | None = Field(None, description="The working size: one side, or height and width.")
-    depth: int = Field(4, ge=1, le=8, description="How many times the encoder halves the size.")
-    width: Count = Field(16, description="Filters at the first level.")
-
-
-class TrainConfig(Section):
-    steps: Count | None = Field(None, description="Ends training after this many batches.")
-    epochs: float | None = Field(None, gt=0, description="Ends training after this many passes.")
-    time_budget: Duration | None = Field(None, description="Ends training after this long, such as `5m`.")
-    batch_size: Count | None = Field(None, description="Images in a step, over all workers.")
-    learning_rate: float | None = Field(None, ge=0, description="The peak rate.")
-
-
-class RuntimeConfig(Section):
-    workers: int = Field(1, ge=1, le=1, description="Training processes on this machine.")
-    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="Of training's arithmetic.")
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.values import Section, Share
 
 
 class GateConfig(Section):

@@ -33,7 +33,7 @@ class Section(BaseModel):
         return values
 
 
-def _seconds(typed: Any) -> Any:
+def parse_duration(typed: Any) -> Any:
     if not isinstance(typed, str):
         return typed
     text = typed.strip().lower()
@@ -73,6 +73,6 @@ def format_duration(seconds: float) -> str:
 
 Count = Annotated[int, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
 Size = Annotated[tuple[Count, Count], BeforeValidator(_size)]  # height, width
 Pattern = Annotated[str, AfterValidator(_pattern)]

@@ -1,6 +1,5 @@
 """A contact sheet of images with their masks laid over them, as training will see them."""
 
-import colorsys
 import os
 from pathlib import Path
 
@@ -9,13 +8,12 @@ from PIL import Image, ImageDraw, ImageFont
 
 from maskline.modules.data import codes
 from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 
 _TILES, _COLUMNS, _SIDE, _LINE = 12, 3, 240, 20
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")
 
 
 def write_preview(survey: Survey, path: Path) -> None:
@@ -23,7 +21,7 @@ def write_preview(survey: Survey, path: Path) -> None:
     encoder = Encoder.of(survey)
     data = encoder.description
     samples = _choose(survey)
-    colours = _colours(len(data.classes), data.background)
+    colours = class_colours(len(data.classes), data.background)
     tiles, shown = [], set[int]()
     for sample in samples:
         image, mask = encoder.read(sample)
@@ -84,28 +82,11 @@ def _choose(survey: Survey) -> list[Sample]:
     return [survey.samples[at] for at in sorted(list(dict.fromkeys(chosen))[:_TILES])]
 
 
-def _colours(classes: int, background: int) -> np.ndarray:  # -> [256, 3]
-    wheel = (colorsys.hsv_to_rgb(step * 0.618 % 1, 1 - step % 2 * 0.45, 1 - step % 3 * 0.25) for step in range(classes))
-    colours = [list(bytes.fromhex(colour)) for colour in _FIRST_COLOURS] + [
-        [round(255 * c) for c in rgb] for rgb in wheel
-    ]
-    colours.insert(background, [255, 255, 255])
-    table = np.full((256, 3), 128, np.uint8)
-    table[:classes] = colours[:classes]
-    return table
-
-
 def _tile(pixels: np.ndarray, mask: np.ndarray, colours: np.ndarray, background: int) -> Image.Image:
     """The image, and beside it the same with its classes."""
     scale = _SIDE / max(mask.shape)
     size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
     stride = max(1, int(0.5 / scale))
-    visible = pixels[::stride, ::stride, :3] if pixels.shape[2] >= 3 else pixels[::stride, ::stride, [0, 0, 0]]
-    if visible.dtype != np.uint8:
-        low, high = np.percentile(visible, (1, 99))
-        visible = (np.clip((visible - low) / ((high - low) or 1), 0, 1) * 255).astype(np.uint8)
-    image = np.asarray(Image.fromarray(np.ascontiguousarray(visible)).resize(size, Image.Resampling.BILINEAR))
+    image = np.asarray(Image.fromarray(to_rgb(pixels[::stride, ::stride])).resize(size, Image.Resampling.BILINEAR))
     small = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
-    overlay = np.where((small == background)[..., None], image, 0.35 * image + 0.65 * colours[small])
-    overlay[(small == IGNORE) & (np.indices(small.shape).sum(axis=0) % 5 == 0)] = 0
-    return Image.fromarray(np.concatenate([image, overlay.astype(np.uint8)], axis=1))
+    return Image.fromarray(np.concatenate([image, overlay(image, small, colours, background)], axis=1))

@@ -81,7 +81,7 @@ class Encoder:
             "digest": [_text((sample.facts.image_digest + sample.facts.mask_digest).hex())],
             "source": [pair.source],
             "slices": [_text(item) for item in pair.slices],
-            "foreground_share": [float(np.mean(mask != description.background)) - ignored],
+            "foreground_share": [float(np.mean((mask != description.background) & (mask != IGNORE)))],
             "ignored_share": [ignored],
         }
         return record, mask

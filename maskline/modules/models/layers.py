@@ -1,4 +1,4 @@
-"""Layers that let a network take any input size."""
+"""The few layers that Keras lacks."""
 
 from typing import Any
 
@@ -38,3 +38,67 @@ class CropLike(keras.layers.Layer):
 
     def compute_output_shape(self, shapes: list[tuple]) -> tuple:
         return (*shapes[1][:3], shapes[0][3])
+
+
+@keras.saving.register_keras_serializable("maskline")
+class BatchNorm(keras.layers.BatchNormalization):
+    """Keras's layer with a quicker training path, whose statistics are those of the global batch."""
+
+    def call(self, features: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        channels_first = self.axis == 1
+        weights = [tf.convert_to_tensor(weight.value) for weight in (self.gamma, self.beta)]
+        replica = tf.distribute.get_replica_context()
+        if not training:
+            return self._normalise(features, *weights, self.moving_mean.value, self.moving_variance.value)
+        if replica.num_replicas_in_sync == 1:
+            layout = "NCHW" if channels_first else "NHWC"
+            output, mean, variance = tf.compat.v1.nn.fused_batch_norm(
+                features, *weights, epsilon=self.epsilon, data_format=layout
+            )
+        else:
+            mean, variance = tf.nn.moments(tf.cast(features, tf.float32), [0, 2, 3] if channels_first else [0, 1, 2])
+            # One exchange, in float64, as a difference of squares loses digits. Replicas may differ in size.
+            mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
+            own = tf.stack([tf.ones_like(mean), mean, variance + mean**2])  # [3, channels]
+            sums = replica.all_reduce("sum", own * tf.cast(tf.size(features) // tf.size(mean), tf.float64))
+            count, mean = sums[0], sums[1] / sums[0]
+            variance = tf.maximum(sums[2] / count - mean**2, 0)
+            count, mean, variance = (tf.cast(value, tf.float32) for value in (count, mean, variance))
+            output = self._normalise(features, *weights, mean, variance)
+            variance *= count / tf.maximum(count - 1, 1)  # as the fused kernel reports it
+        # Every replica has the same values, so each updates its own copy, with no further exchange.
+        for moving, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            change = (1 - self.momentum) * (tf.convert_to_tensor(moving.value) - value)
+            tf.raw_ops.AssignSubVariableOp(resource=moving.value.handle, value=tf.stop_gradient(change))
+        return output
+
+    def _normalise(self, features: tf.Tensor, *vectors: tf.Tensor) -> tf.Tensor:
+        gamma, beta, mean, variance = map(tf.convert_to_tensor, vectors)
+        scale = gamma * tf.math.rsqrt(variance + self.epsilon)
+        shift = beta - mean * scale
+        if self.axis == 1:
+            scale, shift = scale[:, None, None], shift[:, None, None]
+        return tf.cast(tf.cast(features, tf.float32) * scale + shift, features.dtype)
+
+
+@keras.saving.register_keras_serializable("maskline")
+class ConcatenatedReLU(keras.layers.Layer):
+    """Keeps both signs, and so doubles the channels."""
+
+    def __init__(self, axis: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.axis = axis
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        return tf.nn.relu(tf.concat([features, -features], self.axis))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "axis": self.axis}
+
+
+@keras.saving.register_keras_serializable("maskline")
+class FromOneLogit(keras.layers.Layer):
+    """The softmax of (0, z) is the sigmoid of z, so a one-logit network needs no path of its own."""
+
+    def call(self, logit: tf.Tensor) -> tf.Tensor:  # [batch, height, width, 1] -> [..., 2]
+        return tf.concat([tf.zeros_like(logit), logit], -1)

@@ -5,6 +5,7 @@ import os
 import keras
 import tensorflow as tf
 
+from maskline.modules.models.network import named_weights
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
 from maskline.modules.preprocessing.pixels import decode_file, normalise, resize_image
 from maskline.modules.serving.card import CARD_FILE, Card
@@ -41,7 +42,7 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
 
     # Only the variables are tracked: Keras's own objects would need Keras to load.
     module = tf.Module()
-    module.weights = [variable.value for variable in network.variables]
+    module.weights = {name: weight.value for name, weight in named_weights(network).items()}
     tf.saved_model.save(
         module,
         folder,

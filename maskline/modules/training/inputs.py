@@ -1,37 +1,141 @@
-"""Batches from Transform's records."""
+"""The stream of training batches.
+
+There is one stream of records, fixed by the seed, and each worker takes its own rows of every global batch. So the
+number of workers changes no batch, and a resumed run goes on at the record where it stopped.
+"""
+
+from dataclasses import dataclass
 
 import tensorflow as tf
 
-from maskline.modules.data.description import Description
+from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.training.augmentation import augment
+from maskline.modules.training.job import Job
+from maskline.modules.training.records import Records, field, has_foreground, parse
+
+_SHUFFLE_BUFFER = 1024
+_ENDLESS = 2**30  # epochs
+_as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 
 
-def read_records(patterns: list[str]) -> tf.data.Dataset:
-    files = sorted(file for pattern in patterns for file in tf.io.gfile.glob(pattern))
-    return tf.data.TFRecordDataset(files, "GZIP")
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of the global batch."""
+
+    worker: int | tf.Tensor = 0  # a tensor under parameter servers, where one graph serves all workers
+    workers: int = 1
+    devices: int = 1
+
+    def device_rows(self, batch_size: int) -> list[list[int]]:
+        """By worker and device. They differ by one at most."""
+        replicas = self.workers * self.devices
+        rows = [batch_size // replicas + (replica < batch_size % replicas) for replica in range(replicas)]
+        return [rows[start : start + self.devices] for start in range(0, replicas, self.devices)]
 
 
-def read_normalisation(patterns: list[str]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and deviation that Transform's analyzers found, which it puts in every record."""
-    features = tf.train.Example.FromString(next(iter(read_records(patterns))).numpy()).features.feature
-    return tuple(features["mean"].float_list.value), tuple(features["deviation"].float_list.value)
+def shards_by_file(job: Job, share: Share) -> bool:
+    wanted = job.plan.train.input.sharding == "file" and not job.plan.train.input.service
+    return wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)
 
 
-def parse(record: tf.Tensor, description: Description, size: tuple[int, int]) -> tuple[tf.Tensor, tf.Tensor]:
-    fields = tf.io.parse_single_example(record, dict.fromkeys(("image", "mask"), tf.io.FixedLenFeature([], tf.string)))
-    image = tf.ensure_shape(tf.io.parse_tensor(fields["image"], description.dtype), [*size, description.channels])
-    mask = tf.ensure_shape(tf.io.parse_tensor(fields["mask"], tf.uint8), [*size, 1])
-    return tf.cast(image, tf.float32), tf.cast(mask[..., 0], tf.int32)
+def training_records(job: Job, share: Share) -> Records:
+    files = job.train_files[share.worker :: share.workers] if shards_by_file(job, share) else job.train_files
+    return Records(files, job.plan.train.input)
 
 
-def endless(records: tf.data.Dataset, description: Description, seed: int) -> tf.data.Dataset:
-    """Shuffles and repeats, drawing from each source by its weight where weights are given."""
-    if not description.source_weights:
-        return records.shuffle(1024, seed).repeat()
+def training_batches(job: Job, records: Records, share: Share, step: int, attempt: int) -> tf.data.Dataset:
+    """One element for each of this worker's devices in turn, from `step` on. Another attempt gives other batches."""
+    config, by_device = job.plan.train.input, share.device_rows(job.batch_size)
+    by_worker = [sum(rows) for rows in by_device]
+    rows = tf.gather(tf.constant(by_worker, tf.int64), share.worker)
+    first_row = tf.gather(tf.constant([sum(by_worker[:at]) for at in range(share.workers)], tf.int64), share.worker)
+    seed = job.plan.seed + (attempt << 32)
+
+    stream = _stream(job, records, seed, step * job.batch_size)
+    if shards_by_file(job, share):
+        seed += (share.worker + 1) << 48
+    elif share.workers > 1 and not config.service:  # a service hands each record to one worker by itself
+        stream = stream.filter(lambda place, _: (place - first_row) % job.batch_size < rows)
+    examples = stream.map(
+        lambda place, record: _example(job, record, tf.stack([tf.constant(seed, tf.int64), 2 * place])),
+        config.parallelism or None,
+    )
+
+    even = len({count for counts in by_device for count in counts}) == 1
+    if config.service and (config.service_before_batching or not even):
+        examples = _through_service(examples, job, step, attempt)
+    batches = examples.batch(by_device[0][0] if even else rows, drop_remainder=True)
+    if config.service and even and not config.service_before_batching:
+        batches = _through_service(batches, job, step, attempt)
+    if not even and share.devices > 1:
+        batches = batches.rebatch(tf.gather(tf.constant(by_device, tf.int64), share.worker))
+    return (batches.prefetch(config.prefetch) if config.prefetch else batches).with_options(_options(job))
+
+
+def _stream(job: Job, records: Records, seed: int, start: int) -> tf.data.Dataset:
+    """Pairs of a position and a record. Each epoch is shuffled by a seed of its own, so none needs replaying."""
+    config, count, weights = job.plan.train.input, job.train_records, job.description.source_weights
+    buffer = config.shuffle_buffer or (count if records.in_memory else _SHUFFLE_BUFFER)
+    pool = records.dataset().filter(has_foreground) if config.images == "with_foreground" else records.dataset()
 
     def of_source(index: int) -> tf.data.Dataset:
-        spec = {"source": tf.io.FixedLenFeature([], tf.int64)}
-        return records.filter(lambda record: tf.io.parse_single_example(record, spec)["source"] == index)
+        return pool.filter(lambda record: field(record, "source", tf.int64) == index)
 
-    # A source with no training pairs ends at once, and is passed over.
-    streams = [of_source(index).shuffle(1024, seed).repeat() for index in range(len(description.source_weights))]
-    return tf.data.Dataset.sample_from_datasets(streams, description.source_weights, seed)
+    @_as_written
+    def epoch(number: tf.Tensor) -> tf.data.Dataset:
+        def draw(purpose: int, index: tf.Tensor) -> tf.Tensor:
+            return tf.stack([seed + (purpose << 40), -1 - number * 2**32 - index])
+
+        def shuffled(purpose: int, own: tf.data.Dataset) -> tf.data.Dataset:
+            # Dataset.shuffle takes no tensor as its seed, so this permutes one buffer at a time.
+            @_as_written
+            def permute(index: tf.Tensor, block: tf.Tensor) -> tf.Tensor:
+                return tf.gather(block, tf.argsort(tf.random.stateless_uniform(tf.shape(block), draw(purpose, index))))
+
+            return own.batch(buffer).repeat().enumerate().map(permute).unbatch()
+
+        def pick(index: tf.Tensor) -> tf.Tensor:
+            return tf.random.stateless_categorical(tf.math.log([weights]), 1, draw(0, index))[0, 0]
+
+        if not weights:
+            return shuffled(0, pool).take(count).enumerate(number * count)
+        sources = [shuffled(1 + index, of_source(index)) for index in range(len(weights))]
+        # A source with no training pairs ends at once, and is passed over.
+        mixed = tf.data.Dataset.choose_from_datasets(sources, tf.data.Dataset.counter().map(pick), False)
+        return mixed.take(count).enumerate(number * count)
+
+    epochs = tf.data.Dataset.range(start // count, _ENDLESS).flat_map(epoch)
+    return epochs.skip(start % count)
+
+
+@_as_written
+def _example(job: Job, record: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    image, mask = parse(record, job)
+    data, model = job.statistics, job.card.normalisation
+    image, mask = augment(normalise(image, data.mean, data.deviation), mask, job.plan.train.augment, seed)
+    if data != model:
+        image = normalise(image * data.deviation + data.mean, model.mean, model.deviation)
+    return image, mask
+
+
+def _through_service(dataset: tf.data.Dataset, job: Job, step: int, attempt: int) -> tf.data.Dataset:
+    """The workers of one run share a job there, and so get different elements."""
+    config, service = job.plan.train.input, tf.data.experimental.service
+    name = config.service_job or "maskline"
+    if config.service_shared:  # the cache wants a stream that is known to be endless
+        cache = service.CrossTrainerCache(job.token)
+        shared = service.distribute("parallel_epochs", config.service, f"{name}-{attempt}", cross_trainer_cache=cache)
+        return dataset.repeat().apply(shared)
+    # The service's own workers each take whole epochs.
+    return dataset.apply(
+        service.distribute("distributed_epoch", config.service, f"{name}-{job.token}-{step}-{attempt}")
+    )
+
+
+def _options(job: Job) -> tf.data.Options:
+    config, options = job.plan.train.input, tf.data.Options()
+    options.deterministic = config.deterministic
+    options.autotune.autotune_algorithm = tf.data.experimental.AutotuneAlgorithm[config.autotune.upper()]
+    if job.plan.runtime.data_threads:
+        options.threading.private_threadpool_size = job.plan.runtime.data_threads
+    return options

@@ -1,71 +1,125 @@
-"""The training loop."""
+"""The training loop. Every synchronous worker runs it, and they agree on each decision."""
 
 import math
 import time
+from collections.abc import Callable
+from dataclasses import replace
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from maskline.modules import events
-from maskline.modules.config.schema import Config
-from maskline.modules.data.labels import IGNORE
-from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.values import format_duration
+from maskline.modules.errors import RunError
+from maskline.modules.events import Listener
+from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.initial_weights import load_initial_weights
+from maskline.modules.training.job import Job
+from maskline.modules.training.learner import Learner
+from maskline.modules.training.schedules import rate_factor
+from maskline.modules.training.state import State
+from maskline.modules.training.step import make_step
+from maskline.modules.training.validation import Validator
+from maskline.modules.training.watchers import Watchers
 
-VALIDATIONS = 5
-
-
-def _loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-    """Cross-entropy plus Dice. An ignored pixel's one-hot row is all zeros."""
-    truth = tf.one_hot(masks, logits.shape[-1])  # [batch, height, width, classes]
-    kept = tf.cast(masks != IGNORE, tf.float32)[..., None]
-    log_probabilities = tf.nn.log_softmax(logits)
-    cross_entropy = -tf.reduce_sum(truth * log_probabilities) / tf.maximum(tf.reduce_sum(kept), 1)
-    probabilities = tf.exp(log_probabilities) * kept
-    overlap, total = (tf.reduce_sum(x, [0, 1, 2]) for x in (probabilities * truth, probabilities + truth))
-    return cross_entropy + 1 - tf.reduce_mean((2 * overlap + 1) / (total + 1))
+RECOVERY_RATE_FACTOR = 0.5
 
 
 def train(
-    strategy: tf.distribute.Strategy,
-    network: keras.Model,
-    batches: tf.data.Dataset,
-    validation: tf.data.Dataset,
-    plan: Config,
-    class_names: list[str],
-) -> list[np.ndarray]:
-    """Returns the weights that scored best on `validation`."""
-    with strategy.scope():
-        optimizer = keras.optimizers.AdamW(weight_decay=1e-2)
-        optimizer.build(network.trainable_variables)
+    job: Job, team: Team, validate: Validator, watchers: Watchers, listener: Listener, asked_to_stop: Callable[[], bool]
+) -> Learner:
+    """Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
+    config, runtime = job.plan.train, job.plan.runtime
+    learner = Learner(job, team)
+    if learner.restore():
+        spent = format_duration(learner.state.seconds)
+        listener({"kind": "note", "text": f"Resuming from step {learner.state.step}, after {spent} of training."})
+        watchers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
+    else:
+        if job.initial_weights:
+            note = load_initial_weights(learner.network, job.initial_weights, job.description.class_names)
+            listener({"kind": "note", "text": note})
+        learner.save()
+    state = learner.state
+    run_steps = team.step_runner(make_step(learner.network, learner.optimiser, job))
+    batches = team.batches(state.step, state.recoveries)
+    clock_zero = None  # set at the end of the first step, which is mostly tracing
 
-    def replica_step(images: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-        with tf.GradientTape() as tape:
-            loss = _loss(network(images, training=True), masks)
-        optimizer.apply(tape.gradient(loss, network.trainable_variables), network.trainable_variables)
-        return loss
+    while state.share_done(config) < 1:
+        watchers.profile(state.step + 1)
+        count = min(runtime.steps_per_loop, (config.steps or math.inf) - state.step) if clock_zero else 1
+        rates = [_rate(config, replace(state, step=state.step + ahead)) for ahead in range(int(count))]
+        started = time.monotonic()
+        loss, overflowed = run_steps(batches, rates, state.step, state.loss_scale)
+        speed = len(rates) * job.batch_size / (time.monotonic() - started)
+        clock_zero = clock_zero or time.monotonic() - state.seconds
 
-    @tf.function(autograph=False)
-    def train_step(iterator: tf.distribute.DistributedIterator) -> tf.Tensor:
-        return strategy.reduce("mean", strategy.run(replica_step, next(iterator)), axis=None)
+        # The chief's clock is everyone's, and one worker's signal stops them all.
+        own_view = [(time.monotonic() - clock_zero) * team.is_chief, asked_to_stop()]
+        state.seconds, stopping = team.add_up(np.array(own_view)).tolist()
+        state.step += len(rates)
+        if runtime.precision == "float16" and not runtime.loss_scale:
+            state.adapt_loss_scale(len(rates), overflowed)
 
-    predict = tf.function(lambda images: tf.argmax(network(images), -1), autograph=False, reduce_retracing=True)
-    iterator = iter(strategy.experimental_distribute_dataset(batches))
-    steps, budget = plan.train.steps or math.inf, plan.train.time_budget or math.inf
-    step, done, checks, started, best, weights = 0, 0.0, 0, None, -1.0, network.get_weights()
-    while done < 1:
-        factor = min(1, 0.02 + 20 * done) * (1 + math.cos(math.pi * done)) / 2
-        optimizer.learning_rate.assign((plan.train.learning_rate or 0) * factor)
-        loss = float(train_step(iterator))
-        started, step = started or time.monotonic(), step + 1
-        seconds = time.monotonic() - started
-        done = min(1, max(step / steps, seconds / budget))
-        if done >= (checks + 1) / VALIDATIONS:
-            checks = int(done * VALIDATIONS)
-            counts = (count_confusion(m.numpy(), predict(i).numpy(), len(class_names)) for i, m in validation)
-            miou = score(np.sum(list(counts), axis=0), class_names)["miou"] or 0
-            if miou >= best:
-                best, weights = miou, network.get_weights()
-        note = f"step {step}, loss {loss:.3f}" + (f", validation mIoU {best:.3f}" if checks else "")
-        events.emit("training", done=done, left=seconds * (1 - done) / done if done else None, note=note)
-    return weights
+        metrics = None
+        if not _is_bad(loss, state, config) and state.validation_is_due(config):
+            weights = learner.weights()
+            metrics = validate(weights, team.add_up)
+            loss = loss if math.isfinite(metrics["loss"]) else math.nan
+        if _is_bad(loss, state, config):
+            state = _recover(learner, loss, config, watchers, listener)
+            batches = team.batches(state.step, state.recoveries)
+            if state.share_done(config) >= 1 and not learner.chosen:  # the time is up, and nothing was validated
+                learner.chosen = learner.weights()
+        else:
+            if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
+                epoch = state.step * job.batch_size / job.train_records
+                figures = {"rate": rates[-1], "epoch": epoch, "seconds": state.seconds, "images_per_second": speed}
+                watchers.record("train", state.step, {"loss": loss, **figures})
+            if metrics:
+                watchers.record("validation", state.step, metrics, validate.sample)
+                learner.chosen = weights if state.record_validation(metrics, config) else learner.chosen
+            listener(_progress(state, config, loss))
+
+        if stopping or learner.save_is_due() or state.share_done(config) >= 1:
+            learner.save()
+        if stopping:
+            team.meet()
+            listener({"kind": "note", "text": f"Saved step {state.step}. The same command resumes from there."})
+            raise KeyboardInterrupt
+    return learner
+
+
+def _rate(config: TrainConfig, state: State) -> float:
+    factor = rate_factor(config, state.step, state.share_done(config), state.plateaus)
+    return (config.learning_rate or 0) * factor * RECOVERY_RATE_FACTOR**state.recoveries
+
+
+def _is_bad(loss: float, state: State, config: TrainConfig) -> bool:
+    runaway = loss > config.loss_bound and state.step >= config.loss_bound_from
+    return config.recovery_tries >= 0 and (runaway or not math.isfinite(loss))
+
+
+def _recover(learner: Learner, loss: float, config: TrainConfig, watchers: Watchers, listener: Listener) -> State:
+    """Goes back to the last checkpoint. The count of recoveries lowers the rate and reseeds the batches."""
+    failed = learner.state
+    finding = f"The loss was {loss:g} at step {failed.step}"
+    if failed.recoveries >= config.recovery_tries or not learner.restore():
+        raise RunError(
+            f"{finding}, after {failed.recoveries} recoveries.\n"
+            "Lower train.learning_rate or set train.clip_norm; train.recovery_tries and train.loss_bound are the limits."
+        )
+    state = learner.state
+    state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1
+    learner.save()
+    watchers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
+    listener({"kind": "note", "text": f"{finding}. Back to step {state.step}, with half the rate and other batches."})
+    return state
+
+
+def _progress(state: State, config: TrainConfig, loss: float) -> dict:
+    done = state.share_done(config)
+    note = f"step {state.step}, loss {loss:.3f}"
+    if state.metrics and state.metrics["miou"] is not None:
+        note += f", validation mIoU {state.metrics['miou']:.3f}"
+    left = state.seconds * (1 - done) / done if state.step > 1 and done else None
+    return {"kind": "training", "done": done, "left": left, "note": note}

@@ -1,47 +1,96 @@
 """The Trainer's run_fn. TFX reloads this module, so it holds no classes and no state."""
 
+import os
+import secrets
+from pathlib import Path
 from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
+import yaml
 
+from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
+from maskline.modules.errors import InputError
 from maskline.modules.fingerprint import fingerprint
-from maskline.modules.models.unet import build_unet
 from maskline.modules.preprocessing.geometry import working_size
-from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.serving.card import Card, Geometry, Normalisation
-from maskline.modules.serving.export import export_model
-from maskline.modules.training import inputs
-from maskline.modules.training.loop import train
+from maskline.modules.serving.releases import live_version
+from maskline.modules.training import records
+from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.distribution.cluster import detect_membership
+from maskline.modules.training.distribution.launcher import launch
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
 from maskline.modules.training.plan import make_plan
+from maskline.modules.training.watchers import LOG_FILE
+
+PLAN_FILE = "plan.yaml"
 
 
 def run_fn(arguments: Any) -> None:
-    config = Config.model_validate(arguments.custom_config["settings"])
-    description = Description.model_validate(arguments.hyperparameters)
-    plan = make_plan(config, description)
-    size = working_size(description, plan.model.input_size)
-    mean, deviation = inputs.read_normalisation(arguments.train_files)
-    keras.utils.set_random_seed(plan.seed)
+    """Training happens in fresh processes, since Transform has initialised TensorFlow in this one."""
+    job = make_job(arguments)
+    member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
+    if not member or member.rank == 0:
+        if tf.io.gfile.exists(job.path(FINISHED_FILE)):
+            tf.io.gfile.remove(job.path(FINISHED_FILE))
+        plan = job.plan.model_dump(mode="json", include={"model", "train", "seed"}, exclude_none=True)
+        write_whole(job.path(PLAN_FILE), yaml.safe_dump(plan, sort_keys=False, allow_unicode=True).encode())
+        write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
+        events.emit("job", path=job.path(JOB_FILE))
 
-    def prepare(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        image, mask = inputs.parse(record, description, size)
-        return normalise(image, mean, deviation), mask
+    def relay(event: events.Event) -> None:
+        if event["kind"] != "tick":
+            events.emit(**event)
 
-    batches = inputs.endless(inputs.read_records(arguments.train_files), description, plan.seed).map(prepare)
-    batches = batches.batch(plan.train.batch_size, drop_remainder=True).prefetch(2)
-    validation = inputs.read_records(arguments.eval_files).map(prepare).batch(plan.train.batch_size)
-    strategy = tf.distribute.OneDeviceStrategy("/gpu:0" if tf.config.list_logical_devices("GPU") else "/cpu:0")
-    with strategy.scope():
-        network = build_unet(plan.model, description.channels, len(description.classes))
-    network.set_weights(train(strategy, network, batches, validation, plan, description.class_names))
+    launch(job, relay, (member.cluster, member.rank) if member and member.cluster else None)
+    for name in (PLAN_FILE, LOG_FILE, FINISHED_FILE):
+        tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
 
+
+def make_job(arguments: Any) -> Job:
+    settings = arguments.custom_config
+    config, description = (
+        Config.model_validate(settings["settings"]),
+        Description.model_validate(arguments.hyperparameters),
+    )
+    train_files = records.list_files(arguments.train_files)
+    count = description.splits["train"]
+    if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
+        raise InputError("train.input.images is with_foreground, but no training image has any.\nLabel some that do.")
+    plan, statistics = make_plan(config, description, count), records.read_statistics(train_files)
+    height, width = working_size(description, plan.model.input_size)
     card = Card.describing(
         description,
-        geometry=Geometry(height=size[0], width=size[1]),
-        normalisation=Normalisation(mean=mean, deviation=deviation),
+        geometry=Geometry(height=height, width=width),
+        normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
         fingerprint=fingerprint(description.digest, config),
     )
-    export_model(network, card, arguments.serving_model_dir)
+    initial = plan.train.initial_weights
+    if initial == "live":  # a first run has none, and starts from scratch
+        version = live_version(Path(settings["serving"]))
+        initial = os.path.join(settings["serving"], str(version)) if version else None
+    return Job(
+        plan=plan,
+        description=description,
+        card=card,
+        statistics=statistics,
+        train_files=train_files,
+        validation_files=records.list_files(arguments.eval_files),
+        train_records=count,
+        initial_weights=initial,
+        folder=os.path.join(settings["training"], card.fingerprint[:16]),
+        export_folder=arguments.serving_model_dir,
+        token=secrets.token_hex(4),
+    )
+
+
+def _normalisation(kind: str, statistics: Normalisation, description: Description) -> Normalisation:
+    if kind == "z_score":
+        return statistics
+    mean, deviation = 0.0, 1.0
+    if kind != "none":
+        low, high = np.iinfo(description.dtype).min, np.iinfo(description.dtype).max
+        mean, deviation = (low, high - low) if kind == "zero_one" else ((low + high) / 2, (high - low) / 2)
+    return Normalisation(mean=(mean,) * description.channels, deviation=(deviation,) * description.channels)

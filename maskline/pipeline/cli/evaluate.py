@@ -10,13 +10,21 @@ from maskline.pipeline.cli.options import Shared, data_option, model_option, sha
 @data_option
 @model_option
 @click.option("--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score.")
+@click.option("--watch", is_flag=True, help="Score each new checkpoint of the workdir's run, on its validation split.")
+@click.option("--timeout", default="10m", metavar="DURATION", help="How long --watch waits for one.  [default: 10m]")
 @shared_options
-def evaluate(shared: Shared, data: tuple[str, ...], model: str | None, split: str | None) -> int:
+def evaluate(
+    shared: Shared, data: tuple[str, ...], model: str | None, split: str | None, watch: bool, timeout: str
+) -> int:
     """Score a model on labelled data.
 
     Scores the test split if the data has its own, or is what the model was trained on; otherwise every pair.
     """
     config = shared.config(data)
+    if watch and (data or model or split):
+        raise InputError("--watch scores a run's own checkpoints and data.\nLeave out --data, --model and --split.")
+    if watch:
+        return _watch(shared, timeout)
     if not config.data.sources:
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
@@ -47,4 +55,29 @@ def evaluate(shared: Shared, data: tuple[str, ...], model: str | None, split: st
     else:
         say(f"\nScores of {short_path(path)} on {len(samples)} pairs (--split {split}):")
         print_scores(metrics)
+    return 0
+
+
+def _watch(shared: Shared, timeout: str) -> int:
+    from maskline.modules.config.values import parse_duration
+    from maskline.modules.environment import tensorflow_silenced
+    from maskline.pipeline.cli.display import figure, print_json, say
+    from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
+
+    try:
+        seconds = parse_duration(timeout)
+    except ValueError as error:
+        raise InputError(f"--timeout is {timeout}, but {error}.") from None
+    workdir, scored = Workdir(shared.workdir or DEFAULT_WORKDIR), []
+    with tensorflow_silenced():
+        from maskline.modules.training.continuous import score_checkpoints, wait_for_job
+    for result in score_checkpoints(wait_for_job(workdir.training, seconds, workdir.is_busy), seconds):
+        scored.append(result)
+        metrics = result["metrics"]
+        say(
+            f"step {result['step']}: mIoU {figure(metrics['miou'])}, loss {figure(metrics['loss'])}",
+            stderr=shared.as_json,
+        )
+    if shared.as_json:
+        print_json({"split": "validation", "checkpoints": scored})
     return 0

@@ -13,16 +13,18 @@ import click
 from maskline.modules.errors import InputError, RunError
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.evaluate import evaluate
+from maskline.pipeline.cli.list import list_choices
 from maskline.pipeline.cli.predict import predict
 from maskline.pipeline.cli.run import run
 from maskline.pipeline.cli.runs import runs
 from maskline.pipeline.cli.text import printable
+from maskline.pipeline.cli.train import train
 
 CRASHED, BAD_INPUT = 1, 2
 
 
 @click.group(
-    commands=[run, check, predict, evaluate, runs],
+    commands=[run, check, train, predict, evaluate, runs, list_choices],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -42,3 +42,4 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
 
 data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
 model_option = click.option("--model", metavar="VERSION|PATH", help="The model to use.  [default: the live one]")
+time_budget_option = click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")

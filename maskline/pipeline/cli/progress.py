@@ -1,5 +1,6 @@
 """Shows events on stderr: a live bar on a terminal, and a line now and then in a log."""
 
+import os
 import time
 from typing import Any
 
@@ -57,6 +58,11 @@ class ProgressDisplay:
                 self._show("Loading TFX", None, "")
             case "survey":
                 self._print_survey(event["survey"])
+            case "job":
+                self._print(
+                    f"  Checkpoints, logs and TensorBoard's files go to {short_path(os.path.dirname(event['path']))}",
+                    "dim",
+                )
             case "note":
                 self._print(event["text"])
         if time.monotonic() - self._drawn > 0.1:

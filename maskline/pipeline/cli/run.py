@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from maskline.pipeline.cli.options import Shared, data_option, shared_options
+from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
 
 if TYPE_CHECKING:
     from maskline.pipeline.runner import RunResult
@@ -19,7 +19,7 @@ REJECTED = 3
 
 @click.command()
 @data_option
-@click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")
+@time_budget_option
 @click.option("--runner", type=click.Choice(["local"]), default="local", help="The TFX runner.")
 @shared_options
 def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: str) -> int:
@@ -35,6 +35,8 @@ def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: 
 
     with ProgressDisplay() as progress:
         result = pipeline.run(config, shared.workdir, progress)
+    if result.status == "assisted":  # mpirun merges the ranks' output, which must stay one result
+        return 0
     if shared.as_json:
         print_json(asdict(result))
     else:

@@ -1,4 +1,4 @@
-# What `maskline run` uses when no data is named and no length is given.
+# The length of the demo, where none is given.
 train:
   steps: 150
   time_budget: 60s

@@ -1,0 +1,17 @@
+# Azure ML's Oxford Pets recipe.
+#   maskline run --config azure-pets --data oxford-pets
+model:
+  architecture: xception
+  input_size: 160
+  initialiser: glorot_uniform
+  input_normalisation: none
+train:
+  epochs: 7
+  batch_size: 64
+  loss: cross_entropy
+  optimiser: rmsprop
+  learning_rate: 0.001
+  schedule: constant
+  warmup: 0
+  keep: last
+  augment: {flip_horizontal: false}

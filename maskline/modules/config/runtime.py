@@ -1,0 +1,62 @@
+"""The `runtime` section: where and how training runs, and how it is watched."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from maskline.modules.config.values import Count, Duration, Section
+
+Strategy = Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server", "tpu"]
+StepRange = Annotated[
+    tuple[Count, Count], BeforeValidator(lambda typed: typed.split(",") if isinstance(typed, str) else typed)
+]
+
+# The rest say where a run happens and who watches it. Changing them neither retrains nor loses a checkpoint.
+AFFECT_THE_MODEL = {"strategy", "workers", "parameter_servers", "gpus", "cpu_devices", "precision", "loss_scale", "xla"}
+
+
+class RuntimeConfig(Section):
+    strategy: Strategy = Field("auto", description="`auto` goes by the number of processes and devices.")
+    workers: Count = Field(1, description="Training processes: on this machine, or on each host that has no `slots`.")
+    parameter_servers: int = Field(0, ge=0, description="Processes that hold the weights.")
+    hostfile: str | None = Field(None, description="Starts workers over ssh: `host`, `host slots=N` or `host:N`.")
+    ssh_command: str = Field("ssh -o BatchMode=yes", description="With any options, such as a port or a key.")
+    start_timeout: Duration = Field(30.0, description="How long a worker may be silent, at the start or later.")
+    gpus: int = Field(-1, ge=-1, description="GPUs for each process: -1 is all, and 0 turns CUDA off.")
+    cpu_devices: Count = Field(1, description="Logical CPUs to mirror over where there is no GPU.")
+    tpu: str | None = Field(None, description="A TPU's name or address, or `local`.")
+    collective: Literal["auto", "ring", "nccl", "hierarchical_copy"] = Field(
+        "auto", description="How gradients are summed."
+    )
+    pack_bytes: int = Field(0, ge=0, description="Sums gradients in packs of this size; 0 is one pack.")
+    environment: dict[str, str] = Field({}, description="Variables for the workers, such as NCCL's.")
+
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Of training's arithmetic; `auto` is float32. Weights and exports are always float32."
+    )
+    loss_scale: float | None = Field(None, gt=0, description="Fixes float16's loss scale, which otherwise adapts.")
+    xla: bool = Field(False, description="Compiles the training step.")
+    eager: bool = Field(False, description="Runs it operation by operation, for debugging.")
+    threads: Count | None = Field(None, description="Inside one operation; by default the cores, shared by workers.")
+    inter_op_threads: Count | None = Field(None, description="Operations run at once.")
+    data_threads: Count | None = Field(None, description="Gives the input a thread pool of its own.")
+    steps_per_loop: Count = Field(1, description="Steps between looks at the loss and the clock.")
+
+    checkpoint_interval: Duration = Field(30.0, description="The longest time between checkpoints.")
+    checkpoints_kept: Count = Field(2, description="The newest ones; each also holds the best weights so far.")
+    log_every: Count = Field(10, description="Steps between entries in the logs.")
+    tensorboard: bool = Field(True, description="Writes scalars and sample predictions.")
+    profile_steps: StepRange | None = Field(None, description="The first and last step to profile.")
+    mlflow: str | None = Field(None, description="A tracking URI or folder. Needs the `mlflow` extra.")
+    experiment: str = Field("maskline", description="The experiment's name in MLflow.")
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "RuntimeConfig":
+        several = self.workers > 1 or self.hostfile or self.parameter_servers
+        if several and self.strategy in ("one_device", "mirrored", "tpu"):
+            raise ValueError(f"has the strategy {self.strategy}, which is one process; leave strategy out for several")
+        if self.parameter_servers and self.strategy == "multi_worker":
+            raise ValueError("has parameter_servers, which multi_worker doesn't use; leave one of them out")
+        if self.eager and (self.xla or self.parameter_servers or self.strategy in ("parameter_server", "tpu")):
+            raise ValueError("has eager, which works with neither xla, parameter servers nor TPUs; leave it out")
+        return self

@@ -1,0 +1,121 @@
+"""The `train` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from maskline.modules.config.values import Count, Duration, Section, Share, Size, as_list, key_name
+
+LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
+Amount = Annotated[float, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Tunable = Annotated[int, Field(ge=-1)]
+
+
+class AugmentConfig(Section):
+    flip_horizontal: bool = Field(True, description="Mirrors half of the images.")
+    flip_vertical: bool = Field(False, description="Flips half of the images upside down.")
+    quarter_turns: bool = Field(False, description="Turns by a multiple of 90 degrees.")
+    rotation: float = Field(0.0, ge=0, le=180, description="The largest turn either way, in degrees.")
+    zoom: Decay = Field(0.0, description="The largest change of scale either way, as a share.")
+    crop: Size | None = Field(None, description="Trains on random windows of this size.")
+    brightness: Amount = Field(0.0, description="The largest shift, in deviations of the data.")
+    contrast: Decay = Field(0.0, description="The largest change of contrast, as a share.")
+    gamma: Decay = Field(0.0, description="The largest change of the exponent from 1.")
+    noise: Amount = Field(0.0, description="The strongest Gaussian noise, in deviations of the data.")
+
+
+class InputConfig(Section):
+    images: Literal["all", "with_foreground"] = Field("all", description="Which training images are used.")
+    cache: Literal["auto", "none", "memory", "disk"] = Field(
+        "auto", description="Where records are kept. `auto` is memory up to 512 MB. It never freezes the shuffle."
+    )
+    shuffle_buffer: Count | None = Field(None, description="By default all records in memory, or else 1,024.")
+    parallelism: Tunable = Field(-1, description="Records prepared at once; -1 tunes it.")
+    prefetch: Tunable = Field(-1, description="Batches prepared ahead; -1 tunes it.")
+    interleave_cycle: Count = Field(4, description="Files read at once.")
+    interleave_block: Count = Field(1, description="Records taken from one file at a time.")
+    deterministic: bool = Field(True, description="False lets records overtake each other.")
+    sharding: Literal["record", "file"] = Field(
+        "record", description="How workers divide the data. With too few files, it is by record."
+    )
+    autotune: Literal["default", "hill_climb", "gradient_descent", "max_parallelism", "stage_based"] = Field(
+        "default", description="tf.data's tuning algorithm."
+    )
+    service: str | None = Field(None, description="A tf.data service's address, such as `grpc://host:5050`.")
+    service_job: str | None = Field(None, description="The job's name there; by default one for each start.")
+    service_shared: bool = Field(False, description="Lets several runs read one job, through the service's cache.")
+    service_before_batching: bool = Field(False, description="The service sends records, not batches.")
+
+
+class TrainConfig(Section):
+    steps: Count | None = Field(None, description="Ends training after this many batches.")
+    epochs: float | None = Field(None, gt=0, description="Ends training after this many passes.")
+    time_budget: Duration | None = Field(None, description="Ends training after this long, such as `5m`.")
+    batch_size: Count | None = Field(None, description="Images in a step, over all workers.")
+    initial_weights: str | None = Field(
+        None, description="`live`, a model, a checkpoint or a folder of them. Unused when a run resumes."
+    )
+
+    loss: dict[LossName, Annotated[float, Field(gt=0)]] = Field(
+        {"cross_entropy": 1.0, "dice": 1.0}, min_length=1, description="A name, or names with their weights."
+    )
+    class_weights: dict[str, Amount] = Field({}, description="By class name, for `cross_entropy` and `focal`.")
+    overlap_background: bool = Field(True, description="Whether Dice, Tversky and L2 count the background.")
+    focal_gamma: Amount = Field(2.0, description="How strongly `focal` discounts easy pixels.")
+    tversky_beta: Share = Field(0.7, description="`tversky`'s weight of misses; false alarms get the rest.")
+
+    optimiser: Literal["sgd", "rmsprop", "centered_rmsprop", "adam", "adamw"] = Field("adamw", description="The rule.")
+    learning_rate: Amount | None = Field(None, description="The peak rate.")
+    momentum: Decay | None = Field(None, description="By default 0.9, or 0 for RMSprop. Adam's first decay.")
+    nesterov: bool = Field(False, description="For `sgd`.")
+    square_decay: Decay | None = Field(None, description="Of squared gradients: 0.9 for RMSprop, 0.999 for Adam.")
+    epsilon: float = Field(1e-7, gt=0, description="Keeps RMSprop and Adam from dividing by 0.")
+    weight_decay: Amount | None = Field(None, description="Decoupled for `adamw` (0.01); else an L2 penalty (0).")
+    clip_norm: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
+    clip_value: float | None = Field(None, gt=0, description="The largest size of any one gradient.")
+    average_decay: Decay | None = Field(None, description="Validates and exports a moving average of the weights.")
+
+    schedule: Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"] = Field(
+        "cosine", description="How the rate falls."
+    )
+    warmup: Decay = Field(0.05, description="The share of the run over which the rate rises.")
+    warmup_steps: Count | None = Field(None, description="The same in steps; it overrules `warmup`.")
+    decay_factor: float = Field(0.2, gt=0, le=1, description="For `step`, `exponential` and `plateau`.")
+    decay_steps: Count | None = Field(None, description="Steps for each `decay_factor`; by default a third of the run.")
+    decay_power: float = Field(0.9, gt=0, description="For `polynomial`.")
+    final_factor: Share = Field(0.0, description="The share of the peak rate that no schedule falls below.")
+    plateau_patience: Count = Field(5, description="Validations without a gain before `plateau` lowers the rate.")
+
+    validate_every: Count | None = Field(
+        None, description="In steps. By default five times a run, or each epoch with `patience` or `plateau`."
+    )
+    validation_steps: Tunable = Field(-1, description="Batches in each validation; -1 is all.")
+    best_metric: str = Field(
+        "miou",
+        description="Picks the weights: `miou`, `mean_dice`, `pixel_accuracy`, `loss`, `iou.CLASS`, `dice.CLASS`.",
+    )
+    keep: Literal["best", "last"] = Field("best", description="Which weights are exported.")
+    patience: Count | None = Field(None, description="Stops after this many validations without a gain.")
+
+    recovery_tries: int = Field(3, description="Restarts after a bad loss. 0 fails at once; -1 never checks.")
+    loss_bound: float = Field(1e6, gt=0, description="A loss above this is bad, as NaN is.")
+    loss_bound_from: int = Field(0, ge=0, description="The step from which the bound applies.")
+
+    augment: AugmentConfig = Field(default_factory=AugmentConfig.model_construct)
+    input: InputConfig = Field(default_factory=InputConfig.model_construct)
+
+    @field_validator("loss", mode="before")
+    @classmethod
+    def _from_names(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = given.replace("+", ",").split(",")
+        weights = given if isinstance(given, dict) else dict.fromkeys(map(str, as_list(given)), 1.0)
+        return {key_name(name): weight for name, weight in sorted(weights.items())}
+
+    @field_validator("validation_steps")
+    @classmethod
+    def _not_zero(cls, steps: int) -> int:
+        if steps == 0:
+            raise ValueError("should be -1 or at least 1")
+        return steps

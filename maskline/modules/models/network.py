@@ -1,0 +1,65 @@
+"""Builds any architecture into a network from normalised images of any size to float32 logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import keras
+import numpy as np
+
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.models.layers import CropLike, FromOneLogit, PadToMultiple
+from maskline.modules.models.nvidia import ORIGINAL, TINY, nvidia
+from maskline.modules.models.parts import Parts
+from maskline.modules.models.unet import unet
+from maskline.modules.models.xception import xception
+
+Weights = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    body: Callable[[keras.KerasTensor, Parts], keras.KerasTensor]
+    halvings: int | None = 4  # None: model.depth
+    head_size: int = 1
+    one_logit: bool = False  # for two classes
+
+
+ARCHITECTURES = {
+    "unet": Architecture(unet, halvings=None),
+    "xception": Architecture(xception, head_size=3),
+    "nvidia-tiny": Architecture(partial(nvidia, TINY), one_logit=True),
+    "nvidia-original": Architecture(partial(nvidia, ORIGINAL), one_logit=True),
+}
+
+
+def build_network(config: ModelConfig, channels: int, classes: int, precision: str = "float32") -> keras.Model:
+    architecture, parts = ARCHITECTURES[config.architecture], Parts(config)
+    one_logit = architecture.one_logit and classes == 2
+    keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
+    try:
+        image = keras.Input((None, None, channels), dtype="float32", name="image")
+        features = PadToMultiple(2 ** (architecture.halvings or config.depth), name="pad")(image)
+        if parts.axis == 1:
+            features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
+        logits = parts.conv(
+            architecture.body(features, parts), 1 if one_logit else classes, architecture.head_size, "head"
+        )
+        if parts.axis == 1:
+            logits = keras.layers.Permute((2, 3, 1), name="to_channels_last")(logits)
+        if one_logit:
+            logits = FromOneLogit(name="two_logits")(logits)
+        logits = CropLike(name="crop", dtype="float32")([logits, image])
+        return keras.Model(image, logits, name=config.architecture.replace("-", "_"))
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+
+def named_weights(network: keras.Model) -> dict[str, keras.Variable]:
+    """By names that are the same in every layout, precision and release, as checkpoints and exports store them."""
+    return {f"{layer.name}-{weight.name}": weight for layer in network.layers for weight in layer.weights}
+
+
+def set_weights(network: keras.Model, weights: Weights) -> None:
+    for name, variable in named_weights(network).items():
+        variable.value.assign(weights[name].reshape(variable.shape))  # PReLU's shape follows the layout

@@ -1,0 +1,31 @@
+"""The Xception-style network of Azure ML's Oxford Pets pipeline: residuals, and no skip connections."""
+
+from keras import KerasTensor, layers
+
+from maskline.modules.models.parts import Parts
+
+
+def xception(features: KerasTensor, parts: Parts) -> KerasTensor:
+    features = parts.conv(features, 32, 3, "entry_conv", strides=2)
+    features = parts.activate(parts.normalise(features, "entry_norm"), "entry_activation")
+
+    for level, filters in enumerate((64, 128, 256)):
+        name, x = f"down{level}", features
+        for index in (1, 2):
+            x = parts.separable_conv(parts.activate(x, f"{name}_activation{index}"), filters, f"{name}_conv{index}")
+            x = parts.normalise(x, f"{name}_norm{index}")
+        residual = parts.conv(features, filters, 1, f"{name}_residual", strides=2)
+        features = layers.Add(name=f"{name}_add")([parts.pool(x, f"{name}_pool", size=3), residual])
+    features = parts.drop(features)
+
+    for level, filters in enumerate((256, 128, 64, 32)):
+        name, x = f"up{level}", features
+        for index in (1, 2):
+            x = parts.activate(x, f"{name}_activation{index}")
+            x = parts.normalise(
+                parts.conv(x, filters, 3, f"{name}_conv{index}", transposed=True), f"{name}_norm{index}"
+            )
+        # Enlarging after the 1x1 convolution and the sum gives the same values for a quarter of the work.
+        residual = parts.conv(features, filters, 1, f"{name}_residual")
+        features = parts.enlarge(layers.Add(name=f"{name}_add")([x, residual]), f"{name}_grow")
+    return features

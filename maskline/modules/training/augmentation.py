@@ -1,0 +1,63 @@
+"""Random changes that move an image and its mask together. A seed fixes them, whichever worker draws them."""
+
+import math
+
+import tensorflow as tf
+
+from maskline.modules.config.train import AugmentConfig
+from maskline.modules.data.labels import IGNORE
+
+
+def augment(image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Takes a z-scored [height, width, channels] image, and its [height, width] mask."""
+    draws = tf.unstack(tf.random.stateless_uniform([11], seed, -1, 1))
+    flips = config.flip_horizontal or config.flip_vertical or config.quarter_turns
+    if flips or config.rotation or config.zoom or config.crop:
+        image, mask = _move(image, mask, config, draws[:7])
+    return _relight(image, config, draws[7:], seed + 1), mask
+
+
+def _move(
+    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """One map from output to input pixels, so that the image is resampled at most once."""
+    mirror, flip, quarter, turn, zoom, across, down = draws
+    source, window = tuple(image.shape[:2]), config.crop or tuple(image.shape[:2])
+    angle = math.radians(config.rotation) * turn + (tf.floor(2 * quarter) * math.pi / 2 if config.quarter_turns else 0)
+    cosine, sine = tf.cos(angle), tf.sin(angle)
+    if not config.rotation:
+        cosine, sine = tf.round(cosine), tf.round(sine)
+    signs = [
+        tf.where((draw < 0) & on, -1.0, 1.0)
+        for draw, on in ((mirror, config.flip_horizontal), (flip, config.flip_vertical))
+    ]
+    matrix = tf.stack([[cosine, -sine], [sine, cosine]]) * tf.stack(signs) / (1 + config.zoom * zoom)  # on (x, y)
+
+    source_centre, window_centre = ((tf.constant(size[::-1], tf.float32) - 1) / 2 for size in (source, window))
+    reach = tf.linalg.matvec(tf.abs(matrix), window_centre)
+    slack = tf.maximum(source_centre - reach, 0)
+    # Whole pixels, so that flips, quarter turns and crops blur nothing.
+    offset = tf.round(source_centre + slack * tf.stack([across, down]) - tf.linalg.matvec(matrix, window_centre))
+    transform = tf.concat([matrix[0], offset[:1], matrix[1], offset[1:], [0, 0]], 0)[None]
+
+    def resample(pixels: tf.Tensor, interpolation: str, fill: float) -> tf.Tensor:
+        moved = tf.raw_ops.ImageProjectiveTransformV3(
+            images=pixels[None], transforms=transform, output_shape=window, interpolation=interpolation, fill_value=fill
+        )
+        return tf.ensure_shape(moved[0], [*window, pixels.shape[-1]])
+
+    exact = not (config.rotation or config.zoom)
+    return resample(image, "NEAREST" if exact else "BILINEAR", 0), resample(mask[..., None], "NEAREST", IGNORE)[..., 0]
+
+
+def _relight(image: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
+    brightness, contrast, gamma, noise = draws
+    if config.gamma:
+        low, span = tf.reduce_min(image), tf.reduce_max(image) - tf.reduce_min(image)
+        image = low + span * tf.math.divide_no_nan(image - low, span) ** (1 + config.gamma * gamma)
+    if config.contrast:
+        middle = tf.reduce_mean(image, [0, 1])
+        image = middle + (image - middle) * (1 + config.contrast * contrast)
+    if config.noise:
+        image += config.noise * tf.abs(noise) * tf.random.stateless_normal(tf.shape(image), seed)
+    return image + config.brightness * brightness if config.brightness else image

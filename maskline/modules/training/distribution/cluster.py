@@ -1,0 +1,128 @@
+"""Who trains: the processes of a run and their roles, from the config or from a launcher's environment."""
+
+import json
+import re
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.data.description import Stored
+from maskline.modules.errors import InputError
+from maskline.modules.text_files import read_text
+
+# Variables for the rank and for the number of ranks. Horovod comes first, as it may itself run under MPI.
+_LAUNCHERS = {
+    "horovodrun": ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    "mpirun": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    "mpiexec": ("PMI_RANK", "PMI_SIZE"),
+    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # sbatch sets SLURM_NTASKS for its one process too
+}
+
+
+class Cluster(Stored):
+    """Rank 0 is the chief. With parameter servers it only coordinates, and they are the last ranks."""
+
+    addresses: tuple[str, ...] = ("localhost:0",)
+    parameter_servers: int = 0
+
+    def role(self, rank: int) -> tuple[str, int]:
+        first_server = len(self.addresses) - self.parameter_servers
+        return (
+            ("chief", 0) if rank == 0 else ("worker", rank - 1) if rank < first_server else ("ps", rank - first_server)
+        )
+
+    def tf_config(self, rank: int) -> str:
+        jobs: dict[str, list[str]] = {}
+        for other, address in enumerate(self.addresses):
+            jobs.setdefault(self.role(other)[0], []).append(address)
+        return json.dumps({"cluster": jobs, "task": dict(zip(("type", "index"), self.role(rank), strict=True))})
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The ranks on this rank's machine that compute."""
+        hosts = [address.rpartition(":")[0] for address in self.addresses]
+        computing = range(bool(self.parameter_servers), len(hosts) - self.parameter_servers)
+        return [other for other in computing if hosts[other] == hosts[rank]]
+
+
+@dataclass(frozen=True)
+class Membership:
+    """This process is one of several that someone else started."""
+
+    launcher: str
+    rank: int
+    size: int
+    cluster: Cluster | None = None  # only TF_CONFIG gives addresses
+
+
+def detect_membership(environment: Mapping[str, str]) -> Membership | None:
+    if environment.get("TF_CONFIG", "").strip() and (found := _from_tf_config(environment["TF_CONFIG"])):
+        return found
+    environment = dict(environment)
+    if environment.get("SLURM_STEP_ID", "").isdigit():
+        environment.setdefault("SLURM_STEP_NUM_TASKS", environment.get("SLURM_NTASKS", "1"))
+    for launcher, (rank, size) in _LAUNCHERS.items():
+        if environment.get(rank, "").isdigit() and environment.get(size, "").isdigit() and int(environment[size]) > 1:
+            return Membership(launcher, int(environment[rank]), int(environment[size]))
+    return None
+
+
+def _from_tf_config(text: str) -> Membership | None:
+    try:
+        content = json.loads(text)
+        jobs = content.get("cluster") or {}
+        tasks = [
+            (kind, index) for kind in ("chief", "master", "worker", "ps") for index in range(len(jobs.get(kind, [])))
+        ]
+        if len(tasks) < 2:
+            return None
+        own = (content["task"]["type"], int(content["task"]["index"]))
+        if own[0] == "evaluator":
+            raise InputError("TF_CONFIG makes this an evaluator task.\nThere, run `maskline evaluate --watch`.")
+        addresses = tuple(jobs[kind][index] for kind, index in tasks)
+        cluster = Cluster(addresses=addresses, parameter_servers=len(jobs.get("ps", [])))
+        return Membership("TF_CONFIG", tasks.index(own), len(tasks), cluster)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"TF_CONFIG is not a cluster that holds this task: {text}\n"
+            'Write it as {"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+        ) from error
+
+
+def parameter_server_count(runtime: RuntimeConfig) -> int:
+    return runtime.parameter_servers or int(runtime.strategy == "parameter_server")
+
+
+def own_hosts(runtime: RuntimeConfig) -> list[str | None]:
+    """For each rank of a run that starts its own processes, the ssh host, or None for this machine."""
+    workers: list[str | None] = [None] * runtime.workers
+    if runtime.hostfile:
+        workers = list(read_hostfile(Path(runtime.hostfile), runtime.workers))
+    servers = parameter_server_count(runtime)
+    machines = list(Counter(workers))
+    return workers[: bool(servers)] + workers + [machines[index % len(machines)] for index in range(servers)]
+
+
+def read_hostfile(path: Path, default_slots: int = 1) -> list[str]:
+    hosts = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        if entry := line.partition("#")[0].strip():
+            found = re.fullmatch(
+                r"(\w[\w.@-]*)(?:(?:\s*:\s*|\s+slots\s*=\s*)([1-9]\d{0,2}))?(?:\s+max[-_]slots\s*=\s*\d+)?", entry, re.I
+            )
+            if not found:
+                raise InputError(
+                    f"{path}, line {number}, is not a host: {entry}\nWrite `host`, `host slots=2` or `host:2`."
+                )
+            hosts += [found[1]] * int(found[2] or default_slots)
+    if not hosts:
+        raise InputError(f"{path} lists no hosts.\nWrite one to a line.")
+    return hosts
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return probe.getsockname()[1]

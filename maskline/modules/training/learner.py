@@ -1,0 +1,68 @@
+"""A network in training, with its optimiser, and how the two are saved and restored."""
+
+import math
+import time
+
+import keras
+import numpy as np
+
+from maskline.modules.errors import RunError
+from maskline.modules.models.network import Weights, build_network
+from maskline.modules.training.checkpoints import Checkpoint, newest_checkpoint, write_checkpoint
+from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.job import Job
+from maskline.modules.training.optimisers import Optimiser
+from maskline.modules.training.state import State
+
+
+class Learner:
+    def __init__(self, job: Job, team: Team) -> None:
+        self._job, self._team = job, team
+        plan, data = job.plan, job.description
+        keras.utils.set_random_seed(plan.seed)
+        model = plan.model
+        if not (team.accelerated or plan.runtime.xla):  # CPU kernels take only channels last; the result is the same
+            model = model.model_copy(update={"compute_layout": "nhwc"})
+        with team.strategy.scope():
+            self.network = build_network(model, data.channels, len(data.classes), plan.runtime.precision)
+            self.optimiser = Optimiser(self.network, plan.train)
+        scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
+        self.state = State(loss_scale=scale)
+        self.chosen: Weights = {}  # what would be exported now
+        self._saved_at, self._saving_takes = time.monotonic(), 0.0
+
+    def weights(self) -> Weights:
+        """Those that count: the moving average, if there is one."""
+        prefix = "average/" if self._job.plan.train.average_decay and self.state.step else "weights/"
+        variables = self.optimiser.variables.items()
+        return {name.removeprefix(prefix): value.numpy() for name, value in variables if name.startswith(prefix)}
+
+    def save(self) -> None:
+        started = time.monotonic()
+        if self._team.is_chief:
+            arrays = {name: variable.numpy() for name, variable in self.optimiser.variables.items()}
+            arrays |= {f"chosen/{name}": array for name, array in self.chosen.items()}
+            # The next step's loss will show the damage, and the last sound checkpoint must still be there then.
+            if all(np.isfinite(array).all() for array in arrays.values()):
+                checkpoint = Checkpoint(self.state, arrays, self._job.description.class_names)
+                write_checkpoint(self._job.path("checkpoints"), checkpoint, self._job.plan.runtime.checkpoints_kept)
+        self._saved_at = time.monotonic()
+        self._saving_takes = self._saved_at - started
+
+    def save_is_due(self) -> bool:
+        """A short run saves more often than the interval, as far as that is cheap."""
+        often = max((self._job.plan.train.time_budget or math.inf) / 30, 50 * self._saving_takes)
+        return time.monotonic() - self._saved_at >= min(self._job.plan.runtime.checkpoint_interval, often)
+
+    def restore(self) -> bool:
+        """Every worker reads the newest checkpoint, if there is one."""
+        self._team.meet()
+        checkpoint = newest_checkpoint(self._job.path("checkpoints"))
+        step = checkpoint.state.step if checkpoint else -1
+        if self._team.add_up(np.array([step]))[0] != step * self._team.members:
+            raise RunError(f"The workers see different checkpoints in {self._job.folder}. They must share that folder.")
+        if checkpoint:
+            for name, variable in self.optimiser.variables.items():
+                variable.assign(checkpoint.arrays[name])
+            self.state, self.chosen = checkpoint.state, checkpoint.part("chosen")
+        return checkpoint is not None

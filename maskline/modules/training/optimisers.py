@@ -1,0 +1,92 @@
+"""Update rules, on TensorFlow's fused kernels.
+
+Keras's optimisers clip each replica's gradient before summing, and trace a dozen operations for each weight.
+Here every replica holds the summed gradient, and applies it to its own copy of the weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from maskline.modules.config.train import TrainConfig
+from maskline.modules.models.network import named_weights
+
+_Ops = tf.raw_ops
+
+
+def _sgd(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+    _Ops.ResourceApplyKerasMomentum(momentum=config.momentum, use_nesterov=config.nesterov, **tensors)
+
+
+def _rmsprop(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+    kernel = _Ops.ResourceApplyCenteredRMSProp if "mg" in tensors else _Ops.ResourceApplyRMSProp
+    kernel(rho=config.square_decay, momentum=config.momentum, epsilon=config.epsilon, **tensors)
+
+
+def _adam(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+    first, second = config.momentum, config.square_decay
+    powers = {"beta1_power": tf.pow(first, step), "beta2_power": tf.pow(second, step)}
+    _Ops.ResourceApplyAdam(beta1=first, beta2=second, epsilon=config.epsilon, **powers, **tensors)
+
+
+@dataclass(frozen=True)
+class _Rule:
+    apply: Callable[..., None]
+    slots: tuple[str, ...]  # what it remembers of each weight, by the kernel's own names
+    decoupled_decay: bool = False
+
+
+_RULES = {
+    "sgd": _Rule(_sgd, ("accum",)),
+    "rmsprop": _Rule(_rmsprop, ("ms", "mom")),
+    "centered_rmsprop": _Rule(_rmsprop, ("mg", "ms", "mom")),
+    "adam": _Rule(_adam, ("m", "v")),
+    "adamw": _Rule(_adam, ("m", "v"), decoupled_decay=True),
+}
+
+
+class Optimiser:
+    """Made in the strategy's scope. `variables` is everything that a checkpoint must hold."""
+
+    def __init__(self, network: keras.Model, config: TrainConfig) -> None:
+        self._config, self._rule = config, _RULES[config.optimiser]
+        weights = named_weights(network)
+        self._weights = {name: weight.value for name, weight in weights.items()}
+        self.trainable = {name: weight.value for name, weight in weights.items() if weight.trainable}
+        self.variables = {f"weights/{name}": weight for name, weight in self._weights.items()}
+        kept = dict.fromkeys(self._rule.slots, self.trainable) | (
+            {"average": self._weights} if config.average_decay else {}
+        )
+        for slot, owners in kept.items():
+            for name, weight in owners.items():
+                self.variables[f"{slot}/{name}"] = tf.Variable(tf.zeros(weight.shape), trainable=False)
+        # Dropout's random state, so that a resumed run draws what an unbroken one would.
+        generators = [layer.seed_generator for layer in network.layers if hasattr(layer, "seed_generator")]
+        self.variables |= {f"random/{index}": generator.state.value for index, generator in enumerate(generators)}
+
+    def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:
+        """Called on each replica, with the gradients of the global batch. `step` counts from 1."""
+        config = self._config
+        if config.clip_norm:
+            gradients = tf.clip_by_global_norm(gradients, config.clip_norm)[0]
+        for (name, weight), gradient in zip(self.trainable.items(), gradients, strict=True):
+            if config.clip_value:
+                gradient = tf.clip_by_value(gradient, -config.clip_value, config.clip_value)
+            if config.weight_decay and not name.endswith(("-gamma", "-beta")):
+                pull = config.weight_decay * tf.convert_to_tensor(weight)
+                if self._rule.decoupled_decay:
+                    with tf.control_dependencies([gradient]):
+                        _Ops.AssignSubVariableOp(resource=weight.handle, value=rate * pull)
+                else:
+                    gradient += pull
+            slots = {slot: self.variables[f"{slot}/{name}"].handle for slot in self._rule.slots}
+            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=rate, **slots)
+        if config.average_decay:
+            decay = tf.minimum(config.average_decay, (step - 1) / (step + 9))  # forgets the start quickly
+            for name, weight in self._weights.items():
+                average = self.variables[f"average/{name}"]
+                change = (1 - decay) * (tf.convert_to_tensor(average) - tf.convert_to_tensor(weight))
+                _Ops.AssignSubVariableOp(resource=average.handle, value=change)

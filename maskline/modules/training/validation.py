@@ -1,0 +1,51 @@
+"""Scores weights on the validation split, in a plain float32 copy of the network: the one that is exported."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.models.network import Weights, build_network, set_weights
+from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.training.job import Job
+from maskline.modules.training.losses import make_loss
+from maskline.modules.training.records import Records, parse
+
+Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
+_BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
+
+
+class Validator:
+    def __init__(self, job: Job, worker: int = 0, workers: int = 1) -> None:
+        data, train, self._names = job.description, job.plan.train, job.description.class_names
+        model = job.plan.model.model_copy(update={"compute_layout": "nhwc"})
+        self.network = build_network(model, data.channels, len(data.classes))
+        self.sample: Sample | None = None
+        loss_of, normalisation = make_loss(train, self._names, data.background), job.card.normalisation
+
+        records = Records(job.validation_files, train.input).dataset()
+        records = records.take(train.validation_steps * job.batch_size if train.validation_steps > 0 else -1)
+        records = records.map(lambda record: parse(record, job))
+        self._batches = records.batch(min(_BATCH_SIZE, job.batch_size)).shard(workers, worker)
+
+        @tf.function(input_signature=self._batches.element_spec, autograph=False)
+        def predict(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            logits = self.network(normalise(images, normalisation.mean, normalisation.deviation), training=False)
+            return tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
+
+        self._predict = predict
+
+    def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
+        """`add_up` sums an array over the workers, each of which scores its own batches."""
+        set_weights(self.network, weights)
+        classes = len(self._names)
+        sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
+        for index, (images, masks) in enumerate(self._batches.as_numpy_iterator()):
+            predicted, loss = (value.numpy() for value in self._predict(images, masks))
+            sums += [loss * len(images), len(images), *count_confusion(masks, predicted, classes).ravel()]
+            if index == 0:
+                self.sample = (images[:4], masks[:4], predicted[:4])
+        sums = add_up(sums)
+        return score(sums[2:].astype(np.int64).reshape(classes, -1), self._names) | {"loss": float(sums[0] / sums[1])}

@@ -1,0 +1,38 @@
+"""`maskline train`"""
+
+from dataclasses import asdict
+
+import click
+
+from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
+
+
+@click.command()
+@data_option
+@time_budget_option
+@shared_options
+def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int:
+    """Train and export a model, and stop before the gate.
+
+    Nothing is served, and the test images stay unseen. `maskline run` with the same settings gates this model
+    without training it again.
+    """
+    config = shared.config(data, time_budget)
+
+    from maskline.pipeline import runner
+    from maskline.pipeline.cli.display import print_json, print_scores, say, short_path
+    from maskline.pipeline.cli.progress import ProgressDisplay
+
+    with ProgressDisplay() as progress:
+        result = runner.run(config, shared.workdir, progress, gate=False)
+    if result.model is None:  # a rank other than 0
+        return 0
+    if shared.as_json:
+        print_json(asdict(result))
+    else:
+        if result.metrics:
+            say("\nScores on the validation images, at the working size:")
+            print_scores(result.metrics)
+        say(f"Trained. The model is {short_path(result.model)}", "bold green")
+        say("\nNext, the same command with `run` in place of `train` gates it and serves it.")
+    return 0

@@ -1,0 +1,97 @@
+"""Training jobs on records written as Transform writes them, without the minute that a pipeline takes."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import tensorflow as tf
+
+from maskline import load_config
+from maskline.modules.data.description import ClassInfo, Description
+from maskline.modules.fingerprint import training_settings
+from maskline.modules.training.checkpoints import newest_checkpoint
+from maskline.modules.training.distribution.cluster import Cluster
+from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.loop import train
+from maskline.modules.training.trainer import make_job
+from maskline.modules.training.validation import Validator
+from maskline.modules.training.watchers import Watchers
+from tests.samples import random_for, shapes
+
+SIZE = (16, 24)
+TINY = ["model.depth=1", "model.width=4", "model.input_size=16x24", "train.learning_rate=0.02", "train.steps=10"]
+COUNTS = {"train": 20, "validation": 10, "test": 1}
+
+
+def record(number):
+    """Each image's first pixel is its number. Every fourth has no foreground, and the odd ones are of source 1."""
+    mask = np.roll(shapes(number, 2, SIZE), number, (0, 1)) * (number % 4 > 0)
+    image = (80 + 90 * mask[..., None] + random_for(number).normal(0, 10, (*SIZE, 3))).astype(np.uint8)
+    image[0, 0], mask[0, 0] = number, 255
+    example = tf.train.Example()
+    features = example.features.feature
+    for name, array in (("image", image), ("mask", mask[..., None])):
+        features[name].bytes_list.value.append(tf.io.serialize_tensor(array).numpy())
+    features["name"].bytes_list.value.append(b"%03d" % number)
+    features["source"].int64_list.value.append(number % 2)
+    features["foreground_share"].float_list.value.append(np.mean(mask == 1))
+    features["mean"].float_list.value.extend([100] * 3)
+    features["deviation"].float_list.value.extend([40] * 3)
+    return example.SerializeToString()
+
+
+def job_in(folder, *settings, weights=()):
+    for split in ("train", "validation"):
+        (folder / split).mkdir(parents=True, exist_ok=True)
+        for shard in range(2):
+            with tf.io.TFRecordWriter(str(folder / split / f"{shard}.gz"), "GZIP") as writer:
+                for number in range(shard, COUNTS[split], 2):
+                    writer.write(record(number + 100 * (split == "validation")))
+    description = Description(
+        digest="test",
+        classes=[ClassInfo(name="background", value=0), ClassInfo(name="crack", value=1)],
+        background=0,
+        ignored_values=[],
+        class_pixels=dict.fromkeys(COUNTS, (9, 1)),
+        ignored_pixels=0,
+        splits=COUNTS,
+        channels=3,
+        dtype="uint8",
+        source_weights=weights,
+        **dict.fromkeys(("median_size", "smallest_size", "largest_size"), SIZE),
+    )
+    config = load_config(overrides=[*TINY, *settings])
+    places = {"serving": str(folder / "serving"), "training": str(folder / "training")}
+    return make_job(
+        SimpleNamespace(
+            custom_config={"settings": training_settings(config), **places},
+            hyperparameters=description.model_dump(),
+            train_files=[f"{folder}/train/*"],
+            eval_files=[f"{folder}/validation/*"],
+            serving_model_dir=str(folder / "model"),
+        )
+    )
+
+
+def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
+    """In this process, on one device."""
+    watchers = Watchers(job, active=True)
+    try:
+        return train(job, Team(job, Cluster(), 0), Validator(job), watchers, listener, asked_to_stop)
+    finally:
+        watchers.close("FINISHED")
+
+
+def log_of(folder, kind):
+    entries = map(json.loads, Path(folder, "log.jsonl").read_text().splitlines())
+    return [entry for entry in entries if entry["kind"] == kind]
+
+
+def final_weights(job):
+    return newest_checkpoint(job.path("checkpoints")).part("weights")
+
+
+def largest_difference(some, others):
+    assert some.keys() == others.keys()
+    return max(np.abs(some[name] - others[name]).max() for name in some)

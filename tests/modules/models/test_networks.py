@@ -1,0 +1,83 @@
+"""What every network must do."""
+
+from typing import get_args
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.models.layers import BatchNorm
+from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
+
+
+def choices(name):
+    return get_args(ModelConfig.model_fields[name].annotation)
+
+
+VARIANTS = [{"architecture": name} for name in choices("architecture")]
+for option in ("normalisation", "upsampling", "activation", "initialiser"):
+    VARIANTS += [{option: choice} for choice in choices(option)[1:]]
+VARIANTS += [{"dropout": 0.3}]
+
+
+def build(classes=3, channels=3, precision="float32", **options):
+    keras.utils.set_random_seed(0)
+    return build_network(ModelConfig(**{"depth": 2, "width": 4, **options}), channels, classes, precision)
+
+
+def images(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+@pytest.fixture(scope="module", params=VARIANTS, ids=lambda options: str(*options.values()))
+def network(request):
+    return build(**request.param)
+
+
+def test_any_input_size(network):
+    for size in ((1, 1), (17, 35)):
+        assert network(images(1, *size, 3)).shape == (1, *size, 3)
+
+
+def test_every_weight_gets_a_finite_gradient(network):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.sin(network(images(2, 32, 32, 3), training=True)))
+    for weight, gradient in zip(network.trainable_weights, tape.gradient(loss, network.trainable_weights), strict=True):
+        assert np.isfinite(gradient).all(), weight.path
+        assert np.any(gradient) or weight.name == "bias", weight.path  # a norm layer cancels the bias before it
+
+
+def test_save_and_reload(network, tmp_path):
+    network.save(tmp_path / "network.keras")
+    reloaded = keras.saving.load_model(tmp_path / "network.keras")
+    np.testing.assert_array_equal(reloaded(images(1, 9, 20, 3)), network(images(1, 9, 20, 3)))
+    assert len(named_weights(reloaded)) == len(network.weights)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "channels", "classes", "count"),
+    [("xception", 3, 3, 2_058_979), ("nvidia-tiny", 1, 2, 1_850_305), ("nvidia-original", 1, 2, 29_137_793)],
+)
+def test_the_published_parameter_counts(architecture, channels, classes, count):
+    assert build(classes, channels, architecture=architecture).count_params() == count
+
+
+def test_the_config_offers_every_architecture():
+    assert set(choices("architecture")) == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("options", [{"activation": "prelu"}, {"activation": "crelu", "normalisation": "group"}])
+def test_channels_first_computes_the_same_from_the_same_weights(options):
+    last, first = build(**options), build(compute_layout="nchw", **options)
+    set_weights(first, {name: weight.numpy() for name, weight in named_weights(last).items()})
+    compiled = tf.function(lambda batch: first(batch, training=True), jit_compile=True, autograph=False)
+    np.testing.assert_allclose(compiled(images(2, 9, 20, 3)), last(images(2, 9, 20, 3), training=True), atol=1e-4)
+
+
+def test_batch_normalisation_agrees_with_that_of_keras():
+    batch = 3 * images(4, 20, 20, 5) + 7
+    ours, theirs = BatchNorm(momentum=0.5), keras.layers.BatchNormalization(momentum=0.5)
+    for training in (True, False):
+        np.testing.assert_allclose(ours(batch, training=training), theirs(batch, training=training), atol=2e-3)

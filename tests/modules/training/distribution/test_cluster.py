@@ -1,0 +1,47 @@
+import json
+
+import pytest
+
+from maskline import InputError
+from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, read_hostfile
+from tests.samples import save
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}, ("mpirun", 1, 4)),
+        ({"HOROVOD_RANK": "2", "HOROVOD_SIZE": "3"}, ("horovodrun", 2, 3)),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_STEP_ID": "0"}, ("srun", 1, 2)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, None),  # a batch script's own process
+        ({"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "1"}, None),
+        ({"TF_CONFIG": "{}"}, None),
+    ],
+)
+def test_launchers_are_recognised(environment, expected):
+    found = detect_membership(environment)
+    assert (found and (found.launcher, found.rank, found.size)) == expected
+
+
+def test_a_chief_counts_and_worker_0_is_not_it():
+    jobs = {"worker": ["b:1", "b:2"], "ps": ["c:1"], "chief": ["a:1"], "evaluator": ["d:1"]}
+    found = detect_membership({"TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 0}})})
+    assert (found.rank, found.size, found.cluster.neighbours(1)) == (1, 4, [1, 2])
+    del jobs["evaluator"]
+    assert json.loads(found.cluster.tf_config(3)) == {"cluster": jobs, "task": {"type": "ps", "index": 0}}
+    with pytest.raises(InputError, match="not a cluster that holds this task"):
+        detect_membership({"TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 2}})})
+
+
+def test_hostfiles(tmp_path):
+    path = save(tmp_path / "hosts", "# racks\r\none\r\n\r\nme@two slots=2  # big\r\n127.0.0.1:2\r\n".encode("utf-16"))
+    assert read_hostfile(path) == ["one", "me@two", "me@two", "127.0.0.1", "127.0.0.1"]
+    runtime = RuntimeConfig(hostfile=str(save(tmp_path / "two", "a\nb:1")), workers=2, parameter_servers=2)
+    assert own_hosts(runtime) == ["a", "a", "a", "b", "a", "b"]
+
+
+@pytest.mark.parametrize("line", ["-v", "a b", "a slots=0", "a;b"])
+def test_a_line_that_is_no_host_is_refused(tmp_path, line):
+    with pytest.raises(InputError, match="line 2, is not a host"):
+        read_hostfile(save(tmp_path / "hosts", f"good\n{line}"))

@@ -1,0 +1,35 @@
+"""Looking at the processes that a test has started."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+WORKER = ["-m", "maskline.modules.training.distribution.worker"]
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def workers_below(pid):
+    """In the order in which they started."""
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            # A worker's own child looks like it until it has started its program.
+            if process.cmdline()[1:] == WORKER != process.parent().cmdline()[1:]:
+                found.append(process)
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+
+def wait_until_gone(processes):
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    wait_until(lambda: not any(map(alive, processes)), 30)
