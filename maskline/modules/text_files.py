@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # what Windows calls ANSI
-    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a\0")
+    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "").replace("\0", "")).rstrip("\x1a")
 
 
 def read_json(path: Path) -> Any:
@@ -46,7 +46,8 @@ def read_json(path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
-    text = read_text(path)
+    # Web pages indent and separate with no-break spaces, which YAML takes for text.
+    text = re.sub(r"(?m)(^|[:-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), read_text(path))
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids
     try:

@@ -96,10 +96,15 @@ def _under_header(rows: list[Row], path: Path) -> list[TableEntry]:
     return []
 
 
+def _plain_number(cell: str) -> str:
+    """Spreadsheets write 200 as 200.0 or 2.00E+02."""
+    return f"{float(cell):g}" if re.fullmatch(r"\d+\.\d+([eE][-+]?\d+)?", cell) else cell
+
+
 def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Path) -> TableEntry:
     line, cells = row[0], [*row[1], *[""] * 32]
-    number = None if value is None else codes.parse(cells[value])
-    typed = ",".join(cells[column].removesuffix(".0") for column in colours)
+    number = None if value is None else codes.parse(_plain_number(cells[value]))
+    typed = ",".join(_plain_number(cells[column]) for column in colours)
     colour = codes.parse(f"#{typed}" if re.fullmatch(r"[0-9a-fA-F]{6}", typed) else typed)
     if not cells[name] or (value is not None and number is None) or (colours and colour is None):
         raise InputError(f"{path}, line {line}, is not a class: {', '.join(row[1])}.\n{_FIX}")
@@ -149,7 +154,7 @@ def _parse_line(line: str) -> TableEntry | None:
             parts = found.groupdict()
             code = codes.parse(re.sub(gap, ",", parts.get("colour", "")))
             if "colour" not in parts or code is not None:
-                return TableEntry(parts["name"].strip(), codes.parse(parts.get("value", "")), code)
+                return TableEntry(parts["name"].strip().partition("\t")[0], codes.parse(parts.get("value", "")), code)
     return None
 
 

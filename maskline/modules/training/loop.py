@@ -68,8 +68,6 @@ def train(
         if _is_bad(loss, state, config):
             state = _recover(learner, loss, config, watchers, listener)
             batches = team.batches(state.step, state.recoveries)
-            if state.share_done(config) >= 1 and not learner.chosen:  # the time is up, and nothing was validated
-                learner.chosen = learner.weights()
         else:
             if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
                 epoch = state.step * job.batch_size / job.train_records
@@ -86,6 +84,7 @@ def train(
             team.meet()
             listener({"kind": "note", "text": f"Saved step {state.step}. The same command resumes from there."})
             raise KeyboardInterrupt
+    learner.chosen = learner.chosen or learner.weights()  # a recovery may have used the last of the time
     return learner
 
 
@@ -106,7 +105,8 @@ def _recover(learner: Learner, loss: float, config: TrainConfig, watchers: Watch
     if failed.recoveries >= config.recovery_tries or not learner.restore():
         raise RunError(
             f"{finding}, after {failed.recoveries} recoveries.\n"
-            "Lower train.learning_rate or set train.clip_norm; train.recovery_tries and train.loss_bound are the limits."
+            "Lower train.learning_rate or set train.clip_norm.\n"
+            "train.recovery_tries and train.loss_bound are the limits."
         )
     state = learner.state
     state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1

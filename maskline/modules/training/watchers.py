@@ -20,7 +20,7 @@ LOG_FILE = "log.jsonl"
 
 def _numbers(values: dict[str, Any], prefix: str) -> dict[str, float]:
     """Flattens {"iou": {"crack": 0.5}} to {"prefix/iou/crack": 0.5}, leaving out all but finite numbers."""
-    flat = {}
+    flat: dict[str, float] = {}
     for key, value in values.items():
         if isinstance(value, dict) and key != "pixels":
             flat |= _numbers(value, f"{prefix}/{key}")

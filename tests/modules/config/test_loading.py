@@ -56,7 +56,7 @@ def test_yaml_guesses_nothing(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "sets" / "a").mkdir(parents=True)
-    text = "Data:\r\n  Sources: [sets\\a]\r\n\r\n  classes: [Fond, Défaut]\r\n  ON_ERROR: Skip\r\n"
+    text = "Data:\r\n  Sources: [sets\\a]\r\n\r\n  classes: [Fond, Défaut]\r\n\xa0\xa0ON_ERROR:\xa0Skip\r\n"
     data = load_config(save(tmp_path / "c.yaml", text.encode(encoding))).data
     assert [item.name for item in data.classes] == ["Fond", "Défaut"]
     assert (data.on_error, data.sources[0].path) == ("skip", str(tmp_path / "sets/a"))

@@ -451,6 +451,7 @@ def table(rows=ROWS, delimiter=",", ending="\n"):
     "content",
     [
         table().encode("utf-8-sig"),
+        table().replace("val", "val\0"),
         table(delimiter="\t", ending="\r\n").encode("utf-16"),
         ("sep=;\r\n" + table(delimiter=";", ending="\r\n")).encode("cp1252"),
         "Line 3, week 12\n\n" + table(ending="\n,,,,\n"),
@@ -478,3 +479,5 @@ def test_bad_rows_of_a_manifest_are_named_by_line(tmp_path):
     text = messages(survey_of(tmp_path))
     assert "line 2, names the mask part0.png, which can't be found" in text
     assert "line 10, names images/part1.png, which line 3" in text
+    save(tmp_path / "list.csv", table(ROWS[:1]))
+    assert "list.csv has a header, but no rows" in messages(survey_of(tmp_path))

@@ -64,11 +64,13 @@ def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int]
         columns = {}
         for role, patterns in _COLUMNS.items():
             fits = [c for p in patterns for c, title in enumerate(header) if re.fullmatch(p, heading(title))]
-            if role in ("image", "mask"):  # a `label` column may hold words, not files
+            if role in ("image", "mask") and rows[at + 1 :]:  # a `label` column may hold words, not files
                 fits = [c for c in fits if any(c < len(row) and is_image(row[c]) for _, row in rows[at + 1 :])]
             if fits:
                 columns[role] = fits[0]
         if "image" in columns and "mask" in columns:
+            if not rows[at + 1 :]:
+                raise InputError(f"{tree.path(file)} has a header, but no rows.\nExport it again, or remove it.")
             return header, columns, [row for row in rows[at + 1 :] if row[1] != header]
     if (named and extension(file) != "txt") or stem(file).lower() == "manifest":
         raise InputError(

@@ -44,7 +44,7 @@ def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = No
             worker.send({"job": job.model_dump(mode="json"), "cluster": cluster.model_dump(), "rank": worker.rank})
         first = workers[0]
         _watch(workers, listener, stop, until=lambda: first.outcome is not None and not first.failure())
-        if first.outcome and first.outcome["kind"] == "stopped":
+        if stop.is_set() or first.outcome == {"kind": "stopped"}:
             raise KeyboardInterrupt
 
 

@@ -103,7 +103,9 @@ class Roster:
                     f"did not start within {timeout:g} s (runtime.start_timeout). "
                     f"Every rank of {self._membership.launcher} must run the same command, on one shared --workdir"
                 )
-                raise failure_of(rank, "has died" if entry else unseen, self._job and worker_log(self._job, rank))
+                raise failure_of(
+                    rank, "has died" if entry else unseen, worker_log(self._job, rank) if self._job else None
+                )
 
     def blame(self) -> None:
         """A worker fails too when another dies. Raises about that other, if there is one."""
