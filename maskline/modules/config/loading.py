@@ -15,6 +15,8 @@ from maskline.modules.errors import InputError, suggestion
 from maskline.modules.text_files import parse_yaml, read_yaml
 
 PRESETS = Path(__file__).parent / "presets"
+_FROM_PRESET = "preset "
+_LENGTHS = (["train", "steps"], ["train", "epochs"])
 Override = str | Mapping[str, Any]  # "train.steps=100", or {"train.steps": 100}
 
 
@@ -31,6 +33,14 @@ def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | 
     origins: dict[str, str] = {}
     for key, value, origin in settings:
         for path, item in _by_key(key.split("."), value):
+            if path in _LENGTHS and item is not None:
+                # Or a preset's 7 epochs would cut the user's 1,000 steps short.
+                for length in _LENGTHS:
+                    if (
+                        origins.get(".".join(length), "").startswith(_FROM_PRESET)
+                        and origins[".".join(length)] != origin
+                    ):
+                        _assign(merged, length, None)
             _assign(merged, path, item)
             origins[".".join(path[:2])] = origin
     try:
@@ -61,7 +71,7 @@ def setting_names(section: type[Section] = Config) -> list[str]:
 def _file_settings(name: str) -> list[tuple[str, Any, str]]:
     path = Path(name).expanduser()
     if not path.is_file() and name in preset_names():
-        path = PRESETS / f"{name}.yaml"
+        path, name = PRESETS / f"{name}.yaml", _FROM_PRESET + name
     if not path.is_file():
         raise InputError(
             f"The config {name} is neither a file nor a preset.\n"

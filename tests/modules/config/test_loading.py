@@ -82,3 +82,11 @@ def test_a_bad_file_is_named(tmp_path, text, expected):
 def test_a_config_survives_the_trip_to_another_process():
     config = load_config(overrides=["data.classes={a: 0, b: [1, 2]}", "data.sources=x", "model.input_size=64x96"])
     assert type(config).model_validate_json(config.model_dump_json(exclude_defaults=True)) == config
+
+
+def test_a_length_replaces_that_of_a_preset_but_not_the_users_own(tmp_path):
+    train = load_config("azure-pets", overrides="train.steps=900").train
+    assert (train.steps, train.epochs) == (900, None)
+    train = load_config("nvidia-dagm", overrides=["train.epochs=2", "train.steps=900"]).train
+    assert (train.steps, train.epochs) == (900, 2)
+    assert load_config("azure-pets", overrides="train.time_budget=1h").train.epochs == 7
