@@ -11,7 +11,8 @@ if __name__ == "__main__":
         python = os.path.relpath(os.path.join(home, ".venv", "bin", "python"))
         command = shlex.join([python, *sys.argv])
         if not os.path.exists(python):
-            command = f"make -C {shlex.quote(os.path.relpath(home))} install && {command}"
+            where = [] if home == os.getcwd() else ["-C", os.path.relpath(home)]
+            command = f"{shlex.join(['make', *where, 'install'])} && {command}"
         print(f"This Python lacks Maskline's dependencies. Use:\n\n    {command}", file=sys.stderr)
         sys.exit(2)
 

@@ -1,23 +1,18 @@
-"""Remembers the pairs that a tiny set lent to `test`, so that they stay there when the set grows."""
+"""Remembers which pictures have been test images, so that renaming files or growing a tiny set can't train on them."""
 
 import json
 
-from maskline.modules.config.schema import Config
+from maskline.modules.data.survey import Survey
 from maskline.pipeline.workdir import Workdir, write_atomically
 
 _FILE = "held-out.json"
 
 
-def _remembered(workdir: Workdir) -> list[str]:
+def held_out_pictures(workdir: Workdir) -> frozenset[bytes]:
     path = workdir.root / _FILE
-    return json.loads(path.read_bytes()) if path.exists() else []
+    return frozenset(map(bytes.fromhex, json.loads(path.read_bytes()) if path.exists() else []))
 
 
-def with_held_out(config: Config, workdir: Workdir) -> Config:
-    names = (*config.data.hold_out, *_remembered(workdir))
-    return config.model_copy(update={"data": config.data.model_copy(update={"hold_out": names})})
-
-
-def remember(names: list[str], workdir: Workdir) -> None:
-    if names:
-        write_atomically(workdir.root / _FILE, json.dumps(sorted({*names, *_remembered(workdir)})))
+def remember_test_pictures(survey: Survey, workdir: Workdir) -> None:
+    pictures = held_out_pictures(workdir) | {s.facts.image_digest for s in survey.samples if s.split == "test"}
+    write_atomically(workdir.root / _FILE, json.dumps(sorted(picture.hex() for picture in pictures)))

@@ -12,14 +12,10 @@ from maskline.pipeline.workdir import Workdir
 
 
 def _roster(membership: Membership, runtime: RuntimeConfig, workdir: Workdir) -> Roster:
-    if (
-        runtime.hostfile
-        or runtime.workers not in (1, membership.size)
-        or runtime.strategy in ("one_device", "mirrored", "tpu")
-    ):
+    if runtime.hostfile or runtime.workers not in (1, membership.size):
         raise InputError(
             f"{membership.launcher} has started {membership.size} processes, but the config asks for others.\n"
-            "Leave out runtime.workers, runtime.hostfile and runtime.strategy."
+            "Leave out runtime.workers and runtime.hostfile."
         )
     return Roster(workdir.create().root / "ranks", membership, runtime)
 

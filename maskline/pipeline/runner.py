@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
+from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
 from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
@@ -27,7 +27,7 @@ from maskline.modules.serving.releases import live_version, read_release
 from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
 from maskline.modules.training.job import FINISHED_FILE
 from maskline.modules.training.plan import DEFAULT_BATCH_SIZE, require_fit
-from maskline.pipeline.held_out import remember, with_held_out
+from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.ranks import follow_chief, leading
 from maskline.pipeline.supervisor import supervise
@@ -60,25 +60,26 @@ def run(
     started = time.monotonic()
     config = _with_full_paths(config or load_config())
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
-    membership = detect_membership(os.environ)
+    membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
     if membership and membership.rank:
         follow_chief(membership, config.runtime, place, listener)
         return RunResult(None, "assisted", str(place.root))
 
     with leading(membership, config.runtime, place, listener) as (listener, tf_config):
         _require_runnable(config)
-        config = with_held_out(config if config.data.sources else _with_demo(config, place), place)
-        survey = check(config.data, listener)
+        config = config if config.data.sources else _with_demo(config, place)
+        survey = check(config.data, listener, held_out_pictures(place))
         description = survey.require_sound()
         require_fit(config, description)
         listener({"kind": "survey", "survey": survey})
         seconds = {"Check": round(time.monotonic() - started, 2)}
 
         with place.create().one_run_at_a_time(listener):
-            remember(survey.borrowed, place)
+            remember_test_pictures(survey, place)
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             if not (gate and _is_unchanged(run_id, config, description, place)):
-                config = _with_sources(config, map(absolute, config.data.sources))
+                sources, hold_out = tuple(map(absolute, config.data.sources)), (*config.data.hold_out, *survey.borrowed)
+                config = _with_data(config, sources=sources, hold_out=hold_out)
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),
@@ -151,8 +152,8 @@ def _require_runnable(config: Config) -> None:
         raise InputError("runtime.mlflow needs MLflow.\nInstall Maskline with its `mlflow` extra.")
 
 
-def _with_sources(config: Config, sources: Iterable[Source]) -> Config:
-    return config.model_copy(update={"data": config.data.model_copy(update={"sources": tuple(sources)})})
+def _with_data(config: Config, **changes: Any) -> Config:
+    return config.model_copy(update={"data": config.data.model_copy(update=changes)})
 
 
 def _with_demo(config: Config, place: Workdir) -> Config:
@@ -162,4 +163,4 @@ def _with_demo(config: Config, place: Workdir) -> Config:
     train = config.train
     if not (train.steps or train.epochs or train.time_budget):
         train = train.model_copy(update=load_config("demo").train.model_dump(exclude_defaults=True))
-    return _with_sources(config, [Source(path=str(folder))]).model_copy(update={"train": train})
+    return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train})

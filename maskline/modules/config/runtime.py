@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from maskline.modules.config.values import Count, Duration, Section
 
 Strategy = Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server", "tpu"]
+ONE_PROCESS = ("one_device", "mirrored", "tpu")
 StepRange = Annotated[
     tuple[Count, Count], BeforeValidator(lambda typed: typed.split(",") if isinstance(typed, str) else typed)
 ]
@@ -53,7 +54,7 @@ class RuntimeConfig(Section):
     @model_validator(mode="after")
     def _fit_together(self) -> "RuntimeConfig":
         several = self.workers > 1 or self.hostfile or self.parameter_servers
-        if several and self.strategy in ("one_device", "mirrored", "tpu"):
+        if several and self.strategy in ONE_PROCESS:
             raise ValueError(f"has the strategy {self.strategy}, which is one process; leave strategy out for several")
         if self.parameter_servers and self.strategy == "multi_worker":
             raise ValueError("has parameter_servers, which multi_worker doesn't use; leave one of them out")

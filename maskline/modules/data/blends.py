@@ -23,11 +23,36 @@ def has_blends(census: Census) -> bool:
     loose = [count for count in census.counts.values() if not _is_solid(count)]
     solid = len(found) - len(loose)
     loose_pixels = sum(count.pixels for count in loose)
-    if len(loose) < max(3, solid) or 2 * loose_pixels > sum(c.pixels for c in census.counts.values()):
-        return False
-    if found[-1] <= 2 * _NOISE:
+    if found[-1:] <= [2 * _NOISE] or 2 * loose_pixels > sum(count.pixels for count in census.counts.values()):
         return False  # small indices leave no room for blends between them
-    return len(loose) > 64 or 2 * sum(count.between for count in loose) > loose_pixels
+    on_slopes = 2 * sum(count.between for count in loose) > loose_pixels
+    if solid == 2 and on_slopes:  # a mask halved in size has as few as one blend
+        return (
+            (_is_solid(census.counts[found[0]]) and _is_solid(census.counts[found[-1]]))
+            or census.coloured
+            or len(loose) > 2
+        )
+    return len(loose) >= max(3, solid) and (len(loose) > 64 or on_slopes)
+
+
+def doubt_about(census: Census) -> tuple[str, str] | None:
+    """A finding and its fix, for files from which no rule could recover the classes."""
+    found, counts = census.found, census.counts
+    pixels = sum(count.pixels for count in counts.values())
+    middling = sum(
+        count.pixels for code, count in counts.items() if code > 2 * _NOISE and not 255 - 2 * _NOISE < code <= 255
+    )
+    if len(found) > 32 and 4 * sum(count.flat for count in counts.values()) < pixels < 3 * middling:
+        return (
+            f"The masks have {len(found):,} values and no flat areas, as photographs do.",
+            "Name the folder of the real masks with data.masks.",
+        )
+    if census.lossy and len(found) > 2 and found[-1] <= 2 * _NOISE:
+        return (
+            f"The masks are class indices saved as JPEG, which has smeared them: {codes.show_some(found)}.",
+            "Export them as PNG. Or state data.classes, and use --set data.blended_edges=nearest",
+        )
+    return None
 
 
 def drawn_values(census: Census) -> list[int]:

@@ -24,12 +24,12 @@ from maskline.modules.events import Listener, ignore
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 
 
-def check(config: DataConfig, listener: Listener = ignore) -> Survey:
+def check(config: DataConfig, listener: Listener = ignore, tested: frozenset[bytes] = frozenset()) -> Survey:
     """Bad data raises nothing: it is among the survey's problems."""
     sources = []
     try:
         sources = discover(config, listener)
-        return conclude(sources, inspect_all(sources, listener), config)
+        return conclude(sources, inspect_all(sources, listener), config, tested)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]

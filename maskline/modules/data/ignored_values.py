@@ -35,7 +35,9 @@ def ignored_codes(
     if top in (255, 65535) and top not in listed and not config.binary:
         rest = [code for code in drawn[:-1] if code >= 0]
         if named or declared:
-            marks += [top] if len(rest) > 1 or (255 not in declared and len(listed) > 2) else []
+            # The list lacks it. Beside a lone background and two names, it is more likely a mistake.
+            unlisted = len(rest) > 1 or len(listed) > 2
+            marks += [top] if unlisted and (rest != [0, 1] or _marks_ignored(top, rest, facts, reading)) else []
         elif len(config.classes) != len(drawn) and _marks_ignored(top, rest, facts, reading):
             marks.append(top)
     reading.inferences += [

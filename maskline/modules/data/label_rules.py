@@ -40,7 +40,13 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     elif by_index:
         reading.inferences.append("The masks have a colour palette, so its indices are the classes.")
 
-    blended = blends.has_blends(census) and not table_covers(table, census)
+    # Many tiny numbered objects look like blends, but a soft binary mask reaches the top of its range.
+    numbered = config.binary and not census.lossy and max(census.found, default=0) not in (255, 65535)
+    stated = {codes.parse(text) for item in config.classes for text in item.value}
+    listed = table_covers(table, census) or stated >= set(census.found)
+    blended = not numbered and not listed and blends.has_blends(census)
+    if not listed and config.blended_edges == "error" and (doubt := blends.doubt_about(census)):
+        reading.questions.append(doubt)
     drawn = blends.drawn_values(census) if blended else census.found
     named, void = table_classes(table, census, drawn, reading)
     ignored = ignored_codes(config, named, void, drawn, facts, reading)
@@ -78,7 +84,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
             classes[1 - background] = replace(classes[1 - background], name="foreground")
     _check_values(classes)
 
-    others = config.blended_edges if blended else "error"
+    others = config.blended_edges if blended or census.lossy else "error"
     if blended and len(drawn) == 2 == len(classes) and others == "error":
         others = "nearest"
         first, second = (codes.show(item.codes[0]) for item in classes)

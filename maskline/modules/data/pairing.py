@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
@@ -132,5 +133,11 @@ def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
         paths = map(tree.path, masks)
         return [Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning") for p in paths]
     finding = f"{' and '.join(map(tree.path, images))} can't be paired one to one with {' and '.join(masks)}."
-    fix = f"Choose by name with data.image_pattern or data.mask_pattern, such as '(.*)_mask\\.png', {SKIP_FIX}"
+    fix = f"Choose by name with data.image_pattern or data.mask_pattern, {SKIP_FIX}"
+    endings = [posixpath.basename(mask).removeprefix(stem(images[0])) for mask in masks]
+    if len(images) == 1 and all(posixpath.basename(mask).startswith(stem(images[0])) for mask in masks):
+        settings = (shlex.quote(f"data.mask_pattern=^(.+){re.escape(ending)}$") for ending in endings)
+        fix = "\n".join(
+            f"For *{ending}, use --set {setting}" for ending, setting in zip(endings, settings, strict=True)
+        )
     return [Problem("several files with one name", tree.path(images[0]), finding, fix)]

@@ -17,7 +17,7 @@ from maskline.modules.data.tree import fold
 class Assignment:
     splits: list[Split | None]  # for each pair; None leaves it out
     given: bool = False  # the data has its own test split
-    borrowed: list[str] = field(default_factory=list)  # in `test` only because no name hashed there
+    borrowed: list[str] = field(default_factory=list)  # in `test`, though their names hash elsewhere
     inferences: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -28,11 +28,18 @@ def position(pair: Pair) -> float:
     return int.from_bytes(hashlib.sha256(key.encode("utf-8", "replace")).digest()[:8], "big") / 2**64
 
 
-def assign_splits(pairs: Sequence[Pair], pictures: Sequence[bytes], config: DataConfig) -> Assignment:
-    """`pictures` are digests of the images, so that identical ones stay together."""
+def assign_splits(
+    pairs: Sequence[Pair], pictures: Sequence[bytes], config: DataConfig, tested: frozenset[bytes] = frozenset()
+) -> Assignment:
+    """`pictures` are digests of the images: identical ones stay together, and `tested` ones stay in `test`."""
     result = Assignment([])
     given = _given_splits(pairs, config, result)
-    held_out = set(config.hold_out)
+    for pair, picture, stated in zip(pairs, pictures, given, strict=True):
+        if stated is None and picture in tested and position(pair) >= config.test_share:
+            result.borrowed.append(pair.name)
+    if result.borrowed:
+        result.inferences.append(f"{len(result.borrowed)} pairs stay in `test`, where earlier runs had their pictures.")
+    held_out = {*config.hold_out, *result.borrowed}
     carve = "validation" not in given
 
     def own_split(pair: Pair, stated: Split | None) -> Split:
@@ -104,6 +111,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
     if not result.given:
         result.inferences.append("Splits come from a hash of each pair's group or name.")
         return [None] * len(pairs)
+    result.inferences.append("The splits are the data's own, from its folders or lists. data.resplit disregards them.")
     if "validation" not in renamed:
         result.inferences.append("`validation` is carved from `train`, by a hash of each group or name.")
     return renamed

@@ -21,6 +21,8 @@ from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem, summa
 from maskline.modules.data.splits import assign_splits
 from maskline.modules.errors import InputError
 
+_STRAY_PIXELS = 1e-5  # of all
+
 
 @dataclass(slots=True)
 class Sample:
@@ -57,7 +59,11 @@ class Survey:
 
 
 def conclude(
-    sources: list[FoundSource], findings: list[Facts | Problem], config: DataConfig, training: bool = True
+    sources: list[FoundSource],
+    findings: list[Facts | Problem],
+    config: DataConfig,
+    tested: frozenset[bytes] = frozenset(),
+    training: bool = True,
 ) -> Survey:
     """`findings` has one item for each pair of each source. Without `training`, splits may be empty."""
     survey = Survey([source.layout for source in sources])
@@ -81,7 +87,7 @@ def conclude(
         survey.problems.append(set_problem("no usable pairs", place, lack, "Mend the other problems."))
         return survey
 
-    _settle_splits(survey, config, training)
+    _settle_splits(survey, config, tested, training)
     survey.description = _describe(survey, sources, channels, dtype, skipped)
     if training:
         survey.problems += _unfit_for_training(survey.description, place)
@@ -185,9 +191,9 @@ def _skip_bad_pairs(survey: Survey) -> list[SkippedPair]:
     return skipped
 
 
-def _settle_splits(survey: Survey, config: DataConfig, training: bool) -> None:
+def _settle_splits(survey: Survey, config: DataConfig, tested: frozenset[bytes], training: bool) -> None:
     samples = survey.samples
-    assignment = assign_splits([s.pair for s in samples], [s.facts.image_digest for s in samples], config)
+    assignment = assign_splits([s.pair for s in samples], [s.facts.image_digest for s in samples], config, tested)
     survey.samples = [
         Sample(s.pair, s.facts, split) for s, split in zip(samples, assignment.splits, strict=True) if split
     ]
@@ -268,6 +274,13 @@ def _unfit_for_training(description: Description, place: str) -> list[Problem]:
         fix = "Check that these are the labels; data.masks names another folder."
         return [set_problem("only one class", place, finding, fix)]
     problems = []
+    for item, count in zip(description.classes, description.pixels, strict=True):
+        if not item.named and 0 < count < _STRAY_PIXELS * sum(description.pixels):
+            finding = (
+                f"The value {codes.show_value(item.value)} is on only {count:,} pixels, yet is a class of its own."
+            )
+            fix = "If it is a slip, merge it with data.classes, or ignore it with data.ignore_value."
+            problems.append(Problem("stray value", place, finding, fix, "warning"))
     for row, split, result in ((0, "train", "can't be learned"), (2, "test", "can't be scored")):
         absent = [
             name for name, lacks in zip(description.class_names, present & (pixels[row] == 0), strict=True) if lacks

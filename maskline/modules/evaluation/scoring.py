@@ -19,17 +19,17 @@ from maskline.modules.serving.card import Card
 from maskline.modules.serving.model import Model
 
 
-def survey_for(card: Card, config: DataConfig, listener: Listener) -> tuple[Survey, bool]:
+def survey_for(card: Card, config: DataConfig, listener: Listener, tested: frozenset[bytes]) -> tuple[Survey, bool]:
     """Surveys the data, and says whether it is what the model was trained on."""
     sources = discover(config, listener)
     findings = inspect_all(sources, listener)
-    survey = conclude(sources, findings, config, training=False)
+    survey = conclude(sources, findings, config, tested, training=False)
     trained_on = bool(survey.description and survey.description.digest == card.data_digest)
     if not trained_on and not config.classes and not any(source.found.table for source in sources):
         # A small set may lack a class or be mostly foreground, so the model's values are tried first.
         for source in sources:
             source.found.table = _table_of(card)
-        by_model = conclude(sources, findings, config, training=False)
+        by_model = conclude(sources, findings, config, tested, training=False)
         if len(by_model.samples) >= len(survey.samples) and len(by_model.errors) <= len(survey.errors):
             survey = by_model
     if reason := why_incomparable(card, survey.require_sound()):

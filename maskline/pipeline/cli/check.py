@@ -29,12 +29,12 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
     from maskline.modules.data import checking
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.held_out import with_held_out
+    from maskline.pipeline.held_out import held_out_pictures
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
-    config = with_held_out(config, Workdir(shared.workdir or DEFAULT_WORKDIR))
+    tested = held_out_pictures(Workdir(shared.workdir or DEFAULT_WORKDIR))
     with ProgressDisplay() as progress:
-        survey = checking.check(config.data, progress)
+        survey = checking.check(config.data, progress, tested)
     if preview and survey.description:
         from maskline.modules.data.preview import write_preview
 

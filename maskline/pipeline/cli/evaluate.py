@@ -34,14 +34,14 @@ def evaluate(
     from maskline.modules.serving.model import Model
     from maskline.pipeline.cli.display import print_json, print_scores, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.held_out import with_held_out
+    from maskline.pipeline.held_out import held_out_pictures
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model
 
     path = find_model(model, shared.workdir)
     with ProgressDisplay() as progress:
-        survey, trained_on = survey_for(
-            read_card(path), with_held_out(config, Workdir(shared.workdir or DEFAULT_WORKDIR)).data, progress
-        )
+        served = path.absolute().parent.name == "serving"
+        tested = held_out_pictures(Workdir(path.absolute().parents[1] if served else shared.workdir or DEFAULT_WORKDIR))
+        survey, trained_on = survey_for(read_card(path), config.data, progress, tested)
         progress({"kind": "survey", "survey": survey})
         split = split or ("test" if trained_on or survey.splits_given else "all")
         samples = [sample for sample in survey.samples if split in ("all", sample.split)]

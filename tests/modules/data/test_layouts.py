@@ -1,6 +1,7 @@
 import base64
 import json
 import os
+import shlex
 
 import numpy as np
 import pytest
@@ -167,6 +168,14 @@ def test_deep_nesting_is_refused(tmp_path):
 def test_masks_beside_their_images(tmp_path, image, mask):
     truth = write(tmp_path, image, mask)
     assert_reads(surveyed(tmp_path, "beside"), truth)
+
+
+def test_two_annotators_beside_the_images_are_a_question_whose_answers_work(tmp_path):
+    write(tmp_path, "eye{}.jpg", "eye{}_1stHO.png", key="first")
+    truth = write(tmp_path, "eye{}.jpg", "eye{}_2ndHO.png", key="second")
+    first, second = (shlex.split(line)[-1] for line in survey_of(tmp_path).errors[0].fix.splitlines())
+    assert "1stHO" in first
+    assert_reads(survey_of(tmp_path, second), truth)
 
 
 def test_folders_and_pairing_can_be_stated(tmp_path):

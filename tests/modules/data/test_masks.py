@@ -67,6 +67,9 @@ def test_0_1_beside_0_255_is_a_question(tmp_path):
     assert "data.binary=true" in messages(survey_of(tmp_path))
     assert "data.ignore_value=255" in messages(survey_of(tmp_path))
     assert_reads(survey_of(tmp_path, "data.binary=true"), truth)
+    save(tmp_path / "classes.txt", "background\ncrack")
+    assert "data.binary=true" in messages(survey_of(tmp_path))
+    assert_reads(survey_of(tmp_path, "data.binary=true"), truth)
 
 
 def test_255_after_a_gap_is_a_question(tmp_path):
@@ -173,6 +176,39 @@ def test_blended_edges_between_several_classes_are_counted_and_offered_two_fixes
     assert_reads(survey_of(tmp_path, "data.blended_edges=nearest"), {n: (m + 59) // 120 for n, m in soft.items()})
     expected = {name: np.where(mask % 120, 255, mask // 120) for name, mask in soft.items()}
     assert_reads(survey_of(tmp_path, "data.blended_edges=ignore"), expected)
+
+
+def test_a_mask_halved_in_size_is_binary_unless_its_blend_is_declared(tmp_path):
+    def halved(number, _):
+        return Image.fromarray(
+            np.pad(np.full((21, 30), 255, np.uint8), ((4 + 2 * number, 39 - 2 * number), (10, 40)))
+        ).reduce(2)
+
+    write_masks(tmp_path, halved)
+    assert classes_of(survey_of(tmp_path)) == [("background", 0), ("foreground", 255)]
+    assert all(survey_of(tmp_path, "data.classes={a: 0, b: 128, c: 255}").require_sound().pixels)
+
+
+@pytest.mark.parametrize(("suffix", "channels"), [("png", 1), ("jpg", 1), ("jpg", 3)])
+def test_photographs_are_never_read_as_masks(tmp_path, suffix, channels):
+    write_masks(tmp_path, lambda number, _: photo(number, channels=channels), suffix=suffix)
+    assert "as photographs do" in messages(survey_of(tmp_path))
+
+
+def test_indices_saved_as_jpeg_are_refused_until_the_classes_are_stated(tmp_path):
+    write_masks(tmp_path, lambda _, mask: mask * 4, suffix="jpg", quality=90)
+    assert "saved as JPEG" in messages(survey_of(tmp_path))
+    assert survey_of(tmp_path, "data.classes={a: 0, b: 4}", "data.blended_edges=nearest").require_sound()
+
+
+def test_a_stray_value_gets_a_warning(tmp_path):
+    def with_slip(number, mask):
+        mask = mask * 255
+        mask[0, 0] = 254 * (number == 3)
+        return mask
+
+    write_masks(tmp_path, with_slip, size=(120, 120))
+    assert "The value 254 is on only 1 pixels" in messages(survey_of(tmp_path), "warning")
 
 
 def test_classes_one_pixel_thin_are_not_blends(tmp_path):

@@ -1,15 +1,18 @@
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
 from maskline import load_config
 from maskline.modules.config.data import DataConfig
+from maskline.modules.data.checking import check
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.splits import assign_splits, position
-from maskline.pipeline.held_out import remember, with_held_out
+from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.workdir import Workdir
 from tests.samples import messages, photo, save, survey_of, write_pairs
 
@@ -38,13 +41,27 @@ def test_three_pairs_fill_all_splits_or_are_all_test_and_order_is_immaterial(nam
 
 
 @given(NAMES, NAMES, st.booleans())
-def test_adding_data_never_moves_a_test_image_into_training(tmp_path_factory, names, more, copies):
+def test_adding_data_never_moves_a_hashed_test_image_into_training(names, more, copies):
     picture = (lambda name: name[-6:]) if copies else (lambda name: name)
-    workdir = Workdir(tmp_path_factory.mktemp("work"))
     before, result = assign(names, picture=picture)
-    remember(result.borrowed, workdir)
-    after = assign(list(dict.fromkeys(names + more)), with_held_out(load_config(), workdir).data, picture=picture)[0]
-    assert all(after[name] != "train" for name in names if before[name] == "test")
+    after = assign(list(dict.fromkeys(names + more)), picture=picture)[0]
+    assert all(after[name] != "train" for name in names if before[name] == "test" and name not in result.borrowed)
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_a_workdir_keeps_its_test_pictures_when_the_set_grows_and_names_change(tmp_path, count):
+    def tests_of(survey):
+        return {Path(sample.pair.image).stem for sample in survey.samples if sample.split == "test"}
+
+    workdir, config = Workdir(tmp_path / "work").create(), load_config(overrides=f"data.sources={tmp_path}/data")
+    write_pairs(tmp_path / "data/week1", count=count, prefix="a")
+    before = check(config.data)
+    remember_test_pictures(before, workdir)
+    write_pairs(tmp_path / "data/week2", count=30, prefix="b")  # week1/ is now part of each name
+    assert not tests_of(before) <= tests_of(check(config.data))
+    after = check(config.data, tested=held_out_pictures(workdir))
+    assert tests_of(before) <= tests_of(after)
+    assert check(config.data.model_copy(update={"hold_out": after.borrowed})).description == after.description
 
 
 @given(NAMES)

@@ -24,6 +24,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     for folder, files in folders.items():
         if masks[folder] or role_of(folder) != "mask":
             images = [file for file in files if file not in masks[folder]]
+            if settings.mask_pattern and not settings.image_pattern:  # such as another annotator's masks
+                images = [file for file in images if not has_mask_mark(file)]
             pair_files(tree, images, sorted(masks[folder]), settings, found)
     # One chance match among parallel folders is not this layout.
     elsewhere = sum(len(files) for f, files in folders.items() if not masks[f] and role_of(f) == "mask")

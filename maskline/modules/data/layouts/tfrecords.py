@@ -32,13 +32,18 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     found = Discovery([], _TABLE, listing=True)
     for file in files:
         path = Path(tree.path(file))
-        folder = cached_folder("records", file_digest(path), partial(_unpack, path))
+        folder = cached_folder("records", file_digest(path) + path.name, partial(_unpack, path))
         for number in range(len(os.listdir(folder)) // 3):
-            record = folder / f"record-{number}"
+            record = folder / _record_name(path, number)
             name = record.with_suffix(".name").read_text("utf-8", "replace")
             mask = MaskFile(str(record.with_suffix(".mask")))
             found.pairs.append(Pair(name, str(record.with_suffix(".image")), mask, split_of(file)))
     return found
+
+
+def _record_name(path: Path, number: int) -> str:
+    """Problems name the unpacked file, so its name says where it came from."""
+    return f"{path.name.replace('.', '-')}-record-{number}"
 
 
 def _unpack(path: Path, folder: Path) -> None:
@@ -65,7 +70,7 @@ def _unpack(path: Path, folder: Path) -> None:
                 # Without a name the content decides the split, since positions change when shards do.
                 name = name or hashlib.sha256(image).hexdigest()[:16].encode()
                 for suffix, content in (("image", image), ("mask", mask), ("name", name)):
-                    (folder / f"record-{number}.{suffix}").write_bytes(content)
+                    (folder / f"{_record_name(path, number)}.{suffix}").write_bytes(content)
             if unread:  # TensorFlow takes some files that are cut short for whole ones
                 raise EOFError
         except (tf.errors.OpError, DecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:

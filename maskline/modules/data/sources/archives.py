@@ -59,8 +59,9 @@ def unpack(archives: list[Path], listener: Listener) -> Path:
             try:
                 _extract(archive, folder / inner if len(archives) > 1 and split_of(inner) else folder, listener)
             except _DAMAGE as error:
+                finding = str(error).partition("\n")[0].rstrip(":.") or "it is cut short"
                 raise InputError(
-                    f"{archive} can't be unpacked: {str(error).splitlines()[0].rstrip(':.')}.\n"
+                    f"{archive} can't be unpacked: {finding}.\n"
                     "It must be a whole zip or tar archive with no password. Fetch it again, or unpack it yourself."
                 ) from error
 
