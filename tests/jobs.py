@@ -76,9 +76,9 @@ def job_in(folder, *settings, weights=()):
 
 def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
     """In this process, on one device."""
-    watchers = Watchers(job, active=True)
+    team, watchers = Team(job, Cluster(), 0), Watchers(job, active=True)
     try:
-        return train(job, Team(job, Cluster(), 0), Validator(job), watchers, listener, asked_to_stop)
+        return train(job, team, Validator(job, team.records), watchers, listener, asked_to_stop)
     finally:
         watchers.close("FINISHED")
 

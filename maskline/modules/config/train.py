@@ -91,6 +91,9 @@ class TrainConfig(Section):
         None, description="In steps. By default five times a run, or each epoch with `patience` or `plateau`."
     )
     validation_steps: Tunable = Field(-1, description="Batches in each validation; -1 is all.")
+    calibration_batches: int = Field(
+        8, ge=0, description="Of up to 8 training images, to measure batch normalisation anew before each validation."
+    )
     best_metric: str = Field(
         "miou",
         description="Picks the weights: `miou`, `mean_dice`, `pixel_accuracy`, `loss`, `iou.CLASS`, `dice.CLASS`.",

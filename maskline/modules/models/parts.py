@@ -10,6 +10,8 @@ from keras import KerasTensor, layers
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU
 
+NORM_MOMENTUM = 0.9  # Keras's 0.99 leaves the moving statistics stale after a short run
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -40,8 +42,7 @@ class Parts:
         if kind == "none":
             return x
         if kind == "batch":
-            # Keras's momentum of 0.99 leaves the moving statistics stale after a short run.
-            return BatchNorm(self.axis, momentum=0.9, name=name)(x)
+            return BatchNorm(self.axis, momentum=NORM_MOMENTUM, name=name)(x)
         groups = channels if kind == "instance" else math.gcd(channels, 8)
         if self.axis == -1:
             return layers.GroupNormalization(groups, name=name)(x)

@@ -7,6 +7,7 @@ from typing import Any
 
 from maskline.modules.errors import InputError
 from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint
+from maskline.modules.training.inputs import Share, training_records
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
@@ -27,7 +28,8 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
     """Ends when training has, or when no checkpoint has come for `timeout` seconds. It may skip to the newest."""
-    validate, watchers = Validator(job), Watchers(job, active=True, log_file="continuous.jsonl")
+    validate = Validator(job, training_records(job, Share()))
+    watchers = Watchers(job, active=True, log_file="continuous.jsonl")
     deadline = time.monotonic() + timeout
     looked_at = None
     try:

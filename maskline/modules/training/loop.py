@@ -62,8 +62,7 @@ def train(
 
         metrics = None
         if not _is_bad(loss, state, config) and state.validation_is_due(config):
-            weights = learner.weights()
-            metrics = validate(weights, team.add_up)
+            metrics = validate(learner.weights(), team.add_up)
             loss = loss if math.isfinite(metrics["loss"]) else math.nan
         if _is_bad(loss, state, config):
             state = _recover(learner, loss, config, watchers, listener)
@@ -75,7 +74,7 @@ def train(
                 watchers.record("train", state.step, {"loss": loss, **figures})
             if metrics:
                 watchers.record("validation", state.step, metrics, validate.sample)
-                learner.chosen = weights if state.record_validation(metrics, config) else learner.chosen
+                learner.chosen = validate.weights() if state.record_validation(metrics, config) else learner.chosen
             listener(_progress(state, config, loss))
 
         if stopping or learner.save_is_due() or state.share_done(config) >= 1:

@@ -25,7 +25,7 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
 
-    validator, watchers = Validator(job, rank, team.members), Watchers(job, team.is_chief)
+    validator, watchers = Validator(job, team.records, rank, team.members), Watchers(job, team.is_chief)
     status = "FAILED"
     try:
         watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})

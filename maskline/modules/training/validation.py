@@ -7,8 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.evaluation.confusion import count_confusion, score
-from maskline.modules.models.network import Weights, build_network, set_weights
+from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
+from maskline.modules.models.parts import NORM_MOMENTUM
 from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.training.inputs import Share, training_batches
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
 from maskline.modules.training.records import Records, parse
@@ -17,10 +19,20 @@ Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predic
 _BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
 
 
+def _calibration_images(job: Job, training: Records) -> list[tf.Tensor]:
+    """The first training batches, the same for every worker and every validation."""
+    train = job.plan.train
+    own_input = train.input.model_copy(update={"service": None, "deterministic": True})
+    train = train.model_copy(update={"batch_size": min(_BATCH_SIZE, job.batch_size), "input": own_input})
+    job = job.model_copy(update={"plan": job.plan.model_copy(update={"train": train})})
+    batches = training_batches(job, training, Share(), step=0, attempt=0)
+    return [images for images, _ in batches.take(train.calibration_batches)]
+
+
 class Validator:
-    def __init__(self, job: Job, worker: int = 0, workers: int = 1) -> None:
+    def __init__(self, job: Job, training: Records, worker: int = 0, workers: int = 1) -> None:
         data, train, self._names = job.description, job.plan.train, job.description.class_names
-        model = job.plan.model.model_copy(update={"compute_layout": "nhwc"})
+        model = job.plan.model.model_copy(update={"compute_layout": "nhwc", "dropout": 0.0})
         self.network = build_network(model, data.channels, len(data.classes))
         self.sample: Sample | None = None
         loss_of, normalisation = make_loss(train, self._names, data.background), job.card.normalisation
@@ -36,10 +48,28 @@ class Validator:
             return tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
 
         self._predict = predict
+        self._moving = [weight for name, weight in named_weights(self.network).items() if "-moving_" in name]
+        self._calibration = _calibration_images(job, training) if self._moving else []
+        self._observe = tf.function(lambda images: self.network(images, training=True), autograph=False)
+
+    def _calibrate(self) -> None:
+        """Batch normalisation's moving statistics trail the weights, so they are measured again for these."""
+        for weight in self._moving:
+            weight.assign(tf.zeros(weight.shape))
+        for images in self._calibration:
+            self._observe(images)
+        for weight in self._moving:
+            weight.assign(weight / (1 - NORM_MOMENTUM ** len(self._calibration)))  # undoes the start from 0
+
+    def weights(self) -> Weights:
+        """Those that were scored last."""
+        return {name: weight.numpy() for name, weight in named_weights(self.network).items()}
 
     def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
         """`add_up` sums an array over the workers, each of which scores its own batches."""
         set_weights(self.network, weights)
+        if self._calibration:
+            self._calibrate()
         classes = len(self._names)
         sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
         for index, (images, masks) in enumerate(self._batches.as_numpy_iterator()):

@@ -11,6 +11,7 @@ from maskline.modules.serving.export import export_model
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint
 from maskline.modules.training.continuous import score_checkpoints
 from maskline.modules.training.distribution import team
+from maskline.modules.training.inputs import Share, training_batches, training_records
 from maskline.modules.training.learner import Learner
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 
@@ -53,6 +54,18 @@ def test_a_stopped_run_resumes_to_the_same_weights_past_a_damaged_checkpoint(unb
     assert largest_difference(final_weights(job), final_weights(unbroken[0])) == 0
     assert largest_difference(resumed.chosen, unbroken[1].chosen) == 0
     assert resumed.state.best_score == unbroken[1].state.best_score
+
+
+def test_the_chosen_weights_have_statistics_measured_for_them(tmp_path):
+    """After one step, the moving mean has come a tenth of the way."""
+    job = job_in(tmp_path, "train.steps=1", "train.learning_rate=0", "train.augment.flip_horizontal=false")
+    learner = train_here(job)
+    images = np.concatenate(
+        [batch for batch, _ in training_batches(job, training_records(job, Share()), Share(), 0, 0).take(5)]
+    )
+    features = tf.nn.conv2d(images, learner.chosen["down0_conv1-kernel"], 1, "SAME").numpy()
+    np.testing.assert_allclose(learner.chosen["down0_norm1-moving_mean"], features.mean((0, 1, 2)), rtol=0.1)
+    np.testing.assert_allclose(learner.chosen["down0_norm1-moving_variance"], features.var((0, 1, 2)), rtol=0.1)
 
 
 def poison(monkeypatch, value, attempts=1):

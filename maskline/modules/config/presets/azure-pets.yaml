@@ -13,5 +13,4 @@ train:
   learning_rate: 0.001
   schedule: constant
   warmup: 0
-  keep: last
   augment: {flip_horizontal: false}

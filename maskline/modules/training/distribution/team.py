@@ -41,7 +41,7 @@ class Team:
                 f"train.batch_size is {job.batch_size}, for {self.replicas} devices together.\n"
                 f"Make it a multiple of {self.replicas}."
             )
-        self._records = training_records(job, replace(self._share, workers=self.members))
+        self.records = training_records(job, replace(self._share, workers=self.members))
         self._sum = tf.function(self._sum_over_members, autograph=False)
 
     def batches(self, step: int, attempt: int) -> Any:
@@ -52,7 +52,7 @@ class Team:
             elif self.name == "tpu":  # a pod has a pipeline for each host
                 hosts = context.num_input_pipelines
                 share = Share(context.input_pipeline_id, hosts, self.replicas // hosts)
-            return training_batches(self._job, self._records, share, step, attempt)
+            return training_batches(self._job, self.records, share, step, attempt)
 
         if self._coordinator:
             distribute = tf.function(lambda: self.strategy.distribute_datasets_from_function(dataset), autograph=False)
