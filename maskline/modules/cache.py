@@ -78,3 +78,11 @@ def file_digest(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def require_checksum(name: str, actual: str, expected: str | None) -> None:
+    if expected and actual != expected.lower():
+        raise InputError(
+            f"{name} has the SHA-256 {actual}, not {expected}.\n"
+            "If the file was meant to change, update the source's sha256."
+        )

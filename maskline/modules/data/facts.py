@@ -1,10 +1,10 @@
 """Decodes one pair in full, and keeps only the few facts that the survey of the whole set needs."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from PIL import Image
 
 from maskline.modules.data.images import needed_channels, read_image
@@ -105,17 +105,19 @@ def inspect(pair: Pair) -> Facts | Problem:
 
 
 def _digest(array: np.ndarray) -> bytes:
-    digest = hashlib.sha256(f"{array.shape}{array.dtype}".encode())
+    digest = xxhash.xxh3_128(f"{array.shape}{array.dtype.str}".encode())  # ten times as fast as SHA-256
     digest.update(np.ascontiguousarray(array).data)
-    return digest.digest()[:16]
+    return digest.digest()
 
 
 def _thumbnail(pixels: np.ndarray) -> bytes:
     stride = max(1, min(pixels.shape[:2]) // (4 * THUMBNAIL_SIDE))
-    sample = pixels[::stride, ::stride].astype(np.float32)
-    grey = Image.fromarray(sum(sample[..., channel] for channel in range(sample.shape[2])))  # type: ignore
-    small = np.asarray(grey.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
-    return ((small - small.min()) * 255 / (np.ptp(small) or 1)).astype(np.uint8).tobytes()
+    grey = np.zeros(pixels[::stride, ::stride, 0].shape, np.float32)
+    for channel in range(pixels.shape[2]):
+        grey += pixels[::stride, ::stride, channel]
+    small = np.asarray(Image.fromarray(grey).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
+    low, high = small.min(), small.max()
+    return ((small - low) * (255 / ((high - low) or 1))).astype(np.uint8).tobytes()
 
 
 def _run_starts(values: np.ndarray) -> np.ndarray:

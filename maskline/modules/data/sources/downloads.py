@@ -10,21 +10,13 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
 
-from maskline.modules.cache import cache_folder, file_digest, staged
+from maskline.modules.cache import cache_folder, file_digest, require_checksum, staged
 from maskline.modules.data.limits import MAX_UNPACKED_BYTES
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 
 _TIMEOUT = 60
 _VALIDATORS = {"ETag": "If-None-Match", "Last-Modified": "If-Modified-Since"}
-
-
-def require_checksum(name: str, actual: str, expected: str | None) -> None:
-    if expected and actual != expected.lower():
-        raise InputError(
-            f"{name} has the SHA-256 {actual}, not {expected}.\n"
-            "If the file was meant to change, update the source's sha256."
-        )
 
 
 def download(url: str, checksum: str | None, listener: Listener) -> Path:

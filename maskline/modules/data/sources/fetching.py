@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from maskline.modules.cache import file_digest
+from maskline.modules.cache import file_digest, require_checksum
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
-from maskline.modules.data.sources.downloads import download, require_checksum
 from maskline.modules.data.tree import is_image, is_litter
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
@@ -56,6 +55,8 @@ def fetch(source: Source, listener: Listener) -> Path:
         from maskline.modules.data.sources.tfds import export_tfds
 
         return export_tfds(source.path.removeprefix(TFDS_PREFIX), source.images, source.masks, listener)
+    from maskline.modules.data.sources.downloads import download  # only now: urllib is slow to import
+
     urls = CATALOG.get(source.path) or {source.path: source.sha256}
     return unpack([download(url, checksum, listener) for url, checksum in urls.items()], listener)
 
