@@ -160,7 +160,8 @@ def _with_demo(config: Config, place: Workdir) -> Config:
     folder = place.create().root / "demo-data"
     with place.one_run_at_a_time(ignore):
         write_demo(folder)
-    train = config.train
+    preset, train = load_config("demo"), config.train
     if not (train.steps or train.epochs or train.time_budget):
-        train = train.model_copy(update=load_config("demo").train.model_dump(exclude_defaults=True))
-    return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train})
+        train = train.model_copy(update=preset.train.model_dump(exclude_defaults=True))
+    model = config.model if config.model.model_dump(exclude_defaults=True) else preset.model
+    return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train, "model": model})

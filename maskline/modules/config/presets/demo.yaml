@@ -1,4 +1,6 @@
-# The length of the demo, where none is given.
+# What the demo uses, where no length or no model is given.
+model:
+  depth: 3
 train:
-  steps: 150
-  time_budget: 60s
+  steps: 100
+  time_budget: 45s
