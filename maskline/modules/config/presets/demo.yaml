@@ -2,5 +2,5 @@
 model:
   depth: 3
 train:
-  steps: 100
-  time_budget: 45s
+  steps: 150
+  time_budget: 60s
