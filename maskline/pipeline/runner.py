@@ -78,8 +78,8 @@ def run(
             remember_test_pictures(survey, place)
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             if not (gate and _is_unchanged(run_id, config, description, place)):
-                sources, hold_out = tuple(map(absolute, config.data.sources)), (*config.data.hold_out, *survey.borrowed)
-                config = _with_data(config, sources=sources, hold_out=hold_out)
+                sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
+                config = _with_data(config, sources=sources, hold_out=(*config.data.hold_out, *survey.borrowed))
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),

@@ -5,10 +5,11 @@ import time
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from maskline.modules.errors import RunError
 from maskline.modules.models.network import Weights, build_network
-from maskline.modules.training.checkpoints import Checkpoint, newest_checkpoint, write_checkpoint
+from maskline.modules.training.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, write_checkpoint
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import Job
 from maskline.modules.training.optimisers import Optimiser
@@ -53,6 +54,12 @@ class Learner:
         """A short run saves more often than the interval, as far as that is cheap."""
         often = max((self._job.plan.train.time_budget or math.inf) / 30, 50 * self._saving_takes)
         return time.monotonic() - self._saved_at >= min(self._job.plan.runtime.checkpoint_interval, often)
+
+    def discard_newest_checkpoint(self) -> None:
+        """Unless it is the only one."""
+        if self._team.is_chief:
+            for path in list_checkpoints(self._job.path("checkpoints"))[1:][-1:]:
+                tf.io.gfile.remove(path)
 
     def restore(self) -> bool:
         """Every worker reads the newest checkpoint, if there is one."""

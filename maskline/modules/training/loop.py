@@ -65,7 +65,7 @@ def train(
             metrics = validate(learner.weights(), team.add_up)
             loss = loss if math.isfinite(metrics["loss"]) else math.nan
         if _is_bad(loss, state, config):
-            state = _recover(learner, loss, config, watchers, listener)
+            state = _recover(learner, loss, len(rates), config, watchers, listener)
             batches = team.batches(state.step, state.recoveries)
         else:
             if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
@@ -97,10 +97,14 @@ def _is_bad(loss: float, state: State, config: TrainConfig) -> bool:
     return config.recovery_tries >= 0 and (runaway or not math.isfinite(loss))
 
 
-def _recover(learner: Learner, loss: float, config: TrainConfig, watchers: Watchers, listener: Listener) -> State:
+def _recover(
+    learner: Learner, loss: float, steps_taken: int, config: TrainConfig, watchers: Watchers, listener: Listener
+) -> State:
     """Goes back to the last checkpoint. The count of recoveries lowers the rate and reseeds the batches."""
     failed = learner.state
     finding = f"The loss was {loss:g} at step {failed.step}"
+    if 0 < failed.recoveries < config.recovery_tries and failed.step - failed.recovered_step <= steps_taken:
+        learner.discard_newest_checkpoint()  # it failed at once on other batches, so the damage is in it
     if failed.recoveries >= config.recovery_tries or not learner.restore():
         raise RunError(
             f"{finding}, after {failed.recoveries} recoveries.\n"
@@ -109,6 +113,7 @@ def _recover(learner: Learner, loss: float, config: TrainConfig, watchers: Watch
         )
     state = learner.state
     state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1
+    state.recovered_step = state.step
     learner.save()
     watchers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
     listener({"kind": "note", "text": f"{finding}. Back to step {state.step}, with half the rate and other batches."})

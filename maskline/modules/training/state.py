@@ -13,6 +13,7 @@ class State:
     step: int = 0
     seconds: float = 0.0
     recoveries: int = 0
+    recovered_step: int = 0  # to which the last recovery went back
     loss_scale: float = 1.0
     calm_steps: int = 0
     validated_step: int = 0

@@ -187,3 +187,14 @@ def test_separate_train_and_test_folders(tmp_path):
     survey = survey_of("", f"data.sources=[{tmp_path}/a, {{path: {tmp_path}/b, split: test}}]")
     assert [sample.split == "test" for sample in survey.samples] == [False] * 8 + [True] * 3
     assert [bool(pixels) for pixels in survey.description.class_pixels["test"]] == [True, False, True]
+
+
+def test_a_source_made_absolute_reads_the_same_from_another_folder(tmp_path, monkeypatch):
+    truth = write_pairs(tmp_path / "set", masks="expert")
+    write_pairs(tmp_path / "set", (0, 1, 2))
+    monkeypatch.chdir(tmp_path)
+    config = load_config(overrides=["data.sources=set", "data.masks=set/expert"]).data
+    assert_reads(check(config), truth)
+    config = config.model_copy(update={"sources": [fetching.absolute(config.settings_for(config.sources[0]))]})
+    monkeypatch.chdir("/")
+    assert_reads(check(config), truth)

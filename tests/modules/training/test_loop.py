@@ -8,7 +8,7 @@ import tensorflow as tf
 from maskline import InputError
 from maskline.modules.errors import RunError
 from maskline.modules.serving.export import export_model
-from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint
+from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, write_checkpoint
 from maskline.modules.training.continuous import score_checkpoints
 from maskline.modules.training.distribution import team
 from maskline.modules.training.inputs import Share, training_batches, training_records
@@ -95,6 +95,18 @@ def test_a_nan_or_runaway_loss_recovers_with_half_the_rate(tmp_path, monkeypatch
     assert [(entry["step"], entry["restored_step"]) for entry in log_of(job.folder, "recovery")] == [(8, 7)]
     assert [entry["rate"] for entry in log_of(job.folder, "train")] == [0.02] * 7 + [0.01] * 23
     assert learner.state.metrics["miou"] > 0.8
+
+
+def test_a_checkpoint_that_is_itself_ruined_is_given_up(tmp_path):
+    job = job_in(tmp_path, "model.normalisation=none")
+    with pytest.raises(KeyboardInterrupt):
+        train_here(job, asked_to_stop=stop_after(4))
+    ruined = newest_checkpoint(job.path("checkpoints"))
+    ruined.arrays["weights/head-kernel"] *= 1e20
+    write_checkpoint(job.path("checkpoints"), ruined, kept=2)
+    assert train_here(job).state.step == 10
+    first, second = (entry["restored_step"] for entry in log_of(job.folder, "recovery"))
+    assert second < first == 4
 
 
 @pytest.mark.parametrize("tries", [0, 2])

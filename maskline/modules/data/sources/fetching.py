@@ -44,7 +44,12 @@ def absolute(source: Source) -> Source:
     """The same source, for a process that runs in another folder."""
     if not _is_local(source.path):
         return source
-    return source.model_copy(update={"path": os.path.abspath(os.path.expanduser(source.path))})
+    paths = {"path": os.path.abspath(os.path.expanduser(source.path))}
+    for key, given in (("images", source.images), ("masks", source.masks)):
+        # A folder may be named from the current one; inside the source it is looked for first.
+        if given and os.path.exists(given) and not os.path.exists(os.path.join(paths["path"], given)):
+            paths[key] = os.path.abspath(given)
+    return source.model_copy(update=paths)
 
 
 def fetch(source: Source, listener: Listener) -> Path:
