@@ -15,12 +15,15 @@ from maskline.modules.training.loop import train
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 
+# Freeing a tf.data iterator can block for most of a minute, so they last as long as the worker does.
+_ITERATORS: list[object] = []
+
 
 def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_to_stop: Callable[[], bool]) -> None:
     configure_process(job.plan.runtime, cluster, rank)
     if cluster.parameter_servers and rank:
         serve()
-    team = Team(job, cluster, rank)
+    team = Team(job, cluster, rank, _ITERATORS)
     listener = report if team.is_chief else ignore
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})

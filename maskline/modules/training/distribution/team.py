@@ -19,7 +19,9 @@ StepRunner = Callable[[Any, list[float], int, float], tuple[float, bool]]
 
 
 class Team:
-    def __init__(self, job: Job, cluster: Cluster, rank: int) -> None:
+    def __init__(self, job: Job, cluster: Cluster, rank: int, iterators: list[Any] | None = None) -> None:
+        """`iterators`, if given, collects the input iterators, and so keeps them alive."""
+        self._iterators = iterators
         self._job, runtime = job, job.plan.runtime
         self.name = strategy_name(runtime, cluster)
         self.strategy = STRATEGIES[self.name](runtime)
@@ -57,7 +59,10 @@ class Team:
         if self._coordinator:
             distribute = tf.function(lambda: self.strategy.distribute_datasets_from_function(dataset), autograph=False)
             return iter(self._coordinator.create_per_worker_dataset(distribute))
-        return iter(self.strategy.distribute_datasets_from_function(dataset))
+        iterator = iter(self.strategy.distribute_datasets_from_function(dataset))
+        if self._iterators is not None:
+            self._iterators.append(iterator)
+        return iterator
 
     def step_runner(self, replica_step: ReplicaStep) -> StepRunner:
         if self._job.plan.runtime.xla and self.replicas == 1:
