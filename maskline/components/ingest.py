@@ -1,7 +1,7 @@
 """Ingest: users' files to canonical records, as a Beam job."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -21,9 +21,12 @@ from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import inspect
 from maskline.modules.data.records import Encoder, Record
+from maskline.modules.data.shapes import class_shapes, thickness_counts
 from maskline.modules.data.survey import Sample, Survey, conclude
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation import blind
+
+Counts = tuple[np.ndarray, np.ndarray]  # of classes by place, and by thickness
 
 
 class IngestSpec(ComponentSpec):
@@ -64,12 +67,20 @@ def _encode(sample: Sample, encoder: Encoder) -> Iterator[Any]:
     record, mask = encoder.encode(sample)
     yield beam.pvalue.TaggedOutput(sample.split, _serialise(record))
     if sample.split == "train":
-        yield beam.pvalue.TaggedOutput("votes", blind.votes(mask, len(encoder.description.classes)))
+        classes = len(encoder.description.classes)
+        yield beam.pvalue.TaggedOutput("counts", (blind.votes(mask, classes), thickness_counts(mask, classes)))
 
 
-def _describe(votes: np.ndarray, encoder: Encoder) -> str:
+def _add_counts(counts: Iterable[Counts]) -> Counts:
+    votes, thickness = zip(*counts, strict=True)
+    return np.sum(votes, axis=0), np.sum(thickness, axis=0)
+
+
+def _describe(counts: Counts, encoder: Encoder) -> str:
+    votes, thickness = counts
     commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
-    return encoder.description.model_copy(update={"blind_prediction": commonest}).model_dump_json()
+    of_masks = {"blind_prediction": commonest, "shapes": class_shapes(thickness, votes)}
+    return encoder.description.model_copy(update=of_masks).model_dump_json()
 
 
 class IngestExecutor(BaseBeamExecutor):
@@ -93,14 +104,14 @@ class IngestExecutor(BaseBeamExecutor):
                 survey
                 | "Samples" >> beam.FlatMap(_mixed)
                 | "Spread" >> beam.Reshuffle()
-                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "votes")
+                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "counts")
             )
             for split in SPLITS:
                 folder = artifact_utils.get_split_uri([records], split)
                 encoded[split] | f"Write {split}" >> write_records(os.path.join(folder, "records"))
             (
-                encoded["votes"]
-                | "Sum votes" >> beam.CombineGlobally(sum)
+                encoded["counts"]
+                | "Add counts" >> beam.CombineGlobally(_add_counts).without_defaults()
                 | "Describe" >> beam.Map(_describe, encoder)
                 | "Write description"
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")

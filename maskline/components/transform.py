@@ -16,8 +16,9 @@ from tfx.utils import io_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.records import BYTES_FEATURES
-from maskline.modules.preprocessing.geometry import working_size
+from maskline.modules.preprocessing.geometry import stored_form
 
 
 class DescribedTransformSpec(TransformSpec):
@@ -30,8 +31,8 @@ class DescribedTransformSpec(TransformSpec):
 class TransformExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         description = read_description(inputs["description"][0])
-        size = working_size(description, json.loads(properties["custom_config"])["input_size"])
-        custom_config = json.dumps({"size": size, "channels": description.channels, "dtype": description.dtype})
+        form = stored_form(description, **json.loads(properties["custom_config"]))
+        custom_config = json.dumps({"form": form, "channels": description.channels, "dtype": description.dtype})
         with tfx_internals.bounded_batches(), tfx_internals.streamed_records():
             super().Do(
                 {**inputs, "schema": [self._with_pixels(inputs["schema"][0])]},
@@ -61,14 +62,14 @@ class Transform(BaseBeamComponent):
         examples: BaseChannel,
         schema: BaseChannel,
         description: BaseChannel,
-        input_size: tuple[int, int] | None,
+        model: ModelConfig,
     ) -> None:
         spec = DescribedTransformSpec(
             examples=examples,
             schema=schema,
             description=description,
             preprocessing_fn="maskline.modules.preprocessing.transform.preprocessing_fn",
-            custom_config=json.dumps({"input_size": input_size}),
+            custom_config=model.model_dump_json(include={"input_size", "patch_size", "scale", "tile_size"}),
             # `test` is left out: the Evaluator sends its images to the served model as they are.
             splits_config=transform_pb2.SplitsConfig(analyze=["train"], transform=["train", "validation"]),
             disable_statistics=1,

@@ -13,6 +13,8 @@ def tensorflow_environment() -> dict[str, str]:
     """Variables for any process that loads TensorFlow. The user's own values win."""
     defaults = {"NO_GCE_CHECK": "True"}  # or Google's libraries look for a metadata server
     defaults["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    defaults["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # or the pipeline's process would leave the workers no memory
     if platform.machine() == "x86_64":
         defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"  # off by default without AVX-512, yet faster there too
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}

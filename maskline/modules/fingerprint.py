@@ -9,10 +9,12 @@ from maskline.modules.cache import file_digest
 from maskline.modules.config.runtime import AFFECT_THE_MODEL
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
+from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
 
 _MODULES = Path(__file__).parent
 DATA_CODE = ("data", "preprocessing")
-TRAINING_CODE = (*DATA_CODE, "models", "training", "serving/export.py")
+_IN_THE_SERVED_GRAPH = ("serving/export.py", "serving/tiles.py", "serving/decision.py")
+TRAINING_CODE = (*DATA_CODE, "models", "planning", "training", *_IN_THE_SERVED_GRAPH)
 
 
 def digest(value: Any) -> str:
@@ -40,7 +42,8 @@ def _stated(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
 def initial_weights_digest(config: Config) -> str | None:
     """Of the file or folder named. `live` has none, or each push would make the next run train again."""
     if config.train.initial_weights in (None, "live"):
-        return None
+        source = config.model.encoder_weights or RANDOM
+        return None if source == RANDOM or is_hub_model(source) else file_digest(local_file(source))
     path = Path(config.train.initial_weights or "")
     files = [path] if path.is_file() else sorted([*path.glob("variables/*"), *path.glob("**/step-*.npz")])
     if not files:

@@ -72,7 +72,7 @@ def create_pipeline(
     statistics_gen = StatisticsGen(examples)
     schema_gen = components.SchemaGen(statistics_gen.outputs["statistics"])
     validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
-    transform = Transform(examples, schema_gen.outputs["schema"], description, config.model.input_size)
+    transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
     transform.add_upstream_node(validator)
     trainer = components.Trainer(
         examples=transform.outputs["transformed_examples"],

@@ -10,6 +10,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.runtime import ONE_PROCESS
@@ -22,11 +24,14 @@ from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate import require_comparable
 from maskline.modules.events import Listener, ignore
 from maskline.modules.fingerprint import fingerprint, initial_weights_digest
+from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
+from maskline.modules.planning.fit import require_fit
+from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
+from maskline.modules.planning.showing import PLAN_FILE
 from maskline.modules.serving.card import read_card
 from maskline.modules.serving.releases import live_version, read_release
 from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
 from maskline.modules.training.job import FINISHED_FILE
-from maskline.modules.training.plan import DEFAULT_BATCH_SIZE, require_fit
 from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.ranks import follow_chief, leading
@@ -42,6 +47,7 @@ class RunResult:
     version: int | None = None
     model: str | None = None  # the served version, or else the candidate among the artifacts
     report: str | None = None
+    plan: str | None = None  # a config file that repeats the run
     reasons: list[str] = field(default_factory=list)
     metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
     baseline: int | None = None  # the version that was live, and that the candidate was compared with
@@ -78,6 +84,7 @@ def run(
             remember_test_pictures(survey, place)
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             if not (gate and _is_unchanged(run_id, config, description, place)):
+                _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources, hold_out=(*config.data.hold_out, *survey.borrowed))
                 request = {
@@ -99,6 +106,7 @@ def run(
         run_id=run_id,
         workdir=str(place.root),
         model=str(place.model_path(record.version)) if record.version else record.candidate,
+        plan=record.training and _save_plan(config, Path(record.training), place.runs / run_id),
         seconds=seconds | {"total": round(time.monotonic() - started, 2)},
         **{name: getattr(record, name) for name in shared},
     )
@@ -118,6 +126,21 @@ def _is_unchanged(run_id: str, config: Config, description: Description, place: 
     return True
 
 
+def _require_named_encoder(config: Config, listener: Listener) -> None:
+    """Now, so that a missing download stops the run before its first minute is spent."""
+    source = config.model.encoder_weights or HUB_MODELS.get(config.model.encoder or "")
+    if source and source != RANDOM and not config.train.initial_weights:
+        fetch_weights(source, listener)
+
+
+def _save_plan(config: Config, training: Path, folder: Path) -> str:
+    """The Trainer's plan, with the settings that it never sees."""
+    rest = config.model_dump(mode="json", include={"data", "gate"}, exclude_defaults=True)
+    text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
+    (folder / PLAN_FILE).write_text(text, "utf-8")
+    return str(folder / PLAN_FILE)
+
+
 def _with_full_paths(config: Config) -> Config:
     """The pipeline and its workers run in other folders."""
 
@@ -132,9 +155,12 @@ def _with_full_paths(config: Config) -> Config:
     elif store and ":" not in store and store != "databricks":
         store = f"sqlite:///{full(store)}/mlflow.db"
     runtime = config.runtime.model_copy(update={"hostfile": full(config.runtime.hostfile), "mlflow": store or None})
-    return config.model_copy(
-        update={"train": config.train.model_copy(update={"initial_weights": initial}), "runtime": runtime}
-    )
+    weights = config.model.encoder_weights
+    if weights and weights != RANDOM and (os.path.exists(weights) or not is_hub_model(weights)):
+        weights = full(weights)
+    model = config.model.model_copy(update={"encoder_weights": weights})
+    train = config.train.model_copy(update={"initial_weights": initial})
+    return config.model_copy(update={"model": model, "train": train, "runtime": runtime})
 
 
 def _require_runnable(config: Config) -> None:
@@ -143,7 +169,7 @@ def _require_runnable(config: Config) -> None:
     workers = len(own_hosts(config.runtime)) - (
         servers + 1 if (servers := parameter_server_count(config.runtime)) else 0
     )
-    batch_size = config.train.batch_size or DEFAULT_BATCH_SIZE
+    batch_size = config.train.batch_size or (workers if is_timed(config) else DEFAULT_BATCH_SIZE)
     if batch_size < workers:
         raise InputError(
             f"train.batch_size is {batch_size}, for {workers} workers together.\nMake it {workers} or more."
@@ -163,5 +189,7 @@ def _with_demo(config: Config, place: Workdir) -> Config:
     preset, train = load_config("demo"), config.train
     if not (train.steps or train.epochs or train.time_budget):
         train = train.model_copy(update=preset.train.model_dump(exclude_defaults=True))
-    model = config.model if config.model.model_dump(exclude_defaults=True) else preset.model
+    model = config.model  # the demo downloads nothing, unless an encoder is asked for
+    if not (model.asks_for_encoder or model.depth or model.architecture != "unet"):
+        model = model.model_copy(update=preset.model.model_dump(exclude_defaults=True))
     return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train, "model": model})

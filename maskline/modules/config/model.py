@@ -1,24 +1,51 @@
 """The `model` section."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from maskline.modules.config.values import Count, Section, Size
+
+Threshold = Annotated[float, Field(gt=0, lt=1)]
+Area = Annotated[int, Field(ge=0)]
+_OF_AN_ENCODER = ("encoder_weights", "encoder_stages", "frozen_stages", "output_stride")
 
 
 class ModelConfig(Section):
     architecture: Literal["unet", "xception", "nvidia-tiny", "nvidia-original"] = Field(
         "unet", description="The network."
     )
-    encoder: Literal["none"] | None = Field(None, description="A pretrained encoder.")
-    input_size: Size | None = Field(None, description="The working size: one side, or height and width.")
-    depth: int = Field(4, ge=1, le=8, description="`unet`: how many times the encoder halves the size.")
-    width: Count = Field(16, description="`unet`: filters at the first level.")
+    encoder: Literal["none", "resnet18", "resnet34", "resnet50"] | None = Field(
+        None, description="`unet`: a pretrained encoder, under a light decoder. `none` is the classic U-Net."
+    )
+    encoder_weights: str | None = Field(
+        None, description="A safetensors file, a model on the Hugging Face Hub, or `random`. By default timm's."
+    )
+    encoder_stages: int | None = Field(None, ge=1, le=4, description="How many of the encoder's four stages are used.")
+    frozen_stages: int | None = Field(None, ge=0, le=4, description="How many of them keep their weights.")
+    output_stride: int | None = Field(
+        None, ge=1, le=4, description="With an encoder: logits are computed for every 1, 2 or 4 pixels."
+    )
+    input_size: Size | None = Field(
+        None, description="Works on whole images of this size: a side, or height and width."
+    )
+    patch_size: Size | None = Field(None, description="Trains on patches of this size, and predicts in tiles.")
+    scale: float | None = Field(None, gt=0, le=4, description="Of the images that patches are cut from; 1 is in full.")
+    tile_size: int | None = Field(None, ge=96, multiple_of=32, description="The largest side predicted at once.")
+    thresholds: Threshold | dict[str, Threshold] | None = Field(
+        None, description="For all classes or by name: the probability needed against the background. By default tuned."
+    )
+    min_region: Area | dict[str, Area] | None = Field(
+        None, description="For all classes or by name: regions of fewer pixels become background. By default tuned."
+    )
+    depth: int | None = Field(None, ge=1, le=8, description="The classic U-Net: how many times it halves the size.")
+    width: Count | None = Field(None, description="`unet`: filters at the first level, or an encoder's second.")
     normalisation: Literal["batch", "group", "instance", "none"] = Field(
         "batch", description="`unet` and `xception`: what follows each convolution."
     )
-    upsampling: Literal["transposed", "nearest", "bilinear"] = Field("transposed", description="`unet`: how it grows.")
+    upsampling: Literal["transposed", "nearest", "bilinear"] = Field(
+        "transposed", description="The classic U-Net: how it grows."
+    )
     dropout: float = Field(0.0, ge=0, lt=1, description="The share of the bottleneck's channels dropped.")
     activation: Literal["relu", "leaky_relu", "prelu", "prelu_shared", "selu", "crelu", "elu"] = Field(
         "relu", description="`prelu` learns a slope for each channel, `prelu_shared` one for each layer."
@@ -32,3 +59,27 @@ class ModelConfig(Section):
     compute_layout: Literal["nhwc", "nchw"] = Field(
         "nhwc", description="Of tensors in training. `nchw` needs an accelerator or XLA."
     )
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.encoder not in (None, "none")
+
+    @property
+    def asks_for_encoder(self) -> bool:
+        return self.has_encoder or any(getattr(self, key) is not None for key in _OF_AN_ENCODER)
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> "ModelConfig":
+        if self.input_size and (self.patch_size or self.scale or self.tile_size):
+            raise ValueError("has input_size, for whole images, beside patch_size, scale or tile_size; leave one out")
+        if self.asks_for_encoder and (self.architecture != "unet" or self.depth or self.encoder == "none"):
+            raise ValueError(
+                "has an encoder's settings beside depth, another architecture or no encoder; leave one out"
+            )
+        if self.tile_size and self.patch_size and self.tile_size < max(self.patch_size):
+            raise ValueError("has a tile_size below its patch_size; raise it, or leave it out")
+        if self.output_stride == 3:
+            raise ValueError("has the output_stride 3; use 1, 2 or 4")
+        if self.output_stride == 4 and self.encoder_stages == 1:
+            raise ValueError("has one encoder stage and an output_stride of 4, which leave no decoder; change one")
+        return self

@@ -33,7 +33,7 @@ class RuntimeConfig(Section):
     environment: dict[str, str] = Field({}, description="Variables for the workers, such as NCCL's.")
 
     precision: Literal["auto", "float32", "bfloat16", "float16"] = Field(
-        "auto", description="Of training's arithmetic; `auto` is float32. Weights and exports are always float32."
+        "auto", description="Of training's arithmetic; `auto` is planned. Weights and exports are always float32."
     )
     loss_scale: float | None = Field(None, gt=0, description="Fixes float16's loss scale, which otherwise adapts.")
     xla: bool = Field(False, description="Compiles the training step.")

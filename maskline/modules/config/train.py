@@ -13,14 +13,14 @@ Tunable = Annotated[int, Field(ge=-1)]
 
 
 class AugmentConfig(Section):
-    flip_horizontal: bool = Field(True, description="Mirrors half of the images.")
-    flip_vertical: bool = Field(False, description="Flips half of the images upside down.")
+    flip_horizontal: bool | None = Field(None, description="Mirrors half of the images.")
+    flip_vertical: bool | None = Field(None, description="Flips half of the images upside down.")
     quarter_turns: bool = Field(False, description="Turns by a multiple of 90 degrees.")
     rotation: float = Field(0.0, ge=0, le=180, description="The largest turn either way, in degrees.")
-    zoom: Decay = Field(0.0, description="The largest change of scale either way, as a share.")
-    crop: Size | None = Field(None, description="Trains on random windows of this size.")
-    brightness: Amount = Field(0.0, description="The largest shift, in deviations of the data.")
-    contrast: Decay = Field(0.0, description="The largest change of contrast, as a share.")
+    zoom: Decay | None = Field(None, description="The largest change of scale either way, as a share.")
+    crop: Size | None = Field(None, description="Trains on windows of this size in the resized whole images.")
+    brightness: Amount | None = Field(None, description="The largest shift, in deviations of the data.")
+    contrast: Decay | None = Field(None, description="The largest change of contrast, as a share.")
     gamma: Decay = Field(0.0, description="The largest change of the exponent from 1.")
     noise: Amount = Field(0.0, description="The strongest Gaussian noise, in deviations of the data.")
 
@@ -30,7 +30,7 @@ class InputConfig(Section):
     cache: Literal["auto", "none", "memory", "disk"] = Field(
         "auto", description="Where records are kept. `auto` is memory up to 512 MB. It never freezes the shuffle."
     )
-    shuffle_buffer: Count | None = Field(None, description="By default all records in memory, or else 1,024.")
+    shuffle_buffer: Count | None = Field(None, description="By default all records in memory, or up to 1,024.")
     parallelism: Tunable = Field(-1, description="Records prepared at once; -1 tunes it.")
     prefetch: Tunable = Field(-1, description="Batches prepared ahead; -1 tunes it.")
     interleave_cycle: Count = Field(4, description="Files read at once.")
@@ -57,16 +57,23 @@ class TrainConfig(Section):
         None, description="`live`, a model, a checkpoint or a folder of them. Unused when a run resumes."
     )
 
-    loss: dict[LossName, Annotated[float, Field(gt=0)]] = Field(
-        {"cross_entropy": 1.0, "dice": 1.0}, min_length=1, description="A name, or names with their weights."
+    loss: dict[LossName, Annotated[float, Field(gt=0)]] | None = Field(
+        None, min_length=1, description="A name, or names with their weights."
     )
     class_weights: dict[str, Amount] = Field({}, description="By class name, for `cross_entropy` and `focal`.")
+    class_balance: Share | None = Field(
+        None, description="Weights the other classes by their rarity, to this power: 0 is not at all."
+    )
+    foreground_share: Share | None = Field(
+        None, description="The share of samples that are aimed at a foreground class, the rarer the likelier."
+    )
     overlap_background: bool = Field(True, description="Whether Dice, Tversky and L2 count the background.")
     focal_gamma: Amount = Field(2.0, description="How strongly `focal` discounts easy pixels.")
     tversky_beta: Share = Field(0.7, description="`tversky`'s weight of misses; false alarms get the rest.")
 
     optimiser: Literal["sgd", "rmsprop", "centered_rmsprop", "adam", "adamw"] = Field("adamw", description="The rule.")
     learning_rate: Amount | None = Field(None, description="The peak rate.")
+    encoder_rate_factor: Amount | None = Field(None, description="The encoder's share of that rate.")
     momentum: Decay | None = Field(None, description="By default 0.9, or 0 for RMSprop. Adam's first decay.")
     nesterov: bool = Field(False, description="For `sgd`.")
     square_decay: Decay | None = Field(None, description="Of squared gradients: 0.9 for RMSprop, 0.999 for Adam.")
@@ -76,8 +83,8 @@ class TrainConfig(Section):
     clip_value: float | None = Field(None, gt=0, description="The largest size of any one gradient.")
     average_decay: Decay | None = Field(None, description="Validates and exports a moving average of the weights.")
 
-    schedule: Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"] = Field(
-        "cosine", description="How the rate falls."
+    schedule: Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"] | None = Field(
+        None, description="How the rate falls."
     )
     warmup: Decay = Field(0.05, description="The share of the run over which the rate rises.")
     warmup_steps: Count | None = Field(None, description="The same in steps; it overrules `warmup`.")
@@ -87,8 +94,9 @@ class TrainConfig(Section):
     final_factor: Share = Field(0.0, description="The share of the peak rate that no schedule falls below.")
     plateau_patience: Count = Field(5, description="Validations without a gain before `plateau` lowers the rate.")
 
+    validations: Count | None = Field(None, description="How many, evenly spread; the last is after the last step.")
     validate_every: Count | None = Field(
-        None, description="In steps. By default five times a run, or each epoch with `patience` or `plateau`."
+        None, description="In steps; it overrules `validations`. Each epoch with `patience` or `plateau`."
     )
     validation_steps: Tunable = Field(-1, description="Batches in each validation; -1 is all.")
     calibration_batches: int = Field(

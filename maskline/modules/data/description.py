@@ -27,6 +27,16 @@ class SkippedPair(Stored):
     reason: str
 
 
+class ClassShape(Stored):
+    """Of a class in the training masks."""
+
+    images: int
+    thin: float  # pixels across; in a fifth of its images it is thinner
+    thick: float  # and in a fifth it is thicker
+    top_share: float  # of its pixels, in the image's upper half
+    left_share: float
+
+
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
     classes: tuple[ClassInfo, ...]
@@ -44,6 +54,20 @@ class Description(Stored):
     skipped: tuple[SkippedPair, ...] = ()
     # The commonest training class at each cell of a square grid laid over the image.
     blind_prediction: tuple[tuple[int, ...], ...] = ()
+    shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest
+
+    @property
+    def foreground_share(self) -> float:
+        pixels = self.class_pixels["train"]
+        return 1 - pixels[self.background] / max(1, sum(pixels))
+
+    @property
+    def thinnest(self) -> tuple[str, float]:
+        """The class whose thin regions are the thinnest, and their width."""
+        widths = [
+            (name, shape.thin) for name, shape in zip(self.class_names, self.shapes, strict=False) if shape.images
+        ]
+        return min(widths, key=lambda item: item[1], default=(self.class_names[-1], min(self.median_size)))
 
     @property
     def bit_depth(self) -> int:

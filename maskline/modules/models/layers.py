@@ -41,6 +41,24 @@ class CropLike(keras.layers.Layer):
 
 
 @keras.saving.register_keras_serializable("maskline")
+class Enlarge(keras.layers.Layer):
+    """Bilinear, by a whole factor."""
+
+    def __init__(self, factor: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.factor = factor
+
+    def call(self, logits: tf.Tensor) -> tf.Tensor:  # [batch, height, width, classes]
+        return tf.image.resize(logits, tf.shape(logits)[1:3] * self.factor, "bilinear")
+
+    def compute_output_shape(self, shape: tuple) -> tuple:
+        return (shape[0], None, None, shape[3])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "factor": self.factor}
+
+
+@keras.saving.register_keras_serializable("maskline")
 class BatchNorm(keras.layers.BatchNormalization):
     """Keras's layer with a quicker training path, whose statistics are those of the global batch."""
 
@@ -48,10 +66,11 @@ class BatchNorm(keras.layers.BatchNormalization):
         channels_first = self.axis == 1
         weights = [tf.convert_to_tensor(weight.value) for weight in (self.gamma, self.beta)]
         replica = tf.distribute.get_replica_context()
-        if not training:
-            return self._normalise(features, *weights, self.moving_mean.value, self.moving_variance.value)
+        layout = "NCHW" if channels_first else "NHWC"
+        if not (training and self.trainable):  # an operation that TensorFlow folds into the convolution before it
+            moving = (tf.convert_to_tensor(weight.value) for weight in (self.moving_mean, self.moving_variance))
+            return tf.compat.v1.nn.fused_batch_norm(features, *weights, *moving, self.epsilon, layout, False)[0]
         if replica.num_replicas_in_sync == 1:
-            layout = "NCHW" if channels_first else "NHWC"
             output, mean, variance = tf.compat.v1.nn.fused_batch_norm(
                 features, *weights, epsilon=self.epsilon, data_format=layout
             )

@@ -8,7 +8,8 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.models.layers import CropLike, FromOneLogit, PadToMultiple
+from maskline.modules.models.layers import CropLike, Enlarge, FromOneLogit, PadToMultiple
+from maskline.modules.models.light_unet import light_unet
 from maskline.modules.models.nvidia import ORIGINAL, TINY, nvidia
 from maskline.modules.models.parts import Parts
 from maskline.modules.models.unet import unet
@@ -33,13 +34,20 @@ ARCHITECTURES = {
 }
 
 
-def build_network(config: ModelConfig, channels: int, classes: int, precision: str = "float32") -> keras.Model:
+def build_network(
+    config: ModelConfig, channels: int, classes: int, precision: str = "float32", coarse: bool = False
+) -> keras.Model:
+    """`config` is planned. `coarse` leaves the logits at its output_stride, over the padded image, for the loss."""
     architecture, parts = ARCHITECTURES[config.architecture], Parts(config)
+    if config.has_encoder:
+        architecture = Architecture(light_unet, halvings=1 + (config.encoder_stages or 4))
+    halvings, stride = architecture.halvings or config.depth, config.output_stride or 1
+    assert halvings
     one_logit = architecture.one_logit and classes == 2
     keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
     try:
         image = keras.Input((None, None, channels), dtype="float32", name="image")
-        features = PadToMultiple(2 ** (architecture.halvings or config.depth), name="pad")(image)
+        features = PadToMultiple(2**halvings, name="pad")(image)
         if parts.axis == 1:
             features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
         logits = parts.conv(
@@ -49,7 +57,11 @@ def build_network(config: ModelConfig, channels: int, classes: int, precision: s
             logits = keras.layers.Permute((2, 3, 1), name="to_channels_last")(logits)
         if one_logit:
             logits = FromOneLogit(name="two_logits")(logits)
-        logits = CropLike(name="crop", dtype="float32")([logits, image])
+        if stride > 1 and coarse:
+            logits = keras.layers.Identity(name="to_float32", dtype="float32")(logits)
+        else:
+            logits = Enlarge(stride, name="enlarge", dtype="float32")(logits) if stride > 1 else logits
+            logits = CropLike(name="crop", dtype="float32")([logits, image])
         return keras.Model(image, logits, name=config.architecture.replace("-", "_"))
     finally:
         keras.config.set_dtype_policy("float32")

@@ -1,16 +1,60 @@
-"""The size at which a model works."""
+"""How images are brought to a network: whole at one size, or at one scale and in pieces."""
 
 import math
+from typing import Literal
 
-from maskline.modules.data.description import Description
+from maskline.modules.data.description import Description, Stored
 
-_DEFAULT_AREA = 128 * 128
+Size = tuple[int, int]  # height, width
+
+LEAST_WIDTH = 2.5  # pixels across, below which a region is lost
+_AMPLE_WIDTH = 8.0  # and above which more resolution adds little
+_WHOLE_AREA = 224 * 224  # if thin regions need more than this, patches are the cheaper way
+_STORED_AREAS = (256 * 256, 384 * 384)  # of whole images
+RARE_SHARE = 0.05  # of the pixels
 
 
-def working_size(description: Description, stated: tuple[int, int] | None) -> tuple[int, int]:
-    """By default the median image's shape, shrunk until a CPU trains on it at a useful rate."""
-    if stated:
-        return stated
-    height, width = description.median_size
-    scale = min(1, math.sqrt(_DEFAULT_AREA / (height * width)))
-    return max(16, round(height * scale / 16) * 16), max(16, round(width * scale / 16) * 16)
+class Geometry(Stored):
+    """`resize` brings the whole image to the height and width. `tiles` scales it, and cuts it into tiles of at
+    most that size, which overlap."""
+
+    mode: Literal["resize", "tiles"] = "resize"
+    height: int
+    width: int
+    scale: float = 1.0
+    overlap: int = 0
+
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
+
+def stored_form(
+    data: Description, input_size: Size | None, patch_size: Size | None, scale: float | None, tile_size: int | None
+) -> Size | float:
+    """The size, or else the scale, at which Transform stores images: the most that training can use."""
+    if input_size:
+        return input_size
+    if scale:
+        return scale
+    area, ample = math.prod(data.median_size), min(1.0, _AMPLE_WIDTH / data.thinnest[1])
+    if patch_size or tile_size or why_patches(data):
+        return 1.0 if ample > 0.7 else round(max(ample, min(1, math.sqrt(_STORED_AREAS[1] / area))), 2)
+    return size_with_area(data, min(area, max(_STORED_AREAS[0], min(area * ample**2, _STORED_AREAS[1]))))
+
+
+def why_patches(data: Description) -> str | None:
+    (name, width), area = data.thinnest, math.prod(data.median_size)
+    if area * min(1, LEAST_WIDTH / width) ** 2 > _WHOLE_AREA:
+        return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"
+    if data.foreground_share < RARE_SHARE and area > _WHOLE_AREA:
+        return f"the foreground is {data.foreground_share:.2%} of the pixels, and patches can be aimed at it"
+    return None
+
+
+def size_with_area(data: Description, area: float) -> Size:
+    """About the median image's shape, in sides that halve evenly."""
+    height, width = data.median_size
+    step = 32 if area >= 96 * 96 else 16
+    rows = max(step, round(math.sqrt(area * height / width) / step) * step)
+    return rows, max(step, round(area / rows / step) * step)

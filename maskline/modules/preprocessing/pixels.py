@@ -42,7 +42,18 @@ def decode_raw(content: tf.Tensor, shape: list[tf.Tensor | int], dtype: str) -> 
     return tf.reshape(tf.io.decode_raw(content, tf.as_dtype(dtype)), shape)
 
 
-def resize_image(image: tf.Tensor, size: tuple[int, int], dtype: str) -> tf.Tensor:
+def scaled_size(image: tf.Tensor, scale: float) -> tf.Tensor:
+    return tf.maximum(tf.cast(tf.round(tf.cast(tf.shape(image)[:2], tf.float32) * scale), tf.int32), 1)
+
+
+def to_working_form(image: tf.Tensor, form: tuple[int, int] | float, dtype: str) -> tf.Tensor:
+    """`form` is a size, or a scale."""
+    if form == 1:
+        return image
+    return resize_image(image, form if isinstance(form, tuple) else scaled_size(image, form), dtype)
+
+
+def resize_image(image: tf.Tensor, size: tuple[int, int] | tf.Tensor, dtype: str) -> tf.Tensor:
     """Integer pixels are rounded, as Transform stores them in their own type."""
     resized = tf.image.resize(image, size, "bilinear", antialias=True)
     if dtype == "float32":
@@ -50,7 +61,7 @@ def resize_image(image: tf.Tensor, size: tuple[int, int], dtype: str) -> tf.Tens
     return tf.clip_by_value(tf.round(resized), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
 
 
-def resize_mask(mask: tf.Tensor, size: tuple[int, int]) -> tf.Tensor:
+def resize_mask(mask: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor:
     return tf.image.resize(mask, size, "nearest")
 
 

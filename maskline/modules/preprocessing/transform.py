@@ -5,15 +5,18 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_transform as tft
 
-from maskline.modules.preprocessing.pixels import decode_file, decode_raw, resize_image, resize_mask
+from maskline.modules.preprocessing.pixels import decode_file, decode_raw, resize_mask, to_working_form
+
+_MEASURED_SIDE = 512  # of a larger image, every nth pixel gives the moments
 
 
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, tf.Tensor]:
     """Gives the resized pixels as raw bytes of their own type, and the constants that normalise them."""
-    size, channels, dtype = tuple(custom_config["size"]), custom_config["channels"], custom_config["dtype"]
+    form, channels, dtype = (custom_config[key] for key in ("form", "channels", "dtype"))
+    form = tuple(form) if isinstance(form, list) else form
 
-    def one_image(fields: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        content, is_file, height, width = fields
+    def one_pair(fields: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+        content, is_file, height, width, png = fields
         image = tf.cond(
             is_file > 0,
             lambda: decode_file(content, channels, dtype),
@@ -22,18 +25,19 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
                 tf.float32,
             ),
         )
-        return resize_image(image, size, dtype)
+        image = to_working_form(image, form, dtype)
+        size = tf.shape(image)[:2]
+        rows, columns = tf.unstack(1 + (size - 1) // _MEASURED_SIDE)
+        exact = tf.cast(image[::rows, ::columns], tf.float64)  # float32 loses a faint signal on a 16-bit offset
+        moments = tf.concat([tf.reduce_mean(exact, [0, 1]), tf.reduce_mean(exact * exact, [0, 1])], 0)
+        mask = resize_mask(tf.io.decode_png(png, 1), size)
+        # Serialised tensors: a list of int64 would be several times larger, and slow.
+        return tf.io.serialize_tensor(tf.cast(image, dtype)), tf.io.serialize_tensor(mask), moments
 
-    fields = tuple(inputs[name][:, 0] for name in ("image", "is_file", "height", "width"))
-    images = tf.map_fn(one_image, fields, fn_output_signature=tf.TensorSpec([*size, channels], tf.float32))
-    masks = tf.map_fn(
-        lambda png: resize_mask(tf.io.decode_png(png, 1), size),
-        inputs["mask"][:, 0],
-        fn_output_signature=tf.TensorSpec([*size, 1], tf.uint8),
-    )
+    fields = tuple(inputs[name][:, 0] for name in ("image", "is_file", "height", "width", "mask"))
+    kinds = (tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.string), tf.TensorSpec([2 * channels], tf.float64))
+    images, masks, moments = tf.map_fn(one_pair, fields, fn_output_signature=kinds)
 
-    exact = tf.cast(images, tf.float64)  # float32 loses a faint signal on a 16-bit offset
-    moments = tf.concat([tf.reduce_mean(exact, [1, 2]), tf.reduce_mean(exact**2, [1, 2])], axis=1)
     mean, mean_square = tf.split(tft.mean(moments, reduce_instance_dims=False), 2)  # [channels] each
     deviation = tf.sqrt(tf.maximum(mean_square - mean**2, 0))
     deviation = tf.where(deviation > 1e-7 * tf.abs(mean), deviation, 1)  # a constant channel
@@ -42,14 +46,9 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
         return tf.ensure_shape(tf.tile(tf.cast(constant, tf.float32)[None], [tf.shape(images)[0], 1]), [None, channels])
 
     return {
-        "image": _as_bytes(tf.cast(images, dtype)),
-        "mask": _as_bytes(masks),
+        "image": images[:, None],
+        "mask": masks[:, None],
         "mean": for_each_record(mean),
         "deviation": for_each_record(deviation),
         **{name: inputs[name] for name in ("name", "source", "foreground_share")},
     }
-
-
-def _as_bytes(batch: tf.Tensor) -> tf.Tensor:
-    """One serialised tensor for each record: a list of int64 would be several times larger, and slow."""
-    return tf.map_fn(tf.io.serialize_tensor, batch, fn_output_signature=tf.TensorSpec([], tf.string))[:, None]

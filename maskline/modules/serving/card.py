@@ -1,23 +1,24 @@
 """assets.extra/maskline.json: all that a client needs to know of a served model."""
 
 import json
+import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ValidationError
 
 from maskline.modules.data.codes import MaskValue
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.errors import InputError
+from maskline.modules.preprocessing.geometry import Geometry
 
 CARD_FILE = "assets.extra/maskline.json"
 MODEL_FORMAT = 1
 
 
-class Geometry(Stored):
-    mode: Literal["resize"] = "resize"  # the whole image is brought to this size
-    height: int
-    width: int
+def handicap(threshold: float) -> float:
+    """What is taken off a class's logit, so that it needs this probability against the background alone."""
+    return math.log(threshold / (1 - threshold))
 
 
 class Normalisation(Stored):
@@ -34,9 +35,15 @@ class Card(Stored):
     dtype: str
     geometry: Geometry
     normalisation: Normalisation
-    thresholds: dict[str, float] = {}  # empty: the likeliest class wins
+    thresholds: dict[str, float] = {}  # by class; 0.5 for any other
+    min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
+    network: dict[str, Any] = {}  # the `model` settings that the weights fit
     fingerprint: str
     data_digest: str
+
+    @property
+    def handicaps(self) -> list[float]:
+        return [handicap(self.thresholds.get(item.name, 0.5)) for item in self.classes]
 
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":

@@ -7,32 +7,39 @@ import tensorflow as tf
 
 from maskline.modules.models.network import named_weights
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
-from maskline.modules.preprocessing.pixels import decode_file, normalise, resize_image
+from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
 from maskline.modules.serving.card import CARD_FILE, Card
+from maskline.modules.serving.decision import decide
+from maskline.modules.serving.tiles import in_tiles
 
 
 def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:
     """Raw pixel values of any size, as the network saw them in training."""
-    resized = resize_image(image, (card.geometry.height, card.geometry.width), card.dtype)
+    geometry = card.geometry
+    resized = to_working_form(image, geometry.size if geometry.mode == "resize" else geometry.scale, card.dtype)
     return normalise(resized, card.normalisation.mean, card.normalisation.deviation)
 
 
 def export_model(network: keras.Model, card: Card, folder: str) -> None:
     image_spec = tf.TensorSpec([None, None, card.channels], tf.float32, name="image")
 
+    def logits_of(image: tf.Tensor) -> tf.Tensor:
+        return network(image[None], training=False)[0]
+
     @tf.function(input_signature=[image_spec], autograph=False)
     def segment(image: tf.Tensor) -> tf.Tensor:  # -> logits [height, width, classes]
-        logits = network(prepare(image, card)[None], training=False)[0]
+        prepared, tiled = prepare(image, card), card.geometry.mode == "tiles"
+        logits = in_tiles(logits_of, prepared, card.geometry, len(card.classes)) if tiled else logits_of(prepared)
         return tf.image.resize(logits, tf.shape(image)[:2], "bilinear")
 
     @tf.function(input_signature=[image_spec], autograph=False)
     def pixels(image: tf.Tensor) -> dict[str, tf.Tensor]:
         logits = segment(image)
-        return {"mask": tf.argmax(logits, -1, tf.int32), "probabilities": tf.nn.softmax(logits)}
+        return {"mask": decide(logits, card), "probabilities": tf.nn.softmax(logits)}
 
     def one_file(file: tf.Tensor) -> tf.Tensor:
         image = upright(decode_file(file, card.channels, card.dtype), exif_orientation(file))
-        mask = tf.cast(tf.argmax(segment(image), -1, tf.int32), tf.uint8)
+        mask = tf.cast(decide(segment(image), card), tf.uint8)
         return tf.io.encode_png(mask[..., None], compression=1)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="image_bytes")], autograph=False)

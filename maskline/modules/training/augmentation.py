@@ -8,36 +8,43 @@ from maskline.modules.config.train import AugmentConfig
 from maskline.modules.data.labels import IGNORE
 
 
-def augment(image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Takes a z-scored [height, width, channels] image, and its [height, width] mask."""
+def augment(
+    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, seed: tf.Tensor, place: tf.Tensor | None = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Takes a z-scored [height, width, channels] image and its mask. A crop will hold the (x, y) `place`."""
     draws = tf.unstack(tf.random.stateless_uniform([11], seed, -1, 1))
     flips = config.flip_horizontal or config.flip_vertical or config.quarter_turns
     if flips or config.rotation or config.zoom or config.crop:
-        image, mask = _move(image, mask, config, draws[:7])
+        image, mask = _move(image, mask, config, draws[:7], place)
     return _relight(image, config, draws[7:], seed + 1), mask
 
 
 def _move(
-    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor]
+    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], place: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """One map from output to input pixels, so that the image is resampled at most once."""
     mirror, flip, quarter, turn, zoom, across, down = draws
-    source, window = tuple(image.shape[:2]), config.crop or tuple(image.shape[:2])
+    window = config.crop or tuple(image.shape[:2])
     angle = math.radians(config.rotation) * turn + (tf.floor(2 * quarter) * math.pi / 2 if config.quarter_turns else 0)
     cosine, sine = tf.cos(angle), tf.sin(angle)
     if not config.rotation:
         cosine, sine = tf.round(cosine), tf.round(sine)
     signs = [
-        tf.where((draw < 0) & on, -1.0, 1.0)
+        tf.where((draw < 0) & bool(on), -1.0, 1.0)
         for draw, on in ((mirror, config.flip_horizontal), (flip, config.flip_vertical))
     ]
-    matrix = tf.stack([[cosine, -sine], [sine, cosine]]) * tf.stack(signs) / (1 + config.zoom * zoom)  # on (x, y)
+    matrix = (
+        tf.stack([[cosine, -sine], [sine, cosine]]) * tf.stack(signs) / (1 + (config.zoom or 0) * zoom)
+    )  # on (x, y)
 
-    source_centre, window_centre = ((tf.constant(size[::-1], tf.float32) - 1) / 2 for size in (source, window))
+    source_centre, window_centre = ((tf.cast(size[::-1], tf.float32) - 1) / 2 for size in (tf.shape(mask), window))
     reach = tf.linalg.matvec(tf.abs(matrix), window_centre)
     slack = tf.maximum(source_centre - reach, 0)
+    shift = slack * tf.stack([across, down])
+    if place is not None:  # clipped, so that the image's borders are seen as often as its middle
+        shift = tf.clip_by_value(place - source_centre + 0.6 * reach * tf.stack([across, down]), -slack, slack)
     # Whole pixels, so that flips, quarter turns and crops blur nothing.
-    offset = tf.round(source_centre + slack * tf.stack([across, down]) - tf.linalg.matvec(matrix, window_centre))
+    offset = tf.round(source_centre + shift - tf.linalg.matvec(matrix, window_centre))
     transform = tf.concat([matrix[0], offset[:1], matrix[1], offset[1:], [0, 0]], 0)[None]
 
     def resample(pixels: tf.Tensor, interpolation: str, fill: float) -> tf.Tensor:

@@ -6,6 +6,7 @@ import logging
 import os
 import zipfile
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +22,7 @@ class Checkpoint:
     state: State
     arrays: Arrays  # weights/NAME, average/NAME, chosen/NAME, and the optimiser's slots
     class_names: list[str]
+    network: dict[str, Any]  # the `model` settings that the weights fit
 
     def part(self, prefix: str) -> Arrays:
         return part_of(self.arrays, prefix)
@@ -30,7 +32,7 @@ class Checkpoint:
         return self.part("average") or self.part("weights")
 
 
-def part_of(arrays: Arrays, prefix: str) -> Arrays:
+def part_of(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{prefix}/")}
 
 
@@ -42,6 +44,7 @@ def list_checkpoints(folder: str) -> list[str]:
 
 def write_checkpoint(folder: str, checkpoint: Checkpoint, kept: int) -> None:
     about = {"format_version": CHECKPOINT_FORMAT, "state": asdict(checkpoint.state), "classes": checkpoint.class_names}
+    about["network"] = checkpoint.network
     content = io.BytesIO()
     np.savez(content, about=np.array(json.dumps(about)), **checkpoint.arrays)  # type: ignore[arg-type]
     path = os.path.join(folder, f"step-{checkpoint.state.step:09}.npz")
@@ -65,7 +68,7 @@ def read_checkpoint(path: str) -> Checkpoint | None:
         with tf.io.gfile.GFile(path, "rb") as file, np.load(io.BytesIO(file.read())) as archive:
             arrays = dict(archive)
         about = json.loads(str(arrays.pop("about")))
-        return Checkpoint(State(**about["state"]), arrays, about["classes"])
+        return Checkpoint(State(**about["state"]), arrays, about["classes"], about.get("network", {}))
     except (tf.errors.NotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError):
         logging.warning("%s is not a whole checkpoint, and is passed over.", path)
         return None

@@ -1,37 +1,63 @@
-"""Starts a network from a served model or a checkpoint."""
+"""Starts a network from pretrained weights, a served model or a checkpoint."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from maskline.modules.cache import plain_path
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.errors import InputError
 from maskline.modules.models.network import Weights, named_weights
+from maskline.modules.models.pretrained import convert_weights
+from maskline.modules.models.resnet import PREFIX
 from maskline.modules.serving.card import read_card
 from maskline.modules.training.checkpoints import newest_checkpoint, read_checkpoint
 
 
-def _read(path: str) -> tuple[Weights, list[str]]:
-    """The weights, and the classes that their head predicts."""
+def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
+    """The weights, the classes that their head predicts, and the `model` settings that they fit."""
     if os.path.exists(os.path.join(path, "saved_model.pb")):
-        names = [item.name for item in read_card(Path(path)).classes]
+        card = read_card(Path(path))
         reader = tf.train.load_checkpoint(str(plain_path(Path(path)) / "variables" / "variables"))
         keys = [key for key in reader.get_variable_to_shape_map() if key.startswith("weights/")]
-        return {key.split("/")[1]: reader.get_tensor(key) for key in keys}, names
+        weights = {key.split("/")[1]: reader.get_tensor(key) for key in keys}
+        return weights, [item.name for item in card.classes], card.network
     if os.path.isdir(path):
         checkpoint = newest_checkpoint(path) or newest_checkpoint(os.path.join(path, "checkpoints"))
     else:
         checkpoint = read_checkpoint(path)
     if checkpoint is None:
         raise InputError(f"train.initial_weights, {path}, holds no whole checkpoint or model.\nName one that does.")
-    return checkpoint.current_weights, checkpoint.class_names
+    return checkpoint.current_weights, checkpoint.class_names, checkpoint.network
+
+
+def network_of(path: str) -> dict[str, Any]:
+    return _read(path)[2]
+
+
+def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
+    origin = str(config.encoder_weights)
+    with tf.io.gfile.GFile(path, "rb") as file:
+        weights = convert_weights(file.read(), network.input.shape[-1], origin)
+    own = {name.removeprefix(PREFIX): item for name, item in named_weights(network).items() if name.startswith(PREFIX)}
+    stages = {name.partition("_")[0] for name in own}
+    # A deeper ResNet has every weight of a shallower one, so those left over count too.
+    for name in [*own, *(name for name in weights if name.partition("_")[0] in stages)]:
+        if name not in own or name not in weights or weights[name].shape != tuple(own[name].shape):
+            raise InputError(
+                f"{origin} doesn't hold the weights of {config.encoder}: they differ at {name}.\n"
+                "Set model.encoder to the network that they are for, or give model.encoder_weights another file."
+            )
+    for name, variable in own.items():
+        variable.value.assign(weights[name])
 
 
 def load_initial_weights(network: keras.Model, path: str, class_names: list[str]) -> str:
     """The head is taken only if it predicts the same classes. Returns a line for the user."""
-    weights, their_classes = _read(path)
+    weights, their_classes, _ = _read(path)
     same_classes = their_classes == class_names
     for name, variable in named_weights(network).items():
         if name.startswith("head-") and not same_classes:

@@ -11,11 +11,8 @@ import tensorflow as tf
 from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.training.augmentation import augment
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Records, field, has_foreground, parse
-
-_SHUFFLE_BUFFER = 1024
-_ENDLESS = 2**30  # epochs
-_as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
+from maskline.modules.training.records import Piece, Records, as_written
+from maskline.modules.training.sampling import aim, stream
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ def shards_by_file(job: Job, share: Share) -> bool:
 
 def training_records(job: Job, share: Share) -> Records:
     files = job.train_files[share.worker :: share.workers] if shards_by_file(job, share) else job.train_files
-    return Records(files, job.plan.train.input)
+    return Records(job, files, training=True)
 
 
 def training_batches(job: Job, records: Records, share: Share, step: int, attempt: int) -> tf.data.Dataset:
@@ -51,13 +48,15 @@ def training_batches(job: Job, records: Records, share: Share, step: int, attemp
     first_row = tf.gather(tf.constant([sum(by_worker[:at]) for at in range(share.workers)], tf.int64), share.worker)
     seed = job.plan.seed + (attempt << 32)
 
-    stream = _stream(job, records, seed, step * job.batch_size)
+    pieces = stream(job, records, seed, step * job.batch_size)
     if shards_by_file(job, share):
         seed += (share.worker + 1) << 48
     elif share.workers > 1 and not config.service:  # a service hands each record to one worker by itself
-        stream = stream.filter(lambda place, _: (place - first_row) % job.batch_size < rows)
-    examples = stream.map(
-        lambda place, record: _example(job, record, tf.stack([tf.constant(seed, tf.int64), 2 * place])),
+        pieces = pieces.filter(lambda place, _: (place - first_row) % job.batch_size < rows)
+    examples = pieces.map(
+        as_written(
+            lambda place, piece: _example(job, records, piece, tf.stack([tf.constant(seed, tf.int64), 3 * place]))
+        ),
         config.parallelism or None,
     )
 
@@ -72,47 +71,14 @@ def training_batches(job: Job, records: Records, share: Share, step: int, attemp
     return (batches.prefetch(config.prefetch) if config.prefetch else batches).with_options(_options(job))
 
 
-def _stream(job: Job, records: Records, seed: int, start: int) -> tf.data.Dataset:
-    """Pairs of a position and a record. Each epoch is shuffled by a seed of its own, so none needs replaying."""
-    config, count, weights = job.plan.train.input, job.train_records, job.description.source_weights
-    buffer = config.shuffle_buffer or (count if records.in_memory else _SHUFFLE_BUFFER)
-    pool = records.dataset().filter(has_foreground) if config.images == "with_foreground" else records.dataset()
-
-    def of_source(index: int) -> tf.data.Dataset:
-        return pool.filter(lambda record: field(record, "source", tf.int64) == index)
-
-    @_as_written
-    def epoch(number: tf.Tensor) -> tf.data.Dataset:
-        def draw(purpose: int, index: tf.Tensor) -> tf.Tensor:
-            return tf.stack([seed + (purpose << 40), -1 - number * 2**32 - index])
-
-        def shuffled(purpose: int, own: tf.data.Dataset) -> tf.data.Dataset:
-            # Dataset.shuffle takes no tensor as its seed, so this permutes one buffer at a time.
-            @_as_written
-            def permute(index: tf.Tensor, block: tf.Tensor) -> tf.Tensor:
-                return tf.gather(block, tf.argsort(tf.random.stateless_uniform(tf.shape(block), draw(purpose, index))))
-
-            return own.batch(buffer).repeat().enumerate().map(permute).unbatch()
-
-        def pick(index: tf.Tensor) -> tf.Tensor:
-            return tf.random.stateless_categorical(tf.math.log([weights]), 1, draw(0, index))[0, 0]
-
-        if not weights:
-            return shuffled(0, pool).take(count).enumerate(number * count)
-        sources = [shuffled(1 + index, of_source(index)) for index in range(len(weights))]
-        # A source with no training pairs ends at once, and is passed over.
-        mixed = tf.data.Dataset.choose_from_datasets(sources, tf.data.Dataset.counter().map(pick), False)
-        return mixed.take(count).enumerate(number * count)
-
-    epochs = tf.data.Dataset.range(start // count, _ENDLESS).flat_map(epoch)
-    return epochs.skip(start % count)
-
-
-@_as_written
-def _example(job: Job, record: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    image, mask = parse(record, job)
+@as_written
+def _example(job: Job, records: Records, piece: Piece, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    image, mask = records.load(piece)
     data, model = job.statistics, job.card.normalisation
-    image, mask = augment(normalise(image, data.mean, data.deviation), mask, job.plan.train.augment, seed)
+    config, place = job.plan.train.augment.model_copy(update={"crop": None}), None
+    if job.plan.model.patch_size or job.plan.train.augment.crop:
+        config, place = config.model_copy(update={"crop": job.window}), aim(job, piece, mask, seed + 2)
+    image, mask = augment(normalise(image, data.mean, data.deviation), mask, config, seed, place)
     if data != model:
         image = normalise(image * data.deviation + data.mean, model.mean, model.deviation)
     return image, mask

@@ -4,6 +4,8 @@ import os
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description, Stored
+from maskline.modules.planning.planner import window_of
+from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.serving.card import Card, Normalisation
 
 JOB_FILE = "job.json"
@@ -12,13 +14,16 @@ FINISHED_FILE = "finished.json"
 
 class Job(Stored):
     plan: Config  # with every open choice made
+    reasons: tuple[tuple[str, str], ...] = ()  # each choice, and why it was made
     description: Description
     card: Card
     statistics: Normalisation  # of the training pixels, whatever normalisation the model uses
     train_files: tuple[str, ...]
     validation_files: tuple[str, ...]
-    train_records: int  # in one epoch
-    initial_weights: str | None = None
+    train_records: int
+    epoch_size: float  # in samples: the images, or as many patches as would cover them
+    stored: Size | float  # the size or the scale of Transform's records
+    encoder_weights: str | None = None  # a safetensors file that every worker can read
     folder: str  # for checkpoints and logs; the same whenever this fingerprint trains
     export_folder: str
     token: str  # tells this start from any other
@@ -27,8 +32,8 @@ class Job(Stored):
         return os.path.join(self.folder, *names)
 
     @property
-    def size(self) -> tuple[int, int]:
-        return self.card.geometry.height, self.card.geometry.width
+    def window(self) -> Size:
+        return window_of(self.plan)
 
     @property
     def batch_size(self) -> int:

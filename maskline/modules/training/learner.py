@@ -9,7 +9,13 @@ import tensorflow as tf
 
 from maskline.modules.errors import RunError
 from maskline.modules.models.network import Weights, build_network
-from maskline.modules.training.checkpoints import Checkpoint, list_checkpoints, newest_checkpoint, write_checkpoint
+from maskline.modules.training.checkpoints import (
+    Checkpoint,
+    list_checkpoints,
+    newest_checkpoint,
+    part_of,
+    write_checkpoint,
+)
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import Job
 from maskline.modules.training.optimisers import Optimiser
@@ -25,7 +31,7 @@ class Learner:
         if not (team.accelerated or plan.runtime.xla):  # CPU kernels take only channels last; the result is the same
             model = model.model_copy(update={"compute_layout": "nhwc"})
         with team.strategy.scope():
-            self.network = build_network(model, data.channels, len(data.classes), plan.runtime.precision)
+            self.network = build_network(model, data.channels, len(data.classes), plan.runtime.precision, coarse=True)
             self.optimiser = Optimiser(self.network, plan.train)
         scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
         self.state = State(loss_scale=scale)
@@ -34,9 +40,8 @@ class Learner:
 
     def weights(self) -> Weights:
         """Those that count: the moving average, if there is one."""
-        prefix = "average/" if self._job.plan.train.average_decay and self.state.step else "weights/"
-        variables = self.optimiser.variables.items()
-        return {name.removeprefix(prefix): value.numpy() for name, value in variables if name.startswith(prefix)}
+        prefix = "average" if self._job.plan.train.average_decay and self.state.step else "weights"
+        return {name: variable.numpy() for name, variable in part_of(self.optimiser.variables, prefix).items()}
 
     def save(self) -> None:
         started = time.monotonic()
@@ -45,7 +50,7 @@ class Learner:
             arrays |= {f"chosen/{name}": array for name, array in self.chosen.items()}
             # The next step's loss will show the damage, and the last sound checkpoint must still be there then.
             if all(np.isfinite(array).all() for array in arrays.values()):
-                checkpoint = Checkpoint(self.state, arrays, self._job.description.class_names)
+                checkpoint = Checkpoint(self.state, arrays, self._job.description.class_names, self._job.card.network)
                 write_checkpoint(self._job.path("checkpoints"), checkpoint, self._job.plan.runtime.checkpoints_kept)
         self._saved_at = time.monotonic()
         self._saving_takes = self._saved_at - started

@@ -12,7 +12,7 @@ from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.initial_weights import load_initial_weights
+from maskline.modules.training.initial_weights import load_encoder, load_initial_weights
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.schedules import rate_factor
@@ -35,9 +35,11 @@ def train(
         listener({"kind": "note", "text": f"Resuming from step {learner.state.step}, after {spent} of training."})
         watchers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
     else:
-        if job.initial_weights:
-            note = load_initial_weights(learner.network, job.initial_weights, job.description.class_names)
+        if config.initial_weights:
+            note = load_initial_weights(learner.network, config.initial_weights, job.description.class_names)
             listener({"kind": "note", "text": note})
+        elif job.encoder_weights:
+            load_encoder(learner.network, job.encoder_weights, job.plan.model)
         learner.save()
     state = learner.state
     run_steps = team.step_runner(make_step(learner.network, learner.optimiser, job))
@@ -49,8 +51,9 @@ def train(
         count = min(runtime.steps_per_loop, (config.steps or math.inf) - state.step) if clock_zero else 1
         rates = [_rate(config, replace(state, step=state.step + ahead)) for ahead in range(int(count))]
         started = time.monotonic()
-        loss, overflowed = run_steps(batches, rates, state.step, state.loss_scale)
+        loss, overflowed, waited = run_steps(batches, rates, state.step, state.loss_scale)
         speed = len(rates) * job.batch_size / (time.monotonic() - started)
+        state.waiting_seconds += waited if clock_zero else 0
         clock_zero = clock_zero or time.monotonic() - state.seconds
 
         # The chief's clock is everyone's, and one worker's signal stops them all.
@@ -69,7 +72,7 @@ def train(
             batches = team.batches(state.step, state.recoveries)
         else:
             if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
-                epoch = state.step * job.batch_size / job.train_records
+                epoch = state.step * job.batch_size / job.epoch_size
                 figures = {"rate": rates[-1], "epoch": epoch, "seconds": state.seconds, "images_per_second": speed}
                 watchers.record("train", state.step, {"loss": loss, **figures})
             if metrics:

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels import IGNORE
 
 ADAPTIVE_SWITCH = 0.3
+_MOST_WEIGHT = 10
 _PIXELS = (0, 1, 2)
 
 
@@ -77,17 +81,28 @@ def adaptive(batch: Batch) -> tf.Tensor:
 LOSSES = {loss.__name__: loss for loss in (cross_entropy, dice, squared_dice, l2, adaptive, focal, tversky)}
 
 
-def make_loss(
-    config: TrainConfig, class_names: list[str], background: int
-) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    weights = [config.class_weights.get(name, 1.0) for name in class_names]
-    counted = [float(config.overlap_background or index != background) for index in range(len(class_names))]
+def class_weights(config: TrainConfig, data: Description) -> list[float]:
+    """Those stated; for the others, the median class's pixels over their own, to the power of `class_balance`."""
+    pixels = np.array(data.class_pixels["train"], np.float64)
+    rarity = np.median(pixels[pixels > 0]) / np.maximum(pixels, 1)
+    balanced = np.clip(rarity ** (config.class_balance or 0), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
+    return [config.class_weights.get(name, float(own)) for name, own in zip(data.class_names, balanced, strict=True)]
+
+
+def make_loss(config: TrainConfig, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    """With a `stride`, each logit is held against the shares of the classes among its pixels."""
+    classes, weights = len(data.classes), class_weights(config, data)
+    counted = [float(config.overlap_background or index != data.background) for index in range(classes)]
 
     def loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-        truth = tf.one_hot(masks, len(class_names))
+        if stride > 1:
+            rows, columns = tf.unstack(tf.shape(logits)[1:3] * stride - tf.shape(masks)[1:])
+            masks = tf.pad(masks, [[0, 0], [0, rows], [0, columns]], constant_values=IGNORE)
+        truth = tf.one_hot(masks, classes)
+        truth = tf.nn.avg_pool2d(truth, stride, stride, "VALID") if stride > 1 else truth
         log_probabilities = tf.nn.log_softmax(logits)
         probabilities = tf.exp(log_probabilities) * tf.reduce_sum(truth, -1, keepdims=True)
         batch = Batch(truth, log_probabilities, probabilities, tf.constant(weights), tf.constant(counted), config)
-        return tf.add_n([weight * LOSSES[name](batch) for name, weight in config.loss.items()])
+        return tf.add_n([weight * LOSSES[name](batch) for name, weight in (config.loss or {}).items()])
 
     return loss

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
 from maskline.modules.models.network import named_weights
+from maskline.modules.models.resnet import PREFIX
 
 _Ops = tf.raw_ops
 
@@ -70,20 +71,22 @@ class Optimiser:
     def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:
         """Called on each replica, with the gradients of the global batch. `step` counts from 1."""
         config = self._config
+        encoder_rate = rate * (1 if config.encoder_rate_factor is None else config.encoder_rate_factor)
         if config.clip_norm:
             gradients = tf.clip_by_global_norm(gradients, config.clip_norm)[0]
         for (name, weight), gradient in zip(self.trainable.items(), gradients, strict=True):
+            own_rate = encoder_rate if name.startswith(PREFIX) else rate
             if config.clip_value:
                 gradient = tf.clip_by_value(gradient, -config.clip_value, config.clip_value)
             if config.weight_decay and not name.endswith(("-gamma", "-beta")):
                 pull = config.weight_decay * tf.convert_to_tensor(weight)
                 if self._rule.decoupled_decay:
                     with tf.control_dependencies([gradient]):
-                        _Ops.AssignSubVariableOp(resource=weight.handle, value=rate * pull)
+                        _Ops.AssignSubVariableOp(resource=weight.handle, value=own_rate * pull)
                 else:
                     gradient += pull
             slots = {slot: self.variables[f"{slot}/{name}"].handle for slot in self._rule.slots}
-            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=rate, **slots)
+            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=own_rate, **slots)
         if config.average_decay:
             decay = tf.minimum(config.average_decay, (step - 1) / (step + 9))  # forgets the start quickly
             for name, weight in self._weights.items():

@@ -1,33 +1,38 @@
-"""Reads Transform's records."""
+"""Reads Transform's records as pieces at the working resolution: whole images, or parts of large ones."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from maskline.modules.cache import cached_folder
-from maskline.modules.config.train import InputConfig
+from maskline.modules.preprocessing.pixels import resize_image, resize_mask, scaled_size
 from maskline.modules.serving.card import Normalisation
 from maskline.modules.training.job import Job
 
+# `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
+Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
+_SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
+as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 
 
 def list_files(patterns: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted(file for pattern in patterns for file in tf.io.gfile.glob(pattern)))
 
 
-def field(record: tf.Tensor, name: str, dtype: tf.DType) -> tf.Tensor:
-    return tf.io.parse_single_example(record, {name: tf.io.FixedLenFeature([], dtype)})[name]
-
-
-def has_foreground(record: tf.Tensor) -> tf.Tensor:
-    return field(record, "foreground_share", tf.float32) > 0
+def _fields(record: tf.Tensor, **types: tf.DType) -> dict[str, tf.Tensor]:
+    return tf.io.parse_single_example(record, {name: tf.io.FixedLenFeature([], kind) for name, kind in types.items()})
 
 
 def count_with_foreground(files: Sequence[str]) -> int:
-    return sum(1 for _ in tf.data.TFRecordDataset(list(files), "GZIP").filter(has_foreground))
+    records = tf.data.TFRecordDataset(list(files), "GZIP")
+    return sum(
+        1 for _ in records.filter(lambda item: _fields(item, foreground_share=tf.float32)["foreground_share"] > 0)
+    )
 
 
 def read_statistics(files: Sequence[str]) -> Normalisation:
@@ -37,47 +42,91 @@ def read_statistics(files: Sequence[str]) -> Normalisation:
     return Normalisation(**{name: tuple(features[name].float_list.value) for name in ("mean", "deviation")})
 
 
-def parse(record: tf.Tensor, job: Job) -> tuple[tf.Tensor, tf.Tensor]:
-    """Raw pixel values as float32 [height, width, channels], and class indices as int32 [height, width]."""
-    fields = tf.io.parse_single_example(record, dict.fromkeys(("image", "mask"), tf.io.FixedLenFeature([], tf.string)))
-    image = tf.ensure_shape(tf.io.parse_tensor(fields["image"], job.card.dtype), [*job.size, job.card.channels])
-    mask = tf.ensure_shape(tf.io.parse_tensor(fields["mask"], tf.uint8), [*job.size, 1])
-    return tf.cast(image, tf.float32), tf.cast(mask[..., 0], tf.int32)
-
-
 class Records:
-    """Serialised records, before any shuffling. Made once, since filling a cache takes time."""
+    """Pieces, before any shuffling. Made once, since filling a cache takes time."""
 
-    def __init__(self, files: Sequence[str], config: InputConfig) -> None:
-        self._config, self._files = config, list(files)
+    def __init__(self, job: Job, files: Sequence[str], training: bool) -> None:
+        self._job, self._files, self._training = job, list(files), training
+        config, geometry = job.plan.train.input, job.card.geometry
         sizes = [tf.io.gfile.stat(file).length for file in files]
-        self._content = None
-        if config.cache == "memory" or (config.cache == "auto" and sum(sizes) <= _MEMORY_CACHE_BYTES):
-            # Sorted, so that the order in which Beam's workers wrote them doesn't matter.
-            self._content = tf.constant(sorted(self.dataset().as_numpy_iterator(), key=_identity), tf.string)
+        if isinstance(job.stored, tuple):
+            self._shrink = math.sqrt(math.prod(geometry.size) / math.prod(job.stored))
+        else:
+            self._shrink = geometry.scale / job.stored
+        size = sum(sizes) * self._shrink**2
+        self._index: Piece | None = None
+        if config.cache == "memory" or (config.cache == "auto" and size <= _MEMORY_CACHE_BYTES):
+            self._fill_memory()
         elif config.cache == "disk":
             stamps = [tf.io.gfile.stat(file).mtime_nsec for file in files]
             folder = cached_folder("training-records", repr((files, sizes, stamps)), self._copy_to)
             self._files = [str(folder / os.path.basename(file)) for file in files]
+        self.count = job.train_records
+        if training and geometry.mode == "tiles":
+            self.count = int(self.dataset().reduce(0, as_written(lambda count, _: count + 1)))
+        fitting = int(np.clip(_SHUFFLE_BYTES * self.count / max(size, 1), 16, _SHUFFLE_PIECES))
+        self.shuffle_buffer = config.shuffle_buffer or (self.count if self._index else fitting)
 
     def _copy_to(self, folder: Path) -> None:
         for file in self._files:
             tf.io.gfile.copy(file, str(folder / os.path.basename(file)))
 
-    @property
-    def in_memory(self) -> bool:
-        return self._content is not None
+    def _fill_memory(self) -> None:
+        # Sorted, so that the order in which Beam's workers wrote them doesn't matter.
+        pieces = sorted(self.dataset().as_numpy_iterator(), key=lambda piece: (piece["source"], piece["name"]))
+        self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in ("image", "mask")}
+        self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
+        self._index["index"] = tf.range(len(pieces))
 
     def dataset(self) -> tf.data.Dataset:
-        if self._content is not None:
-            return tf.data.Dataset.from_tensor_slices(self._content)
-        return tf.data.Dataset.from_tensor_slices(self._files).interleave(
-            lambda file: tf.data.TFRecordDataset(file, "GZIP"),
-            self._config.interleave_cycle,
-            self._config.interleave_block,
+        if self._index:
+            return tf.data.Dataset.from_tensor_slices(self._index)
+        config = self._job.plan.train.input
+        records = tf.data.Dataset.from_tensor_slices(self._files).interleave(
+            as_written(lambda file: tf.data.TFRecordDataset(file, "GZIP")),
+            config.interleave_cycle,
+            config.interleave_block,
         )
+        return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
 
+    def load(self, piece: Piece) -> tuple[tf.Tensor, tf.Tensor]:
+        """Raw pixel values as float32 [height, width, channels], and class indices as int32 [height, width]."""
+        if self._index:
+            piece = {key: tf.gather(content, piece["index"]) for key, content in self._content.items()}
+        geometry = self._job.card.geometry
+        image, mask = self._parse(piece, geometry.size if geometry.mode == "resize" else (None, None))
+        return tf.cast(image, tf.float32), tf.cast(mask[..., 0], tf.int32)
 
-def _identity(record: bytes) -> tuple[int, bytes]:
-    features = tf.train.Example.FromString(record).features.feature
-    return features["source"].int64_list.value[0], features["name"].bytes_list.value[0]
+    def _parse(self, fields: Piece, size: tuple[int | None, int | None]) -> tuple[tf.Tensor, tf.Tensor]:
+        card = self._job.card
+        image = tf.ensure_shape(tf.io.parse_tensor(fields["image"], card.dtype), [*size, card.channels])
+        return image, tf.ensure_shape(tf.io.parse_tensor(fields["mask"], tf.uint8), [*size, 1])
+
+    @as_written
+    def _at_working_size(self, record: tf.Tensor) -> Piece:
+        fields, card = _fields(record, image=tf.string, mask=tf.string, name=tf.string, source=tf.int64), self._job.card
+        image, mask = self._parse(fields, (None, None))
+        if self._job.stored not in (card.geometry.size, card.geometry.scale):
+            size = card.geometry.size if card.geometry.mode == "resize" else scaled_size(image, self._shrink)
+            image = tf.cast(resize_image(tf.cast(image, tf.float32), size, card.dtype), card.dtype)
+            mask = resize_mask(mask, size)
+        return fields | {"image": image, "mask": mask}
+
+    @as_written
+    def _cut(self, whole: Piece) -> tf.data.Dataset:
+        """Or each patch would cost the reading of a whole scene. Training's pieces overlap by half a patch."""
+        geometry, classes = self._job.card.geometry, len(self._job.card.classes)
+        overlap = tf.constant(self._job.window) // 2 if self._training and geometry.mode == "tiles" else 0
+        span = tf.maximum(tf.shape(whole["image"])[:2] - overlap, 1)
+        counts = -(-span // (tf.constant(geometry.size) - overlap))  # rows and columns
+
+        @as_written
+        def piece(number: tf.Tensor) -> Piece:
+            place = tf.stack([number // counts[1], number % counts[1]])
+            start, end = span * place // counts, span * (place + 1) // counts + overlap
+            image, mask = (whole[key][start[0] : end[0], start[1] : end[1]] for key in ("image", "mask"))
+            pixels = tf.math.bincount(tf.cast(mask, tf.int32), minlength=classes, maxlength=classes)
+            parts = {"image": tf.io.serialize_tensor(image), "mask": tf.io.serialize_tensor(mask)}
+            return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
+
+        return tf.data.Dataset.from_tensor_slices(tf.range(counts[0] * counts[1])).map(piece)

@@ -15,7 +15,7 @@ def rate_factor(config: TrainConfig, step: int, done: float, plateaus: int) -> f
         "plateau": lambda: config.decay_factor**plateaus,
         "polynomial": lambda: config.final_factor + (1 - config.final_factor) * (1 - done) ** config.decay_power,
         "cosine": lambda: config.final_factor + (1 - config.final_factor) * (1 + math.cos(math.pi * done)) / 2,
-    }[config.schedule]()
+    }[config.schedule or "constant"]()
     if config.warmup_steps:
         rising = (step + 1) / config.warmup_steps
     else:

@@ -1,10 +1,11 @@
 """One worker's whole part in a job: set up, train, and on the chief, export."""
 
 import json
+import math
 from collections.abc import Callable
+from dataclasses import asdict
 
 from maskline.modules.events import Listener, ignore
-from maskline.modules.models.network import set_weights
 from maskline.modules.serving.export import export_model
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import Cluster
@@ -12,6 +13,7 @@ from maskline.modules.training.distribution.strategies import configure_process,
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import FINISHED_FILE, Job
 from maskline.modules.training.loop import train
+from maskline.modules.training.tuning import Tuning, tune
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 
@@ -41,14 +43,33 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
         watchers.close(status)
 
     if team.is_chief:
-        set_weights(validator.network, learner.chosen)
-        export_model(validator.network, job.card, job.export_folder)
+        tuning = tune(validator.seen_with(learner.chosen), job.description, job.plan.model, _area_ratio(job))
+        for line in _describe(tuning):
+            listener({"kind": "note", "text": line})
+        export_model(validator.network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
         state = learner.state
         outcome = {
             "steps": state.step,
             "seconds": state.seconds,
+            "input_wait": state.waiting_seconds / state.seconds if state.seconds else 0.0,
             "recoveries": state.recoveries,
             "metrics": state.metrics,
         }
         write_whole(job.path(FINISHED_FILE), json.dumps(outcome).encode())
     team.meet()  # no worker is done before the model is there
+
+
+def _area_ratio(job: Job) -> float:
+    geometry = job.card.geometry
+    if geometry.mode == "tiles":
+        return geometry.scale**-2
+    return math.prod(job.description.median_size) / math.prod(geometry.size)
+
+
+def _describe(tuning: Tuning) -> list[str]:
+    kinds = {"Thresholds": tuning.thresholds, "Smallest regions, in pixels": tuning.min_region}
+    return [
+        f"  {title}: {', '.join(f'{name} {value:g}' for name, value in values.items())}."
+        for title, values in kinds.items()
+        if values
+    ]

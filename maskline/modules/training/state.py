@@ -12,6 +12,7 @@ _CALM_STEPS = 2000  # without an overflow, before the loss scale is doubled
 class State:
     step: int = 0
     seconds: float = 0.0
+    waiting_seconds: float = 0.0  # for input
     recoveries: int = 0
     recovered_step: int = 0  # to which the last recovery went back
     loss_scale: float = 1.0
@@ -33,7 +34,8 @@ class State:
         done = self.share_done(config)
         if config.validate_every:
             return done >= 1 or self.step // config.validate_every > self.validated_step // config.validate_every
-        return int(5 * done) > int(5 * self.validated_share)
+        count = config.validations or 1
+        return int(count * done) > int(count * self.validated_share)
 
     def record_validation(self, metrics: dict[str, Any], config: TrainConfig) -> bool:
         """Returns whether these are now the weights to export."""

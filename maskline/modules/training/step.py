@@ -19,7 +19,7 @@ def _all_finite(gradients: list[tf.Tensor]) -> tf.Tensor:
 
 
 def make_step(network: keras.Model, optimiser: Optimiser, job: Job) -> ReplicaStep:
-    loss_of = make_loss(job.plan.train, job.description.class_names, job.description.background)
+    loss_of = make_loss(job.plan.train, job.description, job.plan.model.output_stride or 1)
     runtime = job.plan.runtime
 
     def step(images: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -7,80 +7,91 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import yaml
 
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.fingerprint import fingerprint
-from maskline.modules.preprocessing.geometry import working_size
-from maskline.modules.serving.card import Card, Geometry, Normalisation
+from maskline.modules.planning import showing
+from maskline.modules.planning.network import SHAPE_KEYS
+from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
+from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.releases import live_version
 from maskline.modules.training import records
 from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.circumstances import ENCODER_FILE, settle
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
+from maskline.modules.training.initial_weights import network_of
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
-from maskline.modules.training.plan import make_plan
 from maskline.modules.training.watchers import LOG_FILE
-
-PLAN_FILE = "plan.yaml"
 
 
 def run_fn(arguments: Any) -> None:
     """Training happens in fresh processes, since Transform has initialised TensorFlow in this one."""
-    job = make_job(arguments)
-    member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
-    if not member or member.rank == 0:
-        if tf.io.gfile.exists(job.path(FINISHED_FILE)):
-            tf.io.gfile.remove(job.path(FINISHED_FILE))
-        plan = job.plan.model_dump(mode="json", include={"model", "train", "seed"}, exclude_none=True)
-        write_whole(job.path(PLAN_FILE), yaml.safe_dump(plan, sort_keys=False, allow_unicode=True).encode())
-        write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
-        events.emit("job", path=job.path(JOB_FILE))
 
     def relay(event: events.Event) -> None:
         if event["kind"] != "tick":
             events.emit(**event)
 
+    member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
+    is_chief = not member or member.rank == 0
+    job = make_job(arguments, is_chief, relay)
+    if is_chief:
+        if tf.io.gfile.exists(job.path(FINISHED_FILE)):
+            tf.io.gfile.remove(job.path(FINISHED_FILE))
+        write_whole(job.path(showing.PLAN_FILE), showing.as_config(job.plan, job.reasons).encode())
+        write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
+        events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
+
     launch(job, relay, (member.cluster, member.rank) if member and member.cluster else None)
-    for name in (PLAN_FILE, LOG_FILE, FINISHED_FILE):
+    for name in (showing.PLAN_FILE, LOG_FILE, FINISHED_FILE):
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
 
 
-def make_job(arguments: Any) -> Job:
+def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
     settings = arguments.custom_config
     config, description = (
         Config.model_validate(settings["settings"]),
         Description.model_validate(arguments.hyperparameters),
     )
-    train_files = records.list_files(arguments.train_files)
+    stamp = fingerprint(description.digest, config)
+    folder, train_files = os.path.join(settings["training"], stamp[:16]), records.list_files(arguments.train_files)
     count = description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
         raise InputError("train.input.images is with_foreground, but no training image has any.\nLabel some that do.")
-    plan, statistics = make_plan(config, description, count), records.read_statistics(train_files)
-    height, width = working_size(description, plan.model.input_size)
-    card = Card.describing(
-        description,
-        geometry=Geometry(height=height, width=width),
-        normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
-        fingerprint=fingerprint(description.digest, config),
-    )
-    initial = plan.train.initial_weights
-    if initial == "live":  # a first run has none, and starts from scratch
+    initial = config.train.initial_weights
+    if initial == "live":  # a first run has none, and starts as any other
         version = live_version(Path(settings["serving"]))
         initial = os.path.join(settings["serving"], str(version)) if version else None
+    config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
+
+    situation = Situation(description, count, inherited=network_of(initial) if initial else {})
+    situation = settle(config, situation, folder, is_chief, listener)
+    draft, statistics = make_plan(config, situation), records.read_statistics(train_files)
+    plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
+    card = Card.describing(
+        description,
+        geometry=geometry_of(plan.model),
+        normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
+        network=plan.model.model_dump(include=SHAPE_KEYS, exclude_none=True),
+        fingerprint=stamp,
+    )
     return Job(
         plan=plan,
+        reasons=showing.reasons(draft),
         description=description,
         card=card,
         statistics=statistics,
         train_files=train_files,
         validation_files=records.list_files(arguments.eval_files),
         train_records=count,
-        initial_weights=initial,
-        folder=os.path.join(settings["training"], card.fingerprint[:16]),
+        epoch_size=epoch_size(plan, situation),
+        stored=stored_as(config, description),
+        encoder_weights=encoder_weights if tf.io.gfile.exists(encoder_weights) else None,
+        folder=folder,
         export_folder=arguments.serving_model_dir,
         token=secrets.token_hex(4),
     )

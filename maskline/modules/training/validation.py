@@ -7,16 +7,19 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
 from maskline.modules.models.parts import NORM_MOMENTUM
 from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.training.inputs import Share, training_batches
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
-from maskline.modules.training.records import Records, parse
+from maskline.modules.training.records import Records, as_written
+from maskline.modules.training.tuning import Seen
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
 _BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
+_KEPT_LOGITS = 100e6  # for tuning, in float16
 
 
 def _calibration_images(job: Job, training: Records) -> list[tf.Tensor]:
@@ -35,20 +38,22 @@ class Validator:
         model = job.plan.model.model_copy(update={"compute_layout": "nhwc", "dropout": 0.0})
         self.network = build_network(model, data.channels, len(data.classes))
         self.sample: Sample | None = None
-        loss_of, normalisation = make_loss(train, self._names, data.background), job.card.normalisation
+        loss_of, normalisation = make_loss(train, data), job.card.normalisation
 
-        records = Records(job.validation_files, train.input).dataset()
-        records = records.take(train.validation_steps * job.batch_size if train.validation_steps > 0 else -1)
-        records = records.map(lambda record: parse(record, job))
-        self._batches = records.batch(min(_BATCH_SIZE, job.batch_size)).shard(workers, worker)
+        records = Records(job, job.validation_files, training=False)
+        pieces = records.dataset().take(train.validation_steps * job.batch_size if train.validation_steps > 0 else -1)
+        batch_size = min(_BATCH_SIZE, job.batch_size) if job.card.geometry.mode == "resize" else 1  # sizes differ
+        self._batches = pieces.map(as_written(records.load)).batch(batch_size)
+        self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
 
         @tf.function(input_signature=self._batches.element_spec, autograph=False)
-        def predict(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def predict(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, ...]:
             logits = self.network(normalise(images, normalisation.mean, normalisation.deviation), training=False)
-            return tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
+            return tf.cast(logits, tf.float16), tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
 
         self._predict = predict
-        self._moving = [weight for name, weight in named_weights(self.network).items() if "-moving_" in name]
+        norms = [layer for layer in self.network.layers if isinstance(layer, BatchNorm) and layer.trainable]
+        self._moving = [weight for layer in norms for weight in (layer.moving_mean, layer.moving_variance)]
         self._calibration = _calibration_images(job, training) if self._moving else []
         self._observe = tf.function(lambda images: self.network(images, training=True), autograph=False)
 
@@ -63,19 +68,36 @@ class Validator:
 
     def weights(self) -> Weights:
         """Those that were scored last."""
-        return {name: weight.numpy() for name, weight in named_weights(self.network).items()}
+        self._scored = {name: weight.numpy() for name, weight in named_weights(self.network).items()}
+        return self._scored
+
+    def seen_with(self, weights: Weights) -> Seen:
+        """Leaves these weights in the network, and gives their logits. Most often the last validation has them."""
+        if weights is not self._scored or self._share[0] > 1:
+            set_weights(self.network, weights)
+            self._run(self._batches)
+        return self._seen
 
     def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
         """`add_up` sums an array over the workers, each of which scores its own batches."""
         set_weights(self.network, weights)
         if self._calibration:
             self._calibrate()
-        classes = len(self._names)
+        self._scored = {}
+        sums = add_up(self._run(self._batches.shard(*self._share)))
+        confusion = sums[2:].astype(np.int64).reshape(len(self._names), -1)
+        return score(confusion, self._names) | {"loss": float(sums[0] / sums[1])}
+
+    def _run(self, batches: tf.data.Dataset) -> np.ndarray:
+        classes, kept = len(self._names), 0
         sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
-        for index, (images, masks) in enumerate(self._batches.as_numpy_iterator()):
-            predicted, loss = (value.numpy() for value in self._predict(images, masks))
+        self._seen = []
+        for images, masks in batches.as_numpy_iterator():
+            logits, predicted, loss = (value.numpy() for value in self._predict(images, masks))
             sums += [loss * len(images), len(images), *count_confusion(masks, predicted, classes).ravel()]
-            if index == 0:
+            if not kept:
                 self.sample = (images[:4], masks[:4], predicted[:4])
-        sums = add_up(sums)
-        return score(sums[2:].astype(np.int64).reshape(classes, -1), self._names) | {"loss": float(sums[0] / sums[1])}
+            if kept < _KEPT_LOGITS:
+                self._seen += zip(logits, masks.astype(np.uint8), strict=True)
+                kept += logits.size
+        return sums

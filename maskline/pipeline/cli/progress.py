@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.text import Text
 
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.problems import summarise
@@ -59,12 +60,13 @@ class ProgressDisplay:
             case "survey":
                 self._print_survey(event["survey"])
             case "job":
+                self._print_plan(event["reasons"])
                 self._print(
                     f"  Checkpoints, logs and TensorBoard's files go to {short_path(os.path.dirname(event['path']))}",
                     "dim",
                 )
             case "note":
-                self._print(event["text"])
+                self._print(event["text"], event.get("style"))
         if time.monotonic() - self._drawn > 0.1:
             self._drawn = time.monotonic()
             self._bar.refresh()
@@ -78,6 +80,15 @@ class ProgressDisplay:
     def _print(self, text: str, style: str | None = None) -> None:
         self._logged = time.monotonic()
         self._console.print(printable(text), style=style, soft_wrap=True)
+
+    def _print_plan(self, reasons: list[tuple[str, str]]) -> None:
+        if reasons:
+            self._print("  The plan; --set overrules any of it:")
+        for choice, reason in reasons:
+            first, *others = choice.split()
+            self._console.print(f"    {first:<38} ", Text(printable(reason), "dim"), sep="", soft_wrap=True)
+            for setting in others:
+                self._print(f"    {setting}")
 
     def _print_survey(self, survey: Any) -> None:
         data = survey.description

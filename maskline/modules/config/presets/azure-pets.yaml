@@ -5,6 +5,8 @@ model:
   input_size: 160
   initialiser: glorot_uniform
   input_normalisation: none
+  thresholds: 0.5
+  min_region: 0
 train:
   epochs: 7
   batch_size: 64
@@ -13,4 +15,6 @@ train:
   learning_rate: 0.001
   schedule: constant
   warmup: 0
-  augment: {flip_horizontal: false}
+  class_balance: 0
+  foreground_share: 0
+  augment: {flip_horizontal: false, flip_vertical: false, zoom: 0, brightness: 0, contrast: 0}

@@ -6,6 +6,8 @@ model:
   activation: relu
   initialiser: he_uniform
   input_normalisation: zero_centered
+  thresholds: 0.5
+  min_region: 0
 train:
   steps: 2500
   batch_size: 16
@@ -22,5 +24,7 @@ train:
   decay_factor: 0.8
   warmup: 0
   keep: last
-  augment: {flip_horizontal: true, quarter_turns: true}
+  class_balance: 0
+  foreground_share: 0
+  augment: {flip_horizontal: true, flip_vertical: false, quarter_turns: true, zoom: 0, brightness: 0, contrast: 0}
   input: {images: with_foreground}

@@ -14,8 +14,9 @@ from maskline.modules.training.inputs import Share, training_batches, training_r
 from maskline.modules.training.job import Job
 from maskline.modules.training.step import ReplicaStep
 
-# (batches, a rate for each step, steps so far, loss scale) -> the mean loss, and whether float16 overflowed
-StepRunner = Callable[[Any, list[float], int, float], tuple[float, bool]]
+# (batches, a rate for each step, steps so far, loss scale) -> the mean loss, whether float16 overflowed,
+# and the seconds spent waiting for input
+StepRunner = Callable[[Any, list[float], int, float], tuple[float, bool, float]]
 
 
 class Team:
@@ -28,8 +29,10 @@ class Team:
         self.rank, self.is_chief = rank, rank == 0
         self.members = len(cluster.addresses) if self.name == "multi_worker" else 1  # those that run the loop
         self.accelerated = self.name == "tpu" or bool(tf.config.list_logical_devices("GPU"))
+        self._clock = tf.timestamp
         if self.accelerated and not job.plan.train.time_budget and job.plan.train.input.deterministic:
             tf.config.experimental.enable_op_determinism()  # the CPU's kernels repeat without it
+            self._clock = lambda: tf.constant(0, tf.float64)  # which forbids reading the time
 
         self._coordinator = None
         workers = self.members
@@ -72,10 +75,16 @@ class Team:
 
         @tf.function(autograph=False)
         def one_step(batches: Any, scalars: tf.Tensor) -> tf.Tensor:
-            results = self.strategy.run(replica_step, (*next(batches), *tf.unstack(scalars)))
-            return self.strategy.experimental_local_results(results)[0]  # the same on every replica
+            asked = self._clock()
+            with tf.control_dependencies([asked]):
+                batch = next(batches)
+            with tf.control_dependencies(tf.nest.flatten(self.strategy.experimental_local_results(batch))):
+                waited = tf.cast(self._clock() - asked, tf.float32)
+            results = self.strategy.run(replica_step, (*batch, *tf.unstack(scalars)))
+            # The results are the same on every replica.
+            return tf.concat([self.strategy.experimental_local_results(results)[0], [waited]], 0)
 
-        def run(batches: Any, rates: list[float], step: int, scale: float) -> tuple[float, bool]:
+        def run(batches: Any, rates: list[float], step: int, scale: float) -> tuple[float, bool, float]:
             scalars = [tf.constant([rate, step + ahead + 1, scale], tf.float32) for ahead, rate in enumerate(rates)]
             if self._coordinator:  # a step is then one update for each worker, from its share of the batch
                 pending = [
@@ -87,8 +96,8 @@ class Team:
                 results = self._coordinator.fetch(pending)
             else:
                 results = [one_step(batches, own) for own in scalars]
-            loss, updated = np.mean(results, axis=0)
-            return float(loss), bool(updated < 1)
+            loss, updated, waited = np.mean(results, axis=0)
+            return float(loss), bool(updated < 1), float(waited) * len(rates)
 
         return run
 

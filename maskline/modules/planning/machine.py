@@ -1,0 +1,73 @@
+"""A short measurement of how fast this machine trains."""
+
+import re
+import time
+from pathlib import Path
+
+from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.data.description import Stored
+from maskline.modules.training.distribution.cluster import own_hosts
+
+_SECONDS = 0.3  # for each precision
+_WORTHWHILE = 1.3  # the gain for which 16 bits are used
+_TPU_FLOPS = 1e13  # a TPU is on another host, so it is not measured
+
+
+class Machine(Stored):
+    flops: float  # of a convolution and its gradients, over all devices
+    precision: str
+    reason: str  # for the precision
+    replicas: int = 1
+
+
+def measure_machine(runtime: RuntimeConfig) -> Machine:
+    """Other hosts are taken to be like this one."""
+    import tensorflow as tf
+
+    if runtime.tpu or runtime.strategy == "tpu":
+        return Machine(flops=_TPU_FLOPS, precision="bfloat16", reason="a TPU computes in it", replicas=8)
+    gpus = tf.config.list_physical_devices("GPU")[: None if runtime.gpus < 0 else runtime.gpus]
+    if gpus:
+        generation = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
+        short = "bfloat16" if generation >= 8 else "float16" if generation == 7 else None
+    else:
+        short = "bfloat16" if _cpu_has_bfloat16() else None
+    precision = "float32" if runtime.precision == "auto" else runtime.precision
+    flops, reason = _flops(precision, bool(gpus)), "this machine has no quick 16-bit arithmetic"
+    if short and runtime.precision == "auto":
+        gain = _flops(short, bool(gpus)) / flops
+        reason = f"{short} is {gain:.1f} times as fast as float32 here"
+        if gain >= _WORTHWHILE:
+            precision, flops = short, flops * gain**0.5  # much of a step is not convolution
+    hosts = own_hosts(runtime)
+    replicas = max(len(hosts), len(set(hosts)) * max(len(gpus), runtime.cpu_devices), len(hosts) * runtime.cpu_devices)
+    return Machine(
+        flops=flops * len(set(hosts)) * max(1, len(gpus)), precision=precision, reason=reason, replicas=replicas
+    )
+
+
+def _cpu_has_bfloat16() -> bool:
+    """Without the instructions, even measuring it would be slow."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()))
+
+
+def _flops(precision: str, on_gpu: bool) -> float:
+    import tensorflow as tf
+
+    batch, side, filters = (32, 80, 128) if on_gpu else (8, 20, 128)
+
+    @tf.function(autograph=False)
+    def step(features: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        gradients = tf.gradients(tf.square(tf.nn.conv2d(features, kernel, 1, "SAME")), [features, kernel])
+        return tf.add_n([gradient[0, 0, 0, 0] for gradient in gradients])
+
+    with tf.device("GPU:0" if on_gpu else "CPU:0"):
+        inputs = [tf.ones(shape, precision) for shape in ([batch, side, side, filters], [3, 3, filters, filters])]
+        step(*inputs).numpy()
+        times: list[float] = []
+        while sum(times) < _SECONDS or len(times) < 2:
+            started = time.perf_counter()
+            step(*inputs).numpy()
+            times.append(time.perf_counter() - started)
+    return 3 * 2 * batch * side**2 * 9 * filters**2 / min(times)  # the quickest is the least disturbed

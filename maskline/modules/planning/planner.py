@@ -1,0 +1,123 @@
+"""Fills in what the user left open. The rules rest on properties of the data, and on what the run can afford."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import Description
+from maskline.modules.planning.draft import Draft
+from maskline.modules.planning.fit import require_fit
+from maskline.modules.planning.machine import Machine
+from maskline.modules.planning.network import choose_encoder, choose_shape, cost_of_a_pixel
+from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
+from maskline.modules.planning.resolution import choose_resolution
+from maskline.modules.preprocessing.geometry import Size, stored_form
+
+DEFAULT_BATCH_SIZE = 8
+_WANTED_SAMPLES, _WANTED_PASSES = 4000, 10  # with no length given, in windows of 160x160
+_BUDGETS = (2, 30)  # minutes
+_VALIDATION_SHARE = 0.03  # of the run
+_MOST_VALIDATIONS = 5
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a plan rests on, besides the config."""
+
+    data: Description
+    train_records: int
+    machine: Machine | None = None  # only for a run that is timed
+    unavailable: Collection[str] = ()  # encoders whose weights can't be had
+    inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
+
+
+def is_timed(config: Config) -> bool:
+    """Otherwise the plan depends on neither timings nor the number of workers."""
+    return bool(config.train.time_budget or not (config.train.steps or config.train.epochs))
+
+
+def stored_as(config: Config, data: Description) -> Size | float:
+    return stored_form(
+        data, config.model.input_size, config.model.patch_size, config.model.scale, config.model.tile_size
+    )
+
+
+def window_of(config: Config) -> Size:
+    """The size of a training sample."""
+    window = config.model.patch_size or config.train.augment.crop or config.model.input_size
+    assert window
+    return window
+
+
+def epoch_size(plan: Config, situation: Situation) -> float:
+    """In samples: the training images, or as many patches as would cover them."""
+    if not plan.model.scale:
+        return situation.train_records
+    pixels = sum(situation.data.class_pixels["train"]) * situation.train_records / situation.data.splits["train"]
+    return max(situation.train_records, pixels * plan.model.scale**2 / math.prod(window_of(plan)))
+
+
+def make_plan(config: Config, situation: Situation) -> Draft:
+    data, machine, draft = situation.data, situation.machine, Draft(config)
+    require_fit(config, data)
+    flops = 0.0
+    if machine:
+        _choose_budget(draft, situation, machine)
+        flops = machine.flops * (draft.config.train.time_budget or 0)
+        draft.choose(machine.reason, {"runtime.precision": machine.precision})
+    draft.choose("a run of fixed length then repeats exactly", {"runtime.precision": "float32"})
+
+    fixed_length = config.train.steps or config.train.epochs
+    choose_encoder(draft, 0 if fixed_length else flops, situation.unavailable, situation.inherited)
+    pixels = flops / cost_of_a_pixel(draft.config.model) if machine else None
+    choose_resolution(draft, data, stored_as(config, data), pixels)
+
+    window, epoch = window_of(draft.config), epoch_size(draft.config, situation)
+    samples = pixels / math.prod(window) if pixels else math.inf
+    _choose_batch(draft, machine, 0 if fixed_length else samples)
+    batch_size = draft.config.train.batch_size or DEFAULT_BATCH_SIZE
+    lengths = [config.train.steps, config.train.epochs and math.ceil(config.train.epochs * epoch / batch_size)]
+    steps = min(filter(None, lengths), default=None)
+    draft.assign({"train.steps": steps})
+    samples = min(samples, (steps or math.inf) * batch_size)
+
+    size = draft.config.model.input_size
+    scale = draft.config.model.scale or math.sqrt(math.prod(size or window) / math.prod(data.median_size))
+    choose_shape(draft, data, scale, window, samples)
+    choose_loss(draft, data)
+    choose_augmentation(draft, data, samples / epoch)
+    choose_rate(draft, samples / batch_size)
+    _choose_validations(draft, data, samples / epoch, math.ceil(epoch / batch_size))
+    return draft
+
+
+def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None:
+    samples = max(_WANTED_SAMPLES, _WANTED_PASSES * situation.train_records)
+    seconds = samples * 160**2 * cost_of_a_pixel(draft.config.model) / machine.flops
+    minutes = min(max(math.ceil(seconds / 60), _BUDGETS[0]), _BUDGETS[1])
+    draft.choose(
+        f"none was given; this is for a first model of {situation.train_records:,} images on this machine, "
+        "and a longer --time-budget gives a better one",
+        {"train.time_budget": 60.0 * minutes},
+    )
+
+
+def _choose_batch(draft: Draft, machine: Machine | None, samples: float) -> None:
+    size = 32 if samples > 3e5 else 16 if samples > 5e4 else DEFAULT_BATCH_SIZE
+    reason = "a small batch gives more steps" if size == DEFAULT_BATCH_SIZE else "a long run has steps to spare"
+    if machine and machine.replicas > 1:
+        size = max(2, math.ceil(size / machine.replicas)) * machine.replicas
+        reason = f"{size // machine.replicas} for each of {machine.replicas} devices"
+    draft.choose(reason, {"train.batch_size": size})
+
+
+def _choose_validations(draft: Draft, data: Description, passes: float, epoch_steps: int) -> None:
+    train = draft.config.train
+    if train.patience or train.schedule == "plateau":
+        draft.choose("once an epoch, as patience is counted in validations", {"train.validate_every": epoch_steps})
+    if not draft.config.train.validate_every:
+        cost = data.splits["validation"] / data.splits["train"] / (3 * passes)  # predicting is a third of training
+        count = min(_MOST_VALIDATIONS, 1 + int(_VALIDATION_SHARE / cost))
+        draft.choose(f"each costs about {cost:.1%} of the run", {"train.validations": count})

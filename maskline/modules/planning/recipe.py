@@ -1,0 +1,75 @@
+"""Chooses how the network is trained: loss, sampling, rate, schedule and augmentation."""
+
+import numpy as np
+
+from maskline.modules.data.description import Description
+from maskline.modules.planning.draft import Draft
+from maskline.modules.preprocessing.geometry import RARE_SHARE
+
+# For each optimiser: rate, momentum, decay of squared gradients, weight decay.
+_OPTIMISERS = {
+    "sgd": (3e-2, 0.9, 0.0, 0.0),
+    "rmsprop": (1e-3, 0.0, 0.9, 0.0),
+    "centered_rmsprop": (1e-3, 0.0, 0.9, 0.0),
+    "adam": (3e-3, 0.9, 0.999, 0.0),
+    "adamw": (3e-3, 0.9, 0.999, 1e-2),
+}
+_LONG_RUN = 3000  # steps
+
+
+def choose_loss(draft: Draft, data: Description) -> None:
+    draft.choose(
+        "cross-entropy learns quickly, and Dice counts small classes as much as large",
+        {"train.loss": {"cross_entropy": 1.0, "dice": 1.0}},
+    )
+    pixels = np.array(data.class_pixels["train"], np.float64)
+    shares = np.where(pixels > 0, pixels / pixels.sum(), np.inf)
+    shares[data.background] = np.inf
+    rarest = f"the rarest class, {data.class_names[shares.argmin()]}, is {min(1, shares.min()):.2%} of the pixels"
+    if shares.min() >= RARE_SHARE:
+        draft.choose(f"{rarest}, which is enough", {"train.foreground_share": 0.0, "train.class_balance": 0.0})
+    else:
+        draft.choose(rarest, {"train.foreground_share": 0.5, "train.class_balance": 0.5 if len(pixels) > 2 else 0.0})
+
+
+def choose_rate(draft: Draft, steps: float) -> None:
+    model, train = draft.config.model, draft.config.train
+    rate, momentum, square_decay, weight_decay = _OPTIMISERS[train.optimiser]
+    if model.has_encoder:
+        factor = 1.0 if model.encoder_weights == "random" else 0.3
+        settings = {"train.learning_rate": rate, "train.encoder_rate_factor": factor}
+        draft.choose("the decoder starts from nothing, while the encoder has only to adapt", settings)
+        if steps < _LONG_RUN and weight_decay:
+            draft.choose("in so few steps it would cost time, and shrink nothing", {"train.weight_decay": 0.0})
+    draft.choose(f"the usual rate for {train.optimiser}", {"train.learning_rate": rate})
+    draft.choose(
+        "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
+    )
+    draft.choose("the rate reaches 0 as the run ends", {"train.schedule": "cosine"})
+
+
+def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
+    shapes = {name: shape for name, shape in zip(data.class_names, data.shapes, strict=False) if shape.images}
+    left = next((name for name, shape in shapes.items() if shape.left_share > 0.9), None)
+    right = next((name for name, shape in shapes.items() if shape.left_share < 0.1), None)
+    if left and right:
+        draft.choose(f"{left} lies on the left, and {right} on the right", {"train.augment.flip_horizontal": False})
+    draft.choose("no two classes keep to opposite sides", {"train.augment.flip_horizontal": True})
+
+    if upright := next((name for name, shape in shapes.items() if abs(shape.top_share - 0.5) > 0.3), None):
+        draft.choose(f"{upright} keeps to the top or the bottom", {"train.augment.flip_vertical": False})
+    elif (data.channels, data.dtype) == (3, "uint8") and data.foreground_share >= RARE_SHARE:
+        draft.choose("colour photos of large things are mostly upright", {"train.augment.flip_vertical": False})
+    draft.choose("nothing in the masks tells up from down", {"train.augment.flip_vertical": True})
+
+    strong = passes > 30
+    # Beyond ordinary pictures, a pixel's value is a measurement, and may be what tells the classes apart.
+    light = (0.4 if strong else 0.2) if data.dtype == "uint8" and data.channels in (1, 3) else 0.1
+    draft.choose(
+        f"{'strong' if strong else 'mild'}, for about {passes:,.0f} passes over the training pixels",
+        {
+            "train.augment.zoom": 0.3 if strong else 0.2,
+            "train.augment.brightness": light,
+            "train.augment.contrast": light,
+        },
+    )

@@ -1,0 +1,37 @@
+"""A plan as people see it: in lines with reasons, and as a config file."""
+
+from typing import Any
+
+import yaml
+
+from maskline.modules.config.runtime import AFFECT_THE_MODEL
+from maskline.modules.config.schema import Config
+from maskline.modules.config.values import format_duration
+from maskline.modules.planning.draft import Draft
+
+PLAN_FILE = "plan.yaml"
+Reasons = tuple[tuple[str, str], ...]
+
+
+def reasons(plan: Draft) -> Reasons:
+    """The settings of each choice, as --set takes them, and its reason."""
+    return tuple(
+        (" ".join(f"{key}={_typed(key, value)}" for key, value in choice.settings.items()), choice.reason)
+        for choice in plan.choices
+    )
+
+
+def _typed(key: str, value: Any) -> str:
+    if key == "train.time_budget":
+        return format_duration(value)
+    if isinstance(value, dict | tuple):
+        return ("+" if isinstance(value, dict) else "x").join(map(str, value))
+    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+
+
+def as_config(plan: Config, explained: Reasons) -> str:
+    parts: dict[str, Any] = {"model": True, "train": True, "runtime": AFFECT_THE_MODEL, "seed": True}
+    settings = plan.model_dump(mode="json", include=parts, exclude_none=True)
+    # Class names are users' text, and a line break would end a comment.
+    comments = [f"# {choice}: {''.join(c if c.isprintable() else ' ' for c in why)}\n" for choice, why in explained]
+    return "".join(comments) + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,117 @@
+"""Tunes each class's threshold and smallest region on the validation images."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels import IGNORE
+from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.evaluation.regions import Regions
+from maskline.modules.serving.card import handicap
+
+Seen = list[tuple[np.ndarray, np.ndarray]]  # logits [height, width, classes], and the truth [height, width]
+
+SPARSE_FOREGROUND = 0.1  # below this share, the foreground is things to be found, not parts of a scene
+THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_EVEN = THRESHOLDS.index(0.5)
+_REGION_SIZES = np.array([0, 4, 8, 16, 32, 64, 128, 256, 512])
+_LEAST_IMAGES = 5  # with the class; fewer would tune it to luck
+_SAMPLED_PIXELS = 300_000
+_CAUTION = 0.002  # of IoU, that each step away from an even threshold must gain
+
+
+@dataclass(frozen=True)
+class Tuning:
+    thresholds: dict[str, float]
+    min_region: dict[str, int]  # in pixels of the original images
+
+
+def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
+    """Only what `stated` leaves open. `area_ratio` is original pixels for each one in `seen`."""
+    names = {index: name for index, name in enumerate(data.class_names) if index != data.background}
+    thresholds, min_region = (
+        _by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region)
+    )
+    handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
+    sparse = data.foreground_share < SPARSE_FOREGROUND
+    sample = None if sparse else _sample(seen)
+    for index, name in names.items():
+        if sum((truth == index).any() for _, truth in seen) < _LEAST_IMAGES:
+            continue
+        if sample and name not in thresholds:
+            thresholds[name] = _tune_for_pixels(*sample, handicaps, index)
+        elif sparse and not (name in thresholds and name in min_region):
+            sizes = np.array([min_region[name] / area_ratio]) if name in min_region else _REGION_SIZES
+            tried = (thresholds[name],) if name in thresholds else THRESHOLDS
+            thresholds[name], size = _tune_for_regions(seen, handicaps, index, tried, sizes)
+            min_region.setdefault(name, round(size * area_ratio))
+        handicaps[index] = handicap(thresholds.get(name, 0.5))
+    return Tuning(
+        {name: value for name, value in thresholds.items() if value != 0.5},
+        {name: size for name, size in min_region.items() if size > 1},
+    )
+
+
+def _by_class(stated: float | dict | None, names: list[str]) -> dict:
+    return dict(stated) if isinstance(stated, dict) else {} if stated is None else dict.fromkeys(names, stated)
+
+
+def _sample(seen: Seen) -> tuple[np.ndarray, np.ndarray]:
+    stride = max(1, round((sum(truth.size for _, truth in seen) / _SAMPLED_PIXELS) ** 0.5))
+    logits = np.concatenate([own[::stride, ::stride].reshape(-1, own.shape[-1]) for own, _ in seen])
+    return logits.astype(np.float32), np.concatenate([truth[::stride, ::stride].ravel() for _, truth in seen])
+
+
+def _cautious_best(scores: np.ndarray, caution: float) -> int:
+    return int(np.argmax(scores - caution * np.abs(np.arange(len(scores)) - _EVEN)))
+
+
+def _tune_for_pixels(logits: np.ndarray, truth: np.ndarray, handicaps: np.ndarray, index: int) -> float:
+    classes, rivals = len(handicaps), logits - handicaps
+    rivals[:, index] = -np.inf
+    lead, runner_up, names = logits[:, index] - rivals.max(-1), rivals.argmax(-1), list(map(str, range(len(handicaps))))
+    masks = (np.where(lead > handicap(threshold), index, runner_up) for threshold in THRESHOLDS)
+    scores = [score(count_confusion(truth, mask, classes), names)["miou"] for mask in masks]
+    return THRESHOLDS[_cautious_best(np.array(scores) * classes, _CAUTION)]
+
+
+def _tune_for_regions(
+    seen: Seen, handicaps: np.ndarray, index: int, thresholds: tuple[float, ...], sizes: np.ndarray
+) -> tuple[float, float]:
+    """Weighs IoU and the F1 score of regions alike, and gives up no found region for a cleaner mask."""
+    counts = np.zeros((4, len(thresholds), len(sizes)))
+    true_pixels, true_areas = 0, []
+    for logits, truth in seen:
+        rivals = [logits[..., at].astype(np.float32) - shift for at, shift in enumerate(handicaps) if at != index]
+        lead = np.where(truth == IGNORE, -np.inf, logits[..., index] - np.maximum.reduce(rivals))
+        true = Regions.of(truth == index)
+        true_pixels, true_areas = true_pixels + true.areas.sum(), [*true_areas, *true.areas]
+        for row, threshold in enumerate(thresholds):
+            counts[:, row] += _count(true, lead > handicap(threshold), sizes)
+    hit_pixels, predicted_pixels, found, false_alarms = counts  # [thresholds, sizes] each
+    iou = hit_pixels / (true_pixels + predicted_pixels - hit_pixels)
+    scores = iou + 2 * found / (len(true_areas) + found + false_alarms)
+    if len(sizes) > 1:
+        # Regions smaller than the validation images show may yet exist, hence the half.
+        scores[(found < found[:, :1]) | (sizes > np.quantile(true_areas, 0.1) / 2)] = -np.inf
+    row = 0
+    if len(thresholds) > 1:  # a lone peak is luck, so neighbouring thresholds are averaged
+        row = _cautious_best(np.convolve(np.pad(scores.max(1), 1, "edge"), [0.25, 0.5, 0.25], "valid"), 5 * _CAUTION)
+    return thresholds[row], float(sizes[scores[row].argmax()])
+
+
+def _count(true: Regions, predicted: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """[4, sizes]: pixels hit, pixels predicted, true regions found, and predicted regions that touch none."""
+    counts = np.zeros((4, len(sizes)))
+    if not predicted.any():
+        return counts
+    regions, inside = Regions.of(predicted), true.labels > 0
+    hits, owners = regions.covered_by(inside), regions.labels[inside]
+    only_true = Regions(true.labels[inside], true.areas)
+    for column, size in enumerate(sizes):
+        kept = regions.areas >= size
+        found = only_true.found_by(np.concatenate([[False], kept])[owners])
+        counts[:, column] = hits[kept].sum(), regions.areas[kept].sum(), found.sum(), (kept & (hits == 0)).sum()
+    return counts
