@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline import load_config
-from maskline.modules.data.description import ClassInfo, Description
+from maskline.modules.events import ignore
 from maskline.modules.fingerprint import training_settings
 from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
@@ -17,10 +17,12 @@ from maskline.modules.training.loop import train
 from maskline.modules.training.trainer import make_job
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
-from tests.samples import random_for, shapes
+from tests.samples import described, random_for, shapes
 
 SIZE = (16, 24)
 TINY = ["model.depth=1", "model.width=4", "model.input_size=16x24", "train.learning_rate=0.02", "train.steps=10"]
+TINY += ["train.loss=cross_entropy+dice", "train.validations=5", "model.thresholds=0.5", "model.min_region=0"]
+TINY += ["train.augment={flip_horizontal: true, flip_vertical: false, zoom: 0, brightness: 0, contrast: 0}"]
 COUNTS = {"train": 20, "validation": 10, "test": 1}
 
 
@@ -41,27 +43,15 @@ def record(number):
     return example.SerializeToString()
 
 
-def job_in(folder, *settings, weights=()):
+def job_in(folder, *settings, weights=(), base=TINY, listener=ignore):
     for split in ("train", "validation"):
         (folder / split).mkdir(parents=True, exist_ok=True)
         for shard in range(2):
             with tf.io.TFRecordWriter(str(folder / split / f"{shard}.gz"), "GZIP") as writer:
                 for number in range(shard, COUNTS[split], 2):
                     writer.write(record(number + 100 * (split == "validation")))
-    description = Description(
-        digest="test",
-        classes=[ClassInfo(name="background", value=0), ClassInfo(name="crack", value=1)],
-        background=0,
-        ignored_values=[],
-        class_pixels=dict.fromkeys(COUNTS, (9, 1)),
-        ignored_pixels=0,
-        splits=COUNTS,
-        channels=3,
-        dtype="uint8",
-        source_weights=weights,
-        **dict.fromkeys(("median_size", "smallest_size", "largest_size"), SIZE),
-    )
-    config = load_config(overrides=[*TINY, *settings])
+    description = described(SIZE, splits=COUNTS, source_weights=weights)
+    config = load_config(overrides=[*base, *settings])
     places = {"serving": str(folder / "serving"), "training": str(folder / "training")}
     return make_job(
         SimpleNamespace(
@@ -70,7 +60,8 @@ def job_in(folder, *settings, weights=()):
             train_files=[f"{folder}/train/*"],
             eval_files=[f"{folder}/validation/*"],
             serving_model_dir=str(folder / "model"),
-        )
+        ),
+        listener=listener,
     )
 
 

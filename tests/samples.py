@@ -12,6 +12,7 @@ from PIL import Image
 
 from maskline import load_config
 from maskline.modules.data.checking import check
+from maskline.modules.data.description import ClassInfo, ClassShape, Description
 from maskline.modules.data.records import Encoder
 
 ROOT = Path(__file__).parent.parent
@@ -93,6 +94,33 @@ def write_learnable(root, values=(0, 90, 200), count=40):
         save(root / "images" / f"part{index}.jpg", image, quality=92)
         save(root / "masks" / f"part{index}.png", in_values(indices, values))
     return root
+
+
+def described(size=(300, 400), pixels=(9, 1), thin=None, **facts):
+    """A description with no files behind it. `pixels` are those of each class in an average image, in proportion."""
+    names = ["background", "crack", *(f"class_{index}" for index in range(2, len(pixels)))]
+    splits = facts.pop("splits", {"train": 300, "validation": 30, "test": 60})
+    counts = {
+        split: [round(own * count * size[0] * size[1] / sum(pixels)) for own in pixels]
+        for split, count in splits.items()
+    }
+    shape = ClassShape(images=10, thin=thin or 20, thick=50, top_share=0.5, left_share=0.5)
+    usual = {
+        "channels": 3,
+        "dtype": "uint8",
+        "shapes": [shape] * len(pixels),
+        "ignored_values": [],
+        "ignored_pixels": 0,
+    }
+    return Description(
+        digest="test",
+        classes=[ClassInfo(name=name, value=index) for index, name in enumerate(names)],
+        background=0,
+        class_pixels=counts,
+        splits=splits,
+        **dict.fromkeys(("median_size", "smallest_size", "largest_size"), size),
+        **usual | facts,
+    )
 
 
 def survey_of(root, *settings):

@@ -20,13 +20,16 @@ from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import inspect
+from maskline.modules.data.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
 from maskline.modules.data.shapes import class_shapes, thickness_counts
 from maskline.modules.data.survey import Sample, Survey, conclude
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation import blind
+from maskline.modules.threads import in_threads, usable_cores
 
 Counts = tuple[np.ndarray, np.ndarray]  # of classes by place, and by thickness
+_BATCH = 64  # pairs that a Beam worker spreads over its threads
 
 
 class IngestSpec(ComponentSpec):
@@ -63,12 +66,24 @@ def _serialise(record: Record) -> bytes:
     return example.SerializeToString(deterministic=True)
 
 
-def _encode(sample: Sample, encoder: Encoder) -> Iterator[Any]:
-    record, mask = encoder.encode(sample)
-    yield beam.pvalue.TaggedOutput(sample.split, _serialise(record))
-    if sample.split == "train":
-        classes = len(encoder.description.classes)
-        yield beam.pvalue.TaggedOutput("counts", (blind.votes(mask, classes), thickness_counts(mask, classes)))
+def _threads() -> int:
+    return min(usable_cores(), 4)  # the interpreter's lock leaves nothing for more
+
+
+def _inspect(batch: list[tuple[int, Pair]]) -> Iterator[tuple[int, Any]]:
+    return in_threads(lambda item: (item[0], inspect(item[1])), batch, _threads())
+
+
+def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
+    def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
+        (record, mask), classes = encoder.encode(sample), len(encoder.description.classes)
+        outputs: dict[str, Any] = {sample.split: _serialise(record)}
+        if sample.split == "train":
+            outputs["counts"] = (blind.votes(mask, classes), thickness_counts(mask, classes))
+        return [beam.pvalue.TaggedOutput(*output) for output in outputs.items()]
+
+    for outputs in in_threads(outputs_of, batch, _threads()):
+        yield from outputs
 
 
 def _add_counts(counts: Iterable[Counts]) -> Counts:
@@ -95,7 +110,8 @@ class IngestExecutor(BaseBeamExecutor):
             survey = (
                 pipeline
                 | "Pairs" >> beam.Create(list(enumerate(pairs)))
-                | "Inspect" >> beam.MapTuple(lambda index, pair: (index, inspect(pair)))
+                | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
+                | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
                 | "Conclude" >> beam.Map(_conclude, sources, config)
             )
@@ -104,6 +120,7 @@ class IngestExecutor(BaseBeamExecutor):
                 survey
                 | "Samples" >> beam.FlatMap(_mixed)
                 | "Spread" >> beam.Reshuffle()
+                | "Batch samples" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "counts")
             )
             for split in SPLITS:

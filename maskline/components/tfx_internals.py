@@ -1,11 +1,14 @@
-"""Every use of a name that TFX doesn't promise to keep. Tests pin each on both stacks."""
+"""Every use of a name that TFX or Beam doesn't promise to keep. Tests pin each on both stacks."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import apache_beam as beam
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.transforms import core
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.base_executor import BaseExecutor
@@ -27,6 +30,32 @@ def scratch_folder(executor: BaseExecutor) -> str:
 
 def run_id(executor: BaseExecutor) -> str | None:
     return executor._context and executor._context.pipeline_run_id
+
+
+@contextmanager
+def quick_beam_graphs() -> Iterator[None]:
+    """For each transform, Beam would parse its options again and read every method's signature again."""
+    view_as, arguments_of = PipelineOptions.view_as, core.get_function_args_defaults
+    views: dict[tuple[int, type], tuple[PipelineOptions, Any]] = {}  # holding the options keeps their id unique
+    arguments: dict[Any, Any] = {}
+
+    def kept_view(options: PipelineOptions, kind: type) -> Any:
+        if (id(options), kind) not in views:  # a view shares its values with the options
+            views[id(options), kind] = options, view_as(options, kind)
+        return views[id(options), kind][1]
+
+    def kept_arguments(method: Any) -> Any:
+        if not inspect.ismethod(method):
+            return arguments_of(method)
+        if method.__func__ not in arguments:
+            arguments[method.__func__] = arguments_of(method)
+        return tuple(map(list, arguments[method.__func__]))
+
+    with (
+        mock.patch.object(PipelineOptions, "view_as", kept_view),
+        mock.patch.object(core, "get_function_args_defaults", kept_arguments),
+    ):
+        yield
 
 
 # The stock executors have no settings for these, so defaults are swapped while they build their Beam graphs.

@@ -28,6 +28,12 @@ def child_environment() -> dict[str, str]:
     return tensorflow_environment() | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*own, *paths]))}
 
 
+def worker_environment() -> dict[str, str]:
+    """glibc would hand each large tensor's memory back to the system, and fault it in again at the next step."""
+    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
+    return child_environment() | {name: os.environ.get(name, value) for name, value in keep_memory.items()}
+
+
 @contextmanager
 def tensorflow_silenced() -> Iterator[None]:
     """Its native code writes to the descriptor itself as it loads, whatever the log level."""

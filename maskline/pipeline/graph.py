@@ -33,6 +33,7 @@ _BEAM_OPTIONS = (
     "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
     # Never used by that runner, but without it each step builds a source package of TFX.
     "--sdk_container_image=unused",
+    "--no_pipeline_type_check",  # a second in each step, for a graph that never changes
 )
 
 
@@ -91,7 +92,8 @@ def create_pipeline(
     live_model = LiveModel(serving=storage.serving)
     live_model.add_upstream_node(trainer)  # as late as can be, so that the baseline is fresh
     models = {"model": trainer.outputs["model"], "baseline_model": live_model.outputs["model"]}
-    evaluator = Evaluator(examples=examples, description=description, **models)
+    masks_folder = os.path.join(storage.pipeline_root, "predicted-masks")
+    evaluator = Evaluator(masks_folder, examples=examples, description=description, **models)
     gate = Gate(
         evaluation=evaluator.outputs["evaluation"],
         description=description,

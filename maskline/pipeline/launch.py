@@ -14,6 +14,7 @@ from typing import Any
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
+from maskline.modules.training.distribution.launcher import stand_by
 from maskline.pipeline.lineage import STEPS
 from maskline.pipeline.supervisor import INTERRUPTED
 
@@ -30,14 +31,17 @@ class _StepAnnouncer(logging.Handler):
 
 
 def launch(request: dict[str, Any]) -> None:
+    config = Config.model_validate(request["config"])
+    stand_by(config.runtime, Path("worker.log").absolute())
+
     from absl import logging as tfx_logging
     from tfx.dsl.compiler import compiler, constants
     from tfx.orchestration.local.local_dag_runner import LocalDagRunner
     from tfx.orchestration.portable import runtime_parameter_utils
 
+    from maskline.components.tfx_internals import quick_beam_graphs
     from maskline.pipeline.graph import create_pipeline
 
-    config = Config.model_validate(request["config"])
     compiled = compiler.Compiler().compile(create_pipeline(config, request["workdir"], request["data_digest"]))
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS
@@ -49,7 +53,8 @@ def launch(request: dict[str, Any]) -> None:
     )
     tfx_logging.set_verbosity(tfx_logging.INFO)
     tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
-    LocalDagRunner().run_with_ir(compiled)
+    with quick_beam_graphs():
+        LocalDagRunner().run_with_ir(compiled)
 
 
 def _end_with_caller() -> None:

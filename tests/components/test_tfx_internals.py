@@ -1,5 +1,9 @@
+from unittest import mock
+
 import apache_beam as beam
 import tensorflow as tf
+from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
+from apache_beam.transforms import core
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx_bsl.coders import batch_util
@@ -39,3 +43,18 @@ def test_records_keep_their_order_and_are_not_compressed(tmp_path):
     (file,) = (tmp_path / "out").iterdir()
     assert list(tf.data.TFRecordDataset(str(file), "GZIP").as_numpy_iterator()) == records
     assert file.stat().st_size > 50_000
+
+
+def test_beam_reads_options_and_signatures_once_and_gets_the_same_answers():
+    class Scale(beam.DoFn):
+        def process(self, number, factor=3):
+            yield number * factor
+
+    options = PipelineOptions([])
+    plain = core.get_function_arguments(Scale(), "process")
+    with tfx_internals.quick_beam_graphs(), mock.patch.object(core, "get_signature", wraps=core.get_signature) as read:
+        assert [core.get_function_arguments(Scale(), "process") for _ in range(3)] == [plain] * 3
+        assert read.call_count == 1
+        assert options.view_as(StandardOptions) is options.view_as(StandardOptions)
+        options.view_as(StandardOptions).streaming = True
+    assert options.view_as(StandardOptions).streaming

@@ -129,6 +129,14 @@ def test_a_plain_client_walks_from_the_pushed_model_to_its_examples(task):
     assert {node.name for node in store.get_contexts_by_type("node")} == {f"maskline.{step}" for step in STEPS}
 
 
+def test_benchmark_times_a_model_and_leaves_the_warm_up_out(task):
+    figures = command_json("benchmark", "--model", 1, "--workdir", task.workdir, "--warmup", 2, "--iterations", 5)
+    assert (figures["training"], figures["inference"]["iterations"]) == (None, 5)
+    latency = figures["inference"]["latency_ms"]
+    assert 0 < latency["p50"] <= latency["p99"]
+    assert figures["inference"]["images_per_second"] == pytest.approx(1000 / latency["mean"], rel=0.02)
+
+
 def test_the_same_command_again_is_unchanged(task):
     again = task.run()
     assert (again["status"], again["version"], again["metrics"]) == ("unchanged", 1, task.first["metrics"])

@@ -151,14 +151,15 @@ def test_a_rank_that_never_starts_is_named(task, rank):
     ("setting", "expected"),
     [
         ("train.class_weights={clas_90: 2}", "Did you mean class_90?"),
+        ("model.thresholds.clas_90=0.3", "Did you mean class_90?"),
         ("train.best_metric=iou", "Did you mean miou?"),
         ("train.initial_weights=lost", "no model or checkpoint"),
         ("runtime.hostfile=lost", "lost can't be read"),
-        ("runtime.workers=9", "train.batch_size is 8, for 9 workers"),
+        ("runtime.workers=9 train.steps=5", "train.batch_size is 8, for 9 workers"),
         ("train.augment.zom=0.1", "Did you mean train.augment.zoom?"),
         ("train.loss=dise", "train.loss is 'dise', but should be 'cross_entropy'"),
     ],
 )
 def test_a_training_setting_that_cannot_work_is_refused_before_the_pipeline(task, setting, expected):
-    errors = finish(task.start("train", setting), 2).errors
+    errors = finish(task.start("train", *setting.split()), 2).errors
     assert expected in errors and "Starting the pipeline" not in errors

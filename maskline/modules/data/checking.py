@@ -20,6 +20,7 @@ from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey import Survey, conclude
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
+from maskline.modules.threads import usable_cores
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 
@@ -47,7 +48,7 @@ def inspect_all(sources: list[FoundSource], listener: Listener = ignore) -> list
 
 
 def _in_parallel(pairs: list[Pair]) -> Iterator[Facts | Problem]:
-    cores = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 16)
+    cores = min(usable_cores(), 16)
     # Spawned workers would run the caller's script again, and forking is safe only on Linux without
     # TensorFlow. Threads are the slower fallback.
     if sys.platform == "linux" and "tensorflow" not in sys.modules and len(pairs) > 32:

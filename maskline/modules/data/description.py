@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 from maskline.modules.data.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
+_SPARSE_SHARE = 0.1  # of the pixels
 
 
 class Stored(BaseModel):
@@ -62,12 +63,28 @@ class Description(Stored):
         return 1 - pixels[self.background] / max(1, sum(pixels))
 
     @property
-    def thinnest(self) -> tuple[str, float]:
-        """The class whose thin regions are the thinnest, and their width."""
-        widths = [
-            (name, shape.thin) for name, shape in zip(self.class_names, self.shapes, strict=False) if shape.images
-        ]
-        return min(widths, key=lambda item: item[1], default=(self.class_names[-1], min(self.median_size)))
+    def is_sparse(self) -> bool:
+        """Whether the foreground is things to be found, such as defects, and not the parts of a scene."""
+        return self.foreground_share < _SPARSE_SHARE
+
+    @property
+    def rarest_class(self) -> tuple[str, float]:
+        """Of the foreground classes in `train`, with its share of the pixels."""
+        pixels = self.class_pixels["train"]
+        present = [index for index, count in enumerate(pixels) if count and index != self.background]
+        rarest = min(present, key=pixels.__getitem__, default=self.background)
+        return self.class_names[rarest], pixels[rarest] / max(1, sum(pixels))
+
+    @property
+    def thin_class(self) -> tuple[str, float]:
+        """The class that decides the resolution, and its width. Of things to be found, none may be lost, so it is the
+        thinnest. A scene always has some part that is very thin, so there it is the median foreground class."""
+        shapes = [(name, shape) for name, shape in zip(self.class_names, self.shapes, strict=False) if shape.images]
+        widths = sorted((shape.thin, name) for name, shape in shapes if name != self.class_names[self.background])
+        if not widths:
+            return self.class_names[-1], min(self.median_size)
+        width, name = widths[0 if self.is_sparse else (len(widths) - 1) // 2]
+        return name, width
 
     @property
     def bit_depth(self) -> int:

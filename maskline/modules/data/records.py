@@ -67,13 +67,11 @@ class Encoder:
             content = zlib.compress(pixels.astype(pixels.dtype.newbyteorder("<")).tobytes(), 1)
         if len(content) > MAX_RECORD_BYTES:
             raise InputError(f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles.")
-        png = io.BytesIO()
-        Image.fromarray(mask).save(png, "PNG", compress_level=1)
         ignored = float(np.mean(mask == IGNORE))
         record: Record = {
             "image": [content],
             "is_file": [int(is_file)],
-            "mask": [png.getvalue()],
+            "mask": [encode_mask(mask)],
             "height": [mask.shape[0]],
             "width": [mask.shape[1]],
             "name": [_text(pair.name)],
@@ -89,6 +87,12 @@ class Encoder:
 
 def _text(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
+
+
+def encode_mask(mask: np.ndarray) -> bytes:
+    png = io.BytesIO()
+    Image.fromarray(mask).save(png, "PNG", compress_level=1)
+    return png.getvalue()
 
 
 def decode_mask(png: bytes) -> np.ndarray:

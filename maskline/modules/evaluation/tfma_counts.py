@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,22 +15,23 @@ from tensorflow_model_analysis import constants
 from tensorflow_model_analysis.metrics import metric_types
 
 from maskline.modules.data.description import Description
-from maskline.modules.data.rasters import Raster
-from maskline.modules.data.records import decode_mask, decode_raw_image
+from maskline.modules.data.records import decode_mask
 from maskline.modules.evaluation.blind import predict_blind
 from maskline.modules.evaluation.confusion import count_confusion, score, translation
-from maskline.modules.serving.model import Model
+from maskline.modules.evaluation.predicted_masks import PredictedMasks
+from maskline.modules.threads import in_threads
 
 CANDIDATE, BASELINE, BLIND = "candidate", "baseline", "blind"
 _COUNTS = "maskline_counts"
+_SMALL_AREA = 4e6  # pixels; the logits of two larger images may not fit in memory
 
 
-def make_eval_config(description: Description) -> tfma.EvalConfig:
-    """The description travels as the metric's config, which is all that TFX passes to an extractor."""
+def make_eval_config(description: Description, masks_folder: str) -> tfma.EvalConfig:
+    """Both travel as the metric's config, which is all that TFX passes to an extractor."""
     metric = tfma.MetricConfig(
         class_name="PooledScores",
         module=__name__,
-        config=json.dumps({"description": description.model_dump_json()}),
+        config=json.dumps({"description": description.model_dump_json(), "masks_folder": masks_folder}),
     )
     return tfma.EvalConfig(
         model_specs=[
@@ -41,8 +43,9 @@ def make_eval_config(description: Description) -> tfma.EvalConfig:
     )
 
 
-def description_in(eval_config: tfma.EvalConfig) -> Description:
-    return Description.model_validate_json(json.loads(eval_config.metrics_specs[0].metrics[0].config)["description"])
+def settings_in(eval_config: tfma.EvalConfig) -> tuple[Description, str]:
+    settings = json.loads(eval_config.metrics_specs[0].metrics[0].config)
+    return Description.model_validate_json(settings["description"]), settings["masks_folder"]
 
 
 def read_confusions(evaluation: str) -> dict[str, np.ndarray]:
@@ -60,35 +63,32 @@ def read_confusions(evaluation: str) -> dict[str, np.ndarray]:
 class CountPixels(beam.DoFn):
     """Turns a batch of records into one small extract for each, so that no pixels travel further."""
 
-    def __init__(self, model_paths: dict[str, str], description: Description) -> None:
+    def __init__(self, model_paths: dict[str, str], description: Description, masks_folder: str) -> None:
         super().__init__()
-        self._model_paths = model_paths
-        self._description = description
+        self._model_paths, self._description, self._masks_folder = model_paths, description, masks_folder
 
     def setup(self) -> None:
-        self._models = {name: Model(Path(path)) for name, path in self._model_paths.items()}
+        self._masks = {name: PredictedMasks(Path(path), self._masks_folder) for name, path in self._model_paths.items()}
         self._commonest = np.array(self._description.blind_prediction, np.uint8)
 
     def process(self, extracts: dict[str, Any]) -> Iterator[dict[str, Any]]:
         batch = extracts[constants.ARROW_RECORD_BATCH_KEY]
-        for record in batch.column(batch.schema.get_field_index(constants.ARROW_INPUT_COLUMN)).flatten():
-            yield {
-                _COUNTS: self._count(tf.train.Example.FromString(record.as_py()).features.feature),
-                constants.LABELS_KEY: np.zeros(1),  # TFMA insists on the key
-                constants.FEATURES_KEY: {},
-            }
+        records = batch.column(batch.schema.get_field_index(constants.ARROW_INPUT_COLUMN)).flatten().to_pylist()
+        # Decoding and counting use one core, so they overlap with the network's work on another image.
+        threads = 2 if math.prod(self._description.largest_size) <= _SMALL_AREA else 1
+        for counts in in_threads(self._count, records, threads):
+            # TFMA insists on the labels.
+            yield {_COUNTS: counts, constants.LABELS_KEY: np.zeros(1), constants.FEATURES_KEY: {}}
 
-    def _count(self, features: Any) -> dict[str, np.ndarray]:
-        data = self._description
+    def _count(self, record: bytes) -> dict[str, np.ndarray]:
+        data, features = self._description, tf.train.Example.FromString(record).features.feature
         truth = decode_mask(features["mask"].bytes_list.value[0])
-        content, (height, width) = features["image"].bytes_list.value[0], truth.shape
+        content, is_file = features["image"].bytes_list.value[0], bool(features["is_file"].int64_list.value[0])
+        height, width = truth.shape
         predictions = {BLIND: predict_blind(self._commonest, height, width)}
-        for name, model in self._models.items():
-            if features["is_file"].int64_list.value[0]:
-                mask = decode_mask(model.segment_file(content))
-            else:
-                mask = model.segment(Raster(decode_raw_image(content, height, width, data.dtype))).mask
-            predictions[name] = translation(model.card.classes, data.classes)[mask]
+        for name, masks in self._masks.items():
+            mask = masks.of(content, is_file, (height, width), data.dtype)
+            predictions[name] = translation(masks.card.classes, data.classes)[mask]
         return {name: count_confusion(truth, mask, len(data.classes)) for name, mask in predictions.items()}
 
 
@@ -133,5 +133,5 @@ def _computations(description: str) -> list[metric_types.MetricComputation]:
 class PooledScores(metric_types.Metric):
     """Confusion matrix, IoU, Dice and pixel accuracy, under names such as `candidate/iou/crack`."""
 
-    def __init__(self, description: str, name: str = "pooled_scores") -> None:
+    def __init__(self, description: str, name: str = "pooled_scores", **_: Any) -> None:
         super().__init__(_computations, description=description)

@@ -7,7 +7,7 @@ import tensorflow_model_analysis as tfma
 from tensorflow_model_analysis.extractors.extractor import Extractor
 from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
 
-from maskline.modules.evaluation.tfma_counts import BASELINE, CANDIDATE, CountPixels, description_in
+from maskline.modules.evaluation.tfma_counts import BASELINE, CANDIDATE, CountPixels, settings_in
 
 
 def custom_extractors(eval_shared_model: Any, eval_config: tfma.EvalConfig, **_: Any) -> list[Extractor]:
@@ -15,6 +15,6 @@ def custom_extractors(eval_shared_model: Any, eval_config: tfma.EvalConfig, **_:
     # TFMA blanks the name of a lone model.
     paths = {BASELINE if model.is_baseline else CANDIDATE: model.model_path for model in models}
     return [
-        Extractor("CountPixels", beam.ParDo(CountPixels(paths, description_in(eval_config)))),
+        Extractor("CountPixels", beam.ParDo(CountPixels(paths, *settings_in(eval_config)))),
         SliceKeyExtractor(eval_config=eval_config, materialize=False),
     ]

@@ -8,14 +8,16 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM
 from maskline.modules.planning.draft import Draft
+from maskline.modules.preprocessing.geometry import LEAST_WIDTH
 
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "depth", "width"}
-# Floating-point operations to train on one pixel, with a stage or two frozen.
-_COSTS = {"resnet18": 2.2e5, "resnet34": 4.5e5, "resnet50": 5.5e5}
+# What one pixel of training costs, in the floating-point operations of machine.py's convolution.
+_COSTS = {"resnet18": 3e5, "resnet34": 5.5e5, "resnet50": 7e5}
 _OTHER_COSTS = {"xception": 5e5, "nvidia-tiny": 6e5, "nvidia-original": 4e6}
 # A larger encoder is taken where the run still affords it this many pixels: 20,000 and 100,000 samples of 256x256.
 _PIXELS_FOR = {"resnet50": 6.5e9, "resnet34": 1.3e9, "resnet18": 0}
+_SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 160x160
 
 
 def cost_of_a_pixel(model: ModelConfig) -> float:
@@ -23,7 +25,19 @@ def cost_of_a_pixel(model: ModelConfig) -> float:
         return _OTHER_COSTS[model.architecture]
     if model.encoder == "none":
         return 300 * (model.width or 16) ** 2 * (model.depth or 4)  # each level is about as much work as the first
-    return _COSTS[model.encoder or "resnet18"]
+    stages = model.encoder_stages or 4
+    trained = max(0, stages - (model.frozen_stages or 0))
+    # Stages are about equal work, and one that trains is twice a frozen one. The stem and the decoder are as two.
+    return _COSTS[model.encoder or "resnet18"] * (2 + stages + trained) / 10
+
+
+def is_photographs(data: Description) -> bool:
+    """Of the kind that the encoders were pretrained on, as far as the survey can tell."""
+    return (data.channels, data.dtype) == (3, "uint8") and not data.is_sparse
+
+
+def is_frozen(model: ModelConfig) -> bool:
+    return model.has_encoder and (model.frozen_stages or 0) >= (model.encoder_stages or 4)
 
 
 def choose_encoder(draft: Draft, flops: float, unavailable: Collection[str], inherited: dict[str, Any]) -> None:
@@ -48,8 +62,29 @@ def choose_encoder(draft: Draft, flops: float, unavailable: Collection[str], inh
         draft.choose("", {"model.encoder_weights": HUB_MODELS[str(draft.config.model.encoder)]})
 
 
-def choose_shape(draft: Draft, data: Description, scale: float, window: tuple[int, int], samples: float) -> None:
-    model, train = draft.config.model, draft.config.train
+def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
+    """`pixels` is how many the run could take through the whole network."""
+    model = draft.config.model
+    if not model.has_encoder:
+        return
+    if pixels < _SHORT_RUN and data.is_sparse:
+        draft.choose("sparse things need little context, and steps are quicker", {"model.encoder_stages": 3})
+    draft.choose("the last stage sees the most context", {"model.encoder_stages": 4})
+    if model.encoder_weights == RANDOM and not draft.config.train.initial_weights:
+        reason, frozen = "the weights are random", 0
+    elif data.channels not in (1, 3):
+        reason, frozen = f"the first filters must adapt to {data.channels} channels", 0
+    elif pixels >= _SHORT_RUN:
+        reason, frozen = "the run is long enough to adapt every stage", 0
+    elif is_photographs(data):
+        reason, frozen = "its features suit colour photos as they are, and a short run gains more from steps", 4
+    else:
+        reason, frozen = "the first filters suit any image, but the later ones must adapt to these", 1
+    draft.choose(reason, {"model.frozen_stages": frozen})
+
+
+def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[int, int], samples: float) -> None:
+    model = draft.config.model
     if model.architecture != "unet":
         return
     if not model.has_encoder:
@@ -57,21 +92,13 @@ def choose_shape(draft: Draft, data: Description, scale: float, window: tuple[in
         draft.choose("halves the window down to about 8 pixels", {"model.depth": depth})
         draft.choose("narrow for a short run, and wider for a long one", {"model.width": 32 if samples > 1e5 else 16})
         return
-    name, width = data.thinnest[0], data.thinnest[1] * scale
-    stride = 1 if width < 1.5 or samples > 5e4 else 2
-    reason = f"{name} is down to {width:.1f} pixels across at the working size"
-    draft.choose(
-        "a long run can afford the finest logits" if samples > 5e4 else reason, {"model.output_stride": stride}
-    )
-    draft.choose(
-        "a light decoder leaves more of the budget for steps",
-        {"model.encoder_stages": 4, "model.width": 32 if samples > 2e4 or len(data.classes) > 16 else 16},
-    )
-    if model.encoder_weights == RANDOM and not train.initial_weights:
-        draft.choose("the weights are random", {"model.frozen_stages": 0})
-    elif data.channels not in (1, 3):
-        draft.choose(f"the first filters must adapt to {data.channels} channels", {"model.frozen_stages": 0})
-    elif samples > 2e4:
-        draft.choose("the run is long enough to adapt every stage", {"model.frozen_stages": 0})
-    else:
-        draft.choose("early filters suit most images, and a frozen stage costs a third", {"model.frozen_stages": 1})
+    if samples > 1e5:
+        draft.choose("a long run can afford a logit for every pixel", {"model.output_stride": 1})
+    name, width = data.thin_class[0], data.thin_class[1] * scale
+    stride = 1 if width < LEAST_WIDTH else 2
+    draft.choose(f"{name} is {width:.1f} pixels across at the working size", {"model.output_stride": stride})
+    if is_frozen(model):
+        draft.choose("the decoder does all the learning", {"model.width": 32})
+    if samples > 5e4 or len(data.classes) > 8:
+        draft.choose("for a long run, or for many classes", {"model.width": 32})
+    draft.choose("a light decoder leaves more of the budget for steps", {"model.width": 16})

@@ -10,15 +10,17 @@ from maskline.modules.data.description import Description
 from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.machine import Machine
-from maskline.modules.planning.network import choose_encoder, choose_shape, cost_of_a_pixel
+from maskline.modules.planning.network import choose_decoder, choose_encoder, choose_stages, cost_of_a_pixel
 from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
 from maskline.modules.planning.resolution import choose_resolution
 from maskline.modules.preprocessing.geometry import Size, stored_form
 
 DEFAULT_BATCH_SIZE = 8
-_WANTED_SAMPLES, _WANTED_PASSES = 4000, 10  # with no length given, in windows of 160x160
+_USUAL_AREA = 160 * 160  # of a window, for estimates made before it is chosen
+_WANTED_SAMPLES, _WANTED_PASSES = 4000, 10  # with no length given
 _BUDGETS = (2, 30)  # minutes
-_VALIDATION_SHARE = 0.03  # of the run
+_BATCH_SIZES = ((3e5, 32), (5e4, 16), (1e4, 8), (0, 4))  # by the samples that a run affords
+_VALIDATION_SHARE = 0.04  # of the run
 _MOST_VALIDATIONS = 5
 
 
@@ -71,12 +73,14 @@ def make_plan(config: Config, situation: Situation) -> Draft:
 
     fixed_length = config.train.steps or config.train.epochs
     choose_encoder(draft, 0 if fixed_length else flops, situation.unavailable, situation.inherited)
+    affordable = flops / cost_of_a_pixel(draft.config.model) if machine else math.inf
+    choose_stages(draft, data, min(affordable, _stated_samples(config, situation) * _USUAL_AREA))
     pixels = flops / cost_of_a_pixel(draft.config.model) if machine else None
     choose_resolution(draft, data, stored_as(config, data), pixels)
 
     window, epoch = window_of(draft.config), epoch_size(draft.config, situation)
     samples = pixels / math.prod(window) if pixels else math.inf
-    _choose_batch(draft, machine, 0 if fixed_length else samples)
+    _choose_batch(draft, machine, None if fixed_length else samples)
     batch_size = draft.config.train.batch_size or DEFAULT_BATCH_SIZE
     lengths = [config.train.steps, config.train.epochs and math.ceil(config.train.epochs * epoch / batch_size)]
     steps = min(filter(None, lengths), default=None)
@@ -85,17 +89,23 @@ def make_plan(config: Config, situation: Situation) -> Draft:
 
     size = draft.config.model.input_size
     scale = draft.config.model.scale or math.sqrt(math.prod(size or window) / math.prod(data.median_size))
-    choose_shape(draft, data, scale, window, samples)
+    choose_decoder(draft, data, scale, window, samples)
     choose_loss(draft, data)
     choose_augmentation(draft, data, samples / epoch)
-    choose_rate(draft, samples / batch_size)
-    _choose_validations(draft, data, samples / epoch, math.ceil(epoch / batch_size))
+    choose_rate(draft, data, samples / batch_size)
+    _choose_validations(draft, data, samples, epoch)
     return draft
+
+
+def _stated_samples(config: Config, situation: Situation) -> float:
+    train = config.train
+    by_steps = (train.steps or math.inf) * (train.batch_size or DEFAULT_BATCH_SIZE)
+    return min(by_steps, (train.epochs or math.inf) * situation.train_records)
 
 
 def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None:
     samples = max(_WANTED_SAMPLES, _WANTED_PASSES * situation.train_records)
-    seconds = samples * 160**2 * cost_of_a_pixel(draft.config.model) / machine.flops
+    seconds = samples * _USUAL_AREA * cost_of_a_pixel(draft.config.model) / machine.flops
     minutes = min(max(math.ceil(seconds / 60), _BUDGETS[0]), _BUDGETS[1])
     draft.choose(
         f"none was given; this is for a first model of {situation.train_records:,} images on this machine, "
@@ -104,20 +114,25 @@ def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None
     )
 
 
-def _choose_batch(draft: Draft, machine: Machine | None, samples: float) -> None:
-    size = 32 if samples > 3e5 else 16 if samples > 5e4 else DEFAULT_BATCH_SIZE
-    reason = "a small batch gives more steps" if size == DEFAULT_BATCH_SIZE else "a long run has steps to spare"
+def _choose_batch(draft: Draft, machine: Machine | None, samples: float | None) -> None:
+    size, reason = DEFAULT_BATCH_SIZE, "the usual size"
+    if samples:
+        size = next(size for least, size in _BATCH_SIZES if samples >= least)
+        reason = f"for about {round(samples / size, -1):,.0f} steps within the budget"
     if machine and machine.replicas > 1:
         size = max(2, math.ceil(size / machine.replicas)) * machine.replicas
         reason = f"{size // machine.replicas} for each of {machine.replicas} devices"
     draft.choose(reason, {"train.batch_size": size})
 
 
-def _choose_validations(draft: Draft, data: Description, passes: float, epoch_steps: int) -> None:
+def _choose_validations(draft: Draft, data: Description, samples: float, epoch: float) -> None:
     train = draft.config.train
+    batch_size = train.batch_size or DEFAULT_BATCH_SIZE
     if train.patience or train.schedule == "plateau":
-        draft.choose("once an epoch, as patience is counted in validations", {"train.validate_every": epoch_steps})
+        every = math.ceil(epoch / batch_size)
+        draft.choose("once an epoch, as patience is counted in validations", {"train.validate_every": every})
     if not draft.config.train.validate_every:
-        cost = data.splits["validation"] / data.splits["train"] / (3 * passes)  # predicting is a third of training
+        predicted = epoch * data.splits["validation"] / data.splits["train"] + train.calibration_batches * batch_size
+        cost = predicted / samples  # at most, as predicting is quicker than training
         count = min(_MOST_VALIDATIONS, 1 + int(_VALIDATION_SHARE / cost))
-        draft.choose(f"each costs about {cost:.1%} of the run", {"train.validations": count})
+        draft.choose(f"each may cost {cost:.1%} of the run", {"train.validations": count})

@@ -1,9 +1,9 @@
 """Chooses how the network is trained: loss, sampling, rate, schedule and augmentation."""
 
-import numpy as np
-
 from maskline.modules.data.description import Description
+from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.draft import Draft
+from maskline.modules.planning.network import is_frozen, is_photographs
 from maskline.modules.preprocessing.geometry import RARE_SHARE
 
 # For each optimiser: rate, momentum, decay of squared gradients, weight decay.
@@ -18,25 +18,28 @@ _LONG_RUN = 3000  # steps
 
 
 def choose_loss(draft: Draft, data: Description) -> None:
+    if data.is_sparse:
+        reason = f"the foreground is {data.foreground_share:.2%} of the pixels, and cross-entropy would overlook it"
+        draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})
     draft.choose(
         "cross-entropy learns quickly, and Dice counts small classes as much as large",
         {"train.loss": {"cross_entropy": 1.0, "dice": 1.0}},
     )
-    pixels = np.array(data.class_pixels["train"], np.float64)
-    shares = np.where(pixels > 0, pixels / pixels.sum(), np.inf)
-    shares[data.background] = np.inf
-    rarest = f"the rarest class, {data.class_names[shares.argmin()]}, is {min(1, shares.min()):.2%} of the pixels"
-    if shares.min() >= RARE_SHARE:
+    name, share = data.rarest_class
+    rarest = f"the rarest class, {name}, is {share:.2%} of the pixels"
+    if share >= RARE_SHARE:
         draft.choose(f"{rarest}, which is enough", {"train.foreground_share": 0.0, "train.class_balance": 0.0})
-    else:
-        draft.choose(rarest, {"train.foreground_share": 0.5, "train.class_balance": 0.5 if len(pixels) > 2 else 0.0})
+    aimed, balance = 0.7 if data.is_sparse else 0.5, 0.5 if len(data.classes) > 2 else 0.0
+    draft.choose(rarest, {"train.foreground_share": aimed, "train.class_balance": balance})
 
 
-def choose_rate(draft: Draft, steps: float) -> None:
+def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     model, train = draft.config.model, draft.config.train
     rate, momentum, square_decay, weight_decay = _OPTIMISERS[train.optimiser]
-    if model.has_encoder:
-        factor = 1.0 if model.encoder_weights == "random" else 0.3
+    if is_frozen(model):
+        draft.choose("a small decoder alone bears a high rate", {"train.learning_rate": round(2.5 * rate, 6)})
+    elif model.has_encoder:
+        factor = 1.0 if model.encoder_weights == RANDOM else 0.3 if is_photographs(data) else 0.6
         settings = {"train.learning_rate": rate, "train.encoder_rate_factor": factor}
         draft.choose("the decoder starts from nothing, while the encoder has only to adapt", settings)
         if steps < _LONG_RUN and weight_decay:
@@ -58,7 +61,7 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
 
     if upright := next((name for name, shape in shapes.items() if abs(shape.top_share - 0.5) > 0.3), None):
         draft.choose(f"{upright} keeps to the top or the bottom", {"train.augment.flip_vertical": False})
-    elif (data.channels, data.dtype) == (3, "uint8") and data.foreground_share >= RARE_SHARE:
+    elif is_photographs(data):
         draft.choose("colour photos of large things are mostly upright", {"train.augment.flip_vertical": False})
     draft.choose("nothing in the masks tells up from down", {"train.augment.flip_vertical": True})
 
@@ -66,7 +69,7 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
     # Beyond ordinary pictures, a pixel's value is a measurement, and may be what tells the classes apart.
     light = (0.4 if strong else 0.2) if data.dtype == "uint8" and data.channels in (1, 3) else 0.1
     draft.choose(
-        f"{'strong' if strong else 'mild'}, for about {passes:,.0f} passes over the training pixels",
+        f"{'strong' if strong else 'mild'}, for about {max(1, passes):,.0f} passes over the training pixels",
         {
             "train.augment.zoom": 0.3 if strong else 0.2,
             "train.augment.brightness": light,

@@ -5,20 +5,24 @@ import math
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.planning.draft import Draft
+from maskline.modules.planning.network import is_frozen
 from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size, size_with_area, why_patches
 
-# A run that affords this many pixels works best in windows of this area. Both the area and the number of
-# samples grow with the square root of what it affords.
-_REFERENCE_PIXELS, _REFERENCE_AREA = 1e8, 160 * 160
+# A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
+# affords, so most of a larger budget goes into more steps.
+_REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
+_FROZEN_GAIN = 1.5  # a decoder alone needs fewer steps, and so affords larger windows
 _AREAS = (96 * 96, 512 * 512)
-_DEFAULT_PATCH = 256  # with no budget to go by
+_CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE = 768
 
 
 def choose_resolution(draft: Draft, data: Description, stored: Size | float, pixels: float | None) -> None:
     """`pixels` is how many the budget affords, if there is one."""
-    area = pixels and min(max(_REFERENCE_AREA * math.sqrt(pixels / _REFERENCE_PIXELS), _AREAS[0]), _AREAS[1])
-    name, width = data.thinnest
+    reference = _WHOLE_AREA if isinstance(stored, tuple) else _PATCH_AREA
+    reference *= _FROZEN_GAIN if is_frozen(draft.config.model) else 1
+    area = pixels and min(max(reference * (pixels / _REFERENCE_PIXELS) ** (1 / 3), _AREAS[0]), _AREAS[1])
+    name, width = data.thin_class
     if isinstance(stored, tuple):
         size = size_with_area(data, area) if area and area < 0.8 * math.prod(stored) else stored
         kept = width * math.sqrt(math.prod(size) / math.prod(data.median_size))
@@ -26,10 +30,10 @@ def choose_resolution(draft: Draft, data: Description, stored: Size | float, pix
         draft.choose(f"whole images; {name} stays {kept:.1f} pixels across, and {limit}", {"model.input_size": size})
         return
 
-    side = round(math.sqrt(area) / 32) * 32 if area else _DEFAULT_PATCH
+    side = int(math.sqrt(area) / 32) * 32 if area else _CONTEXT
     side = min(side, draft.config.model.tile_size or side)
     # A short run gains more from context and from seeing more images than from detail.
-    scale = min(stored, round(max(LEAST_WIDTH / width, side / _DEFAULT_PATCH), 2))
+    scale = min(stored, math.ceil(100 * max(LEAST_WIDTH / width, side / _CONTEXT)) / 100)
     reason = f"the budget favours context, and {name} stays {width * scale:.1f} pixels across"
     if scale == stored:
         reason = "full resolution" if scale == 1 else f"{name} is still {width * scale:.1f} pixels across"

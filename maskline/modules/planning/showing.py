@@ -10,13 +10,14 @@ from maskline.modules.config.values import format_duration
 from maskline.modules.planning.draft import Draft
 
 PLAN_FILE = "plan.yaml"
+SEPARATOR = "; "  # between the settings of one choice
 Reasons = tuple[tuple[str, str], ...]
 
 
 def reasons(plan: Draft) -> Reasons:
     """The settings of each choice, as --set takes them, and its reason."""
     return tuple(
-        (" ".join(f"{key}={_typed(key, value)}" for key, value in choice.settings.items()), choice.reason)
+        (SEPARATOR.join(f"{key}={_typed(key, value)}" for key, value in choice.settings.items()), choice.reason)
         for choice in plan.choices
     )
 
@@ -24,6 +25,8 @@ def reasons(plan: Draft) -> Reasons:
 def _typed(key: str, value: Any) -> str:
     if key == "train.time_budget":
         return format_duration(value)
+    if isinstance(value, dict) and set(value.values()) != {1}:
+        return "{" + ", ".join(f"{name}: {weight:g}" for name, weight in value.items()) + "}"
     if isinstance(value, dict | tuple):
         return ("+" if isinstance(value, dict) else "x").join(map(str, value))
     return f"{value:g}" if isinstance(value, float) else str(value).lower()

@@ -7,10 +7,10 @@ from maskline.modules.data.description import Description, Stored
 
 Size = tuple[int, int]  # height, width
 
-LEAST_WIDTH = 2.5  # pixels across, below which a region is lost
+LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
-_WHOLE_AREA = 224 * 224  # if thin regions need more than this, patches are the cheaper way
-_STORED_AREAS = (256 * 256, 384 * 384)  # of whole images
+_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
+_STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 RARE_SHARE = 0.05  # of the pixels
 
 
@@ -37,18 +37,18 @@ def stored_form(
         return input_size
     if scale:
         return scale
-    area, ample = math.prod(data.median_size), min(1.0, _AMPLE_WIDTH / data.thinnest[1])
+    area, ample = math.prod(data.median_size), min(1.0, _AMPLE_WIDTH / data.thin_class[1])
     if patch_size or tile_size or why_patches(data):
         return 1.0 if ample > 0.7 else round(max(ample, min(1, math.sqrt(_STORED_AREAS[1] / area))), 2)
     return size_with_area(data, min(area, max(_STORED_AREAS[0], min(area * ample**2, _STORED_AREAS[1]))))
 
 
 def why_patches(data: Description) -> str | None:
-    (name, width), area = data.thinnest, math.prod(data.median_size)
+    (name, width), area = data.thin_class, math.prod(data.median_size)
     if area * min(1, LEAST_WIDTH / width) ** 2 > _WHOLE_AREA:
         return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"
-    if data.foreground_share < RARE_SHARE and area > _WHOLE_AREA:
-        return f"the foreground is {data.foreground_share:.2%} of the pixels, and patches can be aimed at it"
+    if area > _STORED_AREAS[0] and data.rarest_class[1] < RARE_SHARE:
+        return "{} is {:.2%} of the pixels, and patches can be aimed at it".format(*data.rarest_class)
     return None
 
 
@@ -57,4 +57,5 @@ def size_with_area(data: Description, area: float) -> Size:
     height, width = data.median_size
     step = 32 if area >= 96 * 96 else 16
     rows = max(step, round(math.sqrt(area * height / width) / step) * step)
-    return rows, max(step, round(area / rows / step) * step)
+    columns = min(rows * width / height, 1.3 * area / rows)  # rounding a few rows up must not multiply the area
+    return rows, max(step, round(columns / step) * step)

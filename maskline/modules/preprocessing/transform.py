@@ -10,6 +10,7 @@ from maskline.modules.preprocessing.pixels import decode_file, decode_raw, resiz
 _MEASURED_SIDE = 512  # of a larger image, every nth pixel gives the moments
 
 
+@tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]) -> dict[str, tf.Tensor]:
     """Gives the resized pixels as raw bytes of their own type, and the constants that normalise them."""
     form, channels, dtype = (custom_config[key] for key in ("form", "channels", "dtype"))

@@ -9,6 +9,7 @@ from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.serving.card import Card, Normalisation
 
 JOB_FILE = "job.json"
+LOG_FILE = "log.jsonl"
 FINISHED_FILE = "finished.json"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from maskline.modules.models.folding import fold_frozen
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
 from maskline.modules.training.optimisers import Optimiser
@@ -20,7 +21,7 @@ def _all_finite(gradients: list[tf.Tensor]) -> tf.Tensor:
 
 def make_step(network: keras.Model, optimiser: Optimiser, job: Job) -> ReplicaStep:
     loss_of = make_loss(job.plan.train, job.description, job.plan.model.output_stride or 1)
-    runtime = job.plan.runtime
+    runtime, network = job.plan.runtime, fold_frozen(network)
 
     def step(images: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:

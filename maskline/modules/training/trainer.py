@@ -25,8 +25,7 @@ from maskline.modules.training.circumstances import ENCODER_FILE, settle
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.initial_weights import network_of
-from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
-from maskline.modules.training.watchers import LOG_FILE
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
 
 
 def run_fn(arguments: Any) -> None:

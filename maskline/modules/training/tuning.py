@@ -13,7 +13,6 @@ from maskline.modules.serving.card import handicap
 
 Seen = list[tuple[np.ndarray, np.ndarray]]  # logits [height, width, classes], and the truth [height, width]
 
-SPARSE_FOREGROUND = 0.1  # below this share, the foreground is things to be found, not parts of a scene
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _EVEN = THRESHOLDS.index(0.5)
 _REGION_SIZES = np.array([0, 4, 8, 16, 32, 64, 128, 256, 512])
@@ -35,14 +34,13 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
         _by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region)
     )
     handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
-    sparse = data.foreground_share < SPARSE_FOREGROUND
-    sample = None if sparse else _sample(seen)
+    sample = None if data.is_sparse else _sample(seen)
     for index, name in names.items():
         if sum((truth == index).any() for _, truth in seen) < _LEAST_IMAGES:
             continue
         if sample and name not in thresholds:
             thresholds[name] = _tune_for_pixels(*sample, handicaps, index)
-        elif sparse and not (name in thresholds and name in min_region):
+        elif data.is_sparse and not (name in thresholds and name in min_region):
             sizes = np.array([min_region[name] / area_ratio]) if name in min_region else _REGION_SIZES
             tried = (thresholds[name],) if name in thresholds else THRESHOLDS
             thresholds[name], size = _tune_for_regions(seen, handicaps, index, tried, sizes)

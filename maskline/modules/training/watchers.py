@@ -12,10 +12,8 @@ import tensorflow as tf
 
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.errors import InputError
-from maskline.modules.training.job import Job
+from maskline.modules.training.job import LOG_FILE, Job
 from maskline.modules.training.validation import Sample
-
-LOG_FILE = "log.jsonl"
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> dict[str, float]:

@@ -7,6 +7,7 @@ from maskline.pipeline.cli.options import Shared, shared_options
 
 _SETTINGS = {
     "models": "model.architecture",
+    "encoders": "model.encoder",
     "losses": "train.loss",
     "optimisers": "train.optimiser",
     "schedules": "train.schedule",

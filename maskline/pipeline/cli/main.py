@@ -11,6 +11,7 @@ from typing import NoReturn
 import click
 
 from maskline.modules.errors import InputError, RunError
+from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.evaluate import evaluate
 from maskline.pipeline.cli.list import list_choices
@@ -24,7 +25,7 @@ CRASHED, BAD_INPUT = 1, 2
 
 
 @click.group(
-    commands=[run, check, train, predict, evaluate, runs, list_choices],
+    commands=[run, check, train, predict, evaluate, runs, benchmark, list_choices],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),

@@ -10,6 +10,7 @@ from rich.text import Text
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.problems import summarise
 from maskline.modules.events import Event
+from maskline.modules.planning.showing import SEPARATOR
 from maskline.pipeline.cli.display import console, describe_pairs, short_path
 from maskline.pipeline.cli.text import printable
 
@@ -85,7 +86,7 @@ class ProgressDisplay:
         if reasons:
             self._print("  The plan; --set overrules any of it:")
         for choice, reason in reasons:
-            first, *others = choice.split()
+            first, *others = choice.split(SEPARATOR)
             self._console.print(f"    {first:<38} ", Text(printable(reason), "dim"), sep="", soft_wrap=True)
             for setting in others:
                 self._print(f"    {setting}")

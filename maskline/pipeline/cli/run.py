@@ -69,6 +69,7 @@ def _print_result(result: "RunResult", demo: bool) -> None:
     else:
         took = format_duration(result.seconds["total"])
         say(f"Pushed. Version {result.version} is live in {model}, after {took}.", "bold green")
+        say(f"The config that repeats this run is {short_path(result.plan or '.')}")
     say(f"\nNext:\n  {shlex.join([*predict, *where])}")
 
 

@@ -34,5 +34,6 @@ def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int
             say("\nScores on the validation images, at the working size:")
             print_scores(result.metrics)
         say(f"Trained. The model is {short_path(result.model)}", "bold green")
+        say(f"The config that repeats this run is {short_path(result.plan or '.')}")
         say("\nNext, the same command with `run` in place of `train` gates it and serves it.")
     return 0

@@ -20,6 +20,7 @@ VARIANTS = [{"architecture": name} for name in choices("architecture")]
 for option in ("normalisation", "upsampling", "activation", "initialiser"):
     VARIANTS += [{option: choice} for choice in choices(option)[1:]]
 VARIANTS += [{"dropout": 0.3}]
+VARIANTS += [{"encoder": "resnet18", "depth": None, "encoder_stages": 2, "output_stride": stride} for stride in (1, 4)]
 
 
 def build(classes=3, channels=3, precision="float32", **options):
@@ -31,7 +32,7 @@ def images(*shape):
     return np.random.default_rng(0).normal(size=shape).astype(np.float32)
 
 
-@pytest.fixture(scope="module", params=VARIANTS, ids=lambda options: str(*options.values()))
+@pytest.fixture(scope="module", params=VARIANTS, ids=lambda options: "-".join(map(str, options.values())))
 def network(request):
     return build(**request.param)
 

@@ -5,8 +5,9 @@ import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 
 from maskline.modules.data.records import Encoder
+from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.preprocessing.transform import preprocessing_fn
-from maskline.modules.serving.card import Card, Geometry, Normalisation
+from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.export import prepare
 from tests.samples import in_values, photo, save, shapes, survey_of
 
@@ -16,13 +17,16 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind):
+GEOMETRIES = [Geometry(height=24, width=32), Geometry(mode="tiles", height=96, width=96, scale=0.3, overlap=32)]
+
+
+@pytest.mark.parametrize(("kind", "geometry"), list(zip(KINDS, GEOMETRIES, strict=True)))
+def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geometry):
     import apache_beam as beam
 
     suffix, make = KINDS[kind]
     for index in range(6):
-        size = (50 + index, 70)
+        size = (59 + index % 3, 70)
         save(tmp_path / f"data/images/{index}.{suffix}", make(index, size))
         save(tmp_path / f"data/masks/{index}.png", in_values(shapes(index, 2, size), (0, 200)))
     survey = survey_of(tmp_path / "data")
@@ -30,7 +34,11 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind):
     records = [encoder.encode(sample)[0] for sample in survey.samples]
     types = {bytes: tf.string, int: tf.int64, float: tf.float32}
     spec = {name: tf.io.FixedLenFeature([1], types[type(v[0])]) for name, v in records[0].items() if name != "slices"}
-    settings = {"size": (24, 32), "channels": data.channels, "dtype": data.dtype}
+    settings = {
+        "form": [24, 32] if geometry.mode == "resize" else geometry.scale,
+        "channels": data.channels,
+        "dtype": data.dtype,
+    }
 
     with (
         beam.Pipeline("apache_beam.runners.portability.fn_api_runner.FnApiRunner") as pipeline,
@@ -52,7 +60,7 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind):
 
     card = Card.describing(
         data,
-        geometry=Geometry(height=24, width=32),
+        geometry=geometry,
         normalisation=Normalisation(mean=mean.tolist(), deviation=deviation.tolist()),
         fingerprint="",
     )

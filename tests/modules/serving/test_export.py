@@ -7,12 +7,15 @@ from PIL import Image, ImageOps
 from maskline import InputError, load_model
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.records import decode_mask
-from maskline.modules.serving.card import Card, Geometry, Normalisation
+from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
+from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.export import export_model
+from maskline.modules.serving.model import Model
 from tests.samples import photo, save
 
 
-def exported(folder, channels=3, dtype="uint8", middle=128):
+def exported(folder, channels=3, dtype="uint8", middle=128, **fields):
     """A model that gives class 1 where the last channel is above the middle."""
     image = keras.Input((None, None, channels))
     network = keras.Model(image, keras.layers.Conv2D(2, 1, use_bias=False)(image))
@@ -30,7 +33,7 @@ def exported(folder, channels=3, dtype="uint8", middle=128):
         fingerprint="",
         data_digest="",
     )
-    export_model(network, card, str(folder))
+    export_model(network, card.model_copy(update=fields), str(folder))
     return load_model(folder)
 
 
@@ -103,3 +106,35 @@ def test_many_channels_go_through_pixels(tmp_path):
     np.testing.assert_array_equal(many(save(tmp_path / "a.tif", pixels)).mask, pixels[..., 12] > 128)
     with pytest.raises(tf.errors.InvalidArgumentError, match="`pixels` signature"):
         served(many, save(tmp_path / "a.png", photo(4)))
+
+
+def test_tiles_thresholds_and_the_smallest_region_are_inside_both_signatures(tmp_path):
+    tiles = Geometry(mode="tiles", height=96, width=96, overlap=32)
+    tuned = exported(tmp_path / "model", geometry=tiles, thresholds={"light": 0.9}, min_region={"light": 5})
+    image, expected = np.zeros((210, 333, 3), np.uint8), np.zeros((210, 333), bool)
+    image[100, 3:330], expected[100, 3:330] = 255, True  # one pixel wide, through every tile of its row
+    image[10:20, 10:20] = 145  # a probability of 0.84
+    image[200:202, 200:202] = 255
+    np.testing.assert_array_equal(tuned(image).mask, expected)
+    np.testing.assert_array_equal(served(tuned, save(tmp_path / "a.png", image)), expected)
+
+
+def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch):
+    root, path = tmp_path / "masks", save(tmp_path / "a.png", photo(5))
+    calls, real = [], Model.segment_file
+    expected = served(model, path)
+    monkeypatch.setattr(Model, "segment_file", lambda *arguments: calls.append(1) or real(*arguments))
+
+    def mask_of(owner):
+        return PredictedMasks(owner.path, str(root)).of(path.read_bytes(), True, (32, 40), "uint8")
+
+    assert np.array_equal(mask_of(model), expected) and np.array_equal(mask_of(model), expected)
+    assert len(calls) == 1
+    (kept,) = root.glob("*/*")
+    kept.write_bytes(kept.read_bytes()[:-20])
+    assert np.array_equal(mask_of(model), expected) and len(calls) == 2
+
+    other = exported(tmp_path / "other", middle=200)
+    assert mask_of(other).sum() < expected.sum()
+    forget_other_models(str(root), [other.path])
+    assert not kept.exists() and len(list(root.glob("*/*"))) == 1

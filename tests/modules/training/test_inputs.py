@@ -7,7 +7,7 @@ import tensorflow as tf
 from maskline.modules.config.train import AugmentConfig
 from maskline.modules.training.augmentation import augment
 from maskline.modules.training.inputs import Share, training_batches, training_records
-from tests.jobs import job_in
+from tests.jobs import TINY, job_in
 
 STILL = "train.augment.flip_horizontal=false"
 
@@ -72,6 +72,23 @@ def test_input_normalisations(tmp_path, kind, scale, shift):
     np.testing.assert_allclose(
         take(job_in(tmp_path, STILL, f"model.input_normalisation={kind}"), 1)[0], raw / scale - shift, atol=1e-4
     )
+
+
+PATCHES = [setting for setting in TINY if "input_size" not in setting] + ["model.patch_size=4", "model.scale=1"]
+
+
+@pytest.mark.parametrize("cache", ["memory", "none"])
+def test_patches_are_aimed_at_the_foreground(tmp_path, cache):
+    def share_with_foreground(aimed):
+        job = job_in(tmp_path, f"train.foreground_share={aimed}", f"train.input.cache={cache}", base=PATCHES)
+        batches = training_batches(job, training_records(job, Share()), Share(), 0, 0).take(25)
+        masks = np.concatenate([masks for _, masks in batches.as_numpy_iterator()])
+        assert masks.shape == (200, 4, 4)
+        return (masks == 1).any((1, 2)).mean()
+
+    unaimed = share_with_foreground(0)
+    assert unaimed < 0.5 and share_with_foreground(1) == 1
+    assert share_with_foreground(0.5) == pytest.approx((1 + unaimed) / 2, abs=0.1)
 
 
 def augmented(size, count=24, **options):

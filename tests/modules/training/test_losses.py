@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from maskline import load_config
-from maskline.modules.training.losses import make_loss
+from maskline.modules.training.losses import class_weights, make_loss
+from tests.samples import described
 
 # Four pixels in two images: the chance of the defect, and the truth. The last is ignored.
 CHANCES, TRUTH = [0.2, 0.9, 0.6, 0.99], [0, 1, 1, 255]
@@ -16,14 +17,14 @@ DEFECT_DICE = 1 - (2 * 1.5 + 1) / (1.7 + 2 + 1)
 def loss(*settings, chances=CHANCES, truth=TRUTH):
     logits = np.log([[1 - chance, chance] for chance in chances], dtype=np.float32).reshape(2, 1, -1, 2)
     config = load_config(overrides=[f"train.{setting}" for setting in settings]).train
-    return float(make_loss(config, ["good", "defect"], 0)(tf.constant(logits), np.reshape(truth, (2, 1, -1))))
+    return float(make_loss(config, described())(tf.constant(logits), np.reshape(truth, (2, 1, -1))))
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
         (["loss=cross_entropy"], sum(LOSSES) / 3),
-        (["loss=cross_entropy", "class_weights={defect: 3}"], (LOSSES[0] + 3 * LOSSES[1] + 3 * LOSSES[2]) / 7),
+        (["loss=cross_entropy", "class_weights={crack: 3}"], (LOSSES[0] + 3 * LOSSES[1] + 3 * LOSSES[2]) / 7),
         (["loss=focal"], (0.04 * LOSSES[0] + 0.01 * LOSSES[1] + 0.16 * LOSSES[2]) / 3),
         (["loss=dice"], (DEFECT_DICE + 1 - (2 * 0.8 + 1) / (1.3 + 1 + 1)) / 2),
         (["loss=dice", "overlap_background=false"], DEFECT_DICE),
@@ -45,3 +46,15 @@ def test_adaptive_is_cross_entropy_while_the_overlap_is_poor():
 
 def test_a_batch_of_only_ignored_pixels_costs_nothing():
     assert loss("loss=cross_entropy+dice+focal+tversky+l2", truth=[255] * 4) == 0
+
+
+def test_a_coarse_logit_is_held_against_the_shares_of_its_pixels():
+    config = load_config(overrides="train.loss=cross_entropy").train
+    logits, truth = np.log([[[[0.2, 0.8], [0.9, 0.1]]]], dtype=np.float32), np.array([[[1, 1, 0], [0, 255, 0]]])
+    expected = -(2 * math.log(0.8) + math.log(0.2) + 2 * math.log(0.9)) / 5
+    assert float(make_loss(config, described(), 2)(tf.constant(logits), truth)) == pytest.approx(expected, rel=1e-5)
+
+
+def test_rare_classes_weigh_more_unless_their_weight_is_stated():
+    config = load_config(overrides=["train.class_balance=0.5", "train.class_weights={class_3: 7}"]).train
+    assert class_weights(config, described(pixels=(64, 16, 4, 16, 1))) == pytest.approx([0.5, 1, 2, 7, 4], rel=1e-3)

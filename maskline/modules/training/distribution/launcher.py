@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.events import Listener
 from maskline.modules.training.distribution.cluster import Cluster, own_hosts, parameter_server_count
 from maskline.modules.training.distribution.processes import WorkerProcess
@@ -14,10 +15,18 @@ from maskline.modules.training.job import Job
 
 _TICK = 0.05
 _GRACE = 2.0  # seconds for the worker that caused a failure to be found among those that it took down
+_STANDING_BY: dict[int, WorkerProcess] = {}  # by rank
 
 
 def worker_log(job: Job, rank: int) -> Path:
     return Path(job.path(f"worker-{rank}.log"))
+
+
+def stand_by(runtime: RuntimeConfig, log: Path) -> None:
+    """Starts the chief of a later `launch`, so that it loads TensorFlow while the steps before training run."""
+    if not runtime.hostfile:
+        _STANDING_BY[0] = WorkerProcess(0, None, runtime, log)
+        _STANDING_BY[0].send({"runtime": runtime.model_dump(mode="json")})
 
 
 def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = None) -> None:
@@ -28,7 +37,9 @@ def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = No
         stop = stack.enter_context(_stop_signals())
         workers = []
         for rank, host in hosts.items():
-            workers.append(WorkerProcess(rank, host, runtime, worker_log(job, rank)))
+            if ready := _STANDING_BY.pop(rank, None):
+                ready.move_log(worker_log(job, rank))
+            workers.append(ready or WorkerProcess(rank, host, runtime, worker_log(job, rank)))
             stack.callback(workers[-1].end)
         _watch(workers, listener, stop, until=lambda: stop.is_set() or all(worker.hello for worker in workers))
         if stop.is_set():

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.runtime import RuntimeConfig
-from maskline.modules.environment import child_environment
+from maskline.modules.environment import worker_environment
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
 from maskline.modules.training.distribution.worker import MARK
@@ -41,7 +41,7 @@ class WorkerProcess:
 
         command = [sys.executable, "-m", "maskline.modules.training.distribution.worker"]
         if host:
-            variables = [f"{name}={value}" for name, value in child_environment().items()]
+            variables = [f"{name}={value}" for name, value in worker_environment().items()]
             command = [
                 *shlex.split(runtime.ssh_command),
                 host,
@@ -53,7 +53,7 @@ class WorkerProcess:
                 self._process = subprocess.Popen(
                     command,
                     cwd=log.parent,
-                    env={**os.environ, **child_environment()},
+                    env={**os.environ, **worker_environment()},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=errors,
@@ -63,6 +63,11 @@ class WorkerProcess:
                 raise InputError(f"{command[0]} is not installed.\nInstall it, or set runtime.ssh_command.") from error
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    def move_log(self, log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # on another file system, it stays where it is
+            self._log = self._log.replace(log)
 
     def _read(self) -> None:
         assert self._process.stdout

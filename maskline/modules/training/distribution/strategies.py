@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError
+from maskline.modules.threads import usable_cores
 from maskline.modules.training.distribution.cluster import Cluster
 
 _Implementation = tf.distribute.experimental.CommunicationImplementation
@@ -14,9 +15,8 @@ _Implementation = tf.distribute.experimental.CommunicationImplementation
 def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> None:
     """Before TensorFlow's first operation. Workers on one machine divide its cores and GPUs."""
     neighbours = cluster.neighbours(rank)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A launcher that pins each rank has divided the cores already.
-    threads = max(1, min(cores, (os.cpu_count() or 1) // max(1, len(neighbours))))
+    threads = max(1, min(usable_cores(), (os.cpu_count() or 1) // max(1, len(neighbours))))
     tf.config.threading.set_intra_op_parallelism_threads(runtime.threads or threads)
     tf.config.threading.set_inter_op_parallelism_threads(runtime.inter_op_threads or 0)
 

@@ -73,6 +73,11 @@ class Team:
         elif self._job.plan.runtime.xla:  # exchanges between replicas can't be compiled, so XLA takes what lies between
             tf.config.optimizer.set_jit("autoclustering")
 
+        def after(waited: tf.Tensor, images: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
+            with tf.control_dependencies([waited]):  # or the clock may be read only once the step is over
+                images = tf.identity(images)
+            return replica_step(images, *others)
+
         @tf.function(autograph=False)
         def one_step(batches: Any, scalars: tf.Tensor) -> tf.Tensor:
             asked = self._clock()
@@ -80,7 +85,7 @@ class Team:
                 batch = next(batches)
             with tf.control_dependencies(tf.nest.flatten(self.strategy.experimental_local_results(batch))):
                 waited = tf.cast(self._clock() - asked, tf.float32)
-            results = self.strategy.run(replica_step, (*batch, *tf.unstack(scalars)))
+            results = self.strategy.run(after, (waited, *batch, *tf.unstack(scalars)))
             # The results are the same on every replica.
             return tf.concat([self.strategy.experimental_local_results(results)[0], [waited]], 0)
 

@@ -1,0 +1,49 @@
+"""Makes frozen layers quicker to train behind.
+
+A constant kernel is laid out for the processor once, and a variable on every call. The batch normalisation after it
+becomes part of the kernel and the bias.
+"""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from maskline.modules.models.layers import BatchNorm
+
+
+class _FixedConv(keras.layers.Layer):
+    def __init__(self, conv: keras.layers.Conv2D, norm: BatchNorm) -> None:
+        super().__init__(name=norm.name, dtype=conv.dtype_policy)
+        scale = norm.gamma.numpy() / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
+        self._kernel, self._bias = conv.kernel.numpy() * scale, norm.beta.numpy() - norm.moving_mean.numpy() * scale
+        self._strides, self._padding = tuple(conv.strides), conv.padding.upper()
+        self._layout = "NCHW" if conv.data_format == "channels_first" else "NHWC"
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:
+        kernel, bias = (array.astype(features.dtype.as_numpy_dtype) for array in (self._kernel, self._bias))
+        features = tf.nn.conv2d(features, kernel, self._strides, self._padding, self._layout)
+        return tf.nn.bias_add(features, bias, self._layout)
+
+    def compute_output_shape(self, shape: tuple) -> tuple:
+        filters = len(self._bias)
+        return (shape[0], filters, None, None) if self._layout == "NCHW" else (shape[0], None, None, filters)
+
+
+def fold_frozen(network: keras.Model) -> keras.Model:
+    """Takes the frozen weights as they are now, and shares every other layer."""
+    if all(layer.trainable for layer in network.layers):
+        return network
+    made_by: dict[str, tuple[keras.layers.Conv2D, keras.KerasTensor]] = {}  # by the output's name
+
+    def call(layer: keras.layers.Layer, inputs: Any, **options: Any) -> Any:
+        if isinstance(layer, BatchNorm) and not layer.trainable and inputs.name in made_by:
+            conv, features = made_by[inputs.name]
+            return _FixedConv(conv, layer)(features)
+        outputs = layer(inputs, **options)
+        if isinstance(layer, keras.layers.Conv2D) and not (layer.trainable or layer.use_bias):
+            made_by[outputs.name] = (layer, inputs)
+        return outputs
+
+    return keras.models.clone_model(network, clone_function=lambda layer: layer, call_function=call)

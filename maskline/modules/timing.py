@@ -1,0 +1,48 @@
+"""Throughput and latency, of training steps and of a served model."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from maskline.modules.data.rasters import Raster
+from maskline.modules.events import Listener
+from maskline.modules.serving.model import Model
+
+PERCENTILES = (50, 90, 95, 99)
+
+
+def summarise(seconds: Sequence[float], batch_size: int, warmup: int) -> dict:
+    """`seconds` is the time of each batch, the first `warmup` of which are left out."""
+    timed = np.array(seconds[warmup:])
+    latencies = {"mean": timed.mean(), **{f"p{share}": np.percentile(timed, share) for share in PERCENTILES}}
+    return {
+        "batch_size": batch_size,
+        "warmup": warmup,
+        "iterations": len(timed),
+        "images_per_second": round(batch_size / float(timed.mean()), 2),
+        "latency_ms": {name: round(1000 * float(value), 2) for name, value in latencies.items()},
+    }
+
+
+def step_seconds(log: Path, batch_size: int) -> list[float]:
+    """Of each step in a run that logged all of them. Steps that were queued together share their time."""
+    seconds: list[float] = []
+    for entry in map(json.loads, log.read_bytes().splitlines()):
+        if entry["kind"] == "train":
+            seconds += [batch_size / entry["images_per_second"]] * (entry["step"] - len(seconds))
+    return seconds
+
+
+def inference_seconds(model: Model, images: Iterable[Raster], count: int, listener: Listener) -> list[float]:
+    """From pixels in memory to a mask at their size, one image at a time."""
+    seconds = []
+    for image in itertools.islice(images, count):
+        started = time.perf_counter()
+        model.segment(image)
+        seconds.append(time.perf_counter() - started)
+        listener({"kind": "progress", "task": "Timing inference", "done": len(seconds), "total": count})
+    return seconds

@@ -1,0 +1,73 @@
+"""Times real training steps, and real calls of an exported model."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.config.data import DataConfig
+from maskline.modules.config.loading import load_config
+from maskline.modules.config.runtime import ONE_PROCESS
+from maskline.modules.config.schema import Config
+from maskline.modules.data.rasters import Raster
+from maskline.modules.data.records import Encoder
+from maskline.modules.environment import tensorflow_silenced
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation.scoring import survey_for
+from maskline.modules.events import Listener
+from maskline.modules.serving.card import Card, read_card
+from maskline.modules.serving.model import Model
+from maskline.modules.timing import inference_seconds, step_seconds, summarise
+from maskline.modules.training.distribution.cluster import detect_membership
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
+from maskline.pipeline import runner
+from maskline.pipeline.lineage import Lineage
+from maskline.pipeline.workdir import Workdir
+
+
+def time_training(
+    config: Config, scratch: Path, warmup: int, iterations: int, listener: Listener
+) -> tuple[dict[str, Any], Path, DataConfig]:
+    """Trains in a workdir of its own. Gives the figures, the model and its data."""
+    if config.runtime.strategy not in ONE_PROCESS and detect_membership(os.environ):
+        raise InputError("benchmark starts its own workers.\nRun it without a launcher, with runtime.workers set.")
+    steps = warmup + iterations
+    length = {"steps": steps, "epochs": None, "time_budget": None, "patience": None}
+    train = config.train.model_copy(update=length | {"validate_every": steps, "validation_steps": 1})
+    runtime = config.runtime.model_copy(update={"log_every": 1, "mlflow": None})
+    result = runner.run(config.model_copy(update={"train": train, "runtime": runtime}), scratch, listener, gate=False)
+    assert result.run_id and result.model and result.plan
+    folder = Path(Lineage(Workdir(scratch)).run(result.run_id).training or "")
+    job = Job.model_validate_json(next(scratch.glob(f"training/*/{JOB_FILE}")).read_bytes())
+    figures = summarise(step_seconds(folder / LOG_FILE, job.batch_size), job.batch_size, warmup)
+    waited = json.loads((folder / FINISHED_FILE).read_bytes())["input_wait"]
+    figures |= {"size": job.window, "precision": job.plan.runtime.precision, "input_wait": round(waited, 4)}
+    return figures, Path(result.model), load_config(result.plan).data
+
+
+def time_inference(path: Path, data: DataConfig, warmup: int, iterations: int, listener: Listener) -> dict[str, Any]:
+    """On the data's images, test images first; with no data, on noise of the model's working size."""
+    card = read_card(path)
+    size, images = _own_images(card, data, listener) if data.sources else _noise(card)
+    with tensorflow_silenced():
+        model = Model(path)
+    seconds = inference_seconds(model, images, warmup + iterations, listener)
+    return summarise(seconds, 1, warmup) | {"size": size, "precision": "float32"}
+
+
+def _own_images(card: Card, data: DataConfig, listener: Listener) -> tuple[tuple[int, int], Iterator[Raster]]:
+    survey, _ = survey_for(card, data, listener, frozenset())
+    encoder, samples = Encoder.of(survey), sorted(survey.samples, key=lambda sample: sample.split != "test")
+    return encoder.description.median_size, (encoder.read(sample)[0] for sample in itertools.cycle(samples))
+
+
+def _noise(card: Card) -> tuple[tuple[int, int], Iterator[Raster]]:
+    shape = (*card.geometry.size, card.channels)
+    pixels = np.random.default_rng(0).normal(card.normalisation.mean, card.normalisation.deviation, shape)
+    if card.dtype != "float32":
+        pixels = pixels.clip(np.iinfo(card.dtype).min, np.iinfo(card.dtype).max)
+    return card.geometry.size, itertools.repeat(Raster(pixels.astype(card.dtype)))

@@ -1,0 +1,123 @@
+import math
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maskline import load_config
+from maskline.modules.data.description import ClassInfo, ClassShape
+from maskline.modules.planning.machine import Machine, measure_machine
+from maskline.modules.planning.planner import Situation, make_plan, stored_as, window_of
+from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.showing import SEPARATOR, as_config, reasons
+from tests.samples import described, save
+
+PHOTOS = described(pixels=(6, 3, 1))
+DEFECTS = described((2000, 3000), pixels=(999, 1), thin=1.5, channels=1)
+
+
+def machine(flops=1e11, **facts):
+    return Machine(**{"flops": flops, "precision": "float32", "reason": "measured"} | facts)
+
+
+def plan(data, *settings, on=None, **situation):
+    config = load_config(overrides=list(settings or ["train.time_budget=5m"]))
+    return make_plan(config, Situation(data, data.splits["train"], on or machine(), **situation))
+
+
+data_sets = st.builds(
+    described,
+    size=st.tuples(st.integers(1, 9000), st.integers(1, 9000)),
+    pixels=st.lists(st.integers(0, 1000), min_size=2, max_size=5).map(lambda pixels: [pixels[0] + 1, *pixels[1:]]),
+    thin=st.floats(1, 300),
+    channels=st.sampled_from([1, 3, 13]),
+    dtype=st.sampled_from(["uint8", "uint16", "float32"]),
+)
+
+
+@given(data_sets, st.integers(1, 10**6))
+def test_any_data_and_budget_give_a_whole_plan_that_repeats_on_another_machine(tmp_path_factory, data, seconds):
+    draft = plan(data, f"train.time_budget={seconds}")
+    assert all(choice.reason for choice in draft.choices)
+    assert geometry_of(draft.config.model) and math.prod(window_of(draft.config)) <= 1.5 * 512**2
+
+    file = save(tmp_path_factory.getbasetemp() / "plan.yaml", as_config(draft.config, reasons(draft)))
+    again = make_plan(load_config(file), Situation(data, data.splits["train"], machine(1e14, precision="bfloat16")))
+    assert (again.config.model_dump(), again.choices) == (draft.config.model_dump(), [])
+
+
+def test_what_is_printed_can_be_typed():
+    draft = plan(DEFECTS)
+    typed = [setting for choice, _ in reasons(draft) for setting in choice.split(SEPARATOR)]
+    assert plan(DEFECTS, "train.time_budget=5m", *typed).config.model_dump() == draft.config.model_dump()
+
+
+def test_what_the_user_stated_stands():
+    stated = ["model.input_size=100", "model.frozen_stages=2", "train.batch_size=3", "train.augment.zoom=0"]
+    draft = plan(DEFECTS, "train.time_budget=5m", *stated)
+    model, train = draft.config.model, draft.config.train
+    assert (model.input_size, model.patch_size, model.frozen_stages) == ((100, 100), None, 2)
+    assert (train.batch_size, train.augment.zoom) == (3, 0)
+    assert not {key for choice in draft.choices for key in choice.settings} & {item.split("=")[0] for item in stated}
+
+
+def test_thin_and_rare_things_get_aimed_patches_at_full_resolution():
+    config = plan(DEFECTS).config
+    assert (config.model.scale, config.model.input_size, geometry_of(config.model).mode) == (1, None, "tiles")
+    assert config.train.foreground_share > 0.5 and config.model.frozen_stages < config.model.encoder_stages
+
+
+def test_large_things_get_whole_images_in_their_own_shape():
+    config = plan(PHOTOS).config
+    height, width = config.model.input_size
+    assert width / height == pytest.approx(4 / 3, rel=0.1) and config.train.foreground_share == 0
+
+
+def test_more_time_or_a_faster_machine_buys_pixels_and_then_a_larger_network():
+    short, usual, long = (plan(PHOTOS, f"train.time_budget={budget}").config for budget in ("30s", "10m", "48h"))
+    assert math.prod(short.model.input_size) < math.prod(usual.model.input_size)
+    assert math.prod(long.model.input_size) == math.prod(stored_as(load_config(), PHOTOS))
+    assert [(own.model.encoder, own.model.frozen_stages) for own in (usual, long)] == [("resnet18", 4), ("resnet50", 0)]
+    assert plan(PHOTOS, "train.time_budget=30s", on=machine(2e12)).config.model == usual.model
+
+
+def test_with_no_length_a_budget_is_picked_and_explained():
+    draft = plan(PHOTOS, "seed=0")
+    assert 120 <= draft.config.train.time_budget <= 1800
+    assert "none was given" in reasons(draft)[0][1]
+
+
+def test_a_fixed_length_depends_on_neither_machine_nor_workers():
+    alone, several = (
+        make_plan(
+            load_config(overrides=["train.epochs=3", f"runtime.workers={workers}"]), Situation(PHOTOS, 300)
+        ).config
+        for workers in (1, 4)
+    )
+    assert (alone.model, alone.train, alone.train.time_budget) == (several.model, several.train, None)
+    assert alone.train.steps == math.ceil(900 / alone.train.batch_size)
+
+
+def test_the_batch_divides_among_the_devices():
+    assert plan(PHOTOS, on=machine(replicas=3)).config.train.batch_size == 6
+
+
+def test_classes_that_keep_to_their_sides_are_not_mirrored_and_their_names_stay_text():
+    shapes = [ClassShape(images=9, thin=9, thick=9, top_share=0.5, left_share=share) for share in (0.5, 0.99, 0.01)]
+    classes = [ClassInfo(name=name, value=value) for value, name in enumerate(["rest", "left\nseed: 9", "right"])]
+    draft = plan(PHOTOS.model_copy(update={"shapes": shapes, "classes": classes}))
+    assert plan(PHOTOS).config.train.augment.flip_horizontal and not draft.config.train.augment.flip_horizontal
+    text = as_config(draft.config, reasons(draft))
+    assert "# train.augment.flip_horizontal=false: left seed: 9 lies" in text and yaml.safe_load(text)["seed"] == 0
+
+
+def test_an_encoder_that_cannot_be_had_gives_way_to_a_smaller_one_and_then_to_none():
+    assert plan(PHOTOS, "train.time_budget=48h", unavailable=["resnet50"]).config.model.encoder == "resnet34"
+    model = plan(PHOTOS, unavailable=["resnet18"]).config.model
+    assert (model.encoder, model.encoder_weights) == ("none", None) and model.depth
+
+
+def test_the_machine_is_measured_in_the_precision_that_was_asked_for():
+    measured = measure_machine(load_config(overrides=["runtime.precision=float32", "runtime.workers=3"]).runtime)
+    assert (measured.precision, measured.replicas) == ("float32", 3) and 0 < measured.flops < math.inf
