@@ -32,7 +32,7 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
         short = "bfloat16" if generation >= 8 else "float16" if generation == 7 else None
     else:
         short = "bfloat16" if _cpu_has_bfloat16() else None
-    precision = "float32" if runtime.precision == "auto" else runtime.precision
+    precision: str = "float32" if runtime.precision == "auto" else runtime.precision
     flops, reason = _flops(precision, bool(gpus)), "this machine has no quick 16-bit arithmetic"
     if short and runtime.precision == "auto":
         gain = _flops(short, bool(gpus)) / flops

@@ -67,7 +67,7 @@ def _area_ratio(job: Job) -> float:
 
 
 def _describe(tuning: Tuning) -> list[str]:
-    kinds = {"Thresholds": tuning.thresholds, "Smallest regions, in pixels": tuning.min_region}
+    kinds: dict[str, dict] = {"Thresholds": tuning.thresholds, "Smallest regions, in pixels": tuning.min_region}
     return [
         f"  {title}: {', '.join(f'{name} {value:g}' for name, value in values.items())}."
         for title, values in kinds.items()

@@ -80,16 +80,16 @@ def _tune_for_regions(
 ) -> tuple[float, float]:
     """Weighs IoU and the F1 score of regions alike, and gives up no found region for a cleaner mask."""
     counts = np.zeros((4, len(thresholds), len(sizes)))
-    true_pixels, true_areas = 0, []
+    true_areas: list[int] = []
     for logits, truth in seen:
         rivals = [logits[..., at].astype(np.float32) - shift for at, shift in enumerate(handicaps) if at != index]
         lead = np.where(truth == IGNORE, -np.inf, logits[..., index] - np.maximum.reduce(rivals))
         true = Regions.of(truth == index)
-        true_pixels, true_areas = true_pixels + true.areas.sum(), [*true_areas, *true.areas]
+        true_areas += true.areas.tolist()
         for row, threshold in enumerate(thresholds):
             counts[:, row] += _count(true, lead > handicap(threshold), sizes)
     hit_pixels, predicted_pixels, found, false_alarms = counts  # [thresholds, sizes] each
-    iou = hit_pixels / (true_pixels + predicted_pixels - hit_pixels)
+    iou = hit_pixels / (sum(true_areas) + predicted_pixels - hit_pixels)
     scores = iou + 2 * found / (len(true_areas) + found + false_alarms)
     if len(sizes) > 1:
         # Regions smaller than the validation images show may yet exist, hence the half.
