@@ -1,5 +1,6 @@
 """Times a command, and finds the peak memory of all its processes together."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,11 @@ def measure(command: list[str], interval: float = 0.25) -> Measurement:
             raise subprocess.CalledProcessError(status, command)
         output.seek(0)
         return Measurement(seconds, peak / 1e6, output.read())
+
+
+def training_of(workdir: Path) -> dict:
+    """The steps, seconds, input wait and validation scores of the training that ended last."""
+    return json.loads(max(workdir.glob("training/*/finished.json"), key=lambda path: path.stat().st_mtime).read_bytes())
 
 
 def multiply_pets(pets: Path, folder: Path, copies: int) -> None:

@@ -155,11 +155,11 @@ def test_a_rank_that_never_starts_is_named(task, rank):
         ("train.best_metric=iou", "Did you mean miou?"),
         ("train.initial_weights=lost", "no model or checkpoint"),
         ("runtime.hostfile=lost", "lost can't be read"),
-        ("runtime.workers=9 train.steps=5", "train.batch_size is 8, for 9 workers"),
+        ("runtime.workers=9; train.steps=5", "train.batch_size is 8, for 9 workers"),
         ("train.augment.zom=0.1", "Did you mean train.augment.zoom?"),
         ("train.loss=dise", "train.loss is 'dise', but should be 'cross_entropy'"),
     ],
 )
 def test_a_training_setting_that_cannot_work_is_refused_before_the_pipeline(task, setting, expected):
-    errors = finish(task.start("train", *setting.split()), 2).errors
+    errors = finish(task.start("train", *setting.split("; ")), 2).errors
     assert expected in errors and "Starting the pipeline" not in errors

@@ -78,7 +78,7 @@ class TrainConfig(Section):
     nesterov: bool = Field(False, description="For `sgd`.")
     square_decay: Decay | None = Field(None, description="Of squared gradients: 0.9 for RMSprop, 0.999 for Adam.")
     epsilon: float = Field(1e-7, gt=0, description="Keeps RMSprop and Adam from dividing by 0.")
-    weight_decay: Amount | None = Field(None, description="Decoupled for `adamw` (0.01); else an L2 penalty (0).")
+    weight_decay: Amount | None = Field(None, description="Decoupled for `adamw`; else an L2 penalty.")
     clip_norm: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
     clip_value: float | None = Field(None, gt=0, description="The largest size of any one gradient.")
     average_decay: Decay | None = Field(None, description="Validates and exports a moving average of the weights.")
