@@ -6,9 +6,10 @@ Only masks are kept. They are counted anew in each run, by today's code and agai
 import hashlib
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +22,13 @@ from maskline.modules.serving.card import read_card
 from maskline.modules.serving.model import Model
 
 _CHECKSUM_BYTES = 32
+
+
+class RecordImage(NamedTuple):
+    content: bytes
+    is_file: bool
+    size: tuple[int, int]
+    dtype: str
 
 
 def _model_digest(model: Path) -> str:
@@ -44,19 +52,34 @@ class PredictedMasks:
         self._loading = threading.Lock()
         tf.io.gfile.makedirs(self._folder)
 
-    def of(self, content: bytes, is_file: bool, size: tuple[int, int], dtype: str) -> np.ndarray:
-        """Takes a record's image, and gives the model's class indices."""
-        path = os.path.join(self._folder, digest([hashlib.sha256(content).hexdigest(), size, dtype])[:32])
-        with suppress(tf.errors.OpError), tf.io.gfile.GFile(path, "rb") as file:
-            kept = file.read()
-            if hashlib.sha256(kept[_CHECKSUM_BYTES:]).digest() == kept[:_CHECKSUM_BYTES]:
-                return decode_mask(kept[_CHECKSUM_BYTES:])
+    def of(self, images: Sequence[RecordImage]) -> list[np.ndarray]:
+        """The model's class indices for each."""
+        pngs = {image: self._kept(image) for image in images}
+        if new := [image for image, png in pngs.items() if not png]:
+            pngs |= self._predict(new)
+        return [decode_mask(pngs[image]) for image in images]
+
+    def _place(self, image: RecordImage) -> str:
+        name = digest([hashlib.sha256(image.content).hexdigest(), image.size, image.dtype])[:32]
+        return os.path.join(self._folder, name)
+
+    def _kept(self, image: RecordImage) -> bytes:
+        """Empty, unless a whole one is there."""
+        with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(image), "rb") as file:
+            checksum, png = file.read(_CHECKSUM_BYTES), file.read()
+            if hashlib.sha256(png).digest() == checksum:
+                return png
+        return b""
+
+    def _predict(self, images: list[RecordImage]) -> dict[RecordImage, bytes]:
         with self._loading:
             model = self._model = self._model or Model(self._path)
-        if is_file:
-            png = model.segment_file(content)
-        else:
-            png = encode_mask(model.segment(Raster(decode_raw_image(content, *size, dtype))).mask)
-        with suppress(tf.errors.OpError), tf.io.gfile.GFile(path, "wb") as file:
-            file.write(hashlib.sha256(png).digest() + png)
-        return decode_mask(png)
+        files = [image for image in images if image.is_file]
+        pngs = dict(zip(files, model.segment_files([file.content for file in files]) if files else [], strict=True))
+        for image in images:
+            if not image.is_file:
+                pixels = decode_raw_image(image.content, *image.size, image.dtype)
+                pngs[image] = encode_mask(model.segment(Raster(pixels)).mask)
+            with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(image), "wb") as kept:
+                kept.write(hashlib.sha256(pngs[image]).digest() + pngs[image])
+        return pngs

@@ -1,6 +1,7 @@
 """Per-pixel counting inside TFMA: a step that calls the models, and a metric that sums its counts."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -18,11 +19,12 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask
 from maskline.modules.evaluation.blind import predict_blind
 from maskline.modules.evaluation.confusion import count_confusion, score, translation
-from maskline.modules.evaluation.predicted_masks import PredictedMasks
+from maskline.modules.evaluation.predicted_masks import PredictedMasks, RecordImage
 from maskline.modules.threads import in_threads
 
 CANDIDATE, BASELINE, BLIND = "candidate", "baseline", "blind"
 _COUNTS = "maskline_counts"
+_REQUEST_IMAGES = 8
 _SMALL_AREA = 4e6  # pixels; the logits of two larger images may not fit in memory
 
 
@@ -74,22 +76,29 @@ class CountPixels(beam.DoFn):
     def process(self, extracts: dict[str, Any]) -> Iterator[dict[str, Any]]:
         batch = extracts[constants.ARROW_RECORD_BATCH_KEY]
         records = batch.column(batch.schema.get_field_index(constants.ARROW_INPUT_COLUMN)).flatten().to_pylist()
-        # Decoding and counting use one core, so they overlap with the network's work on another image.
-        threads = 2 if math.prod(self._description.largest_size) <= _SMALL_AREA else 1
-        for counts in in_threads(self._count, records, threads):
+        # Decoding and counting use one core, so they overlap with the network's work on other images.
+        small = math.prod(self._description.largest_size) <= _SMALL_AREA
+        size = _REQUEST_IMAGES if small else 1
+        requests = [records[start : start + size] for start in range(0, len(records), size)]
+        for counts in itertools.chain.from_iterable(in_threads(self._count, requests, 2 if small else 1)):
             # TFMA insists on the labels.
             yield {_COUNTS: counts, constants.LABELS_KEY: np.zeros(1), constants.FEATURES_KEY: {}}
 
-    def _count(self, record: bytes) -> dict[str, np.ndarray]:
-        data, features = self._description, tf.train.Example.FromString(record).features.feature
-        truth = decode_mask(features["mask"].bytes_list.value[0])
-        content, is_file = features["image"].bytes_list.value[0], bool(features["is_file"].int64_list.value[0])
-        height, width = truth.shape
-        predictions = {BLIND: predict_blind(self._commonest, height, width)}
+    def _count(self, records: list[bytes]) -> list[dict[str, np.ndarray]]:
+        data, truths, images = self._description, [], []
+        for record in records:
+            features = tf.train.Example.FromString(record).features.feature
+            truths.append(decode_mask(features["mask"].bytes_list.value[0]))
+            content, is_file = features["image"].bytes_list.value[0], bool(features["is_file"].int64_list.value[0])
+            images.append(RecordImage(content, is_file, (truths[-1].shape[0], truths[-1].shape[1]), data.dtype))
+        predictions = {BLIND: [predict_blind(self._commonest, *image.size) for image in images]}
         for name, masks in self._masks.items():
-            mask = masks.of(content, is_file, (height, width), data.dtype)
-            predictions[name] = translation(masks.card.classes, data.classes)[mask]
-        return {name: count_confusion(truth, mask, len(data.classes)) for name, mask in predictions.items()}
+            columns = translation(masks.card.classes, data.classes)
+            predictions[name] = [columns[mask] for mask in masks.of(images)]
+        return [
+            {name: count_confusion(truth, masks[index], len(data.classes)) for name, masks in predictions.items()}
+            for index, truth in enumerate(truths)
+        ]
 
 
 class _TakeCounts(metric_types.Preprocessor):

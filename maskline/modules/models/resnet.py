@@ -6,6 +6,7 @@ from keras import KerasTensor, layers
 
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.parts import NORM_MOMENTUM, Parts
+from maskline.modules.models.pretrained import RANDOM
 
 PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
 
@@ -23,6 +24,7 @@ def resnet(features: KerasTensor, parts: Parts) -> list[KerasTensor]:
     """The features of the stem and of each stage, at strides of 2, 4, 8 and so on."""
     config = parts.config
     shape, frozen = SHAPES[str(config.encoder)], config.frozen_stages or 0
+    initialiser = "he_normal" if config.encoder_weights in (None, RANDOM) else "zeros"  # drawing them takes a second
 
     def pad(x: KerasTensor, amount: int, name: str) -> KerasTensor:
         # PyTorch pads both sides; at a stride of 2, TensorFlow's `same` pads only the far one.
@@ -32,7 +34,7 @@ def resnet(features: KerasTensor, parts: Parts) -> list[KerasTensor]:
         options = {"trainable": stage > frozen, "name": PREFIX + names[0], "use_bias": False, **parts.layout}
         x = pad(x, size // 2, names[0]) if stride > 1 and size > 1 else x
         x = layers.Conv2D(
-            filters, size, stride, "valid" if stride > 1 else "same", kernel_initializer="he_normal", **options
+            filters, size, stride, "valid" if stride > 1 else "same", kernel_initializer=initialiser, **options
         )(x)
         return BatchNorm(parts.axis, NORM_MOMENTUM, 1e-5, trainable=stage > frozen, name=PREFIX + names[1])(x)
 

@@ -1,6 +1,9 @@
 """Writes the SavedModel, with its preprocessing inside and its two signatures."""
 
+import math
 import os
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,6 +15,8 @@ from maskline.modules.serving.card import CARD_FILE, Card
 from maskline.modules.serving.decision import decide
 from maskline.modules.serving.tiles import in_tiles
 
+_BATCH_FILES, _BATCH_PIXELS = 8, 2**19  # at most, so that memory doesn't grow with the request
+
 
 def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:
     """Raw pixel values of any size, as the network saw them in training."""
@@ -20,15 +25,32 @@ def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:
     return normalise(resized, card.normalisation.mean, card.normalisation.deviation)
 
 
+def _one_by_one(function: Callable[[Any], Any], elements: Any, types: Any) -> Any:
+    return tf.map_fn(function, elements, fn_output_signature=types, parallel_iterations=1)
+
+
+def _in_batches(function: Callable[[tf.Tensor], tf.Tensor], files: tf.Tensor, size: int) -> tf.Tensor:
+    def one_more(done: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.concat([done, function(files[tf.size(done) : tf.size(done) + size])], 0)]
+
+    start, shapes = [files[:0]], [tf.TensorShape([None])]
+    return tf.while_loop(lambda done: tf.size(done) < tf.size(files), one_more, start, shapes, parallel_iterations=1)[0]
+
+
 def export_model(network: keras.Model, card: Card, folder: str) -> None:
     image_spec = tf.TensorSpec([None, None, card.channels], tf.float32, name="image")
+    tiled = card.geometry.mode == "tiles"
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, None, card.channels])], autograph=False)
+    def run_network(images: tf.Tensor) -> tf.Tensor:
+        return network(images, training=False)
 
     def logits_of(image: tf.Tensor) -> tf.Tensor:
-        return network(image[None], training=False)[0]
+        return run_network(image[None])[0]
 
     @tf.function(input_signature=[image_spec], autograph=False)
     def segment(image: tf.Tensor) -> tf.Tensor:  # -> logits [height, width, classes]
-        prepared, tiled = prepare(image, card), card.geometry.mode == "tiles"
+        prepared = prepare(image, card)
         logits = in_tiles(logits_of, prepared, card.geometry, len(card.classes)) if tiled else logits_of(prepared)
         return tf.image.resize(logits, tf.shape(image)[:2], "bilinear")
 
@@ -37,15 +59,29 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
         logits = segment(image)
         return {"mask": decide(logits, card), "probabilities": tf.nn.softmax(logits)}
 
-    def one_file(file: tf.Tensor) -> tf.Tensor:
-        image = upright(decode_file(file, card.channels, card.dtype), exif_orientation(file))
-        mask = tf.cast(decide(segment(image), card), tf.uint8)
-        return tf.io.encode_png(mask[..., None], compression=1)
+    def decoded(file: tf.Tensor) -> tf.Tensor:
+        return upright(decode_file(file, card.channels, card.dtype), exif_orientation(file))
+
+    def encoded(logits: tf.Tensor) -> tf.Tensor:
+        return tf.io.encode_png(tf.cast(decide(logits, card), tf.uint8)[..., None], compression=1)
+
+    def together(files: tf.Tensor) -> tf.Tensor:
+        """Whole images share a working size, and a network is quicker on a batch."""
+
+        def before(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            image = decoded(file)
+            return prepare(image, card), tf.shape(image)[:2]
+
+        images, sizes = _one_by_one(before, files, (tf.float32, tf.int32))
+        logits = run_network(images)
+        return _one_by_one(lambda own: encoded(tf.image.resize(*own, "bilinear")), (logits, sizes), tf.string)
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="image_bytes")], autograph=False)
     def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        # One at a time, so that memory doesn't grow with the request.
-        return {"mask_bytes": tf.map_fn(one_file, image_bytes, parallel_iterations=1)}
+        if tiled:
+            return {"mask_bytes": _one_by_one(lambda file: encoded(segment(decoded(file))), image_bytes, tf.string)}
+        batch_size = max(1, min(_BATCH_FILES, _BATCH_PIXELS // math.prod(card.geometry.size)))
+        return {"mask_bytes": _in_batches(together, image_bytes, batch_size)}
 
     # Only the variables are tracked: Keras's own objects would need Keras to load.
     module = tf.Module()

@@ -1,6 +1,7 @@
 """Calls an exported model, as any client would."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,7 +56,7 @@ class Model:
         outputs = self._saved_model.signatures["pixels"](image=pixels)
         return Prediction(outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy(), self.class_names)
 
-    def segment_file(self, content: bytes) -> bytes:
-        """A JPEG or PNG in, a PNG of class indices out."""
-        files = np.array([content], dtype=object)
-        return self._saved_model.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy()[0]
+    def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
+        """JPEG or PNG files in, PNGs of class indices out."""
+        files = np.array(contents, dtype=object)
+        return self._saved_model.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()

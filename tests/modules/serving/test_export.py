@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from maskline import InputError, load_model
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.records import decode_mask
-from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
+from maskline.modules.evaluation.predicted_masks import PredictedMasks, RecordImage, forget_other_models
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.export import export_model
@@ -43,7 +43,7 @@ def model(tmp_path_factory):
 
 
 def served(model, path):
-    return decode_mask(model.segment_file(path.read_bytes()))
+    return decode_mask(model.segment_files([path.read_bytes()])[0])
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])
@@ -85,6 +85,13 @@ def test_any_size_comes_back_at_its_size(model, tmp_path, size):
     np.testing.assert_array_equal(served(model, save(tmp_path / "a.png", photo(2, size))), prediction.mask)
 
 
+@pytest.mark.parametrize("count", [0, 8, 19])
+def test_a_request_of_any_length_and_sizes_is_answered_in_order(model, tmp_path, count):
+    paths = [save(tmp_path / f"{number}.png", photo(number, (20 + number, 50 - number))) for number in range(count)]
+    for path, png in zip(paths, model.segment_files([path.read_bytes() for path in paths]), strict=True):
+        np.testing.assert_array_equal(decode_mask(png), model(path).mask)
+
+
 def test_sixteen_bits_are_kept_and_another_depth_is_refused(model, tmp_path):
     deep = exported(tmp_path / "model", 1, "uint16", middle=30128)
     pixels = photo(3, channels=1).astype(np.uint16) + 30000
@@ -121,12 +128,12 @@ def test_tiles_thresholds_and_the_smallest_region_are_inside_both_signatures(tmp
 
 def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch):
     root, path = tmp_path / "masks", save(tmp_path / "a.png", photo(5))
-    calls, real = [], Model.segment_file
+    calls, real = [], Model.segment_files
     expected = served(model, path)
-    monkeypatch.setattr(Model, "segment_file", lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(Model, "segment_files", lambda *arguments: calls.append(1) or real(*arguments))
 
     def mask_of(owner):
-        return PredictedMasks(owner.path, str(root)).of(path.read_bytes(), True, (32, 40), "uint8")
+        return PredictedMasks(owner.path, str(root)).of([RecordImage(path.read_bytes(), True, (32, 40), "uint8")])[0]
 
     assert np.array_equal(mask_of(model), expected) and np.array_equal(mask_of(model), expected)
     assert len(calls) == 1
