@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
@@ -19,7 +20,8 @@ from maskline.components.record_sink import write_records
 from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
-from maskline.modules.data.facts import inspect
+from maskline.modules.data.facts import Facts, inspect
+from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
 from maskline.modules.data.shapes import class_shapes, thickness_counts
@@ -38,6 +40,7 @@ class IngestSpec(ComponentSpec):
         # TFX's cache sees neither file content nor code, so their digests are parameters.
         "data_digest": ExecutionParameter(type=str, optional=True),
         "code_digest": ExecutionParameter(type=str),
+        "known_facts": ExecutionParameter(type=str, optional=True),  # a local file that saves a decoding
     }
     INPUTS: dict[str, ChannelParameter] = {}
     OUTPUTS = {
@@ -70,8 +73,8 @@ def _threads() -> int:
     return min(usable_cores(), 4)  # the interpreter's lock leaves nothing for more
 
 
-def _inspect(batch: list[tuple[int, Pair]]) -> Iterator[tuple[int, Any]]:
-    return in_threads(lambda item: (item[0], inspect(item[1])), batch, _threads())
+def _inspect(batch: list[tuple[int, Pair, Facts | None]]) -> Iterator[tuple[int, Any]]:
+    return in_threads(lambda item: (item[0], item[2] or inspect(item[1])), batch, _threads())
 
 
 def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
@@ -105,11 +108,12 @@ class IngestExecutor(BaseBeamExecutor):
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
         sources = discover(config)
         pairs = [pair for source in sources for pair in source.found.pairs]
+        known = KnownFacts(Path(properties.get("known_facts") or os.devnull))
 
         with tfx_internals.beam_pipeline(self) as pipeline:
             survey = (
                 pipeline
-                | "Pairs" >> beam.Create(list(enumerate(pairs)))
+                | "Pairs" >> beam.Create([(index, pair, known.of(pair)) for index, pair in enumerate(pairs)])
                 | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
@@ -145,11 +149,12 @@ class Ingest(BaseBeamComponent):
     SPEC_CLASS = IngestSpec
     EXECUTOR_SPEC = BeamExecutorSpec(IngestExecutor)
 
-    def __init__(self, config: DataConfig, data_digest: str | None, code_digest: str) -> None:
+    def __init__(self, config: DataConfig, data_digest: str | None, code_digest: str, known_facts: str | None) -> None:
         spec = IngestSpec(
             settings=config.model_dump_json(exclude_defaults=True),
             data_digest=data_digest,
             code_digest=code_digest,
+            known_facts=known_facts,
             records=Channel(standard_artifacts.Examples),
             description=Channel(standard_artifacts.HyperParameters),
         )

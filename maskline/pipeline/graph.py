@@ -46,14 +46,16 @@ class Storage:
     training: str  # checkpoints and logs, which outlive a failed step
     connection: metadata.ConnectionConfigType | None = None
     beam_options: tuple[str, ...] = _BEAM_OPTIONS
+    known_facts: str | None = None
 
     @classmethod
     def local(cls, workdir: Workdir) -> "Storage":
         root = workdir.plain_root()
         connection = metadata.sqlite_metadata_connection_config(str(root / workdir.metadata.name))
-        return cls(
-            str(root / "artifacts"), str(root / workdir.serving.name), str(root / workdir.training.name), connection
+        serving, training, known = (
+            str(root / p.name) for p in (workdir.serving, workdir.training, workdir.known_facts)
         )
+        return cls(str(root / "artifacts"), serving, training, connection, known_facts=known)
 
 
 def create_pipeline(
@@ -66,7 +68,7 @@ def create_pipeline(
         raise InputError("The config names no data.\nSet data.sources.")
     storage = workdir if isinstance(workdir, Storage) else Storage.local(Workdir(workdir).create())
 
-    ingest = Ingest(config.data, data_digest, code_digest(DATA_CODE))
+    ingest = Ingest(config.data, data_digest, code_digest(DATA_CODE), storage.known_facts)
     description = ingest.outputs["description"]
     example_gen = ImportExampleGen(ingest.outputs["records"])
     examples = example_gen.outputs["examples"]

@@ -19,6 +19,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
 from maskline.modules.data.description import Description
+from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate import require_comparable
@@ -36,7 +37,7 @@ from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.ranks import follow_chief, leading
 from maskline.pipeline.supervisor import supervise
-from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
+from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model, write_atomically
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def run(
     with leading(membership, config.runtime, place, listener) as (listener, tf_config):
         _require_runnable(config)
         config = config if config.data.sources else _with_demo(config, place)
-        survey = check(config.data, listener, held_out_pictures(place))
+        known = KnownFacts(place.known_facts)
+        survey = check(config.data, listener, held_out_pictures(place), known)
         description = survey.require_sound()
         require_fit(config, description)
         listener({"kind": "survey", "survey": survey})
@@ -82,6 +84,7 @@ def run(
 
         with place.create().one_run_at_a_time(listener):
             remember_test_pictures(survey, place)
+            write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             if not (gate and _is_unchanged(run_id, config, description, place)):
                 _require_named_encoder(config, listener)

@@ -30,6 +30,7 @@ class Workdir:
         self.metadata = self.root / "metadata.sqlite"
         self.runs = self.root / "runs"
         self.training = self.root / "training"
+        self.known_facts = self.root / "known-facts"
         self._format = self.root / "format.json"
         self._lock = FileLock(self.root / ".run.lock")
         if self._format.exists():

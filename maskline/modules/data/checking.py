@@ -15,6 +15,7 @@ from multiprocessing import get_context
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
+from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey import Survey, conclude
@@ -25,12 +26,17 @@ from maskline.modules.threads import usable_cores
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 
 
-def check(config: DataConfig, listener: Listener = ignore, tested: frozenset[bytes] = frozenset()) -> Survey:
+def check(
+    config: DataConfig,
+    listener: Listener = ignore,
+    tested: frozenset[bytes] = frozenset(),
+    known: KnownFacts | None = None,
+) -> Survey:
     """Bad data raises nothing: it is among the survey's problems."""
     sources = []
     try:
         sources = discover(config, listener)
-        return conclude(sources, inspect_all(sources, listener), config, tested)
+        return conclude(sources, inspect_all(sources, listener, known), config, tested)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]
@@ -38,8 +44,14 @@ def check(config: DataConfig, listener: Listener = ignore, tested: frozenset[byt
         return Survey([source.layout for source in sources], problems=problems)
 
 
-def inspect_all(sources: list[FoundSource], listener: Listener = ignore) -> list[Facts | Problem]:
+def inspect_all(
+    sources: list[FoundSource], listener: Listener = ignore, known: KnownFacts | None = None
+) -> list[Facts | Problem]:
     pairs = [pair for source in sources for pair in source.found.pairs]
+    return known.findings(pairs, lambda new: _inspect(new, listener)) if known else _inspect(pairs, listener)
+
+
+def _inspect(pairs: list[Pair], listener: Listener) -> list[Facts | Problem]:
     findings = []
     for finding in _in_parallel(pairs):
         findings.append(finding)
