@@ -47,6 +47,11 @@ def test_any_data_and_budget_give_a_whole_plan_that_repeats_on_another_machine(t
     assert (again.config.model_dump(), again.choices) == (draft.config.model_dump(), [])
 
 
+@pytest.mark.parametrize("size", [(4069, 1), (1, 4069)])
+def test_a_strip_is_not_blown_up(size):
+    assert math.prod(window_of(plan(described(size, pixels=(1, 1))).config)) <= 1.3 * 4069
+
+
 def test_what_is_printed_can_be_typed():
     draft = plan(DEFECTS)
     typed = [setting for choice, _ in reasons(draft) for setting in choice.split(SEPARATOR)]
