@@ -49,7 +49,7 @@ def test_any_data_and_budget_give_a_whole_plan_that_repeats_on_another_machine(t
 
 @pytest.mark.parametrize("size", [(4069, 1), (1, 4069)])
 def test_a_strip_is_not_blown_up(size):
-    assert math.prod(window_of(plan(described(size, pixels=(1, 1))).config)) <= 1.3 * 4069
+    assert math.prod(window_of(plan(described(size, pixels=(1, 1))).config)) <= 1.3 * 4069 + 16 * 8  # and rounding
 
 
 def test_what_is_printed_can_be_typed():
