@@ -1,6 +1,7 @@
 """Training jobs on records written as Transform writes them, without the minute that a pipeline takes."""
 
 import json
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,7 +70,7 @@ def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
     """In this process, on one device."""
     team, watchers = Team(job, Cluster(), 0), Watchers(job, active=True)
     try:
-        return train(job, team, Validator(job, team.records), watchers, listener, asked_to_stop)
+        return train(job, team, cache(lambda: Validator(job, team.records)), watchers, listener, asked_to_stop)
     finally:
         watchers.close("FINISHED")
 

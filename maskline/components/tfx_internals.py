@@ -1,14 +1,19 @@
 """Every use of a name that TFX or Beam doesn't promise to keep. Tests pin each on both stacks."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import apache_beam as beam
+from apache_beam.internal import pickler
+from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.transforms import core
+from apache_beam.runners.worker import statecache, statesampler
+from apache_beam.transforms import core, userstate
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.base_executor import BaseExecutor
@@ -32,29 +37,45 @@ def run_id(executor: BaseExecutor) -> str | None:
     return executor._context and executor._context.pipeline_run_id
 
 
+def _remembered(function: Callable[..., Any], key_of: Callable[..., Any]) -> Callable[..., Any]:
+    """A key of None remembers nothing."""
+    answers: dict[Any, tuple[Any, Any]] = {}  # holding the arguments keeps their ids unique
+
+    def remembering(*arguments: Any) -> Any:
+        if (key := key_of(*arguments)) is None:
+            return function(*arguments)
+        if key not in answers:
+            answers[key] = arguments, function(*arguments)
+        return answers[key][1]
+
+    return remembering
+
+
 @contextmanager
 def quick_beam_graphs() -> Iterator[None]:
-    """For each transform, Beam would parse its options again and read every method's signature again."""
-    view_as, arguments_of = PipelineOptions.view_as, core.get_function_args_defaults
-    views: dict[tuple[int, type], tuple[PipelineOptions, Any]] = {}  # holding the options keeps their id unique
-    arguments: dict[Any, Any] = {}
+    """Spares each step the seconds that Beam spends on inspecting its own graph. Only for workers in this process."""
+    arguments_of = _remembered(core.get_function_args_defaults, lambda method: getattr(method, "__func__", None))
+    roundtrip = pickler.roundtrip
 
-    def kept_view(options: PipelineOptions, kind: type) -> Any:
-        if (id(options), kind) not in views:  # a view shares its values with the options
-            views[id(options), kind] = options, view_as(options, kind)
-        return views[id(options), kind][1]
+    def plain_class(dofn: beam.DoFn) -> type | None:
+        return None if any(map(inspect.ismethod, vars(dofn).values())) else type(dofn)
 
-    def kept_arguments(method: Any) -> Any:
-        if not inspect.ismethod(method):
-            return arguments_of(method)
-        if method.__func__ not in arguments:
-            arguments[method.__func__] = arguments_of(method)
-        return tuple(map(list, arguments[method.__func__]))
-
-    with (
-        mock.patch.object(PipelineOptions, "view_as", kept_view),
-        mock.patch.object(core, "get_function_args_defaults", kept_arguments),
-    ):
+    replacements = [
+        # A view shares its values with the options.
+        (PipelineOptions, "view_as", _remembered(PipelineOptions.view_as, lambda options, kind: (id(options), kind))),
+        (core, "get_function_args_defaults", lambda method: tuple(map(list, arguments_of(method)))),
+        (userstate, "get_dofn_specs", _remembered(userstate.get_dofn_specs, plain_class)),
+        # The copy of a DoFn is thrown away, and a worker here has every module already.
+        (pickler, "roundtrip", lambda value: value if isinstance(value, beam.DoFn) else roundtrip(value)),
+        (cloudpickle, "_find_imported_submodules", lambda *_: []),
+        # Weighing a side input visits every loaded module, and ours are all small.
+        (statecache, "get_deep_size", lambda *values: sum(map(sys.getsizeof, values))),
+        # Each stage would end by waiting up to 200 ms for the thread that samples its timings.
+        (statesampler, "StateSampler", partial(statesampler.StateSampler, sampling_period_ms=10)),
+    ]
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(mock.patch.object(*replacement))
         yield
 
 

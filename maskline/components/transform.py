@@ -35,17 +35,21 @@ class TransformExecutor(executor.Executor):
         custom_config = json.dumps({"form": form, "channels": description.channels, "dtype": description.dtype})
         with tfx_internals.bounded_batches(), tfx_internals.streamed_records():
             super().Do(
-                {**inputs, "schema": [self._with_pixels(inputs["schema"][0])]},
+                {**inputs, "schema": [self._with_pixels(inputs["schema"][0], description.channels)]},
                 outputs,
                 {**properties, "custom_config": custom_config},
             )
 
-    def _with_pixels(self, inferred: Artifact) -> Artifact:
+    def _with_pixels(self, inferred: Artifact, channels: int) -> Artifact:
         """StatisticsGen skips the large features, so the inferred schema lacks them."""
         schema = io_utils.SchemaReader().read(io_utils.get_only_uri_in_dir(inferred.uri))
-        for name in BYTES_FEATURES:
-            feature = schema.feature.add(name=name, type=schema_pb2.BYTES)
-            feature.shape.dim.add(size=1)
+        skipped = [
+            *((name, schema_pb2.BYTES, 1) for name in BYTES_FEATURES),
+            ("moments", schema_pb2.FLOAT, 2 * channels),
+        ]
+        for name, kind, size in skipped:
+            feature = schema.feature.add(name=name, type=kind)
+            feature.shape.dim.add(size=size)
             feature.presence.min_fraction = 1
         whole = standard_artifacts.Schema()
         whole.uri = os.path.join(tfx_internals.scratch_folder(self), "schema")

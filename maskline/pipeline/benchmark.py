@@ -19,11 +19,12 @@ from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.scoring import survey_for
 from maskline.modules.events import Listener
+from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, window_of
 from maskline.modules.serving.card import Card, read_card
 from maskline.modules.serving.model import Model
 from maskline.modules.timing import inference_seconds, step_seconds, summarise
 from maskline.modules.training.distribution.cluster import detect_membership
-from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
+from maskline.modules.training.job import FINISHED_FILE, LOG_FILE
 from maskline.pipeline import runner
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.workdir import Workdir
@@ -42,11 +43,12 @@ def time_training(
     result = runner.run(config.model_copy(update={"train": train, "runtime": runtime}), scratch, listener, gate=False)
     assert result.run_id and result.model and result.plan
     folder = Path(Lineage(Workdir(scratch)).run(result.run_id).training or "")
-    job = Job.model_validate_json(next(scratch.glob(f"training/*/{JOB_FILE}")).read_bytes())
-    figures = summarise(step_seconds(folder / LOG_FILE, job.batch_size), job.batch_size, warmup)
+    plan = load_config(result.plan)
+    batch_size = plan.train.batch_size or DEFAULT_BATCH_SIZE
+    figures = summarise(step_seconds(folder / LOG_FILE, batch_size), batch_size, warmup)
     waited = json.loads((folder / FINISHED_FILE).read_bytes())["input_wait"]
-    figures |= {"size": job.window, "precision": job.plan.runtime.precision, "input_wait": round(waited, 4)}
-    return figures, Path(result.model), load_config(result.plan).data
+    figures |= {"size": window_of(plan), "precision": plan.runtime.precision, "input_wait": round(waited, 4)}
+    return figures, Path(result.model), plan.data
 
 
 def time_inference(path: Path, data: DataConfig, warmup: int, iterations: int, listener: Listener) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import queue
 import re
 import signal
 import sys
@@ -16,7 +17,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.training.distribution.launcher import stand_by
 from maskline.pipeline.lineage import STEPS
-from maskline.pipeline.supervisor import INTERRUPTED
+from maskline.pipeline.supervisor import INTERRUPTED, LOG_FILE, REQUEST_FILE
 
 # From LiveModel on, results depend on what is live, which no cache key holds.
 _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
@@ -30,10 +31,7 @@ class _StepAnnouncer(logging.Handler):
             events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
 
 
-def launch(request: dict[str, Any]) -> None:
-    config = Config.model_validate(request["config"])
-    stand_by(config.runtime, Path("worker.log").absolute())
-
+def launch(requests: queue.Queue[dict[str, Any]]) -> None:
     from absl import logging as tfx_logging
     from tfx.dsl.compiler import compiler, constants
     from tfx.orchestration.local.local_dag_runner import LocalDagRunner
@@ -42,6 +40,8 @@ def launch(request: dict[str, Any]) -> None:
     from maskline.components.tfx_internals import quick_beam_graphs
     from maskline.pipeline.graph import create_pipeline
 
+    request = requests.get()
+    config = Config.model_validate(request["config"])
     compiled = compiler.Compiler().compile(create_pipeline(config, request["workdir"], request["data_digest"]))
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS
@@ -57,17 +57,37 @@ def launch(request: dict[str, Any]) -> None:
         LocalDagRunner().run_with_ir(compiled)
 
 
-def _end_with_caller() -> None:
-    """The caller holds our standard input open for as long as it lives."""
-    os.read(0, 1)
+def _attend_to_caller(requests: queue.Queue[dict[str, Any]]) -> None:
+    """The caller names the run's folder on our standard input, and then holds that open for as long as it lives."""
+    try:
+        with open(0, "rb", buffering=0, closefd=False) as caller:
+            order = json.loads(caller.readline() or b"null")
+            if order:
+                requests.put(_enter(Path(order["folder"]), order["variables"]))
+                caller.read(1)
+    except Exception:
+        logging.exception("The run could not begin.")
+        os._exit(1)
     os.killpg(0, signal.SIGKILL)
+
+
+def _enter(folder: Path, variables: dict[str, str]) -> dict[str, Any]:
+    os.chdir(folder)
+    os.environ.update(variables)
+    with (folder / LOG_FILE).open("ab") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    request = json.loads((folder / REQUEST_FILE).read_bytes())
+    stand_by(Config.model_validate(request["config"]).runtime, folder / "worker.log")
+    return request
 
 
 def main() -> None:
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
-    threading.Thread(target=_end_with_caller, daemon=True).start()
+    requests = queue.Queue[dict[str, Any]]()
+    threading.Thread(target=_attend_to_caller, args=(requests,), daemon=True).start()
     try:
-        launch(json.loads(Path(sys.argv.pop()).read_bytes()))
+        launch(requests)
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)
     except Exception as error:

@@ -36,7 +36,7 @@ from maskline.modules.training.job import FINISHED_FILE
 from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.lineage import Lineage
 from maskline.pipeline.ranks import follow_chief, leading
-from maskline.pipeline.supervisor import supervise
+from maskline.pipeline.supervisor import PipelineProcess
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model, write_atomically
 
 
@@ -72,8 +72,10 @@ def run(
         follow_chief(membership, config.runtime, place, listener)
         return RunResult(None, "assisted", str(place.root))
 
-    with leading(membership, config.runtime, place, listener) as (listener, tf_config):
+    with leading(membership, config.runtime, place, listener) as (listener, tf_config), PipelineProcess() as process:
         _require_runnable(config)
+        if not place.known_facts.exists():  # the check will take a while, and the run can't be unchanged
+            process.start()
         config = config if config.data.sources else _with_demo(config, place)
         known = KnownFacts(place.known_facts)
         survey = check(config.data, listener, held_out_pictures(place), known)
@@ -84,7 +86,8 @@ def run(
 
         with place.create().one_run_at_a_time(listener):
             remember_test_pictures(survey, place)
-            write_atomically(place.known_facts, known.as_text())
+            if known.changed:
+                write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             if not (gate and _is_unchanged(run_id, config, description, place)):
                 _require_named_encoder(config, listener)
@@ -97,7 +100,7 @@ def run(
                     "data_digest": description.digest,
                     "gate": gate,
                 }
-                seconds |= supervise(request, place.runs / run_id, listener, tf_config)
+                seconds |= process.run(request, place.runs / run_id, listener, tf_config)
             lineage = Lineage(place)
             if not gate:
                 outcome = json.loads(Path(lineage.run(run_id).training or "", FINISHED_FILE).read_bytes())

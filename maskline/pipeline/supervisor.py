@@ -6,8 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,64 @@ from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 
 INTERRUPTED = 128 + signal.SIGINT
+LOG_FILE, REQUEST_FILE, _EVENTS_FILE = "pipeline.log", "request.json", "events.jsonl"
 _SECONDS_TO_SAVE = 120
 
 
-def supervise(request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
-    """Returns the seconds that each step took."""
-    log, events = folder / "pipeline.log", folder / "events.jsonl"
-    folder.mkdir()
-    listener({"kind": "launch", "log": str(log)})
-    (folder / "request.json").write_text(json.dumps(request, indent=2))
-    events.touch()
+class PipelineProcess:
+    """It loads TFX from the moment it is started, which may be long before there is anything to run."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> "PipelineProcess":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._cleanup.close()
+
+    def start(self) -> subprocess.Popen[bytes]:
+        if self._process is None:
+            # In a folder of its own, where no file of the user's can shadow a module.
+            self._scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="maskline-")))
+            with (self._scratch / LOG_FILE).open("wb") as output:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", "maskline.pipeline.launch"],
+                    cwd=self._scratch,
+                    env={**os.environ, **child_environment()},
+                    bufsize=0,
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            self._cleanup.callback(_end, self._process)
+        return self._process
+
+    def run(self, request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
+        """Returns the seconds that each step took."""
+        process = self.start()
+        folder.mkdir()
+        (folder / LOG_FILE).write_bytes((self._scratch / LOG_FILE).read_bytes())
+        (folder / REQUEST_FILE).write_text(json.dumps(request, indent=2))
+        (folder / _EVENTS_FILE).touch()
+        listener({"kind": "launch", "log": str(folder / LOG_FILE)})
+        variables = {EVENTS_VARIABLE: str(folder / _EVENTS_FILE), "TF_CONFIG": tf_config}
+        assert process.stdin
+        with suppress(BrokenPipeError):  # it has crashed, and the log says why
+            process.stdin.write(json.dumps({"folder": str(folder), "variables": variables}).encode() + b"\n")
+        return _supervise(process, folder, listener)
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError), process:
+        if process.stdin and not process.stdin.closed:  # or it was ended before, and its number may be another's
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listener) -> dict[str, float]:
+    log, events = folder / LOG_FILE, folder / _EVENTS_FILE
     seconds: dict[str, float] = {}
     step, started, failure = "Start-up", time.monotonic(), None
 
@@ -39,17 +88,7 @@ def supervise(request: dict[str, Any], folder: Path, listener: Listener, tf_conf
             failure = event
         listener(event)
 
-    with log.open("wb") as output, events.open("rb") as incoming:
-        # Run in its own folder, where no file of the user's can shadow a module.
-        process = subprocess.Popen(
-            [sys.executable, "-m", "maskline.pipeline.launch", "request.json"],
-            cwd=folder,
-            env={**os.environ, **child_environment(), EVENTS_VARIABLE: str(events), "TF_CONFIG": tf_config},
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    with events.open("rb") as incoming:
         pending = b""
 
         def relay_until_exit(deadline: float = math.inf) -> None:
@@ -71,8 +110,7 @@ def supervise(request: dict[str, Any], folder: Path, listener: Listener, tf_conf
                 relay_until_exit(time.monotonic() + _SECONDS_TO_SAVE)
             raise
         finally:
-            with suppress(ProcessLookupError), process:
-                os.killpg(process.pid, signal.SIGKILL)
+            _end(process)
 
     if process.returncode in (INTERRUPTED, -signal.SIGTERM):
         raise KeyboardInterrupt

@@ -35,6 +35,7 @@ class KnownFacts:
         """A file that is missing, damaged or from other code knows nothing."""
         self._readers = digest([code_digest(DATA_CODE), *map(version, _DECODERS)])
         self._facts: dict[str, Facts] = {}
+        self.changed = False
         with suppress(OSError, ValueError):
             seal, _, body = file.read_text("ascii").partition("\n")
             if seal == digest([self._readers, body]):
@@ -49,12 +50,13 @@ class KnownFacts:
         """Inspects only the pairs that are new, and forgets those that are gone."""
         keys = list(map(_key, pairs))
         found: dict[int, Facts | Problem] = {at: self._facts[key] for at, key in enumerate(keys) if key in self._facts}
-        self._facts = {key: self._facts[key] for key in keys if key in self._facts}
+        before, self._facts = self._facts.keys(), {key: self._facts[key] for key in keys if key in self._facts}
         new = [at for at in range(len(pairs)) if at not in found]
         for at, finding in zip(new, inspect([pairs[at] for at in new]), strict=True):
             found[at] = finding
             if (key := keys[at]) and isinstance(finding, Facts) and key == _key(pairs[at]):  # not changed meanwhile
                 self._facts[key] = finding
+        self.changed = self._facts.keys() != before
         return [found[at] for at in range(len(pairs))]
 
     def as_text(self) -> str:

@@ -2,9 +2,10 @@
 
 import io
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 from PIL import Image
 
@@ -22,10 +23,12 @@ from maskline.modules.errors import InputError
 Record = dict[str, list[bytes] | list[int] | list[float]]
 
 # `image` is a JPEG or PNG file where `is_file` is 1, and otherwise zlib over little-endian [H, W, C] values.
-# `mask` is a PNG of class indices. The small numbers are all that StatisticsGen reads.
+# `mask` is a PNG of class indices. `moments` is each channel's mean, and then each one's variance.
+# The single numbers are all that StatisticsGen reads.
 BYTES_FEATURES = ("image", "mask", "name", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
 FLOAT_FEATURES = ("foreground_share", "ignored_share")
+_MEASURED_SIDE = 128  # of a larger image, every nth pixel gives the moments
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ class Encoder:
             "image": [content],
             "is_file": [int(is_file)],
             "mask": [encode_mask(mask)],
+            "moments": _moments(image, description),
             "height": [mask.shape[0]],
             "width": [mask.shape[1]],
             "name": [_text(pair.name)],
@@ -85,14 +89,21 @@ class Encoder:
         return record, mask
 
 
+def _moments(image: Raster, description: Description) -> list[float]:
+    rows, columns = (-(-side // _MEASURED_SIDE) for side in image.pixels.shape[:2])
+    sample = conform(replace(image, pixels=image.pixels[::rows, ::columns]), description.channels, description.dtype)
+    planes = np.array(sample.reshape(-1, description.channels).T, np.float64, order="C")
+    return [*planes.mean(axis=1).tolist(), *planes.var(axis=1).tolist()]
+
+
 def _text(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
 def encode_mask(mask: np.ndarray) -> bytes:
-    png = io.BytesIO()
-    Image.fromarray(mask).save(png, "PNG", compress_level=1)
-    return png.getvalue()
+    """Masks are long runs, so PNG's filters and zlib's search would only cost time."""
+    options = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.NONE}
+    return imagecodecs.png_encode(np.ascontiguousarray(mask), 1, **options)
 
 
 def decode_mask(png: bytes) -> np.ndarray:

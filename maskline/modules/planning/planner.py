@@ -74,7 +74,9 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     fixed_length = config.train.steps or config.train.epochs
     choose_encoder(draft, 0 if fixed_length else flops, situation.unavailable, situation.inherited)
     affordable = flops / cost_of_a_pixel(draft.config.model) if machine else math.inf
-    choose_stages(draft, data, min(affordable, _stated_samples(config, situation) * _USUAL_AREA))
+    usual_batch = config.train.batch_size or DEFAULT_BATCH_SIZE
+    stated_samples = (_stated_steps(config, situation.train_records, usual_batch) or math.inf) * usual_batch
+    choose_stages(draft, data, min(affordable, stated_samples * _USUAL_AREA))
     pixels = flops / cost_of_a_pixel(draft.config.model) if machine else None
     choose_resolution(draft, data, stored_as(config, data), pixels)
 
@@ -82,8 +84,7 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     samples = pixels / math.prod(window) if pixels else math.inf
     _choose_batch(draft, machine, None if fixed_length else samples)
     batch_size = draft.config.train.batch_size or DEFAULT_BATCH_SIZE
-    lengths = [config.train.steps, config.train.epochs and math.ceil(config.train.epochs * epoch / batch_size)]
-    steps = min(filter(None, lengths), default=None)
+    steps = _stated_steps(config, epoch, batch_size)
     draft.assign({"train.steps": steps})
     samples = min(samples, (steps or math.inf) * batch_size)
 
@@ -97,10 +98,10 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     return draft
 
 
-def _stated_samples(config: Config, situation: Situation) -> float:
+def _stated_steps(config: Config, epoch: float, batch_size: int) -> int | None:
     train = config.train
-    by_steps = (train.steps or math.inf) * (train.batch_size or DEFAULT_BATCH_SIZE)
-    return min(by_steps, (train.epochs or math.inf) * situation.train_records)
+    by_epochs = math.ceil(train.epochs * epoch / batch_size) if train.epochs else None
+    return min(filter(None, (train.steps, by_epochs)), default=None)
 
 
 def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None:

@@ -9,7 +9,7 @@ Size = tuple[int, int]  # height, width
 
 LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
-_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
+_MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 RARE_SHARE = 0.05  # of the pixels
 
@@ -45,7 +45,7 @@ def stored_form(
 
 def why_patches(data: Description) -> str | None:
     (name, width), area = data.thin_class, math.prod(data.median_size)
-    if area * min(1, LEAST_WIDTH / width) ** 2 > _WHOLE_AREA:
+    if area * min(1, LEAST_WIDTH / width) ** 2 > _MOST_WHOLE_AREA:
         return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"
     if area > _STORED_AREAS[0] and data.rarest_class[1] < RARE_SHARE:
         return "{} is {:.2%} of the pixels, and patches can be aimed at it".format(*data.rarest_class)

@@ -5,6 +5,8 @@ import tensorflow as tf
 
 from maskline.modules.data.images import DEPTH_NAMES, LUMA
 
+as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
+
 
 def decode_file(file: tf.Tensor, channels: int, dtype: str) -> tf.Tensor:
     """A JPEG or PNG as raw values, float32 [height, width, channels]. Orientation is not applied."""

@@ -4,13 +4,28 @@ import tensorflow as tf
 
 from maskline.modules.serving.card import Card
 
+_FEW_CLASSES = 4
+
 
 def decide(logits: tf.Tensor, card: Card) -> tf.Tensor:  # [height, width, classes] -> int32 [height, width]
-    mask = tf.argmax(logits - tf.constant(card.handicaps) if card.thresholds else logits, -1, tf.int32)
+    mask = _likeliest(logits, card.handicaps)
     if not card.min_region:
         return mask
     least = tf.constant([card.min_region.get(item.name, 0) for item in card.classes])
     return tf.where(region_areas(mask, card.background) < tf.gather(least, mask), card.background, mask)
+
+
+def _likeliest(logits: tf.Tensor, handicaps: list[float]) -> tf.Tensor:
+    if len(handicaps) > _FEW_CLASSES:
+        return tf.argmax(logits - tf.constant(handicaps) if any(handicaps) else logits, -1, tf.int32)
+    # Over so short an axis, argmax and broadcasting are several times slower than whole planes.
+    best, *others = (
+        plane - shift for plane, shift in zip(tf.unstack(logits, len(handicaps), -1), handicaps, strict=True)
+    )
+    mask = tf.zeros_like(best, tf.int32)
+    for index, plane in enumerate(others, start=1):
+        mask, best = tf.maximum(mask, index * tf.cast(plane > best, tf.int32)), tf.maximum(best, plane)
+    return mask
 
 
 def region_areas(mask: tf.Tensor, background: int) -> tf.Tensor:

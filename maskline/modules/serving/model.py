@@ -11,6 +11,7 @@ from PIL import Image
 from maskline.modules.cache import plain_path
 from maskline.modules.data.images import as_image, conform, read_image
 from maskline.modules.data.rasters import Raster, UnreadableError, from_pillow
+from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
 from maskline.modules.serving.card import read_card
 
@@ -28,6 +29,7 @@ class Model:
         self.card = read_card(path)
         self.class_names = tuple(item.name for item in self.card.classes)
 
+        os.environ.update(tensorflow_environment() | os.environ)
         import tensorflow as tf  # only now, so that a wrong path is refused at once
 
         try:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.preprocessing.pixels import as_written, normalise
 from maskline.modules.training.augmentation import augment
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Piece, Records, as_written
+from maskline.modules.training.records import Piece, Records
 from maskline.modules.training.sampling import aim, stream
 
 

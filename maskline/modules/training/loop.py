@@ -25,7 +25,12 @@ RECOVERY_RATE_FACTOR = 0.5
 
 
 def train(
-    job: Job, team: Team, validate: Validator, watchers: Watchers, listener: Listener, asked_to_stop: Callable[[], bool]
+    job: Job,
+    team: Team,
+    validator: Callable[[], Validator],
+    watchers: Watchers,
+    listener: Listener,
+    asked_to_stop: Callable[[], bool],
 ) -> Learner:
     """Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
     config, runtime = job.plan.train, job.plan.runtime
@@ -65,7 +70,7 @@ def train(
 
         metrics = None
         if not _is_bad(loss, state, config) and state.validation_is_due(config):
-            metrics = validate(learner.weights(), team.add_up)
+            metrics = validator()(learner.weights(), team.add_up)
             loss = loss if math.isfinite(metrics["loss"]) else math.nan
         if _is_bad(loss, state, config):
             state = _recover(learner, loss, len(rates), config, watchers, listener)
@@ -76,8 +81,9 @@ def train(
                 figures = {"rate": rates[-1], "epoch": epoch, "seconds": state.seconds, "images_per_second": speed}
                 watchers.record("train", state.step, {"loss": loss, **figures})
             if metrics:
-                watchers.record("validation", state.step, metrics, validate.sample)
-                learner.chosen = validate.weights() if state.record_validation(metrics, config) else learner.chosen
+                watchers.record("validation", state.step, metrics, validator().sample)
+                if state.record_validation(metrics, config):
+                    learner.chosen = validator().weights()
             listener(_progress(state, config, loss))
 
         if stopping or learner.save_is_due() or state.share_done(config) >= 1:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.cache import cached_folder
-from maskline.modules.preprocessing.pixels import resize_image, resize_mask, scaled_size
+from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
 from maskline.modules.serving.card import Normalisation
 from maskline.modules.training.job import Job
 
@@ -17,7 +17,6 @@ from maskline.modules.training.job import Job
 Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
 _SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
-as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 
 
 def list_files(patterns: Sequence[str]) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.preprocessing.pixels import as_written
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Piece, Records, as_written
+from maskline.modules.training.records import Piece, Records
 
 _ENDLESS = 2**30  # rounds
 

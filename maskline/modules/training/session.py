@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import cache
 
 from maskline.modules.events import Listener, ignore
 from maskline.modules.serving.export import export_model
@@ -30,7 +31,8 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
 
-    validator, watchers = Validator(job, team.records, rank, team.members), Watchers(job, team.is_chief)
+    validator = cache(lambda: Validator(job, team.records, rank, team.members))  # later, so that training starts sooner
+    watchers = Watchers(job, team.is_chief)
     status = "FAILED"
     try:
         watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
@@ -43,10 +45,10 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
         watchers.close(status)
 
     if team.is_chief:
-        tuning = tune(validator.seen_with(learner.chosen), job.description, job.plan.model, _area_ratio(job))
+        tuning = tune(validator().seen_with(learner.chosen), job.description, job.plan.model, _area_ratio(job))
         for line in _describe(tuning):
             listener({"kind": "note", "text": line})
-        export_model(validator.network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
+        export_model(validator().network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
         state = learner.state
         outcome = {
             "steps": state.step,

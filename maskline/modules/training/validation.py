@@ -10,11 +10,11 @@ from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
 from maskline.modules.models.parts import NORM_MOMENTUM
-from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.preprocessing.pixels import as_written, normalise
 from maskline.modules.training.inputs import Share, training_batches
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
-from maskline.modules.training.records import Records, as_written
+from maskline.modules.training.records import Records
 from maskline.modules.training.tuning import Seen
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks

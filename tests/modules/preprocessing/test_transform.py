@@ -33,7 +33,7 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geom
     data, encoder = survey.require_sound(), Encoder.of(survey)
     records = [encoder.encode(sample)[0] for sample in survey.samples]
     types = {bytes: tf.string, int: tf.int64, float: tf.float32}
-    spec = {name: tf.io.FixedLenFeature([1], types[type(v[0])]) for name, v in records[0].items() if name != "slices"}
+    spec = {name: tf.io.FixedLenFeature([len(own)], types[type(own[0])]) for name, own in records[0].items()}
     settings = {
         "form": [24, 32] if geometry.mode == "resize" else geometry.scale,
         "channels": data.channels,
@@ -54,8 +54,11 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geom
 
     stored = np.stack([tf.io.parse_tensor(image, data.dtype) for image in outputs["image"][:, 0]]).astype(float)
     mean, deviation = outputs["mean"][0].numpy(), outputs["deviation"][0].numpy()
-    np.testing.assert_allclose(mean, stored.mean((0, 1, 2)), rtol=1e-6)
-    np.testing.assert_allclose(deviation, stored.std((0, 1, 2)), rtol=1e-4)
+    originals = [encoder.read(sample)[0].pixels.astype(float) for sample in survey.samples]
+    true_mean = np.mean([image.mean((0, 1)) for image in originals], axis=0)
+    true_variance = np.mean([((image - true_mean) ** 2).mean((0, 1)) for image in originals], axis=0)
+    np.testing.assert_allclose(mean, true_mean, rtol=1e-6)
+    np.testing.assert_allclose(deviation, true_variance**0.5, rtol=1e-4)
     assert set(np.unique(tf.io.parse_tensor(outputs["mask"][0, 0], tf.uint8))) == {0, 1}
 
     card = Card.describing(

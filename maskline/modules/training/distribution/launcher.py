@@ -22,11 +22,15 @@ def worker_log(job: Job, rank: int) -> Path:
     return Path(job.path(f"worker-{rank}.log"))
 
 
+def _variables(runtime: RuntimeConfig) -> dict[str, str]:
+    return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | runtime.environment
+
+
 def stand_by(runtime: RuntimeConfig, log: Path) -> None:
     """Starts the chief of a later `launch`, so that it loads TensorFlow while the steps before training run."""
     if not runtime.hostfile:
         _STANDING_BY[0] = WorkerProcess(0, None, runtime, log)
-        _STANDING_BY[0].send({"runtime": runtime.model_dump(mode="json")})
+        _STANDING_BY[0].send({"variables": _variables(runtime)})
 
 
 def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = None) -> None:
@@ -51,8 +55,9 @@ def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = No
             if member
             else Cluster(addresses=tuple(addresses), parameter_servers=parameter_server_count(runtime))
         )
+        orders = {"job": job.model_dump(mode="json"), "cluster": cluster.model_dump(), "variables": _variables(runtime)}
         for worker in workers:
-            worker.send({"job": job.model_dump(mode="json"), "cluster": cluster.model_dump(), "rank": worker.rank})
+            worker.send(orders | {"rank": worker.rank})
         first = workers[0]
         _watch(workers, listener, stop, until=lambda: first.outcome is not None and not first.failure())
         if stop.is_set() or first.outcome == {"kind": "stopped"}:

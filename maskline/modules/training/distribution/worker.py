@@ -1,11 +1,12 @@
 """A training process. It talks to whoever started it in JSON lines, so ssh carries it as a pipe does.
 
 It reports a free port, and then a heartbeat and events. It is sent its orders, and later perhaps `stop`. One that
-stands by is first sent only the runtime settings. When its standard input closes, it ends at once: nothing
+stands by is first sent only its variables. When its standard input closes, it ends at once: nothing
 outlives its launcher.
 """
 
 import gc
+import importlib
 import json
 import logging
 import os
@@ -16,13 +17,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
-
-if TYPE_CHECKING:
-    from maskline.modules.config.runtime import RuntimeConfig
 
 MARK = "maskline-worker "  # a login shell may print lines of its own
 
@@ -53,12 +51,12 @@ def main() -> None:
     for target in (listen, beat):
         threading.Thread(target=target, daemon=True).start()
     try:
-        from maskline.modules.config.runtime import RuntimeConfig
         from maskline.modules.training.distribution.cluster import free_port
 
         report({"kind": "hello", "port": free_port(), "machine": socket.gethostname()})
         while "job" not in (order := orders.get()):
-            _load_tensorflow(RuntimeConfig.model_validate(order["runtime"]))
+            os.environ.update(order["variables"])  # TensorFlow reads them as it loads
+            importlib.import_module("maskline.modules.training.session")
         _carry_out(order, report, stop.is_set)
         report({"kind": "finished"})
     except KeyboardInterrupt:
@@ -82,17 +80,11 @@ def _carry_out(orders: dict[str, Any], report: Listener, asked_to_stop: Callable
     os.environ.pop("TF_CONFIG", None)
     if len(cluster.addresses) > 1:
         os.environ["TF_CONFIG"] = cluster.tf_config(rank)
-    _load_tensorflow(job.plan.runtime)(job, cluster, rank, report, asked_to_stop)
+    os.environ.update(orders["variables"])
 
+    from maskline.modules.training.session import run_session
 
-def _load_tensorflow(runtime: "RuntimeConfig") -> Callable[..., None]:
-    if runtime.gpus == 0:
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    os.environ.update(runtime.environment)
-
-    from maskline.modules.training.session import run_session  # TensorFlow reads its variables as it loads
-
-    return run_session
+    run_session(job, cluster, rank, report, asked_to_stop)
 
 
 if __name__ == "__main__":
