@@ -1,20 +1,40 @@
 """Reading and writing the small artifacts that our steps exchange."""
 
 import os
+from pathlib import Path
 
 from tfx.dsl.io import fileio
 from tfx.types import Artifact
+from tfx.utils import path_utils
 
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
+from maskline.modules.evaluation.image_results import IMAGE_RESULTS_FILE, ImageResults
+from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
 
 Artifacts = dict[str, list[Artifact]]
 
 
+def _read(artifact: Artifact, name: str) -> bytes:
+    with fileio.open(os.path.join(artifact.uri, name), "rb") as file:
+        return file.read()
+
+
 def read_description(artifact: Artifact) -> Description:
-    with fileio.open(os.path.join(artifact.uri, DESCRIPTION_FILE), "rb") as file:
-        return Description.model_validate_json(file.read())
+    return Description.model_validate_json(_read(artifact, DESCRIPTION_FILE))
 
 
-def live_version_in(artifact: Artifact) -> int | None:
-    """LiveModel always has an output; version 0 means that nothing is live."""
+def read_verdict(blessing: Artifact) -> Verdict:
+    return Verdict.model_validate_json(_read(blessing, VERDICT_FILE))
+
+
+def read_image_results(evaluation: Artifact, data: Description) -> ImageResults:
+    return ImageResults(_read(evaluation, IMAGE_RESULTS_FILE).splitlines(), len(data.classes))
+
+
+def model_folder(artifact: Artifact) -> Path:
+    return Path(path_utils.serving_model_dir(artifact.uri))
+
+
+def version_in(artifact: Artifact) -> int | None:
+    """LiveModel always has both outputs; version 0 means that there is no such model."""
     return artifact.get_int_custom_property("version") or None

@@ -1,7 +1,7 @@
 """TFX's Evaluator, configured at run time from the data's description."""
 
 import json
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfx.components.evaluator import executor
@@ -9,47 +9,60 @@ from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.types import BaseChannel, Channel, ComponentSpec, standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
-from tfx.utils import path_utils, proto_utils
+from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
-from maskline.components.artifacts import Artifacts, live_version_in, read_description
-from maskline.modules.evaluation.gate import require_comparable
+from maskline.components.artifacts import Artifacts, model_folder, read_description, version_in
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.predicted_masks import forget_other_models
-from maskline.modules.evaluation.tfma_counts import make_eval_config
+from maskline.modules.evaluation.tfma_metric import Settings, make_eval_config
 from maskline.modules.serving.card import read_card
+from maskline.modules.serving.probing import why_unusable
 
 
 class EvaluatorSpec(ComponentSpec):
-    PARAMETERS = {"masks_folder": ExecutionParameter(type=str)}
+    PARAMETERS = {"masks_folder": ExecutionParameter(type=str), "rules": ExecutionParameter(type=str)}
     INPUTS = {
         "examples": ChannelParameter(type=standard_artifacts.Examples),
         "description": ChannelParameter(type=standard_artifacts.HyperParameters),
         "model": ChannelParameter(type=standard_artifacts.Model),
         "baseline_model": ChannelParameter(type=standard_artifacts.Model),
+        "reference_model": ChannelParameter(type=standard_artifacts.Model),
     }
     OUTPUTS = {"evaluation": ChannelParameter(type=standard_artifacts.ModelEvaluation)}
 
 
 class EvaluatorExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
-        description, live = read_description(inputs["description"][0]), inputs["baseline_model"][0]
-        if version := live_version_in(live):
-            require_comparable(read_card(Path(path_utils.serving_model_dir(live.uri))), version, description)
-        models = [inputs["model"][0], *([live] if version else [])]
-        forget_other_models(properties["masks_folder"], (Path(path_utils.serving_model_dir(m.uri)) for m in models))
+        data, rules = read_description(inputs["description"][0]), GateConfig.model_validate_json(properties["rules"])
+        folders = {"model": model_folder(inputs["model"][0])}
+        for key, can_compare in (("baseline_model", can_compare_live), ("reference_model", can_compare_reference)):
+            version, folder = version_in(inputs[key][0]), model_folder(inputs[key][0])
+            if version and can_compare(read_card(folder), version, data, rules):
+                folders[key] = folder
+        forget_other_models(properties["masks_folder"], folders.values())
+        settings = Settings(
+            description=data,
+            masks_folder=properties["masks_folder"],
+            output_folder=outputs["evaluation"][0].uri,
+            reference=str(folders["reference_model"]) if "reference_model" in folders else None,
+        )
+        stock_inputs = {**inputs, "baseline_model": inputs["baseline_model"] if "baseline_model" in folders else []}
         stock_properties = {
-            "eval_config": proto_utils.proto_to_json(make_eval_config(description, properties["masks_folder"])),
+            "eval_config": proto_utils.proto_to_json(make_eval_config(settings)),
             "example_splits": json.dumps(["test"]),
             "module_path": "maskline.modules.evaluation.tfma_hooks",
         }
-        with tfx_internals.bounded_batches():
-            super().Do({**inputs, "baseline_model": models[1:]}, outputs, stock_properties)
+        with tfx_internals.bounded_batches(), ThreadPoolExecutor(1) as beside:
+            beside.submit(why_unusable, folders["model"])  # the Pusher's question, asked while a core is free
+            super().Do(stock_inputs, outputs, stock_properties)
 
 
 class Evaluator(BaseBeamComponent):
     SPEC_CLASS = EvaluatorSpec
     EXECUTOR_SPEC = BeamExecutorSpec(EvaluatorExecutor)
 
-    def __init__(self, masks_folder: str, **inputs: BaseChannel) -> None:
+    def __init__(self, masks_folder: str, rules: str, **inputs: BaseChannel) -> None:
         evaluation = Channel(standard_artifacts.ModelEvaluation)
-        super().__init__(EvaluatorSpec(masks_folder=masks_folder, evaluation=evaluation, **inputs))
+        super().__init__(EvaluatorSpec(masks_folder=masks_folder, rules=rules, evaluation=evaluation, **inputs))

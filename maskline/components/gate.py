@@ -6,45 +6,51 @@ from pathlib import Path
 
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
-from tfx.types.standard_artifacts import HyperParameters, Model, ModelBlessing, ModelEvaluation
-from tfx.utils import io_utils, path_utils
+from tfx.types.standard_artifacts import ExternalArtifact, HyperParameters, Model, ModelBlessing, ModelEvaluation
+from tfx.utils import io_utils
 
-from maskline.components.artifacts import live_version_in, read_description
-from maskline.modules.config.schema import GateConfig
-from maskline.modules.evaluation.confusion import score
-from maskline.modules.evaluation.gate import Baseline, refusals, shared_classes
-from maskline.modules.evaluation.tfma_counts import BASELINE, BLIND, CANDIDATE, read_confusions
+from maskline.components.artifacts import model_folder, read_description, read_image_results, version_in
+from maskline.modules.config.schema import Config
+from maskline.modules.data.inventory import read_inventory
+from maskline.modules.evaluation.gate import Released, judge
+from maskline.modules.evaluation.image_results import BASELINE, REFERENCE
+from maskline.modules.evaluation.tfma_metric import read_metrics
+from maskline.modules.evaluation.verdict import VERDICT_FILE
+from maskline.modules.fingerprint import code_version
 from maskline.modules.serving.card import read_card
+from maskline.modules.serving.releases import SEEN_FILE, read_release, read_seen
 
 
 @component
 def Gate(
     evaluation: InputArtifact[ModelEvaluation],
     description: InputArtifact[HyperParameters],
+    inventory: InputArtifact[ExternalArtifact],
     model: InputArtifact[Model],
     baseline_model: InputArtifact[Model],
+    reference_model: InputArtifact[Model],
     settings: Parameter[str],
     blessing: OutputArtifact[ModelBlessing],
 ) -> None:
-    data = read_description(description)
-    scores = {name: score(matrix, data.class_names) for name, matrix in read_confusions(evaluation.uri).items()}
-    version, baseline = live_version_in(baseline_model), None
-    if version:
-        live = read_card(Path(path_utils.serving_model_dir(baseline_model.uri)))
-        baseline = Baseline(version, scores[BASELINE], shared_classes(live, data))
-    reasons = refusals(scores[CANDIDATE], scores[BLIND], baseline, GateConfig.model_validate_json(settings))
+    data, config, earlier = read_description(description), Config.model_validate_json(settings), {}
+    for role, artifact in ((BASELINE, baseline_model), (REFERENCE, reference_model)):
+        if version := version_in(artifact):
+            folder = model_folder(artifact)
+            earlier[role] = Released(read_card(folder), read_release(folder, version), read_seen(folder))
+    metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
+    verdict = judge(read_card(model_folder(model)).fingerprint, metrics, results, data, earlier, config.gate)
+    provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}
+    verdict = verdict.model_copy(update={"provenance": provenance})
 
-    verdict = json.dumps(
-        {
-            "reasons": reasons,
-            "metrics": scores[CANDIDATE],
-            "baseline": version,
-            "baseline_metrics": scores.get(BASELINE),
-            "blind_miou": scores[BLIND]["miou"],
-            "fingerprint": read_card(Path(path_utils.serving_model_dir(model.uri))).fingerprint,
-        }
-    )
-    # The file's name and the `blessed` property are TFX's own convention.
-    io_utils.write_string_file(os.path.join(blessing.uri, "NOT_BLESSED" if reasons else "BLESSED"), verdict)
-    blessing.set_int_custom_property("blessed", int(not reasons))
-    blessing.set_string_custom_property("verdict", verdict)
+    seen = {entry["image"] for entry in read_inventory(Path(inventory.uri)) if entry["split"] != "test"}
+    if start := config.train.initial_weights:  # it has also learned from all that its parent did
+        seen |= read_seen(model_folder(baseline_model) if start == "live" else Path(start))
+    files = {
+        VERDICT_FILE: verdict.model_dump_json(),
+        SEEN_FILE: "".join(f"{picture}\n" for picture in sorted(seen)),
+        "NOT_BLESSED" if verdict.reasons else "BLESSED": "",  # TFX's own convention, as is the property
+    }
+    for name, content in files.items():
+        io_utils.write_string_file(os.path.join(blessing.uri, name), content)
+    blessing.set_int_custom_property("blessed", int(not verdict.reasons))
+    blessing.set_string_custom_property("verdict", verdict.brief().model_dump_json())

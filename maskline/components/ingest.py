@@ -21,6 +21,7 @@ from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
+from maskline.modules.data.inventory import INVENTORY_FILE, inventory_lines
 from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
@@ -47,6 +48,7 @@ class IngestSpec(ComponentSpec):
         "records": ChannelParameter(type=standard_artifacts.Examples),
         # Of this type so that the stock Trainer can take it as an input.
         "description": ChannelParameter(type=standard_artifacts.HyperParameters),
+        "inventory": ChannelParameter(type=standard_artifacts.ExternalArtifact),
     }
 
 
@@ -104,7 +106,7 @@ def _describe(counts: Counts, encoder: Encoder) -> str:
 class IngestExecutor(BaseBeamExecutor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         config = DataConfig.model_validate_json(properties["settings"])
-        records, description = outputs["records"][0], outputs["description"][0]
+        records, description, inventory = (outputs[key][0] for key in ("records", "description", "inventory"))
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
         sources = discover(config)
         pairs = [pair for source in sources for pair in source.found.pairs]
@@ -119,6 +121,9 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
                 | "Conclude" >> beam.Map(_conclude, sources, config)
             )
+            lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
+            path = os.path.join(inventory.uri, INVENTORY_FILE)
+            lines | "Write inventory" >> beam.io.WriteToText(path, shard_name_template="")
             encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(Encoder.of))
             encoded = (
                 survey
@@ -141,7 +146,7 @@ class IngestExecutor(BaseBeamExecutor):
         digest = read_description(description).digest
         if properties.get("data_digest") not in (None, digest):  # or the cache would file it wrongly
             raise InputError("The data changed while it was being read.\nRun again once it is at rest.")
-        for artifact in (records, description):
+        for artifact in (records, description, inventory):
             artifact.set_string_custom_property("data_digest", digest)
 
 
@@ -157,5 +162,6 @@ class Ingest(BaseBeamComponent):
             known_facts=known_facts,
             records=Channel(standard_artifacts.Examples),
             description=Channel(standard_artifacts.HyperParameters),
+            inventory=Channel(standard_artifacts.ExternalArtifact),
         )
         super().__init__(spec)

@@ -1,7 +1,6 @@
 """TFX's Pusher, pushing to a staging folder from which the model is published in one step."""
 
-import json
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,10 @@ from tfx.types import BaseChannel
 from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
-from maskline.components.artifacts import Artifacts
-from maskline.modules.serving.releases import LiveModelChangedError, publish
+from maskline.components.artifacts import Artifacts, read_verdict
+from maskline.modules.evaluation.metrics import headline
+from maskline.modules.serving.publishing import RefusedError, publish
+from maskline.modules.serving.releases import SEEN_FILE, Release
 
 
 def _destination(folder: str) -> pusher_pb2.PushDestination:
@@ -25,23 +26,35 @@ class PusherExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         destination = proto_utils.json_to_proto(properties["push_destination"], pusher_pb2.PushDestination())
         serving, pushed = Path(destination.filesystem.base_directory), outputs["pushed_model"][0]
-        serving.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=serving.parent) as staging:
-            super().Do(inputs, outputs, {"push_destination": proto_utils.proto_to_json(_destination(staging))})
-            if not pushed.get_int_custom_property("pushed"):
-                return
-            verdict = json.loads(inputs["model_blessing"][0].get_string_custom_property("verdict"))
+        blessing, push = inputs["model_blessing"][0], super().Do
+        pushed.set_string_custom_property("run_id", tfx_internals.run_id(self) or "")
+        if not self.CheckBlessing(inputs):
+            push(inputs, outputs, properties)  # which records that it pushed nothing
+            return
+
+        def stage(scratch: Path) -> Path:
+            push(inputs, outputs, {"push_destination": proto_utils.proto_to_json(_destination(str(scratch)))})
             staged = Path(pushed.get_string_custom_property("pushed_destination"))
-            try:
-                version = publish(
-                    staged, serving, verdict["baseline"], {"run_id": tfx_internals.run_id(self), **verdict}
-                )
-            except LiveModelChangedError as error:
-                pushed.set_int_custom_property("pushed", 0)
-                pushed.set_string_custom_property("refusal", str(error))
-                version = None
-        pushed.set_string_custom_property("pushed_destination", str(serving / str(version)) if version else "")
-        pushed.set_string_custom_property("pushed_version", str(version or ""))
+            shutil.copyfile(Path(blessing.uri, SEEN_FILE), staged / SEEN_FILE)
+            return staged
+
+        verdict = read_verdict(blessing)
+        draft = Release(
+            fingerprint=verdict.fingerprint,
+            run_id=tfx_internals.run_id(self),
+            baseline=verdict.baseline,
+            reason=verdict.started_anew,
+            reference=verdict.next_reference,
+            metrics=headline(verdict.metrics),
+        )
+        try:
+            version = str(publish(serving, stage, draft).version)
+        except RefusedError as error:
+            version = ""
+            pushed.set_string_custom_property("refusal", str(error))
+        pushed.set_int_custom_property("pushed", int(bool(version)))
+        pushed.set_string_custom_property("pushed_destination", version and str(serving / version))
+        pushed.set_string_custom_property("pushed_version", version)
 
 
 class Pusher(components.Pusher):

@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+DISK_FULL = (
+    "The disk is full. Nothing that was published is lost: free some space, as `maskline clean` does, and run again."
+)
+
 
 class InputError(Exception):
     """Bad data or settings. The message names the file, the finding and the fix. Exit status 2."""

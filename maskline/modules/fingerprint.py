@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.cache import file_digest
-from maskline.modules.config.runtime import AFFECT_THE_MODEL
+from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
@@ -26,9 +27,24 @@ def code_digest(parts: tuple[str, ...]) -> str:
     return digest({file.relative_to(_MODULES).as_posix(): file.read_text("utf-8") for file in files if file.is_file()})
 
 
+def code_version() -> dict[str, str | None]:
+    """The digest tells an edited checkout from the release whose number it carries."""
+    return {"maskline": _installed("maskline"), "digest": code_digest((".",))} | {
+        name: _installed(name) for name in ("tfx", "tensorflow")
+    }
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
 def training_settings(config: Config) -> dict[str, Any]:
     """The part of the config that the Trainer sees. Defaults are left out, so a new key changes nothing."""
-    return _stated(config, {"model": True, "train": True, "runtime": True, "seed": True})
+    runtime = set(RuntimeConfig.model_fields) - {"metadata_store"}
+    return _stated(config, {"model": True, "train": True, "runtime": runtime, "seed": True})
 
 
 def _stated(config: Config, parts: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from maskline.modules.timing import inference_seconds, step_seconds, summarise
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.job import FINISHED_FILE, LOG_FILE
 from maskline.pipeline import runner
-from maskline.pipeline.lineage import Lineage
+from maskline.pipeline.history import History
 from maskline.pipeline.workdir import Workdir
 
 
@@ -39,10 +39,10 @@ def time_training(
     steps = warmup + iterations
     length = {"steps": steps, "epochs": None, "time_budget": None, "patience": None}
     train = config.train.model_copy(update=length | {"validate_every": steps, "validation_steps": 1})
-    runtime = config.runtime.model_copy(update={"log_every": 1, "mlflow": None})
+    runtime = config.runtime.model_copy(update={"log_every": 1, "mlflow": None, "metadata_store": None})
     result = runner.run(config.model_copy(update={"train": train, "runtime": runtime}), scratch, listener, gate=False)
     assert result.run_id and result.model and result.plan
-    folder = Path(Lineage(Workdir(scratch)).run(result.run_id).training or "")
+    folder = History(Workdir(scratch)).run(result.run_id).outputs["Trainer", "model_run"]
     plan = load_config(result.plan)
     batch_size = plan.train.batch_size or DEFAULT_BATCH_SIZE
     figures = summarise(step_seconds(folder / LOG_FILE, batch_size), batch_size, warmup)

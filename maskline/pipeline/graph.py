@@ -14,6 +14,7 @@ from maskline.components.gate import Gate
 from maskline.components.ingest import Ingest
 from maskline.components.live_model import LiveModel
 from maskline.components.pusher import Pusher
+from maskline.components.report import Report
 from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.transform import Transform
 from maskline.modules.config.schema import Config
@@ -25,7 +26,8 @@ from maskline.modules.fingerprint import (
     initial_weights_digest,
     training_settings,
 )
-from maskline.pipeline.lineage import PIPELINE_NAME
+from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
+from maskline.pipeline.store import connection_to
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
 _BEAM_OPTIONS = (
@@ -49,13 +51,10 @@ class Storage:
     known_facts: str | None = None
 
     @classmethod
-    def local(cls, workdir: Workdir) -> "Storage":
-        root = workdir.plain_root()
-        connection = metadata.sqlite_metadata_connection_config(str(root / workdir.metadata.name))
-        serving, training, known = (
-            str(root / p.name) for p in (workdir.serving, workdir.training, workdir.known_facts)
-        )
-        return cls(str(root / "artifacts"), serving, training, connection, known_facts=known)
+    def local(cls, workdir: Workdir, store: str | None = None) -> "Storage":
+        places = (workdir.artifacts, workdir.serving, workdir.training, workdir.known_facts)
+        artifacts, serving, training, known = (str(workdir.plain_root() / place.name) for place in places)
+        return cls(artifacts, serving, training, connection_to(workdir, store), known_facts=known)
 
 
 def create_pipeline(
@@ -66,7 +65,8 @@ def create_pipeline(
     """The TFX pipeline, for any runner. `data_digest` lets Maskline's own launcher switch the cache on."""
     if not config.data.sources:
         raise InputError("The config names no data.\nSet data.sources.")
-    storage = workdir if isinstance(workdir, Storage) else Storage.local(Workdir(workdir).create())
+    if not isinstance(storage := workdir, Storage):
+        storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 
     ingest = Ingest(config.data, data_digest, code_digest(DATA_CODE), storage.known_facts)
     description = ingest.outputs["description"]
@@ -91,24 +91,35 @@ def create_pipeline(
             "digests": [code_digest(TRAINING_CODE), initial_weights_digest(config)],  # for the cache
         },
     )
-    live_model = LiveModel(serving=storage.serving)
+    rules, model = config.gate.model_dump_json(), trainer.outputs["model"]
+    live_model = LiveModel(serving=storage.serving, rules=rules)
     live_model.add_upstream_node(trainer)  # as late as can be, so that the baseline is fresh
-    models = {"model": trainer.outputs["model"], "baseline_model": live_model.outputs["model"]}
-    masks_folder = os.path.join(storage.pipeline_root, "predicted-masks")
-    evaluator = Evaluator(masks_folder, examples=examples, description=description, **models)
+    compared = {"description": description, "model": model, "baseline_model": live_model.outputs["model"]}
+    reference, masks_folder = live_model.outputs["reference"], os.path.join(storage.pipeline_root, MASKS_FOLDER)
+    evaluator = Evaluator(masks_folder, rules, examples=examples, reference_model=reference, **compared)
     gate = Gate(
         evaluation=evaluator.outputs["evaluation"],
-        description=description,
-        settings=config.gate.model_dump_json(),
-        **models,
+        inventory=ingest.outputs["inventory"],
+        reference_model=reference,
+        settings=config.model_dump_json(exclude_defaults=True),
+        **compared,
     )
-    pusher = Pusher(trainer.outputs["model"], gate.outputs["blessing"], storage.serving)
+    pusher = Pusher(model, gate.outputs["blessing"], storage.serving)
+    report = Report(
+        examples=examples,
+        model_run=trainer.outputs["model_run"],
+        evaluation=evaluator.outputs["evaluation"],
+        blessing=gate.outputs["blessing"],
+        pushed_model=pusher.outputs["pushed_model"],
+        masks_folder=masks_folder,
+        **compared,
+    )
 
     steps = [ingest, example_gen, statistics_gen, schema_gen, validator, transform, trainer]
     return Pipeline(
         pipeline_name=PIPELINE_NAME,
         pipeline_root=storage.pipeline_root,
-        components=[*steps, live_model, evaluator, gate, pusher],
+        components=[*steps, live_model, evaluator, gate, pusher, report],
         metadata_connection_config=storage.connection,
         beam_pipeline_args=list(storage.beam_options),
         enable_cache=False,  # safe anywhere; launch.py enables it for the steps that allow it

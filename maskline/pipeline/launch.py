@@ -4,8 +4,8 @@ import gc
 import json
 import logging
 import os
-import queue
 import re
+import select
 import signal
 import sys
 import threading
@@ -16,7 +16,7 @@ from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.training.distribution.launcher import stand_by
-from maskline.pipeline.lineage import STEPS
+from maskline.pipeline.steps import STEPS
 from maskline.pipeline.supervisor import INTERRUPTED, LOG_FILE, REQUEST_FILE
 
 # From LiveModel on, results depend on what is live, which no cache key holds.
@@ -31,16 +31,21 @@ class _StepAnnouncer(logging.Handler):
             events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
 
 
-def launch(requests: queue.Queue[dict[str, Any]]) -> None:
+def launch() -> None:
+    request = _take_request(wait=False)
+
     from absl import logging as tfx_logging
     from tfx.dsl.compiler import compiler, constants
+
+    request = request or _take_request(wait=False)  # the sooner, the sooner the chief starts to load
+
     from tfx.orchestration.local.local_dag_runner import LocalDagRunner
     from tfx.orchestration.portable import runtime_parameter_utils
 
     from maskline.components.tfx_internals import quick_beam_graphs
     from maskline.pipeline.graph import create_pipeline
 
-    request = requests.get()
+    request = request or _take_request(wait=True)
     config = Config.model_validate(request["config"])
     compiled = compiler.Compiler().compile(create_pipeline(config, request["workdir"], request["data_digest"]))
     for node in compiled.nodes:
@@ -57,23 +62,18 @@ def launch(requests: queue.Queue[dict[str, Any]]) -> None:
         LocalDagRunner().run_with_ir(compiled)
 
 
-def _attend_to_caller(requests: queue.Queue[dict[str, Any]]) -> None:
-    """The caller names the run's folder on our standard input, and then holds that open for as long as it lives."""
-    try:
-        with open(0, "rb", buffering=0, closefd=False) as caller:
-            order = json.loads(caller.readline() or b"null")
-            if order:
-                requests.put(_enter(Path(order["folder"]), order["variables"]))
-                caller.read(1)
-    except Exception:
-        logging.exception("The run could not begin.")
+def _take_request(wait: bool) -> dict[str, Any]:
+    """The caller names the run's folder on our standard input. Not in a thread: two that import can deadlock."""
+    if not select.select([0], [], [], None if wait else 0)[0]:
+        return {}
+    with open(0, "rb", buffering=0, closefd=False) as caller:
+        order = json.loads(caller.readline() or b"null")
+    if not order:
         os._exit(1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def _enter(folder: Path, variables: dict[str, str]) -> dict[str, Any]:
+    threading.Thread(target=_end_with_caller, daemon=True).start()
+    folder = Path(order["folder"])
     os.chdir(folder)
-    os.environ.update(variables)
+    os.environ.update(order["variables"])
     with (folder / LOG_FILE).open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -82,12 +82,16 @@ def _enter(folder: Path, variables: dict[str, str]) -> dict[str, Any]:
     return request
 
 
+def _end_with_caller() -> None:
+    """The caller holds our standard input open for as long as it lives."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
 def main() -> None:
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
-    requests = queue.Queue[dict[str, Any]]()
-    threading.Thread(target=_attend_to_caller, args=(requests,), daemon=True).start()
     try:
-        launch(requests)
+        launch()
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)
     except Exception as error:

@@ -1,60 +1,35 @@
 """One run, from checking the data to the verdict."""
 
 import importlib.util
-import json
 import os
 import secrets
 import time
-from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
+from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
 from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
-from maskline.modules.data.description import Description
 from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.sources.fetching import absolute
-from maskline.modules.errors import InputError
-from maskline.modules.evaluation.gate import require_comparable
+from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
-from maskline.modules.fingerprint import fingerprint, initial_weights_digest
+from maskline.modules.fingerprint import initial_weights_digest
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
 from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
-from maskline.modules.planning.showing import PLAN_FILE
-from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import live_version, read_release
 from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
-from maskline.modules.training.job import FINISHED_FILE
 from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
-from maskline.pipeline.lineage import Lineage
+from maskline.pipeline.history import History
+from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading
+from maskline.pipeline.result import RunResult, result_of
 from maskline.pipeline.supervisor import PipelineProcess
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model, write_atomically
-
-
-@dataclass(frozen=True)
-class RunResult:
-    run_id: str | None
-    status: str  # pushed, rejected or unchanged; trained, without the gate; assisted, for a rank other than 0
-    workdir: str
-    version: int | None = None
-    model: str | None = None  # the served version, or else the candidate among the artifacts
-    report: str | None = None
-    plan: str | None = None  # a config file that repeats the run
-    reasons: list[str] = field(default_factory=list)
-    metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
-    baseline: int | None = None  # the version that was live, and that the candidate was compared with
-    baseline_metrics: dict[str, Any] | None = None
-    cached_steps: list[str] = field(default_factory=list)
-    seconds: dict[str, float] = field(default_factory=dict)
 
 
 def run(
@@ -85,11 +60,13 @@ def run(
         seconds = {"Check": round(time.monotonic() - started, 2)}
 
         with place.create().one_run_at_a_time(listener):
+            history = History(place, config.runtime.metadata_store)
+            history.releases.catch_up()
             remember_test_pictures(survey, place)
             if known.changed:
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-            if not (gate and _is_unchanged(run_id, config, description, place)):
+            if not (gate and settle_early(run_id, config, description, history)):
                 _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources, hold_out=(*config.data.hold_out, *survey.borrowed))
@@ -100,36 +77,17 @@ def run(
                     "data_digest": description.digest,
                     "gate": gate,
                 }
-                seconds |= process.run(request, place.runs / run_id, listener, tf_config)
-            lineage = Lineage(place)
-            if not gate:
-                outcome = json.loads(Path(lineage.run(run_id).training or "", FINISHED_FILE).read_bytes())
-                lineage.record_outcome(run_id, status="trained", metrics=outcome["metrics"])
-            record = lineage.run(run_id)
-
-    shared = ("status", "version", "reasons", "metrics", "baseline", "baseline_metrics", "cached_steps")
-    return RunResult(
-        run_id=run_id,
-        workdir=str(place.root),
-        model=str(place.model_path(record.version)) if record.version else record.candidate,
-        plan=record.training and _save_plan(config, Path(record.training), place.runs / run_id),
-        seconds=seconds | {"total": round(time.monotonic() - started, 2)},
-        **{name: getattr(record, name) for name in shared},
-    )
-
-
-def _is_unchanged(run_id: str, config: Config, description: Description, place: Workdir) -> bool:
-    """Records such a run. Refuses data that the live model can't be compared on."""
-    live = live_version(place.serving)
-    if live is None:
-        return False
-    card = read_card(place.model_path(live))
-    if card.fingerprint != fingerprint(description.digest, config):
-        require_comparable(card, live, description)
-        return False
-    metrics = read_release(place.model_path(live)).get("metrics")
-    Lineage(place).record_outcome(run_id, status="unchanged", version=live, metrics=metrics)
-    return True
+                history.note(run_id)
+                try:
+                    seconds |= process.run(request, place.runs / run_id, listener, tf_config)
+                except RunError as error:
+                    if History(place).run(run_id).status not in ("pushed", "rejected"):
+                        raise
+                    listener({"kind": "note", "text": f"The verdict stands, but {error}", "style": "yellow"})
+                history = History(place)  # a server drops a connection that has been idle for hours
+                history.releases.catch_up()
+            seconds["total"] = round(time.monotonic() - started, 2)
+            return result_of(history, run_id, config, seconds)
 
 
 def _require_named_encoder(config: Config, listener: Listener) -> None:
@@ -137,14 +95,6 @@ def _require_named_encoder(config: Config, listener: Listener) -> None:
     source = config.model.encoder_weights or HUB_MODELS.get(config.model.encoder or "")
     if source and source != RANDOM and not config.train.initial_weights:
         fetch_weights(source, listener)
-
-
-def _save_plan(config: Config, training: Path, folder: Path) -> str:
-    """The Trainer's plan, with the settings that it never sees."""
-    rest = config.model_dump(mode="json", include={"data", "gate"}, exclude_defaults=True)
-    text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
-    (folder / PLAN_FILE).write_text(text, "utf-8")
-    return str(folder / PLAN_FILE)
 
 
 def _with_full_paths(config: Config) -> Config:
@@ -172,6 +122,8 @@ def _with_full_paths(config: Config) -> Config:
 def _require_runnable(config: Config) -> None:
     """What would otherwise stop the Trainer, a minute later."""
     initial_weights_digest(config)
+    for text in (config.runtime.mlflow or "", *config.runtime.environment.values()):
+        reveal(text)
     workers = len(own_hosts(config.runtime)) - (
         servers + 1 if (servers := parameter_server_count(config.runtime)) else 0
     )

@@ -1,8 +1,10 @@
 """Starts the process in which TFX runs, and relays its progress."""
 
+import errno
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.environment import child_environment
-from maskline.modules.errors import InputError, RunError
+from maskline.modules.errors import DISK_FULL, InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
+from maskline.pipeline.workdir import write_atomically
 
 INTERRUPTED = 128 + signal.SIGINT
 LOG_FILE, REQUEST_FILE, _EVENTS_FILE = "pipeline.log", "request.json", "events.jsonl"
 _SECONDS_TO_SAVE = 120
+_FULL_BYTES = 2**20
 
 
 class PipelineProcess:
@@ -56,7 +60,7 @@ class PipelineProcess:
         """Returns the seconds that each step took."""
         process = self.start()
         folder.mkdir()
-        (folder / LOG_FILE).write_bytes((self._scratch / LOG_FILE).read_bytes())
+        (folder / LOG_FILE).touch()
         (folder / REQUEST_FILE).write_text(json.dumps(request, indent=2))
         (folder / _EVENTS_FILE).touch()
         listener({"kind": "launch", "log": str(folder / LOG_FILE)})
@@ -64,7 +68,12 @@ class PipelineProcess:
         assert process.stdin
         with suppress(BrokenPipeError):  # it has crashed, and the log says why
             process.stdin.write(json.dumps({"folder": str(folder), "variables": variables}).encode() + b"\n")
-        return _supervise(process, folder, listener)
+        try:
+            return _supervise(process, folder, listener)
+        finally:
+            with suppress(OSError):  # what it wrote before it knew the folder comes first
+                early, later = ((place / LOG_FILE).read_bytes() for place in (self._scratch, folder))
+                write_atomically(folder / LOG_FILE, (early + later).decode(errors="replace"))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -118,6 +127,8 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
         raise InputError(failure["message"])
     if process.returncode:
         cause = failure["message"] if failure else _describe_exit(process.returncode)
+        if shutil.disk_usage(folder).free < _FULL_BYTES or os.strerror(errno.ENOSPC) in cause:
+            cause += f"\n{DISK_FULL}"
         raise RunError(f"{step} failed: {cause}\nThe full log is {log}")
     events.unlink()
     return seconds

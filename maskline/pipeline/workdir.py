@@ -30,6 +30,7 @@ class Workdir:
         self.metadata = self.root / "metadata.sqlite"
         self.runs = self.root / "runs"
         self.training = self.root / "training"
+        self.artifacts = self.root / "artifacts"
         self.known_facts = self.root / "known-facts"
         self._format = self.root / "format.json"
         self._lock = FileLock(self.root / ".run.lock")
@@ -69,6 +70,14 @@ class Workdir:
     def plain_root(self) -> Path:
         return plain_path(self.root)
 
+    def own_path(self, uri: str) -> Path:
+        """Where an artifact or a version is now: the workdir may have moved, or been reached through a link."""
+        parts = Path(uri).parts
+        for folder, depth in ((self.artifacts, 3), (self.serving, 1)):
+            if parts[-depth - 1 : -depth] == (folder.name,):
+                return folder.joinpath(*parts[-depth:])
+        return Path(uri)
+
     @contextmanager
     def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
         if self.is_busy():
@@ -99,8 +108,11 @@ class Workdir:
 
 def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text)
-    partial.replace(path)
+    try:
+        partial.write_text(text, "utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:

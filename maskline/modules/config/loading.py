@@ -9,6 +9,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
+from maskline.modules.config.passwords import conceal, redacted
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section, as_list, key_name
 from maskline.modules.errors import InputError, suggestion
@@ -44,7 +45,7 @@ def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | 
             _assign(merged, path, item)
             origins[".".join(path[:2])] = origin
     try:
-        return Config.model_validate(merged)
+        return Config.model_validate(conceal(merged))
     except ValidationError as error:
         # A list with one bad item also counts as too short; that says nothing new.
         found = [item for item in error.errors() if item["type"] != "too_short"] or error.errors()
@@ -104,18 +105,19 @@ def _beside(file: Path, sources: Any) -> Any:
 def _parse_override(text: str) -> tuple[str, Any, str]:
     key, equals, typed = (part.strip() for part in text.partition("="))
     if not equals or not key:
-        raise InputError(f"--set {text} is not a setting.\nWrite key=value, such as --set train.steps=100.")
+        raise InputError(f"--set {redacted(text)} is not a setting.\nWrite key=value, such as --set train.steps=100.")
     # Plain text is kept whole, since paths, colours and patterns are full of YAML's special characters.
     if typed[:1] not in ("[", "{", "'", '"') and typed not in ("", "null", "~"):
         return key, typed, ""
     try:
         return key, parse_yaml(typed), ""
-    except yaml.YAMLError as error:
+    except yaml.YAMLError:
         if key.endswith("pattern"):
             return key, typed, ""
         raise InputError(
-            f"--set {text} has a value that can't be read.\nWrite a list as [a, b], a mapping as {{a: 1, b: 2}}."
-        ) from error
+            f"--set {redacted(text)} has a value that can't be read.\n"
+            "Write a list as [a, b], a mapping as {a: 1, b: 2}."
+        ) from None
 
 
 def _by_key(path: list[str], value: Any, section: type[Section] = Config) -> Iterator[tuple[list[str], Any]]:
@@ -144,6 +146,8 @@ def _explain(error: Any, origins: dict[str, str]) -> str:
     key, origin = ".".join(place), origins.get(".".join(place[:2]), "")
     if error["type"] == "extra_forbidden":
         return f"{origin}{key} is not a setting. {_nearest_setting(place, error['input'])}"
+    if place[0] == "gate" and len(place) > 2 and place[1] == "reference":
+        return f"{origin}gate.reference is {error['input']!r}, but should be a version, `best` or `none`."
     if place[-1] == "[key]":
         key = ".".join(place[:-2])
     if error["type"] == "missing":

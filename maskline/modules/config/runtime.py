@@ -1,8 +1,9 @@
 """The `runtime` section: where and how training runs, and how it is watched."""
 
+import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from maskline.modules.config.values import Count, Duration, Section
 
@@ -11,6 +12,12 @@ ONE_PROCESS = ("one_device", "mirrored", "tpu")
 StepRange = Annotated[
     tuple[Count, Count], BeforeValidator(lambda typed: typed.split(",") if isinstance(typed, str) else typed)
 ]
+
+STORE_ADDRESS = re.compile(
+    r"(?P<kind>postgres(?:ql)?|mysql)://(?P<user>[\w.@%-]+?)(?::(?P<password>.*))?"
+    r"@(?P<host>[\w.-]+|\[[\da-f:]+\])(?::(?P<port>\d{1,5}))?/(?P<database>\w+)",
+    re.IGNORECASE | re.ASCII,
+)
 
 # The rest say where a run happens and who watches it. Changing them neither retrains nor loses a checkpoint.
 AFFECT_THE_MODEL = {"strategy", "workers", "parameter_servers", "gpus", "cpu_devices", "precision", "loss_scale", "xla"}
@@ -50,6 +57,16 @@ class RuntimeConfig(Section):
     profile_steps: StepRange | None = Field(None, description="The first and last step to profile.")
     mlflow: str | None = Field(None, description="A tracking URI or folder. Needs the `mlflow` extra.")
     experiment: str = Field("maskline", description="The experiment's name in MLflow.")
+    metadata_store: str | None = Field(
+        None, description="`postgresql://user@host/database` or `mysql://...`, in place of metadata.sqlite."
+    )
+
+    @field_validator("metadata_store")
+    @classmethod
+    def _is_a_store(cls, address: str | None) -> str | None:
+        if address and not STORE_ADDRESS.fullmatch(address):
+            raise ValueError("should be postgresql://USER[:PASSWORD]@HOST[:PORT]/DATABASE, or the same with mysql")
+        return address
 
     @model_validator(mode="after")
     def _fit_together(self) -> "RuntimeConfig":

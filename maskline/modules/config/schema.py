@@ -3,16 +3,11 @@
 from pydantic import Field
 
 from maskline.modules.config.data import DataConfig
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.config.train import TrainConfig
-from maskline.modules.config.values import Section, Share
-
-
-class GateConfig(Section):
-    min_miou: Share = Field(0.0, description="The lowest mIoU that may go live.")
-    max_drop: Share = Field(0.0, description="How far mIoU may fall below the live model's.")
-    blind_margin: Share = Field(0.08, description="The lead needed over a predictor that ignores the image.")
+from maskline.modules.config.values import Section
 
 
 class ExportConfig(Section):

@@ -53,6 +53,7 @@ class Description(Stored):
     largest_size: tuple[int, int]
     source_weights: tuple[float, ...] = ()  # empty: every training pair is as likely as any other
     skipped: tuple[SkippedPair, ...] = ()
+    slice_keys: tuple[str, ...] = ()  # those that divide the test images
     # The commonest training class at each cell of a square grid laid over the image.
     blind_prediction: tuple[tuple[int, ...], ...] = ()
     shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest

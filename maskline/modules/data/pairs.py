@@ -18,6 +18,10 @@ class Pair:
     more_channels: tuple[str, ...] = ()
     source: int = 0
 
+    def file_name(self, sources: int) -> str:
+        """For people. Among several sources it begins with its own's name, which is its first slice."""
+        return f"{self.slices[0].partition('=')[2]}/{self.name}" if sources > 1 else self.name
+
 
 @dataclass(frozen=True, slots=True)
 class TableEntry:

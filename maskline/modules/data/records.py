@@ -17,6 +17,7 @@ from maskline.modules.data.labels import IGNORE, UNKNOWN, Labels
 from maskline.modules.data.limits import MAX_RECORD_BYTES
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.rasters import Raster
+from maskline.modules.data.slices import slices_of
 from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 
@@ -79,10 +80,11 @@ class Encoder:
             "height": [mask.shape[0]],
             "width": [mask.shape[1]],
             "name": [_text(pair.name)],
-            "group": [_text(pair.group or pair.name)],
+            "file": [_text(pair.file_name(len(self.labels)))],
+            "group": [_text(pair.group or pair.file_name(len(self.labels)))],
             "digest": [_text((sample.facts.image_digest + sample.facts.mask_digest).hex())],
             "source": [pair.source],
-            "slices": [_text(item) for item in pair.slices],
+            "slices": [_text(item) for item in slices_of(pair, sample.facts)],
             "foreground_share": [float(np.mean((mask != description.background) & (mask != IGNORE)))],
             "ignored_share": [ignored],
         }

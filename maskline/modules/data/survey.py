@@ -18,6 +18,7 @@ from maskline.modules.data.label_rules import Reading, read_labels
 from maskline.modules.data.labels import IGNORE, UNKNOWN, Labels
 from maskline.modules.data.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem, summarise
+from maskline.modules.data.slices import slices_of, telling_keys
 from maskline.modules.data.splits import assign_splits
 from maskline.modules.errors import InputError
 
@@ -255,6 +256,7 @@ def _describe(
         largest_size=sizes[-1],
         source_weights=tuple(weight or 1.0 for weight in weights) if any(weights) else (),
         skipped=tuple(skipped),
+        slice_keys=telling_keys(slices_of(s.pair, s.facts) for s in survey.samples if s.split == "test"),
     )
 
 

@@ -12,13 +12,17 @@ from maskline.modules.data.labels import IGNORE
 
 def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
-    cells = truth.astype(np.int32) * (classes + 1) + predicted
-    return np.bincount(cells.ravel(), minlength=(IGNORE + 1) * (classes + 1)).reshape(-1, classes + 1)[:classes]
+    truth, predicted = truth.ravel(), predicted.ravel()
+    # By runs of equal pixels, which are far fewer than the pixels.
+    starts = np.flatnonzero(np.concatenate([[True], (truth[1:] != truth[:-1]) | (predicted[1:] != predicted[:-1])]))
+    cells = truth[starts].astype(np.int32) * (classes + 1) + predicted[starts]
+    counts = np.bincount(cells, np.diff(starts, append=truth.size), (IGNORE + 1) * (classes + 1))
+    return counts.reshape(-1, classes + 1)[:classes].astype(np.int64)
 
 
 def translation(of_model: Sequence[ClassInfo], of_data: Sequence[ClassInfo]) -> np.ndarray:
     """Maps a model's class indices to the columns of the data's confusion matrix."""
-    return np.array([len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.int32)
+    return np.array([len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.uint8)
 
 
 def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:

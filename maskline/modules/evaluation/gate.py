@@ -1,83 +1,85 @@
 """Decides, from the Evaluator's counts, whether a model may go live."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from maskline.modules.config.schema import GateConfig
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import Description
-from maskline.modules.data.images import DEPTH_NAMES, convertible
-from maskline.modules.errors import InputError
-from maskline.modules.evaluation.confusion import mean_of
+from maskline.modules.evaluation.comparability import shared_classes
+from maskline.modules.evaluation.drops import Rival, check_drops, miou_difference
+from maskline.modules.evaluation.floors import check_floors
+from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, REFERENCE, ImageResults
+from maskline.modules.evaluation.metrics import Metrics
+from maskline.modules.evaluation.verdict import Verdict
 from maskline.modules.serving.card import Card
-
-Scores = dict[str, Any]
+from maskline.modules.serving.releases import Release
+from maskline.modules.wording import counted
 
 
 @dataclass(frozen=True)
-class Baseline:
-    version: int
-    scores: Scores
-    shared_classes: Sequence[str]  # those of today's classes that the live model knows
+class Released:
+    card: Card
+    release: Release
+    seen: frozenset[str] = frozenset()  # digests of the pictures that it learned from
 
 
-def shared_classes(live: Card, data: Description) -> list[str]:
-    matches = match_classes(live.classes, data.classes)
-    return [name for index, name in enumerate(data.class_names) if index in matches]
+def judge(
+    fingerprint: str,
+    metrics: dict[str, Metrics],
+    results: ImageResults,
+    data: Description,
+    earlier: dict[str, Released],
+    rules: GateConfig,
+) -> Verdict:
+    """`metrics` and `earlier` are by role. An earlier model with no metrics could not be compared."""
+    compared = {role: model for role, model in earlier.items() if role in metrics}
+    rivals = {role: Rival(role, own.release.version, shared_classes(own.card, data)) for role, own in compared.items()}
+    checks = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules))
+    for rival in rivals.values():
+        checks += check_drops(results, data, rival, rules)
+
+    told: dict[tuple[str, str], str] = {}  # a measure that fails against both models is one reason
+    for check in checks:
+        if check.outcome == "failed":
+            told.setdefault((check.rule, check.measure), check.text)
+    live = earlier.get(BASELINE)
+    withdrawal = live and live.release.withdrawal_of(fingerprint)
+    warnings = [text for role, model in compared.items() for text in _warnings(role, model, results, data)]
+    anew = rules.start_anew if live and BASELINE not in compared else None
+    if live and anew:
+        warnings.append(f"It was not compared with version {live.release.version}, as this run starts anew: {anew}")
+
+    # The reference is the best release so far, so that small drops can't add up.
+    best = rivals.get(REFERENCE) or rivals.get(BASELINE)
+    lead = miou_difference(results, best, rules.confidence) if best else None
+    stays = best and (rules.reference == best.version or not lead or lead.value < 0)
+    return Verdict(
+        fingerprint=fingerprint,
+        reasons=[*([withdrawal.explanation] if withdrawal else []), *told.values()],
+        warnings=warnings,
+        checks=checks,
+        metrics=metrics[CANDIDATE],
+        baseline=live.release.version if live else None,
+        baseline_metrics=metrics.get(BASELINE),
+        difference=miou_difference(results, rivals[BASELINE], rules.confidence) if BASELINE in rivals else None,
+        reference=rivals[REFERENCE].version if REFERENCE in rivals else None,
+        reference_metrics=metrics.get(REFERENCE),
+        next_reference=best.version if best and stays else None,
+        started_anew=anew,
+    )
 
 
-def why_incomparable(live: Card, data: Description) -> str | None:
-    if live.dtype != data.dtype or not convertible(data.channels, False, live.channels):
-        return (
-            f"it takes {DEPTH_NAMES[live.dtype]} images of {live.channels} channels, and this data has "
-            f"{DEPTH_NAMES[data.dtype]} images of {data.channels}"
+def _warnings(role: str, model: Released, results: ImageResults, data: Description) -> Iterator[str]:
+    name = f"The {'live model' if role == BASELINE else 'reference'}, version {model.release.version},"
+    if seen := [image["file"] for image in results.images if image["picture"] in model.seen]:
+        yield (
+            f"{name} was trained on {len(seen):,} of today's {counted(len(results), 'test image')}, such as "
+            f"{seen[0]}. That flatters its scores; if that stops a good model, `maskline promote` overrules the gate."
         )
-    if not set(shared_classes(live, data)) - {data.class_names[data.background]}:
-        return (
-            f"its classes are {', '.join(item.name for item in live.classes)}, and this data's are "
-            f"{', '.join(data.class_names)}"
-        )
-    return None
-
-
-def require_comparable(live: Card, version: int, data: Description) -> None:
-    if reason := why_incomparable(live, data):
-        raise InputError(
-            f"The live model, version {version}, can't be compared with one trained on this data: {reason}.\n"
-            "For a new task, use another --workdir. For renamed classes, give the old names with data.classes."
-        )
-
-
-def refusals(candidate: Scores, blind: Scores, baseline: Baseline | None, rules: GateConfig) -> list[str]:
-    """Why the candidate may not go live. Each test is written so that NaN fails it."""
-    miou = candidate["miou"]
-    present = [count for count in candidate["pixels"].values() if count]
-    if len(present) < 2:
-        return ["The test images hold fewer than two classes, so they can't show that a model works. Label more."]
-
-    reasons = []
-    # Guessing each class as often as it occurs beats the commonest class where classes are balanced.
-    guessing = sum(count / (2 * sum(present) - count) for count in present) / len(present)
-    margin = rules.blind_margin * (2 / len(present)) ** 0.5  # luck averages out over more classes
-    floor = max(blind["miou"] + margin, guessing + margin / 2)
-    if not miou >= floor:
-        reasons.append(
-            f"The model has learned too little: its mIoU is {miou:.3f}, and a predictor that ignores the image "
-            f"gets {max(blind['miou'], guessing):.3f}. It needs {floor:.3f} (gate.blind_margin)."
-        )
-    if not miou >= rules.min_miou:
-        reasons.append(f"Its mIoU of {miou:.4f} is below the floor of {rules.min_miou:g} (gate.min_miou).")
-    if baseline:
-        ours, theirs = (
-            mean_of(s["iou"][name] for name in baseline.shared_classes) for s in (candidate, baseline.scores)
-        )
-        scope = "" if len(baseline.shared_classes) == len(candidate["iou"]) else " on the classes that both know"
-        if ours is None or theirs is None:
-            reasons.append(f"The test images hold no class that the live model, version {baseline.version}, knows.")
-        elif not ours >= theirs - rules.max_drop:
-            reasons.append(
-                f"It is worse than the live model: its mIoU{scope} is {ours:.4f}, and version "
-                f"{baseline.version} gets {theirs:.4f} on the same test images (gate.max_drop is {rules.max_drop:g})."
-            )
-    return reasons
+    matches = match_classes(model.card.classes, data.classes)
+    if lost := [item.name for item, match in zip(model.card.classes, matches, strict=True) if match is None]:
+        yield f"{name} knows {', '.join(lost)}, which this data lacks and the new model can't predict."
+    absent = [data.class_names[at] for at in matches if at is not None and not data.class_pixels["test"][at]]
+    if absent and role == BASELINE:
+        yield f"No test image has {', '.join(absent)}, so a loss there would go unseen."

@@ -1,6 +1,6 @@
 """A model's masks for test images, kept so that the live model never predicts an image twice.
 
-Only masks are kept. They are counted anew in each run, by today's code and against today's labels.
+Only predictions are kept. They are counted anew in each run, by today's code and against today's labels.
 """
 
 import hashlib
@@ -9,35 +9,25 @@ import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from maskline.modules.cache import file_digest
-from maskline.modules.data.rasters import Raster
-from maskline.modules.data.records import decode_mask, decode_raw_image, encode_mask
+from maskline.modules.data.description import Description
+from maskline.modules.data.records import decode_mask, encode_mask
+from maskline.modules.evaluation.confusion import translation
+from maskline.modules.evaluation.counts import THRESHOLDS, Predicted, levels_of
+from maskline.modules.evaluation.examples import Example
 from maskline.modules.fingerprint import digest
-from maskline.modules.serving.card import read_card
+from maskline.modules.serving.card import model_digest, read_card
 from maskline.modules.serving.model import Model
 
 _CHECKSUM_BYTES = 32
 
 
-class RecordImage(NamedTuple):
-    content: bytes
-    is_file: bool
-    size: tuple[int, int]
-    dtype: str
-
-
-def _model_digest(model: Path) -> str:
-    return digest([file_digest(file) for file in (model / "saved_model.pb", *sorted(model.glob("variables/*")))])[:24]
-
-
 def forget_other_models(root: str, models: Iterable[Path]) -> None:
     known = {name.rstrip("/") for name in tf.io.gfile.listdir(root)} if tf.io.gfile.isdir(root) else set()
-    for name in known and known - set(map(_model_digest, models)):
+    for name in known and known - set(map(model_digest, models)):
         with suppress(tf.errors.OpError):
             tf.io.gfile.rmtree(os.path.join(root, name))
 
@@ -45,41 +35,49 @@ def forget_other_models(root: str, models: Iterable[Path]) -> None:
 class PredictedMasks:
     """Threads may share one. The model is loaded only if an image is new to it."""
 
-    def __init__(self, model: Path, root: str) -> None:
-        self.card = read_card(model)
-        self._path, self._folder = model, os.path.join(root, _model_digest(model))
+    def __init__(self, model: Path, root: str, data: Description) -> None:
+        self._card, self._path, self._folder = read_card(model), model, os.path.join(root, model_digest(model))
+        self._columns = translation(self._card.classes, data.classes)
+        # Only the slower signature gives probabilities, and "is there anything?" is no question in a whole scene.
+        self._with_levels = data.is_sparse or len(data.classes) == 2
         self._model: Model | None = None
         self._loading = threading.Lock()
         tf.io.gfile.makedirs(self._folder)
 
-    def of(self, images: Sequence[RecordImage]) -> list[np.ndarray]:
-        """The model's class indices for each."""
-        pngs = {image: self._kept(image) for image in images}
-        if new := [image for image, png in pngs.items() if not png]:
-            pngs |= self._predict(new)
-        return [decode_mask(pngs[image]) for image in images]
+    def of(self, examples: Sequence[Example]) -> list[Predicted]:
+        """In the data's class indices."""
+        pngs = [self._kept(example) for example in examples]
+        new = [at for at, png in enumerate(pngs) if not png]
+        for at, png in zip(new, self._predict([examples[at] for at in new]) if new else [], strict=True):
+            pngs[at] = png
+            with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(examples[at]), "wb") as kept:
+                kept.write(hashlib.sha256(png).digest() + png)
+        planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
+        return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
 
-    def _place(self, image: RecordImage) -> str:
-        name = digest([hashlib.sha256(image.content).hexdigest(), image.size, image.dtype])[:32]
-        return os.path.join(self._folder, name)
+    def _place(self, example: Example) -> str:
+        about = [example.mask.shape, example.dtype, self._with_levels and THRESHOLDS]
+        return os.path.join(self._folder, digest([hashlib.sha256(example.content).hexdigest(), *about])[:32])
 
-    def _kept(self, image: RecordImage) -> bytes:
+    def _kept(self, example: Example) -> bytes:
         """Empty, unless a whole one is there."""
-        with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(image), "rb") as file:
+        with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(example), "rb") as file:
             checksum, png = file.read(_CHECKSUM_BYTES), file.read()
             if hashlib.sha256(png).digest() == checksum:
                 return png
         return b""
 
-    def _predict(self, images: list[RecordImage]) -> dict[RecordImage, bytes]:
+    def _predict(self, examples: list[Example]) -> list[bytes]:
         with self._loading:
             model = self._model = self._model or Model(self._path)
-        files = [image for image in images if image.is_file]
-        pngs = dict(zip(files, model.segment_files([file.content for file in files]) if files else [], strict=True))
-        for image in images:
-            if not image.is_file:
-                pixels = decode_raw_image(image.content, *image.size, image.dtype)
-                pngs[image] = encode_mask(model.segment(Raster(pixels)).mask)
-            with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(image), "wb") as kept:
-                kept.write(hashlib.sha256(pngs[image]).digest() + pngs[image])
-        return pngs
+
+        def from_pixels(example: Example) -> bytes:
+            prediction = model.segment(example.raster())
+            levels = [levels_of(prediction.probabilities, self._card.background)] if self._with_levels else []
+            return encode_mask(np.concatenate([prediction.mask, *levels]))
+
+        files = [] if self._with_levels else [at for at, example in enumerate(examples) if example.is_file]
+        pngs = (
+            dict(zip(files, model.segment_files([examples[at].content for at in files]), strict=True)) if files else {}
+        )
+        return [pngs.get(at) or from_pixels(example) for at, example in enumerate(examples)]

@@ -1,19 +1,18 @@
 """Scores any model on any labelled data, outside the pipeline."""
 
-from typing import Any
-
-import numpy as np
-
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data import codes
 from maskline.modules.data.checking import inspect_all
 from maskline.modules.data.discovery import discover
 from maskline.modules.data.pairs import ClassTable, TableEntry
 from maskline.modules.data.records import Encoder
+from maskline.modules.data.slices import key_of, slices_of, telling_keys
 from maskline.modules.data.survey import Sample, Survey, conclude
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.confusion import count_confusion, score, translation
-from maskline.modules.evaluation.gate import why_incomparable
+from maskline.modules.evaluation.comparability import why_incomparable
+from maskline.modules.evaluation.confusion import translation
+from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, levels_of
+from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.events import Listener
 from maskline.modules.serving.card import Card
 from maskline.modules.serving.model import Model
@@ -50,13 +49,17 @@ def _table_of(card: Card) -> ClassTable:
     return ClassTable("the model", tuple(entries))
 
 
-def score_samples(model: Model, survey: Survey, samples: list[Sample], listener: Listener) -> dict[str, Any]:
+def score_samples(model: Model, survey: Survey, samples: list[Sample], listener: Listener) -> Metrics:
     encoder = Encoder.of(survey)
-    data = encoder.description
-    columns = translation(model.card.classes, data.classes)
-    confusion = np.zeros((len(data.classes), len(data.classes) + 1), np.int64)
-    for done, sample in enumerate(samples, start=1):
+    data, slices = encoder.description, [slices_of(sample.pair, sample.facts) for sample in samples]
+    columns, keys = translation(model.card.classes, data.classes), telling_keys(slices)
+    by_slice: dict[str, Counts] = {}
+    for done, (sample, names) in enumerate(zip(samples, slices, strict=True), start=1):
         image, truth = encoder.read(sample)
-        confusion += count_confusion(truth, columns[model.segment(image).mask], len(data.classes))
+        prediction = model.segment(image)
+        levels = levels_of(prediction.probabilities, model.card.background)
+        counts = Truth(truth, data).count(Predicted(columns[prediction.mask], levels))
+        for name in {OVERALL, *(name for name in names if key_of(name) in keys)}:
+            by_slice[name] = add_counts(by_slice.get(name, {}), counts)
         listener({"kind": "progress", "task": "Scoring", "done": done, "total": len(samples)})
-    return score(confusion, data.class_names)
+    return sliced_metrics(by_slice, data)

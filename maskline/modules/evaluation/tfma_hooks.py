@@ -2,19 +2,23 @@
 
 from typing import Any
 
-import apache_beam as beam
 import tensorflow_model_analysis as tfma
 from tensorflow_model_analysis.extractors.extractor import Extractor
 from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
 
-from maskline.modules.evaluation.tfma_counts import BASELINE, CANDIDATE, CountPixels, settings_in
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, REFERENCE
+from maskline.modules.evaluation.tfma_extractor import count_images
+from maskline.modules.evaluation.tfma_metric import settings_in
 
 
 def custom_extractors(eval_shared_model: Any, eval_config: tfma.EvalConfig, **_: Any) -> list[Extractor]:
     models = eval_shared_model if isinstance(eval_shared_model, list) else [eval_shared_model]
     # TFMA blanks the name of a lone model.
     paths = {BASELINE if model.is_baseline else CANDIDATE: model.model_path for model in models}
+    settings = settings_in(eval_config)
+    if settings.reference:
+        paths[REFERENCE] = settings.reference
     return [
-        Extractor("CountPixels", beam.ParDo(CountPixels(paths, *settings_in(eval_config)))),
+        Extractor("CountImages", count_images(paths, settings)),
         SliceKeyExtractor(eval_config=eval_config, materialize=False),
     ]

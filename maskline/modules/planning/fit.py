@@ -15,6 +15,8 @@ def require_fit(config: Config, description: Description) -> None:
     for key, by_name in (("model.thresholds", config.model.thresholds), ("model.min_region", config.model.min_region)):
         for name in by_name if isinstance(by_name, dict) else ():
             _require_choice(key, name, foreground)
+    for name in config.gate.min_iou if isinstance(config.gate.min_iou, dict) else ():
+        _require_choice("gate.min_iou", name, names)
     scored = [name for name, pixels in zip(names, description.class_pixels["validation"], strict=True) if pixels]
     by_class = [f"{kind}.{name}" for kind in ("iou", "dice") for name in scored]
     _require_choice("train.best_metric", train.best_metric, ["miou", "mean_dice", "pixel_accuracy", "loss", *by_class])

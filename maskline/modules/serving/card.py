@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import ValidationError
 
 from maskline.modules.data.codes import MaskValue
@@ -63,3 +64,11 @@ def read_card(model: Path) -> Card:
             f"{model} is not a Maskline model: its {CARD_FILE} is missing or damaged.\n"
             "Give a version number, or a folder such as maskline-work/serving/1."
         ) from error
+
+
+def model_digest(model: Path) -> str:
+    """Of all that decides a model's answers. A missing file counts as empty."""
+    digest = xxhash.xxh3_128()
+    for path in (model / "saved_model.pb", model / CARD_FILE, *sorted(model.glob("variables/*"))):
+        digest.update(xxhash.xxh3_128_digest(path.read_bytes() if path.is_file() else b""))
+    return digest.hexdigest()

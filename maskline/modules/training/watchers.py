@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.config.passwords import redacted, reveal
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.errors import InputError
 from maskline.modules.training.job import LOG_FILE, Job
@@ -89,7 +90,7 @@ class _MlflowRun:
 
         runtime, fingerprint = job.plan.runtime, job.card.fingerprint
         try:
-            self._client = client = MlflowClient(runtime.mlflow)
+            self._client = client = MlflowClient(reveal(runtime.mlflow or ""))
             known = client.get_experiment_by_name(runtime.experiment)
             experiment = known.experiment_id if known else client.create_experiment(runtime.experiment)
             earlier = client.search_runs([experiment], f"tags.fingerprint = '{fingerprint}'")
@@ -101,7 +102,7 @@ class _MlflowRun:
             ]
             client.log_batch(self._id, params=[] if earlier else params)
         except Exception as error:  # each kind of store raises its own
-            raise InputError(f"The MLflow store can't be used: {error}\nCheck runtime.mlflow.") from error
+            raise InputError(f"The MLflow store can't be used: {redacted(str(error))}\nCheck runtime.mlflow.") from None
 
     def record(self, step: int, numbers: dict[str, float]) -> None:
         from mlflow.entities import Metric
@@ -117,5 +118,5 @@ class _MlflowRun:
     def _attempt(self, call: Any, **arguments: Any) -> None:
         try:
             call(self._id, **arguments)
-        except Exception:  # a tracking server that goes away must not end a run
-            logging.exception("MLflow took no record.")
+        except Exception as error:  # a tracking server that goes away must not end a run
+            logging.error("MLflow took no record: %s", redacted(str(error)))

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any
 
 from rich import box
@@ -38,23 +39,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], text_col
     console().print(table)
 
 
-def figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"
-
-
-def print_scores(metrics: dict[str, Any], live: dict[str, Any] | None = None) -> None:
-    rows = [
-        [name, figure(iou), figure(metrics["dice"][name]), f"{metrics['pixels'][name]:,}"]
-        for name, iou in metrics["iou"].items()
-    ]
-    rows.append(["mean", figure(metrics["miou"]), figure(metrics["mean_dice"]), ""])
-    rows.append(["pixel accuracy", figure(metrics["pixel_accuracy"]), "", ""])
-    headings = ["Class", "IoU", "Dice", "Pixels"]
-    if live:
-        headings.insert(2, "Live IoU")
-        for row, value in zip(rows, [*live["iou"].values(), live["miou"], live["pixel_accuracy"]], strict=True):
-            row.insert(2, figure(value))
-    print_table(headings, rows)
+def local_time(moment: str) -> str:
+    return moment and f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M}"
 
 
 def short_path(path: str | os.PathLike[str]) -> str:

@@ -32,8 +32,9 @@ def evaluate(
     from maskline.modules.evaluation.scoring import score_samples, survey_for
     from maskline.modules.serving.card import read_card
     from maskline.modules.serving.model import Model
-    from maskline.pipeline.cli.display import print_json, print_scores, say, short_path
+    from maskline.pipeline.cli.display import print_json, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
+    from maskline.pipeline.cli.scores import print_scores
     from maskline.pipeline.held_out import held_out_pictures
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model
 
@@ -61,7 +62,8 @@ def evaluate(
 def _watch(shared: Shared, timeout: str) -> int:
     from maskline.modules.config.values import parse_duration
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.pipeline.cli.display import figure, print_json, say
+    from maskline.modules.wording import figure
+    from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     try:

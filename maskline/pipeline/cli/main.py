@@ -1,7 +1,9 @@
 """The `maskline` command, and its exit statuses."""
 
+import errno
 import gc
 import json
+import os
 import signal
 import sys
 import traceback
@@ -10,12 +12,18 @@ from typing import NoReturn
 
 import click
 
-from maskline.modules.errors import InputError, RunError
+from maskline.modules.config.passwords import redacted
+from maskline.modules.errors import DISK_FULL, InputError, RunError
 from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
+from maskline.pipeline.cli.clean import clean
 from maskline.pipeline.cli.evaluate import evaluate
+from maskline.pipeline.cli.lineage import lineage
 from maskline.pipeline.cli.list import list_choices
 from maskline.pipeline.cli.predict import predict
+from maskline.pipeline.cli.promote import promote
+from maskline.pipeline.cli.report import report
+from maskline.pipeline.cli.rollback import rollback
 from maskline.pipeline.cli.run import run
 from maskline.pipeline.cli.runs import runs
 from maskline.pipeline.cli.text import printable
@@ -25,7 +33,21 @@ CRASHED, BAD_INPUT = 1, 2
 
 
 @click.group(
-    commands=[run, check, train, predict, evaluate, runs, benchmark, list_choices],
+    commands=[
+        run,
+        check,
+        train,
+        predict,
+        evaluate,
+        runs,
+        lineage,
+        report,
+        rollback,
+        promote,
+        clean,
+        benchmark,
+        list_choices,
+    ],
     context_settings={
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),
@@ -47,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
     def fail(message: str, status: int) -> NoReturn:
+        message = redacted(message)
         click.echo(printable(message), err=True)
         if "--json" in arguments:
             click.echo(json.dumps({"error": message}))
@@ -59,8 +82,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         fail(error.format_message() + (f"\nSee `{command} --help`." if arguments else ""), BAD_INPUT)
     except InputError as error:
         fail(str(error), BAD_INPUT)
-    except (RunError, OSError) as error:
+    except RunError as error:
         fail(str(error), CRASHED)
+    except OSError as error:
+        fail(DISK_FULL if os.strerror(errno.ENOSPC) in str(error) else str(error), CRASHED)
     except click.Abort:
         fail("Interrupted.", 128 + signal.SIGINT)
     except Exception:

@@ -9,6 +9,7 @@ import click
 
 if TYPE_CHECKING:
     from maskline.modules.config.schema import Config
+    from maskline.pipeline.history import History
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,28 @@ class Shared:
     overrides: Sequence[str]
     as_json: bool
 
-    def config(self, data: Sequence[str] = (), time_budget: str | None = None) -> "Config":
+    def config(
+        self, data: Sequence[str] = (), time_budget: str | None = None, start_anew: str | None = None
+    ) -> "Config":
         from maskline.modules.config.loading import load_config
 
-        flags = {"data.sources": list(data) or None, "train.time_budget": time_budget}
+        flags = {"data.sources": list(data) or None, "train.time_budget": time_budget, "gate.start_anew": start_anew}
         named = {key: value for key, value in flags.items() if value is not None}
         return load_config(*self.files, overrides=[*self.overrides, named])
+
+    def history(self) -> "History":
+        store = self.config().runtime.metadata_store
+
+        from maskline.pipeline.history import History
+        from maskline.pipeline.workdir import Workdir
+
+        return History(Workdir.existing(self.workdir), store)
+
+
+def reason_text(_: click.Context, __: click.Parameter, typed: str | None) -> str | None:
+    if typed is not None and not typed.strip():
+        raise click.BadParameter("It is empty. Say why, for whoever reads the history.")
+    return typed and typed.strip().encode("utf-8", "backslashreplace").decode()
 
 
 def shared_options(command: Callable[..., int]) -> Callable[..., int]:

@@ -9,25 +9,32 @@ from typing import TYPE_CHECKING
 
 import click
 
-from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
+from maskline.pipeline.cli.options import Shared, data_option, reason_text, shared_options, time_budget_option
 
 if TYPE_CHECKING:
-    from maskline.pipeline.runner import RunResult
+    from maskline.pipeline.result import RunResult
 
 REJECTED = 3
+_REASONS_SHOWN = 5
 
 
 @click.command()
 @data_option
 @time_budget_option
 @click.option("--runner", type=click.Choice(["local"]), default="local", help="The TFX runner.")
+@click.option(
+    "--start-anew",
+    metavar="REASON",
+    callback=reason_text,
+    help="Replace a live model that can't be compared on this data.",
+)
 @shared_options
-def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: str) -> int:
+def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: str, start_anew: str | None) -> int:
     """Train a model, and serve it if it passes the gate.
 
     With no data named, runs the built-in demo in ./maskline-demo.
     """
-    config = shared.config(data, time_budget)
+    config = shared.config(data, time_budget, start_anew)
 
     from maskline.pipeline import runner as pipeline
     from maskline.pipeline.cli.display import print_json
@@ -46,23 +53,35 @@ def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: 
 
 def _print_result(result: "RunResult", demo: bool) -> None:
     from maskline.modules.config.values import format_duration
-    from maskline.pipeline.cli.display import print_scores, say, short_path
-    from maskline.pipeline.workdir import DEFAULT_WORKDIR
+    from maskline.modules.serving.releases import live_version
+    from maskline.modules.wording import describe_difference
+    from maskline.pipeline.cli.display import say, short_path
+    from maskline.pipeline.cli.scores import print_scores
+    from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     if result.metrics:
         say("\nScores on the test images:")
         print_scores(result.metrics, result.baseline_metrics)
+    if result.difference and result.baseline:
+        say(describe_difference(result.difference, result.baseline))
+    for warning in result.warnings:
+        say(warning, "yellow")
+    say(f"\nThe report is {short_path(result.report)}" if result.report else "")
     workdir, model = short_path(result.workdir), short_path(result.model or ".")
     where = [] if workdir == DEFAULT_WORKDIR else ["--workdir", workdir]
     images = os.path.join(workdir, "demo-data", "images") if demo else "IMAGES"
     predict = [_command(), "predict", images, "--out", "predictions"]
     if result.status == "rejected":
-        stays = f"Version {result.baseline} stays live." if result.baseline else "No model is live."
-        say(f"Rejected. {stays}", "bold red")
-        for reason in result.reasons:
+        live = live_version(Workdir(result.workdir).serving)
+        say(f"Rejected. {f'Version {live} stays live.' if live else 'No model is live.'}", "bold red")
+        for reason in result.reasons[:_REASONS_SHOWN]:
             say(f"  {reason}")
-        say("\nNext, train for longer with --time-budget, or see what the rejected model does:")
-        say(f"  {shlex.join([*predict, '--model', model])}")
+        if rest := result.reasons[_REASONS_SHOWN:]:
+            say(f"  And {len(rest)} more, in the report.")
+        if result.model:
+            say("\nNext, train for longer with --time-budget, see what the rejected model does, or overrule the gate:")
+            say(f"  {shlex.join([*predict, '--model', model])}")
+            say(f"  {shlex.join([_command(), 'promote', str(result.run_id), *where])} --reason TEXT")
         return
     if result.status == "unchanged":
         say(f"Unchanged. Version {result.version} was trained on this data with these settings.", "bold")

@@ -1,7 +1,6 @@
 """`maskline runs`"""
 
-from dataclasses import asdict
-from datetime import datetime
+from typing import Any
 
 import click
 
@@ -12,30 +11,39 @@ from maskline.pipeline.cli.options import Shared, shared_options
 @shared_options
 def runs(shared: Shared) -> int:
     """List past runs, with scores and verdicts."""
-    shared.config()  # has no effect here, but a mistyped setting is still an error
+    history = shared.history()
 
-    from maskline.modules.serving.releases import live_version
-    from maskline.pipeline.cli.display import figure, print_json, print_table, say
-    from maskline.pipeline.lineage import Lineage
-    from maskline.pipeline.workdir import Workdir
+    from maskline.modules.wording import figure
+    from maskline.pipeline.cli.display import local_time, print_json, print_table, say
 
-    workdir = Workdir.existing(shared.workdir)
-    records, live = Lineage(workdir).runs(), live_version(workdir.serving)
+    records, releases = history.runs(), history.releases.all()
+    live = releases[-1] if releases else None
+    entries: list[dict[str, Any]] = [
+        record.as_json()
+        | {
+            "versions": [release.version for release in releases if release.run_id == record.run_id],
+            "live": bool(live and live.run_id == record.run_id),
+            "withdrawn": bool(live and live.withdrawal_of(record.fingerprint or "")),
+        }
+        for record in records
+    ]
     if shared.as_json:
-        print_json([asdict(record) for record in records])
+        print_json(entries)
         return 0
     rows = [
         (
-            record.run_id,
-            f"{datetime.fromisoformat(record.started).astimezone():%Y-%m-%d %H:%M}",
-            record.status,
-            f"{record.version or ''}{' (live)' if record.status == 'pushed' and record.version == live else ''}",
-            figure(record.metrics["miou"]) if record.metrics else "",
+            entry["run_id"],
+            local_time(entry["started"]),
+            entry["status"],
+            ", ".join(map(str, entry["versions"] or filter(None, [entry["version"]])))
+            + "".join(f" ({state})" for state in ("live", "withdrawn") if entry[state] and entry["versions"]),
+            figure(entry["metrics"]["miou"]) if entry["metrics"] else "",
+            f"{entry['difference']['value']:+.3f}" if entry["difference"] else "",
         )
-        for record in records
+        for entry in entries
     ]
-    print_table(["Run", "Started", "Status", "Version", "mIoU"], rows, text_columns=4)
-    for record in records:
-        for reason in record.reasons:
-            say(f"{record.run_id}: {reason}")
+    print_table(["Run", "Started", "Status", "Version", "mIoU", "Against live"], rows, text_columns=4)
+    for record in (record for record in records if record.reasons):
+        more = f" And {len(record.reasons) - 1} more in its report." if record.reasons[1:] else ""
+        say(f"{record.run_id}: {record.reasons[0]}{more}")
     return 0

@@ -5,12 +5,14 @@ import json
 import re
 import shutil
 import urllib.request
+from base64 import b64encode
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit, urlunsplit
 
 from maskline.modules.cache import cache_folder, file_digest, require_checksum, staged
+from maskline.modules.config.passwords import reveal
 from maskline.modules.data.limits import MAX_UNPACKED_BYTES
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
@@ -57,9 +59,14 @@ def download(url: str, checksum: str | None, listener: Listener) -> Path:
 
 def _save(url: str, conditions: dict[str, str], path: Path, shown: str, listener: Listener) -> dict[str, Any]:
     """Returns the headers with which to ask next time whether the file has changed."""
-    request = urllib.request.Request(
-        quote(url, safe="%/:=&?~#+!$,;'@()*[]"), headers={"User-Agent": "maskline", **conditions}
-    )
+    parts = urlsplit(url)
+    account, _, host = parts.netloc.rpartition("@")
+    address = quote(reveal(urlunsplit((parts.scheme, host, *parts[2:]))), safe="%/:=&?~#+!$,;'@()*[]")
+    request = urllib.request.Request(address, headers={"User-Agent": "maskline", **conditions})
+    if account:  # not sent on after a redirect, which may lead to another host
+        request.add_unredirected_header(
+            "Authorization", f"Basic {b64encode(unquote(reveal(account)).encode()).decode()}"
+        )
     with urllib.request.urlopen(request, timeout=_TIMEOUT) as response, path.open("wb") as file:
         total = int(response.headers.get("Content-Length") or 0)
         room = min(MAX_UNPACKED_BYTES, shutil.disk_usage(path.parent).free)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from maskline.modules.config.passwords import reveal, variables_in
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.events import Listener
 from maskline.modules.training.distribution.cluster import Cluster, own_hosts, parameter_server_count
@@ -23,7 +24,9 @@ def worker_log(job: Job, rank: int) -> Path:
 
 
 def _variables(runtime: RuntimeConfig) -> dict[str, str]:
-    return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | runtime.environment
+    """They go through the worker's pipe, as passwords must be on no command line."""
+    own = {name: reveal(value) for name, value in runtime.environment.items()} | variables_in(runtime.mlflow or "")
+    return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | own
 
 
 def stand_by(runtime: RuntimeConfig, log: Path) -> None:

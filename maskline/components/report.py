@@ -1,0 +1,62 @@
+"""Report: one HTML page. It follows the Pusher, so that it tells what happened and not what was meant to."""
+
+import json
+import os
+from pathlib import Path
+
+import tensorflow as tf
+from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
+from tfx.dsl.component.experimental.decorators import component
+from tfx.types import artifact_utils
+from tfx.types.standard_artifacts import (
+    Examples,
+    ExternalArtifact,
+    HyperParameters,
+    Model,
+    ModelBlessing,
+    ModelEvaluation,
+    ModelRun,
+    PushedModel,
+)
+from tfx.utils import io_utils
+
+from maskline.components.artifacts import model_folder, read_description, read_image_results, read_verdict
+from maskline.modules.evaluation.examples import Example
+from maskline.modules.evaluation.image_results import BASELINE
+from maskline.modules.evaluation.predicted_masks import PredictedMasks
+from maskline.modules.report import REPORT_FILE
+from maskline.modules.report.galleries import draw_galleries
+from maskline.modules.report.page import Outcome, render
+from maskline.modules.training.job import JOB_FILE, LOG_FILE
+
+
+@component
+def Report(
+    examples: InputArtifact[Examples],
+    description: InputArtifact[HyperParameters],
+    model: InputArtifact[Model],
+    model_run: InputArtifact[ModelRun],
+    baseline_model: InputArtifact[Model],
+    evaluation: InputArtifact[ModelEvaluation],
+    blessing: InputArtifact[ModelBlessing],
+    pushed_model: InputArtifact[PushedModel],
+    masks_folder: Parameter[str],
+    report: OutputArtifact[ExternalArtifact],
+) -> None:
+    data, verdict = read_description(description), read_verdict(blessing)
+    results = read_image_results(evaluation, data)
+    files = tf.io.gfile.glob(io_utils.all_files_pattern(artifact_utils.get_split_uri([examples], "test")))
+    records = (Example.parse(record, data) for record in tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator())
+    models = [model, baseline_model] if results.has(BASELINE) else [model]
+    masks = [PredictedMasks(model_folder(own), masks_folder, data) for own in models]
+
+    refusal = pushed_model.get_string_custom_property("refusal")
+    outcome = Outcome(
+        run_id=pushed_model.get_string_custom_property("run_id"),
+        version=int(pushed_model.get_string_custom_property("pushed_version") or 0) or None,
+        reasons=[*verdict.reasons, *([refusal] if refusal else [])],
+    )
+    log = [json.loads(line) for line in Path(model_run.uri, LOG_FILE).read_bytes().splitlines()]
+    plan = json.loads(Path(model_run.uri, JOB_FILE).read_bytes())["reasons"]
+    page = render(outcome, verdict, data, plan, log, draw_galleries(results, records, masks, data))
+    io_utils.write_string_file(os.path.join(report.uri, REPORT_FILE), page)

@@ -1,0 +1,3 @@
+"""The HTML report of a run."""
+
+REPORT_FILE = "report.html"

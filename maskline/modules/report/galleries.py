@@ -1,0 +1,109 @@
+"""Picks the test images that a person should look at, and draws them."""
+
+import base64
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.overlays import class_colours, overlay, to_rgb
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.evaluation.regions import Regions
+
+if TYPE_CHECKING:
+    from maskline.modules.evaluation.examples import Example
+    from maskline.modules.evaluation.predicted_masks import PredictedMasks
+
+_ROWS = 6
+_SIDE, _LEAST_DETAIL = 256, 128  # pixels of a panel, and of the image that it shows at least
+_LEAST_LOSS, _LEAST_DOUBT = 0.01, 2e-4
+
+
+@dataclass(frozen=True)
+class Row:
+    file: str
+    note: str
+    panels: list[str]  # data URIs: image, truth, candidate, and the live model if there is one
+    detail: bool  # whether only a part of the image is shown
+
+
+def _image_scores(results: ImageResults, model: str) -> np.ndarray:
+    """mIoU over the classes in the truth or in the prediction, so that a false alarm counts."""
+    hits, union, _ = results.overlaps(model)
+    classes = (union > 0).sum(axis=1)
+    return np.where(classes, (hits / np.maximum(union, 1)).sum(axis=1) / np.maximum(classes, 1), 1)
+
+
+def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
+    """For each gallery, its images in order, each with a note."""
+
+    def first(badness: np.ndarray, least: float) -> list[int]:
+        """One of each group before a second: frames of one scene fail alike."""
+        ranked = [at for at in np.argsort(-badness, kind="stable").tolist() if badness[at] > least]
+        leaders = {results.groups[at]: at for at in reversed(ranked)}
+        chosen = sorted(ranked, key=lambda at: leaders[results.groups[at]] != at)[:_ROWS]
+        return sorted(chosen, key=lambda at: -badness[at])
+
+    ours, doubted = _image_scores(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
+    chosen = {"worst": {at: f"mIoU {ours[at]:.3f}" for at in first(1 - ours, 0)}}
+    if results.has(BASELINE):
+        theirs = _image_scores(results, BASELINE)
+        losers = first(theirs - ours, _LEAST_LOSS)
+        chosen["regressions"] = {at: f"mIoU {ours[at]:.3f}, down from {theirs[at]:.3f}" for at in losers}
+    chosen["mistakes"] = {at: f"{doubted[at]:.2%} of it in doubt" for at in first(doubted, _LEAST_DOUBT)}
+    return chosen
+
+
+def draw_galleries(
+    results: ImageResults, examples: Iterable["Example"], models: Sequence["PredictedMasks"], data: Description
+) -> dict[str, list[Row]]:
+    chosen = choose_images(results)
+    wanted = {(results.images[at]["file"], results.images[at]["picture"]): at for own in chosen.values() for at in own}
+    drawn = {}
+    for example in examples:
+        if (at := wanted.get((example.file, example.picture))) is not None:
+            masks = [example.mask, *(model.of([example])[0].mask for model in models)]
+            drawn[at] = draw_panels(example.raster().pixels, masks, data)
+    return {
+        gallery: [Row(results.images[at]["file"], note, *drawn[at]) for at, note in notes.items()]
+        for gallery, notes in chosen.items()
+    }
+
+
+def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) -> tuple[list[str], bool]:
+    """`masks` begins with the truth and the candidate's. Also says whether it has zoomed in."""
+    window = _window((masks[0] != masks[1]) & (masks[0] != IGNORE)) if data.is_sparse else np.s_[:, :]
+    image = Image.fromarray(to_rgb(pixels[window]))
+    detail, scale = image.size != masks[0].shape[::-1], _SIDE / max(image.size)
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    working = size if scale > 0.5 else (2 * size[0], 2 * size[1])  # so that thin regions outlast the shrinking
+    plain = np.asarray(image.resize(working, Image.Resampling.BILINEAR))
+    colours = class_colours(len(data.classes), data.background)
+    resized = (np.asarray(Image.fromarray(mask[window]).resize(working, Image.Resampling.NEAREST)) for mask in masks)
+    pictures = [plain, *(overlay(plain, mask, colours, data.background) for mask in resized)]
+    return [_as_uri(Image.fromarray(picture).resize(size, Image.Resampling.BOX)) for picture in pictures], detail
+
+
+def _window(wrong: np.ndarray) -> tuple[slice, slice]:
+    """A square around the largest mistake, which would be a speck in the whole image."""
+    regions = Regions.of(wrong)
+    if not len(regions.areas):
+        return np.s_[:, :]
+    places = np.nonzero(regions.labels == 1 + regions.areas.argmax())
+    side = max(_LEAST_DETAIL, round(1.5 * max(int(np.ptp(axis)) for axis in places)))
+    rows, columns = (
+        int(np.clip((axis.min() + axis.max() - side) // 2, 0, max(0, length - side)))
+        for axis, length in zip(places, wrong.shape, strict=True)
+    )
+    return np.s_[rows : rows + side, columns : columns + side]
+
+
+def _as_uri(picture: Image.Image) -> str:
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=80, subsampling=0)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,65 @@
+"""Renders the report: one HTML file with no script, which loads nothing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import yaml
+
+from maskline.modules import wording
+from maskline.modules.data.description import Description
+from maskline.modules.data.images import DEPTH_NAMES
+from maskline.modules.data.overlays import class_colours
+from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.planning.showing import SEPARATOR
+from maskline.modules.report.curves import charts_of
+from maskline.modules.report.findings import region_bars, slices_by_key
+from maskline.modules.report.galleries import Row
+
+
+@dataclass(frozen=True)
+class Outcome:
+    run_id: str
+    version: int | None  # None if the model was not published
+    reasons: list[str]
+    trained_in: str | None = None  # the earlier run, if this one trained nothing
+
+
+def render(
+    outcome: Outcome,
+    verdict: Verdict,
+    data: Description,
+    plan: Sequence[Sequence[str]] = (),
+    log: list[dict[str, Any]] | None = None,
+    galleries: Mapping[str, list[Row]] | None = None,
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": wording.figure, "counted": wording.counted, "number": "{:,}".format}
+    metrics, live, config = verdict.metrics or {}, verdict.baseline_metrics, verdict.provenance.get("config")
+    colours = class_colours(len(data.classes), data.background)[: len(data.classes)]
+    return environment.get_template("report.html").render(
+        outcome=outcome,
+        verdict=verdict,
+        metrics=metrics,
+        live=live,
+        data=data,
+        written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
+        difference=verdict.difference
+        and wording.describe_difference(verdict.difference.model_dump(), verdict.baseline or 0),
+        bars=region_bars(metrics, live),
+        slices=slices_by_key(metrics),
+        charts=charts_of(log or []),
+        depth=DEPTH_NAMES[data.dtype],
+        colours=[f"#{bytes(colour).hex()}" for colour in colours],
+        plan=[(choice.split(SEPARATOR), reason) for choice, reason in plan],
+        config=config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
+        galleries=galleries or {},
+    )

@@ -1,0 +1,76 @@
+"""The one way in which a model goes live: stage it, call it, and rename it to the next version."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+
+from filelock import FileLock
+
+from maskline.modules.serving.probing import why_unusable
+from maskline.modules.serving.releases import RELEASE_FILE, Release, live_release, releases_in
+
+
+class RefusedError(Exception):
+    """The model was not published, and the message says why."""
+
+
+@contextmanager
+def holding(serving: Path) -> Iterator[Path]:
+    """Keeps others from changing the serving folder. Gives an empty scratch folder on its file system."""
+    serving.mkdir(parents=True, exist_ok=True)
+    real = serving.resolve()
+    # Beside it, where no server looks; but a mounted volume can take no rename from outside.
+    home = real if os.path.ismount(real) else real.parent
+    scratch = home / f".{real.name}.staging"
+    with FileLock(home / f".{real.name}.lock"):
+        shutil.rmtree(scratch, ignore_errors=True)  # what a kill left
+        scratch.mkdir()
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Release:
+    """`stage` copies the model into the folder that it is given, and returns the copy's path."""
+    with holding(serving) as scratch:
+        if draft.action == "push" and draft.run_id:
+            for release in releases_in(serving):
+                if (release.action, release.run_id, release.fingerprint) == ("push", draft.run_id, draft.fingerprint):
+                    return release  # a retried step
+        release = _completed(draft, live_release(serving))
+        staged = stage(scratch)
+        if fault := why_unusable(staged):
+            raise RefusedError(f"The model failed when a fresh process loaded and called it: {fault}")
+        (staged / RELEASE_FILE).write_text(release.model_dump_json(indent=2), "utf-8")
+        for path in (staged, *staged.rglob("*")):
+            _flush(path)  # or a power cut could leave a renamed folder of empty files
+        staged.rename(serving / str(release.version))
+        _flush(serving)
+    return release
+
+
+def _completed(draft: Release, live: Release | None) -> Release:
+    replaced = live.version if live else None
+    if replaced != draft.baseline:
+        now = f"Version {replaced} went live" if replaced else "The live model was removed"
+        raise RefusedError(f"{now} in the meantime, and this model was not compared with that. Run the command again.")
+    if live and draft.action != "promote" and (withdrawal := live.withdrawal_of(draft.fingerprint)):
+        raise RefusedError(withdrawal.explanation)
+    withdrawn = {item.fingerprint: item for item in (*(live.withdrawn if live else ()), *draft.withdrawn)}
+    withdrawn.pop(draft.fingerprint, None)
+    version = (replaced or 0) + 1
+    time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    rest = {"version": version, "time": time, "reference": draft.reference or version}
+    return draft.model_copy(update=rest | {"withdrawn": list(withdrawn.values())})
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,120 @@
+"""Finds what a workdir no longer needs, and removes it. History, reports and logs always stay."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ml_metadata.proto import metadata_store_pb2 as schema
+
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.serving.publishing import holding
+from maskline.modules.serving.releases import live_release, releases_in, rollback_target
+from maskline.pipeline.history import History
+from maskline.pipeline.steps import STEPS
+from maskline.pipeline.workdir import Workdir
+
+_LARGE_OUTPUTS = {
+    ("Ingest", "records"): "records",
+    ("ImportExampleGen", "examples"): "records",
+    ("Transform", "transformed_examples"): "records",
+    ("Trainer", "model"): "candidate models",
+}
+_COPIES = (("LiveModel", "model"), ("LiveModel", "reference"), ("Pusher", "pushed_model"))
+_VERSIONS = "served versions"
+_TRASH = ".trash"
+
+
+@dataclass(frozen=True)
+class Removal:
+    path: Path
+    kind: str
+    size: int
+
+
+def plan_removals(history: History, rules: GateConfig, keep_runs: int, keep_versions: int | None) -> list[Removal]:
+    """The caller holds the workdir, so that no run is under way."""
+    workdir = history.workdir
+    found = [*_outputs(history, keep_runs), *_training(workdir), (workdir.root / _TRASH, "leftovers")]
+    found += [(path, _VERSIONS) for path in _old_versions(workdir, rules, keep_versions)]
+    removals = [Removal(path, kind, _size(path)) for path, kind in found if path.exists()]
+    return [removal for removal in removals if removal.size]
+
+
+def _outputs(history: History, keep_runs: int) -> Iterator[tuple[Path, str]]:
+    runs = history.runs()
+    # The newest runs that got as far as a model, and any that came after: those may yet be resumed.
+    trained = [at for at, run in enumerate(runs) if run.candidate]
+    first_kept = (trained[-keep_runs:] or [0])[0] if keep_runs else len(runs)
+    kept = {path for run in runs[first_kept:] for path in run.outputs.values()}
+    known = {path for run in runs for path in run.outputs.values()}
+    for step in STEPS:
+        for path in sorted(history.workdir.artifacts.glob(f"{step}/*/*")):
+            place = step, path.parent.name
+            if path not in known:
+                yield path, "leftovers"
+            elif place in _COPIES:
+                yield path, "copies of served models"
+            elif place in _LARGE_OUTPUTS and path not in kept:
+                yield path, _LARGE_OUTPUTS[place]
+
+
+def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
+    """The newest unfinished training keeps its checkpoints, since the same command resumes it."""
+    jobs = sorted(workdir.training.glob("*/job.json"), key=lambda path: path.stat().st_mtime)
+    unfinished = [job for job in jobs if not job.with_name("finished.json").exists()]
+    for job in jobs:
+        if job not in unfinished[-1:]:
+            # A plan's measurements and its encoder belong together, so a later start finds both anew.
+            names = ("circumstances.json", "encoder.safetensors", "checkpoints")
+            yield from ((job.with_name(name), "checkpoints") for name in names)
+
+
+def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list[Path]:
+    live, releases = live_release(workdir.serving), releases_in(workdir.serving)
+    if keep is None or live is None:
+        return []
+    target = rollback_target(releases)
+    needed = {*(own.version for own in releases[-keep:]), live.reference, rules.reference, target and target.version}
+    return [workdir.serving / str(own.version) for own in releases if own.version not in needed]
+
+
+def _size(path: Path) -> int:
+    return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if not file.is_dir())
+
+
+def remove(history: History, removals: list[Removal], rules: GateConfig, keep_versions: int | None) -> list[Removal]:
+    """Gives what it removed. Files go before the store is written to, so that this works on a full disk."""
+    workdir = history.workdir
+    done = [removal for removal in removals if removal.kind != _VERSIONS]
+    for removal in done:
+        _discard(removal.path, workdir.root / _TRASH)
+    history.releases.catch_up()
+    if len(done) < len(removals):
+        with holding(workdir.serving) as scratch:
+            still_old = _old_versions(workdir, rules, keep_versions)  # a rollback may have come in between
+            for removal in (removal for removal in removals if removal.path in still_old):
+                _discard(removal.path, scratch / _TRASH)
+                done.append(removal)
+
+    paths = {removal.path for removal in done}
+    gone = [own for own in history.store.get_artifacts() if workdir.own_path(own.uri) in paths]
+    for artifact in gone:
+        artifact.state = schema.Artifact.DELETED
+    if gone:
+        history.store.put_artifacts(gone)
+    return done
+
+
+def _discard(path: Path, trash: Path) -> None:
+    """It is renamed first, so that no cache or server finds half a folder."""
+    shutil.rmtree(trash, ignore_errors=True)
+    if path.is_symlink() or path.is_file():
+        path.unlink()
+    elif path.exists():
+        if os.stat(path).st_dev != os.stat(trash.parent).st_dev:  # a folder that is linked to another disk
+            trash = path.with_name(_TRASH)
+            shutil.rmtree(trash, ignore_errors=True)
+        path.rename(trash)
+        shutil.rmtree(trash)

@@ -1,0 +1,29 @@
+"""What `rollback` and `promote` do once a model is live."""
+
+from ml_metadata import errors
+
+from maskline.modules.errors import InputError
+from maskline.modules.serving.releases import Release
+from maskline.pipeline.cli.display import print_json, say, short_path
+from maskline.pipeline.history import History
+from maskline.pipeline.workdir import Workdir
+
+
+def announce(release: Release, workdir: Workdir, store: str | None, as_json: bool, is_new: bool = True) -> None:
+    try:
+        History(workdir, store).releases.catch_up()
+    except (InputError, errors.StatusError) as error:
+        say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
+    model = workdir.serving / str(release.version)
+    if as_json:
+        status = {"rollback": "rolled_back", "promote": "promoted"}[release.action] if is_new else "unchanged"
+        print_json({"status": status, "model": str(model), **release.model_dump()})
+    elif not is_new:
+        say(f"Unchanged. That model is live already, as version {release.version}.", "bold")
+    else:
+        origin = f"version {release.restores}" if release.restores else f"run {release.run_id}"
+        done = "Rolled back" if release.action == "rollback" else "Promoted"
+        say(f"{done}. The model of {origin} is live as version {release.version}, in {short_path(model)}", "bold green")
+        if release.action == "rollback":
+            out = ", ".join(str(item.version) for item in release.withdrawn)
+            say(f"Withdrawn: version {out}. Only `maskline promote` brings a withdrawn model back.")

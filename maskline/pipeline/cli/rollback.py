@@ -1,0 +1,25 @@
+"""`maskline rollback`"""
+
+import click
+
+from maskline.pipeline.cli.options import Shared, reason_text, shared_options
+
+
+@click.command()
+@click.argument("version", type=click.IntRange(1), required=False)
+@click.option("--reason", metavar="TEXT", callback=reason_text, help="Why; it is kept in the history.")
+@shared_options
+def rollback(shared: Shared, version: int | None, reason: str | None) -> int:
+    """Serve an earlier model again, and keep the later ones out.
+
+    By default, the model before the live one. It is published as a new version, so that servers pick it up.
+    """
+    store = shared.config().runtime.metadata_store
+
+    from maskline.pipeline.cli.releases import announce
+    from maskline.pipeline.releasing import roll_back
+    from maskline.pipeline.workdir import Workdir
+
+    workdir = Workdir.existing(shared.workdir)
+    announce(roll_back(workdir, version, reason), workdir, store, shared.as_json)
+    return 0

@@ -1,0 +1,77 @@
+"""What a run gives back, read from the history as any later command would read it."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maskline.modules.config.schema import Config
+from maskline.modules.evaluation.verdict import VERDICT_FILE
+from maskline.modules.planning.showing import PLAN_FILE
+from maskline.modules.report import REPORT_FILE
+from maskline.modules.training.job import FINISHED_FILE
+from maskline.pipeline.history import History, RunRecord
+from maskline.pipeline.workdir import write_atomically
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_id: str | None
+    status: str  # pushed, rejected or unchanged; trained, without the gate; assisted, for a rank other than 0
+    workdir: str
+    version: int | None = None
+    model: str | None = None  # the served version, or else the candidate among the artifacts
+    report: str | None = None
+    plan: str | None = None  # a config file that repeats the run
+    reasons: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
+    baseline: int | None = None  # the version that was live, and that the candidate was compared with
+    baseline_metrics: dict[str, Any] | None = None
+    difference: dict[str, Any] | None = None  # of mIoU, with its interval
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    cached_steps: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+def result_of(history: History, run_id: str, config: Config, seconds: dict[str, float]) -> RunResult:
+    """Also puts the plan and the report into the run's own folder."""
+    workdir, record = history.workdir, history.run(run_id)
+    folder, training = workdir.runs / run_id, record.outputs.get(("Trainer", "model_run"))
+    if training and not record.verdict:
+        history.note(run_id, status="trained", metrics=json.loads((training / FINISHED_FILE).read_bytes())["metrics"])
+    if record.report and training:
+        with suppress(OSError):  # on a full disk, the artifact will do
+            write_atomically(folder / REPORT_FILE, Path(record.report).read_text("utf-8"))
+    record = history.run(run_id)
+    origin = history.origin_of(record)
+    model = workdir.serving / str(record.version) if record.version else record.candidate
+
+    shared = ("status", "version", "reasons", "warnings", "metrics", "baseline", "difference", "cached_steps")
+    in_full = ("metrics",) if origin is not record else ("metrics", "baseline_metrics", "checks")
+    verdict = _whole_verdict(origin)
+    return RunResult(
+        run_id=run_id,
+        workdir=str(workdir.root),
+        model=str(model) if model else None,
+        report=origin.report,
+        plan=_save_plan(config, training, folder) if training else None,
+        seconds=seconds,
+        **{name: getattr(record, name) for name in shared} | {name: verdict[name] for name in in_full if verdict},
+    )
+
+
+def _whole_verdict(record: RunRecord) -> dict[str, Any]:
+    blessing = record.outputs.get(("Gate", "blessing"))
+    return json.loads((blessing / VERDICT_FILE).read_bytes()) if blessing and blessing.exists() else {}
+
+
+def _save_plan(config: Config, training: Path, folder: Path) -> str:
+    """The Trainer's plan, with the settings that it never sees."""
+    rest = config.model_dump(mode="json", include={"data", "gate"}, exclude_defaults=True)
+    text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
+    write_atomically(folder / PLAN_FILE, text)
+    return str(folder / PLAN_FILE)

@@ -1,0 +1,18 @@
+"""The names under which the pipeline is stored, for code that must not import TFX."""
+
+PIPELINE_NAME = "maskline"
+STEPS = (
+    "Ingest",
+    "ImportExampleGen",
+    "StatisticsGen",
+    "SchemaGen",
+    "ExampleValidator",
+    "Transform",
+    "Trainer",
+    "LiveModel",
+    "Evaluator",
+    "Gate",
+    "Pusher",
+    "Report",
+)
+MASKS_FOLDER = "predicted-masks"  # beside the steps' folders

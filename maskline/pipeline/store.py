@@ -1,0 +1,86 @@
+"""Connects to a workdir's ML Metadata: its own SQLite file, or a PostgreSQL or MySQL database."""
+
+import json
+import os
+import re
+import secrets
+from urllib.parse import unquote
+
+import ml_metadata as mlmd
+from ml_metadata.proto import metadata_store_pb2 as schema
+
+from maskline.modules.config.passwords import reveal
+from maskline.modules.config.runtime import STORE_ADDRESS
+from maskline.modules.errors import InputError
+from maskline.pipeline.workdir import Workdir, write_atomically
+
+_FILE = "store.json"  # the address, so that later commands need no setting, and the workdir's mark in that store
+_OWNER_TYPE = "workdir"
+
+
+def open_store(workdir: Workdir, address: str | None = None) -> mlmd.MetadataStore:
+    connection = connection_to(workdir, address)
+    try:
+        return mlmd.MetadataStore(connection)
+    except (RuntimeError, mlmd.errors.StatusError) as error:
+        raise InputError(
+            f"The history of {workdir.root} can't be opened: {error}\nCheck its permissions, and the disk's space."
+        ) from error
+
+
+def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
+    """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
+    path, connection = workdir.root / _FILE, schema.ConnectionConfig()
+    known = json.loads(path.read_bytes()) if path.exists() else {}
+    found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))
+    if not found:
+        connection.sqlite.filename_uri = str(workdir.plain_root() / workdir.metadata.name)
+        connection.sqlite.connection_mode = schema.SqliteMetadataSourceConfig.READWRITE_OPENCREATE
+        return connection
+    if workdir.metadata.exists():
+        raise InputError(
+            f"runtime.metadata_store is set, but {workdir.root} keeps its history in {workdir.metadata.name}.\n"
+            "Leave the setting out, or start another --workdir."
+        )
+
+    mysql = found["kind"].lower() == "mysql"
+    variable, port = "MYSQL_PWD" if mysql else "PGPASSWORD", int(found["port"] or (3306 if mysql else 5432))
+    if found["password"]:
+        os.environ[variable] = unquote(reveal(found["password"]))
+    account = {"host": found["host"].strip("[]"), "user": unquote(found["user"])}
+    if mysql:
+        connection.mysql.CopyFrom(schema.MySQLDatabaseConfig(port=port, database=found["database"], **account))
+    else:
+        connection.postgresql.CopyFrom(
+            schema.PostgreSQLDatabaseConfig(port=str(port), dbname=found["database"], **account)
+        )
+    shown = f"{'mysql' if mysql else 'postgresql'}://{found['user']}@{found['host']}:{port}/{found['database']}"
+    try:
+        _claim(mlmd.MetadataStore(connection), workdir, shown, known)
+    except (RuntimeError, mlmd.errors.StatusError) as error:
+        finding = re.sub(r"\s+", " ", str(error)).strip()
+        raise InputError(
+            f"The metadata store {shown} can't be used: {finding}\n"
+            f"Check that the server is up, and give the password in {variable} or in runtime.metadata_store."
+        ) from error
+    return connection
+
+
+def _claim(store: mlmd.MetadataStore, workdir: Workdir, address: str, known: dict[str, str]) -> None:
+    """Two workdirs in one database would mix their runs and their caches."""
+    owners = store.get_contexts_by_type(_OWNER_TYPE)
+    if owners and owners[0].name != known.get("mark"):
+        owner = owners[0].custom_properties["path"].string_value
+        raise InputError(f"{address} holds the history of another workdir, {owner}.\nGive each its own database.")
+    if not owners and known.get("address", address) != address:
+        raise InputError(
+            f"The history of {workdir.root} is in {known['address']}, and {address} has none of it.\n"
+            "Copy that database there first, or start another --workdir."
+        )
+    mark = known.get("mark") or secrets.token_hex(8)
+    if known.get("address") != address:
+        write_atomically(workdir.root / _FILE, json.dumps({"address": address, "mark": mark}))
+    if not owners:
+        owner_context = schema.Context(name=mark, type_id=store.put_context_type(schema.ContextType(name=_OWNER_TYPE)))
+        owner_context.custom_properties["path"].string_value = ascii(str(workdir.root))[1:-1]
+        store.put_contexts([owner_context])
