@@ -9,7 +9,7 @@ run: $(READY)  ## the demo; on your own data: make run ARGS="--data PATH"
 install: $(READY)
 
 test: $(READY)
-	$(VENV)/bin/python -m pytest -m "not slow" $(ARGS)
+	$(VENV)/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
 	$(VENV)/bin/python -m pytest -m slow $(ARGS)

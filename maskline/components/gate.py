@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
-from tfx.types.standard_artifacts import ExternalArtifact, HyperParameters, Model, ModelBlessing, ModelEvaluation
+from tfx.types.experimental.simple_artifacts import Dataset
+from tfx.types.standard_artifacts import HyperParameters, Model, ModelBlessing, ModelEvaluation
 from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder, read_description, read_image_results, version_in
@@ -25,7 +26,7 @@ from maskline.modules.serving.releases import SEEN_FILE, read_release, read_seen
 def Gate(
     evaluation: InputArtifact[ModelEvaluation],
     description: InputArtifact[HyperParameters],
-    inventory: InputArtifact[ExternalArtifact],
+    inventory: InputArtifact[Dataset],
     model: InputArtifact[Model],
     baseline_model: InputArtifact[Model],
     reference_model: InputArtifact[Model],

@@ -13,6 +13,7 @@ from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.types import Channel, ComponentSpec, artifact_utils, standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
+from tfx.types.experimental.simple_artifacts import Dataset
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
@@ -48,7 +49,7 @@ class IngestSpec(ComponentSpec):
         "records": ChannelParameter(type=standard_artifacts.Examples),
         # Of this type so that the stock Trainer can take it as an input.
         "description": ChannelParameter(type=standard_artifacts.HyperParameters),
-        "inventory": ChannelParameter(type=standard_artifacts.ExternalArtifact),
+        "inventory": ChannelParameter(type=Dataset),
     }
 
 
@@ -162,6 +163,6 @@ class Ingest(BaseBeamComponent):
             known_facts=known_facts,
             records=Channel(standard_artifacts.Examples),
             description=Channel(standard_artifacts.HyperParameters),
-            inventory=Channel(standard_artifacts.ExternalArtifact),
+            inventory=Channel(Dataset),
         )
         super().__init__(spec)

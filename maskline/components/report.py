@@ -8,9 +8,9 @@ import tensorflow as tf
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types import artifact_utils
+from tfx.types.experimental.simple_artifacts import File
 from tfx.types.standard_artifacts import (
     Examples,
-    ExternalArtifact,
     HyperParameters,
     Model,
     ModelBlessing,
@@ -41,7 +41,7 @@ def Report(
     blessing: InputArtifact[ModelBlessing],
     pushed_model: InputArtifact[PushedModel],
     masks_folder: Parameter[str],
-    report: OutputArtifact[ExternalArtifact],
+    report: OutputArtifact[File],
 ) -> None:
     data, verdict = read_description(description), read_verdict(blessing)
     results = read_image_results(evaluation, data)

@@ -3,7 +3,7 @@ from unittest import mock
 import apache_beam as beam
 import tensorflow as tf
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
-from apache_beam.transforms import core
+from apache_beam.transforms import core, userstate
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx_bsl.coders import batch_util
@@ -58,3 +58,21 @@ def test_beam_reads_options_and_signatures_once_and_gets_the_same_answers():
         assert options.view_as(StandardOptions) is options.view_as(StandardOptions)
         options.view_as(StandardOptions).streaming = True
     assert options.view_as(StandardOptions).streaming
+
+
+def test_a_quick_graph_gives_the_same_results_and_still_sees_state(tmp_path):
+    class Stateful(beam.DoFn):
+        def process(self, item, seen=beam.DoFn.StateParam(userstate.BagStateSpec("seen", beam.coders.VarIntCoder()))):  # noqa: B008
+            yield item
+
+    with tfx_internals.quick_beam_graphs():
+        assert [userstate.is_stateful_dofn(dofn) for dofn in (Stateful(), beam.DoFn(), Stateful())] == [
+            True,
+            False,
+            True,
+        ]
+        with tfx_internals.beam_pipeline(executor(tmp_path)) as pipeline:
+            factor = beam.pvalue.AsSingleton(pipeline | "factor" >> beam.Create([3]))
+            total = pipeline | beam.Create([1, 2]) | beam.Map(lambda a, b: a * b, factor) | beam.CombineGlobally(sum)
+            total | beam.io.WriteToText(str(tmp_path / "total"), shard_name_template="")
+    assert (tmp_path / "total").read_text() == "9\n"

@@ -15,7 +15,7 @@ import pytest
 from ml_metadata.proto import metadata_store_pb2 as schema
 from PIL import Image
 
-from maskline.pipeline.lineage import STEPS
+from maskline.pipeline.steps import STEPS
 from tests.samples import command, command_json, save, sets, survey_of, write_learnable
 
 VALUES = (0, 90, 200)
@@ -40,7 +40,8 @@ def task(tmp_path_factory):
 
 def test_the_first_model_is_pushed(task):
     first = task.first
-    assert (first["status"], first["version"], first["reasons"], first["report"]) == ("pushed", 1, [], None)
+    assert (first["status"], first["version"], first["reasons"]) == ("pushed", 1, [])
+    assert "Pushed as version 1" in Path(first["report"]).read_text()
     assert first["model"] == str(task.workdir / "serving" / "1")
     assert first["metrics"]["miou"] > 0.8
     assert set(first["seconds"]) >= {*STEPS, "total"}
@@ -66,6 +67,8 @@ def test_predict_and_evaluate_agree_with_the_evaluator(task):
     scored = command_json("evaluate", "--data", task.data, "--model", "1", "--workdir", task.workdir)
     assert (scored["split"], scored["pairs"]) == ("test", len(task.test_images))
     assert scored["metrics"]["miou"] == pytest.approx(np.mean(both / either))
+    assert scored["metrics"]["boundary_iou"] == pytest.approx(metrics["boundary_iou"], abs=1e-3)
+    assert scored["metrics"]["regions_by_class"] == metrics["regions_by_class"]
 
 
 def test_evaluate_reads_a_set_that_lacks_a_class_in_the_values_of_the_model(task, tmp_path):
@@ -141,6 +144,7 @@ def test_the_same_command_again_is_unchanged(task):
     again = task.run()
     assert (again["status"], again["version"], again["metrics"]) == ("unchanged", 1, task.first["metrics"])
     assert "Trainer" not in again["seconds"]
+    assert again["report"] == task.first["report"]
 
 
 def test_a_model_that_learned_nothing_is_rejected_each_time(task):

@@ -8,11 +8,13 @@ from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import (
 
 from maskline import InputError, create_pipeline, load_config
 from maskline.pipeline.graph import Storage
-from maskline.pipeline.lineage import STEPS
+from maskline.pipeline.steps import STEPS
 
 
 def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
-    config = load_config(overrides=["data.sources=/data/parts", "train.steps=5"])
+    secrets = ["runtime.metadata_store=postgresql://me:hunter2@db/runs", "runtime.mlflow=https://me:hunter2@track"]
+    secrets += ["data.sources=https://files/parts.zip?token=hunter2", "runtime.environment={API_KEY: hunter2}"]
+    config = load_config(overrides=[*secrets, "train.steps=5"])
     pipeline = create_pipeline(
         config, Storage(pipeline_root="/shared/root", serving="/shared/serving", training="/shared/training")
     )
@@ -32,13 +34,14 @@ def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
     # Open-source Kubeflow rejects resolvers, so every step must be a container.
     assert all(step["container"]["image"] == "maskline:test" for step in spec["deploymentSpec"]["executors"].values())
     assert "sqlite" not in text
+    assert "https://files/parts.zip" in text and "hunter2" not in text
 
 
 def test_the_standard_steps_run_the_executors_of_tfx(tmp_path):
     pipeline = create_pipeline(load_config(overrides=["data.sources=parts"]), tmp_path)
     assert [step.id for step in pipeline.components] == list(STEPS)
     for step in pipeline.components:
-        if step.id not in ("Ingest", "LiveModel", "Gate"):
+        if step.id not in ("Ingest", "LiveModel", "Gate", "Report"):
             homes = [base.__module__ for base in step.executor_spec.executor_class.__mro__]
             assert any(home.startswith("tfx.components.") for home in homes), step.id
 

@@ -40,9 +40,7 @@ class GateConfig(Section):
     confidence: float = Field(
         0.95, ge=0, lt=1, description="Of the interval that tells a drop from noise; 0 excuses none."
     )
-    min_support: Count = Field(
-        5, description="Groups of test images that a slice or a kind of region needs to be judged."
-    )
+    min_support: Count = Field(5, description="Test images that a slice or a kind of region needs to be judged.")
     reference: Count | Literal["best", "none"] = Field(
         "best", description="A version that every model is held to as well; `best` is the best release so far."
     )

@@ -47,7 +47,7 @@ class Labels:
         values = mask.values
         if values.dtype == np.uint8:
             use_palette = mask.palette is not None and not self.by_index
-            return self.indices_of(mask.palette.tolist() if use_palette else list(range(256)))[values]  # type: ignore
+            return self.indices_of(mask.palette.tolist() if use_palette else list(range(256))).take(values)  # type: ignore
         found = np.unique(values)
         return self.indices_of(found.tolist())[np.searchsorted(found, values)]
 

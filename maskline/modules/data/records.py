@@ -57,7 +57,7 @@ class Encoder:
         indices = self.labels[pair.source].apply(mask)
         if indices.min() == UNKNOWN:
             raise InputError(f"The mask of {pair.image} has values outside the classes.\nRun `maskline check`.")
-        return image, self.class_list.lookup(pair.source)[indices]
+        return image, self.class_list.lookup(pair.source).take(indices)
 
     def encode(self, sample: Sample) -> tuple[Record, np.ndarray]:
         """The record, and the class indices in it."""
@@ -71,7 +71,7 @@ class Encoder:
             content = zlib.compress(pixels.astype(pixels.dtype.newbyteorder("<")).tobytes(), 1)
         if len(content) > MAX_RECORD_BYTES:
             raise InputError(f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles.")
-        ignored = float(np.mean(mask == IGNORE))
+        ignored = float(np.count_nonzero(mask == IGNORE) / mask.size)
         record: Record = {
             "image": [content],
             "is_file": [int(is_file)],
@@ -85,7 +85,7 @@ class Encoder:
             "digest": [_text((sample.facts.image_digest + sample.facts.mask_digest).hex())],
             "source": [pair.source],
             "slices": [_text(item) for item in slices_of(pair, sample.facts)],
-            "foreground_share": [float(np.mean((mask != description.background) & (mask != IGNORE)))],
+            "foreground_share": [float(np.count_nonzero(mask != description.background) / mask.size - ignored)],
             "ignored_share": [ignored],
         }
         return record, mask

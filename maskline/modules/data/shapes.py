@@ -1,6 +1,7 @@
 """How thick each class's regions are, in counts that add up over masks."""
 
 import numpy as np
+from PIL import Image
 
 from maskline.modules.data.description import ClassShape
 
@@ -13,7 +14,7 @@ def thickness_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
     for before, after in ((mask[:-1], mask[1:]), (mask[:, :-1], mask[:, 1:])):
         differ = before != after
         outline += np.bincount(np.concatenate([before[differ], after[differ]]), minlength=256)
-    area = np.bincount(mask.ravel(), minlength=256)
+    area = np.array(Image.fromarray(mask).histogram())  # several times as quick as bincount
     present = np.flatnonzero(area[:classes])
     thickness = np.clip(2 * area[present] / np.maximum(outline[present], 1), 1, min(mask.shape))
     counts = np.zeros((classes, _BINS), np.int32)

@@ -11,7 +11,7 @@ def _nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
     rows, columns = (
         (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip((height, width), array.shape, strict=True)
     )
-    return array[rows][:, columns]
+    return array[:, columns][rows]
 
 
 def votes(mask: np.ndarray, classes: int) -> np.ndarray:  # [GRID, GRID, classes], to be summed over masks

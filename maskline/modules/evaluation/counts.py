@@ -8,7 +8,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.labels import IGNORE
 from maskline.modules.evaluation.boundaries import boundary_band
 from maskline.modules.evaluation.confusion import count_confusion
-from maskline.modules.evaluation.regions import Regions
+from maskline.modules.evaluation.regions import LabelledRegions
 
 THRESHOLDS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
 REGION_SIZES = {"tiny": 0, "small": 16**2, "medium": 32**2, "large": 96**2}  # the least area of each
@@ -49,8 +49,7 @@ class Truth:
         self._foreground = self._counted & (mask != data.background)
         self._band = boundary_band(mask) & self._counted
         self._band_pixels = self._by_class(mask[self._band])
-        present = [index for index in np.flatnonzero(self._band_pixels).tolist() if index != data.background]
-        self._regions = {index: Regions.of(mask == index) for index in present}
+        self._regions, self._has_foreground = LabelledRegions(mask), bool(self._foreground.any())
 
     def _by_class(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(values, minlength=IGNORE + 1)[: self._classes]
@@ -59,12 +58,12 @@ class Truth:
         """`predicted` is in the data's class indices."""
         confusion = count_confusion(self.mask, predicted.mask, self._classes)
         marked = confusion.sum() > confusion[:, self._background].sum()
-        clean = confusion.any() and not self._regions
+        clean = confusion.any() and not self._has_foreground
         counts = {
             "confusion": confusion,
             "boundary": self._count_boundary(predicted.mask),
             "regions": self._count_regions(predicted.mask),
-            "images": np.array([1, bool(self._regions), clean, clean and marked], np.int64),
+            "images": np.array([1, self._has_foreground, clean, clean and marked], np.int64),
         }
         if predicted.levels is not None:
             counts["thresholds"] = self._count_thresholds(predicted.levels) * confusion.any()
@@ -77,12 +76,12 @@ class Truth:
         return np.stack([both, self._band_pixels + self._by_class(mask[band]) - both], 1)
 
     def _count_regions(self, mask: np.ndarray) -> np.ndarray:
-        counts = np.zeros((self._classes, len(REGION_SIZES), 2), np.int64)
-        for index, regions in self._regions.items():
-            sizes = np.searchsorted(list(REGION_SIZES.values()), regions.areas, "right") - 1
-            for column, chosen in enumerate((sizes[regions.found_by(mask == index)], sizes)):
-                counts[index, :, column] = np.bincount(chosen, minlength=len(REGION_SIZES))
-        return counts
+        regions, counts = self._regions, np.zeros((IGNORE + 1, len(REGION_SIZES), 2), np.int64)
+        sizes = np.searchsorted(list(REGION_SIZES.values()), regions.areas, "right") - 1
+        np.add.at(counts[..., 0], (regions.classes, sizes), regions.found_by(mask))
+        np.add.at(counts[..., 1], (regions.classes, sizes), 1)
+        counts[self._background] = 0
+        return counts[: self._classes].copy()
 
     def _count_thresholds(self, levels: np.ndarray) -> np.ndarray:
         def above(where: np.ndarray) -> np.ndarray:  # -> [thresholds] pixels

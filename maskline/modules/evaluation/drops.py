@@ -97,7 +97,7 @@ def _check(measure: _Measure, results: ImageResults, rival: Rival, rules: GateCo
         could_be_luck = rules.confidence > 0 and (interval is None or interval[1] >= 0)
         moderate = drop <= _NOISE_LIMIT * allowed and ours.value >= _LOST * theirs.value
         outcome = "noise" if could_be_luck and moderate else "failed"
-        if groups < rules.min_support and measure.rule not in _ALWAYS_JUDGED:
+        if images < rules.min_support and measure.rule not in _ALWAYS_JUDGED:
             outcome = "few"
 
     value, their_value = (None if math.isnan(side.value) else side.value for side in (ours, theirs))

@@ -53,7 +53,7 @@ class PredictedMasks:
             with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(examples[at]), "wb") as kept:
                 kept.write(hashlib.sha256(png).digest() + png)
         planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
-        return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
+        return [Predicted(self._columns.take(mask), *levels) for mask, *levels in planes]
 
     def _place(self, example: Example) -> str:
         about = [example.mask.shape, example.dtype, self._with_levels and THRESHOLDS]

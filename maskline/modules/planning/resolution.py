@@ -10,7 +10,7 @@ from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size,
 
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
-_REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 144.0**2, 136.0**2
+_REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
 _FROZEN_GAIN = 1.5  # a decoder alone needs fewer steps, and so affords larger windows
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by

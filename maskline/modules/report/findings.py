@@ -49,7 +49,7 @@ def region_bars(metrics: Metrics, live: Metrics | None) -> dict[str, list[Bar]]:
         labels = {name: name.partition("=")[2] for name in names}
         groups[f"By {key}"] = bars(labels, lambda own, name: own["slices"][name]["regions"])
     groups = {heading: sorted(own, key=lambda bar: bar.ours["recall"])[:_MOST_BARS] for heading, own in groups.items()}
-    limits = [f"under {area:,} px" for area in list(REGION_SIZES.values())[1:]] + ["any more"]
-    sizes = {size: f"{size} ({limit})" for size, limit in zip(REGION_SIZES, limits, strict=True)}
+    limits = [f", <{area:,} px" for area in list(REGION_SIZES.values())[1:]] + [""]
+    sizes = {size: size + limit for size, limit in zip(REGION_SIZES, limits, strict=True)}
     groups["By area"] = bars(sizes, lambda own, name: own["regions_by_size"][name])
     return {heading: own for heading, own in groups.items() if len(own) > 1 or (own and heading == "By area")}

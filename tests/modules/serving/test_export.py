@@ -1,40 +1,16 @@
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from maskline import InputError, load_model
-from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.records import decode_mask
-from maskline.modules.evaluation.predicted_masks import PredictedMasks, RecordImage, forget_other_models
+from maskline import InputError
+from maskline.modules.data.records import decode_mask, encode_mask
+from maskline.modules.evaluation.examples import Example
+from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.serving.card import Card, Normalisation
-from maskline.modules.serving.export import export_model
 from maskline.modules.serving.model import Model
-from tests.samples import photo, save
-
-
-def exported(folder, channels=3, dtype="uint8", middle=128, **fields):
-    """A model that gives class 1 where the last channel is above the middle."""
-    image = keras.Input((None, None, channels))
-    network = keras.Model(image, keras.layers.Conv2D(2, 1, use_bias=False)(image))
-    kernel = np.zeros((1, 1, channels, 2), np.float32)
-    kernel[..., -1, 1] = 1
-    network.set_weights([kernel])
-    card = Card(
-        classes=[ClassInfo(name="dark", value=0), ClassInfo(name="light", value=255)],
-        background=0,
-        ignored_values=[],
-        channels=channels,
-        dtype=dtype,
-        geometry=Geometry(height=32, width=40),
-        normalisation=Normalisation(mean=[middle + 0.5] * channels, deviation=[10] * channels),
-        fingerprint="",
-        data_digest="",
-    )
-    export_model(network, card.model_copy(update=fields), str(folder))
-    return load_model(folder)
+from tests.exports import exported
+from tests.samples import described, photo, save
 
 
 @pytest.fixture(scope="module")
@@ -126,14 +102,20 @@ def test_tiles_thresholds_and_the_smallest_region_are_inside_both_signatures(tmp
     np.testing.assert_array_equal(served(tuned, save(tmp_path / "a.png", image)), expected)
 
 
-def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("pixels", "call"), [((1, 1), "segment"), ((1, 1, 1), "segment_files")])
+def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch, pixels, call):
     root, path = tmp_path / "masks", save(tmp_path / "a.png", photo(5))
-    calls, real = [], Model.segment_files
+    calls, real = [], getattr(Model, call)
     expected = served(model, path)
-    monkeypatch.setattr(Model, "segment_files", lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(Model, call, lambda *arguments: calls.append(1) or real(*arguments))
 
     def mask_of(owner):
-        return PredictedMasks(owner.path, str(root)).of([RecordImage(path.read_bytes(), True, (32, 40), "uint8")])[0]
+        data = described(pixels=pixels)
+        data = data.model_copy(update={"classes": (*owner.card.classes, *data.classes[2:])})
+        example = Example(path.read_bytes(), True, "uint8", encode_mask(expected))
+        mask, levels = PredictedMasks(owner.path, str(root), data).of([example])[0]
+        assert levels is None if call == "segment_files" else np.array_equal(levels > 3, mask)
+        return mask
 
     assert np.array_equal(mask_of(model), expected) and np.array_equal(mask_of(model), expected)
     assert len(calls) == 1

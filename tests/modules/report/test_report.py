@@ -1,0 +1,118 @@
+import shutil
+from html.parser import HTMLParser
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.rasters import Raster
+from maskline.modules.evaluation.counts import Predicted
+from maskline.modules.report.curves import charts_of
+from maskline.modules.report.galleries import choose_images, draw_galleries, draw_panels
+from maskline.modules.report.page import Outcome, render
+from tests.evaluations import DATA, evaluate, parts, sloppy
+from tests.samples import photo, save
+
+NAMES = ("background", "<script>alert(1)</script>", "=1+1")
+FILE = '"><img src=x onerror=alert(2)>' + "long" * 30
+LOG = [{"kind": "train", "step": step, "loss": 2 / step} for step in range(1, 900)]
+LOG += [{"kind": "validation", "step": 899, "loss": 0.1, "miou": 0.8}]
+
+
+def blind_at_night(part):
+    return part.mask * (part.number % 5 < 4)
+
+
+@pytest.fixture(scope="module")
+def page():
+    data = DATA.model_copy(update={"classes": [ClassInfo(name=name, value=at) for at, name in enumerate(NAMES)]})
+    images = list(parts())
+    for part in images:
+        part.file, part.picture = f"{FILE}{part.number}", f"p{part.number}"
+        part.slices = [name.replace("night", "</table><b>night") for name in part.slices]
+        part.raster = lambda: Raster(photo(0, (64, 96)))
+    found = evaluate(blind_at_night, images, data, baseline=sloppy)
+    models = [SimpleNamespace(of=lambda some, own=own: [Predicted(own(some[0]))]) for own in (blind_at_night, sloppy)]
+    verdict = found.verdict.model_copy(update={"provenance": {"config": {"data": {"classes": list(NAMES)}}}})
+    galleries = draw_galleries(found.results, images, models, data)
+    return render(Outcome("r1", None, verdict.reasons), verdict, data, [("a=1", f"{NAMES[1]} is thin")], LOG, galleries)
+
+
+def test_names_stay_text_and_the_page_needs_no_other_file(page):
+    tags, text = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), text.append
+    parser.feed(page)
+    assert not {"script", "b"} & {tag for tag, _ in tags}
+    attributes = [attribute for _, own in tags for attribute in own]
+    assert not [name for name, _ in attributes if name.startswith("on")]
+    assert {value[:5] for name, value in attributes if name in ("src", "href")} == {"data:"}
+    assert all(name in "".join(text) for name in (*NAMES, FILE))
+    sections = [value for name, value in attributes if name == "id"]
+    assert sections[0] == "verdict"
+    assert {
+        "regions",
+        "scores",
+        "slices",
+        "confusion",
+        "training",
+        "data",
+        "plan",
+        "worst",
+        "regressions",
+        "mistakes",
+    } <= set(sections)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [1280, 375])
+def test_in_chromium_the_verdict_comes_first_and_nothing_overflows_or_runs(page, tmp_path, width):
+    from playwright.sync_api import sync_playwright
+
+    address, events = save(tmp_path / "report.html", page).as_uri(), []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page(viewport={"width": width, "height": 700}, offline=True)
+        for kind in ("dialog", "console", "pageerror"):
+            tab.on(kind, lambda event: events.append(event))
+        tab.on("request", lambda request: request.url == address or events.append(request.url))
+        tab.goto(address)
+        tab.evaluate("document.querySelectorAll('details').forEach(item => item.open = true)")
+        assert "Rejected" in tab.inner_text("h1")
+        assert tab.locator("#verdict li").first.bounding_box()["y"] < 200
+        assert tab.evaluate("document.documentElement.scrollWidth") <= width
+        widths = tab.evaluate("[...document.images].map(image => image.naturalWidth)")
+        assert len(widths) >= 48 and all(widths)
+        assert NAMES[1] in tab.inner_text("#scores") and FILE in tab.inner_text("#worst")
+        browser.close()
+    assert events == []
+
+
+def test_the_galleries_hold_the_worst_the_regressions_and_a_missing_label():
+    images = list(parts())
+    true = {part.number: part.mask.copy() for part in images}
+    images[2].mask[:] = 0  # its labels were forgotten
+
+    def candidate(part):
+        return true[part.number] * (part.number != 7)
+
+    results = evaluate(candidate, images, baseline=lambda part: true[part.number]).results
+    files = {name: [results.images[at]["file"] for at in own] for name, own in choose_images(results).items()}
+    assert files == {"worst": ["part2.png", "part7.png"], "regressions": ["part7.png"], "mistakes": ["part2.png"]}
+
+
+@pytest.mark.parametrize(("size", "detail"), [((1, 1), False), ((900, 1200), True)])
+def test_a_small_mistake_in_a_large_image_of_any_depth_is_shown_up_close(size, detail):
+    truth = np.zeros(size, np.uint8)
+    truth[-4:, -4:] = 1
+    panels, zoomed = draw_panels(np.ones((*size, 6), np.uint16), [truth, 0 * truth], DATA)
+    assert zoomed == detail and panels[0] == panels[2] != panels[1]
+
+
+def test_steps_that_were_taken_again_are_drawn_once():
+    log = [
+        {"kind": "train", "step": step, "loss": loss} for step, loss in ((1, 4), (2, 90), (3, np.nan), (2, 2), (4, 1))
+    ]
+    (chart,) = charts_of(log)
+    assert (chart.top, chart.lines) == (4, {"train": [(0.25, 1), (0.5, 0.5), (1, 0.25)]})

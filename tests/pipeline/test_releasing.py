@@ -1,0 +1,176 @@
+"""Publishing, rollback and clean on real exported models, with a kill or a full disk at every step."""
+
+import errno
+import itertools
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from maskline import InputError
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.serving.card import model_digest, read_card
+from maskline.modules.serving.probing import why_unusable
+from maskline.modules.serving.publishing import RefusedError, publish
+from maskline.modules.serving.releases import Release, live_release, live_version, versions
+from maskline.pipeline.cleaning import plan_removals, remove
+from maskline.pipeline.history import History
+from maskline.pipeline.lineage import lineage_of
+from maskline.pipeline.releasing import promote, roll_back
+from maskline.pipeline.workdir import Workdir
+from tests.exports import exported
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    home = tmp_path_factory.mktemp("models")
+    paths = {name: exported(home / name, fingerprint=name).path for name in "abc"}
+    assert list(ThreadPoolExecutor(2).map(why_unusable, paths.values())) == [None] * 3
+    return paths
+
+
+def push(workdir, model, **fields):
+    name = read_card(model).fingerprint
+    draft = {"fingerprint": name, "run_id": f"run-{name}", "baseline": live_version(workdir.serving)} | fields
+    return publish(workdir.serving, lambda scratch: shutil.copytree(model, scratch / "model"), Release(**draft))
+
+
+def served(workdir):
+    return "".join(read_card(workdir.serving / str(version)).fingerprint for version in versions(workdir.serving))
+
+
+@pytest.fixture
+def workdir(tmp_path, models):
+    workdir = Workdir(tmp_path / "work").create()
+    for name in "ab":
+        push(workdir, models[name])
+        History(workdir).note(f"run-{name}", fingerprint=name)
+    return workdir
+
+
+def test_versions_count_up_as_numbers_past_a_model_copied_in_by_hand(workdir, models):
+    for name in ("9", "10", "notes"):
+        shutil.copytree(models["a"], workdir.serving / name)
+    release = push(workdir, models["c"])
+    assert (release.version, release.baseline, release.reference) == (11, 10, 11)
+    assert live_release(workdir.serving) == release
+
+
+def test_of_models_compared_with_one_baseline_only_one_goes_live(workdir, models):
+    def attempt(index):
+        try:
+            return push(workdir, models["c"], run_id=str(index), baseline=2).version
+        except RefusedError as error:
+            assert "Version 3 went live in the meantime" in str(error)
+
+    assert [version for version in ThreadPoolExecutor(8).map(attempt, range(8)) if version] == [3]
+
+
+def test_a_retried_push_publishes_once(workdir, models):
+    assert push(workdir, models["b"], baseline=1).version == 2
+    assert served(workdir) == "ab"
+
+
+@pytest.mark.parametrize("fault", ["cut short", "nan"])
+def test_a_model_that_a_fresh_process_cannot_use_stays_out(workdir, models, tmp_path, fault):
+    if fault == "nan":
+        broken = exported(tmp_path / "nan", kernel_value=float("nan"), fingerprint="n").path
+    else:
+        broken = shutil.copytree(models["c"], tmp_path / "short")
+        os.truncate(next(broken.glob("variables/*data*")), 10)
+    with pytest.raises(RefusedError, match="NaN" if fault == "nan" else "fresh process"):
+        push(workdir, broken)
+    assert served(workdir) == "ab"
+
+
+def test_rollbacks_walk_back_and_only_promote_undoes_one(workdir, models):
+    push(workdir, models["c"])
+    assert (roll_back(workdir, None, "x").restores, roll_back(workdir, None, None).restores) == (2, 1)
+    assert served(workdir) == "abcba"
+    with pytest.raises(InputError, match="no earlier model"):
+        roll_back(workdir, None, None)
+    with pytest.raises(InputError, match="maskline promote run-c"):
+        roll_back(workdir, 3, None)
+    with pytest.raises(RefusedError, match="withdrew"):
+        push(workdir, models["b"], run_id="next-week")
+
+    release, is_new = promote(History(workdir), "run-b", "it was the lamp")
+    assert (is_new, release.reason, [item.fingerprint for item in release.withdrawn]) == (
+        True,
+        "it was the lamp",
+        ["c"],
+    )
+    assert promote(History(workdir), "2", "again") == (release, False)
+    assert served(workdir) == "abcbab"
+
+
+def test_a_rollback_to_a_version_withdraws_all_after_it_even_if_the_live_one_is_damaged(workdir, models):
+    push(workdir, models["c"])
+    (workdir.serving / "3/saved_model.pb").unlink()
+    assert [item.version for item in roll_back(workdir, 1, None).withdrawn] == [2, 3]
+
+
+def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models):
+    push(workdir, models["c"], reference=1)
+    roll_back(workdir, None, "bad")
+    push(workdir, models["a"], run_id="again", reference=1)
+    history, rules = History(workdir), GateConfig()
+    assert plan_removals(history, rules, 1, None) == []
+    remove(history, plan_removals(history, rules, 1, 1), rules, 1)
+    assert versions(workdir.serving) == [1, 4, 5]  # the reference, the rollback's target, and the live one
+    states = [(own["removed"], own["withdrawn"]) for own in lineage_of(history)["history"]]
+    assert states == [(False, False), (True, False), (True, True), (False, False), (False, False)]
+    assert roll_back(workdir, None, None).restores == 4
+
+
+def struck(action, nth, fault):
+    """Runs it in a child, where the fault strikes at the nth call into the file system. Says whether it did."""
+    calls = multiprocessing.get_context("fork").Value("i", 0, lock=False)
+
+    def strike(event, _):
+        if event == "open" or event.startswith(("os.", "shutil.", "fcntl.")):
+            calls.value += 1
+            if calls.value == nth and fault == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if calls.value == nth:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if not (child := os.fork()):
+        try:
+            sys.addaudithook(strike)
+            action()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    return calls.value >= nth
+
+
+@pytest.mark.parametrize(("fault", "action"), [("kill", "push"), ("kill", "rollback"), ("full disk", "push")])
+def test_a_fault_at_each_step_leaves_a_whole_model_and_a_true_history(workdir, models, tmp_path, fault, action):
+    History(workdir).note("run-c")
+    new, outcomes = "c" if action == "push" else "a", set()
+    for nth in itertools.count(1):
+        place = Workdir(shutil.copytree(workdir.root, tmp_path / str(nth)))
+
+        def release(place=place):
+            return push(place, models["c"]) if action == "push" else roll_back(place, None, "why")
+
+        reached = struck(lambda place=place: (release(), History(place).releases.catch_up()), nth, fault)
+        outcome, history = served(place), History(place)
+        outcomes.add(outcome)
+        assert model_digest(place.model_path()) == model_digest(models[outcome[-1]])  # which a fresh process has called
+        assert "".join(own.fingerprint for own in history.releases.all()) == outcome
+        assert history.run("run-c").status == ("pushed" if outcome == "abc" else "interrupted")
+
+        if outcome == "ab":
+            release()
+        history.releases.catch_up()
+        assert (served(place), len(history.store.get_contexts_by_type("release"))) == (f"ab{new}", 3)
+        shutil.rmtree(place.root)
+        if not reached:
+            break
+    assert outcomes == {"ab", f"ab{new}"} and nth > 30
