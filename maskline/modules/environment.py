@@ -36,9 +36,15 @@ def worker_environment() -> dict[str, str]:
 
 @contextmanager
 def tensorflow_silenced() -> Iterator[None]:
-    """Its native code writes to the descriptor itself as it loads, whatever the log level."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.update(tensorflow_environment())
+    with native_output_silenced():
+        yield
+
+
+@contextmanager
+def native_output_silenced() -> Iterator[None]:
+    """Native code writes to the descriptor itself, whatever the log level."""
     sys.stderr.flush()
     terminal = os.dup(2)
     with tempfile.TemporaryFile() as chatter:

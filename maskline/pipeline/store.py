@@ -11,7 +11,9 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import STORE_ADDRESS
+from maskline.modules.environment import native_output_silenced
 from maskline.modules.errors import InputError
+from maskline.pipeline.postgres import protect_queries
 from maskline.pipeline.workdir import Workdir, write_atomically
 
 _FILE = "store.json"  # the address, so that later commands need no setting, and the workdir's mark in that store
@@ -21,11 +23,16 @@ _OWNER_TYPE = "workdir"
 def open_store(workdir: Workdir, address: str | None = None) -> mlmd.MetadataStore:
     connection = connection_to(workdir, address)
     try:
-        return mlmd.MetadataStore(connection)
+        return _connect(connection)
     except (RuntimeError, mlmd.errors.StatusError) as error:
         raise InputError(
             f"The history of {workdir.root} can't be opened: {error}\nCheck its permissions, and the disk's space."
         ) from error
+
+
+def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
+    with native_output_silenced():
+        return mlmd.MetadataStore(connection)
 
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
@@ -51,12 +58,13 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
     if mysql:
         connection.mysql.CopyFrom(schema.MySQLDatabaseConfig(port=port, database=found["database"], **account))
     else:
+        protect_queries()
         connection.postgresql.CopyFrom(
             schema.PostgreSQLDatabaseConfig(port=str(port), dbname=found["database"], **account)
         )
     shown = f"{'mysql' if mysql else 'postgresql'}://{found['user']}@{found['host']}:{port}/{found['database']}"
     try:
-        _claim(mlmd.MetadataStore(connection), workdir, shown, known)
+        _claim(_connect(connection), workdir, shown, known)
     except (RuntimeError, mlmd.errors.StatusError) as error:
         finding = re.sub(r"\s+", " ", str(error)).strip()
         raise InputError(

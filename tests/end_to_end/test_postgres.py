@@ -1,6 +1,7 @@
 """The history in a real PostgreSQL server that demands a password."""
 
 import glob
+import json
 import os
 import shutil
 import subprocess
@@ -54,8 +55,9 @@ def server():
 def test_a_run_is_recorded_there_and_the_password_nowhere(server, tmp_path):
     write_learnable(tmp_path / "data")
     store = sets(f"runtime.metadata_store={server.address}")
-    done = command("run", "--data", "data", *QUICK, *store, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    names = ["background", "\\'); DROP TABLE context; --", 'é "x"']
+    done = command("run", "--data", "data", *QUICK, *store, *sets(f"data.classes={json.dumps(names)}"), cwd=tmp_path)
+    assert done.returncode == 0 and "Connecting" not in done.stderr, done.stderr
     assert not (tmp_path / "maskline-work/metadata.sqlite").exists()
 
     # Later commands remember the address, and need only the password.
@@ -63,6 +65,7 @@ def test_a_run_is_recorded_there_and_the_password_nowhere(server, tmp_path):
     assert [run["status"] for run in command_json("runs", cwd=tmp_path, env=environment)] == ["pushed"]
     found = command_json("lineage", *store, cwd=tmp_path)
     assert (found["version"], found["pairs"], found["config"]["train"]["steps"]) == (1, 40, 80)
+    assert list(found["evaluation"]["metrics"]["iou"]) == names
     assert command_json("clean", "--yes", "--keep-runs", 0, *store, cwd=tmp_path)["bytes"]
     wrong = command(
         "runs", *sets(f"runtime.metadata_store={server.address.replace('hunter2', 'hunter2x')}"), cwd=tmp_path
