@@ -5,7 +5,8 @@ import os
 import shlex
 import sys
 
-if __name__ == "__main__":
+
+def start(verb: str) -> None:
     if not all(importlib.util.find_spec(name) for name in ("tfx", "click", "pydantic", "rich", "tifffile")):
         home = os.path.dirname(os.path.abspath(__file__))
         python = os.path.relpath(os.path.join(home, ".venv", "bin", "python"))
@@ -18,4 +19,8 @@ if __name__ == "__main__":
 
     from maskline.pipeline.cli.main import main
 
-    main(["run", *sys.argv[1:]])
+    main([verb, *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    start("run")

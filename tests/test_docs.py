@@ -9,7 +9,7 @@ from tests.samples import ROOT
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_every_setting_that_a_page_names_exists(page):
-    named = set(re.findall(r"[` ]((?:data|model|train|runtime|gate)(?:\.[a-z_]+)+)", page.read_text()))
+    named = set(re.findall(r"[` ]((?:data|model|train|runtime|gate|cloud)(?:\.[a-z_]+)+)", page.read_text()))
     named -= {"data.yaml", "train.txt"}
     sections = {name.rpartition(".")[0] for name in setting_names()}
     assert named - sections - set(setting_names()) == set()

@@ -46,12 +46,13 @@ def Gate(
     seen = {entry["image"] for entry in read_inventory(Path(inventory.uri)) if entry["split"] != "test"}
     if start := config.train.initial_weights:  # it has also learned from all that its parent did
         seen |= read_seen(model_folder(baseline_model) if start == "live" else Path(start))
+    blessed = not (verdict.reasons or verdict.unchanged)
     files = {
         VERDICT_FILE: verdict.model_dump_json(),
         SEEN_FILE: "".join(f"{picture}\n" for picture in sorted(seen)),
-        "NOT_BLESSED" if verdict.reasons else "BLESSED": "",  # TFX's own convention, as is the property
+        "BLESSED" if blessed else "NOT_BLESSED": "",  # TFX's own convention, as is the property
     }
     for name, content in files.items():
         io_utils.write_string_file(os.path.join(blessing.uri, name), content)
-    blessing.set_int_custom_property("blessed", int(not verdict.reasons))
+    blessing.set_int_custom_property("blessed", int(blessed))
     blessing.set_string_custom_property("verdict", verdict.brief().model_dump_json())

@@ -9,6 +9,7 @@ from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.serving.claims import finish_pending
 from maskline.modules.serving.releases import live_release, reference_version
 
 
@@ -16,6 +17,7 @@ from maskline.modules.serving.releases import live_release, reference_version
 def LiveModel(
     serving: Parameter[str], rules: Parameter[str], model: OutputArtifact[Model], reference: OutputArtifact[Model]
 ) -> None:
+    finish_pending(Path(serving))
     live = live_release(Path(serving))
     held_to = live and reference_version(Path(serving), live, GateConfig.model_validate_json(rules))
     for artifact, version in ((model, live and live.version), (reference, held_to)):

@@ -1,5 +1,6 @@
 """TFX's Pusher, pushing to a staging folder from which the model is published in one step."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_verdict
+from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.evaluation.metrics import headline
 from maskline.modules.serving.publishing import RefusedError, publish
 from maskline.modules.serving.releases import SEEN_FILE, Release
@@ -22,10 +24,23 @@ def _destination(folder: str) -> pusher_pb2.PushDestination:
     return pusher_pb2.PushDestination(filesystem=pusher_pb2.PushDestination.Filesystem(base_directory=folder))
 
 
+def _serving_folder(properties: dict[str, Any]) -> Path:
+    destination = proto_utils.json_to_proto(properties["push_destination"], pusher_pb2.PushDestination())
+    return Path(destination.filesystem.base_directory)
+
+
 class PusherExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
-        destination = proto_utils.json_to_proto(properties["push_destination"], pusher_pb2.PushDestination())
-        serving, pushed = Path(destination.filesystem.base_directory), outputs["pushed_model"][0]
+        self._publish(inputs, outputs, properties)
+        # Whatever the verdict, so that a deployment which failed last time is made up for.
+        cloud = CloudConfig.model_validate((json.loads(properties.get("custom_config") or "{}") or {}).get("cloud", {}))
+        if cloud.serving.model:
+            from maskline.modules.cloud.deployment import deploy_live
+
+            deploy_live(_serving_folder(properties), cloud)
+
+    def _publish(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
+        serving, pushed = _serving_folder(properties), outputs["pushed_model"][0]
         blessing, push = inputs["model_blessing"][0], super().Do
         pushed.set_string_custom_property("run_id", tfx_internals.run_id(self) or "")
         if not self.CheckBlessing(inputs):
@@ -60,5 +75,7 @@ class PusherExecutor(executor.Executor):
 class Pusher(components.Pusher):
     EXECUTOR_SPEC = ExecutorClassSpec(PusherExecutor)
 
-    def __init__(self, model: BaseChannel, blessing: BaseChannel, serving: str) -> None:
-        super().__init__(model=model, model_blessing=blessing, push_destination=_destination(serving))
+    def __init__(self, model: BaseChannel, blessing: BaseChannel, serving: str, custom_config: dict[str, Any]) -> None:
+        super().__init__(
+            model=model, model_blessing=blessing, push_destination=_destination(serving), custom_config=custom_config
+        )

@@ -1,6 +1,7 @@
 """Every use of a name that TFX or Beam doesn't promise to keep. Tests pin each on both stacks."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +21,7 @@ from tfx.dsl.components.base.base_executor import BaseExecutor
 from tfx_bsl.coders import batch_util
 
 from maskline.components.record_sink import write_records
+from maskline.modules.environment import RUN_VARIABLE
 
 BATCH_BYTES = 4 * 2**20
 BATCH_RECORDS = 32
@@ -34,7 +36,8 @@ def scratch_folder(executor: BaseExecutor) -> str:
 
 
 def run_id(executor: BaseExecutor) -> str | None:
-    return executor._context and executor._context.pipeline_run_id
+    """Kubeflow's entry point gives none, so there the task's wrapper sets a variable."""
+    return (executor._context and executor._context.pipeline_run_id) or os.environ.get(RUN_VARIABLE)
 
 
 def _remembered(function: Callable[..., Any], key_of: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+RUN_VARIABLE = "MASKLINE_RUN_ID"
+
 
 def tensorflow_environment() -> dict[str, str]:
     """Variables for any process that loads TensorFlow. The user's own values win."""

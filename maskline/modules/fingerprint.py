@@ -29,7 +29,7 @@ def code_digest(parts: tuple[str, ...]) -> str:
 
 def code_version() -> dict[str, str | None]:
     """The digest tells an edited checkout from the release whose number it carries."""
-    return {"maskline": _installed("maskline"), "digest": code_digest((".",))} | {
+    return {"maskline": _installed("maskline"), "digest": code_digest(("..",))} | {
         name: _installed(name) for name in ("tfx", "tensorflow")
     }
 
@@ -43,7 +43,7 @@ def _installed(package: str) -> str | None:
 
 def training_settings(config: Config) -> dict[str, Any]:
     """The part of the config that the Trainer sees. Defaults are left out, so a new key changes nothing."""
-    runtime = set(RuntimeConfig.model_fields) - {"metadata_store"}
+    runtime = set(RuntimeConfig.model_fields) - {"metadata_store", "beam_options"}
     return _stated(config, {"model": True, "train": True, "runtime": runtime, "seed": True})
 
 

@@ -16,7 +16,9 @@ from maskline.components.live_model import LiveModel
 from maskline.components.pusher import Pusher
 from maskline.components.report import Report
 from maskline.components.statistics_gen import StatisticsGen
+from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
+from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.fingerprint import (
@@ -26,17 +28,10 @@ from maskline.modules.fingerprint import (
     initial_weights_digest,
     training_settings,
 )
+from maskline.pipeline.beam_options import beam_options
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.store import connection_to
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
-
-_BEAM_OPTIONS = (
-    # Beam's default runner may download a binary.
-    "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
-    # Never used by that runner, but without it each step builds a source package of TFX.
-    "--sdk_container_image=unused",
-    "--no_pipeline_type_check",  # a second in each step, for a graph that never changes
-)
 
 
 @dataclass(frozen=True)
@@ -46,15 +41,23 @@ class Storage:
     pipeline_root: str
     serving: str
     training: str  # checkpoints and logs, which outlive a failed step
+    masks: str  # that models predicted for the test images
     connection: metadata.ConnectionConfigType | None = None
-    beam_options: tuple[str, ...] = _BEAM_OPTIONS
     known_facts: str | None = None
+    cloud: bool = False  # whether the `cloud` settings apply
 
     @classmethod
     def local(cls, workdir: Workdir, store: str | None = None) -> "Storage":
         places = (workdir.artifacts, workdir.serving, workdir.training, workdir.known_facts)
         artifacts, serving, training, known = (str(workdir.plain_root() / place.name) for place in places)
-        return cls(artifacts, serving, training, connection_to(workdir, store), known_facts=known)
+        return cls(
+            artifacts,
+            serving,
+            training,
+            os.path.join(artifacts, MASKS_FOLDER),
+            connection_to(workdir, store),
+            known_facts=known,
+        )
 
 
 def create_pipeline(
@@ -65,9 +68,11 @@ def create_pipeline(
     """The TFX pipeline, for any runner. `data_digest` lets Maskline's own launcher switch the cache on."""
     if not config.data.sources:
         raise InputError("The config names no data.\nSet data.sources.")
+    config = _with_mounted_paths(config)
     if not isinstance(storage := workdir, Storage):
         storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 
+    cloud = {"cloud": config.cloud.model_dump(mode="json", exclude_defaults=True)} if storage.cloud else {}
     ingest = Ingest(config.data, data_digest, code_digest(DATA_CODE), storage.known_facts)
     description = ingest.outputs["description"]
     example_gen = ImportExampleGen(ingest.outputs["records"])
@@ -77,7 +82,7 @@ def create_pipeline(
     validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
     transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
     transform.add_upstream_node(validator)
-    trainer = components.Trainer(
+    trainer = Trainer(
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],
         hyperparameters=description,
@@ -89,13 +94,14 @@ def create_pipeline(
             "serving": storage.serving,
             "training": storage.training,
             "digests": [code_digest(TRAINING_CODE), initial_weights_digest(config)],  # for the cache
+            **cloud,
         },
     )
     rules, model = config.gate.model_dump_json(), trainer.outputs["model"]
     live_model = LiveModel(serving=storage.serving, rules=rules)
     live_model.add_upstream_node(trainer)  # as late as can be, so that the baseline is fresh
     compared = {"description": description, "model": model, "baseline_model": live_model.outputs["model"]}
-    reference, masks_folder = live_model.outputs["reference"], os.path.join(storage.pipeline_root, MASKS_FOLDER)
+    reference, masks_folder = live_model.outputs["reference"], storage.masks
     evaluator = Evaluator(masks_folder, rules, examples=examples, reference_model=reference, **compared)
     gate = Gate(
         evaluation=evaluator.outputs["evaluation"],
@@ -104,7 +110,7 @@ def create_pipeline(
         settings=config.model_dump_json(exclude_defaults=True),
         **compared,
     )
-    pusher = Pusher(model, gate.outputs["blessing"], storage.serving)
+    pusher = Pusher(model, gate.outputs["blessing"], storage.serving, cloud)
     report = Report(
         examples=examples,
         model_run=trainer.outputs["model_run"],
@@ -121,6 +127,13 @@ def create_pipeline(
         pipeline_root=storage.pipeline_root,
         components=[*steps, live_model, evaluator, gate, pusher, report],
         metadata_connection_config=storage.connection,
-        beam_pipeline_args=list(storage.beam_options),
+        beam_pipeline_args=beam_options(config.runtime.beam_options),
         enable_cache=False,  # safe anywhere; launch.py enables it for the steps that allow it
     )
+
+
+def _with_mounted_paths(config: Config) -> Config:
+    weights, start = config.model.encoder_weights, config.train.initial_weights
+    model = config.model.model_copy(update={"encoder_weights": weights and mounted(weights)})
+    train = config.train.model_copy(update={"initial_weights": start and mounted(start)})
+    return config.model_copy(update={"model": model, "train": train})

@@ -141,6 +141,8 @@ class History:
             record = replace(record, verdict=verdict, **{name: verdict[name] for name in names if name in verdict})
         if push:  # the serving folder decides: the run may have been killed before its Pusher could say so
             record.status, record.version = "pushed", push.version
+        elif record.verdict.get("unchanged"):
+            record.status, record.version = "unchanged", record.baseline
         elif pushed := made.get(("Pusher", "pushed_model")):
             properties = pushed.custom_properties
             record.version = int(properties["pushed_version"].string_value or 0) or None

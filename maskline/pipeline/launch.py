@@ -9,6 +9,7 @@ import select
 import signal
 import sys
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.training.distribution.launcher import stand_by
+from maskline.pipeline.beam_options import IN_PROCESS
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.supervisor import INTERRUPTED, LOG_FILE, REQUEST_FILE
 
@@ -27,7 +29,7 @@ class _StepAnnouncer(logging.Handler):
     """TFX's runners have no callback, but they log the start and the end of each step."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if found := re.fullmatch(r"Component %s is (running|finished)\.", str(record.msg)):
+        if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):
             events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
 
 
@@ -58,8 +60,14 @@ def launch() -> None:
     )
     tfx_logging.set_verbosity(tfx_logging.INFO)
     tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
-    with quick_beam_graphs():
-        LocalDagRunner().run_with_ir(compiled)
+    runner = LocalDagRunner
+    if request["runner"] == "beam":
+        from apache_beam.options.pipeline_options import StandardOptions
+        from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
+
+        runner, StandardOptions.DEFAULT_RUNNER = BeamDagRunner, IN_PROCESS  # it takes no options of its own
+    with nullcontext() if config.runtime.beam_options else quick_beam_graphs():
+        runner().run_with_ir(compiled)
 
 
 def _take_request(wait: bool) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from maskline.modules.errors import InputError
+from maskline.modules.serving.claims import finish_pending
 from maskline.modules.serving.publishing import RefusedError, publish
 from maskline.modules.serving.releases import (
     SEEN_FILE,
@@ -13,12 +14,14 @@ from maskline.modules.serving.releases import (
     releases_in,
     rollback_target,
 )
+from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.history import History
 from maskline.pipeline.workdir import Workdir
 
 
 def roll_back(workdir: Workdir, version: int | None, reason: str | None) -> Release:
     """It needs no metadata store, which may be what is broken."""
+    finish_pending(workdir.serving)
     workdir.model_path(version)
     live, releases = live_release(workdir.serving), releases_in(workdir.serving)
     assert live
@@ -51,10 +54,12 @@ def roll_back(workdir: Workdir, version: int | None, reason: str | None) -> Rele
     return _publish_copy(workdir, workdir.serving / str(target.version), draft)
 
 
-def promote(history: History, run_id: str, reason: str) -> tuple[Release, bool]:
+def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None) -> tuple[Release, bool]:
     """Gives the live release, and whether it is new. A version's number stands for the run that trained it."""
-    workdir, releases = history.workdir, releases_in(history.workdir.serving)
-    record = history.run(next((own.run_id for own in releases if str(own.version) == run_id and own.run_id), run_id))
+    finish_pending(workdir.serving)
+    releases = releases_in(workdir.serving)
+    run_id = next((own.run_id for own in releases if str(own.version) == run_id and own.run_id), run_id)
+    record = read_record(workdir, run_id) if workdir.cloud() else History(workdir, store).run(run_id)
     if not record.fingerprint:
         raise InputError(
             f"Run {record.run_id} is {record.status}, and has no model that the gate has scored.\n"

@@ -4,9 +4,13 @@ import importlib.util
 import os
 import secrets
 import time
+from contextlib import suppress
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, Literal
 
+from ml_metadata.errors import StatusError
+
+from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
@@ -37,6 +41,7 @@ def run(
     workdir: str | os.PathLike[str] | None = None,
     listener: Listener = ignore,
     gate: bool = True,
+    runner: Literal["local", "beam"] = "local",
 ) -> RunResult:
     """Runs the pipeline; with no data, on the demo. A rejection is a result, not an exception."""
     started = time.monotonic()
@@ -76,18 +81,32 @@ def run(
                     "config": config.model_dump(mode="json", exclude_defaults=True),
                     "data_digest": description.digest,
                     "gate": gate,
+                    "runner": runner,
                 }
                 history.note(run_id)
-                try:
-                    seconds |= process.run(request, place.runs / run_id, listener, tf_config)
-                except RunError as error:
-                    if History(place).run(run_id).status not in ("pushed", "rejected"):
-                        raise
-                    listener({"kind": "note", "text": f"The verdict stands, but {error}", "style": "yellow"})
+                seconds |= _run_steps(process, request, place, listener, tf_config)
                 history = History(place)  # a server drops a connection that has been idle for hours
                 history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
             return result_of(history, run_id, config, seconds)
+
+
+def _run_steps(
+    process: PipelineProcess, request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str
+) -> dict[str, float]:
+    run_id = request["run_id"]
+    try:
+        return process.run(request, place.runs / run_id, listener, tf_config)
+    except RunError as error:
+        with suppress(InputError, StatusError):  # the store may be what failed
+            history = History(place)
+            status = history.run(run_id).status
+            if status in ("pushed", "rejected"):
+                listener({"kind": "note", "text": f"The verdict stands, but {error}", "style": "yellow"})
+                return {}
+            if status != "failed":  # TFX had no chance to say so
+                history.note(run_id, status="failed", reasons=[str(error).partition("\n")[0]])
+        raise
 
 
 def _require_named_encoder(config: Config, listener: Listener) -> None:
@@ -101,7 +120,7 @@ def _with_full_paths(config: Config) -> Config:
     """The pipeline and its workers run in other folders."""
 
     def full(path: str | None) -> str | None:
-        return path and os.path.abspath(os.path.expanduser(path))
+        return path and os.path.abspath(os.path.expanduser(mounted(path)))
 
     initial, store = config.train.initial_weights, config.runtime.mlflow or ""
     if initial and initial != "live":

@@ -37,6 +37,11 @@ def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
     """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
+    if workdir.cloud():
+        raise InputError(
+            f"A cluster uses {workdir.root}, and keeps its history in the platform's own metadata.\n"
+            f"Each run's result and report are in {workdir.runs}. For local runs, use another --workdir."
+        )
     path, connection = workdir.root / _FILE, schema.ConnectionConfig()
     known = json.loads(path.read_bytes()) if path.exists() else {}
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,11 @@ from typing import TYPE_CHECKING
 from filelock import FileLock, Timeout
 
 from maskline.modules.cache import plain_path
+from maskline.modules.cloud.mounts import mounted, why_unmounted
+from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
+from maskline.modules.serving.claims import use_claims
 from maskline.modules.serving.releases import live_version, versions
 
 if TYPE_CHECKING:
@@ -21,11 +25,14 @@ if TYPE_CHECKING:
 DEFAULT_WORKDIR = "maskline-work"
 DEMO_WORKDIR = "maskline-demo"
 WORKDIR_FORMAT = 1
+_CLOUD_FILE = "cloud.json"
 
 
 class Workdir:
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.root = Path(os.path.abspath(os.path.expanduser(root)))
+        if fault := why_unmounted(os.fspath(root)):
+            raise InputError(fault)
+        self.root = Path(os.path.abspath(os.path.expanduser(mounted(os.fspath(root)))))
         self.serving = self.root / "serving"
         self.metadata = self.root / "metadata.sqlite"
         self.runs = self.root / "runs"
@@ -67,6 +74,18 @@ class Workdir:
             raise InputError(f"{self.root} can't be written: {error.strerror}.\nChoose another --workdir.") from error
         return self
 
+    def create_shared(self, cloud: CloudConfig) -> "Workdir":
+        """For a cluster. It remembers the settings, so that a rollback from anywhere also changes the endpoint."""
+        use_claims(self.create().serving)
+        if self.cloud() != cloud:
+            write_atomically(self.root / _CLOUD_FILE, cloud.model_dump_json(exclude_defaults=True))
+        return self
+
+    def cloud(self) -> CloudConfig | None:
+        """None unless a cluster uses this workdir."""
+        path = self.root / _CLOUD_FILE
+        return CloudConfig.model_validate_json(path.read_bytes()) if path.exists() else None
+
     def plain_root(self) -> Path:
         return plain_path(self.root)
 
@@ -107,7 +126,7 @@ class Workdir:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
         partial.write_text(text, "utf-8")
         partial.replace(path)
@@ -119,7 +138,7 @@ def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[
     """`model` is a version in the workdir, or the path of a model, a serving folder or a workdir."""
     if model is None or re.fullmatch(r"\d+", os.fspath(model), re.ASCII):
         return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
-    path = Path(model).expanduser()
+    path = Path(mounted(os.fspath(model))).expanduser()
     if (path / "format.json").exists():
         return Workdir(path).model_path()
     version = live_version(path)

@@ -10,11 +10,11 @@ from tfx_bsl.coders import batch_util
 
 from maskline.components import tfx_internals
 from maskline.components.ingest import IngestExecutor
-from maskline.pipeline.graph import Storage
+from maskline.pipeline.beam_options import beam_options
 
 
 def executor(folder):
-    options = list(Storage("", "", "").beam_options)
+    options = beam_options()
     return IngestExecutor(
         BaseBeamExecutor.Context(beam_pipeline_args=options, tmp_dir=str(folder), unique_id="7", pipeline_run_id="r")
     )

@@ -16,7 +16,10 @@ def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
     secrets += ["data.sources=https://files/parts.zip?token=hunter2", "runtime.environment={API_KEY: hunter2}"]
     config = load_config(overrides=[*secrets, "train.steps=5"])
     pipeline = create_pipeline(
-        config, Storage(pipeline_root="/shared/root", serving="/shared/serving", training="/shared/training")
+        config,
+        Storage(
+            pipeline_root="/shared/root", serving="/shared/serving", training="/shared/training", masks="/shared/masks"
+        ),
     )
     runner = KubeflowV2DagRunner(
         KubeflowV2DagRunnerConfig(default_image="maskline:test"),

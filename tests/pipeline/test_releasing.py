@@ -14,6 +14,7 @@ import pytest
 from maskline import InputError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.serving.card import model_digest, read_card
+from maskline.modules.serving.claims import finish_pending, use_claims
 from maskline.modules.serving.probing import why_unusable
 from maskline.modules.serving.publishing import RefusedError, publish
 from maskline.modules.serving.releases import Release, live_release, live_version, versions
@@ -60,7 +61,11 @@ def test_versions_count_up_as_numbers_past_a_model_copied_in_by_hand(workdir, mo
     assert live_release(workdir.serving) == release
 
 
-def test_of_models_compared_with_one_baseline_only_one_goes_live(workdir, models):
+@pytest.mark.parametrize("shared", [False, True])
+def test_of_models_compared_with_one_baseline_only_one_goes_live(workdir, models, shared):
+    if shared:
+        use_claims(workdir.serving)
+
     def attempt(index):
         try:
             return push(workdir, models["c"], run_id=str(index), baseline=2).version
@@ -98,13 +103,13 @@ def test_rollbacks_walk_back_and_only_promote_undoes_one(workdir, models):
     with pytest.raises(RefusedError, match="withdrew"):
         push(workdir, models["b"], run_id="next-week")
 
-    release, is_new = promote(History(workdir), "run-b", "it was the lamp")
+    release, is_new = promote(workdir, "run-b", "it was the lamp")
     assert (is_new, release.reason, [item.fingerprint for item in release.withdrawn]) == (
         True,
         "it was the lamp",
         ["c"],
     )
-    assert promote(History(workdir), "2", "again") == (release, False)
+    assert promote(workdir, "2", "again") == (release, False)
     assert served(workdir) == "abcbab"
 
 
@@ -174,3 +179,28 @@ def test_a_fault_at_each_step_leaves_a_whole_model_and_a_true_history(workdir, m
         if not reached:
             break
     assert outcomes == {"ab", f"ab{new}"} and nth > 30
+
+
+def like_a_bucket(event, arguments):
+    if event in ("os.link", "fcntl.flock") or (event == "os.rename" and os.path.isdir(arguments[0])):
+        raise OSError(errno.ENOTSUP, "a bucket has no links, no locks and no renaming of folders")
+
+
+def test_so_does_a_kill_at_each_step_where_folders_cannot_be_renamed(workdir, models, tmp_path):
+    use_claims(workdir.serving)
+    outcomes = set()
+    for nth in itertools.count(1):
+        place = Workdir(shutil.copytree(workdir.root, tmp_path / str(nth)))
+        reached = struck(lambda place=place: (sys.addaudithook(like_a_bucket), push(place, models["c"])), nth, "kill")
+        assert model_digest(place.model_path()) == model_digest(models[served(place)[-1]])
+        outcome = served(place)
+        finish_pending(place.serving)
+        outcomes.add((outcome, served(place)))
+        for claim in place.serving.glob(".claims/*"):
+            os.utime(claim, (0, 0))
+        push(place, models["c"])
+        assert (served(place), model_digest(place.model_path())) == ("abc", model_digest(models["c"]))
+        shutil.rmtree(place.root)
+        if not reached:
+            break
+    assert outcomes == {("ab", "ab"), ("ab", "abc"), ("abc", "abc")}

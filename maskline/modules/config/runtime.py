@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from maskline.modules.config.values import Count, Duration, Section
+from maskline.modules.config.values import Count, Duration, Section, as_list
 
 Strategy = Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server", "tpu"]
 ONE_PROCESS = ("one_device", "mirrored", "tpu")
@@ -57,9 +57,21 @@ class RuntimeConfig(Section):
     profile_steps: StepRange | None = Field(None, description="The first and last step to profile.")
     mlflow: str | None = Field(None, description="A tracking URI or folder. Needs the `mlflow` extra.")
     experiment: str = Field("maskline", description="The experiment's name in MLflow.")
+    beam_options: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
+        (), description="For the data steps and the Evaluator, such as `--runner=FlinkRunner`."
+    )
     metadata_store: str | None = Field(
         None, description="`postgresql://user@host/database` or `mysql://...`, in place of metadata.sqlite."
     )
+
+    @field_validator("beam_options")
+    @classmethod
+    def _are_options(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"--\w+(=.*)?", option, re.DOTALL) and " --" not in option for option in options):
+            raise ValueError(
+                "should be a list such as [--direct_num_workers=2, --direct_running_mode=multi_processing]"
+            )
+        return options
 
     @field_validator("metadata_store")
     @classmethod

@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.data import DataConfig
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.model import ModelConfig
@@ -11,10 +12,6 @@ from maskline.modules.config.values import Section
 
 
 class ExportConfig(Section):
-    """Reserved: it has no settings yet."""
-
-
-class CloudConfig(Section):
     """Reserved: it has no settings yet."""
 
 

@@ -44,6 +44,7 @@ def judge(
         if check.outcome == "failed":
             told.setdefault((check.rule, check.measure), check.text)
     live = earlier.get(BASELINE)
+    unchanged = bool(live and live.release.fingerprint == fingerprint)
     withdrawal = live and live.release.withdrawal_of(fingerprint)
     warnings = [text for role, model in compared.items() for text in _warnings(role, model, results, data)]
     anew = rules.start_anew if live and BASELINE not in compared else None
@@ -56,7 +57,8 @@ def judge(
     stays = best and (rules.reference == best.version or not lead or lead.value < 0)
     return Verdict(
         fingerprint=fingerprint,
-        reasons=[*([withdrawal.explanation] if withdrawal else []), *told.values()],
+        reasons=[] if unchanged else [*([withdrawal.explanation] if withdrawal else []), *told.values()],
+        unchanged=unchanged,
         warnings=warnings,
         checks=checks,
         metrics=metrics[CANDIDATE],

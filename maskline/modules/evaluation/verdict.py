@@ -37,6 +37,7 @@ class Difference(Stored):
 class Verdict(Stored):
     fingerprint: str
     reasons: list[str]  # empty if the model may go live
+    unchanged: bool = False  # the model is live already
     warnings: list[str] = []
     checks: list[Check] = []
     metrics: dict[str, Any] | None = None

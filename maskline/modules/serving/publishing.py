@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from maskline.modules.serving import claims
 from maskline.modules.serving.probing import why_unusable
 from maskline.modules.serving.releases import RELEASE_FILE, Release, live_release, releases_in
 
@@ -36,7 +37,8 @@ def holding(serving: Path) -> Iterator[Path]:
 
 def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Release:
     """`stage` copies the model into the folder that it is given, and returns the copy's path."""
-    with holding(serving) as scratch:
+    shared = claims.uses_claims(serving)
+    with claims.staging(serving) if shared else holding(serving) as scratch:
         if draft.action == "push" and draft.run_id:
             for release in releases_in(serving):
                 if (release.action, release.run_id, release.fingerprint) == ("push", draft.run_id, draft.fingerprint):
@@ -48,16 +50,23 @@ def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Rel
         (staged / RELEASE_FILE).write_text(release.model_dump_json(indent=2), "utf-8")
         for path in (staged, *staged.rglob("*")):
             _flush(path)  # or a power cut could leave a renamed folder of empty files
-        staged.rename(serving / str(release.version))
+        if not shared:
+            staged.rename(serving / str(release.version))
+        elif not claims.claim(serving, staged, release.version):
+            raise _overtaken(release.version)
         _flush(serving)
     return release
+
+
+def _overtaken(version: int | None) -> RefusedError:
+    now = f"Version {version} went live" if version else "The live model was removed"
+    return RefusedError(f"{now} in the meantime, and this model was not compared with that. Run the command again.")
 
 
 def _completed(draft: Release, live: Release | None) -> Release:
     replaced = live.version if live else None
     if replaced != draft.baseline:
-        now = f"Version {replaced} went live" if replaced else "The live model was removed"
-        raise RefusedError(f"{now} in the meantime, and this model was not compared with that. Run the command again.")
+        raise _overtaken(replaced)
     if live and draft.action != "promote" and (withdrawal := live.withdrawal_of(draft.fingerprint)):
         raise RefusedError(withdrawal.explanation)
     withdrawn = {item.fingerprint: item for item in (*(live.withdrawn if live else ()), *draft.withdrawn)}

@@ -12,6 +12,8 @@ from maskline.modules.errors import InputError
 from maskline.modules.serving.card import read_card
 
 RELEASE_FILE = "assets.extra/release.json"
+GRAPH_FILE = "saved_model.pb"
+CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
 
 
@@ -52,7 +54,11 @@ class Release(Stored):
 
 def versions(serving: Path) -> list[int]:
     names = os.listdir(serving) if serving.is_dir() else []
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit() and (serving / name).is_dir())
+    numbers = [name for name in names if name.isascii() and name.isdigit() and (serving / name).is_dir()]
+    arriving = [
+        name for name in numbers if (serving / CLAIMS / name).exists() and not (serving / name / GRAPH_FILE).exists()
+    ]
+    return sorted(int(name) for name in numbers if name not in arriving)
 
 
 def live_version(serving: Path) -> int | None:

@@ -46,7 +46,7 @@ def run_fn(arguments: Any) -> None:
         events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
 
     launch(job, relay, (member.cluster, member.rank) if member and member.cluster else None)
-    for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
+    for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE) if is_chief else ():
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
 
 

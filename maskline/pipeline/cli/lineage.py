@@ -69,7 +69,7 @@ def _facts(found: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     from maskline.pipeline.cli.display import short_path
 
     yield "Replaced", [f"version {found['baseline']}" if found["baseline"] else "nothing"]
-    if not (evaluation := found["evaluation"]):
+    if not ((evaluation := found["evaluation"]) and found["code"]):
         yield "Run", ["none in this workdir's history"]
         return
     scores = [

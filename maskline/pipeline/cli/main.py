@@ -18,6 +18,7 @@ from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.clean import clean
 from maskline.pipeline.cli.evaluate import evaluate
+from maskline.pipeline.cli.kubeflow import kubeflow
 from maskline.pipeline.cli.lineage import lineage
 from maskline.pipeline.cli.list import list_choices
 from maskline.pipeline.cli.predict import predict
@@ -45,6 +46,7 @@ CRASHED, BAD_INPUT = 1, 2
         rollback,
         promote,
         clean,
+        kubeflow,
         benchmark,
         list_choices,
     ],
@@ -88,5 +90,5 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         fail(DISK_FULL if os.strerror(errno.ENOSPC) in str(error) else str(error), CRASHED)
     except click.Abort:
         fail("Interrupted.", 128 + signal.SIGINT)
-    except Exception:
-        fail(traceback.format_exc(), CRASHED)
+    except Exception as error:
+        fail(DISK_FULL if "disk is full" in str(error) else traceback.format_exc(), CRASHED)  # SQLite's words

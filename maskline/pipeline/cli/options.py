@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Shared:
     workdir: str | None
     files: Sequence[str]
-    overrides: Sequence[str]
+    overrides: Sequence[str | dict[str, Any]]
     as_json: bool
 
     def config(

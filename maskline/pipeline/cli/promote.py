@@ -14,11 +14,13 @@ def promote(shared: Shared, run: str, reason: str) -> int:
 
     RUN is an id from `maskline runs`, or a version's number.
     """
-    history = shared.history()
+    store = shared.config().runtime.metadata_store
 
     from maskline.pipeline import releasing
     from maskline.pipeline.cli.releases import announce
+    from maskline.pipeline.workdir import Workdir
 
-    release, is_new = releasing.promote(history, run, reason)
-    announce(release, history.workdir, shared.config().runtime.metadata_store, shared.as_json, is_new)
+    workdir = Workdir.existing(shared.workdir)
+    release, is_new = releasing.promote(workdir, run, reason, store)
+    announce(release, workdir, store, shared.as_json, is_new)
     return 0

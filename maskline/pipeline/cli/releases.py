@@ -2,7 +2,7 @@
 
 from ml_metadata import errors
 
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, RunError
 from maskline.modules.serving.releases import Release
 from maskline.pipeline.cli.display import print_json, say, short_path
 from maskline.pipeline.history import History
@@ -10,10 +10,7 @@ from maskline.pipeline.workdir import Workdir
 
 
 def announce(release: Release, workdir: Workdir, store: str | None, as_json: bool, is_new: bool = True) -> None:
-    try:
-        History(workdir, store).releases.catch_up()
-    except (InputError, errors.StatusError) as error:
-        say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
+    _follow_up(workdir, store, release.version)
     model = workdir.serving / str(release.version)
     if as_json:
         status = {"rollback": "rolled_back", "promote": "promoted"}[release.action] if is_new else "unchanged"
@@ -27,3 +24,23 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
         if release.action == "rollback":
             out = ", ".join(str(item.version) for item in release.withdrawn)
             say(f"Withdrawn: version {out}. Only `maskline promote` brings a withdrawn model back.")
+
+
+def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:
+    cloud = workdir.cloud()
+    if cloud and cloud.serving.model:
+        from maskline.modules.cloud.deployment import deploy_live
+
+        say("Updating Vertex AI, which can take some minutes.", stderr=True)
+        try:
+            deploy_live(workdir.serving, cloud)
+        except (InputError, RunError) as error:
+            raise RunError(
+                f"Version {version} is live in {workdir.serving}, but Vertex AI still has the model before. {error}\n"
+                f"`maskline promote {version} --reason TEXT` tries again, as does the next run."
+            ) from error
+    elif not cloud:
+        try:
+            History(workdir, store).releases.catch_up()
+        except (InputError, errors.StatusError) as error:
+            say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -21,7 +21,7 @@ _REASONS_SHOWN = 5
 @click.command()
 @data_option
 @time_budget_option
-@click.option("--runner", type=click.Choice(["local"]), default="local", help="The TFX runner.")
+@click.option("--runner", type=click.Choice(["local", "beam"]), default="local", help="The TFX runner.")
 @click.option(
     "--start-anew",
     metavar="REASON",
@@ -29,7 +29,13 @@ _REASONS_SHOWN = 5
     help="Replace a live model that can't be compared on this data.",
 )
 @shared_options
-def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: str, start_anew: str | None) -> int:
+def run(
+    shared: Shared,
+    data: tuple[str, ...],
+    time_budget: str | None,
+    runner: Literal["local", "beam"],
+    start_anew: str | None,
+) -> int:
     """Train a model, and serve it if it passes the gate.
 
     With no data named, runs the built-in demo in ./maskline-demo.
@@ -41,7 +47,7 @@ def run(shared: Shared, data: tuple[str, ...], time_budget: str | None, runner: 
     from maskline.pipeline.cli.progress import ProgressDisplay
 
     with ProgressDisplay() as progress:
-        result = pipeline.run(config, shared.workdir, progress)
+        result = pipeline.run(config, shared.workdir, progress, runner=runner)
     if result.status == "assisted":  # mpirun merges the ranks' output, which must stay one result
         return 0
     if shared.as_json:

@@ -182,6 +182,12 @@ def test_a_withdrawn_model_is_rejected_however_good():
     assert "(misses rust)" in reason and "maskline promote r6" in reason
 
 
+def test_the_live_model_itself_is_unchanged_and_neither_pushed_nor_rejected():
+    live = {"baseline": Released(card_for(DATA), Release(fingerprint="new", version=7))}
+    verdict = evaluate(sloppy, baseline=sloppy, earlier=live, rules={"min_miou": 1}).verdict
+    assert (verdict.unchanged, verdict.reasons) == (True, [])
+
+
 def test_starting_anew_skips_only_a_comparison_that_is_impossible():
     other, anew = card_for(described(dtype="uint16")), {"start_anew": "new camera"}
     with pytest.raises(InputError, match="--start-anew"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from maskline.modules.cache import file_digest, require_checksum
+from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
 from maskline.modules.data.tree import is_image, is_litter
@@ -44,7 +45,7 @@ def absolute(source: Source) -> Source:
     """The same source, for a process that runs in another folder."""
     if not _is_local(source.path):
         return source
-    paths = {"path": os.path.abspath(os.path.expanduser(source.path))}
+    paths = {"path": os.path.abspath(os.path.expanduser(mounted(source.path)))}
     for key, given in (("images", source.images), ("masks", source.masks)):
         # A folder may be named from the current one; inside the source it is looked for first.
         if given and os.path.exists(given) and not os.path.exists(os.path.join(paths["path"], given)):
@@ -67,7 +68,9 @@ def fetch(source: Source, listener: Listener) -> Path:
 
 
 def _from_disk(source: Source, listener: Listener) -> Path:
-    path = Path(source.path).expanduser()
+    if fault := why_unmounted(source.path):
+        raise InputError(fault)
+    path = Path(mounted(source.path)).expanduser()
     if not path.exists():
         raise InputError(
             f"{source.path} does not exist.\nGive --data a folder of images and masks, an archive, "

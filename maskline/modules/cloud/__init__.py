@@ -1,0 +1,1 @@
+"""Buckets, and Vertex AI's jobs, model registry and endpoints."""

@@ -1,0 +1,103 @@
+"""Runs a container as a Vertex CustomJob, to its end."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from google.protobuf import json_format
+
+from maskline.modules.cloud.polling import looks
+from maskline.modules.cloud.vertex import connect, explained, location, patiently
+from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.errors import RunError
+
+_STEP_LABEL = "maskline-step"
+_FAILED = ("JOB_STATE_FAILED", "JOB_STATE_CANCELLED", "JOB_STATE_EXPIRED")
+
+
+def parse_job_spec(spec: Mapping[str, Any]) -> Any:
+    """In either spelling of its keys. Raises ValueError."""
+    from google.cloud.aiplatform_v1 import CustomJobSpec
+
+    def typed(value: Any, key: str = "") -> Any:  # config files are read as text
+        if isinstance(value, Mapping):
+            return {name: typed(item, name) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [typed(item, key) for item in value]
+        return {"true": True, "false": False}.get(value, value) if key not in ("args", "command", "value") else value
+
+    try:
+        return CustomJobSpec.wrap(json_format.ParseDict(typed(spec), CustomJobSpec.pb()()))
+    except json_format.ParseError as error:
+        raise ValueError(f"The job spec is not a CustomJobSpec: {str(error).splitlines()[0]}") from error
+
+
+def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence[str] = ()) -> Any:
+    """What a stated spec says stands: only what it leaves open is filled in."""
+    training = cloud.training
+    machine: dict[str, Any] = {"machine_type": training.machine_type}
+    if training.accelerator:
+        machine |= {"accelerator_type": training.accelerator, "accelerator_count": training.accelerator_count}
+    server = {"machine_type": training.parameter_server_machine_type or training.machine_type}
+    # Vertex goes by position: the chief, the workers, the parameter servers.
+    pools = ((machine, 1), (machine, training.workers), (server, training.parameter_servers))
+    own = {"worker_pool_specs": [{"machine_spec": kind, "replica_count": count} for kind, count in pools if count]}
+    spec = parse_job_spec(training.job_spec or own)
+    if not spec.worker_pool_specs:
+        raise ValueError("The job spec has no worker pool.")
+    for pool in spec.worker_pool_specs:
+        if pool.replica_count and "python_package_spec" not in pool:
+            container = pool.container_spec
+            container.image_uri = container.image_uri or cloud.image or ""
+            if not (container.command or container.args):
+                container.command, container.args = list(command), list(arguments)
+            pool.container_spec = container
+    spec.service_account = spec.service_account or cloud.service_account or ""
+    spec.network = spec.network or cloud.network or ""
+    return spec
+
+
+def run_custom_job(cloud: CloudConfig, name: str, spec: Any, step: str) -> None:
+    """`step` is the same whenever one step is tried again, which then finds its job instead of starting a second."""
+    with explained(), _terminated_as_interrupted():
+        client, retrying = connect("Job", cloud), patiently(cloud)
+
+        @retrying
+        def find() -> Any:
+            jobs = client.list_custom_jobs({"parent": location(cloud), "filter": f'labels.{_STEP_LABEL}="{step}"'})
+            return next((job for job in jobs if job.state.name not in (*_FAILED, "JOB_STATE_CANCELLING")), None)
+
+        @retrying  # a request that timed out may yet have made the job, so each try looks first
+        def start() -> Any:
+            job = {"display_name": name, "job_spec": spec, "labels": {**cloud.labels, _STEP_LABEL: step}}
+            return find() or client.create_custom_job(parent=location(cloud), custom_job=job)
+
+        try:
+            job = start()
+            logging.info("Waiting for %s", job.name)
+            for _ in looks(cloud.poll_interval):
+                job = client.get_custom_job(name=job.name, retry=retrying)
+                if job.state.name == "JOB_STATE_SUCCEEDED":
+                    return
+                if job.state.name in _FAILED:
+                    raise RunError(f"{job.name} ended as {job.state.name}. {job.error.message}")
+        except (KeyboardInterrupt, SystemExit):
+            if job := find():
+                client.cancel_custom_job(name=job.name, retry=retrying)
+            raise
+
+
+@contextmanager
+def _terminated_as_interrupted() -> Iterator[None]:
+    """A platform cancels a step with SIGTERM."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,47 @@
+"""The options of the steps that are Beam jobs, and the package that remote workers install."""
+
+import tarfile
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from maskline.modules.cache import cached_folder
+from maskline.modules.fingerprint import code_version
+
+IN_PROCESS = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"  # Beam's default may download a binary
+_BRING_CODE = {"--sdk_container_image", "--extra_package", "--setup_file", "--requirements_file"}
+
+
+def beam_options(stated: Sequence[str] = ()) -> list[str]:
+    given = dict(option.partition("=")[::2] for option in stated)
+    # The type check costs a second in each step, for a graph that never changes.
+    options = [*stated, "--no_pipeline_type_check"]
+    is_local = given.get("--runner", IN_PROCESS) == IN_PROCESS or given["--runner"].lower() in (
+        "direct",
+        "directrunner",
+    )
+    if is_local:
+        options = [f"--runner={IN_PROCESS}", *(option for option in options if not option.startswith("--runner="))]
+    if _BRING_CODE & given.keys():
+        return options
+    # With neither, each step would build a source package of TFX.
+    return [*options, "--sdk_container_image=unused" if is_local else f"--extra_package={source_package()}"]
+
+
+def source_package() -> Path:
+    """Of this very copy of Maskline, edited or not, which may have no checkout around it."""
+    code, package = code_version(), Path(__file__).parents[1]
+    version = f"{code['maskline'] or 0}+{str(code['digest'])[:12]}"
+    name = f"maskline-{version}"
+
+    def fill(folder: Path) -> None:
+        needs = [line for line in metadata.requires("maskline") or () if "extra ==" not in line]
+        fields = f"name='maskline', version={version!r}, install_requires={needs!r}, package_data={{'': ['*.*']}}"
+        (folder / "setup.py").write_text(
+            f"import setuptools\nsetuptools.setup({fields}, packages=setuptools.find_namespace_packages())\n"
+        )
+        with tarfile.open(folder / f"{name}.tar.gz", "w:gz") as archive:
+            archive.add(folder / "setup.py", f"{name}/setup.py")
+            archive.add(package, f"{name}/maskline", filter=lambda item: None if "__pycache__" in item.name else item)
+
+    return cached_folder("packages", name, fill) / f"{name}.tar.gz"

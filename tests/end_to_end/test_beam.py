@@ -1,0 +1,82 @@
+"""The Beam runner, with workers in this process, in others, and behind a real job server."""
+
+import socket
+import subprocess
+import sys
+import tarfile
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from maskline.modules.training.distribution.cluster import free_port
+from maskline.pipeline.beam_options import beam_options
+from tests.processes import wait_until
+from tests.samples import ROOT, command_json, sets, write_learnable
+
+QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    data = write_learnable(tmp_path_factory.mktemp("data"))
+
+    def run(*more):
+        return command_json("run", "--data", data, "--workdir", tmp_path_factory.mktemp("work"), *QUICK, *more)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def local(run):
+    return run()
+
+
+@pytest.mark.slow
+def test_local_and_beam_give_the_same_metrics(run, local):
+    beam = run("--runner", "beam")
+    assert (beam["status"], beam["metrics"]) == ("pushed", local["metrics"])
+    assert beam["seconds"].keys() == local["seconds"].keys()
+
+
+@pytest.mark.slow
+def test_so_do_workers_in_other_processes_behind_a_job_server(run, local, tmp_path):
+    jobs, workers = free_port(), free_port()
+    servers = {
+        jobs: ["apache_beam.runners.portability.local_job_service_main", "--port", jobs, "--staging_dir", tmp_path],
+        workers: ["apache_beam.runners.worker.worker_pool_main", "--service_port", workers],
+    }
+    with ExitStack() as stack:
+        for port, arguments in servers.items():
+            log = stack.enter_context((tmp_path / f"{port}.log").open("wb"))
+            server = psutil.Popen([sys.executable, "-m", *map(str, arguments)], stdout=log, stderr=log, cwd=tmp_path)
+            stack.callback(lambda server=server: [own.kill() for own in (*server.children(True), server)])
+        wait_until(lambda: all(map(is_listening, servers)))
+        options = f"--runner=PortableRunner, '--job_endpoint=localhost:{jobs}', --environment_type=EXTERNAL"
+        options += f", '--environment_config=localhost:{workers}', --sdk_location=container"
+        portable = run("--runner", "beam", *sets(f"runtime.beam_options=[{options}]"))
+    assert portable["metrics"] == local["metrics"]
+    assert (tmp_path / f"{workers}.log").read_text().count("Starting worker with command") >= 5
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+def test_remote_workers_get_this_copy_of_the_package_unless_an_image_brings_it(tmp_path):
+    assert not [
+        option for option in beam_options(["--runner=FlinkRunner", "--sdk_container_image=mine"]) if "extra" in option
+    ]
+    with tarfile.open(beam_options(["--runner=FlinkRunner"])[-1].removeprefix("--extra_package=")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (folder,) = tmp_path.iterdir()
+    subprocess.run(
+        [sys.executable, "setup.py", "-q", "build", "--build-lib", "../built", "egg_info"], cwd=folder, check=True
+    )
+    built, own = (
+        {path.relative_to(home) for path in home.glob("maskline/**/*.*") if "__pycache__" not in path.parts}
+        for home in (tmp_path / "built", ROOT)
+    )
+    assert built == own
+    assert "tfx" in (folder / "maskline.egg-info/requires.txt").read_text()
