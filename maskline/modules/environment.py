@@ -6,9 +6,24 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 RUN_VARIABLE = "MASKLINE_RUN_ID"
+_ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+
+
+@cache
+def cpu_has(*features: str) -> bool:
+    """Any of them, by Linux's names."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and not set(features).isdisjoint(info.read_text().split())
+
+
+def lone_images_are_slow() -> bool:
+    """With only AVX2, oneDNN trains up to 1.5 times as fast as TensorFlow's own kernels, but takes ten times as long
+    for a batch of one. So there only the workers use it."""
+    return os.environ.get(_ONEDNN) == "1" and not cpu_has("avx512f")
 
 
 def tensorflow_environment() -> dict[str, str]:
@@ -17,8 +32,8 @@ def tensorflow_environment() -> dict[str, str]:
     defaults["MLFLOW_DISABLE_TELEMETRY"] = "true"
     defaults["HF_HUB_DISABLE_TELEMETRY"] = "1"
     defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # or the pipeline's process would leave the workers no memory
-    if platform.machine() == "x86_64":
-        defaults["TF_ENABLE_ONEDNN_OPTS"] = "1"  # off by default without AVX-512, yet faster there too
+    if cpu_has("avx512f"):
+        defaults[_ONEDNN] = "1"  # off by default on the older of these, yet faster there too
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}
 
 
@@ -32,8 +47,9 @@ def child_environment() -> dict[str, str]:
 
 def worker_environment() -> dict[str, str]:
     """glibc would hand each large tensor's memory back to the system, and fault it in again at the next step."""
-    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
-    return child_environment() | {name: os.environ.get(name, value) for name, value in keep_memory.items()}
+    defaults = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
+    defaults |= {_ONEDNN: "1"} if platform.machine() == "x86_64" else {}
+    return child_environment() | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
 @contextmanager

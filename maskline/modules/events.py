@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 EVENTS_VARIABLE = "MASKLINE_EVENTS"
 
+Item = TypeVar("Item")
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
 
@@ -20,3 +21,9 @@ def emit(kind: str, **fields: Any) -> None:
 
 def ignore(event: Event) -> None:
     """The listener for callers who want no progress."""
+
+
+def with_progress(items: Iterable[Item], task: str, total: int, listener: Listener) -> Iterator[Item]:
+    for done, item in enumerate(items, start=1):
+        yield item
+        listener({"kind": "progress", "task": task, "done": done, "total": total})

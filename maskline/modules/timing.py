@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.data.rasters import Raster
-from maskline.modules.events import Listener
-from maskline.modules.serving.model import Model
+from maskline.modules.events import Listener, with_progress
+from maskline.modules.inference.runtimes import Network
+from maskline.modules.serving.prediction import Segmenter
 
 PERCENTILES = (50, 90, 95, 99)
 
@@ -37,12 +38,23 @@ def step_seconds(log: Path, batch_size: int) -> list[float]:
     return seconds
 
 
-def inference_seconds(model: Model, images: Iterable[Raster], count: int, listener: Listener) -> list[float]:
+def inference_seconds(model: Segmenter, images: Iterable[Raster], count: int, listener: Listener) -> list[float]:
     """From pixels in memory to a mask at their size, one image at a time."""
     seconds = []
-    for image in itertools.islice(images, count):
+    for image in with_progress(itertools.islice(images, count), "Timing inference", count, listener):
         started = time.perf_counter()
         model.segment(image)
         seconds.append(time.perf_counter() - started)
-        listener({"kind": "progress", "task": "Timing inference", "done": len(seconds), "total": count})
     return seconds
+
+
+def network_seconds(networks: Sequence[Network], windows: Sequence[np.ndarray], rounds: int = 4) -> list[float]:
+    """Each one's best time for all the windows. They take turns, so that a busy moment hits them alike."""
+
+    def once(network: Network) -> float:
+        started = time.perf_counter()
+        for window in windows:
+            network(window)
+        return time.perf_counter() - started
+
+    return np.min([[once(network) for network in networks] for _ in range(rounds)], axis=0).tolist()

@@ -19,9 +19,11 @@ from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.scoring import survey_for
 from maskline.modules.events import Listener
+from maskline.modules.inference.model import Model
+from maskline.modules.inference.runtimes import Runtime
+from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, window_of
-from maskline.modules.serving.card import Card, read_card
-from maskline.modules.serving.model import Model
+from maskline.modules.serving.card import Card
 from maskline.modules.timing import inference_seconds, step_seconds, summarise
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.job import FINISHED_FILE, LOG_FILE
@@ -51,14 +53,19 @@ def time_training(
     return figures, Path(result.model), plan.data
 
 
-def time_inference(path: Path, data: DataConfig, warmup: int, iterations: int, listener: Listener) -> dict[str, Any]:
+def time_inference(
+    path: Path, runtime: Runtime | None, data: DataConfig, warmup: int, iterations: int, listener: Listener
+) -> dict[str, Any]:
     """On the data's images, test images first; with no data, on noise of the model's working size."""
-    card = read_card(path)
+    stored = StoredModel.read(path)
+    card, runtime = stored.card, stored.runtime_for(runtime)
     size, images = _own_images(card, data, listener) if data.sources else _noise(card)
     with tensorflow_silenced():
-        model = Model(path)
+        model = Model(stored, runtime)
     seconds = inference_seconds(model, images, warmup + iterations, listener)
-    return summarise(seconds, 1, warmup) | {"size": size, "precision": "float32"}
+    is_int8 = stored.export and stored.export.card.export.format == "onnx-int8"
+    about = {"size": size, "precision": "int8" if is_int8 else "float32", "runtime": runtime}
+    return summarise(seconds, 1, warmup) | about
 
 
 def _own_images(card: Card, data: DataConfig, listener: Listener) -> tuple[tuple[int, int], Iterator[Raster]]:

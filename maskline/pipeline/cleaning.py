@@ -67,7 +67,7 @@ def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
     for job in jobs:
         if job not in unfinished[-1:]:
             # A plan's measurements and its encoder belong together, so a later start finds both anew.
-            names = ("circumstances.json", "encoder.safetensors", "checkpoints")
+            names = ("circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints")
             yield from ((job.with_name(name), "checkpoints") for name in names)
 
 

@@ -3,7 +3,8 @@
 import json
 
 from maskline.modules.data.survey import Survey
-from maskline.pipeline.workdir import Workdir, write_atomically
+from maskline.modules.files import write_atomically
+from maskline.pipeline.workdir import Workdir
 
 _FILE = "held-out.json"
 

@@ -4,12 +4,12 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.files import write_atomically
 from maskline.modules.fingerprint import fingerprint
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.serving.card import read_card
 from maskline.modules.serving.releases import live_release, reference_version
 from maskline.pipeline.history import History
-from maskline.pipeline.workdir import write_atomically
 
 
 def settle_early(run_id: str, config: Config, data: Description, history: History) -> bool:

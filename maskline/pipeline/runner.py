@@ -22,6 +22,7 @@ from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
+from maskline.modules.files import write_atomically
 from maskline.modules.fingerprint import initial_weights_digest
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
 from maskline.modules.planning.fit import require_fit
@@ -33,7 +34,7 @@ from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading
 from maskline.pipeline.result import RunResult, result_of
 from maskline.pipeline.supervisor import PipelineProcess
-from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model, write_atomically
+from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 
 def run(

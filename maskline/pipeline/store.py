@@ -13,8 +13,9 @@ from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import STORE_ADDRESS
 from maskline.modules.environment import native_output_silenced
 from maskline.modules.errors import InputError
+from maskline.modules.files import write_atomically
 from maskline.pipeline.postgres import protect_queries
-from maskline.pipeline.workdir import Workdir, write_atomically
+from maskline.pipeline.workdir import Workdir
 
 _FILE = "store.json"  # the address, so that later commands need no setting, and the workdir's mark in that store
 _OWNER_TYPE = "workdir"

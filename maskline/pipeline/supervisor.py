@@ -17,7 +17,7 @@ from typing import Any
 from maskline.modules.environment import child_environment
 from maskline.modules.errors import DISK_FULL, InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
-from maskline.pipeline.workdir import write_atomically
+from maskline.modules.files import write_atomically
 
 INTERRUPTED = 128 + signal.SIGINT
 LOG_FILE, REQUEST_FILE, _EVENTS_FILE = "pipeline.log", "request.json", "events.jsonl"

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,11 +15,13 @@ from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
+from maskline.modules.files import write_atomically
 from maskline.modules.serving.claims import use_claims
 from maskline.modules.serving.releases import live_version, versions
 
 if TYPE_CHECKING:
-    from maskline.modules.serving.model import Model
+    from maskline.modules.inference.model import Model
+    from maskline.modules.inference.runtimes import Runtime
 
 DEFAULT_WORKDIR = "maskline-work"
 DEMO_WORKDIR = "maskline-demo"
@@ -125,17 +126,14 @@ class Workdir:
         return self.serving / str(version or known[-1])
 
 
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        partial.write_text(text, "utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
+    """The one that holds this model, or else the one named."""
+    holder = next((folder for folder in model.absolute().parents if (folder / "format.json").exists()), None)
+    return Workdir(holder or named or DEFAULT_WORKDIR)
 
 
 def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
-    """`model` is a version in the workdir, or the path of a model, a serving folder or a workdir."""
+    """`model` is a version in the workdir, or the path of a model, an export, a serving folder or a workdir."""
     if model is None or re.fullmatch(r"\d+", os.fspath(model), re.ASCII):
         return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
     path = Path(mounted(os.fspath(model))).expanduser()
@@ -145,8 +143,13 @@ def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[
     return path / str(version) if version else path
 
 
-def load_model(source: str | os.PathLike[str] | None = None) -> "Model":
-    """Loads a workdir's live model, or the model in a folder."""
-    from maskline.modules.serving.model import Model
+def load_model(source: str | os.PathLike[str] | None = None, runtime: "Runtime | None" = None) -> "Model":
+    """Loads a workdir's live model, a model's folder or an exported file.
 
-    return Model(find_model(source))
+    >>> model = load_model("maskline-work")
+    >>> prediction = model("photo.jpg")  # or a Pillow image, or an array
+    >>> prediction.mask, prediction.probabilities, prediction.class_names
+    """
+    from maskline.modules.inference.model import Model
+
+    return Model.load(find_model(source), runtime)

@@ -8,11 +8,12 @@ from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.config.train import TrainConfig
-from maskline.modules.config.values import Section
+from maskline.modules.config.values import Count, Section
 
 
 class ExportConfig(Section):
-    """Reserved: it has no settings yet."""
+    check_images: Count = Field(32, description="The most validation images that a float export is checked on.")
+    calibration_images: Count = Field(64, description="The most training images that an int8 export is calibrated on.")
 
 
 class Config(Section):

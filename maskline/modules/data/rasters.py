@@ -3,6 +3,8 @@
 import io
 import logging
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,12 @@ from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXE
 
 EXTENSIONS = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_ORIENTATION_TAG = 274
+TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+ORIENTATION_TAG = 274
 
 Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
+# Pillow warns of odd metadata, which doesn't affect pixels. A filter for each call would not be safe in threads.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 for _library in ("imagecodecs", "tifffile"):  # their remarks on odd metadata name no file
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
@@ -48,10 +52,14 @@ def read_raster(path: Path) -> Raster:
 def decode_raster(data: bytes) -> Raster:
     if not data:
         raise UnreadableError("is an empty file")
+    with decoding():
+        return _decode_tiff(data) if data.startswith(TIFF_MARKS) else _decode_with_pillow(data)
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of odd metadata, which doesn't affect pixels
-            return _decode_tiff(data) if data.startswith(_TIFF_MARKS) else _decode_with_pillow(data)
+        yield
     except UnreadableError:
         raise
     except UnidentifiedImageError as error:
@@ -87,7 +95,11 @@ def _decode_with_pillow(data: bytes) -> Raster:
         raster = Raster(np.atleast_3d(imagecodecs.png_decode(data)))
     else:
         raster = from_pillow(image)
-    return _upright(replace(raster, lossy=lossy, plain=plain), _exif_orientation(image.info.get("exif")))
+    return upright_pillow(image, replace(raster, lossy=lossy, plain=plain))
+
+
+def upright_pillow(image: Image.Image, raster: Raster) -> Raster:
+    return _upright(raster, _exif_orientation(image.info.get("exif")))
 
 
 def from_pillow(image: Image.Image) -> Raster:
@@ -110,7 +122,7 @@ def _exif_orientation(block: bytes | None) -> Any:
     try:
         exif = Image.Exif()
         exif.load(block)
-        return exif.get(_ORIENTATION_TAG, 1)
+        return exif.get(ORIENTATION_TAG, 1)
     except Exception:  # damaged metadata is no reason to refuse sound pixels
         return 1
 
@@ -130,32 +142,46 @@ def _decode_tiff(data: bytes) -> Raster:
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         series, page = file.series[0], file.series[0].keyframe
         _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
-        photometric = getattr(page.photometric, "name", "")
-        if photometric == "SEPARATED" or (photometric == "YCBCR" and page.compression == 1):
+        if needs_pillow(page):
             return _decode_with_pillow(data)  # which converts CMYK, and turns TIFFs upright itself
-        if sum(other.shape == series.shape for other in file.series) > 1:
-            raise UnreadableError("holds several pictures; save each as a file of its own")
-        pixels = _channels_last(series.asarray(), series.axes)
-        palette = None
-        if photometric == "PALETTE" and pixels.dtype.itemsize == 1 and page.colormap is not None:
-            colours = page.colormap.T[:256]
-            palette = np.full((256, 4), 255, np.uint8)
-            palette[: len(colours), :3] = colours >> 8 if colours.max() > 255 else colours
-            pixels = pixels.astype(np.uint8)
-        elif pixels.dtype == bool:
-            # tifffile itself writes booleans as "0 is white", and means them as they are stored.
-            inverted = photometric == "MINISWHITE" and not file.is_shaped
-            pixels = (pixels ^ inverted).astype(np.uint8) * 255
-        elif photometric == "MINISWHITE" and pixels.dtype.kind == "u":
-            pixels = (2**page.bitspersample - 1) - pixels
-        if pixels.dtype.kind not in "uif":
-            raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels")
-        alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
-        raster = Raster(pixels, palette, alpha, lossy=page.compression in (6, 7))
-        return _upright(raster, page.tags.valueof(_ORIENTATION_TAG, 1))
+        pixels = np.ascontiguousarray(channels_last(only_series(file).asarray(), series.axes))
+        return _upright(from_tiff(file, pixels), page.tags.valueof(ORIENTATION_TAG, 1))
 
 
-def _channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
+def needs_pillow(page: Any) -> bool:
+    photometric = getattr(page.photometric, "name", "")
+    return photometric == "SEPARATED" or (photometric == "YCBCR" and page.compression == 1)
+
+
+def only_series(file: Any) -> Any:
+    if sum(other.shape == file.series[0].shape for other in file.series) > 1:
+        raise UnreadableError("holds several pictures; save each as a file of its own")
+    return file.series[0]
+
+
+def from_tiff(file: Any, pixels: np.ndarray) -> Raster:
+    """Reads the stored values, or some rows of them, as the file's tags say."""
+    page, palette = file.series[0].keyframe, None
+    photometric = getattr(page.photometric, "name", "")
+    if photometric == "PALETTE" and pixels.dtype.itemsize == 1 and page.colormap is not None:
+        colours = page.colormap.T[:256]
+        palette = np.full((256, 4), 255, np.uint8)
+        palette[: len(colours), :3] = colours >> 8 if colours.max() > 255 else colours
+        pixels = pixels.astype(np.uint8)
+    elif pixels.dtype == bool:
+        # tifffile itself writes booleans as "0 is white", and means them as they are stored.
+        inverted = photometric == "MINISWHITE" and not file.is_shaped
+        pixels = (pixels ^ inverted).astype(np.uint8) * 255
+    elif photometric == "MINISWHITE" and pixels.dtype.kind == "u":
+        pixels = (2**page.bitspersample - 1) - pixels
+    if pixels.dtype.kind not in "uif":
+        raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels")
+    alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
+    return Raster(pixels, palette, alpha, lossy=page.compression in (6, 7))
+
+
+def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
+    """A view, so that the pixels may stay on disk."""
     while pixels.ndim > 3 and pixels.shape[0] == 1:
         pixels, axes = pixels[0], axes[1:]
     if pixels.ndim == 2:
@@ -165,7 +191,7 @@ def _channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
         first = axes[0] in "SC" or (axes[2] not in "SC" and pixels.shape[0] < pixels.shape[2])
         pixels = np.moveaxis(pixels, 0, 2) if first else pixels
         if pixels.shape[2] <= MAX_CHANNELS:
-            return np.ascontiguousarray(pixels)
+            return pixels
     raise UnreadableError(
         f"is a stack of shape {pixels.shape}, not one picture of at most {MAX_CHANNELS} channels; "
         "save each slice as a file of its own"

@@ -20,7 +20,7 @@ from maskline.modules.evaluation.counts import THRESHOLDS, Predicted, levels_of
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.fingerprint import digest
 from maskline.modules.serving.card import model_digest, read_card
-from maskline.modules.serving.model import Model
+from maskline.modules.serving.saved_model import SavedModel
 
 _CHECKSUM_BYTES = 32
 
@@ -40,7 +40,7 @@ class PredictedMasks:
         self._columns = translation(self._card.classes, data.classes)
         # Only the slower signature gives probabilities, and "is there anything?" is no question in a whole scene.
         self._with_levels = data.is_sparse or len(data.classes) == 2
-        self._model: Model | None = None
+        self._model: SavedModel | None = None
         self._loading = threading.Lock()
         tf.io.gfile.makedirs(self._folder)
 
@@ -69,7 +69,7 @@ class PredictedMasks:
 
     def _predict(self, examples: list[Example]) -> list[bytes]:
         with self._loading:
-            model = self._model = self._model or Model(self._path)
+            model = self._model = self._model or SavedModel.shared(self._path)
 
         def from_pixels(example: Example) -> bytes:
             prediction = model.segment(example.raster())

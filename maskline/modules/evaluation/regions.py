@@ -36,7 +36,7 @@ class LabelledRegions:
         self._line, width = mask.ravel(), mask.shape[1]
         begins = np.concatenate([[True], self._line[1:] != self._line[:-1]])
         begins[::width] = True
-        self._starts = starts = np.flatnonzero(begins)
+        self.starts = starts = np.flatnonzero(begins)
         # Where two runs touch, the one that starts later has the other above or below its start, or just before.
         places = starts[:, None] + np.array([-width, width, -width - 1, width - 1])  # [runs, 4]
         inside = (places >= 0) & (places < mask.size)
@@ -44,11 +44,12 @@ class LabelledRegions:
         runs, sides = np.nonzero(inside & (self._line.take(places, mode="clip") == self._line[starts, None]))
         others = np.searchsorted(starts, places[runs, sides], "right") - 1
         joins = sparse.coo_matrix((np.ones(len(runs), bool), (runs, others)), (len(starts),) * 2)
-        count, self._region_of_run = csgraph.connected_components(joins, directed=False)
-        self.areas = np.bincount(self._region_of_run, np.diff(starts, append=mask.size))  # [regions]
+        count, self.region_of_run = csgraph.connected_components(joins, directed=False)
+        self.lengths = np.diff(starts, append=mask.size)
+        self.areas = np.bincount(self.region_of_run, self.lengths)  # [regions]
         self.classes = np.zeros(count, mask.dtype)
-        self.classes[self._region_of_run] = self._line[starts]
+        self.classes[self.region_of_run] = self._line[starts]
 
     def found_by(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [regions] bool
-        hits = np.add.reduceat(predicted.ravel() == self._line, self._starts, dtype=np.int32)
-        return np.bincount(self._region_of_run, hits) >= FOUND_SHARE * self.areas
+        hits = np.add.reduceat(predicted.ravel() == self._line, self.starts, dtype=np.int32)
+        return np.bincount(self.region_of_run, hits) >= FOUND_SHARE * self.areas

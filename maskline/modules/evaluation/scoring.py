@@ -15,7 +15,7 @@ from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_cou
 from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.events import Listener
 from maskline.modules.serving.card import Card
-from maskline.modules.serving.model import Model
+from maskline.modules.serving.prediction import Segmenter
 
 
 def survey_for(card: Card, config: DataConfig, listener: Listener, tested: frozenset[bytes]) -> tuple[Survey, bool]:
@@ -49,7 +49,7 @@ def _table_of(card: Card) -> ClassTable:
     return ClassTable("the model", tuple(entries))
 
 
-def score_samples(model: Model, survey: Survey, samples: list[Sample], listener: Listener) -> Metrics:
+def score_samples(model: Segmenter, survey: Survey, samples: list[Sample], listener: Listener) -> Metrics:
     encoder = Encoder.of(survey)
     data, slices = encoder.description, [slices_of(sample.pair, sample.facts) for sample in samples]
     columns, keys = translation(model.card.classes, data.classes), telling_keys(slices)

@@ -1,11 +1,10 @@
 """A short measurement of how fast this machine trains."""
 
-import re
 import time
-from pathlib import Path
 
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.data.description import Stored
+from maskline.modules.environment import cpu_has
 from maskline.modules.training.distribution.cluster import own_hosts
 
 _SECONDS = 0.3  # for each precision
@@ -31,7 +30,7 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
         generation = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
         short = "bfloat16" if generation >= 8 else "float16" if generation == 7 else None
     else:
-        short = "bfloat16" if _cpu_has_bfloat16() else None
+        short = "bfloat16" if cpu_has("avx512_bf16", "amx_bf16") else None  # emulated, it is slow to measure
     precision: str = "float32" if runtime.precision == "auto" else runtime.precision
     flops, reason = _flops(precision, bool(gpus)), "this machine has no quick 16-bit arithmetic"
     if short and runtime.precision == "auto":
@@ -44,12 +43,6 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
     return Machine(
         flops=flops * len(set(hosts)) * max(1, len(gpus)), precision=precision, reason=reason, replicas=replicas
     )
-
-
-def _cpu_has_bfloat16() -> bool:
-    """Without the instructions, even measuring it would be slow."""
-    info = Path("/proc/cpuinfo")
-    return info.exists() and bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", info.read_text()))
 
 
 def _flops(precision: str, on_gpu: bool) -> float:

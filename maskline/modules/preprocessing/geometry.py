@@ -11,6 +11,7 @@ LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
 _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
+TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 RARE_SHARE = 0.05  # of the pixels
 
 

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 from pydantic import ValidationError
@@ -43,6 +43,10 @@ class Card(Stored):
     data_digest: str
 
     @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(item.name for item in self.classes)
+
+    @property
     def handicaps(self) -> list[float]:
         return [handicap(self.thresholds.get(item.name, 0.5)) for item in self.classes]
 
@@ -52,13 +56,18 @@ class Card(Stored):
         return cls(data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields)
 
 
+AnyCard = TypeVar("AnyCard", bound=Card)
+
+
+def parse_card(kind: type[AnyCard], fields: dict[str, Any], model: Path) -> AnyCard:
+    if fields["format_version"] > MODEL_FORMAT:
+        raise InputError(f"{model} was made by a later release of Maskline.\nUpgrade Maskline to use it.")
+    return kind.model_validate(fields)
+
+
 def read_card(model: Path) -> Card:
-    path = model / CARD_FILE
     try:
-        content = json.loads(path.read_bytes())
-        if content["format_version"] > MODEL_FORMAT:
-            raise InputError(f"{model} was made by a later release of Maskline.\nUpgrade Maskline to use it.")
-        return Card.model_validate(content)
+        return parse_card(Card, json.loads((model / CARD_FILE).read_bytes()), model)
     except (OSError, ValueError, KeyError, TypeError, ValidationError) as error:
         raise InputError(
             f"{model} is not a Maskline model: its {CARD_FILE} is missing or damaged.\n"

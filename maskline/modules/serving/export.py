@@ -45,6 +45,11 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
     def run_network(images: tf.Tensor) -> tf.Tensor:
         return network(images, training=False)
 
+    @tf.function(input_signature=run_network.input_signature, autograph=False)
+    def raw_to_logits(images: tf.Tensor) -> tf.Tensor:
+        """At the working size. No signature, but the part that other formats and runtimes take."""
+        return run_network(normalise(images, card.normalisation.mean, card.normalisation.deviation))
+
     def logits_of(image: tf.Tensor) -> tf.Tensor:
         return run_network(image[None])[0]
 
@@ -86,6 +91,7 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
     # Only the variables are tracked: Keras's own objects would need Keras to load.
     module = tf.Module()
     module.weights = {name: weight.value for name, weight in named_weights(network).items()}
+    module.logits = raw_to_logits
     tf.saved_model.save(
         module,
         folder,

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.preprocessing.geometry import TILE_ALIGNMENT, Geometry
 
 Logits = Callable[[tf.Tensor], tf.Tensor]  # [height, width, channels] -> [height, width, classes]
-_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 
 
 def in_tiles(logits_of: Logits, image: tf.Tensor, geometry: Geometry, classes: int) -> tf.Tensor:
@@ -30,7 +29,7 @@ def _in_bands(logits_of: Logits, image: tf.Tensor, most: int, overlap: int, clas
         return (amount + divisor - 1) // divisor
 
     span = tf.maximum(tf.shape(image)[0] - overlap, 1)
-    step = divide_up(divide_up(span, divide_up(span, most - overlap)), _ALIGNMENT) * _ALIGNMENT
+    step = divide_up(divide_up(span, divide_up(span, most - overlap)), TILE_ALIGNMENT) * TILE_ALIGNMENT
     count = divide_up(span, step)
     # The outer quarters of an overlap count for nothing: there a tile lacks the most context.
     fade = tf.clip_by_value(2 * (tf.range(overlap, dtype=tf.float32) + 0.5) / overlap - 0.5, 0, 1)[:, None, None]

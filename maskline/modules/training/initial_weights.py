@@ -10,7 +10,7 @@ import tensorflow as tf
 from maskline.modules.cache import plain_path
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.errors import InputError
-from maskline.modules.models.network import Weights, named_weights
+from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
 from maskline.modules.models.pretrained import convert_weights
 from maskline.modules.models.resnet import PREFIX
 from maskline.modules.serving.card import read_card
@@ -36,6 +36,14 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
 
 def network_of(path: str) -> dict[str, Any]:
     return _read(path)[2]
+
+
+def rebuilt_network(model: Path) -> keras.Model:
+    """Of a SavedModel's folder."""
+    card = read_card(model)
+    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes))
+    set_weights(network, _read(str(model))[0])
+    return network
 
 
 def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:

@@ -11,6 +11,7 @@ from maskline.modules.serving.card import Card, Normalisation
 JOB_FILE = "job.json"
 LOG_FILE = "log.jsonl"
 FINISHED_FILE = "finished.json"
+UNCHECKED_ONNX_FILE = "unchecked.onnx"
 
 
 class Job(Stored):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,17 @@ def count_with_foreground(files: Sequence[str]) -> int:
     return sum(
         1 for _ in records.filter(lambda item: _fields(item, foreground_share=tf.float32)["foreground_share"] > 0)
     )
+
+
+def first_images(files: Sequence[str], dtype: str, count: int) -> Iterator[tf.Tensor]:
+    """As Transform stored them. Those with foreground come first."""
+    for wanted in (True, False):
+        for record in tf.data.TFRecordDataset(list(files), "GZIP"):
+            fields = _fields(record, image=tf.string, foreground_share=tf.float32)
+            if bool(fields["foreground_share"] > 0) == wanted:
+                yield tf.io.parse_tensor(fields["image"], dtype)
+                if not (count := count - 1):
+                    return
 
 
 def read_statistics(files: Sequence[str]) -> Normalisation:

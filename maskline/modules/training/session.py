@@ -7,12 +7,13 @@ from dataclasses import asdict
 from functools import cache
 
 from maskline.modules.events import Listener, ignore
+from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.serving.export import export_model
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import configure_process, serve
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.job import FINISHED_FILE, Job
+from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
 from maskline.modules.training.loop import train
 from maskline.modules.training.tuning import Tuning, tune
 from maskline.modules.training.validation import Validator
@@ -49,6 +50,7 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
         for line in _describe(tuning):
             listener({"kind": "note", "text": line})
         export_model(validator().network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
+        write_whole(job.path(UNCHECKED_ONNX_FILE), to_onnx(validator().network, job.card))
         state = learner.state
         outcome = {
             "steps": state.step,

@@ -26,6 +26,9 @@ from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.initial_weights import network_of
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
+from maskline.modules.training.portable import add_onnx
+
+_LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
 
 def run_fn(arguments: Any) -> None:
@@ -46,8 +49,10 @@ def run_fn(arguments: Any) -> None:
         events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
 
     launch(job, relay, (member.cluster, member.rank) if member and member.cluster else None)
-    for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE) if is_chief else ():
-        tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
+    if is_chief:
+        add_onnx(job, relay)
+        for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
+            tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
 
 
 def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
@@ -75,7 +80,7 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
         description,
         geometry=geometry_of(plan.model),
         normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
-        network=plan.model.model_dump(include=SHAPE_KEYS, exclude_none=True),
+        network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         fingerprint=stamp,
     )
     return Job(

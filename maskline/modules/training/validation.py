@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
@@ -48,7 +49,11 @@ class Validator:
 
         @tf.function(input_signature=self._batches.element_spec, autograph=False)
         def predict(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            logits = self.network(normalise(images, normalisation.mean, normalisation.deviation), training=False)
+            count = tf.shape(images)[0]
+            if lone_images_are_slow():
+                images = tf.gather(images, tf.range(tf.maximum(count, 2)) % count)
+            images = normalise(images, normalisation.mean, normalisation.deviation)
+            logits = self.network(images, training=False)[:count]
             return tf.cast(logits, tf.float16), tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
 
         self._predict = predict

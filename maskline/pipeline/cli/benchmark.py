@@ -2,20 +2,26 @@
 
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from maskline.pipeline.cli.options import Shared, data_option, shared_options
+from maskline.pipeline.cli.options import Shared, data_option, runtime_option, shared_options
+
+if TYPE_CHECKING:
+    from maskline.modules.inference.runtimes import Runtime
 
 
 @click.command()
 @data_option
 @click.option("--model", metavar="VERSION|PATH", help="Time only this model's inference, and train nothing.")
+@runtime_option("onnxruntime, or litert for its files")
 @click.option("--warmup", type=click.IntRange(1), default=10, show_default=True, help="Steps or images left out.")
 @click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, help="Steps or images timed.")
 @shared_options
-def benchmark(shared: Shared, data: tuple[str, ...], model: str | None, warmup: int, iterations: int) -> int:
+def benchmark(
+    shared: Shared, data: tuple[str, ...], model: str | None, runtime: "Runtime | None", warmup: int, iterations: int
+) -> int:
     """Measure the throughput and latency of training and inference.
 
     Trains for a few steps on the data, or on the demo's, and then times the model that comes of it. The workdir
@@ -34,7 +40,7 @@ def benchmark(shared: Shared, data: tuple[str, ...], model: str | None, warmup: 
             path, images = find_model(model, shared.workdir), config.data
         else:
             figures["training"], path, images = time_training(config, Path(scratch), warmup, iterations, progress)
-        figures["inference"] = time_inference(path, images, warmup, iterations, progress)
+        figures["inference"] = time_inference(path, runtime, images, warmup, iterations, progress)
     if shared.as_json:
         print_json(figures)
     else:
@@ -48,7 +54,7 @@ def _print_figures(figures: dict[str, Any]) -> None:
     last = figures["inference"]
     rows = [
         [
-            name,
+            f"{name}, {own['runtime']}" if "runtime" in own else name,
             "{} of {}x{}, {}".format(own["batch_size"], *own["size"], own["precision"]),
             f"{own['images_per_second']:,.1f}",
             *(f"{value:,.1f}" for value in own["latency_ms"].values()),

@@ -1,20 +1,32 @@
 """`maskline evaluate`"""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from maskline.modules.errors import InputError
-from maskline.pipeline.cli.options import Shared, data_option, model_option, shared_options
+from maskline.pipeline.cli.options import Shared, data_option, model_option, runtime_option, shared_options
+
+if TYPE_CHECKING:
+    from maskline.modules.inference.runtimes import Runtime
 
 
 @click.command()
 @data_option
 @model_option
+@runtime_option("TensorFlow for a folder, as in the gate")
 @click.option("--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score.")
 @click.option("--watch", is_flag=True, help="Score each new checkpoint of the workdir's run, on its validation split.")
 @click.option("--timeout", default="10m", metavar="DURATION", help="How long --watch waits for one.  [default: 10m]")
 @shared_options
 def evaluate(
-    shared: Shared, data: tuple[str, ...], model: str | None, split: str | None, watch: bool, timeout: str
+    shared: Shared,
+    data: tuple[str, ...],
+    model: str | None,
+    runtime: "Runtime | None",
+    split: str | None,
+    watch: bool,
+    timeout: str,
 ) -> int:
     """Score a model on labelled data.
 
@@ -30,29 +42,30 @@ def evaluate(
 
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.evaluation.scoring import score_samples, survey_for
-    from maskline.modules.serving.card import read_card
-    from maskline.modules.serving.model import Model
+    from maskline.modules.inference.model import Model
+    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_scores
     from maskline.pipeline.held_out import held_out_pictures
-    from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model
+    from maskline.pipeline.workdir import find_model, workdir_of
 
     path = find_model(model, shared.workdir)
+    stored = StoredModel.read(path)
+    runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
     with ProgressDisplay() as progress:
-        served = path.absolute().parent.name == "serving"
-        tested = held_out_pictures(Workdir(path.absolute().parents[1] if served else shared.workdir or DEFAULT_WORKDIR))
-        survey, trained_on = survey_for(read_card(path), config.data, progress, tested)
+        tested = held_out_pictures(workdir_of(path, shared.workdir))
+        survey, trained_on = survey_for(stored.card, config.data, progress, tested)
         progress({"kind": "survey", "survey": survey})
         split = split or ("test" if trained_on or survey.splits_given else "all")
         samples = [sample for sample in survey.samples if split in ("all", sample.split)]
         if not samples:
             raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
         with tensorflow_silenced():
-            loaded = Model(path)
+            loaded = Model(stored, runtime)
         metrics = score_samples(loaded, survey, samples, progress)
     if shared.as_json:
-        print_json({"model": str(path), "split": split, "pairs": len(samples), "metrics": metrics})
+        print_json({"model": str(path), "runtime": runtime, "split": split, "pairs": len(samples), "metrics": metrics})
     else:
         say(f"\nScores of {short_path(path)} on {len(samples)} pairs (--split {split}):")
         print_scores(metrics)

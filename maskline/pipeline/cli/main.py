@@ -18,6 +18,7 @@ from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.clean import clean
 from maskline.pipeline.cli.evaluate import evaluate
+from maskline.pipeline.cli.export import export
 from maskline.pipeline.cli.kubeflow import kubeflow
 from maskline.pipeline.cli.lineage import lineage
 from maskline.pipeline.cli.list import list_choices
@@ -40,6 +41,7 @@ CRASHED, BAD_INPUT = 1, 2
         train,
         predict,
         evaluate,
+        export,
         runs,
         lineage,
         report,
@@ -54,7 +56,7 @@ CRASHED, BAD_INPUT = 1, 2
         "help_option_names": ["-h", "--help"],
         "token_normalize_func": lambda name: name.replace("_", "-"),
     },
-    epilog="Exit status: 0 done, 1 crashed, 2 bad input or config, 3 the gate rejected the model.",
+    epilog="Exit status: 0 done, 1 crashed, 2 bad input or config, 3 a model was rejected.",
 )
 @click.version_option(package_name="maskline")
 def maskline() -> None:

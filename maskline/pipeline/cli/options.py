@@ -57,6 +57,13 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     return with_shared
 
 
+def runtime_option(default: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    choices = click.Choice(["onnxruntime", "openvino", "litert", "tensorflow"])
+    return click.option("--runtime", type=choices, help=f"What runs the model.  [default: {default}]")
+
+
 data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
-model_option = click.option("--model", metavar="VERSION|PATH", help="The model to use.  [default: the live one]")
+model_option = click.option(
+    "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
+)
 time_budget_option = click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")

@@ -1,45 +1,110 @@
 """`maskline predict`"""
 
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from maskline.pipeline.cli.options import Shared, model_option, shared_options
+from maskline.pipeline.cli.options import Shared, model_option, runtime_option, shared_options
+
+if TYPE_CHECKING:
+    from maskline.modules.inference.predicting import Outcome
+    from maskline.modules.inference.runtimes import Runtime
 
 
 @click.command()
 @click.argument("images", nargs=-1, required=True)
 @click.option("--out", metavar="DIR", required=True, help="The folder for the masks.")
+@click.option("--overlays", is_flag=True, help="Also draw each mask on its image, in DIR/overlays.")
+@click.option("--probabilities", is_flag=True, help="Also write each class's probability, in DIR/probabilities.")
+@click.option(
+    "--regions", is_flag=True, help="Also list the regions found, and each image's verdict, in DIR/regions.csv."
+)
 @model_option
+@runtime_option("the fastest")
 @shared_options
-def predict(shared: Shared, images: tuple[str, ...], out: str, model: str | None) -> int:
+def predict(
+    shared: Shared,
+    images: tuple[str, ...],
+    out: str,
+    overlays: bool,
+    probabilities: bool,
+    regions: bool,
+    model: str | None,
+    runtime: "Runtime | None",
+) -> int:
     """Write a mask for each image.
 
-    IMAGES are files or folders. Each mask is a PNG of the image's size, in the data set's own mask values.
+    IMAGES are files, folders or quoted patterns. Each mask is a PNG of the image's size, in the data set's own mask
+    values. What the same model has made from the same content is skipped.
     """
     shared.config()  # has no effect here, but a mistyped setting is still an error
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.serving.card import read_card
-    from maskline.modules.serving.model import Model
-    from maskline.modules.serving.predict import plan_jobs, predict_files
+    from maskline.modules.inference.fastest import fastest_model, lanes_for
+    from maskline.modules.inference.jobs import plan_jobs
+    from maskline.modules.inference.model import Model
+    from maskline.modules.inference.predicting import Predictor
+    from maskline.modules.inference.region_table import RegionTable
+    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
 
-    path = find_model(model, shared.workdir)
-    jobs = plan_jobs(images, Path(out).expanduser(), read_card(path).channels)
+    stored, folder = StoredModel.read(find_model(model, shared.workdir)), Path(out).expanduser()
+    jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities)
+    table, lanes = RegionTable(folder) if regions else None, lanes_for(jobs)
+    if stored.warning and not runtime:
+        say(stored.warning, "yellow", stderr=True)
     with tensorflow_silenced():
-        loaded = Model(path)
+        loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
+    started = time.perf_counter()
     with ProgressDisplay() as progress:
-        failures = predict_files(loaded, jobs, progress)
+        outcomes = Predictor(loaded, stored.digest, lanes, table).run(jobs, progress)
+    seconds = time.perf_counter() - started
 
-    written = [{"image": str(job.image), "mask": str(job.mask)} for job in jobs if job.image not in failures]
+    problems = [own for own in outcomes if own.problem]
     if shared.as_json:
-        problems = [{"severity": "error", "file": str(file), "message": text} for file, text in failures.items()]
-        print_json({"model": str(path), "masks": written, "problems": problems})
+        print_json(
+            {
+                "model": str(stored.path),
+                "runtime": loaded.runtime,
+                "masks": [_entry(own) for own in outcomes if not own.problem],
+                "problems": [
+                    {"severity": "error", "file": str(own.job.image), "message": own.problem} for own in problems
+                ],
+                "regions": table and str(table.path),
+                "seconds": round(seconds, 3),
+            }
+        )
     else:
-        say(f"Wrote {len(written)} of {len(jobs)} masks to {out}")
-    if failures:
-        say("\n".join([*failures.values(), "Replace these files, or leave them out."]), "red", stderr=True)
-    return 2 if failures else 0
+        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table and table.path)
+    if problems:
+        say(
+            "\n".join([*(str(own.problem) for own in problems), "Replace these files, or leave them out."]), "red", True
+        )
+    return 2 if problems else 0
+
+
+def _entry(outcome: "Outcome") -> dict[str, Any]:
+    from maskline.modules.inference.region_table import verdict_of
+
+    files = {kind: str(path) for kind, path in outcome.job.outputs.items()}
+    verdict = {} if outcome.regions is None else {"verdict": verdict_of(outcome.regions)}
+    return {"image": str(outcome.job.image), **files, "skipped": outcome.skipped, **verdict}
+
+
+def _summarise(outcomes: "list[Outcome]", where: str, table: Path | None) -> None:
+    from maskline.modules.wording import counted
+    from maskline.pipeline.cli.display import say
+
+    skipped, failed = sum(own.skipped for own in outcomes), sum(bool(own.problem) for own in outcomes)
+    if skipped:
+        say(f"Skipped {counted(skipped, 'image')} that this model has done already.")
+    if skipped < len(outcomes):
+        share = f"{len(outcomes) - skipped - failed:,} of " if failed else ""
+        say(f"Wrote {share}{counted(len(outcomes) - skipped, 'mask')} to {where}.")
+    if table:
+        flagged = sum(bool(own.regions) for own in outcomes)
+        say(f"{flagged:,} flagged and {len(outcomes) - failed - flagged:,} clean; the regions are in {table}")

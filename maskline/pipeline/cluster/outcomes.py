@@ -10,10 +10,11 @@ from maskline.modules.cloud.mounts import as_uri, mounted
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.metrics import headline
 from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
+from maskline.modules.files import write_atomically
 from maskline.modules.report import REPORT_FILE
 from maskline.pipeline.history import RunRecord
 from maskline.pipeline.result import RunResult
-from maskline.pipeline.workdir import Workdir, write_atomically
+from maskline.pipeline.workdir import Workdir
 
 RESULT_FILE = "result.json"
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from maskline.modules.serving.model import Model
 from PIL import Image, ImageOps
 
 from maskline import InputError
@@ -8,7 +9,6 @@ from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.serving.model import Model
 from tests.exports import exported
 from tests.samples import described, photo, save
 

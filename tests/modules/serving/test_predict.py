@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from maskline.modules.serving.predict import in_own_values, plan_jobs
 from PIL.PngImagePlugin import PngInfo
 
 from maskline import InputError
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.serving.predict import in_own_values, plan_jobs
 from tests.samples import photo, save
 
 

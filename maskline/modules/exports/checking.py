@@ -1,0 +1,52 @@
+"""Holds an export's answers against those of the model that it was made from."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskline.modules.data.rasters import Raster, UnreadableError
+from maskline.modules.serving.prediction import Segmenter
+from maskline.modules.wording import counted
+
+MOST_DIFFERING = 0.001  # of the pixels
+_DRIFT, _MOST_DRIFTING = 0.05, 0.01  # of a probability; of the foreground
+
+
+class ExportError(Exception):
+    """An export is not fit for use, and the message says why."""
+
+
+@dataclass(frozen=True)
+class Agreement:
+    images: int
+    differing: float  # the share of the pixels that are of another class
+    # Rare defects are less than that share, so a file that finds none would pass. Its probabilities give it away.
+    drifting: float  # the share of the foreground's pixels whose probabilities differ
+
+    def require(self, most: float = MOST_DIFFERING) -> "Agreement":
+        images = counted(self.images, "image")
+        if not self.images:
+            raise ExportError("there is no image to check it on")
+        if self.differing > most:
+            raise ExportError(f"its masks differ in {self.differing:.2%} of the pixels of {images}; {most:.1%} may")
+        if self.drifting > _MOST_DRIFTING:
+            raise ExportError(f"its probabilities differ in {self.drifting:.2%} of the foreground of {images}")
+        return self
+
+
+def compare(original: Segmenter, copy: Segmenter, images: Iterable[Raster]) -> Agreement:
+    count = pixels = differing = foreground = drifting = 0
+    for image in images:
+        expected = original.segment(image)
+        try:
+            actual = copy.segment(image)
+        except UnreadableError as error:
+            raise ExportError(f"an image {error}") from error
+        marked = (expected.mask != original.card.background) | (actual.mask != original.card.background)
+        drift = np.abs(expected.probabilities - actual.probabilities) > _DRIFT
+        count, pixels = count + 1, pixels + marked.size
+        differing += np.count_nonzero(expected.mask != actual.mask)
+        foreground += np.count_nonzero(marked)
+        drifting += np.count_nonzero(marked & drift.any(-1)) if drift.any() else 0
+    return Agreement(count, differing / max(pixels, 1), drifting / max(foreground, 1))

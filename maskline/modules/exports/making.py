@@ -1,0 +1,101 @@
+"""Converts a SavedModel, and gives back only a file that has passed its check."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.config.schema import Config
+from maskline.modules.data.rasters import Raster
+from maskline.modules.events import Listener, ignore, with_progress
+from maskline.modules.exports.checking import ExportError, compare
+from maskline.modules.exports.files import Export, ExportCard, Format, Origin, seal
+from maskline.modules.exports.labelled import LabelledData
+from maskline.modules.inference.model import Model
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.serving.card import model_digest
+from maskline.modules.serving.saved_model import SavedModel
+from maskline.modules.timing import network_seconds
+
+_TIMED_WINDOWS = 8
+
+
+@dataclass(frozen=True)
+class Made:
+    export: Export
+    figures: dict[str, Any] = field(default_factory=dict)  # of an int8 model
+
+
+def make_export(
+    stored: StoredModel, kind: Format, data: LabelledData, config: Config, listener: Listener = ignore
+) -> Made:
+    original, count = SavedModel(stored.path), config.export.check_images
+    listener({"kind": "step", "name": "Converting", "finished": False})
+    if kind == "litert":
+        from maskline.modules.exports.litert import to_litert
+
+        network = to_litert(original)
+    else:
+        network = _onnx_of(stored)
+    pairs = with_progress(data.spread("validation", count), "Checking", min(count, _size(data)), listener)
+    checked = checked_export(network, "litert" if kind == "litert" else "onnx", original, (own.image for own in pairs))
+    return _to_int8(checked, stored.path, data, config, listener) if kind == "onnx-int8" else Made(checked)
+
+
+def _size(data: LabelledData, split: str = "validation") -> int:
+    return data.description.splits.get(split, 0)
+
+
+def checked_export(network: bytes, kind: Format, original: SavedModel, images: Iterable[Raster]) -> Export:
+    card = ExportCard(**dict(original.card), export=Origin(format=kind, saved_model=model_digest(original.path)))
+    agreement = compare(original, _loaded(network, card, original.path), images).require()
+    return _with_record(network, card, agreement.images, agreement.differing)
+
+
+def _with_record(network: bytes, card: ExportCard, images: int, differing: float) -> Export:
+    origin = card.export.model_copy(update={"checked_images": images, "differing_share": differing})
+    return seal(network, card.model_copy(update={"export": origin}))
+
+
+def _loaded(network: bytes, card: ExportCard, path: Path) -> Model:
+    try:
+        return Model(StoredModel.of(seal(network, card), path))
+    except Exception as error:  # each runtime has its own kinds
+        raise ExportError(f"it can't be loaded ({' '.join(str(error).split())[:300]})") from error
+
+
+def _onnx_of(stored: StoredModel) -> bytes:
+    """The folder's own graph where that is sound, since it was written by the code that built the network."""
+    import onnx
+
+    if stored.export:
+        graph = onnx.load_from_string(stored.export.content)
+        del graph.metadata_props[:]
+        return graph.SerializeToString()
+    from maskline.modules.exports.onnx_graph import to_onnx
+    from maskline.modules.training.initial_weights import rebuilt_network
+
+    return to_onnx(rebuilt_network(stored.path), stored.card)
+
+
+def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:
+    from maskline.modules.exports.judging import require_score
+    from maskline.modules.exports.quantising import quantise, window_of
+
+    count, background = min(config.export.calibration_images, _size(data, "train")), data.description.background
+    if not count:
+        raise ExportError("there is no training image to calibrate it on")
+    windows: list[np.ndarray] = [
+        window_of(own.image, own.mask, source.card, background) for own in data.spread("train", count)
+    ]
+    network = quantise(source, with_progress(windows, "Calibrating", len(windows), listener))
+    card = source.card.model_copy(update={"export": source.card.export.model_copy(update={"format": "onnx-int8"})})
+    exact, quick = Model(StoredModel.of(source, path)), _loaded(network, card, path)
+    pairs = with_progress(data.read("validation", 1), "Scoring", _size(data), listener)
+    scores = require_score(exact, quick, pairs, data.description, config.gate)
+    before, after = network_seconds([exact.network, quick.network], windows[:_TIMED_WINDOWS])
+    figures = {"calibration_images": len(windows), "miou": scores.miou, "float_miou": scores.float_miou}
+    made = _with_record(network, card, scores.images, scores.differing)
+    return Made(made, figures | {"speedup": round(before / after, 2)})

@@ -1,0 +1,86 @@
+"""Makes an int8 ONNX graph from a float one, with onnxruntime's static quantisation."""
+
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from maskline.modules.data.rasters import Raster
+from maskline.modules.exports.files import Export
+from maskline.modules.inference.resampling import at_working_size
+from maskline.modules.inference.runtimes import import_onnxruntime
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.serving.card import Card
+
+_SIDE = 384  # of a calibration window, for a model that works in tiles
+_QUANTISED = ["Conv", "ConvTranspose", "Add", "Relu", "MaxPool", "Concat", "Resize"]
+
+
+def window_of(image: Raster, mask: np.ndarray, card: Card, background: int) -> np.ndarray:
+    """What the network is given of this image: all of it, or a part around some foreground."""
+    scene = at_working_size(Scene.of(image, card), card.geometry)
+    if card.geometry.mode == "resize":
+        return scene.rows(0, scene.size[0])[None].astype(np.float32)
+    spots = np.flatnonzero(mask != background)
+    centre = np.unravel_index(spots[len(spots) // 2], mask.shape) if len(spots) else np.array(mask.shape) // 2
+    top, left = (
+        int(np.clip(at * card.geometry.scale - _SIDE // 2, 0, max(0, side - _SIDE)))
+        for at, side in zip(centre, scene.size, strict=True)
+    )
+    return scene.rows(top, min(top + _SIDE, scene.size[0]))[None, :, left : left + _SIDE].astype(np.float32)
+
+
+def quantise(export: Export, windows: Iterable[np.ndarray]) -> bytes:
+    onnxruntime = import_onnxruntime()
+    from onnxruntime import quantization
+
+    feeds = ({"image": window} for window in windows)
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(feeds, None)
+
+    with tempfile.TemporaryDirectory() as scratch, _quietly(Path(scratch, "log")):
+        folded, result = Path(scratch, "folded.onnx"), Path(scratch, "int8.onnx")
+        options = onnxruntime.SessionOptions()  # folds batch normalisation and padding into the convolutions
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.optimized_model_filepath = str(folded)
+        onnxruntime.InferenceSession(export.content, options, ["CPUExecutionProvider"])
+        graph = onnx.load(folded)
+        del graph.metadata_props[:]
+        quantization.quantize_static(
+            graph,
+            result,
+            Reader(),
+            op_types_to_quantize=_QUANTISED,
+            nodes_to_exclude=_kept_in_float(graph, export.card),
+            per_channel=True,
+            reduce_range=True,  # 8-bit weights overflow without VNNI, so the masks would differ by machine
+            activation_type=quantization.QuantType.QUInt8,
+            weight_type=quantization.QuantType.QInt8,
+        )
+        return result.read_bytes()
+
+
+def _kept_in_float(graph: onnx.ModelProto, card: Card) -> list[str]:
+    """The logits, which thresholds read finely; and the first layer where pixels have more than 8 bits."""
+    nodes = list(graph.graph.node)
+    first = next(node.name for node in nodes if node.op_type == "Conv")
+    last = [node.name for node in nodes if node.name.startswith(("head/", "enlarge/"))]
+    return last if card.dtype == "uint8" else [first, *last]
+
+
+@contextmanager
+def _quietly(log: Path) -> Iterator[None]:
+    """The quantiser prints advice, and logs it to the root logger."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with log.open("w") as file, redirect_stdout(file):
+            yield
+    finally:
+        logging.disable(level)

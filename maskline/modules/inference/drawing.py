@@ -1,0 +1,78 @@
+"""From bands of logits to a mask and its regions, as serving/decision.py decides them."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskline.modules.data.rasters import UnreadableError
+from maskline.modules.serving.card import Card
+
+
+@dataclass(frozen=True)
+class Region:
+    name: str  # of its class
+    area: int
+    left: int
+    top: int
+    width: int
+    height: int
+    confidence: float  # the mean probability of its class
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
+    powers = np.exp(logits - logits.max(0))
+    powers /= powers.sum(0)
+    return powers
+
+
+def _likeliest(logits: np.ndarray, handicaps: list[float]) -> np.ndarray:
+    """Plane by plane, which is several times as quick as argmax."""
+    planes = (plane - np.float32(shift) if shift else plane for plane, shift in zip(logits, handicaps, strict=True))
+    best = next(planes).copy()
+    mask = np.zeros(best.shape, np.uint8)
+    for index, plane in enumerate(planes, start=1):
+        np.maximum(mask, (plane > best).view(np.uint8) * np.uint8(index), out=mask)
+        np.maximum(best, plane, out=best)
+    if not np.isfinite(best.max()):
+        raise UnreadableError("makes the model answer NaN or infinity")
+    return mask
+
+
+class Drawing:
+    """One image's mask. It is kept packed until the last band is in, since a region may reach across all of them."""
+
+    def __init__(self, card: Card, with_regions: bool = False) -> None:
+        self._card, self._with_regions = card, with_regions
+        self._packed: list[bytes] = []
+        self._last = np.zeros((0, 0), np.uint8)
+        self._census = None
+        if with_regions or any(card.min_region.values()):
+            from maskline.modules.inference.region_census import RegionCensus  # SciPy is slow to import
+
+            self._census = RegionCensus(card)
+
+    def add(self, logits: np.ndarray) -> None:
+        if self._last.size:
+            self._packed.append(zlib.compress(self._last.data, 1))
+        self._last = mask = _likeliest(logits, self._card.handicaps)
+        if self._census:
+            confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
+            self._census.add(mask, confidence)
+
+    def bands(self) -> Iterator[np.ndarray]:
+        """Of the finished mask: [rows, width] class indices."""
+        for number, packed in enumerate([*self._packed, None]):
+            mask = self._last
+            if packed:
+                mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
+            yield self._census.without_small_regions(number, mask) if self._census else mask
+
+    def regions(self) -> list[Region]:
+        """The largest first."""
+        assert self._census and self._with_regions
+        return [
+            Region(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4))
+            for index, area, left, top, right, bottom, confidence in self._census.kept()
+        ]

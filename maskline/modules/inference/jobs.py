@@ -1,0 +1,121 @@
+"""Which files `predict` reads and writes. Every output name is settled before anything is written."""
+
+import glob
+import itertools
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from maskline.modules.data.images import read_image
+from maskline.modules.data.rasters import UnreadableError
+from maskline.modules.data.tree import Tree, fold, is_image, is_litter
+from maskline.modules.errors import InputError
+from maskline.modules.inference.scenes import TiffFacts, tiff_facts
+from maskline.modules.inference.stamps import read_stamp
+
+_FORMATS = "PNG, JPEG, BMP, GIF, WebP or TIFF"
+
+
+@dataclass(frozen=True)
+class Job:
+    image: Path
+    more_channels: tuple[Path, ...] = ()
+    tiff: TiffFacts = field(default_factory=TiffFacts)
+    outputs: dict[str, Path] = field(default_factory=dict)  # `mask`; and any of `tiff`, `overlay` and `probabilities`
+
+
+def plan_jobs(
+    inputs: Sequence[str], out: Path, channels: int = 1, overlays: bool = False, probabilities: bool = False
+) -> list[Job]:
+    if (blocking := next((path for path in (out, *out.parents) if path.exists()), out)).is_file():
+        raise InputError(f"{blocking} is a file.\nGive --out a folder.")
+    named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out)}
+    jobs = []
+    for (_, name), image in named.items():
+        tiff, outputs = tiff_facts(image), {"mask": out / f"{name}.png"}
+        if tiff.huge or tiff.georeferencing:
+            outputs["tiff"] = out / f"{name}.tif"
+        if overlays:
+            outputs["overlay"] = out / "overlays" / f"{name}.png"
+        if probabilities:
+            outputs["probabilities"] = out / "probabilities" / f"{name}.tif"
+        jobs.append(Job(image, (), tiff, outputs))
+    jobs = _stack_channel_files(jobs, channels)
+    _require_free(jobs, {_identity(image) for image in named.values() if image.exists()})
+    return jobs
+
+
+def _require_free(jobs: list[Job], inputs: set[tuple[int, int]]) -> None:
+    claimed: dict[str, Path] = {}
+    for job in jobs:
+        for path in job.outputs.values():
+            if path.exists() and _identity(path) in inputs:
+                raise InputError(f"The mask of {job.image} would overwrite the input {path}.\nChoose another --out.")
+            # Most often a label, beside its image. An empty file is what a power cut may leave.
+            if path.exists() and path.stat().st_size and read_stamp(path) is None:
+                raise InputError(
+                    f"{path} exists, and is not a mask that Maskline wrote.\nMove it, or choose another --out."
+                )
+            # Letter case is folded, as Windows and macOS would write both to one file.
+            if (other := claimed.setdefault(fold(str(path)), job.image)) != job.image:
+                raise InputError(
+                    f"{other} and {job.image} would both be written to {path}.\n"
+                    "Rename one, or predict them separately, into two folders."
+                )
+
+
+def _stack_channel_files(jobs: list[Job], channels: int) -> list[Job]:
+    """nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
+    stacked, taken = [], set[Path]()
+    for job in jobs:
+        case = job.image.stem.removesuffix("_0000")
+        rest = tuple(job.image.with_stem(f"{case}_{index:04}") for index in range(1, channels + 1))
+        # Numbered frames look the same, but don't stop at the model's channel count.
+        if channels > 1 and case != job.image.stem and all(map(Path.exists, rest[:-1])) and not rest[-1].exists():
+            with suppress(UnreadableError):
+                if read_image(job.image).pixels.shape[2] == 1:
+                    job = replace(job, more_channels=rest[:-1])
+                    taken.update(job.more_channels)
+        stacked.append(job)
+    return [job for job in stacked if job.image not in taken]
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
+    """Each image, with its path inside the folder given and without its extension."""
+    root = path = Path(given).expanduser()
+    if path.is_file():
+        return [(path, Path(path.stem))]
+    if path.is_dir():
+        images = _below(path)
+    elif glob.has_magic(given):
+        root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+        images = [
+            image
+            for match in matches
+            if not is_litter(match.name)
+            for image in (_below(match) if match.is_dir() else [match] if is_image(match.name) else [])
+        ]
+    else:
+        raise InputError(
+            f"{given} does not exist.\nGive image files, folders of them, or a pattern such as 'in/*.jpg'."
+        )
+    if out.resolve().is_relative_to(root.resolve()):  # what an earlier call wrote there is no input
+        images = [own for own in images if not (own.resolve().is_relative_to(out.resolve()) and read_stamp(own))]
+    if not images:
+        raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {_FORMATS} files.")
+    names = [Path(os.path.relpath(image, root)).with_suffix("") for image in images]
+    if any(".." in name.parts for name in names):
+        raise InputError(f"{given} leaves its own folder, so its masks would leave {out}.\nWrite it without `..`.")
+    return list(zip(images, names, strict=True))
+
+
+def _below(folder: Path) -> list[Path]:
+    return [folder / file for file in Tree(folder).images_in("")]

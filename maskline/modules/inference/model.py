@@ -1,0 +1,79 @@
+"""A model in any format, ready to segment images."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from maskline.modules.data.images import as_image, read_image
+from maskline.modules.data.rasters import Raster, UnreadableError, from_pillow, upright_pillow
+from maskline.modules.errors import InputError
+from maskline.modules.inference.drawing import Drawing, softmax
+from maskline.modules.inference.resampling import at_own_size, at_working_size
+from maskline.modules.inference.runtimes import Network, Runtime, load_network
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.inference.tiling import logits_in_bands
+from maskline.modules.serving.card import Card
+from maskline.modules.serving.prediction import Prediction
+from maskline.modules.serving.saved_model import SavedModel
+
+
+class Model:
+    """Call it with an image. Threads may share one."""
+
+    def __init__(self, stored: StoredModel, runtime: Runtime | None = None, lanes: int = 1) -> None:
+        self.path: Path = stored.path
+        self.card: Card = stored.card
+        self.class_names: tuple[str, ...] = stored.card.class_names
+        self.runtime: Runtime = stored.runtime_for(runtime)
+        self._saved_model = saved_model = SavedModel(stored.path) if self.runtime == "tensorflow" else None
+        self.network: Network
+        if saved_model:
+            self.network = lambda images: saved_model.logits(images).numpy()
+        else:
+            assert stored.export
+            self.network = load_network(stored.export, self.runtime, lanes)
+
+    @classmethod
+    def load(cls, path: Path, runtime: Runtime | None = None) -> "Model":
+        stored = StoredModel.read(path)
+        if stored.warning and runtime is None:
+            warnings.warn(stored.warning, stacklevel=3)
+        return cls(stored, runtime)
+
+    def __call__(self, image: str | os.PathLike[str] | Image.Image | np.ndarray) -> Prediction:
+        """Segments a file, a Pillow image, or an array of [height, width] or [height, width, channels]."""
+        try:
+            if isinstance(image, np.ndarray):
+                if image.ndim not in (2, 3) or not image.size:
+                    raise UnreadableError(f"has the shape {image.shape}, not [height, width, channels]")
+                raster = as_image(Raster(np.atleast_3d(image)))
+            elif isinstance(image, Image.Image):
+                raster = as_image(upright_pillow(image, from_pillow(image)))
+            else:
+                raster = read_image(Path(image).expanduser())
+            return self.segment(raster)
+        except UnreadableError as error:
+            name = image if isinstance(image, str | os.PathLike) else "The image"
+            raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
+
+    def segment(self, raster: Raster) -> Prediction:
+        if self._saved_model:
+            return self._saved_model.segment(raster)
+        scene, drawing, top = Scene.of(raster, self.card), Drawing(self.card), 0
+        probabilities = np.empty((len(self.class_names), *scene.size), np.float32)
+        for logits in self.logits(scene):
+            drawing.add(logits)
+            probabilities[:, top : top + logits.shape[1]] = softmax(logits)
+            top += logits.shape[1]
+        return Prediction(np.concatenate(list(drawing.bands())), probabilities.transpose(1, 2, 0), self.class_names)
+
+    def logits(self, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
+        """Bands of [classes, rows, width] at the scene's own size, from the top down."""
+        working = at_working_size(scene, self.card.geometry)
+        bands = logits_in_bands(self.network, working, self.card.geometry, threads)
+        return at_own_size(bands, working.size, scene.size)

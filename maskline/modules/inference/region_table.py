@@ -1,0 +1,57 @@
+"""regions.csv: a row for each region found, and a verdict for each image."""
+
+import csv
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+from maskline.modules.errors import InputError
+from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.inference.drawing import Region
+
+TABLE_FILE = "regions.csv"
+_HEADINGS = ("file", "verdict", "class", "area", "left", "top", "width", "height", "confidence")
+_MEMORY_FILE = ".regions.jsonl"
+
+
+def verdict_of(regions: list[Region] | None) -> str:
+    return "unreadable" if regions is None else "flagged" if regions else "clean"
+
+
+class RegionTable:
+    """It remembers each image's regions by its stamp, so that an image which is skipped keeps its rows."""
+
+    def __init__(self, out: Path) -> None:
+        self.path, self._memory = out / TABLE_FILE, out / _MEMORY_FILE
+        if self.path.exists() and not self.path.read_bytes().startswith(",".join(_HEADINGS).encode() + b"\r\n"):
+            raise InputError(
+                f"{self.path} exists, and is not a table that Maskline wrote.\nMove it, or choose another --out."
+            )
+        self.known: dict[str, list[Region]] = {}
+        for line in self._memory.read_bytes().splitlines() if self._memory.exists() else ():
+            with suppress(ValueError, TypeError):  # a kill may have cut it short
+                stamp, regions = json.loads(line)
+                self.known[stamp] = [Region(*fields) for fields in regions]
+
+    def remember(self, stamp: str, regions: list[Region]) -> None:
+        with self._memory.open("a") as file:
+            file.write(f"\n{json.dumps([stamp, [astuple(region) for region in regions]])}")
+
+    def write(self, images: Iterable[tuple[Path, list[Region] | None]]) -> None:
+        with (
+            whole_or_not_at_all(self.path) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
+            table = csv.writer(file)
+            table.writerow(_HEADINGS)
+            for image, regions in images:
+                start = [_as_text(str(image)), verdict_of(regions)]
+                rows = [[_as_text(region.name), *astuple(region)[1:]] for region in regions or ()]
+                table.writerows([*start, *row] for row in rows or [[""] * (len(_HEADINGS) - len(start))])
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a name such as =1+1 as a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

@@ -1,0 +1,140 @@
+"""An image as rows that are read when they are needed, so that a huge TIFF is never in memory whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.data.images import as_image, conform, read_image
+from maskline.modules.data.rasters import (
+    ORIENTATION_TAG,
+    TIFF_MARKS,
+    Raster,
+    UnreadableError,
+    channels_last,
+    decoding,
+    from_tiff,
+    needs_pillow,
+    only_series,
+)
+from maskline.modules.preprocessing.geometry import Size
+from maskline.modules.serving.card import Card
+
+HUGE_PIXELS = 50_000_000
+# GeoTIFF's scale, tie points, matrix and keys, and the coefficients of a satellite's camera.
+_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+Rows = Callable[[int, int], np.ndarray]  # top, bottom -> [rows, width, channels]
+
+
+@dataclass(frozen=True)
+class Scene:
+    size: Size
+    rows: Rows  # in the model's channels and pixel type; quickest from the top down
+
+    @classmethod
+    def of(cls, raster: Raster, card: Card) -> "Scene":
+        pixels = conform(raster, card.channels, card.dtype)
+        return cls((pixels.shape[0], pixels.shape[1]), lambda top, bottom: pixels[top:bottom])
+
+
+@dataclass(frozen=True)
+class TiffFacts:
+    huge: bool = False
+    georeferencing: tuple[tuple, ...] = ()  # tags, as tifffile writes them
+    turned: bool = False
+
+
+def tiff_facts(path: Path) -> TiffFacts:
+    """From the header alone. What is wrong with a file is found when it is read."""
+    with suppress(OSError, UnreadableError), path.open("rb") as stream:
+        if stream.read(4) in TIFF_MARKS:
+            import tifffile
+
+            with decoding(), tifffile.TiffFile(path) as file:
+                tags, (height, width) = file.series[0].keyframe.tags, _size_of(file.series[0])
+                found = (tags[code] for code in _GEO_TAGS if code in tags)
+                georeferencing = tuple(tag.astuple() for tag in found)
+                return TiffFacts(height * width > HUGE_PIXELS, georeferencing, tags.valueof(ORIENTATION_TAG, 1) != 1)
+    return TiffFacts()
+
+
+def _size_of(series: Any) -> Size:
+    height, width, _ = channels_last(np.broadcast_to(0, series.shape), series.axes).shape
+    return height, width
+
+
+@contextmanager
+def open_scene(path: Path, more_channels: Sequence[Path], facts: TiffFacts, card: Card) -> Iterator[Scene]:
+    if facts.turned and facts.georeferencing:
+        raise UnreadableError("has both georeferencing and an orientation tag, which disagree; remove that tag")
+    if facts.huge and not (facts.turned or more_channels):
+        import tifffile
+
+        with decoding():
+            file = tifffile.TiffFile(path)
+        with file:
+            if scene := _in_parts(file, path, card):
+                yield scene
+                return
+    yield Scene.of(read_image(path, more_channels), card)
+
+
+def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
+    """None for the rare layouts that can only be read whole."""
+    series = only_series(file)
+    page, size = series.keyframe, _size_of(series)
+    stored: Rows
+    if needs_pillow(page):
+        return None
+    if series.dataoffset is not None:
+
+        def stored(top: int, bottom: int) -> np.ndarray:
+            # Mapped anew each time, or the pages that were read would stay in memory.
+            whole = np.memmap(path, series.dtype.newbyteorder(file.byteorder), "r", series.dataoffset, series.shape)
+            return np.array(channels_last(whole, series.axes)[top:bottom], order="C")
+
+    elif (page.imagelength, page.imagewidth) == size and page.imagedepth == 1:
+        stored = _Segments(file, series)
+    else:
+        return None
+
+    def rows(top: int, bottom: int) -> np.ndarray:
+        with decoding():
+            return conform(as_image(from_tiff(file, stored(top, bottom))), card.channels, card.dtype)
+
+    return Scene(size, rows)
+
+
+class _Segments:
+    """Decodes compressed strips or tiles, and keeps the rows of them that the next call may need."""
+
+    def __init__(self, file: Any, series: Any) -> None:
+        self._file, self._pages, self._first = file, list(series.pages), series.keyframe
+        self._height = self._first.tilelength or min(self._first.rowsperstrip, self._first.imagelength)
+        self._kept: dict[int, np.ndarray] = {}
+
+    def __call__(self, top: int, bottom: int) -> np.ndarray:
+        numbers = range(top // self._height, (bottom - 1) // self._height + 1)
+        self._kept = {at: self._kept[at] for at in numbers if at in self._kept}
+        self._kept |= {at: self._decode(at) for at in numbers if at not in self._kept}
+        starts = ((self._kept[at], at * self._height) for at in numbers)
+        return np.concatenate([rows[max(0, top - start) : bottom - start] for rows, start in starts])
+
+    def _decode(self, number: int) -> np.ndarray:
+        first, handle = self._first, self._file.filehandle
+        planes, _, height, width, samples = first.shaped
+        down, across = -(-height // self._height), -(-width // (first.tilewidth or width))
+        count = min(self._height, height - number * self._height)
+        pixels = np.full((count, width, len(self._pages), planes, samples), first.nodata, first.dtype)
+        for order, page in enumerate(self._pages):
+            for plane, column in np.ndindex(planes, across):
+                index = (plane * down + number) * across + column
+                if page.dataoffsets[index] and page.databytecounts[index]:  # GDAL leaves empty ones out
+                    handle.seek(page.dataoffsets[index])
+                    data = handle.read(page.databytecounts[index])
+                    segment, (*_, left, _), _ = first.decode(data, index, jpegtables=page.jpegtables)
+                    pixels[:, left : left + segment.shape[2], order, plane] = segment[0, :count, : width - left]
+        return pixels.reshape(count, width, -1)

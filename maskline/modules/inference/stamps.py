@@ -1,0 +1,42 @@
+"""Each file that `predict` writes says which model made it, and from what content."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from PIL import Image
+
+from maskline.modules.data.rasters import UnreadableError, decoding
+
+STAMP_KEY = "maskline"  # a PNG's text field; in a TIFF, the first word of its description
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    digest.update(block)
+        except OSError as error:
+            raise UnreadableError(f"can't be read: {error.strerror}") from error
+    return digest.hexdigest()
+
+
+def read_stamp(path: Path, whole: bool = False) -> str | None:
+    """None if the file is not one of ours; with `whole`, also if it is damaged."""
+    with suppress(UnreadableError), decoding():
+        if path.suffix == ".tif":
+            import tifffile
+
+            with tifffile.TiffFile(path) as file:
+                page = file.pages.first
+                key, _, stamp = page.description.partition(" ")
+                cut_short = page.dataoffsets[-1] + page.databytecounts[-1] > file.filehandle.size
+                return stamp if key == STAMP_KEY and not (whole and cut_short) else None
+        with Image.open(path, formats=["PNG"]) as image:
+            if whole:
+                image.verify()
+            return image.info.get(STAMP_KEY)
+    return None

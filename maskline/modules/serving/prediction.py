@@ -1,0 +1,23 @@
+"""What a model says of one image."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maskline.modules.data.rasters import Raster
+from maskline.modules.serving.card import Card
+
+
+@dataclass(frozen=True)
+class Prediction:
+    mask: NDArray[np.uint8]  # [height, width], positions in class_names
+    probabilities: NDArray[np.float32]  # [height, width, classes]
+    class_names: tuple[str, ...]
+
+
+class Segmenter(Protocol):
+    card: Card
+
+    def segment(self, raster: Raster) -> Prediction: ...

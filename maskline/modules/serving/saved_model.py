@@ -1,0 +1,51 @@
+"""Calls a SavedModel, as any client would."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from maskline.modules.cache import plain_path
+from maskline.modules.data.images import conform
+from maskline.modules.data.rasters import Raster
+from maskline.modules.environment import tensorflow_environment
+from maskline.modules.errors import InputError
+from maskline.modules.serving.card import model_digest, read_card
+from maskline.modules.serving.prediction import Prediction
+
+
+class SavedModel:
+    def __init__(self, path: Path) -> None:
+        self.path, self.card = path, read_card(path)
+
+        os.environ.update(tensorflow_environment() | os.environ)
+        import tensorflow as tf  # only now, so that a wrong path is refused at once
+
+        try:
+            self._loaded = tf.saved_model.load(str(plain_path(path)))
+        except Exception as error:  # TensorFlow raises many kinds for a damaged folder
+            raise InputError(f"{path} can't be loaded: {error}\nRestore it, or choose another version.") from error
+        self.logits = self._loaded.logits  # the network alone, as export.py describes it
+
+    @staticmethod
+    def shared(path: Path) -> "SavedModel":
+        """Where steps run in one process, the Evaluator gets the copy that the Trainer has loaded."""
+        return _last_loaded(path, model_digest(path))
+
+    def segment(self, raster: Raster) -> Prediction:
+        pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
+        outputs = self._loaded.signatures["pixels"](image=pixels)
+        mask, probabilities = outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy()
+        return Prediction(mask, probabilities, self.card.class_names)
+
+    def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
+        """JPEG or PNG files in, PNGs of class indices out."""
+        files = np.array(contents, dtype=object)
+        return self._loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()
+
+
+@lru_cache(maxsize=1)
+def _last_loaded(path: Path, digest: str) -> SavedModel:
+    return SavedModel(path)

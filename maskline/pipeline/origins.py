@@ -1,0 +1,51 @@
+"""Finds the data and the gate's rules that belong to a model."""
+
+from contextlib import suppress
+
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import DESCRIPTION_FILE, Description
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation.scoring import survey_for
+from maskline.modules.events import Listener
+from maskline.modules.exports.labelled import LabelledData
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.pipeline.held_out import held_out_pictures
+from maskline.pipeline.history import History, RunRecord
+from maskline.pipeline.workdir import Workdir, workdir_of
+
+
+def data_and_rules(
+    model: StoredModel, config: Config, workdir: str | None, listener: Listener
+) -> tuple[LabelledData, Config]:
+    """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read."""
+    place = workdir_of(model.path, workdir)
+    run = _run_of(model, place, config)
+    trained = Config.model_validate(run.verdict.get("provenance", {}).get("config", {}) if run else {})
+    stated = {key: getattr(config.gate, key) for key in config.gate.model_fields_set}
+    config = config.model_copy(update={"gate": trained.gate.model_copy(update=stated)})
+
+    if run and not config.data.sources:
+        records, about = (run.outputs.get(("Ingest", name)) for name in ("records", "description"))
+        if records and about and records.is_dir():
+            description = Description.model_validate_json((about / DESCRIPTION_FILE).read_bytes())
+            return LabelledData.of_records(records, description), config
+    data = config.data if config.data.sources else trained.data
+    if not data.sources:
+        raise InputError(f"{model.path} needs labelled images to be checked on.\nName its data with --data.")
+    try:
+        survey, _ = survey_for(model.card, data, listener, held_out_pictures(place))
+    except InputError as error:
+        raise InputError(f"{error}\nAn export is checked on the model's data; --data says where that is.") from error
+    return LabelledData.of_survey(survey), config
+
+
+def _run_of(model: StoredModel, workdir: Workdir, config: Config) -> RunRecord | None:
+    with suppress(InputError):
+        if not workdir.cloud():
+            runs = History(Workdir.existing(workdir.root), config.runtime.metadata_store).runs()
+            for run in reversed(runs):
+                if run.candidate and (
+                    run.fingerprint == model.card.fingerprint or run.candidate == model.path.absolute()
+                ):
+                    return run
+    return None
