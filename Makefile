@@ -1,7 +1,7 @@
 VENV ?= .venv
 READY := $(VENV)/.ready
 
-.PHONY: run install test test-slow test-stacks lint
+.PHONY: run install test test-slow test-stacks lint docs
 
 run: $(READY)  ## the demo; on your own data: make run ARGS="--data PATH"
 	@$(VENV)/bin/python local_runner.py $(ARGS)
@@ -21,6 +21,9 @@ lint: $(READY)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(READY)
+	$(VENV)/bin/python scripts/settings_reference.py > docs/settings.md
 
 $(READY): uv.lock pyproject.toml
 	@scripts/environment.sh $(VENV)

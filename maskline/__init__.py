@@ -7,15 +7,28 @@ if TYPE_CHECKING:
     from maskline.components.vertex_training import create_vertex_training
     from maskline.modules.config.loading import load_config
     from maskline.modules.errors import InputError
+    from maskline.modules.inference.model import Model
+    from maskline.modules.serving.prediction import Prediction
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.runner import run
     from maskline.pipeline.workdir import load_model
 
-__all__ = ["InputError", "create_pipeline", "create_vertex_training", "load_config", "load_model", "run"]
+__all__ = [
+    "InputError",
+    "Model",
+    "Prediction",
+    "create_pipeline",
+    "create_vertex_training",
+    "load_config",
+    "load_model",
+    "run",
+]
 
 # Imported on first use, since TFX alone takes over ten seconds.
 _HOMES = {
     "InputError": "maskline.modules.errors",
+    "Model": "maskline.modules.inference.model",
+    "Prediction": "maskline.modules.serving.prediction",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",
     "load_config": "maskline.modules.config.loading",

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,8 +7,11 @@ from hypothesis import HealthCheck, settings
 from maskline.modules.environment import tensorflow_environment
 
 os.environ["NO_GCE_CHECK"] = "True"  # or Google's libraries look for a metadata server
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(tensorflow_environment())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# A shell's background job ignores Ctrl-C, and so would every command that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -19,6 +19,7 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_sink import write_records
 from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.data.concluding import conclude
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
@@ -27,7 +28,7 @@ from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
 from maskline.modules.data.shapes import class_shapes, thickness_counts
-from maskline.modules.data.survey import Sample, Survey, conclude
+from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation import blind
 from maskline.modules.threads import in_threads, usable_cores

@@ -18,6 +18,7 @@ from maskline.components.report import Report
 from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
+from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
@@ -121,13 +122,17 @@ def create_pipeline(
         **compared,
     )
 
+    stated = list(config.runtime.beam_options)
+    if uses_dataflow(stated):
+        paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.sources)]
+        stated += dataflow_options(stated, config.cloud, paths)
     steps = [ingest, example_gen, statistics_gen, schema_gen, validator, transform, trainer]
     return Pipeline(
         pipeline_name=PIPELINE_NAME,
         pipeline_root=storage.pipeline_root,
         components=[*steps, live_model, evaluator, gate, pusher, report],
         metadata_connection_config=storage.connection,
-        beam_pipeline_args=beam_options(config.runtime.beam_options),
+        beam_pipeline_args=beam_options(stated),
         enable_cache=False,  # safe anywhere; launch.py enables it for the steps that allow it
     )
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ml_metadata.errors import StatusError
 
+from maskline.modules.cloud.dataflow import require_reachable, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
@@ -48,6 +49,8 @@ def run(
     started = time.monotonic()
     config = _with_full_paths(config or load_config())
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
+    if uses_dataflow(config.runtime.beam_options):
+        require_reachable([str(place.root), *(source.path for source in config.data.sources)])
     membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
     if membership and membership.rank:
         follow_chief(membership, config.runtime, place, listener)

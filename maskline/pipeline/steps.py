@@ -16,3 +16,4 @@ STEPS = (
     "Report",
 )
 MASKS_FOLDER = "predicted-masks"  # beside the steps' folders
+BEAM_STEPS = ("Ingest", "ImportExampleGen", "StatisticsGen", "Transform", "Evaluator")

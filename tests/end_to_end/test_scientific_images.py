@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.exports import assert_every_format_passes
 from tests.samples import command_json, random_for, save, sets, shapes
 
 
@@ -35,3 +36,4 @@ def test_it_trains_passes_the_gate_and_predicts(tmp_path, make, suffix):
     command_json("predict", "new/images", "--out", "out", cwd=tmp_path)
     for number in range(30, 34):
         assert np.mean(np.asarray(Image.open(tmp_path / f"out/{number}.png")) == truth[number]) > 0.95
+    assert_every_format_passes(tmp_path / "maskline-work", tmp_path / "data")

@@ -11,11 +11,15 @@ from types import SimpleNamespace
 
 import ml_metadata as mlmd
 import numpy as np
+import onnx
 import pytest
 from ml_metadata.proto import metadata_store_pb2 as schema
 from PIL import Image
 
+from maskline import load_model
+from maskline.modules.exports.files import ONNX_FILE, read_export, seal
 from maskline.pipeline.steps import STEPS
+from tests.exports import assert_every_format_passes
 from tests.samples import command, command_json, save, sets, survey_of, write_learnable
 
 VALUES = (0, 90, 200)
@@ -66,7 +70,7 @@ def test_predict_and_evaluate_agree_with_the_evaluator(task):
 
     scored = command_json("evaluate", "--data", task.data, "--model", "1", "--workdir", task.workdir)
     assert (scored["split"], scored["pairs"]) == ("test", len(task.test_images))
-    assert scored["metrics"]["miou"] == pytest.approx(np.mean(both / either))
+    assert scored["metrics"]["miou"] == pytest.approx(metrics["miou"], abs=1e-6)
     assert scored["metrics"]["boundary_iou"] == pytest.approx(metrics["boundary_iou"], abs=1e-3)
     assert scored["metrics"]["regions_by_class"] == metrics["regions_by_class"]
 
@@ -101,7 +105,7 @@ for png in model.signatures["serving_default"](image_bytes=tf.constant(files))["
     for image, line in zip(task.test_images, done.stdout.split(), strict=True):
         served = np.asarray(Image.open(io.BytesIO(bytes.fromhex(line))))
         written = np.asarray(Image.open(task.home / "predicted" / f"{image.stem}.png"))
-        np.testing.assert_array_equal(np.array(VALUES)[served], written)
+        assert np.mean(np.array(VALUES)[served] != written) <= 0.001
 
 
 def test_predict_names_a_bad_file_and_finishes_the_rest(task, tmp_path):
@@ -138,6 +142,33 @@ def test_benchmark_times_a_model_and_leaves_the_warm_up_out(task):
     latency = figures["inference"]["latency_ms"]
     assert 0 < latency["p50"] <= latency["p99"]
     assert figures["inference"]["images_per_second"] == pytest.approx(1000 / latency["mean"], rel=0.02)
+
+
+def test_the_version_carries_a_checked_onnx_file_and_exports_in_every_format(task):
+    origin = load_model(task.workdir / "serving/1/assets.extra/model.onnx").card.export
+    assert origin.checked_images > 0 and origin.differing_share <= 0.001
+    assert_every_format_passes(task.workdir, task.data)
+    for kind, runtime in (("onnx-int8", "onnxruntime"), ("litert", "litert")):
+        figures = command_json("benchmark", "--model", task.home / f"exported-{kind}", "--iterations", 2)
+        assert figures["inference"]["runtime"] == runtime
+
+
+def test_export_refuses_a_file_that_gives_other_masks_and_keeps_the_one_before(task, tmp_path):
+    copy, out = shutil.copytree(task.workdir / "serving/1", tmp_path / "copy"), tmp_path / "model.onnx"
+    sound = read_export(copy / ONNX_FILE)
+    graph = onnx.load_from_string(sound.content)
+    head = next(own for own in graph.graph.initializer if own.name.startswith("head/"))
+    head.raw_data = bytes(len(head.raw_data))
+    (copy / ONNX_FILE).write_bytes(seal(graph.SerializeToString(), sound.card).content)
+    out.write_bytes(sound.content)
+    refusal = command_json("export", "--model", copy, "--data", task.data, "--out", out, status=3)
+    assert (refusal["status"], out.read_bytes()) == ("refused", sound.content)
+    assert "its masks differ in" in refusal["reasons"][0]
+    assert "--data" in command_json("export", "--model", copy, "--out", out, status=2)["error"]
+    notes = save(tmp_path / "notes.onnx", "mine")
+    assert (
+        "not a model that Maskline wrote" in command_json("export", "--model", copy, "--out", notes, status=2)["error"]
+    )
 
 
 def test_the_same_command_again_is_unchanged(task):

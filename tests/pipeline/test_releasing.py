@@ -83,7 +83,7 @@ def test_a_retried_push_publishes_once(workdir, models):
 @pytest.mark.parametrize("fault", ["cut short", "nan"])
 def test_a_model_that_a_fresh_process_cannot_use_stays_out(workdir, models, tmp_path, fault):
     if fault == "nan":
-        broken = exported(tmp_path / "nan", kernel_value=float("nan"), fingerprint="n").path
+        broken = exported(tmp_path / "nan", kernel_value=float("nan"), onnx=False, fingerprint="n").path
     else:
         broken = shutil.copytree(models["c"], tmp_path / "short")
         os.truncate(next(broken.glob("variables/*data*")), 10)

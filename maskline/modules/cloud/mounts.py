@@ -2,11 +2,12 @@
 
 import os
 
+MOUNTS_VARIABLE = "MASKLINE_MOUNTS"
 _FOLDERS = {"gs": "gcs", "s3": "s3", "minio": "minio"}
 
 
 def _root() -> str:
-    return os.environ.get("MASKLINE_MOUNTS", "").rstrip("/")
+    return os.environ.get(MOUNTS_VARIABLE, "").rstrip("/")
 
 
 def is_bucket(path: str) -> bool:

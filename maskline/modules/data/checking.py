@@ -13,12 +13,13 @@ from contextlib import suppress
 from multiprocessing import get_context
 
 from maskline.modules.config.data import DataConfig
+from maskline.modules.data.concluding import conclude
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
 from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
-from maskline.modules.data.survey import Survey, conclude
+from maskline.modules.data.survey import Survey
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.threads import usable_cores

@@ -21,6 +21,7 @@ from maskline.modules.data.split_lists import apply_split_lists
 from maskline.modules.data.tree import Tree, fold, lies_in
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
+from maskline.modules.wording import counted
 
 
 @dataclass
@@ -131,9 +132,9 @@ def _settle_unmasked(found: Discovery, unmasked: list[Pair], policy: str) -> Non
         unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
     if unmasked and policy == "empty":
         found.pairs += unmasked
-        found.inferences.append(f"{len(unmasked)} images have no mask, and are kept as all background.")
+        found.inferences.append(f"Kept as all background: {counted(len(unmasked), 'image')} with no mask.")
     elif unmasked and policy == "skip":
-        found.inferences.append(f"{len(unmasked)} images have no mask, and are left out.")
+        found.inferences.append(f"Left out: {counted(len(unmasked), 'image')} with no mask.")
     else:
         fix = (
             "If they show only background, use --set data.missing_masks=empty\n"

@@ -11,6 +11,7 @@ from maskline.modules.data.folder_names import split_of
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.tree import fold
+from maskline.modules.wording import counted
 
 
 @dataclass
@@ -102,7 +103,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
     if "test" in renamed and stated:  # beside a source that is the test set, the others only train
         renamed = [split or "train" for split in renamed]
     if unlisted := sum(old is None and new == "train" for old, new in zip(given, renamed, strict=True)):
-        result.inferences.append(f"{unlisted} pairs are in no given split, and join the training data.")
+        result.inferences.append(f"Added to the training data: {counted(unlisted, 'pair')} in no given split.")
 
     if "test" not in renamed and "validation" in renamed:
         renamed = ["test" if split == "validation" else split for split in renamed]

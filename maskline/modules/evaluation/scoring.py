@@ -3,11 +3,12 @@
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data import codes
 from maskline.modules.data.checking import inspect_all
+from maskline.modules.data.concluding import conclude
 from maskline.modules.data.discovery import discover
 from maskline.modules.data.pairs import ClassTable, TableEntry
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.slices import key_of, slices_of, telling_keys
-from maskline.modules.data.survey import Sample, Survey, conclude
+from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.comparability import why_incomparable
 from maskline.modules.evaluation.confusion import translation

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.preprocessing.geometry import Geometry, Size
+from maskline.modules.preprocessing.geometry import TIE_BREAK, Geometry, Size
 
 _VALUES_AT_ONCE = 2**22
 
@@ -31,7 +31,7 @@ def at_working_size(scene: Scene, geometry: Geometry) -> Scene:
         for channel in range(source.shape[2]):  # as floats, since Pillow would round bytes between its two passes
             plane = Image.fromarray(source[..., channel].astype(np.float32))
             values = np.asarray(plane.resize((size[1], bottom - top), Image.Resampling.BILINEAR, box))
-            resized[..., channel] = values if source.dtype.kind == "f" else np.rint(values)
+            resized[..., channel] = values if source.dtype.kind == "f" else np.rint(values + np.float32(TIE_BREAK))
         return resized
 
     def rows(top: int, bottom: int) -> np.ndarray:

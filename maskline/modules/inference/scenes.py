@@ -56,9 +56,16 @@ def tiff_facts(path: Path) -> TiffFacts:
             with decoding(), tifffile.TiffFile(path) as file:
                 tags, (height, width) = file.series[0].keyframe.tags, _size_of(file.series[0])
                 found = (tags[code] for code in _GEO_TAGS if code in tags)
-                georeferencing = tuple(tag.astuple() for tag in found)
+                georeferencing = tuple(map(_as_written, found))
                 return TiffFacts(height * width > HUGE_PIXELS, georeferencing, tags.valueof(ORIENTATION_TAG, 1) != 1)
     return TiffFacts()
+
+
+def _as_written(tag: Any) -> tuple:
+    """Text as its bytes, since the keys point into it; numbers as values, since the byte order may change."""
+    if isinstance(tag.value, str | bytes):
+        return tag.astuple()
+    return tag.code, tag.dtype, tag.count, np.ravel(tag.value).tolist(), True
 
 
 def _size_of(series: Any) -> Size:

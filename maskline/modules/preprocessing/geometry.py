@@ -12,6 +12,8 @@ _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
 _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
+# Added before resized pixels are rounded. Many are exactly half-way, where each library's float errors would decide.
+TIE_BREAK = 0.021
 RARE_SHARE = 0.05  # of the pixels
 
 

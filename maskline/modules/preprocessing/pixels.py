@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.data.images import DEPTH_NAMES, LUMA
+from maskline.modules.preprocessing.geometry import TIE_BREAK
 
 as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 
@@ -60,7 +61,7 @@ def resize_image(image: tf.Tensor, size: tuple[int, int] | tf.Tensor, dtype: str
     resized = tf.image.resize(image, size, "bilinear", antialias=True)
     if dtype == "float32":
         return resized
-    return tf.clip_by_value(tf.round(resized), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
+    return tf.clip_by_value(tf.round(resized + TIE_BREAK), float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
 
 
 def resize_mask(mask: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor:

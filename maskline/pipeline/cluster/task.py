@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.cloud.dataflow import see_buckets_as_workers_do, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.environment import RUN_VARIABLE, child_environment
@@ -21,13 +22,15 @@ from maskline.modules.errors import InputError, RunError
 from maskline.modules.fingerprint import digest
 from maskline.pipeline.cluster.outcomes import record_outcome
 from maskline.pipeline.cluster.parameters import from_parameters
-from maskline.pipeline.steps import MASKS_FOLDER
+from maskline.pipeline.steps import BEAM_STEPS, MASKS_FOLDER
 from maskline.pipeline.workdir import Workdir
 
 
 def run_task(executor: str, given: dict[str, Any]) -> int:
     values = given["inputs"]["parameterValues"]
     config = from_parameters(values["config"], values["data"], values["settings"])
+    if values["step"] in BEAM_STEPS and uses_dataflow(config.runtime.beam_options):
+        see_buckets_as_workers_do()
     root = str(config.cloud.pipeline_root)
     given["outputs"]["artifacts"].pop("executor-logs", None)
     uris = {key: own["artifacts"][0]["uri"] for key, own in given["outputs"]["artifacts"].items()}

@@ -35,7 +35,7 @@ def alone(tmp_path_factory):
 
 def assert_exported(job, strategy, replicas):
     assert [(entry["strategy"], entry["replicas"]) for entry in log_of(job.folder, "start")][-1] == (strategy, replicas)
-    assert load_model(job.export_folder)(photo(0)).mask.shape == (32, 40)
+    assert load_model(job.export_folder, "tensorflow")(photo(0)).mask.shape == (32, 40)
     assert not workers_below(os.getpid())
 
 

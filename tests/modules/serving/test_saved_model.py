@@ -1,21 +1,30 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from maskline.modules.serving.model import Model
 from PIL import Image, ImageOps
 
-from maskline import InputError
+from maskline import InputError, load_model
+from maskline.modules.data.images import read_image
+from maskline.modules.data.rasters import Raster
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
-from maskline.modules.preprocessing.geometry import Geometry
-from tests.exports import exported
+from maskline.modules.serving.saved_model import SavedModel
+from tests.exports import TILES, exported
 from tests.samples import described, photo, save
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return exported(tmp_path_factory.mktemp("model"))
+
+
+def raw(model, image):
+    """Through the `pixels` signature. The ONNX file must agree."""
+    portable = load_model(model.path)(image)
+    prediction = model.segment(Raster(image) if isinstance(image, np.ndarray) else read_image(image))
+    assert np.mean(portable.mask != prediction.mask) <= 1e-3
+    return prediction
 
 
 def served(model, path):
@@ -32,7 +41,7 @@ def test_both_signatures_see_the_upright_image(model, tmp_path, orientation, end
     size = (40, 32) if 5 <= orientation <= 8 else (32, 40)
     path = save(tmp_path / f"a.{suffix}", photo(orientation, size), exif=exif)
     expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))[..., 2] > 128
-    np.testing.assert_array_equal(model(path).mask, expected)
+    np.testing.assert_array_equal(raw(model, path).mask, expected)
     np.testing.assert_array_equal(served(model, path), expected)
 
 
@@ -49,13 +58,13 @@ def test_damaged_exif_is_no_orientation(model, tmp_path, block):
 def test_ordinary_modes_are_converted_alike(model, tmp_path, mode, suffix):
     path = save(tmp_path / f"a.{suffix}", Image.fromarray(photo(1)).convert(mode))
     expected = np.asarray(Image.open(path).convert("RGB"))[..., 2] > 128
-    np.testing.assert_array_equal(model(path).mask, expected)
+    np.testing.assert_array_equal(raw(model, path).mask, expected)
     np.testing.assert_array_equal(served(model, path), expected)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (300, 300), (358, 1201)])
 def test_any_size_comes_back_at_its_size(model, tmp_path, size):
-    prediction = model(photo(2, size))
+    prediction = raw(model, photo(2, size))
     assert prediction.probabilities.shape == (*size, 2)
     np.testing.assert_allclose(prediction.probabilities.sum(-1), 1, atol=1e-5)
     np.testing.assert_array_equal(served(model, save(tmp_path / "a.png", photo(2, size))), prediction.mask)
@@ -65,19 +74,19 @@ def test_any_size_comes_back_at_its_size(model, tmp_path, size):
 def test_a_request_of_any_length_and_sizes_is_answered_in_order(model, tmp_path, count):
     paths = [save(tmp_path / f"{number}.png", photo(number, (20 + number, 50 - number))) for number in range(count)]
     for path, png in zip(paths, model.segment_files([path.read_bytes() for path in paths]), strict=True):
-        np.testing.assert_array_equal(decode_mask(png), model(path).mask)
+        np.testing.assert_array_equal(decode_mask(png), raw(model, path).mask)
 
 
 def test_sixteen_bits_are_kept_and_another_depth_is_refused(model, tmp_path):
     deep = exported(tmp_path / "model", 1, "uint16", middle=30128)
     pixels = photo(3, channels=1).astype(np.uint16) + 30000
     path = save(tmp_path / "deep.png", pixels)
-    np.testing.assert_array_equal(deep(path).mask, pixels > 30128)
+    np.testing.assert_array_equal(raw(deep, path).mask, pixels > 30128)
     np.testing.assert_array_equal(served(deep, path), pixels > 30128)
 
     shallow = save(tmp_path / "shallow.png", photo(3, channels=1))
     with pytest.raises(InputError, match=r"shallow\.png is 8-bit, but 16-bit is needed"):
-        deep(shallow)
+        raw(deep, shallow)
     for wrong_model, wrong_file in ((deep, shallow), (model, path)):
         with pytest.raises(tf.errors.InvalidArgumentError, match="This model takes"):
             served(wrong_model, wrong_file)
@@ -86,28 +95,27 @@ def test_sixteen_bits_are_kept_and_another_depth_is_refused(model, tmp_path):
 def test_many_channels_go_through_pixels(tmp_path):
     many = exported(tmp_path / "model", 13, "float32")
     pixels = photo(4, channels=13).astype(np.float32)
-    np.testing.assert_array_equal(many(save(tmp_path / "a.tif", pixels)).mask, pixels[..., 12] > 128)
+    np.testing.assert_array_equal(raw(many, save(tmp_path / "a.tif", pixels)).mask, pixels[..., 12] > 128)
     with pytest.raises(tf.errors.InvalidArgumentError, match="`pixels` signature"):
         served(many, save(tmp_path / "a.png", photo(4)))
 
 
 def test_tiles_thresholds_and_the_smallest_region_are_inside_both_signatures(tmp_path):
-    tiles = Geometry(mode="tiles", height=96, width=96, overlap=32)
-    tuned = exported(tmp_path / "model", geometry=tiles, thresholds={"light": 0.9}, min_region={"light": 5})
+    tuned = exported(tmp_path / "model", geometry=TILES, thresholds={"light": 0.9}, min_region={"light": 5})
     image, expected = np.zeros((210, 333, 3), np.uint8), np.zeros((210, 333), bool)
     image[100, 3:330], expected[100, 3:330] = 255, True  # one pixel wide, through every tile of its row
     image[10:20, 10:20] = 145  # a probability of 0.84
     image[200:202, 200:202] = 255
-    np.testing.assert_array_equal(tuned(image).mask, expected)
+    np.testing.assert_array_equal(raw(tuned, image).mask, expected)
     np.testing.assert_array_equal(served(tuned, save(tmp_path / "a.png", image)), expected)
 
 
 @pytest.mark.parametrize(("pixels", "call"), [((1, 1), "segment"), ((1, 1, 1), "segment_files")])
 def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch, pixels, call):
     root, path = tmp_path / "masks", save(tmp_path / "a.png", photo(5))
-    calls, real = [], getattr(Model, call)
+    calls, real = [], getattr(SavedModel, call)
     expected = served(model, path)
-    monkeypatch.setattr(Model, call, lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(SavedModel, call, lambda *arguments: calls.append(1) or real(*arguments))
 
     def mask_of(owner):
         data = described(pixels=pixels)

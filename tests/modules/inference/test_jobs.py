@@ -1,10 +1,8 @@
-import numpy as np
 import pytest
-from maskline.modules.serving.predict import in_own_values, plan_jobs
 from PIL.PngImagePlugin import PngInfo
 
 from maskline import InputError
-from maskline.modules.data.description import ClassInfo
+from maskline.modules.inference.jobs import plan_jobs
 from tests.samples import photo, save
 
 
@@ -12,7 +10,7 @@ def test_masks_keep_the_stem_and_the_path_inside_the_folder(tmp_path):
     for name in ("in/a.b.JPG", "in/line 1/c.tif", "in/.hidden.png", "single.png"):
         save(tmp_path / name, photo(name))
     jobs = plan_jobs([str(tmp_path / "in"), str(tmp_path / "single.png")], tmp_path / "out")
-    assert [str(job.mask.relative_to(tmp_path / "out")) for job in jobs] == [
+    assert [str(job.outputs["mask"].relative_to(tmp_path / "out")) for job in jobs] == [
         "a.b.png",
         "line 1/c.png",
         "single.png",
@@ -43,26 +41,30 @@ def test_a_file_that_predict_did_not_write_is_never_overwritten(tmp_path):
 
 def test_earlier_masks_inside_the_input_folder_are_not_inputs(tmp_path):
     stamp = PngInfo()
-    stamp.add_text("maskline-model", "x")
+    stamp.add_text("maskline", "x")
     save(tmp_path / "a.jpg", photo(0))
     save(tmp_path / "out/a.png", photo(1), pnginfo=stamp)
     assert [job.image.name for job in plan_jobs([str(tmp_path)], tmp_path / "out")] == ["a.jpg"]
 
 
-@pytest.mark.parametrize(
-    ("values", "colours", "mode"),
-    [
-        ((2, 1), (None, None), "L"),
-        ((0, 1000), (None, None), "I;16"),
-        (((0, 0, 0), (9, 8, 7)), (None, None), "RGB"),
-        ((0, 15), ((0, 0, 0), (192, 128, 128)), "P"),
-    ],
-)
-def test_masks_come_back_in_the_values_of_the_data(values, colours, mode):
-    classes = [ClassInfo(name=str(v), value=v, palette_colour=c) for v, c in zip(values, colours, strict=True)]
-    image = in_own_values(np.array([[0, 1]]), classes)
-    assert image.mode == mode
-    np.testing.assert_array_equal(np.asarray(image)[0], values)
+def test_a_pattern_keeps_the_path_below_its_fixed_start_and_takes_only_images(tmp_path):
+    for name in ("in/a/1.jpg", "in/b/1.jpg", "in/b/2.png", "in/b/1.txt"):
+        save(tmp_path / name, "notes" if name.endswith("txt") else photo(name))
+    jobs = plan_jobs([f"{tmp_path}/in/**/1.*", str(tmp_path / "in/a")], tmp_path / "out")
+    assert [str(job.outputs["mask"].relative_to(tmp_path / "out")) for job in jobs] == ["a/1.png", "b/1.png", "1.png"]
+    with pytest.raises(InputError, match="matches no images"):
+        plan_jobs([f"{tmp_path}/in/*/*.txt"], tmp_path / "out")
+    save(tmp_path / "above.bmp", photo(0))
+    with pytest.raises(InputError, match="leaves its own folder"):
+        plan_jobs([f"{tmp_path}/in/a*/../../*.bmp"], tmp_path / "out")
+
+
+def test_an_overlay_does_not_take_the_place_of_a_mask(tmp_path):
+    for name in ("in/a.jpg", "in/overlays/a.jpg"):
+        save(tmp_path / name, photo(name))
+    assert len(plan_jobs([str(tmp_path / "in")], tmp_path / "out")) == 2
+    with pytest.raises(InputError, match="would both be written"):
+        plan_jobs([str(tmp_path / "in")], tmp_path / "out", overlays=True)
 
 
 def test_channel_files_are_one_image_but_numbered_frames_are_not(tmp_path):

@@ -1,0 +1,166 @@
+"""From the facts of every pair to the facts of the set: classes, pixel format, splits and problems."""
+
+from collections import Counter
+from dataclasses import replace
+
+from maskline.modules.config.data import DataConfig
+from maskline.modules.data import codes
+from maskline.modules.data.class_list import ClassList
+from maskline.modules.data.describing import describe
+from maskline.modules.data.description import SkippedPair
+from maskline.modules.data.discovery import FoundSource
+from maskline.modules.data.facts import PIXELS, Facts
+from maskline.modules.data.fitness import look_alikes, unfit_for_training
+from maskline.modules.data.images import DEPTH_NAMES, convertible
+from maskline.modules.data.label_rules import Reading, read_labels
+from maskline.modules.data.labels import UNKNOWN, Labels
+from maskline.modules.data.pairs import ClassTable
+from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
+from maskline.modules.data.splits import assign_splits
+from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.wording import counted
+
+
+def conclude(
+    sources: list[FoundSource],
+    findings: list[Facts | Problem],
+    config: DataConfig,
+    tested: frozenset[bytes] = frozenset(),
+    training: bool = True,
+) -> Survey:
+    """`findings` has one item for each pair of each source. Without `training`, splits may be empty."""
+    survey = Survey([source.layout for source in sources])
+    for source in sources:
+        survey.inferences += source.found.inferences
+        survey.problems += source.found.problems
+    pairs = (pair for source in sources for pair in source.found.pairs)
+    for pair, finding in zip(pairs, findings, strict=True):
+        if isinstance(finding, Problem):
+            survey.problems.append(finding)
+        else:
+            survey.samples.append(Sample(pair, finding))
+    place = sources[0].settings.path
+
+    if survey.samples:
+        channels, dtype = _settle_pixel_format(survey)
+        _settle_labels(survey, sources, config)
+    skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
+    if not survey.samples:
+        lack = f"{place} has no usable pair."
+        survey.problems.append(set_problem("no usable pairs", place, lack, "Mend the other problems."))
+        return survey
+
+    _settle_splits(survey, config, tested, training)
+    survey.description = describe(survey, sources, channels, dtype, skipped)
+    if training:
+        survey.problems += unfit_for_training(survey.description, place)
+    survey.inferences = list(dict.fromkeys(survey.inferences))
+    return survey
+
+
+def _reject(survey: Survey, problems: list[Problem | None]) -> None:
+    """Takes a problem or None for each sample, and drops the samples that have one."""
+    survey.problems += filter(None, problems)
+    survey.samples = [sample for sample, problem in zip(survey.samples, problems, strict=True) if not problem]
+
+
+def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
+    facts = [sample.facts for sample in survey.samples]
+    dtype = Counter(item.dtype for item in facts).most_common(1)[0][0]
+    usual = Counter(item.needed_channels for item in facts).most_common(1)[0][0]
+    channels = usual
+    # Transparency in only some files is packaging. In all of them, it may be a band such as infrared.
+    if usual in (1, 3) or any(not item.alpha and item.channels == usual - 1 for item in facts if usual in (2, 4)):
+        ordinary = [item.channels - item.alpha for item in facts]
+        if Counter(ordinary).most_common(1)[0][0] in (1, 3):
+            channels = 3 if 3 in ordinary else 1
+    if converted := sum(
+        item.channels != channels and convertible(item.channels, item.alpha, channels) for item in facts
+    ):
+        survey.inferences.append(f"Converted to {'RGB' if channels == 3 else 'grey'}: {counted(converted, 'image')}.")
+    if turned := sum(item.turned for item in facts):
+        survey.inferences.append(f"Turned upright by EXIF orientation: {counted(turned, 'image')}.")
+
+    def problem(sample: Sample) -> Problem | None:
+        own, file = sample.facts, sample.pair.image
+        if own.dtype != dtype:
+            finding = f"{file} is {DEPTH_NAMES[own.dtype]}, but most images are {DEPTH_NAMES[dtype]}."
+        elif not convertible(own.channels, own.alpha, channels):
+            finding = f"{file} has {own.channels} channels, but most images have {channels}."
+        else:
+            return None
+        return Problem("image unlike the others", file, finding, f"Export it as the others are, {SKIP_FIX}")
+
+    _reject(survey, [problem(sample) for sample in survey.samples])
+    return channels, dtype
+
+
+def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfig) -> None:
+    # Sources with the same table, or with none, are read together, as one may lack a class.
+    alike: dict[tuple | None, list[int]] = {}
+    for index, source in enumerate(sources):
+        table = source.found.table
+        alike.setdefault((table.entries, table.binary) if table else None, []).append(index)
+    readings: dict[int, Reading] = {}
+    for indices in alike.values():
+        first = sources[indices[0]]
+        facts = [sample.facts for sample in survey.samples if sample.pair.source in indices]
+        if not facts:
+            continue
+        reading = read_labels(facts, first.found.table, config)
+        survey.inferences += [item.note for item in facts if item.note] + reading.inferences
+        for finding, fix in reading.questions:
+            survey.problems.append(set_problem("masks with two readings", first.settings.path, finding, fix))
+        readings |= dict.fromkeys(indices, reading)
+    survey.labels = {index: reading.labels for index, reading in readings.items()}
+    survey.class_list = ClassList.merging(survey.labels)
+    tables = [source.found.table for source in sources]
+    _reject(
+        survey,
+        [_label_problem(s, survey.labels[s.pair.source], tables[s.pair.source]) for s in survey.samples],
+    )
+
+
+def _label_problem(sample: Sample, labels: Labels, table: ClassTable | None) -> Problem | None:
+    found = sample.facts.codes(labels.by_index)
+    unknown = labels.indices_of(found) == UNKNOWN
+    if sample.pair.mask is None or not unknown.any():
+        return None
+    file, pixels = sample.pair.mask.path, int(sample.facts.tally[unknown, PIXELS].sum())
+    if labels.blended:
+        return Problem(
+            "blended edges",
+            file,
+            f"{file} has {pixels:,} pixels whose values lie between the classes.",
+            "To give each the nearest class, use --set data.blended_edges=nearest\n"
+            "To leave those pixels out, use --set data.blended_edges=ignore",
+        )
+    strangers = [code for code, flagged in zip(found, unknown, strict=True) if flagged]
+    return Problem(
+        "label outside the classes",
+        file,
+        f"{file} has the value {codes.show_some(strangers)} on {pixels:,} pixels, which is not one of the "
+        f"classes ({codes.show_some([item.codes[0] for item in labels.classes])}).",
+        f"Add it to {f'{table.origin} or ' if table else ''}data.classes, ignore it with data.ignore_value, {SKIP_FIX}",
+    )
+
+
+def _skip_bad_pairs(survey: Survey) -> list[SkippedPair]:
+    skipped = []
+    for index, problem in enumerate(survey.problems):
+        if problem.severity == "error" and problem.skippable:
+            skipped.append(SkippedPair(file=problem.file, reason=problem.finding))
+            survey.problems[index] = replace(problem, severity="warning", fix="Left out, as data.on_error is skip.")
+    return skipped
+
+
+def _settle_splits(survey: Survey, config: DataConfig, tested: frozenset[bytes], training: bool) -> None:
+    samples = survey.samples
+    assignment = assign_splits([s.pair for s in samples], [s.facts.image_digest for s in samples], config, tested)
+    survey.samples = [
+        Sample(s.pair, s.facts, split) for s, split in zip(samples, assignment.splits, strict=True) if split
+    ]
+    survey.splits_given, survey.borrowed = assignment.given, assignment.borrowed
+    survey.inferences += assignment.inferences
+    if training:
+        survey.problems += assignment.problems + look_alikes(survey.samples)

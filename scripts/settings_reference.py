@@ -1,0 +1,55 @@
+"""Prints docs/settings.md, from the config's own types."""
+
+from typing import Any, Literal, get_args, get_origin
+
+from maskline.modules.config.data import Source
+from maskline.modules.config.reference import describe_settings
+from maskline.modules.config.schema import Config
+from maskline.modules.config.values import Section
+
+_INTRODUCTION = """# Settings
+
+<!-- `make docs` writes this page. -->
+
+Give a setting as `--set train.steps=500`, or in a file for `--config`. Where no default is shown, Maskline infers it
+from the data, [plans it](planning.md), or does without. A size is a side or `HEIGHTxWIDTH`. A time is in seconds, or
+such as `5m`. `maskline list settings` shows the values under your config.
+"""
+_WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", dict: "mapping"}
+
+
+def _kind(annotation: Any) -> str:
+    origin, inner = get_origin(annotation) or annotation, get_args(annotation)
+    if origin is Literal:
+        return ", ".join(f"`{choice}`" for choice in inner)
+    if origin is tuple:
+        return "list" if ... in inner else "size or pair"
+    if isinstance(origin, type) and (origin in _WORDS or issubclass(origin, Section)):
+        return _WORDS.get(origin, "mapping")
+    return " or ".join(dict.fromkeys(filter(None, map(_kind, inner))))
+
+
+def _rows(section: Section, prefix: str = "") -> dict[str, str]:
+    rows, described = {}, describe_settings(section)
+    for name, field in type(section).model_fields.items():
+        if isinstance(inner := getattr(section, name), Section):
+            rows |= _rows(inner, f"{prefix}{name}.")
+        else:
+            default = "" if field.is_required() else described[name]["shown"]
+            cells = [f"`{prefix}{name}`", _kind(field.annotation), default and f"`{default}`", field.description or ""]
+            rows[prefix + name] = "| {} |".format(" | ".join(cell.replace("|", "\\|") for cell in cells))
+    return rows
+
+
+def page() -> str:
+    sections: dict[str, list[str]] = {}
+    for name, row in _rows(Config()).items():
+        sections.setdefault(name.partition(".")[0], []).append(row)
+    sections["Each of data.sources"] = list(_rows(Source(path=".")).values())
+    heading = "| Setting | Takes | Default | Meaning |\n| --- | --- | --- | --- |\n"
+    tables = (f"\n## {name}\n\n{heading}" + "\n".join(rows) + "\n" for name, rows in sections.items())
+    return _INTRODUCTION + "".join(tables)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,164 @@
+"""`predict`, as a user calls it."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.inference.scenes import HUGE_PIXELS
+from tests.exports import TILES, exported
+from tests.samples import command, command_json, photo, save
+
+CLASSES = [ClassInfo(name="sound", value=0), ClassInfo(name="=1+1", value=255)]
+GEO_TAGS = [
+    (33550, "d", 3, (0.5, 0.5, 0.0)),
+    (33922, "d", 6, (0.0, 0.0, 0.0, 500000.0, 4100000.0, 0.0)),
+    (34735, "H", 12, (1, 1, 0, 2, 1026, 34737, 8, 0, 3072, 0, 1, 32633)),
+    (34737, "s", 0, "UTM 33N|"),
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("model"), classes=CLASSES, geometry=TILES, min_region={"=1+1": 5}).path
+
+
+@pytest.fixture
+def predict(model, tmp_path):
+    def call(*more, status=0, model=model):
+        return command_json("predict", "in", "--out", "out", "--model", model, *more, status=status, cwd=tmp_path)
+
+    return call
+
+
+def with_box(top=5, left=8, size=(40, 50)):
+    image = np.zeros((*size, 3), np.uint8)
+    image[top : top + 10, left : left + 20] = 255
+    return image
+
+
+def done_anew(result):
+    return sorted(os.path.basename(own["image"]) for own in result["masks"] if not own["skipped"])
+
+
+def test_it_skips_only_what_this_model_made_from_this_content(predict, tmp_path):
+    paths = [save(tmp_path / f"in/{name}.bmp", with_box(top)) for top, name in enumerate("abcd")]
+    assert done_anew(predict()) == ["a.bmp", "b.bmp", "c.bmp", "d.bmp"]
+    os.utime(paths[3])
+    assert done_anew(predict()) == []
+
+    before = paths[0].stat()
+    save(paths[0], with_box(20))
+    os.utime(paths[0], ns=(before.st_atime_ns, before.st_mtime_ns))
+    (tmp_path / "out/b.png").unlink()
+    (tmp_path / "out/c.png").write_bytes((tmp_path / "out/c.png").read_bytes()[:-30])
+    assert done_anew(predict()) == ["a.bmp", "b.bmp", "c.bmp"]
+    np.testing.assert_array_equal(Image.open(tmp_path / "out/a.png"), with_box(20)[..., 0])
+
+    other = exported(tmp_path / "other", middle=127, classes=CLASSES, geometry=TILES).path  # the same fingerprint
+    assert len(done_anew(predict(model=other))) == 4
+    assert len(done_anew(predict("--overlays", model=other))) == 4
+
+    save(paths[1], "no longer an image")
+    assert [own["file"] for own in predict(status=2)["problems"]] == ["in/b.bmp"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("*.png")) == ["a.png", "c.png", "d.png"]
+
+
+def test_overlays_probabilities_and_the_table(model, tmp_path):
+    specks = with_box()
+    specks[30:32, 2:4] = 255  # below the smallest region
+    save(tmp_path / "@cmd.png", specks), save(tmp_path / "clean.png", specks * 0), save(tmp_path / "broken.png", "?")
+    arguments = ["@cmd.png", "clean.png", "broken.png", "--overlays", "--probabilities", "--regions"]
+    for _ in ("made", "skipped"):
+        done = command("predict", *arguments, "--out", "out", "--model", model, cwd=tmp_path)
+        assert (done.returncode, done.stderr.split(" ")[0]) == (2, "broken.png")
+        with (tmp_path / "out/regions.csv").open(newline="") as file:
+            assert list(csv.reader(file)) == [
+                ["file", "verdict", "class", "area", "left", "top", "width", "height", "confidence"],
+                ["'@cmd.png", "flagged", "'=1+1", "200", "8", "5", "20", "10", "1.0"],
+                ["clean.png", "clean", *[""] * 7],
+                ["broken.png", "unreadable", *[""] * 7],
+            ]
+    assert "Skipped 2 images" in done.stdout
+    probabilities = tifffile.imread(tmp_path / "out/probabilities/@cmd.tif")
+    np.testing.assert_allclose(probabilities[..., 1], specks[..., 0] / 255, atol=1e-4)
+    tinted = (np.asarray(Image.open(tmp_path / "out/overlays/@cmd.png")) != specks).any(-1)
+    np.testing.assert_array_equal(tinted, with_box()[..., 0] > 0)
+
+    save(tmp_path / "out/regions.csv", "my,own,table")
+    assert (
+        "not a table that Maskline"
+        in command("predict", *arguments, "--out", "out", "--model", model, cwd=tmp_path).stderr
+    )
+
+
+@pytest.mark.parametrize("byteorder", ["<", ">"])
+def test_a_geotiff_keeps_its_place_on_the_map(predict, tmp_path, byteorder):
+    source = save(tmp_path / "in/field.tiff", with_box(), extratags=GEO_TAGS, byteorder=byteorder)
+    (written,) = predict("--probabilities")["masks"]
+    for kind in ("tiff", "probabilities"):
+        geo = tifffile.TiffFile(tmp_path / written[kind]).geotiff_metadata
+        assert geo == tifffile.TiffFile(source).geotiff_metadata
+        assert (geo["ProjectedCSTypeGeoKey"], geo["ModelTiepoint"][3]) == (32633, 500000)
+    for kind in ("tiff", "mask"):
+        np.testing.assert_array_equal(Image.open(tmp_path / written[kind]), with_box()[..., 0])
+
+
+def test_a_huge_tiff_is_read_and_written_in_tiles(predict, tmp_path):
+    side = int(HUGE_PIXELS**0.5) + 7
+    image = np.zeros((side, side), np.uint8)
+    image[np.arange(side), np.arange(side)] = 255  # one region, joined only by corners, through every band
+    image[-3:, :1] = 255
+    save(tmp_path / "in/scene.tif", image, tile=(512, 512), compression="zlib")
+    (written,) = predict("--regions", "--overlays")["masks"]
+    image[-3:, :1] = 0
+    assert tifffile.TiffFile(tmp_path / written["tiff"]).pages.first.is_tiled
+    assert np.array_equal(tifffile.imread(tmp_path / written["tiff"]), image)
+    assert np.array_equal(Image.open(tmp_path / written["mask"]), image)
+    assert Image.open(tmp_path / written["overlay"]).size == (-(-side // 2),) * 2
+    assert (tmp_path / "out/regions.csv").read_text().splitlines()[1:] == [
+        f"in/scene.tif,flagged,'=1+1,{side},0,0,{side},{side},1.0"
+    ]
+
+
+def modules_of(*arguments, **options):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
+        "from maskline.pipeline.cli.main import main; main()"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True, **options
+    )
+    assert done.returncode == 0, done.stderr
+    return set(done.stdout.split()), done.stderr
+
+
+def test_tensorflow_is_imported_only_when_it_must_be(model, tmp_path):
+    image, copy = save(tmp_path / "a.png", with_box()), shutil.copytree(model, tmp_path / "copy")
+    loaded, said = modules_of("predict", image, "--out", tmp_path / "quick", "--model", copy)
+    assert (loaded & {"tensorflow", "onnxruntime", "openvino", "onnx"}, said) == ({"onnxruntime"}, "")
+    (copy / "assets.extra/model.onnx").unlink()
+    loaded, said = modules_of("predict", image, "--out", tmp_path / "slow", "--model", copy)
+    assert "tensorflow" in loaded and "TensorFlow runs the model" in said
+    assert (tmp_path / "slow/a.png").read_bytes() == (tmp_path / "quick/a.png").read_bytes()
+
+
+def test_openvino_is_tried_once_on_a_large_job_and_reports_to_nobody(predict, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MASKLINE_CACHE", str(tmp_path / "cache"))
+    for number in range(100):
+        save(tmp_path / f"in/{number}.png", photo(number))
+    loaded, _ = modules_of("predict", "in", "--out", "first", "--model", model, cwd=tmp_path)
+    assert "openvino" in loaded and "openvino_telemetry" not in loaded
+    (verdict,) = (tmp_path / "cache/runtimes").iterdir()
+    for runtime in ("openvino", "onnxruntime"):
+        verdict.write_text(runtime)
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        assert predict()["runtime"] == runtime
+        assert all(own.read_bytes() == (tmp_path / "out" / own.name).read_bytes() for own in tmp_path.glob("first/*"))

@@ -1,0 +1,144 @@
+import json
+import zipfile
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from maskline import load_config, load_model
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.rasters import Raster
+from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.judging import require_score
+from maskline.modules.exports.labelled import Labelled, LabelledData
+from maskline.modules.exports.litert import to_litert
+from maskline.modules.exports.making import checked_export, make_export
+from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.serving.prediction import Prediction
+from tests.exports import TILES, card_for, exported, random_network, threshold_network
+from tests.samples import described, photo, random_for, shapes
+
+CLASSES = [ClassInfo(name="background", value=0), ClassInfo(name="crack", value=1)]
+DATA = described(splits={"train": 6, "validation": 6, "test": 1})
+
+
+def labelled(channels=3, dtype="uint8", middle=128):
+    def read(split, step):
+        for number in range(0, DATA.splits[split], step):
+            mask, random = shapes((split, number), size=(110, 130)), random_for((split, number))
+            image = random.normal(middle - 40, 8, (*mask.shape, channels)) + 80 * mask[..., None]
+            yield Labelled(Raster(image.astype(dtype)), mask, f"{number}.tif", str(number), ())
+
+    return LabelledData(DATA, read)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("model"), classes=CLASSES, geometry=TILES, thresholds={"crack": 0.6})
+
+
+@pytest.mark.parametrize("kind", ["onnx", "onnx-int8", "litert"])
+def test_a_file_holds_its_card_where_its_own_format_has_room_for_it(model, tmp_path, kind):
+    made, path = make_export(StoredModel.read(model.path), kind, labelled(), load_config()), tmp_path / "model"
+    path.write_bytes(made.export.content)
+    if kind == "litert":
+        card = json.loads(zipfile.ZipFile(path).read("maskline.json"))
+    else:
+        onnx.checker.check_model(made.export.content)
+        card = json.loads(onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["maskline"])
+    assert card.pop("export").items() >= {"format": kind, "checked_images": 6}.items()
+    assert card == json.loads((model.path / "assets.extra/maskline.json").read_bytes())
+    pair = next(labelled().read("test", 1))
+    np.testing.assert_array_equal(load_model(path)(pair.image.pixels).mask, pair.mask)
+
+
+def test_a_version_that_has_lost_its_onnx_file_is_converted_again(tmp_path):
+    options = {"architecture": "unet", "depth": 2, "width": 4, "activation": "elu", "upsampling": "bilinear"}
+    saved = exported(tmp_path / "model", network=random_network(**options), onnx=False)
+    card = saved.path / "assets.extra/maskline.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"network": options}))
+    made = make_export(StoredModel.read(saved.path), "onnx", labelled(), load_config())
+    assert made.export.card.export.checked_images == 6
+
+
+@pytest.mark.parametrize("kind", ["onnx", "litert"])
+@pytest.mark.parametrize(
+    ("damage", "finding"), [(-1, "masks differ in"), (float("nan"), "NaN|masks differ"), (None, "can't be loaded")]
+)
+def test_a_damaged_export_is_refused(model, tmp_path, kind, damage, finding):
+    value = 1 if damage is None else damage
+    if kind == "onnx":
+        network = to_onnx(threshold_network(kernel_value=value), model.card)
+    else:
+        network = to_litert(exported(tmp_path / "other", kernel_value=value, geometry=TILES, onnx=False))
+    network = network if damage else bytes(40) + network[40:]
+    with pytest.raises(ExportError, match=finding):
+        checked_export(network, kind, model, [Raster(photo(0))])
+
+
+def test_an_export_that_misses_a_rare_defect_is_refused_though_few_pixels_differ(model):
+    image = np.zeros((200, 200, 3), np.uint8)
+    image[5:10, 5:10] = 255
+    blind = to_onnx(threshold_network(kernel_value=0), model.card)
+    with pytest.raises(ExportError, match=r"probabilities differ in 100\.00% of the foreground"):
+        checked_export(blind, "onnx", model, [Raster(image)])
+
+
+class Answering:
+    """Gives what a function makes of the truth, which is the image's first channel."""
+
+    card = card_for(classes=CLASSES)
+
+    def __init__(self, change=lambda mask: mask):
+        self.change = change
+
+    def segment(self, raster):
+        return Prediction(self.change(raster.pixels[..., 0].copy()), None, ())
+
+
+def blanked(part):
+    def change(mask):
+        mask[part] = 0
+        return mask
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("lost", "finding"),
+    [(np.s_[50], None), (np.s_[50:53], "mIoU falls from 1.0000 to 0.97"), (np.s_[:10], "recall of tiny regions falls")],
+)
+def test_int8_may_lose_a_little_score_but_not_the_small_regions(lost, finding):
+    mask = np.zeros((200, 200), np.uint8)
+    mask[50:150], mask[2:4, 2:4] = 1, 1
+    pairs = [Labelled(Raster(mask[..., None]), mask, f"{number}.png", str(number), ()) for number in range(8)]
+    arguments = Answering(), Answering(blanked(lost)), pairs, DATA, GateConfig()
+    if finding:
+        with pytest.raises(ExportError, match=finding):
+            require_score(*arguments)
+    else:
+        assert 0.99 < require_score(*arguments).miou < 0.995
+
+
+def test_an_int8_model_that_loses_the_signal_is_refused(tmp_path):
+    """One bright pixel stretches the range, so that 8 bits can't hold the faint difference between the classes."""
+    image = keras.Input((None, None, 1))
+    features = keras.layers.Conv2D(1, 1, use_bias=False)(keras.layers.Conv2D(1, 1, use_bias=False)(image))
+    network = keras.Model(image, keras.layers.Conv2D(2, 1, use_bias=False, name="head")(features))
+    network.set_weights([np.reshape(kernel, (1, 1, 1, -1)) for kernel in ([1.0], [1.0], [0.0, 1.0])])
+    saved = exported(tmp_path / "model", 1, "uint16", 1000, network=network, classes=CLASSES, geometry=TILES)
+    usual = labelled(1, "uint16", 1000)
+
+    def read(split, step):
+        for pair in usual.read(split, step):
+            pair.image.pixels[0, 0] = 65535
+            yield pair
+
+    stored = StoredModel.read(saved.path)
+    assert make_export(stored, "onnx-int8", usual, load_config()).figures["miou"] > 0.99
+    with pytest.raises(ExportError, match="mIoU falls"):
+        make_export(stored, "onnx-int8", LabelledData(DATA, read), load_config())

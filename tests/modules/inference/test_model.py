@@ -1,0 +1,117 @@
+"""NumPy's resizing, tiles and decisions against those in the SavedModel."""
+
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+from PIL import Image
+from scipy import ndimage
+
+from maskline import InputError, load_model
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.rasters import Raster
+from maskline.modules.exports.files import ONNX_FILE
+from maskline.modules.inference import resampling
+from maskline.modules.inference.drawing import Drawing
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.preprocessing.geometry import Geometry
+from tests.exports import TILES, card_for, exported, random_network
+from tests.samples import photo, save
+
+THREE = [ClassInfo(name=name, value=index) for index, name in enumerate("abc")]
+GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update={"scale": own}) for own in (0.63, 1.5))]
+
+
+@pytest.fixture(scope="module", params=GEOMETRIES, ids=lambda own: f"{own.mode}-{own.scale}")
+def pair(request, tmp_path_factory):
+    tuned = {"thresholds": {"b": 0.4}, "min_region": {"c": 4}, "classes": THREE, "geometry": request.param}
+    saved = exported(tmp_path_factory.mktemp("model"), network=random_network(classes=3), **tuned)
+    return saved, load_model(saved.path)
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 330), st.integers(1, 330), st.sampled_from([2**10, 2**22]))
+def test_onnxruntime_gives_the_answers_of_the_saved_model_in_bands_of_any_size(pair, height, width, at_once):
+    (saved, portable), image = pair, photo((height, width), (height, width))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resampling, "_VALUES_AT_ONCE", at_once)
+        expected, actual = saved.segment(Raster(image)), portable(image)
+    assert portable.runtime == "onnxruntime"
+    assert np.mean(actual.mask != expected.mask) <= 1e-3
+    assert np.abs(actual.probabilities - expected.probabilities).mean() < 2e-4
+
+
+def test_tiles_in_threads_and_other_runtimes_change_nothing(pair):
+    (saved, portable), image = pair, photo(0, (250, 300))
+    scene = Scene.of(Raster(image), saved.card)
+    expected = np.concatenate(list(portable.logits(scene)), 1)
+    assert len(np.unique(expected.argmax(0))) > 1
+    for runtime in ("onnxruntime", "openvino", "tensorflow"):
+        actual = np.concatenate(list(load_model(saved.path, runtime).logits(scene, threads=2)), 1)
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
+
+
+@given(
+    arrays(np.uint8, array_shapes(min_dims=2, max_dims=2, max_side=20), elements=st.integers(0, 2), fill=st.nothing()),
+    st.integers(1, 7),
+    st.integers(0, 2),
+)
+def test_regions_that_cross_bands_are_those_of_scipy(mask, rows, background):
+    least = {name: 3 for name in "abc" if name != "abc"[background]}
+    drawing = Drawing(card_for(classes=THREE, background=background, min_region=least), with_regions=True)
+    logits = (mask == np.arange(3)[:, None, None]) * (1 + np.arange(mask.shape[1], dtype=np.float32) / 9)
+    for top in range(0, len(mask), rows):
+        drawing.add(logits[:, top : top + rows])
+
+    confidence, regions, kept = (np.exp(logits) / np.exp(logits).sum(0)).max(0), [], np.full_like(mask, background)
+    for index in {0, 1, 2} - {background}:
+        labels = ndimage.label(mask == index, np.ones((3, 3)))[0]
+        for label, (down, across) in enumerate(ndimage.find_objects(labels), start=1):
+            if (inside := labels == label).sum() >= 3:
+                kept[inside] = index
+                box = across.start, down.start, across.stop - across.start, down.stop - down.start
+                regions.append(("abc"[index], inside.sum(), *box, confidence[inside].mean()))
+    np.testing.assert_array_equal(np.concatenate(list(drawing.bands())), kept)
+    found = sorted(tuple(vars(region).values()) for region in drawing.regions())
+    assert [own[:-1] for own in found] == [own[:-1] for own in sorted(regions)]
+    assert [own[-1] for own in found] == pytest.approx([own[-1] for own in sorted(regions)], abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return exported(tmp_path_factory.mktemp("plain")).path
+
+
+def test_a_path_a_pillow_image_and_an_array_give_one_answer(folder, tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    path, model = save(tmp_path / "a.png", np.rot90(photo(0)), exif=exif), load_model(folder / ONNX_FILE)
+    for image in (path, str(path), Image.open(path), photo(0)):
+        prediction = model(image)
+        np.testing.assert_array_equal(prediction.mask, photo(0)[..., 2] > 128)
+        np.testing.assert_array_equal(prediction.probabilities.argmax(-1), prediction.mask)
+        assert prediction.class_names == ("dark", "light")
+    for wrong, finding in ((photo(0) / 255, "is float, but 8-bit"), (photo(0)[None], "has the shape")):
+        with pytest.raises(InputError, match=finding):
+            model(wrong)
+
+
+@pytest.mark.parametrize("fault", ["a flipped bit", "cut short", "missing", "another model's"])
+def test_a_faulty_onnx_file_in_a_version_is_not_used(folder, tmp_path, fault):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    content = bytearray((copy / ONNX_FILE).read_bytes())
+    content[200] ^= 1
+    if fault == "another model's":
+        shutil.copy(exported(tmp_path / "other", middle=50).path / ONNX_FILE, copy / ONNX_FILE)
+    else:
+        (copy / ONNX_FILE).unlink()
+        if fault != "missing":
+            (copy / ONNX_FILE).write_bytes(content[:300] if fault == "cut short" else content)
+        with pytest.raises(InputError, match=r"model\.onnx"):
+            load_model(copy / ONNX_FILE)
+    with pytest.warns(UserWarning, match="TensorFlow runs the model"):
+        model = load_model(copy)
+    np.testing.assert_array_equal(model(photo(0)).mask, photo(0)[..., 2] > 128)
