@@ -30,7 +30,8 @@ def _kind(annotation: Any) -> str:
 
 
 def _rows(section: Section, prefix: str = "") -> dict[str, str]:
-    rows, described = {}, describe_settings(section)
+    rows: dict[str, str] = {}
+    described = describe_settings(section)
     for name, field in type(section).model_fields.items():
         if isinstance(inner := getattr(section, name), Section):
             rows |= _rows(inner, f"{prefix}{name}.")

@@ -1,9 +1,22 @@
 """Writes a file so that a reader, or a kill, never leaves half of it."""
 
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from maskline.modules.errors import InputError
+
+
+def require_writable(folder: Path) -> None:
+    """Before the work whose results go there. It makes nothing."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        finding = f"{nearest} is a file" if nearest.is_file() else error.strerror
+        raise InputError(f"Nothing can be written in {folder}: {finding}.\nChoose another --out.") from error
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
 from maskline.modules.serving.claims import use_claims
-from maskline.modules.serving.releases import live_version, versions
+from maskline.modules.serving.releases import GRAPH_FILE, live_version, versions
 
 if TYPE_CHECKING:
     from maskline.modules.inference.model import Model
@@ -137,6 +137,8 @@ def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[
     if model is None or re.fullmatch(r"\d+", os.fspath(model), re.ASCII):
         return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
     path = Path(mounted(os.fspath(model))).expanduser()
+    if path.name == GRAPH_FILE:
+        return path.parent
     if (path / "format.json").exists():
         return Workdir(path).model_path()
     version = live_version(path)

@@ -18,6 +18,7 @@ from tests.samples import ROOT, command, photo, save, write_pairs
         (["run", "--time_budget", "soon"], "such as 90s, 5m"),
         (["run", "--config", "lost.yaml"], "lost.yaml is neither a file nor a preset"),
         (["run", "--dta", "x"], "--data"),
+        (["run", "my-parts"], "maskline run --data PATH"),
         (["runs"], "start with `maskline run`"),
         (["predict", "a.png", "--out", "o", "--model", "empty"], "empty is not a Maskline model"),
         (["evaluate"], "Give --data"),

@@ -12,6 +12,7 @@ from maskline.modules.data.images import read_image
 from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.data.tree import Tree, fold, is_image, is_litter
 from maskline.modules.errors import InputError
+from maskline.modules.files import require_writable
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
 from maskline.modules.inference.stamps import read_stamp
 
@@ -29,8 +30,7 @@ class Job:
 def plan_jobs(
     inputs: Sequence[str], out: Path, channels: int = 1, overlays: bool = False, probabilities: bool = False
 ) -> list[Job]:
-    if (blocking := next((path for path in (out, *out.parents) if path.exists()), out)).is_file():
-        raise InputError(f"{blocking} is a file.\nGive --out a folder.")
+    require_writable(out)
     named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out)}
     jobs = []
     for (_, name), image in named.items():

@@ -59,7 +59,7 @@ class Predictor:
         return ordered
 
     def _attempt(self, job: Job, show: Callable[[float], None] = lambda _: None) -> Outcome:
-        stamp = None
+        stamp = ""
         try:
             stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
             regions = self._table.known.get(stamp) if self._table else None

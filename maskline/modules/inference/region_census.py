@@ -10,7 +10,7 @@ from maskline.modules.evaluation.regions import LabelledRegions
 from maskline.modules.serving.card import Card
 
 # What is known of a region, or of a part of one, and how parts combine.
-_COMBINED = {
+_COMBINED: dict[str, np.ufunc] = {
     "index": np.maximum,
     "area": np.add,
     "left": np.minimum,

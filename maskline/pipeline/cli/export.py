@@ -16,12 +16,14 @@ _SUFFIXES = {"onnx": ".onnx", "onnx-int8": ".onnx", "litert": ".tflite"}
 
 
 @click.command()
-@click.option("--format", "kind", type=click.Choice(list(_SUFFIXES)), default="onnx", show_default=True)
+@click.option(
+    "--format", "kind", type=click.Choice(list(_SUFFIXES)), help="[default: litert for a .tflite file, else onnx]"
+)
 @click.option("--out", metavar="FILE", required=True, help="The file to write, such as model.onnx or model.tflite.")
 @click.option("--data", metavar="PATH", multiple=True, help="To check it on.  [default: what the model was trained on]")
 @model_option
 @shared_options
-def export(shared: Shared, kind: "Format", out: str, data: tuple[str, ...], model: str | None) -> int:
+def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...], model: str | None) -> int:
     """Write a model as one portable file.
 
     A float file must give the SavedModel's masks on validation images, and an int8 one must keep its scores.
@@ -40,6 +42,7 @@ def export(shared: Shared, kind: "Format", out: str, data: tuple[str, ...], mode
     from maskline.pipeline.workdir import find_model
 
     stored, target = StoredModel.read(find_model(model, shared.workdir)), Path(out).expanduser()
+    kind = kind or ("litert" if target.suffix.lower() == _SUFFIXES["litert"] else "onnx")
     _require_exportable(stored.path, target, kind)
     result: dict[str, Any] = {"model": str(stored.path), "format": kind}
     try:
@@ -67,9 +70,11 @@ def export(shared: Shared, kind: "Format", out: str, data: tuple[str, ...], mode
 
 def _require_exportable(model: Path, target: Path, kind: str) -> None:
     from maskline.modules.exports.files import is_export
+    from maskline.modules.files import require_writable
 
     if model.is_file():
         raise InputError(f"{model} is an export itself.\nGive --model a version, or a SavedModel's folder.")
+    require_writable(target.parent)
     if target.is_dir():
         raise InputError(f"{target} is a folder.\nGive --out a file, such as {target / 'model'}{_SUFFIXES[kind]}.")
     if target.suffix.lower() in set(_SUFFIXES.values()) - {_SUFFIXES[kind]}:

@@ -83,7 +83,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(maskline.main(arguments, "maskline", standalone_mode=False))
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "maskline"
-        fail(error.format_message() + (f"\nSee `{command} --help`." if arguments else ""), BAD_INPUT)
+        message, options = error.format_message(), error.ctx.command.params if error.ctx else []
+        if "unexpected extra" in message and any("--data" in option.opts for option in options):
+            message += f". To name the data: {command} --data PATH"
+        fail(message + (f"\nSee `{command} --help`." if arguments else ""), BAD_INPUT)
     except InputError as error:
         fail(str(error), BAD_INPUT)
     except RunError as error:

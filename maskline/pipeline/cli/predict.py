@@ -79,7 +79,7 @@ def predict(
             }
         )
     else:
-        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table and table.path)
+        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table.path if table else None)
     if problems:
         say(
             "\n".join([*(str(own.problem) for own in problems), "Replace these files, or leave them out."]), "red", True

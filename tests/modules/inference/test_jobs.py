@@ -59,6 +59,12 @@ def test_a_pattern_keeps_the_path_below_its_fixed_start_and_takes_only_images(tm
         plan_jobs([f"{tmp_path}/in/a*/../../*.bmp"], tmp_path / "out")
 
 
+def test_a_place_that_cannot_be_written_is_refused_at_once(tmp_path):
+    image = save(tmp_path / "a.png", photo(0))
+    with pytest.raises(InputError, match=r"a\.png is a file"):
+        plan_jobs([str(image)], image / "out")
+
+
 def test_an_overlay_does_not_take_the_place_of_a_mask(tmp_path):
     for name in ("in/a.jpg", "in/overlays/a.jpg"):
         save(tmp_path / name, photo(name))
