@@ -12,7 +12,7 @@ test: $(READY)
 	$(VENV)/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: $(READY)
-	$(VENV)/bin/python -m pytest -m slow --numprocesses 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/python -m pytest -m slow --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-stacks:
 	scripts/test_stacks.sh

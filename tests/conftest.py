@@ -24,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The two longest files go first, so that they don't end up in one process, after all the others."""
+    items.sort(key=lambda item: item.path.name not in ("test_on_kubeflow.py", "test_on_vertex.py"))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["MASKLINE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
