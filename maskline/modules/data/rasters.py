@@ -154,9 +154,14 @@ def needs_pillow(page: Any) -> bool:
 
 
 def only_series(file: Any) -> Any:
-    if sum(other.shape == file.series[0].shape for other in file.series) > 1:
+    series = file.series[0]
+    if sum(other.shape == series.shape for other in file.series) > 1:
         raise UnreadableError("holds several pictures; save each as a file of its own")
-    return file.series[0]
+    # tifffile fills what is missing with zeros.
+    ends = (max(np.add(page.dataoffsets, page.databytecounts)) if page is not None else np.inf for page in series.pages)
+    if max(ends) > file.filehandle.size:
+        raise UnreadableError("is damaged or cut short (some of its pixels are missing)")
+    return series
 
 
 def from_tiff(file: Any, pixels: np.ndarray) -> Raster:

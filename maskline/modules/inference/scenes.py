@@ -91,7 +91,8 @@ def open_scene(path: Path, more_channels: Sequence[Path], facts: TiffFacts, card
 
 def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
     """None for the rare layouts that can only be read whole."""
-    series = only_series(file)
+    with decoding():
+        series = only_series(file)
     page, size = series.keyframe, _size_of(series)
     stored: Rows
     if needs_pillow(page):

@@ -54,3 +54,5 @@ def test_a_file_that_is_cut_short_is_unreadable(tmp_path, options):
         open_scene(path, (), tiff_facts(path), card_for()) as scene,
     ):
         scene.rows(0, 128)
+    with pytest.raises(UnreadableError, match="damaged or cut short"):
+        read_image(path)
