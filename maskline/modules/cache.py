@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from maskline.modules.errors import InputError
 
 
@@ -45,6 +43,8 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """An empty scratch folder beside this one, held by one process at a time."""
+    from filelock import FileLock  # slow to import, and `predict` never needs it
+
     staging = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -5,10 +5,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from filelock import FileLock, Timeout
 
 from maskline.modules.cache import plain_path
 from maskline.modules.cloud.mounts import mounted, why_unmounted
@@ -20,6 +19,8 @@ from maskline.modules.serving.claims import use_claims
 from maskline.modules.serving.releases import GRAPH_FILE, live_version, versions
 
 if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.runtimes import Runtime
 
@@ -41,7 +42,6 @@ class Workdir:
         self.artifacts = self.root / "artifacts"
         self.known_facts = self.root / "known-facts"
         self._format = self.root / "format.json"
-        self._lock = FileLock(self.root / ".run.lock")
         if self._format.exists():
             self._check_format()
 
@@ -98,6 +98,12 @@ class Workdir:
                 return folder.joinpath(*parts[-depth:])
         return Path(uri)
 
+    @cached_property
+    def _lock(self) -> "BaseFileLock":
+        from filelock import FileLock  # slow to import, and `predict` never needs it
+
+        return FileLock(self.root / ".run.lock")
+
     @contextmanager
     def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
         if self.is_busy():
@@ -109,7 +115,7 @@ class Workdir:
         try:
             with self._lock.acquire(timeout=0):
                 return False
-        except Timeout:
+        except TimeoutError:
             return True
         except OSError:  # a workdir that we may only read
             return False

@@ -11,6 +11,7 @@ import pytest
 
 from maskline.modules.training.distribution.cluster import free_port
 from maskline.pipeline.beam_options import beam_options
+from tests.cloud.platforms import container_environment
 from tests.processes import wait_until
 from tests.samples import ROOT, command_json, sets, write_learnable
 
@@ -49,7 +50,8 @@ def test_so_do_workers_in_other_processes_behind_a_job_server(run, local, tmp_pa
     with ExitStack() as stack:
         for port, arguments in servers.items():
             log = stack.enter_context((tmp_path / f"{port}.log").open("wb"))
-            server = psutil.Popen([sys.executable, "-m", *map(str, arguments)], stdout=log, stderr=log, cwd=tmp_path)
+            options = {"stdout": log, "stderr": log, "cwd": tmp_path, "env": container_environment(tmp_path)}
+            server = psutil.Popen([sys.executable, "-m", *map(str, arguments)], **options)
             stack.callback(lambda server=server: [own.kill() for own in (*server.children(True), server)])
         wait_until(lambda: all(map(is_listening, servers)))
         options = f"--runner=PortableRunner, '--job_endpoint=localhost:{jobs}', --environment_type=EXTERNAL"

@@ -17,6 +17,7 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 from PIL import Image
 
 from maskline import load_model
+from maskline.modules.evaluation.metrics import headline
 from maskline.modules.exports.files import ONNX_FILE, read_export, seal
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
@@ -221,6 +222,6 @@ def test_runs_lists_the_history(task):
     runs = command_json("runs", "--workdir", task.workdir)
     statuses = ["pushed", "unchanged", "rejected", "rejected", "unchanged", "pushed"]
     assert [run["status"] for run in runs] == statuses
-    assert (runs[0]["run_id"], runs[0]["metrics"]) == (task.first["run_id"], task.first["metrics"])
+    assert (runs[0]["run_id"], runs[0]["metrics"]) == (task.first["run_id"], headline(task.first["metrics"]))
     assert "Trainer" in runs[3]["cached_steps"]
     assert "2 (live)" in command("runs", "--workdir", task.workdir).stdout

@@ -3,6 +3,8 @@
 tf2onnx takes over ten seconds for a ResNet, in every run, and leaves transposes that slow each image down.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -10,6 +12,7 @@ import numpy as np
 from keras import layers
 from onnx import TensorProto, helper, numpy_helper
 
+from maskline.modules.models.folding import folded
 from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.serving.card import Card
 
@@ -41,9 +44,19 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
     planes = add("Transpose", "image", perm=[0, 3, 1, 2])
     planes = add("Div", add("Sub", planes, np.reshape(mean, (-1, 1, 1))), np.reshape(deviation, (-1, 1, 1)))
     results = {network.inputs[0].name: planes}
+    readers = defaultdict(list)
     for layer in network.layers[1:]:
+        for tensor in keras.tree.flatten(layer.input):
+            readers[tensor.name].append(layer)
+    for layer in (layer for layer in network.layers[1:] if layer.output.name not in results):
         add.scope, inputs = layer.name, [results[tensor.name] for tensor in keras.tree.flatten(layer.input)]
-        results[layer.output.name] = _translate(add, layer, *inputs)
+        match layer, readers[layer.output.name]:
+            case layers.Conv2D(use_bias=False), [layers.BatchNormalization() as norm]:
+                # Or the runtime would fold them each time that it starts.
+                results[norm.output.name] = _translate(add, layer, folded(layer, norm), *inputs)
+            case _:
+                weights = [weight.numpy() for weight in layer.weights]
+                results[layer.output.name] = _translate(add, layer, weights, *inputs)
     add.nodes.append(helper.make_node("Transpose", [results[network.outputs[0].name]], ["logits"], perm=[0, 2, 3, 1]))
 
     size = card.geometry.size if card.geometry.mode == "resize" else ("height", "width")
@@ -56,8 +69,7 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
     return helper.make_model(graph, producer_name="maskline", **versions).SerializeToString()
 
 
-def _translate(add: _Graph, layer: Any, x: str, *others: str) -> str:
-    weights = [weight.numpy() for weight in layer.weights]
+def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *others: str) -> str:
     match layer:
         case layers.Conv2D() | layers.Conv2DTranspose():
             operation = "Conv" if isinstance(layer, layers.Conv2D) else "ConvTranspose"

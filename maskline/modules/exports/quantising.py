@@ -46,7 +46,7 @@ def quantise(export: Export, windows: Iterable[np.ndarray]) -> bytes:
 
     with tempfile.TemporaryDirectory() as scratch, _quietly(Path(scratch, "log")):
         folded, result = Path(scratch, "folded.onnx"), Path(scratch, "int8.onnx")
-        options = onnxruntime.SessionOptions()  # folds batch normalisation and padding into the convolutions
+        options = onnxruntime.SessionOptions()  # folds constants, and padding into the convolutions
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded)
         onnxruntime.InferenceSession(export.content, options, ["CPUExecutionProvider"])

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from PIL import Image
 
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import TIE_BREAK, Geometry, Size
@@ -20,24 +19,36 @@ def at_working_size(scene: Scene, geometry: Geometry) -> Scene:
         size = height, width
     if size == scene.size:
         return scene
-    ratio = scene.size[0] / size[0]
-    reach, step = math.ceil(ratio) + 1, max(1, int(_VALUES_AT_ONCE / scene.size[1] / ratio))
+    (sources, down), across = _taps(scene.size[0], size[0]), _taps(scene.size[1], size[1])
+    step = max(1, _VALUES_AT_ONCE // (scene.size[1] * sources.shape[1]))
 
     def part(top: int, bottom: int) -> np.ndarray:
-        first = max(0, int(top * ratio) - reach)
-        source = scene.rows(first, min(scene.size[0], math.ceil(bottom * ratio) + reach))
-        box = (0, top * ratio - first, scene.size[1], min(bottom * ratio - first, len(source)))
-        resized = np.empty((bottom - top, size[1], source.shape[2]), source.dtype)
-        for channel in range(source.shape[2]):  # as floats, since Pillow would round bytes between its two passes
-            plane = Image.fromarray(source[..., channel].astype(np.float32))
-            values = np.asarray(plane.resize((size[1], bottom - top), Image.Resampling.BILINEAR, box))
-            resized[..., channel] = values if source.dtype.kind == "f" else np.rint(values + np.float32(TIE_BREAK))
-        return resized
+        first = sources[top, 0]
+        source = scene.rows(first, sources[bottom - 1, -1] + 1)
+        low = _mixed(source, sources[top:bottom] - first, down[top:bottom])
+        resized = _mixed(np.ascontiguousarray(low.transpose(1, 2, 0)), *across).transpose(2, 0, 1)
+        if source.dtype.kind != "f":
+            resized = np.rint(resized + np.float32(TIE_BREAK))
+        return resized.astype(source.dtype, order="C")
 
     def rows(top: int, bottom: int) -> np.ndarray:
         return np.concatenate([part(start, min(start + step, bottom)) for start in range(top, bottom, step)])
 
     return Scene(size, rows)
+
+
+def _taps(have: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each new pixel, the old ones under its triangle and their weights: [wanted, taps] each."""
+    centres, reach = (np.arange(wanted)[:, None] + 0.5) * have / wanted - 0.5, max(1, have / wanted)
+    places = np.floor(centres - reach).astype(int) + 1 + np.arange(math.ceil(2 * reach))
+    weights = np.maximum(0, 1 - np.abs(places - centres) / reach) * ((places >= 0) & (places < have))
+    return places.clip(0, have - 1), (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+def _mixed(values: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Along the first axis, where each step is over memory that lies together."""
+    lines = values.reshape(len(values), -1).take(places, 0, mode="clip").astype(np.float32, copy=False)
+    return np.einsum("ntv,nt->nv", lines, weights).reshape(-1, *values.shape[1:])
 
 
 def at_own_size(bands: Iterable[np.ndarray], working: Size, own: Size) -> Iterator[np.ndarray]:
@@ -54,7 +65,8 @@ def at_own_size(bands: Iterable[np.ndarray], working: Size, own: Size) -> Iterat
         for top in range(done, ready, step):
             part = slice(top, min(top + step, ready))
             start = above[part][0]
-            wide = _between(band[:, start - first : below[part][-1] + 1 - first], *across, axis=2)
+            needed = band[:, start - first : below[part][-1] + 1 - first]
+            wide = _between(needed, *across, axis=2)
             yield _between(wide, above[part] - start, below[part] - start, down[part, None], axis=1)
         done, first, last_row = ready, first + band.shape[1] - 1, band[:, -1:].copy()
 

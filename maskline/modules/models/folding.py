@@ -13,11 +13,16 @@ import tensorflow as tf
 from maskline.modules.models.layers import BatchNorm
 
 
+def folded(conv: keras.layers.Conv2D, norm: BatchNorm) -> tuple[np.ndarray, np.ndarray]:
+    """The kernel and the bias that do the work of both. The convolution has no bias of its own."""
+    scale = norm.gamma.numpy() / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
+    return conv.kernel.numpy() * scale, norm.beta.numpy() - norm.moving_mean.numpy() * scale
+
+
 class _FixedConv(keras.layers.Layer):
     def __init__(self, conv: keras.layers.Conv2D, norm: BatchNorm) -> None:
         super().__init__(name=norm.name, dtype=conv.dtype_policy)
-        scale = norm.gamma.numpy() / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
-        self._kernel, self._bias = conv.kernel.numpy() * scale, norm.beta.numpy() - norm.moving_mean.numpy() * scale
+        self._kernel, self._bias = folded(conv, norm)
         self._strides, self._padding = tuple(conv.strides), conv.padding.upper()
         self._layout = "NCHW" if conv.data_format == "channels_first" else "NHWC"
 

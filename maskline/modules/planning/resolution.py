@@ -11,9 +11,9 @@ from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size,
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
 _REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
-# A decoder alone needs fewer steps, and so affords larger windows. A whole image gains little by one, and every
-# prediction pays for it.
-_FROZEN_GAIN_WHOLE, _FROZEN_GAIN_PATCH = 1.15, 1.5
+# A decoder alone needs fewer steps, and so affords larger patches. Whole images are left as they are: they gain
+# little, and every prediction would pay for it.
+_FROZEN_GAIN = 1.5
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE = 768
@@ -21,9 +21,8 @@ _TILE = 768
 
 def choose_resolution(draft: Draft, data: Description, stored: Size | float, pixels: float | None) -> None:
     """`pixels` is how many the budget affords, if there is one."""
-    whole = isinstance(stored, tuple)
-    reference, gain = (_WHOLE_AREA, _FROZEN_GAIN_WHOLE) if whole else (_PATCH_AREA, _FROZEN_GAIN_PATCH)
-    reference *= gain if is_frozen(draft.config.model) else 1
+    patch_area = _PATCH_AREA * (_FROZEN_GAIN if is_frozen(draft.config.model) else 1)
+    reference = _WHOLE_AREA if isinstance(stored, tuple) else patch_area
     area = pixels and min(max(reference * (pixels / _REFERENCE_PIXELS) ** (1 / 3), _AREAS[0]), _AREAS[1])
     name, width = data.thin_class
     if isinstance(stored, tuple):

@@ -1,5 +1,6 @@
 """The `maskline` command, and its exit statuses."""
 
+import atexit
 import errno
 import gc
 import json
@@ -69,6 +70,7 @@ def maskline() -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(200_000)  # imports make many objects and little garbage
+    atexit.register(gc.freeze)  # nor is any worth collecting at the end
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 

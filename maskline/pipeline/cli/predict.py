@@ -39,7 +39,8 @@ def predict(
     IMAGES are files, folders or quoted patterns. Each mask is a PNG of the image's size, in the data set's own mask
     values. What the same model has made from the same content is skipped.
     """
-    shared.config()  # has no effect here, but a mistyped setting is still an error
+    if shared.files or shared.overrides:
+        shared.config()  # has no effect here, but a mistyped setting is still an error
 
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.fastest import fastest_model, lanes_for

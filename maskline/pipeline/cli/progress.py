@@ -10,7 +10,6 @@ from rich.text import Text
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.problems import summarise
 from maskline.modules.events import Event
-from maskline.modules.planning.showing import SEPARATOR
 from maskline.pipeline.cli.display import console, describe_pairs, short_path
 from maskline.pipeline.cli.text import printable
 
@@ -83,6 +82,8 @@ class ProgressDisplay:
         self._console.print(printable(text), style=style, soft_wrap=True)
 
     def _print_plan(self, reasons: list[tuple[str, str]]) -> None:
+        from maskline.modules.planning.showing import SEPARATOR  # with it comes the whole config
+
         if reasons:
             self._print("  The plan; --set overrules any of it:")
         for choice, reason in reasons:
