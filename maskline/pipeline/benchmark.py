@@ -61,8 +61,7 @@ def time_inference(
     card, runtime = stored.card, stored.runtime_for(runtime)
     size, images = _own_images(card, data, listener) if data.sources else _noise(card)
     with tensorflow_silenced():
-        model = Model(stored, runtime)
-    seconds = inference_seconds(model, images, warmup + iterations, listener)
+        seconds = inference_seconds(Model(stored, runtime), images, warmup + iterations, listener)
     is_int8 = stored.export and stored.export.card.export.format == "onnx-int8"
     about = {"size": size, "precision": "int8" if is_int8 else "float32", "runtime": runtime}
     return summarise(seconds, 1, warmup) | about

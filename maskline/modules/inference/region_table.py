@@ -8,7 +8,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from maskline.modules.errors import InputError
-from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.files import whole_or_not_at_all, write_atomically
 from maskline.modules.inference.drawing import Region
 
 TABLE_FILE = "regions.csv"
@@ -23,14 +23,18 @@ def verdict_of(regions: list[Region] | None) -> str:
 class RegionTable:
     """It remembers each image's regions by its stamp, so that an image which is skipped keeps its rows."""
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, model_digest: str) -> None:
         self.path, self._memory = out / TABLE_FILE, out / _MEMORY_FILE
         if self.path.exists() and not self.path.read_bytes().startswith(",".join(_HEADINGS).encode() + b"\r\n"):
             raise InputError(
                 f"{self.path} exists, and is not a table that Maskline wrote.\nMove it, or choose another --out."
             )
         self.known: dict[str, list[Region]] = {}
-        for line in self._memory.read_bytes().splitlines() if self._memory.exists() else ():
+        lines = self._memory.read_text("latin-1").split("\n") if self._memory.exists() else []
+        own = [line for line in lines if line.startswith(f'["{model_digest}:')]
+        if len(own) < len([line for line in lines if line]):  # another model's would only pile up
+            write_atomically(self._memory, "\n".join(own))
+        for line in own:
             with suppress(ValueError, TypeError):  # a kill may have cut it short
                 stamp, regions = json.loads(line)
                 self.known[stamp] = [Region(*fields) for fields in regions]

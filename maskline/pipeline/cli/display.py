@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -16,14 +16,13 @@ from maskline.modules.data.images import DEPTH_NAMES
 from maskline.pipeline.cli.text import printable
 
 
-def console(stderr: bool = False) -> Console:
+def console(stream: TextIO) -> Console:
     """With markup off, so that a class called `[red]` stays text."""
-    stream = sys.stderr if stderr else sys.stdout
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 200)
 
 
 def say(text: str = "", style: str | None = None, stderr: bool = False) -> None:
-    console(stderr).print(printable(text), style=style, soft_wrap=True)
+    console(sys.stderr if stderr else sys.stdout).print(printable(text), style=style, soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
@@ -36,7 +35,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], text_col
         table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    console().print(table)
+    console(sys.stdout).print(table)
 
 
 def local_time(moment: str) -> str:

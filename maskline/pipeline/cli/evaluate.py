@@ -62,8 +62,7 @@ def evaluate(
         if not samples:
             raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
         with tensorflow_silenced():
-            loaded = Model(stored, runtime)
-        metrics = score_samples(loaded, survey, samples, progress)
+            metrics = score_samples(Model(stored, runtime), survey, samples, progress)
     if shared.as_json:
         print_json({"model": str(path), "runtime": runtime, "split": split, "pairs": len(samples), "metrics": metrics})
     else:

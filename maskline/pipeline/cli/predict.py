@@ -55,13 +55,12 @@ def predict(
 
     stored, folder = StoredModel.read(find_model(model, shared.workdir)), Path(out).expanduser()
     jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities)
-    table, lanes = RegionTable(folder) if regions else None, lanes_for(jobs)
+    table, lanes = RegionTable(folder, stored.digest) if regions else None, lanes_for(jobs)
     if stored.warning and not runtime:
         say(stored.warning, "yellow", stderr=True)
-    with tensorflow_silenced():
+    with ProgressDisplay() as progress, tensorflow_silenced():
         loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
-    started = time.perf_counter()
-    with ProgressDisplay() as progress:
+        started = time.perf_counter()
         outcomes = Predictor(loaded, stored.digest, lanes, table).run(jobs, progress)
     seconds = time.perf_counter() - started
 

@@ -1,6 +1,7 @@
 """Shows events on stderr: a live bar on a terminal, and a line now and then in a log."""
 
 import os
+import sys
 import time
 from typing import Any
 
@@ -18,7 +19,9 @@ _SECONDS_BETWEEN_LINES = 15
 
 class ProgressDisplay:
     def __init__(self) -> None:
-        self._console = console(stderr=True)
+        # A descriptor of its own, which still reaches the terminal while native libraries are silenced.
+        self._stream = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
+        self._console = console(self._stream)
         self._bar = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -40,6 +43,7 @@ class ProgressDisplay:
 
     def __exit__(self, *_: Any) -> None:
         self._bar.live.stop()
+        self._stream.close()
 
     def __call__(self, event: Event) -> None:
         match event["kind"]:
