@@ -1,7 +1,6 @@
 """The labelled images that an export is calibrated and checked on: a run's own records, or a data set."""
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from maskline.modules.data.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.slices import slices_of
 from maskline.modules.data.survey import Survey
+from maskline.modules.events import Listener, with_progress
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,21 @@ class Labelled:
 @dataclass(frozen=True)
 class LabelledData:
     description: Description
-    read: Callable[[str, int], Iterator[Labelled]]  # every nth pair of a split
+    read: Callable[[str, Container[int]], Iterator[Labelled]]  # the pairs at these places in a split
 
-    def spread(self, split: str, most: int) -> Iterator[Labelled]:
+    def spread(self, split: str, task: str, listener: Listener, most: int | None = None) -> Iterator[Labelled]:
         """Evenly over the split, whose files are often sorted by kind."""
-        return self.read(split, max(1, -(-self.description.splits.get(split, 0) // most)))
+        size = self.description.splits.get(split, 0)
+        count = min(size, most or size)
+        return with_progress(self.read(split, {at * size // count for at in range(count)}), task, count, listener)
 
     @classmethod
     def of_survey(cls, survey: Survey) -> "LabelledData":
         encoder = Encoder.of(survey)
 
-        def read(split: str, step: int) -> Iterator[Labelled]:
-            for sample in [own for own in survey.samples if own.split == split][::step]:
+        def read(split: str, places: Container[int]) -> Iterator[Labelled]:
+            samples = (own for own in survey.samples if own.split == split)
+            for sample in (own for at, own in enumerate(samples) if at in places):
                 file = sample.pair.file_name(len(encoder.labels))
                 slices = tuple(slices_of(sample.pair, sample.facts))
                 yield Labelled(*encoder.read(sample), file, sample.pair.group or file, slices)
@@ -48,14 +51,15 @@ class LabelledData:
     def of_records(cls, folder: Path, description: Description) -> "LabelledData":
         """`folder` is Ingest's output."""
 
-        def read(split: str, step: int) -> Iterator[Labelled]:
+        def read(split: str, places: Container[int]) -> Iterator[Labelled]:
             import tensorflow as tf
 
             from maskline.modules.cache import plain_path
             from maskline.modules.evaluation.examples import Example
 
             files = sorted(str(file) for file in plain_path(folder).glob(f"Split-{split}/*"))
-            for record in itertools.islice(tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator(), 0, None, step):
+            records = tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator()
+            for record in (own for at, own in enumerate(records) if at in places):
                 own = Example.parse(record, description)
                 yield Labelled(own.raster(), own.mask, own.file, own.group, own.slices)
 

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from maskline.modules.exports.checking import ExportError
 from maskline.modules.serving.saved_model import SavedModel
 
 
@@ -10,4 +11,7 @@ def to_litert(model: SavedModel) -> bytes:
     size = geometry.size if geometry.mode == "resize" else (None, None)
     signature = [tf.TensorSpec([1, *size, model.card.channels], name="image")]
     function = tf.function(lambda image: {"logits": model.logits(image)}, signature, autograph=False)
-    return tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()], function).convert()
+    try:
+        return tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()], function).convert()
+    except Exception as error:  # the converter's own kind is private
+        raise ExportError(f"TensorFlow can't convert this network ({' '.join(str(error).split())[-300:]})") from error

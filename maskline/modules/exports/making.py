@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from maskline.modules.config.schema import Config
 from maskline.modules.data.rasters import Raster
 from maskline.modules.events import Listener, ignore, with_progress
@@ -39,13 +37,9 @@ def make_export(
         network = to_litert(original)
     else:
         network = _onnx_of(stored)
-    pairs = with_progress(data.spread("validation", count), "Checking", min(count, _size(data)), listener)
+    pairs = data.spread("validation", "Checking", listener, count)
     checked = checked_export(network, "litert" if kind == "litert" else "onnx", original, (own.image for own in pairs))
     return _to_int8(checked, stored.path, data, config, listener) if kind == "onnx-int8" else Made(checked)
-
-
-def _size(data: LabelledData, split: str = "validation") -> int:
-    return data.description.splits.get(split, 0)
 
 
 def checked_export(network: bytes, kind: Format, original: SavedModel, images: Iterable[Raster]) -> Export:
@@ -81,20 +75,26 @@ def _onnx_of(stored: StoredModel) -> bytes:
 
 
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:
-    from maskline.modules.exports.judging import require_score
+    from maskline.modules.exports.judging import Scores, require_score
     from maskline.modules.exports.quantising import quantise, window_of
 
-    count, background = min(config.export.calibration_images, _size(data, "train")), data.description.background
-    if not count:
+    pairs = data.spread("train", "Reading", listener, config.export.calibration_images)
+    windows = [window_of(own.image, own.mask, source.card, data.description.background) for own in pairs]
+    if not windows:
         raise ExportError("there is no training image to calibrate it on")
-    windows: list[np.ndarray] = [
-        window_of(own.image, own.mask, source.card, background) for own in data.spread("train", count)
-    ]
-    network = quantise(source, with_progress(windows, "Calibrating", len(windows), listener))
     card = source.card.model_copy(update={"export": source.card.export.model_copy(update={"format": "onnx-int8"})})
-    exact, quick = Model(StoredModel.of(source, path)), _loaded(network, card, path)
-    pairs = with_progress(data.read("validation", 1), "Scoring", _size(data), listener)
-    scores = require_score(exact, quick, pairs, data.description, config.gate)
+    exact = Model(StoredModel.of(source, path))
+
+    def attempt(weight_bits: int) -> tuple[bytes, Model, Scores]:
+        network = quantise(source, with_progress(windows, "Calibrating", len(windows), listener), weight_bits)
+        quick, scored = _loaded(network, card, path), data.spread("validation", "Scoring", listener)
+        return network, quick, require_score(exact, quick, scored, data.description, config.gate)
+
+    try:
+        network, quick, scores = attempt(7)
+    except ExportError as error:
+        listener({"kind": "note", "text": f"With weights of 7 bits, {error}. Trying 8, which are slower."})
+        network, quick, scores = attempt(8)
     before, after = network_seconds([exact.network, quick.network], windows[:_TIMED_WINDOWS])
     figures = {"calibration_images": len(windows), "miou": scores.miou, "float_miou": scores.float_miou}
     made = _with_record(network, card, scores.images, scores.differing)

@@ -34,7 +34,8 @@ def window_of(image: Raster, mask: np.ndarray, card: Card, background: int) -> n
     return scene.rows(top, min(top + _SIDE, scene.size[0]))[None, :, left : left + _SIDE].astype(np.float32)
 
 
-def quantise(export: Export, windows: Iterable[np.ndarray]) -> bytes:
+def quantise(export: Export, windows: Iterable[np.ndarray], weight_bits: int = 7) -> bytes:
+    """Signed weights of 8 bits would overflow on processors without VNNI. Unsigned ones don't, but are slower."""
     onnxruntime = import_onnxruntime()
     from onnxruntime import quantization
 
@@ -57,21 +58,21 @@ def quantise(export: Export, windows: Iterable[np.ndarray]) -> bytes:
             result,
             Reader(),
             op_types_to_quantize=_QUANTISED,
-            nodes_to_exclude=_kept_in_float(graph, export.card),
+            nodes_to_exclude=_kept_in_float(graph),
             per_channel=True,
-            reduce_range=True,  # 8-bit weights overflow without VNNI, so the masks would differ by machine
+            reduce_range=weight_bits == 7,
             activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8,
+            weight_type=quantization.QuantType.QInt8 if weight_bits == 7 else quantization.QuantType.QUInt8,
         )
         return result.read_bytes()
 
 
-def _kept_in_float(graph: onnx.ModelProto, card: Card) -> list[str]:
-    """The logits, which thresholds read finely; and the first layer where pixels have more than 8 bits."""
+def _kept_in_float(graph: onnx.ModelProto) -> list[str]:
+    """The first layer, as pixels may have more than 8 bits; and the logits, which thresholds read finely."""
     nodes = list(graph.graph.node)
     first = next(node.name for node in nodes if node.op_type == "Conv")
     last = [node.name for node in nodes if node.name.startswith(("head/", "enlarge/"))]
-    return last if card.dtype == "uint8" else [first, *last]
+    return [first, *last]
 
 
 @contextmanager

@@ -18,7 +18,9 @@ class PadToMultiple(keras.layers.Layer):
         # Known sides stay known, which lets TensorFlow pick faster kernels.
         rows, columns = (-(images.shape[axis] or tf.shape(images)[axis]) % self.multiple for axis in (1, 2))
         padded = tf.pad(images, [[0, 0], [0, rows], [0, columns], [0, 0]])
-        return tf.ensure_shape(padded, [None, None, None, images.shape[-1]])
+        # The channels must stay known too, and LiteRT has no EnsureShape.
+        sides = [padded.shape[axis] or tf.shape(padded)[axis] for axis in range(3)]
+        return tf.reshape(padded, [*sides, images.shape[-1]])
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (shape[0], None, None, shape[3])

@@ -85,7 +85,7 @@ def _print_result(result: "RunResult", demo: bool) -> None:
         if rest := result.reasons[_REASONS_SHOWN:]:
             say(f"  And {len(rest)} more, in the report.")
         if result.model:
-            say("\nNext, train for longer with --time-budget, see what the rejected model does, or overrule the gate:")
+            say("\nNext, label more images or raise --time-budget. To try this model, or overrule the gate:")
             say(f"  {shlex.join([*predict, '--model', model])}")
             say(f"  {shlex.join([_command(), 'promote', str(result.run_id), *where])} --reason TEXT")
         return

@@ -17,6 +17,7 @@ from maskline.modules.exports.labelled import Labelled, LabelledData
 from maskline.modules.exports.litert import to_litert
 from maskline.modules.exports.making import checked_export, make_export
 from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.exports.quantising import quantise
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.serving.prediction import Prediction
 from tests.exports import TILES, card_for, exported, random_network, threshold_network
@@ -27,8 +28,8 @@ DATA = described(splits={"train": 6, "validation": 6, "test": 1})
 
 
 def labelled(channels=3, dtype="uint8", middle=128):
-    def read(split, step):
-        for number in range(0, DATA.splits[split], step):
+    def read(split, places):
+        for number in sorted(places):
             mask, random = shapes((split, number), size=(110, 130)), random_for((split, number))
             image = random.normal(middle - 40, 8, (*mask.shape, channels)) + 80 * mask[..., None]
             yield Labelled(Raster(image.astype(dtype)), mask, f"{number}.tif", str(number), ())
@@ -52,8 +53,28 @@ def test_a_file_holds_its_card_where_its_own_format_has_room_for_it(model, tmp_p
         card = json.loads(onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["maskline"])
     assert card.pop("export").items() >= {"format": kind, "checked_images": 6}.items()
     assert card == json.loads((model.path / "assets.extra/maskline.json").read_bytes())
-    pair = next(labelled().read("test", 1))
+    pair = next(labelled().read("test", {0}))
     np.testing.assert_array_equal(load_model(path)(pair.image.pixels).mask, pair.mask)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"encoder": "resnet18", "depth": None, "encoder_stages": 2, "output_stride": 2},
+        {"normalisation": "group", "activation": "prelu"},
+        {"upsampling": "bilinear", "activation": "elu"},
+        pytest.param({"architecture": "xception"}, marks=pytest.mark.slow),
+        pytest.param({"architecture": "nvidia-tiny", "activation": "selu"}, marks=pytest.mark.slow),
+    ],
+    ids=lambda options: "-".join(map(str, options.values())),
+)
+def test_real_networks_convert_for_tiles_of_any_size(tmp_path, options):
+    saved = exported(tmp_path, network=random_network(**options), classes=CLASSES, geometry=TILES)
+    stored, images = StoredModel.read(saved.path), [photo(0, (110, 130)), photo(1, (37, 20))]
+    assert checked_export(to_litert(saved), "litert", saved, map(Raster, images)).card.export.checked_images == 2
+    windows = [image[None].astype(np.float32) for image in images]
+    int8 = onnxruntime.InferenceSession(quantise(stored.export, windows)).run(None, {"image": windows[0]})[0]
+    assert np.corrcoef(int8.ravel(), saved.logits(windows[0]).numpy().ravel())[0, 1] > 0.95
 
 
 def test_a_version_that_has_lost_its_onnx_file_is_converted_again(tmp_path):
@@ -133,8 +154,8 @@ def test_an_int8_model_that_loses_the_signal_is_refused(tmp_path):
     saved = exported(tmp_path / "model", 1, "uint16", 1000, network=network, classes=CLASSES, geometry=TILES)
     usual = labelled(1, "uint16", 1000)
 
-    def read(split, step):
-        for pair in usual.read(split, step):
+    def read(split, places):
+        for pair in usual.read(split, places):
             pair.image.pixels[0, 0] = 65535
             yield pair
 
