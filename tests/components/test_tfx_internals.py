@@ -1,6 +1,7 @@
 from unittest import mock
 
 import apache_beam as beam
+import pytest
 import tensorflow as tf
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.transforms import core, userstate
@@ -11,6 +12,12 @@ from tfx_bsl.coders import batch_util
 from maskline.components import tfx_internals
 from maskline.components.ingest import IngestExecutor
 from maskline.pipeline.beam_options import beam_options
+
+
+@pytest.fixture(autouse=True)
+def no_arguments(monkeypatch):
+    """TFX's executors parse the command line, and would trip over pytest's `-v`."""
+    monkeypatch.setattr("sys.argv", ["test"])
 
 
 def executor(folder):
