@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import tensorflow_model_analysis as tfma
 from tensorflow_model_analysis.extractors.extractor import Extractor
 from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
+from tensorflow_model_analysis.proto import config_pb2
 
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, REFERENCE
 from maskline.modules.evaluation.tfma_extractor import count_images
 from maskline.modules.evaluation.tfma_metric import settings_in
 
 
-def custom_extractors(eval_shared_model: Any, eval_config: tfma.EvalConfig, **_: Any) -> list[Extractor]:
+def custom_extractors(eval_shared_model: Any, eval_config: config_pb2.EvalConfig, **_: Any) -> list[Extractor]:
     models = eval_shared_model if isinstance(eval_shared_model, list) else [eval_shared_model]
     # TFMA blanks the name of a lone model.
     paths = {BASELINE if model.is_baseline else CANDIDATE: model.model_path for model in models}

@@ -1,4 +1,7 @@
-"""The TFMA metric that sums counts for each slice, its config, and how its results are read back."""
+"""The TFMA metric that sums counts for each slice, its config, and how its results are read back.
+
+Names come from TFMA's submodules. Its top level lacks them where TFX was not imported first, as in a Beam worker.
+"""
 
 import functools
 import json
@@ -7,9 +10,10 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
-import tensorflow_model_analysis as tfma
 from tensorflow_model_analysis import constants
+from tensorflow_model_analysis.api import model_eval_lib
 from tensorflow_model_analysis.metrics import metric_types
+from tensorflow_model_analysis.proto import config_pb2
 
 from maskline.modules.data.description import Description, Stored
 from maskline.modules.evaluation.confusion import score
@@ -30,31 +34,33 @@ class Settings(Stored):
     reference: str | None = None  # a third model's folder; TFX's Evaluator takes only two
 
 
-def make_eval_config(settings: Settings) -> tfma.EvalConfig:
+def make_eval_config(settings: Settings) -> config_pb2.EvalConfig:
     config = json.dumps({"settings": settings.model_dump_json()})
-    return tfma.EvalConfig(
+    return config_pb2.EvalConfig(
         model_specs=[
-            tfma.ModelSpec(name=CANDIDATE, model_type=constants.TF_GENERIC),
-            tfma.ModelSpec(name=BASELINE, model_type=constants.TF_GENERIC, is_baseline=True),
+            config_pb2.ModelSpec(name=CANDIDATE, model_type=constants.TF_GENERIC),
+            config_pb2.ModelSpec(name=BASELINE, model_type=constants.TF_GENERIC, is_baseline=True),
         ],
         metrics_specs=[
-            tfma.MetricsSpec(metrics=[tfma.MetricConfig(class_name="PooledScores", module=__name__, config=config)])
+            config_pb2.MetricsSpec(
+                metrics=[config_pb2.MetricConfig(class_name="PooledScores", module=__name__, config=config)]
+            )
         ],
         slicing_specs=[
-            tfma.SlicingSpec(),
-            *(tfma.SlicingSpec(feature_keys=[key]) for key in settings.description.slice_keys),
+            config_pb2.SlicingSpec(),
+            *(config_pb2.SlicingSpec(feature_keys=[key]) for key in settings.description.slice_keys),
         ],
     )
 
 
-def settings_in(eval_config: tfma.EvalConfig) -> Settings:
+def settings_in(eval_config: config_pb2.EvalConfig) -> Settings:
     return Settings.model_validate_json(json.loads(eval_config.metrics_specs[0].metrics[0].config)["settings"])
 
 
 def read_metrics(evaluation: str, data: Description) -> dict[str, Metrics]:
     """By role, each with its slices."""
     counts: dict[str, dict[str, Counts]] = {}
-    for sliced in tfma.load_metrics(evaluation, "tfrecord"):
+    for sliced in model_eval_lib.load_metrics(evaluation, "tfrecord"):
         keys = sliced.slice_key.single_slice_keys
         name = f"{keys[0].column}={keys[0].bytes_value.decode()}" if keys else OVERALL
         for entry in sliced.metric_keys_and_values:
