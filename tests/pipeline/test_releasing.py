@@ -200,6 +200,7 @@ def test_so_does_a_kill_at_each_step_where_folders_cannot_be_renamed(workdir, mo
             os.utime(claim, (0, 0))
         push(place, models["c"])
         assert (served(place), model_digest(place.model_path())) == ("abc", model_digest(models["c"]))
+        assert not list(place.model_path().rglob(".*"))
         shutil.rmtree(place.root)
         if not reached:
             break

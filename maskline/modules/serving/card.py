@@ -78,6 +78,6 @@ def read_card(model: Path) -> Card:
 def model_digest(model: Path) -> str:
     """Of all that decides a model's answers. A missing file counts as empty."""
     digest = xxhash.xxh3_128()
-    for path in (model / "saved_model.pb", model / CARD_FILE, *sorted(model.glob("variables/*"))):
+    for path in (model / "saved_model.pb", model / CARD_FILE, *sorted(model.glob("variables/variables*"))):
         digest.update(xxhash.xxh3_128_digest(path.read_bytes() if path.is_file() else b""))
     return digest.hexdigest()

@@ -79,7 +79,7 @@ def finish_pending(serving: Path) -> None:
         for file in (*files, staged / GRAPH_FILE):
             copy = folder / file.relative_to(staged)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            partial = copy.with_name(f".{secrets.token_hex(8)}")
+            partial = staged.with_name(f".{secrets.token_hex(8)}")  # where a kill leaves nothing in the version
             shutil.copyfile(file, partial)
             partial.replace(copy)
     except FileNotFoundError:
