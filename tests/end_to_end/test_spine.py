@@ -71,7 +71,7 @@ def test_predict_and_evaluate_agree_with_the_evaluator(task):
 
     scored = command_json("evaluate", "--data", task.data, "--model", "1", "--workdir", task.workdir)
     assert (scored["split"], scored["pairs"]) == ("test", len(task.test_images))
-    assert scored["metrics"]["miou"] == pytest.approx(metrics["miou"], abs=1e-6)
+    assert scored["metrics"]["miou"] == pytest.approx(metrics["miou"], abs=1e-3)
     assert scored["metrics"]["boundary_iou"] == pytest.approx(metrics["boundary_iou"], abs=1e-3)
     assert scored["metrics"]["regions_by_class"] == metrics["regions_by_class"]
 

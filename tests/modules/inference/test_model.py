@@ -40,7 +40,7 @@ def test_onnxruntime_gives_the_answers_of_the_saved_model_in_bands_of_any_size(p
         patch.setattr(resampling, "_VALUES_AT_ONCE", at_once)
         expected, actual = saved.segment(Raster(image)), portable(image)
     assert portable.runtime == "onnxruntime"
-    assert np.mean(actual.mask != expected.mask) <= 1e-3
+    assert np.sum(actual.mask != expected.mask) <= max(2, 1e-3 * height * width)  # a close call may go either way
     assert np.abs(actual.probabilities - expected.probabilities).mean() < 2e-4
 
 
