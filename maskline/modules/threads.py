@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,8 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_FIRST_CALLS = threading.Lock()
 
 
 def usable_cores() -> int:
@@ -25,3 +28,19 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], thread
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def first_call_alone(function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """A native library may set itself up in its first call. OpenVINO deadlocks if two threads make that at once."""
+    returned = threading.Event()
+
+    def call(item: Item) -> Result:
+        if not returned.is_set():
+            with _FIRST_CALLS:
+                if not returned.is_set():
+                    result = function(item)
+                    returned.set()
+                    return result
+        return function(item)
+
+    return call

@@ -13,7 +13,7 @@ import numpy as np
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
 from maskline.modules.exports.files import Export
-from maskline.modules.threads import usable_cores
+from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
@@ -29,8 +29,8 @@ def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Network:
     """`lanes` is how many calls will be made at once; they share the cores."""
     threads = max(1, usable_cores() // lanes)
     if runtime == "openvino":
-        return _openvino(export, lanes)
-    return _litert(export, threads) if runtime == "litert" else _onnxruntime(export, threads)
+        return first_call_alone(_openvino(export, lanes))
+    return first_call_alone(_litert(export, threads) if runtime == "litert" else _onnxruntime(export, threads))
 
 
 def import_onnxruntime() -> Any:
