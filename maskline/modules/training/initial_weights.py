@@ -53,7 +53,7 @@ def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
     own = {name.removeprefix(PREFIX): item for name, item in named_weights(network).items() if name.startswith(PREFIX)}
     stages = {name.partition("_")[0] for name in own}
     # A deeper ResNet has every weight of a shallower one, so those left over count too.
-    for name in [*own, *(name for name in weights if name.partition("_")[0] in stages)]:
+    for name in [*own, *sorted(name for name in weights if name.partition("_")[0] in stages)]:
         if name not in own or name not in weights or weights[name].shape != tuple(own[name].shape):
             raise InputError(
                 f"{origin} doesn't hold the weights of {config.encoder}: they differ at {name}.\n"

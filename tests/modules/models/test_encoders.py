@@ -91,7 +91,7 @@ def test_a_grey_picture_gives_the_same_features_in_any_number_of_channels(file, 
 def test_weights_of_another_network_or_kind_are_refused(file, tmp_path):
     with pytest.raises(InputError, match="doesn't hold the weights of resnet34"):
         loaded(file, "resnet34")
-    with pytest.raises(InputError, match=r"doesn't hold the weights of resnet18: they differ at layer\d_2"):
+    with pytest.raises(InputError, match=r"doesn't hold the weights of resnet18: they differ at layer1_2_bn1-beta"):
         loaded(write_weights(tmp_path / "deeper.safetensors", timm_weights((3, 4))))
     with pytest.raises(InputError, match=r"model\.pt is not a safetensors file"):
         loaded(save(tmp_path / "model.pt", b"PK\3\4 and so on"))
