@@ -11,9 +11,9 @@ from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size,
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
 _REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
-# A decoder alone needs fewer steps, and so affords larger patches. Whole images are left as they are: they gain
+# A decoder alone needs fewer steps, and so affords larger patches. Its whole images stop growing instead: they gain
 # little, and every prediction would pay for it.
-_FROZEN_GAIN = 1.5
+_FROZEN_GAIN, _FROZEN_WHOLE_AREA = 1.5, 190.0**2
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE = 768
@@ -26,9 +26,12 @@ def choose_resolution(draft: Draft, data: Description, stored: Size | float, pix
     area = pixels and min(max(reference * (pixels / _REFERENCE_PIXELS) ** (1 / 3), _AREAS[0]), _AREAS[1])
     name, width = data.thin_class
     if isinstance(stored, tuple):
+        limit = "the budget affords no more"
+        if area and area > _FROZEN_WHOLE_AREA and is_frozen(draft.config.model):
+            area, limit = _FROZEN_WHOLE_AREA, "in so short a run more would gain little, and slow every prediction"
         size = size_with_area(data, area) if area and area < 0.8 * math.prod(stored) else stored
         kept = width * math.sqrt(math.prod(size) / math.prod(data.median_size))
-        limit = "more would add little" if size == stored else "the budget affords no more"
+        limit = "more would add little" if size == stored else limit
         draft.choose(f"whole images; {name} stays {kept:.1f} pixels across, and {limit}", {"model.input_size": size})
         return
 

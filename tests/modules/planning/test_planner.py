@@ -87,6 +87,11 @@ def test_more_time_or_a_faster_machine_buys_pixels_and_then_a_larger_network():
     assert plan(PHOTOS, "train.time_budget=30s", on=machine(2e12)).config.model == usual.model
 
 
+def test_a_faster_machine_does_not_slow_the_predictions_of_a_short_run():
+    usual, fast = (plan(PHOTOS, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
+    assert (usual.input_size, usual.frozen_stages) == (fast.input_size, fast.frozen_stages) == ((160, 224), 4)
+
+
 def test_with_no_length_a_budget_is_picked_and_explained():
     draft = plan(PHOTOS, "seed=0")
     assert 120 <= draft.config.train.time_budget <= 1800
