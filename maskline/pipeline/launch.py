@@ -9,13 +9,17 @@ import select
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
+from maskline.modules.imports import UNUSED_BY_TFX, hidden
+from maskline.modules.serving.probing import PUSHER_FOLLOWS
 from maskline.modules.training.distribution.launcher import stand_by
 from maskline.pipeline.beam_options import IN_PROCESS
 from maskline.pipeline.steps import STEPS
@@ -28,24 +32,32 @@ _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
 class _StepAnnouncer(logging.Handler):
     """TFX's runners have no callback, but they log the start and the end of each step."""
 
+    def __init__(self, on_start: dict[str, Callable[[], None]]) -> None:
+        super().__init__()
+        self._on_start = on_start
+
     def emit(self, record: logging.LogRecord) -> None:
         if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):
-            events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
+            name = record.getMessage().split()[1]
+            events.emit("step", name=name, finished=found[1] == "finished")
+            if action := self._on_start.pop(name, None):
+                action()
 
 
 def launch() -> None:
     request = _take_request(wait=False)
 
-    from absl import logging as tfx_logging
-    from tfx.dsl.compiler import compiler, constants
+    with hidden(*UNUSED_BY_TFX):
+        from absl import logging as tfx_logging
+        from tfx.dsl.compiler import compiler, constants
 
-    request = request or _take_request(wait=False)  # the sooner, the sooner the chief starts to load
+        request = request or _take_request(wait=False)  # the sooner, the sooner the chief starts to load
 
-    from tfx.orchestration.local.local_dag_runner import LocalDagRunner
-    from tfx.orchestration.portable import runtime_parameter_utils
+        from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+        from tfx.orchestration.portable import runtime_parameter_utils
 
-    from maskline.components.tfx_internals import quick_beam_graphs
-    from maskline.pipeline.graph import create_pipeline
+        from maskline.components.tfx_internals import quick_beam_graphs
+        from maskline.pipeline.graph import create_pipeline
 
     request = request or _take_request(wait=True)
     config = Config.model_validate(request["config"])
@@ -59,7 +71,11 @@ def launch() -> None:
         compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: request["run_id"]}
     )
     tfx_logging.set_verbosity(tfx_logging.INFO)
-    tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
+    # Ingest uses every core, and the steps after it leave one free.
+    on_start = {"ImportExampleGen": partial(_start_chief, request)} if request["new_data"] else {}
+    tfx_logging.get_absl_logger().addHandler(_StepAnnouncer(on_start))
+    if request["gate"]:
+        PUSHER_FOLLOWS.set()
     runner = LocalDagRunner
     if request["runner"] == "beam":
         from apache_beam.options.pipeline_options import StandardOptions
@@ -86,8 +102,13 @@ def _take_request(wait: bool) -> dict[str, Any]:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     request = json.loads((folder / REQUEST_FILE).read_bytes())
-    stand_by(Config.model_validate(request["config"]).runtime, folder / "worker.log")
+    if not request["new_data"]:  # the steps before training are likely to be cached
+        _start_chief(request)
     return request
+
+
+def _start_chief(request: dict[str, Any]) -> None:
+    stand_by(Config.model_validate(request["config"]).runtime, Path("worker.log").absolute())
 
 
 def _end_with_caller() -> None:

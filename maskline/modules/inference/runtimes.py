@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import numpy as np
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
 from maskline.modules.exports.files import Export
+from maskline.modules.imports import hidden
 from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
@@ -53,13 +53,8 @@ def _onnxruntime(export: Export, threads: int) -> Network:
 def _openvino(export: Export, lanes: int) -> Network:
     if not has_openvino():
         raise InputError("OpenVINO is not installed.\nInstall Maskline with its `openvino` extra.")
-    converter = "openvino.tools.ovc"  # not needed here, and importing it reports to Intel
-    blocked = sys.modules.setdefault(converter, None) is None  # type: ignore[arg-type]
-    try:
+    with hidden("openvino.tools.ovc"):  # its converter is not needed here, and importing that reports to Intel
         import openvino
-    finally:
-        if blocked:
-            del sys.modules[converter]
 
     core, card = openvino.Core(), export.card
     graph = core.read_model(export.content)

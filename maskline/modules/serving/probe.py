@@ -9,10 +9,13 @@ from pathlib import Path
 _SIZE = (48, 64)
 
 
-def call(folder: str) -> None:
+def call() -> None:
+    # A server has none of these, and TensorFlow loads seconds sooner without them.
+    sys.modules.update(dict.fromkeys(("keras", "tf_keras", "pandas", "googleapiclient")))  # type: ignore[arg-type]
     import numpy as np
     import tensorflow as tf
 
+    folder = json.load(sys.stdin)
     card = json.loads(Path(folder, "assets.extra/maskline.json").read_bytes())
     signatures, classes = tf.saved_model.load(folder).signatures, len(card["classes"])
     usual = card["normalisation"]
@@ -32,7 +35,7 @@ def call(folder: str) -> None:
 if __name__ == "__main__":
     gc.disable()  # TensorFlow's import makes millions of objects, and the process is short
     try:
-        call(sys.argv[1])
+        call()
     except Exception as error:
         print(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}", flush=True)
         os._exit(1)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.serving.card import Card, Normalisation
+from maskline.modules.serving.probing import probed_afterwards
 from maskline.modules.serving.releases import live_version
 from maskline.modules.training import records
 from maskline.modules.training.checkpoints import write_whole
@@ -26,7 +28,7 @@ from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.initial_weights import network_of
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
-from maskline.modules.training.portable import add_onnx
+from maskline.modules.training.portable import add_onnx, prepare_check
 
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
@@ -41,18 +43,23 @@ def run_fn(arguments: Any) -> None:
     member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
     is_chief = not member or member.rank == 0
     job = make_job(arguments, is_chief, relay)
-    if is_chief:
-        if tf.io.gfile.exists(job.path(FINISHED_FILE)):
-            tf.io.gfile.remove(job.path(FINISHED_FILE))
-        write_whole(job.path(showing.PLAN_FILE), showing.as_config(job.plan, job.reasons).encode())
-        write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
-        events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
+    place = (member.cluster, member.rank) if member and member.cluster else None
+    if not is_chief:
+        launch(job, relay, place)
+        return
+    if tf.io.gfile.exists(job.path(FINISHED_FILE)):
+        tf.io.gfile.remove(job.path(FINISHED_FILE))
+    write_whole(job.path(showing.PLAN_FILE), showing.as_config(job.plan, job.reasons).encode())
+    write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
+    events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
 
-    launch(job, relay, (member.cluster, member.rank) if member and member.cluster else None)
-    if is_chief:
-        add_onnx(job, relay)
-        for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
-            tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
+    # Building a network and exporting it use one core, so the checks of the export get ready on another.
+    with probed_afterwards(Path(job.export_folder)), ThreadPoolExecutor(1) as beside:
+        images = beside.submit(prepare_check, job)
+        launch(job, relay, place)
+    add_onnx(job, images.result(), relay)
+    for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
+        tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
 
 
 def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:

@@ -21,6 +21,7 @@ from typing import Any
 
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
+from maskline.modules.imports import UNUSED_BY_WORKERS, hidden
 
 MARK = "maskline-worker "  # a login shell may print lines of its own
 
@@ -56,7 +57,8 @@ def main() -> None:
         report({"kind": "hello", "port": free_port(), "machine": socket.gethostname()})
         while "job" not in (order := orders.get()):
             os.environ.update(order["variables"])  # TensorFlow reads them as it loads
-            importlib.import_module("maskline.modules.training.session")
+            with hidden(*UNUSED_BY_WORKERS):
+                importlib.import_module("maskline.modules.training.session")
         _carry_out(order, report, stop.is_set)
         report({"kind": "finished"})
     except KeyboardInterrupt:
