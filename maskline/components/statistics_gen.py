@@ -27,4 +27,8 @@ class StatisticsGen(components.StatisticsGen):
         schema = schema_pb2.Schema()
         for names, kind in ((INTEGER_FEATURES, schema_pb2.INT), (FLOAT_FEATURES, schema_pb2.FLOAT)):
             schema.feature.extend(schema_pb2.Feature(name=name, type=kind) for name in names)
-        super().__init__(examples, stats_options=tfdv.StatsOptions(schema=schema, experimental_filter_read_paths=True))
+        # No feature here has top values to count, and a sketch spares the dozen Beam stages that would count them.
+        options = tfdv.StatsOptions(
+            schema=schema, experimental_filter_read_paths=True, use_sketch_based_topk_uniques=True
+        )
+        super().__init__(examples, stats_options=options)

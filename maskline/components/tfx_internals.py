@@ -1,16 +1,18 @@
 """Every use of a name that TFX or Beam doesn't promise to keep. Tests pin each on both stacks."""
 
+import bz2
 import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import apache_beam as beam
-from apache_beam.internal import pickler
+from apache_beam.internal import cloudpickle_pickler, pickler
 from apache_beam.internal.cloudpickle import cloudpickle
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.worker import statecache, statesampler
@@ -63,6 +65,9 @@ def quick_beam_graphs() -> Iterator[None]:
     def plain_class(dofn: beam.DoFn) -> type | None:
         return None if any(map(inspect.ismethod, vars(dofn).values())) else type(dofn)
 
+    def unpacked(pickle: bytes) -> bytes:
+        return bz2.decompress(pickle) if pickle.startswith(b"BZh") else pickle
+
     replacements = [
         # A view shares its values with the options.
         (PipelineOptions, "view_as", _remembered(PipelineOptions.view_as, lambda options, kind: (id(options), kind))),
@@ -71,6 +76,8 @@ def quick_beam_graphs() -> Iterator[None]:
         # The copy of a DoFn is thrown away, and a worker here has every module already.
         (pickler, "roundtrip", lambda value: value if isinstance(value, beam.DoFn) else roundtrip(value)),
         (cloudpickle, "_find_imported_submodules", lambda *_: []),
+        # Every function in a graph would go through bzip2, and back.
+        (cloudpickle_pickler, "bz2", SimpleNamespace(compress=lambda pickle, **_: pickle, decompress=unpacked)),
         # Weighing a side input visits every loaded module, and ours are all small.
         (statecache, "get_deep_size", lambda *values: sum(map(sys.getsizeof, values))),
         # Each stage would end by waiting up to 200 ms for the thread that samples its timings.

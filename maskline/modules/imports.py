@@ -4,9 +4,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Keras and Beam try each of these as they load, which takes seconds. TFMA can't do without IPython.
+# Keras, Beam and what TFMA imports try each of these as they load, which takes seconds.
 UNUSED_BY_WORKERS = ("sklearn", "IPython", "pandas")
-UNUSED_BY_TFX = ("sklearn", "google.cloud.bigquery", "google.cloud.bigquery_storage_v1", "google.cloud.pubsub")
+_BEAM_CONNECTORS = ("google.cloud.bigquery", "google.cloud.bigquery_storage_v1", "google.cloud.pubsub")
+UNUSED_BY_TFX = ("sklearn", "jedi", *_BEAM_CONNECTORS)
 
 
 @contextmanager
