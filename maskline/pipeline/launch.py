@@ -9,7 +9,7 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -32,9 +32,9 @@ _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
 class _StepAnnouncer(logging.Handler):
     """TFX's runners have no callback, but they log the start and the end of each step."""
 
-    def __init__(self, on_start: dict[str, Callable[[], None]]) -> None:
+    def __init__(self, on_start: Mapping[str, Callable[[], None]]) -> None:
         super().__init__()
-        self._on_start = on_start
+        self._on_start = dict(on_start)
 
     def emit(self, record: logging.LogRecord) -> None:
         if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):

@@ -3,6 +3,7 @@ from unittest import mock
 import apache_beam as beam
 import pytest
 import tensorflow as tf
+from apache_beam.internal import cloudpickle_pickler
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 from apache_beam.transforms import core, userstate
 from tfx.components.example_gen import write_split
@@ -65,6 +66,15 @@ def test_beam_reads_options_and_signatures_once_and_gets_the_same_answers():
         assert options.view_as(StandardOptions) is options.view_as(StandardOptions)
         options.view_as(StandardOptions).streaming = True
     assert options.view_as(StandardOptions).streaming
+
+
+def test_pickles_are_not_compressed_and_earlier_ones_still_load():
+    value = {"zeros": bytes(10_000)}
+    earlier = cloudpickle_pickler.dumps(value)
+    with tfx_internals.quick_beam_graphs():
+        plain = cloudpickle_pickler.dumps(value)
+        assert [cloudpickle_pickler.loads(pickle) for pickle in (earlier, plain)] == [value] * 2
+    assert len(earlier) < 1000 < len(plain)
 
 
 def test_a_quick_graph_gives_the_same_results_and_still_sees_state(tmp_path):
