@@ -9,7 +9,6 @@ import select
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -32,16 +31,9 @@ _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
 class _StepAnnouncer(logging.Handler):
     """TFX's runners have no callback, but they log the start and the end of each step."""
 
-    def __init__(self, on_start: Mapping[str, Callable[[], None]]) -> None:
-        super().__init__()
-        self._on_start = dict(on_start)
-
     def emit(self, record: logging.LogRecord) -> None:
         if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):
-            name = record.getMessage().split()[1]
-            events.emit("step", name=name, finished=found[1] == "finished")
-            if action := self._on_start.pop(name, None):
-                action()
+            events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
 
 
 def launch() -> None:
@@ -56,12 +48,15 @@ def launch() -> None:
         from tfx.orchestration.local.local_dag_runner import LocalDagRunner
         from tfx.orchestration.portable import runtime_parameter_utils
 
+        from maskline.components.ingest import ON_DESCRIBED
         from maskline.components.tfx_internals import quick_beam_graphs
+        from maskline.modules.training.drafting import give_head_start
         from maskline.pipeline.graph import create_pipeline
 
     request = request or _take_request(wait=True)
     config = Config.model_validate(request["config"])
-    compiled = compiler.Compiler().compile(create_pipeline(config, request["workdir"], request["data_digest"]))
+    pipeline = create_pipeline(config, request["workdir"], request["data_digest"])
+    compiled = compiler.Compiler().compile(pipeline)
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS
         node.pipeline_node.execution_options.caching_options.enable_cache = cached
@@ -71,9 +66,9 @@ def launch() -> None:
         compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: request["run_id"]}
     )
     tfx_logging.set_verbosity(tfx_logging.INFO)
-    # Ingest uses every core, and the steps after it leave one free.
-    on_start = {"ImportExampleGen": partial(_start_chief, request)} if request["new_data"] else {}
-    tfx_logging.get_absl_logger().addHandler(_StepAnnouncer(on_start))
+    tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
+    trainer = next(step for step in pipeline.components if step.id == "Trainer")
+    ON_DESCRIBED.append(partial(give_head_start, json.loads(trainer.exec_properties["custom_config"])))
     if request["gate"]:
         PUSHER_FOLLOWS.set()
     runner = LocalDagRunner
@@ -102,13 +97,8 @@ def _take_request(wait: bool) -> dict[str, Any]:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     request = json.loads((folder / REQUEST_FILE).read_bytes())
-    if not request["new_data"]:  # the steps before training are likely to be cached
-        _start_chief(request)
+    stand_by(Config.model_validate(request["config"]).runtime, folder / "worker.log")
     return request
-
-
-def _start_chief(request: dict[str, Any]) -> None:
-    stand_by(Config.model_validate(request["config"]).runtime, Path("worker.log").absolute())
 
 
 def _end_with_caller() -> None:

@@ -84,7 +84,6 @@ def run(
                     "workdir": str(place.root),
                     "config": config.model_dump(mode="json", exclude_defaults=True),
                     "data_digest": description.digest,
-                    "new_data": known.changed,
                     "gate": gate,
                     "runner": runner,
                 }

@@ -11,13 +11,11 @@ from maskline.modules.config.train import TrainConfig
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
-from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.initial_weights import load_encoder, load_initial_weights
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.schedules import rate_factor
+from maskline.modules.training.start import Start
 from maskline.modules.training.state import State
-from maskline.modules.training.step import make_step
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 
@@ -26,7 +24,7 @@ RECOVERY_RATE_FACTOR = 0.5
 
 def train(
     job: Job,
-    team: Team,
+    start: Start,
     validator: Callable[[], Validator],
     watchers: Watchers,
     listener: Listener,
@@ -34,20 +32,16 @@ def train(
 ) -> Learner:
     """Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
     config, runtime = job.plan.train, job.plan.runtime
-    learner = Learner(job, team)
-    if learner.restore():
+    team, learner, run_steps = start.team, start.learner, start.run_steps
+    if start.resumed:
         spent = format_duration(learner.state.seconds)
         listener({"kind": "note", "text": f"Resuming from step {learner.state.step}, after {spent} of training."})
         watchers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
     else:
-        if config.initial_weights:
-            note = load_initial_weights(learner.network, config.initial_weights, job.description.class_names)
-            listener({"kind": "note", "text": note})
-        elif job.encoder_weights:
-            load_encoder(learner.network, job.encoder_weights, job.plan.model)
+        if start.note:
+            listener({"kind": "note", "text": start.note})
         learner.save()
     state = learner.state
-    run_steps = team.step_runner(make_step(learner.network, learner.optimiser, job))
     batches = team.batches(state.step, state.recoveries)
     clock_zero = None  # set at the end of the first step, which is mostly tracing
 

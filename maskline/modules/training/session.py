@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
+from typing import Any
 
 from maskline.modules.events import Listener, ignore
 from maskline.modules.exports.onnx_graph import to_onnx
@@ -15,6 +16,7 @@ from maskline.modules.training.distribution.strategies import configure_process,
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
 from maskline.modules.training.loop import train
+from maskline.modules.training.start import Start, prepare, rehearse
 from maskline.modules.training.tuning import Tuning, tune
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
@@ -23,11 +25,21 @@ from maskline.modules.training.watchers import Watchers
 _ITERATORS: list[object] = []
 
 
-def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_to_stop: Callable[[], bool]) -> None:
+def start_early(draft: dict[str, Any]) -> Start:
+    """Of a lone worker, whose job still lacks its records."""
+    job = Job.model_validate(draft)
+    configure_process(job.plan.runtime, Cluster(), 0)
+    return rehearse(prepare(job, Team(job, Cluster(), 0, _ITERATORS)))
+
+
+def run_session(
+    job: Job, cluster: Cluster, rank: int, report: Listener, asked_to_stop: Callable[[], bool], early: Start | None
+) -> None:
     configure_process(job.plan.runtime, cluster, rank)
     if cluster.parameter_servers and rank:
         serve()
-    team = Team(job, cluster, rank, _ITERATORS)
+    early = early if early and early.fits(job) else None
+    team = early.team.for_job(job) if early else Team(job, cluster, rank, _ITERATORS)
     listener = report if team.is_chief else ignore
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
@@ -37,7 +49,7 @@ def run_session(job: Job, cluster: Cluster, rank: int, report: Listener, asked_t
     status = "FAILED"
     try:
         watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
-        learner = train(job, team, validator, watchers, listener, asked_to_stop)
+        learner = train(job, early or prepare(job, team), validator, watchers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:
         status = "KILLED"

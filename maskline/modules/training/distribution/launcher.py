@@ -1,5 +1,6 @@
 """Starts a job's workers, and watches them until the model is exported or one of them fails."""
 
+import os
 import signal
 import threading
 import time
@@ -34,6 +35,16 @@ def stand_by(runtime: RuntimeConfig, log: Path) -> None:
     if not runtime.hostfile:
         _STANDING_BY[0] = WorkerProcess(0, None, runtime, log)
         _STANDING_BY[0].send({"variables": _variables(runtime)})
+
+
+def trains_alone(runtime: RuntimeConfig) -> bool:
+    """Whether the one that stands by will be the only process, and will use this machine's devices."""
+    others = os.environ.get("TF_CONFIG") or runtime.tpu or runtime.strategy == "tpu"
+    return 0 in _STANDING_BY and len(own_hosts(runtime)) == 1 and not others
+
+
+def send_draft(job: Job) -> None:
+    _STANDING_BY[0].send({"variables": _variables(job.plan.runtime), "draft": job.model_dump(mode="json")})
 
 
 def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = None) -> None:

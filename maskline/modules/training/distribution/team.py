@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import STRATEGIES, strategy_name
 from maskline.modules.training.inputs import Share, training_batches, training_records
 from maskline.modules.training.job import Job
+from maskline.modules.training.records import Records
 from maskline.modules.training.step import ReplicaStep
 
 # (batches, a rate for each step, steps so far, loss scale) -> the mean loss, whether float16 overflowed,
@@ -46,10 +48,26 @@ class Team:
                 f"train.batch_size is {job.batch_size}, for {self.replicas} devices together.\n"
                 f"Make it a multiple of {self.replicas}."
             )
-        self.records = training_records(job, replace(self._share, workers=self.members))
         self._sum = tf.function(self._sum_over_members, autograph=False)
 
+    def for_job(self, job: Job) -> "Team":
+        """The one that its draft has become."""
+        self._job = job
+        return self
+
+    @cached_property
+    def records(self) -> Records:
+        return training_records(self._job, replace(self._share, workers=self.members))
+
+    def blank_batches(self) -> Any:
+        """Of the same types and shapes as a lone replica's, so that one graph serves both."""
+        shape = (self._job.batch_size, *self._job.window)
+        batch = tf.zeros((*shape, self._job.description.channels)), tf.zeros(shape, tf.int32)
+        return self._iterator(lambda _: tf.data.Dataset.from_tensors(batch).repeat())
+
     def batches(self, step: int, attempt: int) -> Any:
+        records = self.records  # now, as `dataset` may be traced
+
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             share = self._share
             if self._coordinator:
@@ -57,11 +75,14 @@ class Team:
             elif self.name == "tpu":  # a pod has a pipeline for each host
                 hosts = context.num_input_pipelines
                 share = Share(context.input_pipeline_id, hosts, self.replicas // hosts)
-            return training_batches(self._job, self.records, share, step, attempt)
+            return training_batches(self._job, records, share, step, attempt)
 
         if self._coordinator:
             distribute = tf.function(lambda: self.strategy.distribute_datasets_from_function(dataset), autograph=False)
             return iter(self._coordinator.create_per_worker_dataset(distribute))
+        return self._iterator(dataset)
+
+    def _iterator(self, dataset: Callable[[tf.distribute.InputContext], tf.data.Dataset]) -> Any:
         iterator = iter(self.strategy.distribute_datasets_from_function(dataset))
         if self._iterators is not None:
             self._iterators.append(iterator)

@@ -1,8 +1,8 @@
 """A training process. It talks to whoever started it in JSON lines, so ssh carries it as a pipe does.
 
 It reports a free port, and then a heartbeat and events. It is sent its orders, and later perhaps `stop`. One that
-stands by is first sent only its variables. When its standard input closes, it ends at once: nothing
-outlives its launcher.
+stands by is first sent only its variables, and then perhaps a draft of its job. When its standard input closes, it
+ends at once: nothing outlives its launcher.
 """
 
 import gc
@@ -55,11 +55,14 @@ def main() -> None:
         from maskline.modules.training.distribution.cluster import free_port
 
         report({"kind": "hello", "port": free_port(), "machine": socket.gethostname()})
+        start = None
         while "job" not in (order := orders.get()):
             os.environ.update(order["variables"])  # TensorFlow reads them as it loads
             with hidden(*UNUSED_BY_WORKERS):
-                importlib.import_module("maskline.modules.training.session")
-        _carry_out(order, report, stop.is_set)
+                session = importlib.import_module("maskline.modules.training.session")
+            if "draft" in order:
+                start = session.start_early(order["draft"])
+        _carry_out(order, start, report, stop.is_set)
         report({"kind": "finished"})
     except KeyboardInterrupt:
         report({"kind": "stopped"})
@@ -74,7 +77,7 @@ def main() -> None:
         time.sleep(60)
 
 
-def _carry_out(orders: dict[str, Any], report: Listener, asked_to_stop: Callable[[], bool]) -> None:
+def _carry_out(orders: dict[str, Any], start: Any, report: Listener, asked_to_stop: Callable[[], bool]) -> None:
     from maskline.modules.training.distribution.cluster import Cluster
     from maskline.modules.training.job import Job
 
@@ -86,7 +89,7 @@ def _carry_out(orders: dict[str, Any], report: Listener, asked_to_stop: Callable
 
     from maskline.modules.training.session import run_session
 
-    run_session(job, cluster, rank, report, asked_to_stop)
+    run_session(job, cluster, rank, report, asked_to_stop, start)
 
 
 if __name__ == "__main__":

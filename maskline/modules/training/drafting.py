@@ -1,0 +1,118 @@
+"""Plans a job from the data's description, and completes it once Transform has written the records."""
+
+import logging
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from maskline.modules import events
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import Description
+from maskline.modules.errors import InputError
+from maskline.modules.fingerprint import fingerprint
+from maskline.modules.planning import showing
+from maskline.modules.planning.network import SHAPE_KEYS
+from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
+from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.serving.card import Card, Normalisation
+from maskline.modules.serving.releases import live_version
+from maskline.modules.training import records
+from maskline.modules.training.circumstances import ENCODER_FILE, settle
+from maskline.modules.training.distribution.launcher import send_draft, trains_alone
+from maskline.modules.training.initial_weights import network_of
+from maskline.modules.training.job import Job
+
+_LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
+
+
+def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
+    """`arguments` are those of TFX's run_fn."""
+    description = Description.model_validate(arguments.hyperparameters)
+    train_files = records.list_files(arguments.train_files)
+    job = _draft(arguments.custom_config, description, train_files, is_chief, listener)
+    statistics = records.read_statistics(train_files)
+    normalisation = _normalisation(job.plan.model.input_normalisation, statistics, description)
+    of_the_records = {
+        "card": job.card.model_copy(update={"normalisation": normalisation}),
+        "statistics": statistics,
+        "validation_files": records.list_files(arguments.eval_files),
+        "export_folder": arguments.serving_model_dir,
+    }
+    return job.model_copy(update=of_the_records)
+
+
+def give_head_start(settings: dict[str, Any], description: Description) -> None:
+    """A lone worker that stands by then builds its network beside Transform. `settings` are the Trainer's."""
+
+    def relay(event: events.Event) -> None:
+        if not event.get("style"):  # the Trainer gives the warnings
+            events.emit(**event)
+
+    config = Config.model_validate(settings["settings"])
+    if trains_alone(config.runtime) and config.train.input.images != "with_foreground":
+        try:
+            send_draft(_draft(settings, description, (), True, relay))
+        except Exception:  # the Trainer will meet it again, once the steps before it have kept their results
+            logging.exception("The job could not be planned early.")
+
+
+def _draft(
+    settings: dict[str, Any],
+    description: Description,
+    train_files: tuple[str, ...],
+    is_chief: bool,
+    listener: events.Listener,
+) -> Job:
+    config = Config.model_validate(settings["settings"])
+    stamp = fingerprint(description.digest, config)
+    folder, count = os.path.join(settings["training"], stamp[:16]), description.splits["train"]
+    if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
+        raise InputError("train.input.images is with_foreground, but no training image has any.\nLabel some that do.")
+    initial = config.train.initial_weights
+    if initial == "live":  # a first run has none, and starts as any other
+        version = live_version(Path(settings["serving"]))
+        initial = os.path.join(settings["serving"], str(version)) if version else None
+    config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
+
+    situation = Situation(description, count, inherited=network_of(initial) if initial else {})
+    situation = settle(config, situation, folder, is_chief, listener)
+    draft = make_plan(config, situation)
+    unknown = Normalisation(mean=(0.0,) * description.channels, deviation=(1.0,) * description.channels)
+    plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
+    card = Card.describing(
+        description,
+        geometry=geometry_of(plan.model),
+        normalisation=unknown,
+        network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
+        fingerprint=stamp,
+    )
+    return Job(
+        plan=plan,
+        reasons=showing.reasons(draft),
+        description=description,
+        card=card,
+        statistics=unknown,
+        train_files=train_files,
+        validation_files=(),
+        train_records=count,
+        epoch_size=epoch_size(plan, situation),
+        stored=stored_as(config, description),
+        encoder_weights=encoder_weights if tf.io.gfile.exists(encoder_weights) else None,
+        folder=folder,
+        export_folder="",
+        token=secrets.token_hex(4),
+    )
+
+
+def _normalisation(kind: str, statistics: Normalisation, description: Description) -> Normalisation:
+    if kind == "z_score":
+        return statistics
+    mean, deviation = 0.0, 1.0
+    if kind != "none":
+        low, high = np.iinfo(description.dtype).min, np.iinfo(description.dtype).max
+        mean, deviation = (low, high - low) if kind == "zero_one" else ((low + high) / 2, (high - low) / 2)
+    return Normalisation(mean=(mean,) * description.channels, deviation=(deviation,) * description.channels)
