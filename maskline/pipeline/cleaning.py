@@ -69,6 +69,9 @@ def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
             # A plan's measurements and its encoder belong together, so a later start finds both anew.
             names = ("circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints")
             yield from ((job.with_name(name), "checkpoints") for name in names)
+    for encoder in workdir.training.glob("*/encoder.safetensors"):
+        if not encoder.with_name("job.json").exists():  # it was planned, but its run never reached the Trainer
+            yield from ((path, "leftovers") for path in (encoder.with_name("circumstances.json"), encoder))
 
 
 def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list[Path]:

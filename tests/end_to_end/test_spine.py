@@ -21,6 +21,7 @@ from maskline.modules.evaluation.metrics import headline
 from maskline.modules.exports.files import ONNX_FILE, read_export, seal
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
+from tests.jobs import log_of
 from tests.samples import command, command_json, save, sets, survey_of, write_learnable
 
 VALUES = (0, 90, 200)
@@ -50,6 +51,7 @@ def test_the_first_model_is_pushed(task):
     assert first["model"] == str(task.workdir / "serving" / "1")
     assert first["metrics"]["miou"] > 0.8
     assert set(first["seconds"]) >= {*STEPS, "total"}
+    assert [entry["early"] for entry in log_of(next(task.workdir.glob("training/*")), "start")] == [True]
     assert json.loads((task.workdir / "format.json").read_text()) == {"format_version": 1}
     card = json.loads((task.workdir / "serving/1/assets.extra/maskline.json").read_text())
     assert [item["value"] for item in card["classes"]] == list(VALUES)

@@ -132,6 +132,14 @@ def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models
     assert roll_back(workdir, None, None).restores == 4
 
 
+def test_clean_takes_the_encoder_of_a_run_that_never_reached_the_trainer(workdir):
+    planned = [workdir.training / "planned" / name for name in ("circumstances.json", "encoder.safetensors")]
+    for file in (*planned, *(workdir.training / "begun" / name for name in ("job.json", "encoder.safetensors"))):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("content")
+    assert [removal.path for removal in plan_removals(History(workdir), GateConfig(), 1, None)] == planned
+
+
 def struck(action, nth, fault):
     """Runs it in a child, where the fault strikes at the nth call into the file system. Says whether it did."""
     calls = multiprocessing.get_context("fork").Value("i", 0, lock=False)

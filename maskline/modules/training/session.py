@@ -48,7 +48,7 @@ def run_session(
     watchers = Watchers(job, team.is_chief)
     status = "FAILED"
     try:
-        watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
+        watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas, "early": bool(early)})
         learner = train(job, early or prepare(job, team), validator, watchers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:
