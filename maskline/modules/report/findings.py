@@ -1,5 +1,6 @@
 """Which kinds of region a model finds, and which it misses."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,7 +27,12 @@ def slices_by_key(metrics: Metrics) -> dict[str, list[str]]:
     distinct: dict[str, str] = {}
     for key, names in keys.items():
         distinct.setdefault(repr(sorted(metrics["slices"][name]["confusion_matrix"] for name in names)), key)
-    return {key: keys[key] for key in distinct.values()}
+    return {key: sorted(keys[key], key=_counting_order) for key in distinct.values()}
+
+
+def _counting_order(name: str) -> list[str | int]:
+    """`line 9` before `line 10`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 def region_bars(metrics: Metrics, live: Metrics | None) -> dict[str, list[Bar]]:

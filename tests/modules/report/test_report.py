@@ -9,6 +9,7 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.rasters import Raster
 from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.report.curves import charts_of
+from maskline.modules.report.findings import slices_by_key
 from maskline.modules.report.galleries import choose_images, draw_galleries, draw_panels
 from maskline.modules.report.page import Outcome, render
 from tests.evaluations import DATA, evaluate, parts, sloppy
@@ -63,6 +64,13 @@ def test_names_stay_text_and_the_page_needs_no_other_file(page):
         "regressions",
         "mistakes",
     } <= set(sections)
+
+
+def test_slices_are_in_counting_order():
+    sizes = [f"image_size={size}" for size in ("1-256", "257-512", "1025-2048")]
+    lines = ["line=9", "line=10", "line=a²", "line=b"]
+    slices = {name: {"confusion_matrix": [[at]]} for at, name in enumerate(sorted(sizes + lines))}
+    assert slices_by_key({"slices": slices}) == {"line": lines, "image_size": sizes}
 
 
 @pytest.mark.slow
