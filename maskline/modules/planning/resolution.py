@@ -11,9 +11,10 @@ from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size,
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
 _REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
-# A decoder alone needs fewer steps, and so affords larger patches. Its whole images stop growing instead: they gain
-# little, and every prediction would pay for it.
-_FROZEN_GAIN, _FROZEN_WHOLE_AREA = 1.5, 190.0**2
+# A decoder alone needs fewer steps, and so affords larger patches. But its resolution stops growing: more gains little,
+# and every prediction would pay for it.
+_FROZEN_GAIN, _FROZEN_WHOLE_AREA, _FROZEN_SCALE = 1.5, 190.0**2, 5 / 8
+_FROZEN_REASON = "in so short a run more would gain little, and slow every prediction"
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE = 768
@@ -28,7 +29,7 @@ def choose_resolution(draft: Draft, data: Description, stored: Size | float, pix
     if isinstance(stored, tuple):
         limit = "the budget affords no more"
         if area and area > _FROZEN_WHOLE_AREA and is_frozen(draft.config.model):
-            area, limit = _FROZEN_WHOLE_AREA, "in so short a run more would gain little, and slow every prediction"
+            area, limit = _FROZEN_WHOLE_AREA, _FROZEN_REASON
         size = size_with_area(data, area) if area and area < 0.8 * math.prod(stored) else stored
         kept = width * math.sqrt(math.prod(size) / math.prod(data.median_size))
         limit = "more would add little" if size == stored else limit
@@ -38,8 +39,11 @@ def choose_resolution(draft: Draft, data: Description, stored: Size | float, pix
     side = int(math.sqrt(area) / 32) * 32 if area else _CONTEXT
     side = min(side, draft.config.model.tile_size or side)
     # A short run gains more from context and from seeing more images than from detail.
-    scale = min(stored, math.ceil(100 * max(LEAST_WIDTH / width, side / _CONTEXT)) / 100)
-    reason = f"the budget favours context, and {name} stays {width * scale:.1f} pixels across"
+    scale, limit = side / _CONTEXT, "the budget favours context"
+    if area and scale > _FROZEN_SCALE and is_frozen(draft.config.model):
+        scale, limit = _FROZEN_SCALE, _FROZEN_REASON
+    scale = min(stored, math.ceil(100 * max(LEAST_WIDTH / width, scale)) / 100)
+    reason = f"{name} stays {width * scale:.1f} pixels across, and {limit}"
     if scale == stored:
         reason = "full resolution" if scale == 1 else f"{name} is still {width * scale:.1f} pixels across"
     draft.choose(reason, {"model.scale": scale})

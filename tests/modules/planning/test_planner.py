@@ -92,6 +92,15 @@ def test_a_faster_machine_does_not_slow_the_predictions_of_a_short_run():
     assert (usual.input_size, usual.frozen_stages) == (fast.input_size, fast.frozen_stages) == ((160, 224), 4)
 
 
+@pytest.mark.parametrize(("thin", "scale"), [(4, 0.63), (2, 0.75), (1.5, 1)])
+def test_patches_behind_a_frozen_encoder_are_only_as_fine_as_the_objects_need(thin, scale):
+    scenes = described((600, 800), pixels=(60, 39, 1), thin=thin)
+    usual, fast = (plan(scenes, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
+    assert (usual.scale, usual.frozen_stages) == (fast.scale, fast.frozen_stages) == (scale, 4)
+    assert usual.patch_size < fast.patch_size
+    assert plan(scenes, "train.time_budget=48h").config.model.scale == 1
+
+
 def test_with_no_length_a_budget_is_picked_and_explained():
     draft = plan(PHOTOS, "seed=0")
     assert 120 <= draft.config.train.time_budget <= 1800
