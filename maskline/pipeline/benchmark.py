@@ -17,7 +17,7 @@ from maskline.modules.data.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.scoring import survey_for
+from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.runtimes import Runtime

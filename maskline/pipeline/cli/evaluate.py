@@ -41,7 +41,8 @@ def evaluate(
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.evaluation.scoring import score_samples, survey_for
+    from maskline.modules.evaluation.labelled_data import survey_for
+    from maskline.modules.evaluation.scoring import score_samples
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say, short_path
