@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import get_context
 
@@ -20,7 +20,7 @@ from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey import Survey
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.threads import usable_cores
 
@@ -53,10 +53,18 @@ def inspect_all(
 
 
 def _inspect(pairs: list[Pair], listener: Listener) -> list[Facts | Problem]:
-    findings = []
-    for finding in _in_parallel(pairs):
-        findings.append(finding)
-        listener({"kind": "progress", "task": "Reading the data", "done": len(findings), "total": len(pairs)})
+    findings: list[Facts | Problem] = []
+    try:
+        for finding in _in_parallel(pairs):
+            findings.append(finding)
+            listener({"kind": "progress", "task": "Reading the data", "done": len(findings), "total": len(pairs)})
+    except (BrokenExecutor, MemoryError) as error:
+        raise RunError(
+            f"Reading the data stopped at {pairs[len(findings)].image} or at a file soon after it. "
+            "The process that read it was killed or crashed, most likely because the machine ran out of memory.\n"
+            "Your data is unchanged. Free some memory and try again. "
+            "If it stops here again, look for a very large or damaged file: cut it into tiles, or replace it."
+        ) from error
     return findings
 
 

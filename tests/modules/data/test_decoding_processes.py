@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from tests.processes import wait_until, wait_until_gone
+from tests.samples import MASKLINE, save
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems decode in threads")
+def test_a_killed_decoding_process_gives_a_message(tmp_path):
+    blank = save(tmp_path / "blank.png", np.zeros((3000, 3000), np.uint8)).read_bytes()  # small, and slow to decode
+    for index in range(400):
+        save(tmp_path / f"data/images/{index}.png", blank)
+        save(tmp_path / f"data/masks/{index}.png", blank)
+    with subprocess.Popen([MASKLINE, "check", "data"], cwd=tmp_path, stderr=subprocess.PIPE, text=True) as check:
+        workers = wait_until(psutil.Process(check.pid).children)
+        workers[0].kill()
+        message = check.communicate(timeout=300)[1]
+    assert check.returncode == 1
+    assert "Traceback" not in message and "out of memory" in message and "data/images/" in message
+    wait_until_gone(workers)
