@@ -14,6 +14,7 @@ from maskline.modules.serving.card import Normalisation
 from maskline.modules.training.job import Job
 
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
+# Validation's have a `place` too: the piece's number in its image, and that image's rows and columns of pieces.
 Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
 _SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
@@ -85,7 +86,8 @@ class Records:
         # Sorted, so that the order in which Beam's workers wrote them doesn't matter.
         pieces = sorted(self.dataset().as_numpy_iterator(), key=lambda piece: (piece["source"], piece["name"]))
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in ("image", "mask")}
-        self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
+        keys = ("source", "pixels") if self._training else ("source", "pixels", "place")
+        self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in keys}
         self._index["index"] = tf.range(len(pieces))
 
     def dataset(self) -> tf.data.Dataset:
@@ -137,6 +139,8 @@ class Records:
             image, mask = (whole[key][start[0] : end[0], start[1] : end[1]] for key in ("image", "mask"))
             pixels = tf.math.bincount(tf.cast(mask, tf.int32), minlength=classes, maxlength=classes)
             parts = {"image": tf.io.serialize_tensor(image), "mask": tf.io.serialize_tensor(mask)}
+            if not self._training:
+                parts["place"] = tf.stack([number, counts[0], counts[1]])
             return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
 
         return tf.data.Dataset.from_tensor_slices(tf.range(counts[0] * counts[1])).map(piece)

@@ -10,8 +10,8 @@ from maskline.modules.data.labels import IGNORE
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.serving.card import handicap
-
-Seen = list[tuple[np.ndarray, np.ndarray]]  # logits [height, width, classes], and the truth [height, width]
+from maskline.modules.training.validation_logits import Seen
+from maskline.modules.wording import counted
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _EVEN = THRESHOLDS.index(0.5)
@@ -25,6 +25,10 @@ _CAUTION = 0.002  # of IoU, that each step away from an even threshold must gain
 class Tuning:
     thresholds: dict[str, float]
     min_region: dict[str, int]  # in pixels of the original images
+    images: int  # that tuning looked at
+    validation_images: int
+    tuned: tuple[str, ...]  # the classes for which anything was tuned
+    too_rare: dict[str, int]  # those for which nothing could be, and how many of the images show each
 
 
 def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
@@ -35,12 +39,17 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
     )
     handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
     sample = None if data.is_sparse else _sample(seen)
+    tuned, too_rare = [], {}
     for index, name in names.items():
-        if sum((truth == index).any() for _, truth in seen) < _LEAST_IMAGES:
+        if name in thresholds and (name in min_region or not data.is_sparse):
             continue
-        if sample and name not in thresholds:
+        if (images := sum(bool((truth == index).any()) for _, truth in seen)) < _LEAST_IMAGES:
+            too_rare[name] = images
+            continue
+        tuned.append(name)
+        if sample:
             thresholds[name] = _tune_for_pixels(*sample, handicaps, index)
-        elif data.is_sparse and not (name in thresholds and name in min_region):
+        else:
             sizes = np.array([min_region[name] / area_ratio]) if name in min_region else _REGION_SIZES
             tried = (thresholds[name],) if name in thresholds else THRESHOLDS
             thresholds[name], size = _tune_for_regions(seen, handicaps, index, tried, sizes)
@@ -49,7 +58,35 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
     return Tuning(
         {name: value for name, value in thresholds.items() if value != 0.5},
         {name: size for name, size in min_region.items() if size > 1},
+        len(seen),
+        data.splits["validation"],
+        tuple(tuned),
+        too_rare,
     )
+
+
+def describe_tuning(tuning: Tuning) -> list[str]:
+    """Lines for the user: what the model will use, and why anything was not tuned."""
+    images = counted(tuning.validation_images, "validation image")
+    if tuning.images < tuning.validation_images:
+        images = f"{tuning.images:,} of the {images}"
+    lines = []
+    if tuning.tuned:
+        lines.append(f"Tuned on {images}: {', '.join(tuning.tuned)}.")
+    if tuning.too_rare:
+        rare = ", ".join(f"{name} is in {count}" for name, count in tuning.too_rare.items())
+        lines.append(
+            f"Not tuned: a class must be in at least {_LEAST_IMAGES} images, and in {images}, {rare}. "
+            "Label more images, or set model.thresholds and model.min_region yourself."
+        )
+    if not lines:
+        lines.append("Nothing was tuned, because your settings give every class its threshold.")
+    thresholds = [f"{name} {value:g}" for name, value in tuning.thresholds.items()]
+    usual = "any other class 0.5" if thresholds else "the usual 0.5 for every class"
+    lines.append(f"Thresholds (the probability that a pixel needs): {', '.join([*thresholds, usual])}.")
+    if sizes := [f"{name} under {size:,} pixels" for name, size in tuning.min_region.items()]:
+        lines.append(f"Small regions are removed from the masks: {', '.join(sizes)}.")
+    return [f"  {line}" for line in lines]
 
 
 def _by_class(stated: float | dict | None, names: list[str]) -> dict:

@@ -16,11 +16,10 @@ from maskline.modules.training.inputs import Share, training_batches
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
 from maskline.modules.training.records import Records
-from maskline.modules.training.tuning import Seen
+from maskline.modules.training.validation_logits import Seen, ValidationLogits
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
 _BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
-_KEPT_LOGITS = 100e6  # for tuning, in float16
 
 
 def _calibration_images(job: Job, training: Records) -> list[tf.Tensor]:
@@ -44,10 +43,11 @@ class Validator:
         records = Records(job, job.validation_files, training=False)
         pieces = records.dataset().take(train.validation_steps * job.batch_size if train.validation_steps > 0 else -1)
         batch_size = min(_BATCH_SIZE, job.batch_size) if job.card.geometry.mode == "resize" else 1  # sizes differ
-        self._batches = pieces.map(as_written(records.load)).batch(batch_size)
+        self._batches = pieces.map(as_written(lambda piece: (*records.load(piece), piece["place"]))).batch(batch_size)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
+        self._image_count = data.splits["validation"]
 
-        @tf.function(input_signature=self._batches.element_spec, autograph=False)
+        @tf.function(input_signature=self._batches.element_spec[:2], autograph=False)
         def predict(images: tf.Tensor, masks: tf.Tensor) -> tuple[tf.Tensor, ...]:
             count = tf.shape(images)[0]
             if lone_images_are_slow():
@@ -77,7 +77,7 @@ class Validator:
         return self._scored
 
     def seen_with(self, weights: Weights) -> Seen:
-        """Leaves these weights in the network, and gives their logits. Most often the last validation has them."""
+        """Leaves these weights in the network, and gives each image's logits. Often the last validation has them."""
         if weights is not self._scored or self._share[0] > 1:
             set_weights(self.network, weights)
             self._run(self._batches)
@@ -94,15 +94,15 @@ class Validator:
         return score(confusion, self._names) | {"loss": float(sums[0] / sums[1])}
 
     def _run(self, batches: tf.data.Dataset) -> np.ndarray:
-        classes, kept = len(self._names), 0
+        classes, kept = len(self._names), ValidationLogits(self._image_count)
         sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
         self._seen = []
-        for images, masks in batches.as_numpy_iterator():
+        for number, (images, masks, places) in enumerate(batches.as_numpy_iterator()):
             logits, predicted, loss = (value.numpy() for value in self._predict(images, masks))
             sums += [loss * len(images), len(images), *count_confusion(masks, predicted, classes).ravel()]
-            if not kept:
+            if not number:
                 self.sample = (images[:4], masks[:4], predicted[:4])
-            if kept < _KEPT_LOGITS:
-                self._seen += zip(logits, masks.astype(np.uint8), strict=True)
-                kept += logits.size
+            for piece in zip(logits, masks, places, strict=True):
+                kept.add(*piece)
+        self._seen = kept.take()
         return sums

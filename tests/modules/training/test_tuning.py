@@ -1,8 +1,13 @@
 import numpy as np
+import pytest
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.serving.card import handicap
-from maskline.modules.training.tuning import tune
+from maskline.modules.training.inputs import Share, training_records
+from maskline.modules.training.tuning import describe_tuning, tune
+from maskline.modules.training.validation import Validator
+from maskline.modules.training.validation_logits import ValidationLogits
+from tests.jobs import COUNTS, TINY, job_in
 from tests.samples import described
 
 SPARSE, DENSE = described(pixels=(99, 1)), described(pixels=(1, 1))
@@ -46,3 +51,57 @@ def test_what_is_stated_stands_and_a_few_images_tune_nothing():
     assert (stated.thresholds, stated.min_region) == ({"crack": 0.77}, {"crack": 99})
     few = tune(seen(true, predicted, count=2), SPARSE, ModelConfig(), 1)
     assert (few.thresholds, few.min_region) == ({}, {})
+
+
+def test_the_result_or_the_reason_is_always_told():
+    def told(count, **stated):
+        images = seen([BLOB, CRACK], [(BLOB, 0.99), (CRACK, 0.35), (SPECK, 0.99)], count)
+        return "\n".join(describe_tuning(tune(images, SPARSE, ModelConfig(**stated), 4)))
+
+    assert "Tuned on 30 validation images: crack." in told(30) and "crack under 16 pixels" in told(30)
+    assert "at least 5 images, and in 2 of the 30 validation images, crack is in 2." in told(2)
+    assert "the usual 0.5 for every class" in told(2)
+    stated = told(2, thresholds=0.77, min_region=0)
+    assert "Nothing was tuned, because your settings" in stated and "crack 0.77" in stated
+
+
+@pytest.mark.parametrize("cache", ["memory", "none"])
+def test_the_tiles_of_one_image_count_as_one_image(tmp_path, cache):
+    base = [setting for setting in TINY if not any(key in setting for key in ("input_size", "thresholds"))]
+    job = job_in(tmp_path, "model.patch_size=4", "model.scale=1", f"train.input.cache={cache}", base=base)
+
+    def seen_in_tiles(side):
+        geometry = job.card.geometry.model_copy(update={"height": side, "width": side})
+        tiled = job.model_copy(update={"card": job.card.model_copy(update={"geometry": geometry})})
+        validator = Validator(tiled, training_records(job, Share()))
+        return validator.seen_with(dict(validator.weights()))
+
+    whole, joined = seen_in_tiles(96), seen_in_tiles(7)
+    assert len(joined) == COUNTS["validation"]
+    for (logits, truth), (whole_logits, whole_truth) in zip(joined, whole, strict=True):
+        np.testing.assert_array_equal(truth, whole_truth)
+        assert logits.shape == whole_logits.shape
+    with_cracks = [image for image in joined if (image[1] == 1).any()]
+    assert tune(with_cracks[:4], job.description, job.plan.model, 1).too_rare == {"crack": 4}
+
+
+def in_tiles(images, limit):
+    kept = ValidationLogits(len(images), limit)
+    for logits, truth in images:
+        for number in range(25):
+            tile = np.s_[number // 5 * 20 :, number % 5 * 20 :]
+            kept.add(logits[tile][:20, :20], truth[tile][:20, :20], (number, 5, 5))
+    return kept.take()
+
+
+def test_regions_that_cross_tiles_are_whole_again():
+    images = seen([BLOB, CRACK], [(BLOB, 0.99), (CRACK, 0.35), (SPECK, 0.99)])
+    np.testing.assert_equal(in_tiles(images, limit=10**6), images)
+
+
+def test_huge_images_share_the_limit_and_keep_their_rare_class():
+    images = seen([CRACK], [(CRACK, 0.35)], count=40)
+    kept = in_tiles(images, limit=3 * images[0][0].size)
+    assert sum(logits.size for logits, _ in kept) < 3.3 * images[0][0].size
+    assert sum((truth == 1).any() for _, truth in kept) >= 15
+    assert tune(kept, SPARSE, ModelConfig(), 1).thresholds["crack"] < 0.35
