@@ -83,7 +83,7 @@ def inspect(pair: Pair) -> Facts | Problem:
         starts = _run_starts(mask.values)
         tally = _tally(mask, starts)
         of_mask = {
-            "mask_digest": _digest(np.stack([starts, mask.values.ravel()[starts]]).astype(np.int64)),
+            "mask_digest": _mask_digest(mask, starts),
             "packed_tally": tally.tobytes(),
             "palette": mask.palette is not None,
             "lossy": mask.lossy,
@@ -102,6 +102,25 @@ def inspect(pair: Pair) -> Facts | Problem:
         thumbnail=_thumbnail(image.pixels[..., :needed]),
         **of_mask,
     )
+
+
+def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) -> str | None:
+    """The file, if any, that no longer holds what the facts were taken from."""
+    pixels = image.pixels
+    if pixels.shape[2] != facts.channels or _digest(pixels[..., : needed_channels(image)]) != facts.image_digest:
+        return " or ".join((pair.image, *pair.more_channels))
+    if pair.mask is None or mask is None:
+        return None
+    if _mask_digest(mask, _run_starts(mask.values)) != facts.mask_digest:
+        return pair.mask.path
+    # The digest is of a palette's indices, but the classes may be its colours.
+    values = facts.tally[:, VALUE]
+    colours = values if mask.palette is None else mask.palette[values]
+    return None if np.array_equal(colours, facts.tally[:, COLOUR]) else pair.mask.path
+
+
+def _mask_digest(mask: RawMask, starts: np.ndarray) -> bytes:
+    return _digest(np.stack([starts, mask.values.ravel()[starts]]).astype(np.int64))
 
 
 def _digest(array: np.ndarray) -> bytes:

@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class Raster:
     lossy: bool = False
     turned: bool = False  # an orientation tag was applied
     plain: bool = False  # a JPEG or PNG that TensorFlow decodes to these same pixels
+    content: bytes = field(default=b"", repr=False)  # the file's bytes, where it is plain
 
 
 def read_raster(path: Path) -> Raster:
@@ -95,7 +96,7 @@ def _decode_with_pillow(data: bytes) -> Raster:
         raster = Raster(np.atleast_3d(imagecodecs.png_decode(data)))
     else:
         raster = from_pillow(image)
-    return upright_pillow(image, replace(raster, lossy=lossy, plain=plain))
+    return upright_pillow(image, replace(raster, lossy=lossy, plain=plain, content=data if plain else b""))
 
 
 def upright_pillow(image: Image.Image, raster: Raster) -> Raster:
@@ -133,7 +134,7 @@ def _upright(raster: Raster, orientation: Any) -> Raster:
     pixels = raster.pixels.swapaxes(0, 1) if orientation >= 5 else raster.pixels
     pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
     pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
-    return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False)
+    return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False, content=b"")
 
 
 def _decode_tiff(data: bytes) -> Raster:

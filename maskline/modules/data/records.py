@@ -3,7 +3,6 @@
 import io
 import zlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
@@ -11,7 +10,7 @@ from PIL import Image
 
 from maskline.modules.data.class_list import ClassList
 from maskline.modules.data.description import Description
-from maskline.modules.data.facts import read_pair
+from maskline.modules.data.facts import changed_file, read_pair
 from maskline.modules.data.images import conform
 from maskline.modules.data.labels import IGNORE, UNKNOWN, Labels
 from maskline.modules.data.limits import MAX_RECORD_BYTES
@@ -30,6 +29,7 @@ BYTES_FEATURES = ("image", "mask", "name", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
 FLOAT_FEATURES = ("foreground_share", "ignored_share")
 _MEASURED_SIDE = 128  # of a larger image, every nth pixel gives the moments
+_CHANGED_FIX = "Wait until nothing is writing to the data, and then run the command again."
 
 
 @dataclass(frozen=True)
@@ -46,17 +46,22 @@ class Encoder:
         return cls(survey.description, survey.labels, survey.class_list)
 
     def read(self, sample: Sample) -> tuple[Raster, np.ndarray]:
-        """The image, and its [height, width] class indices."""
+        """The image, and its [height, width] class indices. Refuses files that have changed since the survey."""
         pair = sample.pair
         read = read_pair(pair)
         if isinstance(read, Problem):
-            raise InputError(read.message)
+            raise InputError(f"{read.file} changed while Maskline was reading the data. {read.finding}\n{_CHANGED_FIX}")
         image, mask = read
+        if file := changed_file(pair, sample.facts, image, mask):
+            raise InputError(f"{file} changed while Maskline was reading the data.\n{_CHANGED_FIX}")
         if mask is None:
             return image, np.full(image.pixels.shape[:2], self.description.background, np.uint8)
         indices = self.labels[pair.source].apply(mask)
         if indices.min() == UNKNOWN:
-            raise InputError(f"The mask of {pair.image} has values outside the classes.\nRun `maskline check`.")
+            raise InputError(
+                f"The mask of {pair.image} has values that belong to no class.\n"
+                "Export it again with one value for each class, or use --set data.blended_edges=nearest"
+            )
         return image, self.class_list.lookup(pair.source).take(indices)
 
     def encode(self, sample: Sample) -> tuple[Record, np.ndarray]:
@@ -65,12 +70,15 @@ class Encoder:
         image, mask = self.read(sample)
         is_file = image.plain and image.pixels.shape[2] <= description.channels
         if is_file:
-            content = Path(pair.image).read_bytes()
+            content = image.content  # a second read of the file might give other bytes than those checked
         else:
             pixels = conform(image, description.channels, description.dtype)
             content = zlib.compress(pixels.astype(pixels.dtype.newbyteorder("<")).tobytes(), 1)
         if len(content) > MAX_RECORD_BYTES:
-            raise InputError(f"{pair.image} is past the limit of 2 GiB for a training image.\nCut it into tiles.")
+            raise InputError(
+                f"{pair.image} is too large to train on: even compressed, it is past the limit of 2 GiB.\n"
+                "Cut it and its mask into smaller tiles."
+            )
         ignored = float(np.count_nonzero(mask == IGNORE) / mask.size)
         record: Record = {
             "image": [content],
