@@ -18,6 +18,7 @@ from tfx.types.experimental.simple_artifacts import Dataset
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_sink import write_records
+from maskline.modules import methods
 from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.concluding import conclude
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
@@ -41,9 +42,10 @@ _BATCH = 64  # pairs that a Beam worker spreads over its threads
 class IngestSpec(ComponentSpec):
     PARAMETERS = {
         "settings": ExecutionParameter(type=str),
-        # TFX's cache sees neither file content nor code, so their digests are parameters.
+        # TFX's cache sees neither file content nor a change of method, so they are parameters.
         "data_digest": ExecutionParameter(type=str, optional=True),
-        "code_digest": ExecutionParameter(type=str),
+        "method": ExecutionParameter(type=int),
+        "serving": ExecutionParameter(type=str),  # earlier releases bear on the splits and the classes
         "known_facts": ExecutionParameter(type=str, optional=True),  # a local file that saves a decoding
     }
     INPUTS: dict[str, ChannelParameter] = {}
@@ -160,11 +162,12 @@ class Ingest(BaseBeamComponent):
     SPEC_CLASS = IngestSpec
     EXECUTOR_SPEC = BeamExecutorSpec(IngestExecutor)
 
-    def __init__(self, config: DataConfig, data_digest: str | None, code_digest: str, known_facts: str | None) -> None:
+    def __init__(self, config: DataConfig, data_digest: str | None, serving: str, known_facts: str | None) -> None:
         spec = IngestSpec(
             settings=config.model_dump_json(exclude_defaults=True),
             data_digest=data_digest,
-            code_digest=code_digest,
+            method=methods.READING,
+            serving=serving,
             known_facts=known_facts,
             records=Channel(standard_artifacts.Examples),
             description=Channel(standard_artifacts.HyperParameters),

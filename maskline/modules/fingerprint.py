@@ -1,35 +1,31 @@
-"""Digests of content, settings and code: what caches, and the test for an unchanged run, rest on."""
+"""Digests of content, settings and methods: what caches, and the test for an unchanged run, rest on."""
 
 import hashlib
 import json
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from maskline.modules import methods
 from maskline.modules.cache import file_digest
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
+from maskline.modules.config.values import Section
 from maskline.modules.errors import InputError
 from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
 
-_MODULES = Path(__file__).parent
-DATA_CODE = ("data", "preprocessing")
-_IN_THE_SERVED_GRAPH = ("serving/export.py", "serving/tiles.py", "serving/decision.py")
-TRAINING_CODE = (*DATA_CODE, "models", "planning", "training", *_IN_THE_SERVED_GRAPH)
+_PACKAGE = Path(__file__).parents[1]
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def code_digest(parts: tuple[str, ...]) -> str:
-    files = [file for part in parts for file in (_MODULES / part, *(_MODULES / part).rglob("*.py"))]
-    return digest({file.relative_to(_MODULES).as_posix(): file.read_text("utf-8") for file in files if file.is_file()})
-
-
 def code_version() -> dict[str, str | None]:
-    """The digest tells an edited checkout from the release whose number it carries."""
-    return {"maskline": _installed("maskline"), "digest": code_digest(("..",))} | {
+    """For the lineage. The digest tells an edited checkout from the release whose number it carries."""
+    source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in _PACKAGE.rglob("*.py")}
+    return {"maskline": _installed("maskline"), "digest": digest(source)} | {
         name: _installed(name) for name in ("tfx", "tensorflow")
     }
 
@@ -42,17 +38,34 @@ def _installed(package: str) -> str | None:
 
 
 def training_settings(config: Config) -> dict[str, Any]:
-    """The part of the config that the Trainer sees. Defaults are left out, so a new key changes nothing."""
-    runtime = set(RuntimeConfig.model_fields) - {"metadata_store", "beam_options"}
-    return _stated(config, {"model": True, "train": True, "runtime": runtime, "seed": True})
+    """The part of the config that the Trainer is sent: what differs from the defaults."""
 
-
-def _stated(config: Config, parts: dict[str, Any]) -> dict[str, Any]:
     def pruned(settings: dict[str, Any]) -> dict[str, Any]:
         inner = {key: pruned(value) if isinstance(value, dict) else value for key, value in settings.items()}
         return {key: value for key, value in inner.items() if value != {}}
 
+    runtime = set(RuntimeConfig.model_fields) - {"metadata_store", "beam_options"}
+    parts: dict[str, Any] = {"model": True, "train": True, "runtime": runtime, "seed": True}
     return pruned(config.model_dump(mode="json", include=parts, exclude_defaults=True))
+
+
+def resolved_settings(config: Config) -> dict[str, Any]:
+    """Each setting that affects the model, stated or default, by its dotted name. Those left open are absent."""
+
+    def values_in(section: Section, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in section.model_dump(mode="json", exclude_none=True).items():
+            if isinstance(inner := getattr(section, name), Section):
+                yield from values_in(inner, f"{prefix}{name}.")
+            else:
+                yield f"{prefix}{name}", value
+
+    runtime = {name: getattr(config.runtime, name) for name in sorted(AFFECT_THE_MODEL)}
+    return {
+        **dict(values_in(config.model, "model.")),
+        **dict(values_in(config.train, "train.")),
+        **{f"runtime.{name}": value for name, value in runtime.items() if value is not None},
+        "seed": config.seed,
+    }
 
 
 def initial_weights_digest(config: Config) -> str | None:
@@ -70,6 +83,11 @@ def initial_weights_digest(config: Config) -> str | None:
     return digest([file_digest(file) for file in files])
 
 
+def recipe_digest(config: Config) -> str:
+    """Of all that decides a model, apart from its data."""
+    versions = [methods.READING, methods.TRAINING, methods.SCORING]
+    return digest([resolved_settings(config), initial_weights_digest(config), versions])
+
+
 def fingerprint(data_digest: str, config: Config) -> str:
-    settings = _stated(config, {"model": True, "train": True, "runtime": AFFECT_THE_MODEL, "seed": True})
-    return digest([data_digest, settings, initial_weights_digest(config), code_digest(TRAINING_CODE)])
+    return digest([data_digest, recipe_digest(config)])

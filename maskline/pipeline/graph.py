@@ -22,13 +22,7 @@ from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
-from maskline.modules.fingerprint import (
-    DATA_CODE,
-    TRAINING_CODE,
-    code_digest,
-    initial_weights_digest,
-    training_settings,
-)
+from maskline.modules.fingerprint import recipe_digest, training_settings
 from maskline.pipeline.beam_options import beam_options
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.store import connection_to
@@ -74,7 +68,7 @@ def create_pipeline(
         storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 
     cloud = {"cloud": config.cloud.model_dump(mode="json", exclude_defaults=True)} if storage.cloud else {}
-    ingest = Ingest(config.data, data_digest, code_digest(DATA_CODE), storage.known_facts)
+    ingest = Ingest(config.data, data_digest, storage.serving, storage.known_facts)
     description = ingest.outputs["description"]
     example_gen = ImportExampleGen(ingest.outputs["records"])
     examples = example_gen.outputs["examples"]
@@ -94,7 +88,7 @@ def create_pipeline(
             "settings": training_settings(config),
             "serving": storage.serving,
             "training": storage.training,
-            "digests": [code_digest(TRAINING_CODE), initial_weights_digest(config)],  # for the cache
+            "recipe": recipe_digest(config),  # for the cache
             **cloud,
         },
     )

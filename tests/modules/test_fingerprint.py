@@ -1,5 +1,13 @@
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
 from maskline import load_config
 from maskline.modules.fingerprint import fingerprint
+from tests.samples import ROOT
 
 
 def of(*settings, data="digest"):
@@ -13,3 +21,27 @@ def test_data_and_training_settings_change_the_fingerprint():
 def test_the_gate_the_path_and_spelling_do_not():
     assert of() == of("gate.min_miou=0.9") == of("data.sources=moved") == of("seed=0")
     assert of("train.time_budget=5m") == of("train.time_budget=300")
+
+
+def of_a_copy(folder, file, old, new):
+    """The fingerprint, after one edit to the source."""
+    package = shutil.copytree(ROOT / "maskline", folder / "maskline", ignore=shutil.ignore_patterns("__pycache__"))
+    source = (package / file).read_text()
+    assert re.search(old, source)
+    (package / file).write_text(re.sub(old, new, source, count=1))
+    script = "import maskline as m, maskline.modules.fingerprint as f; print(f.fingerprint('digest', m.load_config()))"
+    return subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changes"),
+    [
+        ("modules/training/loop.py", "\nimport ", "\n# A comment.\nimport ", False),
+        ("modules/config/train.py", r"Field\(0.7,", "Field(0.6,", True),
+        ("modules/methods.py", "READING = ", "READING = 1 + ", True),
+        ("modules/methods.py", "TRAINING = ", "TRAINING = 1 + ", True),
+        ("modules/methods.py", "SCORING = ", "SCORING = 1 + ", True),
+    ],
+)
+def test_a_default_or_a_method_changes_it_and_a_comment_does_not(tmp_path, file, old, new, changes):
+    assert (of_a_copy(tmp_path, file, old, new) != of()) == changes

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, fields
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import xxhash
 
+from maskline.modules import methods
 from maskline.modules.data.facts import Facts
 from maskline.modules.data.masks import MaskFile
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.fingerprint import DATA_CODE, code_digest, digest
+from maskline.modules.fingerprint import digest
 
 _DECODERS = ("pillow", "imagecodecs", "tifffile")
 
@@ -32,8 +33,8 @@ def _key(pair: Pair) -> str | None:
 
 class KnownFacts:
     def __init__(self, file: Path) -> None:
-        """A file that is missing, damaged or from other code knows nothing."""
-        self._readers = digest([code_digest(DATA_CODE), *map(version, _DECODERS)])
+        """A file that is missing, damaged or from another method knows nothing."""
+        self._readers = digest([methods.READING, [own.name for own in fields(Facts)], *map(version, _DECODERS)])
         self._facts: dict[str, Facts] = {}
         self.changed = False
         with suppress(OSError, ValueError):
