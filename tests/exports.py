@@ -10,7 +10,7 @@ from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.exports.making import checked_export
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.models.network import build_network
-from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.preprocessing.geometry import PADDING, Geometry
 from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.export import export_model
 from maskline.modules.serving.saved_model import SavedModel
@@ -26,6 +26,7 @@ def card_for(channels=3, dtype="uint8", middle=128, **fields):
         "ignored_values": [],
         "geometry": Geometry(height=32, width=40),
         "normalisation": Normalisation(mean=[middle + 0.5] * channels, deviation=[10] * channels),
+        "padding": PADDING,
         "fingerprint": "",
         "data_digest": "",
     }
@@ -42,10 +43,14 @@ def threshold_network(channels=3, kernel_value=1):
     return network
 
 
-def random_network(channels=3, classes=2, **options):
-    """Biases and statistics are drawn too, so that a translation which drops one is seen."""
+def random_network(channels=3, classes=2, padding=PADDING, **options):
     keras.utils.set_random_seed(0)
-    network = build_network(ModelConfig(**{"depth": 2, "width": 4, **options}), channels, classes)
+    network = build_network(ModelConfig(**{"depth": 2, "width": 4, **options}), channels, classes, padding=padding)
+    return with_random_weights(network)
+
+
+def with_random_weights(network):
+    """Biases and statistics are drawn too, so that a translation which drops one is seen."""
     random = np.random.default_rng(0)
     for weight in network.weights:
         if "kernel" not in weight.name:

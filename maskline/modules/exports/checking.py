@@ -17,6 +17,12 @@ class ExportError(Exception):
     """An export is not fit for use, and the message says why."""
 
 
+def in_one_line(error: Exception) -> str:
+    """A library's message, which may run to pages, for use inside a sentence."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
 @dataclass(frozen=True)
 class Agreement:
     images: int
@@ -27,11 +33,17 @@ class Agreement:
     def require(self, most: float = MOST_DIFFERING) -> "Agreement":
         images = counted(self.images, "image")
         if not self.images:
-            raise ExportError("there is no image to check it on")
+            raise ExportError("there is no validation image on which to compare it with the original model")
         if self.differing > most:
-            raise ExportError(f"its masks differ in {self.differing:.2%} of the pixels of {images}; {most:.1%} may")
+            raise ExportError(
+                f"its masks differ in {self.differing:.2%} of the pixels from those of the original model "
+                f"(on {images}; the limit is {most:.1%})"
+            )
         if self.drifting > _MOST_DRIFTING:
-            raise ExportError(f"its probabilities differ in {self.drifting:.2%} of the foreground of {images}")
+            raise ExportError(
+                f"its probabilities differ in {self.drifting:.2%} of the foreground from those of the original model, "
+                f"by more than {_DRIFT} (on {images}; the limit is {_MOST_DRIFTING:.0%} of the foreground)"
+            )
         return self
 
 
@@ -43,6 +55,8 @@ def compare(original: Segmenter, copy: Segmenter, images: Iterable[Raster]) -> A
             actual = copy.segment(image)
         except UnreadableError as error:
             raise ExportError(f"an image {error}") from error
+        except Exception as error:  # each runtime has its own kinds
+            raise ExportError(f"it fails when it is run on an image ({in_one_line(error)})") from error
         marked = (expected.mask != original.card.background) | (actual.mask != original.card.background)
         drift = np.abs(expected.probabilities - actual.probabilities) > _DRIFT
         count, pixels = count + 1, pixels + marked.size

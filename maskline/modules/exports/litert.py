@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.checking import ExportError, in_one_line
 from maskline.modules.serving.saved_model import SavedModel
 
 
@@ -14,4 +14,4 @@ def to_litert(model: SavedModel) -> bytes:
     try:
         return tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()], function).convert()
     except Exception as error:  # the converter's own kind is private
-        raise ExportError(f"TensorFlow can't convert this network ({' '.join(str(error).split())[-300:]})") from error
+        raise ExportError(f"TensorFlow can't convert this network ({in_one_line(error)})") from error

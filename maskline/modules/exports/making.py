@@ -8,7 +8,7 @@ from typing import Any
 from maskline.modules.config.schema import Config
 from maskline.modules.data.rasters import Raster
 from maskline.modules.events import Listener, ignore, with_progress
-from maskline.modules.exports.checking import ExportError, compare
+from maskline.modules.exports.checking import ExportError, compare, in_one_line
 from maskline.modules.exports.files import Export, ExportCard, Format, Origin, seal
 from maskline.modules.exports.labelled import LabelledData
 from maskline.modules.inference.model import Model
@@ -57,7 +57,7 @@ def _loaded(network: bytes, card: ExportCard, path: Path) -> Model:
     try:
         return Model(StoredModel.of(seal(network, card), path))
     except Exception as error:  # each runtime has its own kinds
-        raise ExportError(f"it can't be loaded ({' '.join(str(error).split())[:300]})") from error
+        raise ExportError(f"it can't be loaded ({in_one_line(error)})") from error
 
 
 def _onnx_of(stored: StoredModel) -> bytes:
@@ -93,7 +93,8 @@ def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, lis
     try:
         network, quick, scores = attempt(7)
     except ExportError as error:
-        listener({"kind": "note", "text": f"With weights of 7 bits, {error}. Trying 8, which are slower."})
+        text = f"The fastest int8 model (7-bit weights) is not good enough: {error}. Trying a slower one (8-bit)."
+        listener({"kind": "note", "text": text})
         network, quick, scores = attempt(8)
     before, after = network_seconds([exact.network, quick.network], windows[:_TIMED_WINDOWS])
     figures = {"calibration_images": len(windows), "miou": scores.miou, "float_miou": scores.float_miou}

@@ -5,6 +5,7 @@ tf2onnx takes over ten seconds for a ResNet, in every run, and leaves transposes
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import keras
@@ -12,12 +13,14 @@ import numpy as np
 from keras import layers
 from onnx import TensorProto, helper, numpy_helper
 
-from maskline.modules.models.folding import folded
+from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.onnx_support import refusal, require_translatable
+from maskline.modules.models.folding import can_fold, folded
 from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.serving.card import Card
 
 _OPSET, _IR_VERSION = 17, 8  # which runtimes have read since 2022
-_ACTIVATIONS = {"relu": "Relu", "selu": "Selu", "elu": "Elu"}
+_ACTIVATIONS = {keras.activations.relu: "Relu", keras.activations.selu: "Selu", keras.activations.elu: "Elu"}
 
 
 class _Graph:
@@ -39,25 +42,37 @@ class _Graph:
 
 
 def to_onnx(network: keras.Model, card: Card) -> bytes:
-    """`network` has its channels last. The graph turns `image`, raw pixels at the working size, to `logits`."""
+    """The graph turns `image`, raw pixels at the working size, to `logits`.
+
+    `network` has its channels last. Raises ExportError if it has a part that can't be translated exactly.
+    """
     add, (mean, deviation) = _Graph(), (card.normalisation.mean, card.normalisation.deviation)
     planes = add("Transpose", "image", perm=[0, 3, 1, 2])
     planes = add("Div", add("Sub", planes, np.reshape(mean, (-1, 1, 1))), np.reshape(deviation, (-1, 1, 1)))
     results = {network.inputs[0].name: planes}
     readers = defaultdict(list)
+
+    def result_of(tensor: keras.KerasTensor) -> str:
+        if tensor.name not in results:
+            raise ExportError(
+                "the network uses a layer twice, or computes outside its layers, which Maskline can't write as ONNX"
+            )
+        return results[tensor.name]
+
     for layer in network.layers[1:]:
+        require_translatable(layer)
         for tensor in keras.tree.flatten(layer.input):
             readers[tensor.name].append(layer)
     for layer in (layer for layer in network.layers[1:] if layer.output.name not in results):
-        add.scope, inputs = layer.name, [results[tensor.name] for tensor in keras.tree.flatten(layer.input)]
+        add.scope, inputs = layer.name, [result_of(tensor) for tensor in keras.tree.flatten(layer.input)]
         match layer, readers[layer.output.name]:
-            case layers.Conv2D(use_bias=False), [layers.BatchNormalization() as norm]:
+            case _, [norm] if can_fold(layer, norm):
                 # Or the runtime would fold them each time that it starts.
                 results[norm.output.name] = _translate(add, layer, folded(layer, norm), *inputs)
             case _:
                 weights = [weight.numpy() for weight in layer.weights]
                 results[layer.output.name] = _translate(add, layer, weights, *inputs)
-    add.nodes.append(helper.make_node("Transpose", [results[network.outputs[0].name]], ["logits"], perm=[0, 2, 3, 1]))
+    add.nodes.append(helper.make_node("Transpose", [result_of(network.outputs[0])], ["logits"], perm=[0, 2, 3, 1]))
 
     size = card.geometry.size if card.geometry.mode == "resize" else ("height", "width")
     image, logits = (
@@ -71,16 +86,19 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
 
 def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *others: str) -> str:
     match layer:
-        case layers.Conv2D() | layers.Conv2DTranspose():
-            operation = "Conv" if isinstance(layer, layers.Conv2D) else "ConvTranspose"
+        case layers.Conv2D():
             kernel = weights[0].transpose(3, 2, 0, 1)
-            return add(operation, x, kernel, *weights[1:], **_window(layer, layer.kernel_size))
+            return _activate(add, layer, add("Conv", x, kernel, *weights[1:], group=layer.groups, **_window(layer)))
+        case layers.Conv2DTranspose():
+            kernel = weights[0].transpose(3, 2, 0, 1)
+            return _activate(add, layer, add("ConvTranspose", x, kernel, *weights[1:], **_transposed_window(layer)))
+        case layers.DepthwiseConv2D():
+            return _activate(add, layer, _depthwise(add, layer, x, *weights))
         case layers.SeparableConv2D():
-            each, across = weights[0].transpose(2, 3, 0, 1), weights[1].transpose(3, 2, 0, 1)
-            x = add("Conv", x, each, group=len(each), **_window(layer, layer.kernel_size))
-            return add("Conv", x, across, *weights[2:])
+            x = add("Conv", _depthwise(add, layer, x, weights[0]), weights[1].transpose(3, 2, 0, 1), *weights[2:])
+            return _activate(add, layer, x)
         case layers.MaxPooling2D():
-            return add("MaxPool", x, **_window(layer, layer.pool_size))
+            return add("MaxPool", x, **_window(layer))
         case layers.BatchNormalization():
             return add("BatchNormalization", x, *weights, epsilon=layer.epsilon)
         case layers.GroupNormalization():
@@ -89,15 +107,17 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             gamma, beta = (weight[:, None, None] for weight in weights)
             return add("Add", add("Mul", add("Reshape", grouped, add("Shape", x)), gamma), beta)
         case layers.Activation():
-            return add(_ACTIVATIONS[layer.activation.__name__], x)
+            return _activate(add, layer, x)
         case layers.LeakyReLU():
             return add("LeakyRelu", x, alpha=layer.negative_slope)
         case layers.PReLU():
+            if weights[0].shape[:2] != (1, 1):
+                raise refusal(layer, "a slope for each pixel")
             return add("PRelu", x, weights[0].reshape(-1, 1, 1))
         case ConcatenatedReLU():
             return add("Relu", add("Concat", x, add("Neg", x), axis=1))
         case layers.Add():
-            return add("Add", x, *others)
+            return reduce(partial(add, "Add"), others, x)
         case layers.Concatenate():
             return add("Concat", x, *others, axis=1)
         case FromOneLogit():
@@ -105,23 +125,68 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
         case layers.UpSampling2D(interpolation="nearest"):
             rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             return add("Resize", x, "", [1.0, 1.0, *layer.size], mode="nearest", **rule)
-        case layers.UpSampling2D():
+        case layers.UpSampling2D(interpolation="bilinear"):
             return add("Resize", x, "", [1.0, 1.0, *layer.size], mode="linear")
+        case layers.UpSampling2D():
+            raise refusal(layer, f"interpolation={layer.interpolation}")
         case Enlarge():
             return add("Resize", x, "", [1.0, 1.0, layer.factor, layer.factor], mode="linear")
         case layers.ZeroPadding2D(padding=((top, bottom), (left, right))):
             return add("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
-        case PadToMultiple():
+        case PadToMultiple(padding="zeros"):
             missing = add("Mod", add("Neg", add("Shape", x, start=2)), layer.multiple)
             return add("Pad", x, add("Concat", [0] * 6, missing, axis=0))
+        case PadToMultiple():
+            return _mirror(add, _mirror(add, x, 2, layer.multiple), 3, layer.multiple)
         case CropLike():
             return add("Slice", x, [0, 0], add("Shape", others[0], start=2), [2, 3])
-    raise NotImplementedError(f"{type(layer).__name__} has no translation to ONNX.")
+    raise refusal(layer, f"the type {type(layer).__name__}")
 
 
-def _window(layer: Any, size: tuple[int, int]) -> dict[str, Any]:
-    """Every side is a multiple of the stride, so `same` pads by a known amount; an odd pixel goes at the far end."""
-    same = layer.padding == "same"
-    total = [max(side - stride, 0) * same for side, stride in zip(size, layer.strides, strict=True)]
-    pads = [*(amount // 2 for amount in total), *(amount - amount // 2 for amount in total)]
-    return {"kernel_shape": list(size), "strides": list(layer.strides), "pads": pads}
+def _mirror(add: _Graph, x: str, axis: int, multiple: int) -> str:
+    """As PadToMultiple does it: ONNX's own reflection can't be wider than the image."""
+    side = add("Gather", add("Shape", x), axis)
+    period = add("Mul", side, 2)
+    places = add("Mod", add("Range", 0, add("Add", side, add("Mod", add("Neg", side), multiple)), 1), period)
+    return add("Gather", x, add("Min", places, add("Sub", add("Sub", period, 1), places)), axis=axis)
+
+
+def _activate(add: _Graph, layer: Any, x: str) -> str:
+    if layer.activation is keras.activations.linear:
+        return x
+    if layer.activation not in _ACTIVATIONS:
+        raise refusal(layer, f"the activation {getattr(layer.activation, '__name__', layer.activation)}")
+    return add(_ACTIVATIONS[layer.activation], x)
+
+
+def _depthwise(add: _Graph, layer: Any, x: str, kernel: np.ndarray, *bias: np.ndarray) -> str:
+    rows, columns, channels, _ = kernel.shape  # the last is the depth multiplier
+    filters = kernel.transpose(2, 3, 0, 1).reshape(-1, 1, rows, columns)
+    return add("Conv", x, filters, *bias, group=channels, **_window(layer))
+
+
+def _window(layer: Any) -> dict[str, Any]:
+    """Of a convolution or a pooling."""
+    size = np.array(layer.pool_size if isinstance(layer, layers.MaxPooling2D) else layer.kernel_size)
+    strides, dilations = np.array(layer.strides), np.array(getattr(layer, "dilation_rate", (1, 1)))
+    window = {"kernel_shape": size.tolist(), "strides": strides.tolist(), "dilations": dilations.tolist()}
+    if layer.padding == "valid" or size.max() == 1:
+        return window
+    if strides.max() == 1:
+        return window | {"pads": _split((size - 1) * dilations)}
+    if (size < strides).any() or dilations.max() > 1:  # runtimes disagree with TensorFlow on these
+        raise refusal(layer, f"strides={layer.strides} with `same` padding and a smaller or dilated window")
+    return window | {"auto_pad": "SAME_UPPER"}  # how much is padded depends on the image's size
+
+
+def _transposed_window(layer: Any) -> dict[str, Any]:
+    overlap = np.subtract(layer.kernel_size, layer.strides)
+    if overlap.min() < 0:
+        raise refusal(layer, f"strides={layer.strides} with a smaller kernel")
+    pads = _split(overlap * (layer.padding == "same"))
+    return {"kernel_shape": list(layer.kernel_size), "strides": list(layer.strides), "pads": pads}
+
+
+def _split(total: np.ndarray) -> list[int]:
+    """Top, left, bottom and right. An odd pixel goes at the far end."""
+    return [*(total // 2).tolist(), *(total - total // 2).tolist()]

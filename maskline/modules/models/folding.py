@@ -13,8 +13,17 @@ import tensorflow as tf
 from maskline.modules.models.layers import BatchNorm
 
 
+def can_fold(conv: keras.layers.Layer, norm: keras.layers.Layer) -> bool:
+    """Whether one convolution can do the work of this layer and of the one after it."""
+    if type(conv) is not keras.layers.Conv2D or not isinstance(norm, keras.layers.BatchNormalization):
+        return False
+    by_channel = norm.axis % 4 == (1 if conv.data_format == "channels_first" else 3)
+    is_linear = conv.activation is keras.activations.linear
+    return by_channel and is_linear and not conv.use_bias and norm.center and norm.scale
+
+
 def folded(conv: keras.layers.Conv2D, norm: BatchNorm) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and the bias that do the work of both. The convolution has no bias of its own."""
+    """The kernel and the bias that do the work of both."""
     scale = norm.gamma.numpy() / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
     return conv.kernel.numpy() * scale, norm.beta.numpy() - norm.moving_mean.numpy() * scale
 
@@ -24,11 +33,12 @@ class _FixedConv(keras.layers.Layer):
         super().__init__(name=norm.name, dtype=conv.dtype_policy)
         self._kernel, self._bias = folded(conv, norm)
         self._strides, self._padding = tuple(conv.strides), conv.padding.upper()
+        self._dilations = tuple(conv.dilation_rate)
         self._layout = "NCHW" if conv.data_format == "channels_first" else "NHWC"
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
         kernel, bias = (array.astype(features.dtype.as_numpy_dtype) for array in (self._kernel, self._bias))
-        features = tf.nn.conv2d(features, kernel, self._strides, self._padding, self._layout)
+        features = tf.nn.conv2d(features, kernel, self._strides, self._padding, self._layout, self._dilations)
         return tf.nn.bias_add(features, bias, self._layout)
 
     def compute_output_shape(self, shape: tuple) -> tuple:
@@ -45,9 +55,10 @@ def fold_frozen(network: keras.Model) -> keras.Model:
     def call(layer: keras.layers.Layer, inputs: Any, **options: Any) -> Any:
         if isinstance(layer, BatchNorm) and not layer.trainable and inputs.name in made_by:
             conv, features = made_by[inputs.name]
-            return _FixedConv(conv, layer)(features)
+            if can_fold(conv, layer):
+                return _FixedConv(conv, layer)(features)
         outputs = layer(inputs, **options)
-        if isinstance(layer, keras.layers.Conv2D) and not (layer.trainable or layer.use_bias):
+        if isinstance(layer, keras.layers.Conv2D) and not layer.trainable:
             made_by[outputs.name] = (layer, inputs)
         return outputs
 

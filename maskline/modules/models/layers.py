@@ -5,28 +5,40 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from maskline.modules.preprocessing.geometry import Padding
+
 
 @keras.saving.register_keras_serializable("maskline")
 class PadToMultiple(keras.layers.Layer):
-    """Pads the bottom and the right with zeros, so that every halving is exact."""
+    """Pads the bottom and the right, so that every halving is exact."""
 
-    def __init__(self, multiple: int, **options: Any) -> None:
+    def __init__(self, multiple: int, padding: Padding = "zeros", **options: Any) -> None:
         super().__init__(**options)
-        self.multiple = multiple
+        self.multiple, self.padding = multiple, padding
 
     def call(self, images: tf.Tensor) -> tf.Tensor:  # [batch, height, width, channels]
         # Known sides stay known, which lets TensorFlow pick faster kernels.
-        rows, columns = (-(images.shape[axis] or tf.shape(images)[axis]) % self.multiple for axis in (1, 2))
-        padded = tf.pad(images, [[0, 0], [0, rows], [0, columns], [0, 0]])
+        height, width = (images.shape[axis] or tf.shape(images)[axis] for axis in (1, 2))
+        if self.padding == "zeros":
+            padded = tf.pad(images, [[0, 0], [0, -height % self.multiple], [0, -width % self.multiple], [0, 0]])
+        else:
+            padded = self._mirror(self._mirror(images, 1, height), 2, width)
         # The channels must stay known too, and LiteRT has no EnsureShape.
         sides = [padded.shape[axis] or tf.shape(padded)[axis] for axis in range(3)]
         return tf.reshape(padded, [*sides, images.shape[-1]])
+
+    def _mirror(self, images: tf.Tensor, axis: int, side: int | tf.Tensor) -> tf.Tensor:
+        """`abc` becomes `abccbaab`, back and forth as far as is needed. tf.pad can't add more than the side itself."""
+        if isinstance(side, int) and side % self.multiple == 0:
+            return images
+        places = tf.range(side + -side % self.multiple) % (2 * side)
+        return tf.gather(images, tf.minimum(places, 2 * side - 1 - places), axis=axis)
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (shape[0], None, None, shape[3])
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "multiple": self.multiple}
+        return {**super().get_config(), "multiple": self.multiple, "padding": self.padding}
 
 
 @keras.saving.register_keras_serializable("maskline")

@@ -14,6 +14,7 @@ from maskline.modules.models.nvidia import ORIGINAL, TINY, nvidia
 from maskline.modules.models.parts import Parts
 from maskline.modules.models.unet import unet
 from maskline.modules.models.xception import xception
+from maskline.modules.preprocessing.geometry import PADDING, Padding
 
 Weights = dict[str, np.ndarray]
 
@@ -35,9 +36,17 @@ ARCHITECTURES = {
 
 
 def build_network(
-    config: ModelConfig, channels: int, classes: int, precision: str = "float32", coarse: bool = False
+    config: ModelConfig,
+    channels: int,
+    classes: int,
+    precision: str = "float32",
+    coarse: bool = False,
+    padding: Padding = PADDING,
 ) -> keras.Model:
-    """`config` is planned. `coarse` leaves the logits at its output_stride, over the padded image, for the loss."""
+    """`config` is planned. `coarse` leaves the logits at its output_stride, over the padded image, for the loss.
+
+    To rebuild a stored model, give the `padding` of its card.
+    """
     architecture, parts = ARCHITECTURES[config.architecture], Parts(config)
     if config.has_encoder:
         architecture = Architecture(light_unet, halvings=1 + (config.encoder_stages or 4))
@@ -47,7 +56,7 @@ def build_network(
     keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
     try:
         image = keras.Input((None, None, channels), dtype="float32", name="image")
-        features = PadToMultiple(2**halvings, name="pad")(image)
+        features = PadToMultiple(2**halvings, padding, name="pad")(image)
         if parts.axis == 1:
             features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
         logits = parts.conv(
@@ -68,8 +77,22 @@ def build_network(
 
 
 def named_weights(network: keras.Model) -> dict[str, keras.Variable]:
-    """By names that are the same in every layout, precision and release, as checkpoints and exports store them."""
-    return {f"{layer.name}-{weight.name}": weight for layer in network.layers for weight in layer.weights}
+    """By names that are the same in every layout, precision and release, as checkpoints and exports store them.
+
+    A layer that holds other layers has several weights of one name. Those after the first are numbered, as in
+    `block-2-kernel`: the inner layers' own names may repeat, and Keras's automatic ones differ from build to build.
+    """
+    named: dict[str, keras.Variable] = {}
+    seen: set[int] = set()  # a weight that two layers share is stored, and trained, once
+    for layer in network.layers:
+        for weight in (weight for weight in layer.weights if id(weight) not in seen):
+            name, number = f"{layer.name}-{weight.name}", 1
+            while name in named:
+                number += 1
+                name = f"{layer.name}-{number}-{weight.name}"
+            named[name] = weight
+            seen.add(id(weight))
+    return named
 
 
 def set_weights(network: keras.Model, weights: Weights) -> None:

@@ -6,6 +6,10 @@ from typing import Literal
 from maskline.modules.data.description import Description, Stored
 
 Size = tuple[int, int]  # height, width
+# What a network adds below and to the right of an image whose sides don't halve evenly. `zeros` are the data's mean
+# colour: beside a brighter or darker image they make an edge, which the network takes for a defect.
+Padding = Literal["zeros", "mirror"]
+PADDING: Padding = "mirror"  # of every model that is trained now
 
 LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from maskline.modules.data.codes import MaskValue
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.errors import InputError
-from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.preprocessing.geometry import Geometry, Padding
 
 CARD_FILE = "assets.extra/maskline.json"
 MODEL_FORMAT = 1
@@ -39,6 +39,7 @@ class Card(Stored):
     thresholds: dict[str, float] = {}  # by class; 0.5 for any other
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
+    padding: Padding = "zeros"  # a card without this field is of a model that pads with zeros
     fingerprint: str
     data_digest: str
 

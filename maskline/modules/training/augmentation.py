@@ -47,14 +47,21 @@ def _move(
     offset = tf.round(source_centre + shift - tf.linalg.matvec(matrix, window_centre))
     transform = tf.concat([matrix[0], offset[:1], matrix[1], offset[1:], [0, 0]], 0)[None]
 
-    def resample(pixels: tf.Tensor, interpolation: str, fill: float) -> tf.Tensor:
+    def resample(pixels: tf.Tensor, interpolation: str, outside: str) -> tf.Tensor:
         moved = tf.raw_ops.ImageProjectiveTransformV3(
-            images=pixels[None], transforms=transform, output_shape=window, interpolation=interpolation, fill_value=fill
+            images=pixels[None],
+            transforms=transform,
+            output_shape=window,
+            interpolation=interpolation,
+            fill_mode=outside,
+            fill_value=IGNORE,
         )
         return tf.ensure_shape(moved[0], [*window, pixels.shape[-1]])
 
     exact = not (config.rotation or config.zoom)
-    return resample(image, "NEAREST" if exact else "BILINEAR", 0), resample(mask[..., None], "NEAREST", IGNORE)[..., 0]
+    # Beyond its edges the image is mirrored, as the network's own padding does it. The loss ignores those pixels.
+    image = resample(image, "NEAREST" if exact else "BILINEAR", "REFLECT")
+    return image, resample(mask[..., None], "NEAREST", "CONSTANT")[..., 0]
 
 
 def _relight(image: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:

@@ -70,7 +70,7 @@ def read_checkpoint(path: str) -> Checkpoint | None:
         about = json.loads(str(arrays.pop("about")))
         return Checkpoint(State(**about["state"]), arrays, about["classes"], about.get("network", {}))
     except (tf.errors.NotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError):
-        logging.warning("%s is not a whole checkpoint, and is passed over.", path)
+        logging.warning("%s is damaged or incomplete, so this checkpoint is not used.", path)
         return None
 
 

@@ -18,6 +18,7 @@ from maskline.modules.planning import showing
 from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.releases import live_version
 from maskline.modules.training import records
@@ -71,7 +72,10 @@ def _draft(
     stamp = fingerprint(description.digest, config)
     folder, count = os.path.join(settings["training"], stamp[:16]), description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
-        raise InputError("train.input.images is with_foreground, but no training image has any.\nLabel some that do.")
+        raise InputError(
+            "train.input.images is with_foreground, but every training mask holds only background.\n"
+            "Add images with something marked in their masks, or use --set train.input.images=all."
+        )
     initial = config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
         version = live_version(Path(settings["serving"]))
@@ -88,6 +92,7 @@ def _draft(
         geometry=geometry_of(plan.model),
         normalisation=unknown,
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
+        padding=PADDING,
         fingerprint=stamp,
     )
     return Job(

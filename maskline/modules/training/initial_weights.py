@@ -22,15 +22,19 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
     if os.path.exists(os.path.join(path, "saved_model.pb")):
         card = read_card(Path(path))
         reader = tf.train.load_checkpoint(str(plain_path(Path(path)) / "variables" / "variables"))
+        # Such as weights/head-kernel/.ATTRIBUTES/VARIABLE_VALUE. TensorFlow doubles any dot in the name.
         keys = [key for key in reader.get_variable_to_shape_map() if key.startswith("weights/")]
-        weights = {key.split("/")[1]: reader.get_tensor(key) for key in keys}
+        weights = {key.split("/")[1].replace("..", "."): reader.get_tensor(key) for key in keys}
         return weights, [item.name for item in card.classes], card.network
     if os.path.isdir(path):
         checkpoint = newest_checkpoint(path) or newest_checkpoint(os.path.join(path, "checkpoints"))
     else:
         checkpoint = read_checkpoint(path)
     if checkpoint is None:
-        raise InputError(f"train.initial_weights, {path}, holds no whole checkpoint or model.\nName one that does.")
+        raise InputError(
+            f"train.initial_weights is {path}, which holds no model and no undamaged checkpoint.\n"
+            "Give `live`, a model's folder such as maskline-work/serving/1, or a checkpoint (step-NUMBER.npz)."
+        )
     return checkpoint.current_weights, checkpoint.class_names, checkpoint.network
 
 
@@ -41,7 +45,7 @@ def network_of(path: str) -> dict[str, Any]:
 def rebuilt_network(model: Path) -> keras.Model:
     """Of a SavedModel's folder."""
     card = read_card(model)
-    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes))
+    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes), padding=card.padding)
     set_weights(network, _read(str(model))[0])
     return network
 
@@ -71,10 +75,13 @@ def load_initial_weights(network: keras.Model, path: str, class_names: list[str]
         if name.startswith("head-") and not same_classes:
             continue
         if name not in weights or weights[name].squeeze().shape != variable.numpy().squeeze().shape:
-            found = f"the shape {weights[name].shape}, not {tuple(variable.shape)}," if name in weights else "nothing"
+            found = f"the shape {weights[name].shape}" if name in weights else "no weights"
             raise InputError(
-                f"train.initial_weights, {path}, has {found} for {name}.\n"
-                "Use the `model` settings and the channel count that it was trained with, or start from scratch."
+                f"train.initial_weights is {path}, which is another kind of network than this run's: "
+                f"it has {found} for {name}, where this run needs the shape {tuple(variable.shape)}.\n"
+                "Use the `model` settings and the number of image channels that it was trained with, "
+                "or leave train.initial_weights out."
             )
         variable.value.assign(weights[name].reshape(variable.shape))
-    return f"Starting from {path}" + ("" if same_classes else ", with a new head, as its classes differ")
+    note = f"Starting from {path}"
+    return note if same_classes else f"{note}. It was trained on other classes, so its last layer is learned anew"

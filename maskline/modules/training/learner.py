@@ -72,7 +72,10 @@ class Learner:
         checkpoint = newest_checkpoint(self._job.path("checkpoints"))
         step = checkpoint.state.step if checkpoint else -1
         if self._team.add_up(np.array([step]))[0] != step * self._team.members:
-            raise RunError(f"The workers see different checkpoints in {self._job.folder}. They must share that folder.")
+            raise RunError(
+                f"The workers see different checkpoints in {self._job.folder}.\n"
+                "Put the workdir on storage that every worker can read, under the same path."
+            )
         if checkpoint:
             for name, variable in self.optimiser.variables.items():
                 variable.assign(checkpoint.arrays[name])

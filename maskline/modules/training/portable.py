@@ -1,19 +1,25 @@
 """Puts a checked ONNX file into the SavedModel's folder, so that every version can predict without TensorFlow."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 
 from maskline.modules.data.rasters import Raster
 from maskline.modules.events import Listener
-from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.checking import ExportError, in_one_line
 from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.exports.making import checked_export
+from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.runtimes import import_onnxruntime
 from maskline.modules.preprocessing.pixels import to_working_form
 from maskline.modules.serving.saved_model import SavedModel
 from maskline.modules.training import records
+from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE, Job
 
 _IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
@@ -25,18 +31,42 @@ def prepare_check(job: Job) -> list[Raster]:
     return list(_validation_images(job))
 
 
+def write_onnx(job: Job, network: keras.Model, listener: Listener) -> None:
+    """On the chief, which has the network. It leaves a graph for `add_onnx`, or else a warning."""
+    unchecked = job.path(UNCHECKED_ONNX_FILE)
+    with _or_a_warning(listener):
+        if tf.io.gfile.exists(unchecked):  # of an earlier start, which was stopped
+            tf.io.gfile.remove(unchecked)
+        write_whole(unchecked, to_onnx(network, job.card))
+
+
 def add_onnx(job: Job, images: list[Raster], listener: Listener) -> None:
-    """The chief has left a graph. It is checked here, where TensorFlow runs as it does for any client."""
-    original, unchecked = SavedModel.shared(Path(job.export_folder)), Path(job.path(UNCHECKED_ONNX_FILE))
-    network = unchecked.read_bytes()
-    unchecked.unlink()
-    try:
+    """The chief's graph is checked here, where TensorFlow runs as it does for any client."""
+    unchecked = Path(job.path(UNCHECKED_ONNX_FILE))
+    if not unchecked.exists():  # the chief has said why
+        return
+    original = SavedModel.shared(Path(job.export_folder))
+    with _or_a_warning(listener):
+        network = unchecked.read_bytes()
+        unchecked.unlink()
         export = checked_export(network, "onnx", original, images)
-    except ExportError as error:  # no reason to lose a trained model
-        text = f"The model gets no ONNX file, as {error}. `predict` will use TensorFlow, which is slower."
+        with whole_or_not_at_all(Path(job.export_folder, ONNX_FILE)) as partial:
+            partial.write_bytes(export.content)
+
+
+@contextmanager
+def _or_a_warning(listener: Listener) -> Iterator[None]:
+    """The ONNX file only saves time, so no failure to make it may cost a trained model."""
+    try:
+        yield
+    except Exception as error:
+        logging.exception("The ONNX file could not be made.")
+        cause = error if isinstance(error, ExportError) else f"{type(error).__name__}: {in_one_line(error)}"
+        text = (
+            f"The model is trained, but it gets no ONNX file: {cause}. "
+            "It can still be served. `predict` will run it with TensorFlow, which is slower."
+        )
         listener({"kind": "note", "text": text, "style": "yellow"})
-    else:
-        Path(job.export_folder, ONNX_FILE).write_bytes(export.content)
 
 
 def _validation_images(job: Job) -> Iterator[Raster]:

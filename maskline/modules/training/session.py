@@ -8,14 +8,14 @@ from functools import cache
 from typing import Any
 
 from maskline.modules.events import Listener, ignore
-from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.serving.export import export_model
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import configure_process, serve
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
+from maskline.modules.training.job import FINISHED_FILE, Job
 from maskline.modules.training.loop import train
+from maskline.modules.training.portable import write_onnx
 from maskline.modules.training.start import Start, prepare, rehearse
 from maskline.modules.training.tuning import Tuning, tune
 from maskline.modules.training.validation import Validator
@@ -62,7 +62,7 @@ def run_session(
         for line in _describe(tuning):
             listener({"kind": "note", "text": line})
         export_model(validator().network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
-        write_whole(job.path(UNCHECKED_ONNX_FILE), to_onnx(validator().network, job.card))
+        write_onnx(job, validator().network, listener)
         state = learner.state
         outcome = {
             "steps": state.step,

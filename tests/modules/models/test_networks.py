@@ -8,8 +8,12 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
+from maskline.modules.serving.export import export_model
+from maskline.modules.training.initial_weights import load_initial_weights
+from tests.exports import card_for, with_random_weights
 
 
 def choices(name):
@@ -82,3 +86,33 @@ def test_batch_normalisation_agrees_with_that_of_keras():
     ours, theirs = BatchNorm(momentum=0.5), keras.layers.BatchNormalization(momentum=0.5)
     for training in (True, False):
         np.testing.assert_allclose(ours(batch, training=training), theirs(batch, training=training), atol=2e-3)
+
+
+def test_the_names_that_stored_models_and_checkpoints_use():
+    names = list(named_weights(build(depth=1, activation="prelu")))
+    norm = [f"down0_norm1-{name}" for name in ("gamma", "beta", "moving_mean", "moving_variance")]
+    assert names[:6] == ["down0_conv1-kernel", *norm, "down0_activation1-alpha"]
+    assert names[-2:] == ["head-kernel", "head-bias"]
+
+
+def test_weights_of_nested_layers_keep_apart_and_come_back(tmp_path):
+    def nested(seed):
+        keras.utils.set_random_seed(seed)
+        inner = [keras.Sequential([keras.layers.Conv2D(3, 1, name="conv")]) for _ in range(2)]
+        shared, image = keras.layers.Conv2D(3, 1, name="block-2"), keras.Input((None, None, 3))
+        block = keras.Sequential([*inner, shared], name="block")
+        return keras.Model(image, keras.layers.Conv2D(2, 1, name="head.0")(block(shared(image))))
+
+    saved, other = nested(0), nested(1)
+    assert len(named_weights(saved)) == 8
+    export_model(saved, card_for(), str(tmp_path))
+    load_initial_weights(other, str(tmp_path), ["dark", "light"])
+    np.testing.assert_array_equal(other(images(1, 4, 4, 3)), saved(images(1, 4, 4, 3)))
+
+
+@pytest.mark.parametrize("options", [{"dilation_rate": 2}, {"groups": 3}, {"activation": "relu"}], ids=str)
+def test_folding_frozen_layers_changes_no_result(options):
+    image = keras.Input((None, None, 3))
+    features = keras.layers.Conv2D(6, 3, padding="same", use_bias=False, trainable=False, **options)(image)
+    network, batch = with_random_weights(keras.Model(image, BatchNorm(trainable=False)(features))), images(2, 9, 9, 3)
+    np.testing.assert_allclose(fold_frozen(network)(batch), network(batch), atol=1e-5)
