@@ -52,7 +52,9 @@ def _onnxruntime(export: Export, threads: int) -> Network:
 
 def _openvino(export: Export, lanes: int) -> Network:
     if not has_openvino():
-        raise InputError("OpenVINO is not installed.\nInstall Maskline with its `openvino` extra.")
+        raise InputError(
+            "OpenVINO is not installed.\nInstall Maskline with its `openvino` extra, or use --runtime onnxruntime."
+        )
     with hidden("openvino.tools.ovc"):  # its converter is not needed here, and importing that reports to Intel
         import openvino
 

@@ -76,7 +76,10 @@ def _size_of(series: Any) -> Size:
 @contextmanager
 def open_scene(path: Path, more_channels: Sequence[Path], facts: TiffFacts, card: Card) -> Iterator[Scene]:
     if facts.turned and facts.georeferencing:
-        raise UnreadableError("has both georeferencing and an orientation tag, which disagree; remove that tag")
+        raise UnreadableError(
+            "has map coordinates and also an orientation tag that turns or flips it, so its mask could not be placed "
+            "on the map; save it again without that tag"
+        )
     if facts.huge and not (facts.turned or more_channels):
         import tifffile
 

@@ -16,8 +16,8 @@ def decode_file(file: tf.Tensor, channels: int, dtype: str) -> tf.Tensor:
     # TensorFlow would rescale the other depth without a word.
     fits = tf.equal(sixteen_bit, dtype == "uint16") & (dtype in ("uint8", "uint16") and channels <= 4)
     advice = (
-        f"This model takes {DEPTH_NAMES[dtype]} images of {channels} channels, and this file is not one. "
-        "Send such a file, or send raw values to the `pixels` signature."
+        f"This model takes {DEPTH_NAMES[dtype]} images of {channels} channels, and can't read this file as one. "
+        "Send a JPEG or PNG like the training images, or send raw pixel values to the `pixels` signature."
     )
     with tf.control_dependencies([tf.debugging.Assert(fits, [advice])]):
         file = tf.identity(file)
