@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cache
 from typing import Any
 
@@ -17,7 +16,7 @@ from maskline.modules.training.job import FINISHED_FILE, Job
 from maskline.modules.training.loop import train
 from maskline.modules.training.portable import write_onnx
 from maskline.modules.training.start import Start, prepare, rehearse
-from maskline.modules.training.tuning import Tuning, tune
+from maskline.modules.training.tuning import describe_tuning, tune
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 
@@ -59,9 +58,10 @@ def run_session(
 
     if team.is_chief:
         tuning = tune(validator().seen_with(learner.chosen), job.description, job.plan.model, _area_ratio(job))
-        for line in _describe(tuning):
+        for line in describe_tuning(tuning):
             listener({"kind": "note", "text": line})
-        export_model(validator().network, job.card.model_copy(update=asdict(tuning)), job.export_folder)
+        card = job.card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
+        export_model(validator().network, card, job.export_folder)
         write_onnx(job, validator().network, listener)
         state = learner.state
         outcome = {
@@ -80,12 +80,3 @@ def _area_ratio(job: Job) -> float:
     if geometry.mode == "tiles":
         return geometry.scale**-2
     return math.prod(job.description.median_size) / math.prod(geometry.size)
-
-
-def _describe(tuning: Tuning) -> list[str]:
-    kinds: dict[str, dict] = {"Thresholds": tuning.thresholds, "Smallest regions, in pixels": tuning.min_region}
-    return [
-        f"  {title}: {', '.join(f'{name} {value:g}' for name, value in values.items())}."
-        for title, values in kinds.items()
-        if values
-    ]
