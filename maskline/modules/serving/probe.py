@@ -24,12 +24,12 @@ def call() -> None:
     outputs = signatures["pixels"](image=image.astype(np.float32))
     masks, probabilities = [outputs["mask"].numpy()], outputs["probabilities"].numpy()
     if probabilities.shape != (*_SIZE, classes) or not np.allclose(probabilities.sum(axis=-1), 1, atol=1e-3):
-        raise ValueError(f"its probabilities are not those of {classes} classes, or are NaN")
+        raise ValueError(f"it should give each pixel {classes} probabilities that add up to 1, but gave NaN or others")
     if card["dtype"] in ("uint8", "uint16") and card["channels"] <= 4:
         png = tf.io.encode_png(tf.saturate_cast(image, card["dtype"]))
         masks.append(tf.io.decode_png(signatures["serving_default"](image_bytes=png[None])["mask_bytes"][0])[..., 0])
     if any(tuple(mask.shape) != _SIZE or np.max(mask) >= classes for mask in masks):
-        raise ValueError("its masks have the wrong size, or unknown classes")
+        raise ValueError("its masks are not the size of the image, or hold a class that it doesn't have")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from maskline.modules.serving.card import model_digest
 
 PUSHER_FOLLOWS = threading.Event()  # in this very process, or an early answer would be lost
 _TIMEOUT = 900
+_ERROR_LINES, _LINE_LENGTH = 12, 300
 _SOUND: set[str] = set()  # by content, so a call made beside other work holds for a true copy
 _UNDER_WAY: dict[str, Future[str | None]] = {}
 
@@ -27,29 +28,37 @@ class _Probe:
         self._process = subprocess.Popen(
             [sys.executable, "-m", "maskline.modules.serving.probe"],
             cwd="/",  # where no file of the user's can shadow a module
-            env={**os.environ, **child_environment()},
+            env={"PYTHONFAULTHANDLER": "1", **os.environ, **child_environment()},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
         )
 
     def fault_of(self, model: Path, content: str) -> str | None:
         try:
-            finding, _ = self._process.communicate(json.dumps(str(plain_path(model.absolute()))), _TIMEOUT)
+            finding, errors = self._process.communicate(json.dumps(str(plain_path(model.absolute()))), _TIMEOUT)
         except subprocess.TimeoutExpired:
-            return f"it gave no answer within {_TIMEOUT} s."
+            self._process.kill()
+            return _with_errors(f"it gave no answer within {_TIMEOUT} s.", self._process.communicate()[1])
         finally:
             self.end()
         if status := self._process.returncode:
-            return finding.strip() or f"the process ended with status {status}."
+            how = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
+            return _with_errors(finding.strip() or f"the process {how}.", errors)
         _SOUND.add(content)
         return None
 
     def end(self) -> None:
         with self._process:
             self._process.kill()
+
+
+def _with_errors(finding: str, errors: str) -> str:
+    """A crash in native code, or a failed import, is explained nowhere else."""
+    lines = [line[:_LINE_LENGTH] for line in errors.splitlines() if line.strip()][-_ERROR_LINES:]
+    return "\n    ".join([f"{finding}\nThe last lines of its error output:", *lines]) if lines else finding
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 from maskline.modules.serving import probing
 from maskline.modules.serving.probing import probed_afterwards, why_unusable
 from tests.exports import exported
+from tests.samples import save
 
 
 @pytest.fixture
@@ -54,3 +55,15 @@ def test_a_failed_training_leaves_no_process(pusher_follows, tmp_path):
 def test_none_is_started_where_its_answer_would_be_lost(tmp_path):
     with probed_afterwards(tmp_path):
         assert probes() == []
+
+
+@pytest.mark.parametrize(
+    ("ending", "finding"),
+    [("os._exit(7)", "ended with status 7"), ("os.kill(os.getpid(), 9)", "lack of memory"), ("input()", "EOFError")],
+)
+def test_the_end_of_what_a_failed_process_printed_is_shown(tmp_path, monkeypatch, ending, finding):
+    chatter = "import os, sys\nsys.stdin.read()\nfor n in range(30000): print('line', n, file=sys.stderr)\n"
+    save(tmp_path / "broken" / "tensorflow.py", chatter + ending)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "broken"))
+    fault = why_unusable(tmp_path)
+    assert finding in fault and fault.endswith("line 29999") and len(fault.splitlines()) < 20
