@@ -14,8 +14,8 @@ from maskline.pipeline.workdir import Workdir
 def _roster(membership: Membership, runtime: RuntimeConfig, workdir: Workdir) -> Roster:
     if runtime.hostfile or runtime.workers not in (1, membership.size):
         raise InputError(
-            f"{membership.launcher} has started {membership.size} processes, but the config asks for others.\n"
-            "Leave out runtime.workers and runtime.hostfile."
+            f"{membership.launcher} has already started {membership.size} processes to train, but runtime.workers or "
+            "runtime.hostfile asks Maskline to start its own.\nLeave out both settings."
         )
     return Roster(workdir.create().root / "ranks", membership, runtime)
 

@@ -3,8 +3,10 @@
 import json
 import re
 import socket
+import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,13 +82,16 @@ def _from_tf_config(text: str) -> Membership | None:
             return None
         own = (content["task"]["type"], int(content["task"]["index"]))
         if own[0] == "evaluator":
-            raise InputError("TF_CONFIG makes this an evaluator task.\nThere, run `maskline evaluate --watch`.")
+            raise InputError(
+                "TF_CONFIG says that this task is the evaluator, which doesn't train.\n"
+                "Run `maskline evaluate --watch` in this task instead."
+            )
         addresses = tuple(jobs[kind][index] for kind, index in tasks)
         cluster = Cluster(addresses=addresses, parameter_servers=len(jobs.get("ps", [])))
         return Membership("TF_CONFIG", tasks.index(own), len(tasks), cluster)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
-            f"TF_CONFIG is not a cluster that holds this task: {text}\n"
+            f"The variable TF_CONFIG must describe a cluster and name one of its tasks, but it is: {text}\n"
             'Write it as {"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
         ) from error
 
@@ -118,11 +123,30 @@ def read_hostfile(path: Path, default_slots: int = 1) -> list[str]:
                 )
             hosts += [found[1]] * int(found[2] or default_slots)
     if not hosts:
-        raise InputError(f"{path} lists no hosts.\nWrite one to a line.")
+        raise InputError(f"{path} lists no hosts.\nWrite one host name on each line.")
     return hosts
 
 
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port for TensorFlow's server, which takes a number and not a socket, and may start minutes later.
+
+    Linux gives a bound port to nobody who asks for a free one. But while the holder doesn't listen, it lets in a
+    server that names the port and also sets SO_REUSEADDR, as gRPC does.
+    """
+    both_families = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both_families else socket.AF_INET) as holder:
+        if both_families:
+            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        holder.bind(("", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # only now, or two holders might share a port
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # there the holder would keep the server out too
+            holder.close()
+        yield port
+
+
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return probe.getsockname()[1]
+    """For a server that starts at once."""
+    with reserved_port() as port:
+        return port

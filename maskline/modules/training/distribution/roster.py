@@ -18,7 +18,7 @@ from typing import Any
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
-from maskline.modules.training.distribution.cluster import Cluster, Membership, free_port, parameter_server_count
+from maskline.modules.training.distribution.cluster import Cluster, Membership, parameter_server_count, reserved_port
 from maskline.modules.training.distribution.launcher import launch, worker_log
 from maskline.modules.training.distribution.processes import failure_of
 from maskline.modules.training.job import Job
@@ -34,11 +34,7 @@ class _RunOver(Exception):
 class Roster:
     def __init__(self, folder: Path, membership: Membership, runtime: RuntimeConfig) -> None:
         self._folder, self._membership, self._runtime = folder, membership, runtime
-        self._own: dict[str, Any] = {
-            "token": secrets.token_hex(8),
-            "machine": socket.gethostname(),
-            "port": free_port(),
-        }
+        self._own: dict[str, Any] = {"token": secrets.token_hex(8), "machine": socket.gethostname()}
         self._others = range(1, membership.size) if membership.rank == 0 else range(1)
         self._first_seen: dict[int, Any] = {}
         self._entries: dict[int, dict[str, Any]] = {}
@@ -57,10 +53,11 @@ class Roster:
             while not over.wait(_BEAT):
                 self._announce()
 
-        self._announce()
-        threading.Thread(target=beat, daemon=True).start()
         try:
-            yield
+            with reserved_port() as port:  # for this rank's worker
+                self._announce(port=port)
+                threading.Thread(target=beat, daemon=True).start()
+                yield
             self._announce(ended="done")
         except (KeyboardInterrupt, SystemExit):
             self._announce(ended="stopped")
@@ -126,7 +123,10 @@ class Roster:
             addresses=addresses, parameter_servers=parameter_server_count(self._runtime)
         )
         if cluster.parameter_servers and len(addresses) < cluster.parameter_servers + 2:
-            raise InputError("Parameter servers need a rank to coordinate and one to work too.\nStart more ranks.")
+            raise InputError(
+                f"{len(addresses)} processes were started, which is too few: besides the parameter servers, one must "
+                f"coordinate and one must train.\nStart at least {cluster.parameter_servers + 2}."
+            )
         self._announce(cluster=cluster.model_dump(), tokens=[entry["token"] for entry in entries])
         return cluster
 

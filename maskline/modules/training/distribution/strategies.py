@@ -8,6 +8,7 @@ from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError
 from maskline.modules.threads import usable_cores
 from maskline.modules.training.distribution.cluster import Cluster
+from maskline.modules.wording import counted
 
 _Implementation = tf.distribute.experimental.CommunicationImplementation
 
@@ -26,14 +27,18 @@ def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> No
         gpus = gpus[neighbours.index(rank) * each :][:each]
     if runtime.gpus > len(gpus):
         raise InputError(
-            f"runtime.gpus is {runtime.gpus}, but this worker has {len(gpus)}.\nLower it, or use -1 for all."
+            f"runtime.gpus is {runtime.gpus}, but this worker sees {counted(len(gpus), 'GPU')}.\n"
+            "Lower it, or set it to -1 to use all that there are."
         )
     gpus = gpus if runtime.gpus < 0 else gpus[: runtime.gpus]
     tf.config.set_visible_devices(gpus, "GPU")
     for gpu in gpus:
         tf.config.experimental.set_memory_growth(gpu, True)
     if runtime.collective in ("nccl", "hierarchical_copy") and not gpus:
-        raise InputError(f"runtime.collective is {runtime.collective}, which needs GPUs.\nUse `auto` or `ring`.")
+        raise InputError(
+            f"runtime.collective is {runtime.collective}, which needs GPUs, and this worker sees none.\n"
+            "Set it to `auto` or `ring`."
+        )
     if runtime.cpu_devices > 1:
         logical = [tf.config.LogicalDeviceConfiguration()] * runtime.cpu_devices
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], logical)

@@ -45,7 +45,7 @@ class Team:
         self.replicas = workers * self._share.devices
         if job.batch_size < self.replicas or (self.name == "tpu" and job.batch_size % self.replicas):
             raise InputError(
-                f"train.batch_size is {job.batch_size}, for {self.replicas} devices together.\n"
+                f"train.batch_size is {job.batch_size}, which can't be shared among {self.replicas} devices.\n"
                 f"Make it a multiple of {self.replicas}."
             )
         self._sum = tf.function(self._sum_over_members, autograph=False)

@@ -1,8 +1,8 @@
 """A training process. It talks to whoever started it in JSON lines, so ssh carries it as a pipe does.
 
-It reports a free port, and then a heartbeat and events. It is sent its orders, and later perhaps `stop`. One that
-stands by is first sent only its variables, and then perhaps a draft of its job. When its standard input closes, it
-ends at once: nothing outlives its launcher.
+It reserves and reports a port, and then sends a heartbeat and events. It is sent its orders, and later perhaps `stop`.
+One that stands by is first sent only its variables, and then perhaps a draft of its job. When its standard input
+closes, it ends at once: nothing outlives its launcher.
 """
 
 import gc
@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from maskline.modules.errors import InputError, RunError
@@ -51,10 +52,11 @@ def main() -> None:
         signal.signal(number, lambda *_: stop.set())
     for target in (listen, beat):
         threading.Thread(target=target, daemon=True).start()
+    held = ExitStack()  # for as long as the process lives
     try:
-        from maskline.modules.training.distribution.cluster import free_port
+        from maskline.modules.training.distribution.cluster import reserved_port
 
-        report({"kind": "hello", "port": free_port(), "machine": socket.gethostname()})
+        report({"kind": "hello", "port": held.enter_context(reserved_port()), "machine": socket.gethostname()})
         start = None
         while "job" not in (order := orders.get()):
             os.environ.update(order["variables"])  # TensorFlow reads them as it loads

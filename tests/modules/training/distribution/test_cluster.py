@@ -30,7 +30,7 @@ def test_a_chief_counts_and_worker_0_is_not_it():
     assert (found.rank, found.size, found.cluster.neighbours(1)) == (1, 4, [1, 2])
     del jobs["evaluator"]
     assert json.loads(found.cluster.tf_config(3)) == {"cluster": jobs, "task": {"type": "ps", "index": 0}}
-    with pytest.raises(InputError, match="not a cluster that holds this task"):
+    with pytest.raises(InputError, match="must describe a cluster and name one of its tasks"):
         detect_membership({"TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 2}})})
 
 

@@ -1,6 +1,7 @@
 """Real worker processes, on this machine."""
 
 import getpass
+import json
 import os
 import shutil
 import socket
@@ -11,10 +12,13 @@ import pytest
 import tensorflow as tf
 
 from maskline import InputError, load_model
+from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import RunError
 from maskline.modules.events import ignore
-from maskline.modules.training.distribution.cluster import free_port
+from maskline.modules.training.distribution.cluster import Membership, free_port
 from maskline.modules.training.distribution.launcher import launch
+from maskline.modules.training.distribution.processes import WorkerProcess
+from maskline.modules.training.distribution.roster import Roster
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 from tests.processes import wait_until, wait_until_gone, workers_below
 from tests.samples import photo, save
@@ -120,6 +124,24 @@ def test_a_frozen_worker_ends_the_run(tmp_path):
     with pytest.raises(RunError, match="Worker 0 did not start within 1 s"):
         launch(job_in(tmp_path, "runtime.start_timeout=1"), freeze)
     assert not workers_below(os.getpid())
+
+
+def assert_reserved(port):
+    with socket.socket() as rival, pytest.raises(OSError, match="Address already in use"):
+        rival.bind(("127.0.0.1", port))
+
+
+def test_a_worker_that_waits_for_its_job_holds_its_port(tmp_path):
+    worker = WorkerProcess(0, None, RuntimeConfig(), tmp_path / "log")
+    try:
+        assert_reserved(wait_until(lambda: worker.relay(ignore) or worker.hello)["port"])
+    finally:
+        worker.end()
+
+
+def test_a_launchers_rank_holds_the_port_that_it_announces(tmp_path):
+    with Roster(tmp_path, Membership("mpirun", 1, 2), RuntimeConfig()).attending():
+        assert_reserved(json.loads((tmp_path / "1.json").read_text())["port"])
 
 
 def test_a_setting_that_the_machine_cannot_meet_is_bad_input(tmp_path):
