@@ -23,6 +23,18 @@ INTERRUPTED = 128 + signal.SIGINT
 LOG_FILE, REQUEST_FILE, _EVENTS_FILE = "pipeline.log", "request.json", "events.jsonl"
 _SECONDS_TO_SAVE = 120
 _FULL_BYTES = 2**20
+_TO_SAVE_MEMORY = {
+    **dict.fromkeys(
+        ("Ingest", "ImportExampleGen", "StatisticsGen", "Transform"),
+        "This step reads whole images. Cut the largest ones into smaller images, or use a machine with more memory.",
+    ),
+    "Trainer": "Try a smaller train.batch_size, or --set train.input.cache=disk.",
+    **dict.fromkeys(
+        ("Evaluator", "Report"),
+        "This step works on whole test images, so the training settings make no difference. Free some memory and run "
+        "the same command again, which does not train again; or cut the largest test images into smaller ones.",
+    ),
+}
 
 
 class PipelineProcess:
@@ -126,7 +138,7 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
     if failure and failure["bad_input"]:
         raise InputError(failure["message"])
     if process.returncode:
-        cause = failure["message"] if failure else _describe_exit(process.returncode)
+        cause = failure["message"] if failure else _describe_exit(process.returncode, step)
         if shutil.disk_usage(folder).free < _FULL_BYTES or os.strerror(errno.ENOSPC) in cause:
             cause += f"\n{DISK_FULL}"
         raise RunError(f"{step} failed: {cause}\nThe full log is {log}")
@@ -134,7 +146,10 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
     return seconds
 
 
-def _describe_exit(status: int) -> str:
+def _describe_exit(status: int, step: str) -> str:
     if status == -signal.SIGKILL:
-        return "it was killed, most often for lack of memory. Try a smaller train.batch_size."
-    return f"it ended with {signal.Signals(-status).name if status < 0 else f'status {status}'}."
+        advice = _TO_SAVE_MEMORY.get(step, "Close other programs, or use a machine with more memory.")
+        return f"it was killed, most likely because the machine ran out of memory.\n{advice}"
+    if status < 0:
+        return f"its process crashed, with the signal {signal.Signals(-status).name}."
+    return f"its process ended with exit status {status}."

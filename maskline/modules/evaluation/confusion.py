@@ -1,6 +1,6 @@
 """One integer confusion matrix, pooled over a split, and the scores that come from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,26 @@ from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.labels import IGNORE
 
+PIXELS_AT_ONCE = 2**20  # counting takes tens of bytes for each
+
+
+def in_parts(pixels: np.ndarray) -> Iterator[np.ndarray]:
+    """Flat, and of a bounded length."""
+    line = pixels.ravel()
+    return (line[start : start + PIXELS_AT_ONCE] for start in range(0, len(line), PIXELS_AT_ONCE))
+
+
+def count_values(values: np.ndarray, length: int) -> np.ndarray:  # -> [length]
+    return sum((np.bincount(part, minlength=length) for part in in_parts(values)), np.zeros(length, np.int64))
+
 
 def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
-    truth, predicted = truth.ravel(), predicted.ravel()
+    parts = (_count_runs(*part, classes) for part in zip(in_parts(truth), in_parts(predicted), strict=True))
+    return sum(parts, np.zeros((classes, classes + 1), np.int64))
+
+
+def _count_runs(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
     # By runs of equal pixels, which are far fewer than the pixels.
     starts = np.flatnonzero(np.concatenate([[True], (truth[1:] != truth[:-1]) | (predicted[1:] != predicted[:-1])]))
     cells = truth[starts].astype(np.int32) * (classes + 1) + predicted[starts]

@@ -7,8 +7,8 @@ import numpy as np
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels import IGNORE
 from maskline.modules.evaluation.boundaries import boundary_band
-from maskline.modules.evaluation.confusion import count_confusion
-from maskline.modules.evaluation.regions import LabelledRegions
+from maskline.modules.evaluation.confusion import count_confusion, count_values
+from maskline.modules.evaluation.regions import TrueRegions
 
 THRESHOLDS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
 REGION_SIZES = {"tiny": 0, "small": 16**2, "medium": 32**2, "large": 96**2}  # the least area of each
@@ -49,10 +49,10 @@ class Truth:
         self._foreground = self._counted & (mask != data.background)
         self._band = boundary_band(mask) & self._counted
         self._band_pixels = self._by_class(mask[self._band])
-        self._regions, self._has_foreground = LabelledRegions(mask), bool(self._foreground.any())
+        self._regions, self._has_foreground = TrueRegions(mask), bool(self._foreground.any())
 
     def _by_class(self, values: np.ndarray) -> np.ndarray:
-        return np.bincount(values, minlength=IGNORE + 1)[: self._classes]
+        return count_values(values, IGNORE + 1)[: self._classes]
 
     def count(self, predicted: Predicted) -> Counts:
         """`predicted` is in the data's class indices."""
@@ -76,16 +76,17 @@ class Truth:
         return np.stack([both, self._band_pixels + self._by_class(mask[band]) - both], 1)
 
     def _count_regions(self, mask: np.ndarray) -> np.ndarray:
-        regions, counts = self._regions, np.zeros((IGNORE + 1, len(REGION_SIZES), 2), np.int64)
-        sizes = np.searchsorted(list(REGION_SIZES.values()), regions.areas, "right") - 1
-        np.add.at(counts[..., 0], (regions.classes, sizes), regions.found_by(mask))
-        np.add.at(counts[..., 1], (regions.classes, sizes), 1)
+        counts = np.zeros((IGNORE + 1, len(REGION_SIZES), 2), np.int64)
+        for classes, areas, found in self._regions.found_by(mask):
+            sizes = np.searchsorted(list(REGION_SIZES.values()), areas, "right") - 1
+            np.add.at(counts[..., 0], (classes, sizes), found)
+            np.add.at(counts[..., 1], (classes, sizes), 1)
         counts[self._background] = 0
         return counts[: self._classes].copy()
 
     def _count_thresholds(self, levels: np.ndarray) -> np.ndarray:
         def above(where: np.ndarray) -> np.ndarray:  # -> [thresholds] pixels
-            return np.bincount(levels[where & (levels > 0)], minlength=len(THRESHOLDS) + 1)[::-1].cumsum()[-2::-1]
+            return count_values(levels[where & (levels > 0)], len(THRESHOLDS) + 1)[::-1].cumsum()[-2::-1]
 
         marked, hits, true = above(self._counted), above(self._foreground), np.count_nonzero(self._foreground)
         dice = np.where(marked + true, 2 * hits / np.maximum(marked + true, 1), 1)

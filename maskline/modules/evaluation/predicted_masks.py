@@ -16,9 +16,11 @@ import tensorflow as tf
 from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.confusion import translation
-from maskline.modules.evaluation.counts import THRESHOLDS, Predicted, levels_of
+from maskline.modules.evaluation.counts import THRESHOLDS, Predicted
 from maskline.modules.evaluation.examples import Example
+from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.fingerprint import digest
+from maskline.modules.inference.bands import fits_whole
 from maskline.modules.serving.card import model_digest, read_card
 from maskline.modules.serving.saved_model import SavedModel
 
@@ -53,7 +55,7 @@ class PredictedMasks:
             with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(examples[at]), "wb") as kept:
                 kept.write(hashlib.sha256(png).digest() + png)
         planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
-        return [Predicted(self._columns.take(mask), *levels) for mask, *levels in planes]
+        return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
 
     def _place(self, example: Example) -> str:
         about = [example.mask.shape, example.dtype, self._with_levels and THRESHOLDS]
@@ -72,11 +74,13 @@ class PredictedMasks:
             model = self._model = self._model or SavedModel.shared(self._path)
 
         def from_pixels(example: Example) -> bytes:
-            prediction = model.segment(example.raster())
-            levels = [levels_of(prediction.probabilities, self._card.background)] if self._with_levels else []
-            return encode_mask(np.concatenate([prediction.mask, *levels]))
+            mask, levels = predict_for_scoring(model, example.raster())
+            return encode_mask(np.concatenate([mask, levels]) if self._with_levels else mask)
 
-        files = [] if self._with_levels else [at for at, example in enumerate(examples) if example.is_file]
+        def goes_as_file(example: Example) -> bool:
+            return example.is_file and not self._with_levels and fits_whole(self._card, example.mask.shape)
+
+        files = [at for at, example in enumerate(examples) if goes_as_file(example)]
         pngs = (
             dict(zip(files, model.segment_files([examples[at].content for at in files]), strict=True)) if files else {}
         )

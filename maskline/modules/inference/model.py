@@ -11,12 +11,10 @@ from PIL import Image
 from maskline.modules.data.images import as_image, read_image
 from maskline.modules.data.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.errors import InputError
-from maskline.modules.inference.drawing import Drawing, softmax
-from maskline.modules.inference.resampling import at_own_size, at_working_size
+from maskline.modules.inference.bands import logits_of, segment_in_bands
 from maskline.modules.inference.runtimes import Network, Runtime, load_network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.inference.tiling import logits_in_bands
 from maskline.modules.serving.card import Card
 from maskline.modules.serving.prediction import Prediction
 from maskline.modules.serving.saved_model import SavedModel
@@ -33,7 +31,7 @@ class Model:
         self._saved_model = saved_model = SavedModel(stored.path) if self.runtime == "tensorflow" else None
         self.network: Network
         if saved_model:
-            self.network = lambda images: saved_model.logits(images).numpy()
+            self.network = saved_model.network
         else:
             assert stored.export
             self.network = load_network(stored.export, self.runtime, lanes)
@@ -62,18 +60,13 @@ class Model:
             raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
 
     def segment(self, raster: Raster) -> Prediction:
-        if self._saved_model:
+        # The signature has the model's own thresholds inside.
+        if self._saved_model and self._saved_model.card == self.card:
             return self._saved_model.segment(raster)
-        scene, drawing, top = Scene.of(raster, self.card), Drawing(self.card), 0
-        probabilities = np.empty((len(self.class_names), *scene.size), np.float32)
-        for logits in self.logits(scene):
-            drawing.add(logits)
-            probabilities[:, top : top + logits.shape[1]] = softmax(logits)
-            top += logits.shape[1]
-        return Prediction(np.concatenate(list(drawing.bands())), probabilities.transpose(1, 2, 0), self.class_names)
+        planes = np.empty((len(self.class_names), *raster.pixels.shape[:2]), np.float32)
+        probabilities = planes.transpose(1, 2, 0)
+        return Prediction(segment_in_bands(self, raster, probabilities.__setitem__), probabilities, self.class_names)
 
     def logits(self, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
         """Bands of [classes, rows, width] at the scene's own size, from the top down."""
-        working = at_working_size(scene, self.card.geometry)
-        bands = logits_in_bands(self.network, working, self.card.geometry, threads)
-        return at_own_size(bands, working.size, scene.size)
+        return logits_of(self, scene, threads)

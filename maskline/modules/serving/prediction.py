@@ -1,5 +1,6 @@
 """What a model says of one image."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,5 +20,6 @@ class Prediction:
 
 class Segmenter(Protocol):
     card: Card
+    network: Callable[[np.ndarray], np.ndarray]  # raw pixels at the working size -> logits
 
     def segment(self, raster: Raster) -> Prediction: ...

@@ -1,7 +1,7 @@
 """Calls a SavedModel, as any client would."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -27,7 +27,8 @@ class SavedModel:
             self._loaded = tf.saved_model.load(str(plain_path(path)))
         except Exception as error:  # TensorFlow raises many kinds for a damaged folder
             raise InputError(f"{path} can't be loaded: {error}\nRestore it, or choose another version.") from error
-        self.logits = self._loaded.logits  # the network alone, as export.py describes it
+        self.logits = logits = self._loaded.logits  # the network alone, as export.py describes it
+        self.network: Callable[[np.ndarray], np.ndarray] = lambda images: logits(images).numpy()
 
     @staticmethod
     def shared(path: Path) -> "SavedModel":
