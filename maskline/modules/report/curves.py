@@ -16,6 +16,13 @@ class Chart:
     steps: int
     top: float
 
+    @property
+    def lone_values(self) -> dict[str, float]:
+        """Where each line has only one point, there is no curve to draw, and these are shown instead."""
+        if any(len(points) > 1 for points in self.lines.values()):
+            return {}
+        return {kind: points[0][1] * self.top for kind, points in self.lines.items()}
+
 
 def charts_of(log: list[dict[str, Any]]) -> list[Chart]:
     last = max((entry["step"] for entry in log), default=0)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels import IGNORE
-from maskline.modules.data.overlays import class_colours, overlay, to_rgb
+from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
 from maskline.modules.evaluation.regions import Regions
 
@@ -55,7 +55,9 @@ def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
         theirs = _image_scores(results, BASELINE)
         losers = first(theirs - ours, _LEAST_LOSS)
         chosen["regressions"] = {at: f"mIoU {ours[at]:.3f}, down from {theirs[at]:.3f}" for at in losers}
-    chosen["mistakes"] = {at: f"{doubted[at]:.2%} of it in doubt" for at in first(doubted, _LEAST_DOUBT)}
+    chosen["mistakes"] = {
+        at: f"the label may be wrong on {doubted[at]:.2%} of the image" for at in first(doubted, _LEAST_DOUBT)
+    }
     return chosen
 
 
@@ -81,12 +83,10 @@ def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) 
     image = Image.fromarray(to_rgb(pixels[window]))
     detail, scale = image.size != masks[0].shape[::-1], _SIDE / max(image.size)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    working = size if scale > 0.5 else (2 * size[0], 2 * size[1])  # so that thin regions outlast the shrinking
-    plain = np.asarray(image.resize(working, Image.Resampling.BILINEAR))
+    plain = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
     colours = class_colours(len(data.classes), data.background)
-    resized = (np.asarray(Image.fromarray(mask[window]).resize(working, Image.Resampling.NEAREST)) for mask in masks)
-    pictures = [plain, *(overlay(plain, mask, colours, data.background) for mask in resized)]
-    return [_as_uri(Image.fromarray(picture).resize(size, Image.Resampling.BOX)) for picture in pictures], detail
+    pictures = [plain, *(thumbnail_overlay(plain, mask[window], colours, data.background) for mask in masks)]
+    return [_as_uri(Image.fromarray(picture)) for picture in pictures], detail
 
 
 def _window(wrong: np.ndarray) -> tuple[slice, slice]:

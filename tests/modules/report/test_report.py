@@ -1,11 +1,15 @@
+import base64
+import io
 import shutil
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.overlays import class_colours
 from maskline.modules.data.rasters import Raster
 from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.report.curves import charts_of
@@ -124,3 +128,21 @@ def test_steps_that_were_taken_again_are_drawn_once():
     ]
     (chart,) = charts_of(log)
     assert (chart.top, chart.lines) == (4, {"train": [(0.25, 1), (0.5, 0.5), (1, 0.25)]})
+
+
+@pytest.mark.parametrize("side", [200, 256, 1500, 4000])
+@pytest.mark.parametrize("shade", [20, 240])
+def test_a_hairline_is_drawn_unbroken_and_in_its_full_colour(side, shade):
+    truth = np.zeros((side, side), np.uint8)
+    truth[side // 3] = 1
+    panels, _ = draw_panels(np.full((side, side, 1), shade, np.uint8), [truth, truth], DATA)
+    picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(panels[1].partition(",")[2]))), int)
+    coloured = np.abs(picture - class_colours(3, 0)[1]).max(-1) < 40
+    assert set(coloured.sum(axis=0)) <= {2, 3, 4}
+
+
+def test_one_validation_is_a_figure_and_no_curve(page):
+    training = page[page.index('id="training"') : page.index('id="data"')]
+    assert training.count("<svg") == 1 and "0.800</span> on the validation images" in training
+    twice = [*LOG, {"kind": "validation", "step": 900, "loss": 0.1, "miou": 0.9}]
+    assert not any(chart.lone_values for chart in charts_of(twice))
