@@ -22,11 +22,14 @@ def require_fit(config: Config, description: Description) -> None:
     _require_choice("train.best_metric", train.best_metric, ["miou", "mean_dice", "pixel_accuracy", "loss", *by_class])
     if config.model.input_normalisation in ("zero_one", "zero_centered") and description.dtype == "float32":
         raise InputError(
-            f"model.input_normalisation is {config.model.input_normalisation}, but float pixels have no fixed range.\n"
+            f"model.input_normalisation is {config.model.input_normalisation}, which needs to know the largest "
+            "possible pixel value. Your images hold floats, which have none.\n"
             "Use --set model.input_normalisation=z_score"
         )
 
 
 def _require_choice(key: str, given: str, choices: Iterable[str]) -> None:
     if given not in choices:
-        raise InputError(f"{key} has {given!r}, which this data doesn't offer. {suggestion(given, choices)}")
+        raise InputError(
+            f"{key} names {given!r}, which is not a choice for your data's classes. {suggestion(given, choices)}"
+        )

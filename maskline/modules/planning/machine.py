@@ -24,7 +24,9 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
     import tensorflow as tf
 
     if runtime.tpu or runtime.strategy == "tpu":
-        return Machine(flops=_TPU_FLOPS, precision="bfloat16", reason="a TPU computes in it", replicas=8)
+        return Machine(
+            flops=_TPU_FLOPS, precision="bfloat16", reason="TPUs are built for this type of 16-bit number", replicas=8
+        )
     gpus = tf.config.list_physical_devices("GPU")[: None if runtime.gpus < 0 else runtime.gpus]
     if gpus:
         generation = tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0))[0]
@@ -32,12 +34,14 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
     else:
         short = "bfloat16" if cpu_has("avx512_bf16", "amx_bf16") else None  # emulated, it is slow to measure
     precision: str = "float32" if runtime.precision == "auto" else runtime.precision
-    flops, reason = _flops(precision, bool(gpus)), "this machine has no quick 16-bit arithmetic"
+    flops, reason = _flops(precision, bool(gpus)), "this machine would be no faster with 16-bit numbers"
     if short and runtime.precision == "auto":
         gain = _flops(short, bool(gpus)) / flops
-        reason = f"{short} is {gain:.1f} times as fast as float32 here"
+        reason = f"{short} is {gain:.1f} times as fast as float32 on this machine"
         if gain >= _WORTHWHILE:
             precision, flops = short, flops * gain**0.5  # much of a step is not convolution
+        else:
+            reason += ", which is too little to give up precision for"
     hosts = own_hosts(runtime)
     replicas = max(len(hosts), len(set(hosts)) * max(len(gpus), runtime.cpu_devices), len(hosts) * runtime.cpu_devices)
     return Machine(

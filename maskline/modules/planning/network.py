@@ -44,19 +44,29 @@ def choose_encoder(draft: Draft, flops: float, unavailable: Collection[str], inh
     """`flops` is what the whole run can spend; 0 if that is unknown."""
     model = draft.config.model
     if model.depth is None and inherited.get("encoder") == (model.encoder or inherited.get("encoder")):
-        draft.choose("as in train.initial_weights", {f"model.{key}": inherited.get(key) for key in sorted(SHAPE_KEYS)})
+        draft.choose(
+            "the network must match the one in train.initial_weights",
+            {f"model.{key}": inherited.get(key) for key in sorted(SHAPE_KEYS)},
+        )
     if model.architecture != "unet" or model.depth:
         draft.choose("", {"model.encoder": "none"})
     if model.encoder_weights:
-        draft.choose("the smallest; name the one that model.encoder_weights is for", {"model.encoder": "resnet18"})
+        draft.choose(
+            "assumed; if model.encoder_weights is for another network, set model.encoder", {"model.encoder": "resnet18"}
+        )
     usable = [name for name in _PIXELS_FOR if name not in unavailable and flops / _COSTS[name] >= _PIXELS_FOR[name]]
     if not usable:
-        draft.choose("no pretrained weights could be downloaded", {"model.encoder": "none"})
+        draft.choose(
+            "no pretrained weights could be downloaded, so the network learns from scratch", {"model.encoder": "none"}
+        )
     elif usable[0] == "resnet18":
-        draft.choose("pretrained on ImageNet, and the quickest to learn", {"model.encoder": usable[0]})
+        draft.choose(
+            "already trained on photos (ImageNet), and small enough to learn quickly", {"model.encoder": usable[0]}
+        )
     else:
         draft.choose(
-            "pretrained on ImageNet, and the largest that the budget trains well", {"model.encoder": usable[0]}
+            "already trained on photos (ImageNet), and the time budget allows this larger one",
+            {"model.encoder": usable[0]},
         )
     if draft.config.model.has_encoder and not draft.config.train.initial_weights:
         draft.choose("", {"model.encoder_weights": HUB_MODELS[str(draft.config.model.encoder)]})
@@ -68,18 +78,23 @@ def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
     if not model.has_encoder:
         return
     if pixels < _SHORT_RUN and data.is_sparse:
-        draft.choose("sparse things need little context, and steps are quicker", {"model.encoder_stages": 3})
-    draft.choose("the last stage sees the most context", {"model.encoder_stages": 4})
+        draft.choose(
+            "the labelled regions are small, so the encoder's last stage is left out to save time",
+            {"model.encoder_stages": 3},
+        )
+    draft.choose(
+        "the whole encoder is used, so that the network sees more around each pixel", {"model.encoder_stages": 4}
+    )
     if model.encoder_weights == RANDOM and not draft.config.train.initial_weights:
-        reason, frozen = "the weights are random", 0
+        reason, frozen = "the whole encoder is trained, because it starts from random weights", 0
     elif data.channels not in (1, 3):
-        reason, frozen = f"the first filters must adapt to {data.channels} channels", 0
+        reason, frozen = f"the whole encoder is trained, because it has never seen {data.channels} channels", 0
     elif pixels >= _SHORT_RUN:
-        reason, frozen = "the run is long enough to adapt every stage", 0
+        reason, frozen = "there is enough time to train the whole encoder on your images", 0
     elif is_photographs(data):
-        reason, frozen = "its features suit colour photos as they are, and a short run gains more from steps", 4
+        reason, frozen = "the encoder already suits colour photos, so it is not trained, which saves time", 4
     else:
-        reason, frozen = "the first filters suit any image, but the later ones must adapt to these", 1
+        reason, frozen = "the encoder's first stage suits any image; the others are trained on yours", 1
     draft.choose(reason, {"model.frozen_stages": frozen})
 
 
@@ -89,16 +104,25 @@ def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[
         return
     if not model.has_encoder:
         depth = max(2, min(5, int(math.log2(min(window) / 8))))
-        draft.choose("halves the window down to about 8 pixels", {"model.depth": depth})
-        draft.choose("narrow for a short run, and wider for a long one", {"model.width": 32 if samples > 1e5 else 16})
+        draft.choose(
+            f"the network halves each image {depth} times, to see more around each pixel", {"model.depth": depth}
+        )
+        if samples > 1e5:
+            draft.choose("there is enough time to train a wider network", {"model.width": 32})
+        draft.choose("a narrow network learns faster in a short run", {"model.width": 16})
         return
     if samples > 1e5:
-        draft.choose("a long run can afford a logit for every pixel", {"model.output_stride": 1})
+        draft.choose("there is enough time to predict every pixel separately", {"model.output_stride": 1})
     name, width = data.thin_class[0], data.thin_class[1] * scale
     stride = 1 if width < LEAST_WIDTH else 2
-    draft.choose(f"{name} is {width:.1f} pixels across at the working size", {"model.output_stride": stride})
+    finding = "every pixel is predicted separately" if stride == 1 else "predicting every second pixel is fine enough"
+    draft.choose(
+        f"{name} is {width:.1f} pixels wide as the network sees it, so {finding}", {"model.output_stride": stride}
+    )
     if is_frozen(model):
-        draft.choose("the decoder does all the learning", {"model.width": 32})
-    if samples > 5e4 or len(data.classes) > 8:
-        draft.choose("for a long run, or for many classes", {"model.width": 32})
-    draft.choose("a light decoder leaves more of the budget for steps", {"model.width": 16})
+        draft.choose("a wider decoder, because it is the only part that is trained", {"model.width": 32})
+    if samples > 5e4:
+        draft.choose("there is enough time to train a wider decoder", {"model.width": 32})
+    if len(data.classes) > 8:
+        draft.choose(f"a wider decoder, to tell {len(data.classes)} classes apart", {"model.width": 32})
+    draft.choose("a narrow decoder learns faster in a short run", {"model.width": 16})

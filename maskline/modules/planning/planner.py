@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from maskline.modules.config.schema import Config
+from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.fit import require_fit
@@ -14,6 +15,7 @@ from maskline.modules.planning.network import choose_decoder, choose_encoder, ch
 from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
 from maskline.modules.planning.resolution import choose_resolution
 from maskline.modules.preprocessing.geometry import Size, stored_form
+from maskline.modules.wording import counted
 
 DEFAULT_BATCH_SIZE = 8
 _USUAL_AREA = 160 * 160  # of a window, for estimates made before it is chosen
@@ -69,7 +71,9 @@ def make_plan(config: Config, situation: Situation) -> Draft:
         _choose_budget(draft, situation, machine)
         flops = machine.flops * (draft.config.train.time_budget or 0)
         draft.choose(machine.reason, {"runtime.precision": machine.precision})
-    draft.choose("a run of fixed length then repeats exactly", {"runtime.precision": "float32"})
+    draft.choose(
+        "full precision, so that the same number of steps gives the same model again", {"runtime.precision": "float32"}
+    )
 
     fixed_length = config.train.steps or config.train.epochs
     choose_encoder(draft, 0 if fixed_length else flops, situation.unavailable, situation.inherited)
@@ -109,20 +113,20 @@ def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None
     seconds = samples * _USUAL_AREA * cost_of_a_pixel(draft.config.model) / machine.flops
     minutes = min(max(math.ceil(seconds / 60), _BUDGETS[0]), _BUDGETS[1])
     draft.choose(
-        f"none was given; this is for a first model of {situation.train_records:,} images on this machine, "
-        "and a longer --time-budget gives a better one",
+        f"none was given; this is enough for a first model from {counted(situation.train_records, 'image')} on this "
+        "machine, and a longer --time-budget usually gives a better one",
         {"train.time_budget": 60.0 * minutes},
     )
 
 
 def _choose_batch(draft: Draft, machine: Machine | None, samples: float | None) -> None:
-    size, reason = DEFAULT_BATCH_SIZE, "the usual size"
+    size, reason = DEFAULT_BATCH_SIZE, "the usual number of images in each training step"
     if samples:
         size = next(size for least, size in _BATCH_SIZES if samples >= least)
-        reason = f"for about {round(samples / size, -1):,.0f} steps within the budget"
+        reason = f"the time budget then allows about {max(10, round(samples / size, -1)):,.0f} training steps"
     if machine and machine.replicas > 1:
         size = max(2, math.ceil(size / machine.replicas)) * machine.replicas
-        reason = f"{size // machine.replicas} for each of {machine.replicas} devices"
+        reason = f"each of the {machine.replicas} devices gets {size // machine.replicas} images in each step"
     draft.choose(reason, {"train.batch_size": size})
 
 
@@ -131,9 +135,17 @@ def _choose_validations(draft: Draft, data: Description, samples: float, epoch: 
     batch_size = train.batch_size or DEFAULT_BATCH_SIZE
     if train.patience or train.schedule == "plateau":
         every = math.ceil(epoch / batch_size)
-        draft.choose("once an epoch, as patience is counted in validations", {"train.validate_every": every})
+        reason = "validating after each pass over the training images, to notice when the model stops improving"
+        draft.choose(reason, {"train.validate_every": every})
     if not draft.config.train.validate_every:
         predicted = epoch * data.splits["validation"] / data.splits["train"] + train.calibration_batches * batch_size
         cost = predicted / samples  # at most, as predicting is quicker than training
         count = min(_MOST_VALIDATIONS, 1 + int(_VALIDATION_SHARE / cost))
-        draft.choose(f"each may cost {cost:.1%} of the run", {"train.validations": count})
+        reason = f"validating {count} times" if count > 1 else "validating once, at the end"
+        if count == _MOST_VALIDATIONS:
+            reason += ", evenly spread over the training"
+        elif train.time_budget and not train.steps:
+            reason += f"; more would take too much of the time budget of {format_duration(train.time_budget)}"
+        else:
+            reason += "; more would take too long for so few training steps"
+        draft.choose(reason, {"train.validations": count})

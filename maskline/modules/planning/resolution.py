@@ -14,7 +14,7 @@ _REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
 # A decoder alone needs fewer steps, and so affords larger patches. But its resolution stops growing: more gains little,
 # and every prediction would pay for it.
 _FROZEN_GAIN, _FROZEN_WHOLE_AREA, _FROZEN_SCALE = 1.5, 190.0**2, 5 / 8
-_FROZEN_REASON = "in so short a run more would gain little, and slow every prediction"
+_FROZEN_REASON = "a larger size would gain little in so short a run, and slow every prediction"
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE = 768
@@ -27,36 +27,42 @@ def choose_resolution(draft: Draft, data: Description, stored: Size | float, pix
     area = pixels and min(max(reference * (pixels / _REFERENCE_PIXELS) ** (1 / 3), _AREAS[0]), _AREAS[1])
     name, width = data.thin_class
     if isinstance(stored, tuple):
-        limit = "the budget affords no more"
+        limit = "a larger size would need a longer time budget"
         if area and area > _FROZEN_WHOLE_AREA and is_frozen(draft.config.model):
             area, limit = _FROZEN_WHOLE_AREA, _FROZEN_REASON
         size = size_with_area(data, area) if area and area < 0.8 * math.prod(stored) else stored
         kept = width * math.sqrt(math.prod(size) / math.prod(data.median_size))
-        limit = "more would add little" if size == stored else limit
-        draft.choose(f"whole images; {name} stays {kept:.1f} pixels across, and {limit}", {"model.input_size": size})
+        limit = "a larger size would add little" if size == stored else limit
+        draft.choose(
+            f"whole images are resized to this, where {name} is {kept:.1f} pixels wide; {limit}",
+            {"model.input_size": size},
+        )
         return
 
     side = int(math.sqrt(area) / 32) * 32 if area else _CONTEXT
     side = min(side, draft.config.model.tile_size or side)
     # A short run gains more from context and from seeing more images than from detail.
-    scale, limit = side / _CONTEXT, "the budget favours context"
+    scale, limit = side / _CONTEXT, "in a short run, seeing more of each image helps more than detail"
     if area and scale > _FROZEN_SCALE and is_frozen(draft.config.model):
         scale, limit = _FROZEN_SCALE, _FROZEN_REASON
     scale = min(stored, math.ceil(100 * max(LEAST_WIDTH / width, scale)) / 100)
-    reason = f"{name} stays {width * scale:.1f} pixels across, and {limit}"
+    shrunk = f"images are shrunk, and {name} is still {width * scale:.1f} pixels wide"
+    reason = f"{shrunk}; {limit}"
     if scale == stored:
-        reason = "full resolution" if scale == 1 else f"{name} is still {width * scale:.1f} pixels across"
+        reason = "images keep their full resolution" if scale == 1 else shrunk
     draft.choose(reason, {"model.scale": scale})
     scale = draft.config.model.scale or scale
     patch = tuple(min(side, max(32, math.ceil(own * scale / 32) * 32)) for own in data.median_size)
     patch = draft.config.train.augment.crop or patch
-    draft.choose(f"patches, as {why_patches(data) or 'the settings ask for them'}", {"model.patch_size": patch})
+    cause = why_patches(data) or "your settings ask for that"
+    draft.choose(f"training sees patches cut from the images, because {cause}", {"model.patch_size": patch})
     model = draft.config.model
     longest = math.ceil(max(model.patch_size or patch) / 32) * 32
     if model.normalisation in ("group", "instance"):
-        draft.choose("this normalisation depends on the window's size", {"model.tile_size": max(96, longest)})
+        reason = f"{model.normalisation} normalisation needs tiles of about the size that it was trained on"
+        draft.choose(reason, {"model.tile_size": max(96, longest)})
     draft.choose(
-        "larger images are predicted in tiles that overlap and blend", {"model.tile_size": max(_TILE, longest)}
+        "an image larger than this is predicted in overlapping tiles", {"model.tile_size": max(_TILE, longest)}
     )
 
 

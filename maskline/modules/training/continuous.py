@@ -23,7 +23,10 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
         if latest and not (run_is_under_way() and latest.with_name(FINISHED_FILE).exists()):
             return Job.model_validate_json(latest.read_bytes())
         time.sleep(_POLL)
-    raise InputError(f"No training began in {training.parent} within {timeout:g} s.\nStart a run, or raise --timeout.")
+    raise InputError(
+        f"No training began in {training.parent} within {timeout:g} s, so there is no checkpoint to score.\n"
+        "Start `maskline run` with the same --workdir in another terminal, or raise --timeout."
+    )
 
 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:

@@ -105,21 +105,22 @@ def _recover(
 ) -> State:
     """Goes back to the last checkpoint. The count of recoveries lowers the rate and reseeds the batches."""
     failed = learner.state
-    finding = f"The loss was {loss:g} at step {failed.step}"
+    finding = f"Training became unstable: the loss was {loss:g} at step {failed.step}"
     if 0 < failed.recoveries < config.recovery_tries and failed.step - failed.recovered_step <= steps_taken:
         learner.discard_newest_checkpoint()  # it failed at once on other batches, so the damage is in it
     if failed.recoveries >= config.recovery_tries or not learner.restore():
         raise RunError(
-            f"{finding}, after {failed.recoveries} recoveries.\n"
-            "Lower train.learning_rate or set train.clip_norm.\n"
-            "train.recovery_tries and train.loss_bound are the limits."
+            f"{finding}, after {failed.recoveries} recoveries from a checkpoint. No model was made.\n"
+            f"Set train.learning_rate below {config.learning_rate:g}, or set train.clip_norm=1.\n"
+            "To allow more recoveries, raise train.recovery_tries. To allow a larger loss, raise train.loss_bound."
         )
     state = learner.state
     state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1
     state.recovered_step = state.step
     learner.save()
     watchers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
-    listener({"kind": "note", "text": f"{finding}. Back to step {state.step}, with half the rate and other batches."})
+    remedy = f"Going back to step {state.step}, to try again with half the learning rate and other batches."
+    listener({"kind": "note", "text": f"{finding}. {remedy}"})
     return state
 
 

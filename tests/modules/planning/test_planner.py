@@ -140,3 +140,15 @@ def test_an_encoder_that_cannot_be_had_gives_way_to_a_smaller_one_and_then_to_no
 def test_the_machine_is_measured_in_the_precision_that_was_asked_for():
     measured = measure_machine(load_config(overrides=["runtime.precision=float32", "runtime.workers=3"]).runtime)
     assert (measured.precision, measured.replicas) == ("float32", 3) and 0 < measured.flops < math.inf
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("train.time_budget=30s", "validating once, at the end; more would take too much of the time budget of 30s"),
+        ("train.steps=20", "validating once, at the end; more would take too long for so few training steps"),
+        ("train.time_budget=48h", "validating 5 times, evenly spread over the training"),
+    ],
+)
+def test_the_number_of_validations_is_explained(setting, reason):
+    assert reasons(plan(PHOTOS, setting))[-1][1] == reason

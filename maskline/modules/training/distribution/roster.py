@@ -101,7 +101,9 @@ class Roster:
                     f"Every rank of {self._membership.launcher} must run the same command, on one shared --workdir"
                 )
                 raise failure_of(
-                    rank, "has died" if entry else unseen, worker_log(self._job, rank) if self._job else None
+                    rank,
+                    "has died" if entry else unseen,
+                    worker_log(self._job, rank) if self._job else None,
                 )
 
     def blame(self) -> None:
