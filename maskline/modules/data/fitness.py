@@ -1,5 +1,7 @@
 """What stands against training on a set whose pairs are all sound."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from maskline.modules.config.data import SPLITS
@@ -8,16 +10,23 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.duplicates import near_duplicates
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey import Sample
+from maskline.modules.wording import counted
 
 _STRAY_PIXELS = 1e-5  # of all
+_CONSEQUENCES = {
+    "train": "a model can learn nothing from them",
+    "validation": "training can't tell which of its checkpoints is best",
+    "test": "the test can't show whether a model works",
+}
 
 
 def look_alikes(samples: list[Sample]) -> list[Problem]:
     """Only of `test` pictures: it is their scores that a release rests on."""
     tests, others = ([s for s in samples if (s.split == "test") == wanted] for wanted in (True, False))
     fix = (
-        "If they show one scene or part, the test scores will flatter. Keep each scene in one split with a\n"
-        "manifest's `group` column, or by its name, such as --set 'data.group_pattern=(.+)_frame'"
+        "If they show the same scene or part, the test scores will be higher than on new images.\n"
+        "To keep each scene in one split, add a `group` column to a manifest.\n"
+        "Or group the images by their file names, such as with --set 'data.group_pattern=(.+)_frame'"
     )
     problems = []
     for one, other in near_duplicates(*([s.facts.thumbnail for s in side] for side in (tests, others))):
@@ -31,32 +40,61 @@ def unfit_for_training(description: Description, place: str) -> list[Problem]:
     counts = description.splits
     if empty := [split for split in SPLITS if not counts[split]]:
         finding = (
-            f"{place} has {sum(counts.values())} usable pairs, which leave {' and '.join(empty)} empty. "
-            "Identical pictures, and the pairs of one group, count as one."
+            f"{place} has {counted(sum(counts.values()), 'usable pair')}, so no image is left for "
+            f"{' and '.join(empty)}. Identical images count as one, and so do the images of one group."
         )
         fix = "Add labelled images: training, validation and the test each need their own."
         return [set_problem("too few pairs", place, finding, fix)]
-    pixels = np.array([description.class_pixels[split] for split in SPLITS])  # [split, class]
-    present = pixels.sum(axis=0) > 0
-    if present.sum() < 2:
+    if unlabelled := [split for split in SPLITS if not any(description.class_pixels[split])]:
+        return [_all_ignored(description, split, place) for split in unlabelled]
+    if np.count_nonzero(description.pixels) < 2:
         finding = f"The masks in {place} hold only one class, so there is nothing to learn."
-        fix = "Check that these are the labels; data.masks names another folder."
+        fix = "Check that these files are the masks. If the masks are in another folder, name it with data.masks."
         return [set_problem("only one class", place, finding, fix)]
-    problems = []
+    missing = (_missing_classes(description, split, place) for split in SPLITS)
+    return [*_stray_values(description, place), *filter(None, missing)]
+
+
+def _all_ignored(description: Description, split: str, place: str) -> Problem:
+    values = ", ".join(map(codes.show_value, description.ignored_values[:8]))
+    finding = (
+        f"Every pixel of the {counted(description.splits[split], f'{split} mask')} in {place} is ignored, "
+        f"so {_CONSEQUENCES[split]}." + (f" The ignored values are: {values}." if values else "")
+    )
+    fix = (
+        "If these images are not labelled yet, label them or take them out.\n"
+        "If an ignored value is really a class, use --set data.ignore_value=none"
+    )
+    return set_problem("every pixel is ignored", place, finding, fix)
+
+
+def _stray_values(description: Description, place: str) -> Iterator[Problem]:
     for item, count in zip(description.classes, description.pixels, strict=True):
         if not item.named and 0 < count < _STRAY_PIXELS * sum(description.pixels):
             finding = (
-                f"The value {codes.show_value(item.value)} is on only {count:,} pixels, yet is a class of its own."
+                f"The mask value {codes.show_value(item.value)} is on only {counted(count, 'pixel')}, "
+                "but it will be trained as a class of its own."
             )
-            fix = "If it is a slip, merge it with data.classes, or ignore it with data.ignore_value."
-            problems.append(Problem("stray value", place, finding, fix, "warning"))
-    for row, split, result in ((0, "train", "can't be learned"), (2, "test", "can't be scored")):
-        absent = [
-            name for name, lacks in zip(description.class_names, present & (pixels[row] == 0), strict=True) if lacks
-        ]
-        if absent:
-            finding = f"No {split} image has {', '.join(absent)}, which therefore {result}."
-            problems.append(
-                Problem("class absent from a split", place, finding, "Label more images that do.", "warning")
-            )
-    return problems
+            fix = "If it is a mistake, merge it into another class with data.classes, or ignore it with data.ignore_value."
+            yield Problem("stray value", place, finding, fix, "warning")
+
+
+def _missing_classes(description: Description, split: str, place: str) -> Problem | None:
+    classes = list(zip(description.class_names, description.class_pixels[split], description.pixels, strict=True))
+    shown = [name for name, own, _ in classes if own]
+    absent = ", ".join(name for name, own, anywhere in classes if anywhere and not own)
+    fix = f"Label more images that have {absent}, or move some of them to the {split} split."
+    if len(shown) == 1:
+        finding = f"The {split} masks in {place} hold only {shown[0]}, and no {absent}, so {_CONSEQUENCES[split]}."
+        # Clean images still show false alarms, and `maskline train` needs no verdict.
+        clean = shown[0] == description.class_names[description.background]
+        if split == "train" or (split == "test" and not clean):
+            return set_problem("only one class in a split", place, finding, fix)
+        finding += " `maskline run` will train a model, but will not make it live." if split == "test" else ""
+        return Problem("class absent from a split", place, finding, fix, "warning")
+    if absent and split != "validation":
+        result = "the model can't learn it" if split == "train" else "the scores won't show whether the model finds it"
+        return Problem(
+            "class absent from a split", place, f"No {split} image has {absent}, so {result}.", fix, "warning"
+        )
+    return None

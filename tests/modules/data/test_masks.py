@@ -208,7 +208,7 @@ def test_a_stray_value_gets_a_warning(tmp_path):
         return mask
 
     write_masks(tmp_path, with_slip, size=(120, 120))
-    assert "The value 254 is on only 1 pixels" in messages(survey_of(tmp_path), "warning")
+    assert "value 254 is on only 1 pixel" in messages(survey_of(tmp_path), "warning")
 
 
 def test_classes_one_pixel_thin_are_not_blends(tmp_path):
