@@ -75,7 +75,7 @@ def _stray_values(description: Description, place: str) -> Iterator[Problem]:
                 f"The mask value {codes.show_value(item.value)} is on only {counted(count, 'pixel')}, "
                 "but it will be trained as a class of its own."
             )
-            fix = "If it is a mistake, merge it into another class with data.classes, or ignore it with data.ignore_value."
+            fix = "If it is a mistake, merge it into a class with data.classes, or ignore it with data.ignore_value."
             yield Problem("stray value", place, finding, fix, "warning")
 
 

@@ -1,76 +1,108 @@
-"""Draws polygons and run-length masks as the COCO tools do."""
+"""Draws polygons and run-length masks as the COCO tools do, in time that follows the shapes' size."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_masks
 
+from maskline.modules.data.limits import MAX_IMAGE_OUTLINE, MAX_SHAPE_OUTLINE, MAX_SHAPE_POINTS
 from maskline.modules.data.rasters import UnreadableError
 
+Runs = np.ndarray  # [runs, 2]: where each starts and ends, with pixels counted down each column in turn
+_SIMPLIFY = "export the shapes with fewer points, or as mask images"
 
-def checked_points(numbers: Any, height: int, width: int) -> np.ndarray:  # -> [points, 2] as x, y
+
+class Outlines:
+    """Checks the shapes of one image against the limits. Call it for all of them before any is drawn."""
+
+    def __init__(self, height: int, width: int, most_points: int = MAX_SHAPE_POINTS) -> None:
+        self._height, self._width, self._most_points = height, width, most_points
+        self._length = 0.0
+
+    def checked(self, numbers: Any) -> np.ndarray:  # -> [points, 2] as x, y
+        try:
+            points = np.array(numbers, float).reshape(-1, 2)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UnreadableError("has a shape whose points are not pairs of numbers") from error
+        if len(points) > self._most_points:
+            raise UnreadableError(
+                f"has a shape of {len(points):,} points, past the limit of {self._most_points:,}; {_SIMPLIFY}"
+            )
+        if not (np.abs(points) <= 4 * max(self._height, self._width) + 100).all():
+            raise UnreadableError(f"has a shape that lies far outside its {self._width}x{self._height} image")
+        length = np.abs(np.diff(points, axis=0, append=points[:1])).max(axis=1).sum()
+        if length > MAX_SHAPE_OUTLINE:
+            raise UnreadableError(
+                f"has a shape whose outline is {length:,.0f} pixels long, "
+                f"past the limit of {MAX_SHAPE_OUTLINE:,}; {_SIMPLIFY}"
+            )
+        self._length += length
+        if self._length > MAX_IMAGE_OUTLINE:
+            raise UnreadableError(
+                f"has shapes whose outlines are together past the limit of {MAX_IMAGE_OUTLINE:,} pixels "
+                f"for one image; {_SIMPLIFY}"
+            )
+        return points
+
+
+def polygon_runs(polygons: list[np.ndarray], height: int, width: int) -> Runs:
+    """The pixels that lie in any of these checked polygons."""
+    outlines = [points.ravel().tolist() for points in polygons if len(points) >= 3]  # fewer enclose nothing
+    encoded = coco_masks.frPyObjects(outlines, height, width) if outlines else []
+    parts = [_runs(_counts(own["counts"].decode())) for own in encoded]
+    if len(parts) == 1:
+        return parts[0]
+    # The COCO tools' own merge takes time in the square of the polygons' number.
+    runs = np.concatenate([np.empty((0, 2), np.int64), *parts])
+    runs = runs[runs[:, 0].argsort()]
+    runs[:, 1] = np.maximum.accumulate(runs[:, 1])
+    runs[1:, 0] = np.maximum(runs[1:, 0], runs[:-1, 1])
+    return runs
+
+
+def encoded_runs(encoded: dict[str, Any], height: int, width: int) -> Runs:
+    if encoded.get("size") != [height, width]:
+        raise UnreadableError(
+            f"has a run-length mask of size {encoded.get('size')}, but the image's is [{height}, {width}]"
+        )
     try:
-        points = np.array(numbers, float).reshape(-1, 2)
-    except (TypeError, ValueError) as error:
-        raise UnreadableError("has a shape whose points are not pairs of numbers") from error
-    # Drawing takes time and memory in proportion to the outline's length.
-    if not (np.abs(points) <= 4 * max(height, width) + 100).all():
-        raise UnreadableError(f"has a shape that lies far outside its {width}x{height} image")
-    return points
-
-
-def fill_polygons(polygons: list[Any], height: int, width: int) -> np.ndarray:  # -> [height, width] bool
-    outlines = [checked_points(polygon, height, width).ravel().tolist() for polygon in polygons]
-    outlines = [outline for outline in outlines if len(outline) >= 6]  # fewer points enclose nothing
-    if not outlines:
-        return np.zeros((height, width), bool)
-    return _decode(coco_masks.merge(coco_masks.frPyObjects(outlines, height, width)))
-
-
-def fill_runs(runs: dict[str, Any], height: int, width: int) -> np.ndarray:  # -> [height, width] bool
-    counts = runs.get("counts")
-    if runs.get("size") != [height, width]:
-        raise UnreadableError(f"has a run-length mask of size {runs.get('size')}, not [{height}, {width}]")
-    try:
-        encoded = coco_masks.frPyObjects(runs, height, width) if isinstance(counts, list) else runs
-        # Runs that stop short would leave the rest of the mask as whatever was in memory.
-        if _length(counts) != height * width:
+        written = encoded.get("counts", "")
+        counts = [int(count) for count in written] if isinstance(written, list) else _counts(written)
+        if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("its runs don't add up to the image")
-        return _decode(encoded)
     except (TypeError, ValueError, OverflowError) as error:
         raise UnreadableError(f"has a damaged run-length mask ({error})") from error
+    return _runs(counts)
 
 
-def _length(counts: Any) -> int:
-    """The pixels that the runs cover. As text, each run is in 5-bit groups, less the run two before it."""
-    if isinstance(counts, list):
-        return sum(counts)
-    runs: list[int] = []
+def _counts(text: str) -> list[int]:
+    """As text, each run's length is in 5-bit groups, less that of the run two before it."""
+    counts: list[int] = []
     value = shift = 0
-    for character in counts:
+    for character in text:
         bits = ord(character) - 48
         value, shift = value | (bits & 0x1F) << shift, shift + 5
         if not bits & 0x20:
             value -= (1 << shift) if bits & 0x10 else 0
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
             value = shift = 0
-    return sum(runs) if min(runs, default=0) >= 0 and not shift else -1
+        elif shift > 64:
+            break
+    if shift:
+        raise ValueError("one of its numbers never ends")
+    return counts
 
 
-def _decode(encoded: Any) -> np.ndarray:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # pycocotools under NumPy 2
-        return coco_masks.decode(encoded).astype(bool)
+def _runs(counts: list[int]) -> Runs:
+    """Counts alternate between pixels outside and inside, and start outside."""
+    return np.cumsum(counts[: len(counts) // 2 * 2], dtype=np.int64).reshape(-1, 2)
 
 
-def paint(regions: Iterable[tuple[int, np.ndarray]], height: int, width: int) -> np.ndarray:
+def paint(regions: Iterable[tuple[int, Runs]], height: int, width: int) -> np.ndarray:  # -> [height, width]
     """Takes values with their regions. Where they overlap the smaller wins, as a cup does over its table."""
-    values = np.zeros((height, width), np.int32)
-    areas = np.full((height, width), height * width, np.int32)
-    for value, region in regions:
-        area = np.count_nonzero(region)
-        on_top = region & (areas >= area)
-        values[on_top], areas[on_top] = value, area
-    return values
+    columns = np.zeros(height * width, np.int32)
+    for value, runs in sorted(regions, key=lambda region: -np.diff(region[1]).sum()):
+        for start, end in runs.tolist():
+            columns[start:end] = value
+    return np.ascontiguousarray(columns.reshape(width, height).T)

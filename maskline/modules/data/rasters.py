@@ -2,23 +2,25 @@
 
 import io
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_PIXELS
+from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_IMAGE_FILE_BYTES, MAX_PIXELS
 
 EXTENSIONS = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION_TAG = 274
+_SMALL_FILE = 2**24  # bytes; reading such a file whole costs less than parsing its header twice
 
 Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
 # Pillow warns of odd metadata, which doesn't affect pixels. A filter for each call would not be safe in threads.
@@ -43,11 +45,38 @@ class Raster:
 
 
 def read_raster(path: Path) -> Raster:
+    return decode_raster(read_image_file(path))
+
+
+def read_image_file(path: Path) -> bytes:
+    """The file's bytes. A large file that is past a limit is refused from its header, and is never read."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as stream:
+            size = os.fstat(stream.fileno()).st_size
+            if size > _SMALL_FILE:
+                with decoding():
+                    _check_header(stream)
+                stream.seek(0)
+            if size > MAX_IMAGE_FILE_BYTES:
+                raise UnreadableError(f"is past the limit of {MAX_IMAGE_FILE_BYTES >> 30} GiB for one image file")
+            return stream.read()
     except OSError as error:
         raise UnreadableError(f"can't be read: {error.strerror}") from error
-    return decode_raster(data)
+
+
+def _check_header(stream: BinaryIO) -> None:
+    start = stream.read(30)
+    stream.seek(0)
+    if start.startswith(TIFF_MARKS):
+        import tifffile
+
+        with tifffile.TiffFile(stream) as file:
+            _check_tiff(file)
+    elif start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
+        _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
+    else:
+        image = Image.open(stream, formats=_FORMATS)
+        _check_size(image.height, image.width)
 
 
 def decode_raster(data: bytes) -> Raster:
@@ -70,9 +99,12 @@ def decoding() -> Iterator[None]:
 
 
 def _check_size(height: int, width: int, pixel_bytes: int = 1) -> None:
-    if not 0 < height * width <= MAX_PIXELS or height * width * pixel_bytes > MAX_IMAGE_BYTES:
+    if height * width <= 0:
+        raise UnreadableError(f"is {width}x{height}, so it has no pixels")
+    if height * width > MAX_PIXELS or height * width * pixel_bytes > MAX_IMAGE_BYTES:
         raise UnreadableError(
-            f"is {width}x{height}, past the limit of {MAX_PIXELS:,} pixels and {MAX_IMAGE_BYTES >> 30} GiB"
+            f"is {width}x{height}, which is past the limit for one image ({MAX_PIXELS:,} pixels, "
+            f"or {MAX_IMAGE_BYTES >> 30} GiB in memory); cut it into tiles"
         )
 
 
@@ -137,15 +169,24 @@ def _upright(raster: Raster, orientation: Any) -> Raster:
     return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False, content=b"")
 
 
+def _check_tiff(file: Any) -> None:
+    """Refuses all that the tags alone can show."""
+    series, page = file.series[0], file.series[0].keyframe
+    _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
+    if not needs_pillow(page):
+        _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
+        only_series(file)
+
+
 def _decode_tiff(data: bytes) -> Raster:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
         series, page = file.series[0], file.series[0].keyframe
-        _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
+        _check_tiff(file)
         if needs_pillow(page):
             return _decode_with_pillow(data)  # which converts CMYK, and turns TIFFs upright itself
-        pixels = np.ascontiguousarray(channels_last(only_series(file).asarray(), series.axes))
+        pixels = np.ascontiguousarray(channels_last(series.asarray(), series.axes))
         return _upright(from_tiff(file, pixels), page.tags.valueof(ORIENTATION_TAG, 1))
 
 

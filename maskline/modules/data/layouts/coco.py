@@ -8,13 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.folder_names import split_of
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.masks import RawMask
 from maskline.modules.data.pairing import make_pair
 from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import fill_polygons, fill_runs, paint
+from maskline.modules.data.polygons import Outlines, encoded_runs, paint, polygon_runs
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.data.tree import Tree, extension, stem
@@ -35,19 +37,27 @@ class CocoShapes:
     def read(self, height: int, width: int) -> RawMask:
         try:
             if all(self.size) and tuple(map(float, self.size)) != (height, width):
-                raise UnreadableError(f"gives the size {self.size[1]}x{self.size[0]}, not {width}x{height},")
-            regions = ((value, _region(shape, height, width)) for value, shape in json.loads(self.shapes))
+                raise UnreadableError(
+                    f"gives the size {self.size[1]}x{self.size[0]}, but the image is {width}x{height}"
+                )
+            outlines = Outlines(height, width)
+            shapes = [(value, _checked(shape, outlines)) for value, shape in json.loads(self.shapes)]
+            regions = (
+                (value, encoded_runs(own, height, width) if isinstance(own, dict) else polygon_runs(own, height, width))
+                for value, own in shapes
+            )
             return RawMask(paint(regions, height, width))
-        except (UnreadableError, ValueError) as error:
-            raise UnreadableError(f"{error} for {self.image}") from error
+        except (UnreadableError, TypeError, ValueError) as error:
+            raise UnreadableError(f"{error} (in the annotations for {self.image})") from error
 
 
-def _region(shape: Any, height: int, width: int) -> Any:
+def _checked(shape: Any, outlines: Outlines) -> dict[str, Any] | list[np.ndarray]:
+    """A run-length mask as it is, or an object's polygons."""
     if isinstance(shape, dict):
-        return fill_runs(shape, height, width)
+        return shape
     if not shape or not isinstance(shape, list):
-        raise UnreadableError("has an object with a box but no outline")
-    return fill_polygons(shape if isinstance(shape[0], list) else [shape], height, width)
+        raise UnreadableError("has an object with a box but no outline; export it for segmentation")
+    return [outlines.checked(polygon) for polygon in (shape if isinstance(shape[0], list) else [shape])]
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:

@@ -16,10 +16,11 @@ from maskline.modules.cache import cached_bytes
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.class_tables import find_class_table
 from maskline.modules.data.layouts import Rank
+from maskline.modules.data.limits import MAX_LABELME_POINTS
 from maskline.modules.data.masks import RawMask
 from maskline.modules.data.pairing import make_pair
 from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import checked_points
+from maskline.modules.data.polygons import Outlines
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.rasters import UnreadableError, decode_raster
 from maskline.modules.data.tree import Tree, fold, stem
@@ -40,16 +41,22 @@ class LabelMeShapes:
 
     def read(self, height: int, width: int) -> RawMask:
         content = read_json(Path(self.path))
+        if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
+            raise UnreadableError("is not in LabelMe's format")
         stated = (content.get("imageHeight") or height, content.get("imageWidth") or width)
         if stated != (height, width):
             raise UnreadableError(f"was drawn on a {stated[1]}x{stated[0]} image, but its image is {width}x{height}")
+        outlines = Outlines(height, width, MAX_LABELME_POINTS)
+        try:
+            shapes = [(shape, _label(shape), outlines.checked(shape["points"])) for shape in content["shapes"]]
+        except (KeyError, TypeError) as error:
+            raise UnreadableError("has a shape with no label or no points") from error
         canvas = Image.new("I", (width, height))
-        for shape in content["shapes"]:  # later shapes lie on top
-            label = _label(shape)
+        for shape, label, points in shapes:  # later shapes lie on top
             if label not in self.values:
                 raise UnreadableError(f"has the label {label!r}, which the list of classes lacks")
             try:
-                _draw(canvas, shape, self.values[label])
+                _draw(canvas, shape, points, self.values[label])
             except (ValueError, KeyError, TypeError, IndexError) as error:
                 raise UnreadableError(f"has a {label!r} shape that can't be drawn ({error})") from error
         return RawMask(np.asarray(canvas))
@@ -59,9 +66,8 @@ def _label(shape: dict[str, Any]) -> str:
     return str(shape["label"]).strip()
 
 
-def _draw(canvas: Image.Image, shape: dict[str, Any], value: int) -> None:
+def _draw(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: int) -> None:
     draw, kind = ImageDraw.Draw(canvas), shape.get("shape_type") or "polygon"
-    array = checked_points(shape["points"], canvas.height, canvas.width)
     points = [(x, y) for x, y in array.tolist()]
     if kind in ("polygon", "rotation", "oriented_rectangle"):
         draw.polygon(points, fill=value, outline=value)

@@ -14,7 +14,7 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.masks import RawMask
 from maskline.modules.data.pairing import pair_files
 from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import fill_polygons, paint
+from maskline.modules.data.polygons import Outlines, paint, polygon_runs
 from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.data.tree import Tree, fold, stem
 from maskline.modules.errors import InputError
@@ -32,11 +32,14 @@ class YoloShapes:
 
     def read(self, height: int, width: int) -> RawMask:
         lines = enumerate(read_text(Path(self.path)).split("\n"), start=1)
-        regions = (_region(number, line, height, width) for number, line in lines if line.strip())
+        shapes = (_shape(number, line) for number, line in lines if line.strip())
+        outlines = Outlines(height, width)
+        polygons = [(value, outlines.checked(points * (width, height))) for value, points in shapes]
+        regions = ((value, polygon_runs([points], height, width)) for value, points in polygons)
         return RawMask(paint(regions, height, width))
 
 
-def _region(number: int, line: str, height: int, width: int) -> tuple[int, np.ndarray]:
+def _shape(number: int, line: str) -> tuple[int, np.ndarray]:
     try:
         index, *numbers = map(float, line.split())
     except ValueError as error:
@@ -48,7 +51,7 @@ def _region(number: int, line: str, height: int, width: int) -> tuple[int, np.nd
     if not all(-0.1 <= value <= 1.1 for value in numbers):
         raise UnreadableError(f"has coordinates outside 0 to 1 on line {number}")
     # 0 is the background, which YOLO doesn't list.
-    return int(index) + 1, fill_polygons([np.reshape(numbers, (-1, 2)) * (width, height)], height, width)
+    return int(index) + 1, np.reshape(numbers, (-1, 2))
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
