@@ -1,12 +1,13 @@
 """Reads the files in which annotation tools and people list class names, values and colours."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.data import codes
 from maskline.modules.data.pairs import ClassTable, TableEntry
-from maskline.modules.data.tables import Row, heading, read_rows
+from maskline.modules.data.tables import BrokenTableError, Row, heading, read_rows
 from maskline.modules.data.tree import Tree, extension
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json, read_text
@@ -31,7 +32,12 @@ _NAME = {
 _VALUE = {"value", "pixelvalue", "id", "index", "classid", "labelid", "grey", "gray", "pixel"}
 _COLOUR = {"colour", "color", "rgb", "hex", "colorrgb", "rgbvalues"}
 _CHANNELS = ({"r", "red"}, {"g", "green"}, {"b", "blue"})
-_FIX = "Write one class to a line: `name`, `value,name` or `name,red,green,blue`. Or state data.classes."
+_PADDING = " \t,;\xa0"
+_LONGEST_LINE = 2000  # characters; the patterns below take time in the square of a line's length
+_FIX = (
+    "Write one class on each line, as `name`, `value,name` or `name,red,green,blue`.\n"
+    "Or give the classes with their values in data.classes, such as {background: 0, crack: 255}."
+)
 
 
 def find_class_table(tree: Tree) -> ClassTable | None:
@@ -61,7 +67,12 @@ def read_class_table(path: Path) -> ClassTable:
     if extension(path.name) == "json":
         entries = _from_json(read_json(path), path)
     else:
-        rows = read_rows(path)
+        try:
+            rows = read_rows(path)
+        except BrokenTableError as error:
+            if any(heading(cell) in _NAME for _, cells in error.rows[:20] if len(cells) > 1 for cell in cells):
+                raise
+            rows = []  # with no header it is read line by line, where a quote can do no harm
         entries = _under_header(rows, path) or _from_lines(read_text(path), path)
     if not entries:
         raise InputError(f"{path} lists no classes.\n{_FIX}")
@@ -102,7 +113,7 @@ def _plain_number(cell: str) -> str:
 
 
 def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Path) -> TableEntry:
-    line, cells = row[0], [*row[1], *[""] * 32]
+    line, cells = row[0], defaultdict(str, enumerate(row[1]))
     number = None if value is None else codes.parse(_plain_number(cells[value]))
     typed = ",".join(_plain_number(cells[column]) for column in colours)
     colour = codes.parse(f"#{typed}" if re.fullmatch(r"[0-9a-fA-F]{6}", typed) else typed)
@@ -112,8 +123,13 @@ def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Pat
 
 
 def _from_lines(text: str, path: Path) -> list[TableEntry]:
-    lines = [line.strip(" \t,;\xa0") for line in text.split("\n")]
+    lines = [line.strip(_PADDING) for line in text.split("\n")]
     lines = [line for line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=?$", line)]
+    if too_long := next((line for line in lines if len(line) > _LONGEST_LINE), None):
+        raise InputError(
+            f"{path}, line {_line_number(text, too_long)}, is too long for a class: "
+            f"it has more than {_LONGEST_LINE:,} characters.\n{_FIX}"
+        )
     parsed = [_parse_line(line) for line in lines]
     if 2 * sum(entry is not None for entry in parsed) <= len(parsed) or _one_series(parsed):
         names = [line.strip('"') for line in lines]
@@ -126,9 +142,13 @@ def _from_lines(text: str, path: Path) -> list[TableEntry]:
     first = next(at for at, entry in enumerate(parsed) if entry)  # anything above is a title
     for line, entry in zip(lines[first:], parsed[first:], strict=True):
         if entry is None:
-            raise InputError(f"{path} has a line that is not a class: {line}\n{_FIX}")
+            raise InputError(f"{path}, line {_line_number(text, line)}, is not a class: {line}\n{_FIX}")
     entries = [entry for entry in parsed if entry]
     return [e for e in entries if e.colour is not None] or entries
+
+
+def _line_number(text: str, line: str) -> int:
+    return [own.strip(_PADDING) for own in text.split("\n")].index(line) + 1
 
 
 def _one_series(parsed: list[TableEntry | None]) -> bool:

@@ -10,6 +10,7 @@ from maskline.modules.data.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.tree import Tree, fold, is_image, stem
 from maskline.modules.text_files import read_text
+from maskline.modules.wording import counted
 
 
 def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
@@ -30,8 +31,12 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
         names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
         missing = [name for name in names if name and name not in known]
         splits |= {name: stem(file) for name in names if name in known}
+        if not any(names):
+            finding = f"{path} is empty, so it puts no image in that split."
+            fix = "List the images' names in it, one on each line. Or remove the file."
+            found.problems.append(Problem("empty list", path, finding, fix, "warning"))
         if missing:
-            finding = f"{path} lists {len(missing)} names that have no image, such as {missing[0]}."
+            finding = f"{path} lists {counted(len(missing), 'name')} with no image file, such as {missing[0]}."
             fix = "Add the images, or take the names off the list."
             found.problems.append(Problem("listed but missing", path, finding, fix, "warning"))
     if not splits:
@@ -39,7 +44,7 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     found.pairs = [replace(pair, split=splits.get(key(pair))) for pair in found.pairs]
     listed = [pair for pair in found.unmasked if key(pair) in splits]
     if dropped := len(found.unmasked) - len(listed):
-        found.inferences.append(f"{dropped} images that have no mask and are in no list are left out.")
+        found.inferences.append(f"Left out: {counted(dropped, 'image')} with no mask and in no split's list.")
     found.unmasked = [replace(pair, split=splits[key(pair)]) for pair in listed]
 
 

@@ -3,6 +3,7 @@
 import posixpath
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,13 +13,17 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.masks import MaskFile
 from maskline.modules.data.pairs import Discovery, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.tables import Row, heading, read_rows
+from maskline.modules.data.tables import BrokenTableError, Row, heading, read_rows
 from maskline.modules.data.tree import Tree, extension, is_image, stem
 from maskline.modules.errors import InputError
+from maskline.modules.wording import counted
 
 NAME = "manifest"
 RANK = Rank.STATED
 
+_HEADER_ROWS = 20  # a title may come first
+_CONTENT = "a header such as image,mask,split,group and a row for each pair"
+_USUAL_NAME = re.compile(r".*manifest.*|pairs|list|index|files|samples|splits?|data(set)?", re.IGNORECASE)
 _ENDING = "s?(path|file|filename|filepath|name|uri)?"
 # Where several columns fit, the earlier pattern wins.
 _COLUMNS = {
@@ -33,11 +38,11 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     named = tree.named_by(settings.masks, ("csv", "tsv", "txt"))
     if settings.masks and not named:
         return None
-    files = named or [file for file in tree.files if extension(file) in ("csv", "tsv") and file.count("/") < 2]
+    files = named or _candidates(tree)
     tables = {file: table for file in files if (table := _read(tree, file, bool(named)))}
     if len(tables) > 1 and len({split_of(stem(file)) for file in tables} - {None}) < len(tables):
         choices = "\n".join(f"For {file}, use --set {shlex.quote(f'data.masks={file}')}" for file in tables)
-        raise InputError(f"{tree.root} has more than one manifest.\n{choices}")
+        raise InputError(f"{tree.root} has more than one manifest (a table of pairs). Choose one.\n{choices}")
     if not tables:
         return None
 
@@ -49,35 +54,74 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             _add_row(tree, file, row, header, columns, seen, found)
     used = {*seen, *(pair.mask.path for pair in found.pairs if pair.mask)}
     if unlisted := sum(tree.path(file) not in used for file in tree.images_in("")):
-        found.inferences.append(f"{unlisted} image files are not in the manifest, and are left out.")
+        found.inferences.append(f"Left out: {counted(unlisted, 'image file')} that the manifest doesn't list.")
     return found
 
 
-def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int], list[Row]] | None:
+def unused_tables(tree: Tree) -> Iterator[Problem]:
+    """Warnings for data in another layout, about tables that may have been meant as its manifest."""
+    for path in map(tree.path, _candidates(tree)):
+        rows, error = _rows(path)
+        if not rows:
+            finding = str(error or f"{path} is empty.").partition("\n")[0]
+        elif any(sum(map(is_image, cells)) > 1 for _, cells in rows[:_HEADER_ROWS]):
+            finding = f"{path} lists image files, but has no `image` and `mask` columns."
+        else:
+            continue
+        fix = f"If it should list the pairs, give it {_CONTENT}."
+        yield Problem("table not used", path, f"{finding} It is not used as a manifest.", fix, "warning")
+
+
+def _candidates(tree: Tree) -> list[str]:
+    return [file for file in tree.files if extension(file) in ("csv", "tsv") and file.count("/") < 2]
+
+
+def _rows(path: str) -> tuple[list[Row], InputError | None]:
     try:
-        rows = read_rows(Path(tree.path(file)))
-    except InputError:
-        if named:
-            raise
+        return read_rows(Path(path)), None
+    except InputError as error:
+        return error.rows if isinstance(error, BrokenTableError) else [], error
+
+
+def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int], list[Row]] | None:
+    """None for a table of something else, even if it is broken."""
+    path = tree.path(file)
+    rows, error = _rows(path)
+    at, columns = _find_header(rows)
+    required = (named and extension(file) != "txt") or stem(file).lower() == "manifest"
+    likely = not rows and extension(file) != "txt" and bool(_USUAL_NAME.fullmatch(stem(file)) or split_of(stem(file)))
+    if not (columns or required or likely):
         return None
-    for at, (_, header) in enumerate(rows[:20]):
-        columns = {}
+    if error:
+        raise error
+    if not rows:
+        raise InputError(
+            f"{path} is empty: line 1 has no header, and no pairs are listed.\nGive it {_CONTENT}. Or remove the file."
+        )
+    if not columns:
+        raise InputError(
+            f"{path}, line {rows[0][0]}, is not a header with `image` and `mask` columns of file names.\n"
+            f"Give it {_CONTENT}."
+        )
+    line, header = rows[at]
+    if not rows[at + 1 :]:
+        raise InputError(f"{path} has a header, but no rows after line {line}.\nExport it again, or remove it.")
+    return header, columns, [row for row in rows[at + 1 :] if row[1] != header]
+
+
+def _find_header(rows: list[Row]) -> tuple[int, dict[str, int]]:
+    """Its position among the rows, and the column of each role. No columns if there is no header."""
+    for at, (_, header) in enumerate(rows[:_HEADER_ROWS]):
+        columns, below = {}, rows[at + 1 :]
         for role, patterns in _COLUMNS.items():
             fits = [c for p in patterns for c, title in enumerate(header) if re.fullmatch(p, heading(title))]
-            if role in ("image", "mask") and rows[at + 1 :]:  # a `label` column may hold words, not files
-                fits = [c for c in fits if any(c < len(row) and is_image(row[c]) for _, row in rows[at + 1 :])]
+            if role in ("image", "mask") and below:  # a `label` column may hold words, not files
+                fits = [c for c in fits if any(c < len(row) and is_image(row[c]) for _, row in below)]
             if fits:
                 columns[role] = fits[0]
         if "image" in columns and "mask" in columns:
-            if not rows[at + 1 :]:
-                raise InputError(f"{tree.path(file)} has a header, but no rows.\nExport it again, or remove it.")
-            return header, columns, [row for row in rows[at + 1 :] if row[1] != header]
-    if (named and extension(file) != "txt") or stem(file).lower() == "manifest":
-        raise InputError(
-            f"{tree.path(file)} has no `image` and `mask` columns of file names.\n"
-            "Start it with a header such as: image,mask,split,group"
-        )
-    return None
+            return at, columns
+    return 0, {}
 
 
 def _add_row(
@@ -99,7 +143,7 @@ def _add_row(
         found.problems.append(Problem(kind, culprit, f"{place} {finding}.", f"Correct the row, {SKIP_FIX}"))
 
     if any(cells[len(header) :]):
-        return refuse("bad row", tree.path(file), "has more cells than the header; quote text that holds a comma")
+        return refuse("bad row", tree.path(file), "has more cells than the header; put quotes around text with a comma")
     paths = {role: tree.locate(given[role], folder, role) for role in ("image", "mask")}
     image, mask = paths.values()
     if missing := [role for role, path in paths.items() if not path and (given[role] or role == "image")]:
