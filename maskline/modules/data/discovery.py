@@ -5,7 +5,9 @@ import posixpath
 import re
 import sys
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from maskline.modules.config.data import DataConfig, Source
 from maskline.modules.data import codes
 from maskline.modules.data.class_tables import find_class_table
 from maskline.modules.data.folder_names import split_of
-from maskline.modules.data.layouts import all_layouts
+from maskline.modules.data.layouts import all_layouts, manifest
+from maskline.modules.data.listing import list_files
 from maskline.modules.data.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
@@ -22,6 +25,8 @@ from maskline.modules.data.tree import Tree, fold, lies_in
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
 from maskline.modules.wording import counted
+
+_MOST_NAMES = 32  # for one folder; more are a tangle of links, and no layout
 
 
 @dataclass
@@ -41,26 +46,65 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
         elif location.is_file():  # a manifest or an annotation file
             location, settings = location.parent, settings.model_copy(update={"masks": location.name})
         settings = _with_inner_paths(settings, location)
-        tree = Tree(location)
-        tree = tree if settings.images or settings.masks else tree.unwrapped()
-        layout, found = _detect(tree, settings)
-        # Classes stated by their values need no table, and so get round one that can't be read.
-        stated = [codes.parse(text) for item in config.classes for text in item.value]
-        if found.table is None and (not stated or None in stated):
-            found.table = find_class_table(tree)
-        if not any(pair.split for pair in found.pairs) and not found.listing:
-            apply_split_lists(
-                tree, tree.matching(r"(autosplit_)?(trainval|train|val|valid|validation|test)\.txt"), found
-            )
-        by_layout = "empty" if found.unmasked_are_empty else "error"
-        _settle_unmasked(found, found.unmasked, settings.missing_masks or by_layout)
-        _settle_unmasked(found, found.unlabelled, settings.missing_masks or "error")
+        layout, found = _read_folder(location, settings, config)
         if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
             examples = ", ".join(pair.name for pair in found.pairs[:3])
             raise InputError(f"data.group_pattern, {pattern}, fits no image.\nWrite it for names such as {examples}.")
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
     return sources
+
+
+def _read_folder(root: Path, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
+    """Where links reach a folder again, a layout or a list may need their names, as with images -> JPEGImages.
+
+    So those names are used, unless they give an image twice or cause errors.
+    """
+    tree = Tree(root)
+    if not tree.repeats:
+        return _read_tree(tree, settings, config)
+    linked = None
+    with suppress(InputError):
+        files, incomplete = list_files(root, _MOST_NAMES)
+        linked = None if incomplete else _read_tree(Tree(root, files), settings, config)
+    if linked is None or _has_repeats(linked[1]):
+        return _read_tree(tree, settings, config)
+    with suppress(InputError):
+        if _errors(linked[1]) and _errors((once := _read_tree(tree, settings, config))[1]) < _errors(linked[1]):
+            return once
+    return linked
+
+
+def _errors(found: Discovery) -> int:
+    return sum(problem.severity == "error" for problem in found.problems)
+
+
+def _has_repeats(found: Discovery) -> bool:
+    """Whether one file is the image of two pairs, or both an image and a mask."""
+    real_folder = cache(os.path.realpath)
+
+    def place(path: str) -> tuple[str, str]:
+        return real_folder(os.path.dirname(path)), os.path.basename(path)
+
+    images = {place(pair.image) for pair in found.pairs}
+    return len(images) < len(found.pairs) or any(place(pair.mask.path) in images for pair in found.pairs if pair.mask)
+
+
+def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
+    tree = tree if settings.images or settings.masks else tree.unwrapped()
+    layout, found = _detect(tree, settings)
+    if layout != manifest.NAME and not (settings.layout or settings.masks):
+        found.problems += manifest.unused_tables(tree)
+    # Classes stated by their values need no table, and so get round one that can't be read.
+    stated = [codes.parse(text) for item in config.classes for text in item.value]
+    if found.table is None and (not stated or None in stated):
+        found.table = find_class_table(tree)
+    if not any(pair.split for pair in found.pairs) and not found.listing:
+        apply_split_lists(tree, tree.matching(r"(autosplit_)?(trainval|train|val|valid|validation|test)\.txt"), found)
+    by_layout = "empty" if found.unmasked_are_empty else "error"
+    _settle_unmasked(found, found.unmasked, settings.missing_masks or by_layout)
+    _settle_unmasked(found, found.unlabelled, settings.missing_masks or "error")
+    return layout, found
 
 
 def _with_inner_paths(settings: Source, root: Path) -> Source:

@@ -6,21 +6,15 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
 from maskline.modules.data.folder_names import role_of, split_of
-from maskline.modules.data.limits import MAX_FOLDER_DEPTH
+from maskline.modules.data.listing import is_litter as is_litter
+from maskline.modules.data.listing import list_files
 from maskline.modules.data.rasters import EXTENSIONS
-from maskline.modules.errors import InputError
 
-_LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def fold(text: str) -> str:
@@ -47,11 +41,15 @@ def lies_in(path: str, wanted: str) -> bool:
 
 
 class Tree:
-    """Paths are relative to the root, with forward slashes."""
+    """Paths are relative to the root, with forward slashes. A folder that links reach again is listed only once."""
 
     def __init__(self, root: Path, files: list[str] | None = None) -> None:
         self.root = root
-        self.files = sorted(_walk(root, "", (os.path.realpath(root),))) if files is None else files
+        self.repeats = False  # whether links reach any folder again
+        if files is None:
+            files, self.repeats = list_files(root)
+        self.files = files
+        self._by_ending: dict[tuple[str, str | None, str | None], list[str]] = {}
 
     def unwrapped(self) -> "Tree":
         """Goes down through folders that hold nothing but one other, as archives often do."""
@@ -92,11 +90,23 @@ class Tree:
         return path.removeprefix(self.path(""))
 
     @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
+    def _by_path(self) -> dict[str, list[str]]:
         files = defaultdict(list)
         for file in self.files:
-            files[fold(posixpath.basename(file))].append(file)
-        return files
+            files[f"/{fold(file)}"].append(file)
+        return dict(files)
+
+    @cached_property
+    def _by_tail(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            for tail in _tails(f"/{fold(file)}"):
+                files[tail].append(file)
+        return dict(files)
+
+    @cached_property
+    def _by_real_folder(self) -> dict[str, str]:
+        return {os.path.realpath(self.path(folder)): folder for folder in {*map(posixpath.dirname, self.files)}}
 
     def locate(self, written: str, folder: str = "", role: str | None = None, split: str | None = None) -> str | None:
         """The full path of a file that a list in `folder` names, in any slashes and letter case.
@@ -105,36 +115,31 @@ class Tree:
         """
         written = written.strip().replace("\\", "/")
         relative = posixpath.normpath(posixpath.join(folder, written))
-        namesakes = self._by_name.get(fold(posixpath.basename(written)), [])
-        if relative in namesakes or (relative.startswith(("/", "../")) and os.path.isfile(self.path(relative))):
+        fits = self._by_path.get(f"/{fold(relative)}", [])
+        if relative in fits:
             return self.path(relative)
+        if os.path.isfile(self.path(relative)):
+            if relative.startswith(("/", "../")):
+                return self.path(relative)
+            inside, name = posixpath.split(relative)  # a link's name for a folder that is listed under another
+            if not fits and (listed := self._by_real_folder.get(os.path.realpath(self.path(inside)))) is not None:
+                return self.path(posixpath.join(listed, name))
         ending = "/" + fold(posixpath.normpath(written)).replace("../", "")
-        fits = [file for file in namesakes if fold(file) == fold(relative)]
-        fits = fits or [file for file in namesakes if f"/{fold(file)}" == ending]
-        if not fits:
-            fits = [f for f in namesakes if f"/{fold(f)}".endswith(ending) or ending.endswith(f"/{fold(f)}")]
-            fits = [file for file in fits if role_of(posixpath.dirname(file)) in (role, None)]
-            fits = [file for file in fits if not split or split_of(posixpath.dirname(file)) in (split, None)]
+        fits = fits or self._by_path.get(ending) or self._ending_alike(ending, role, split)
         return self.path(fits[0]) if len(fits) == 1 else None
 
+    def _ending_alike(self, ending: str, role: str | None, split: str | None) -> list[str]:
+        """The files whose path ends in this one, or is the end of it. Kept, as every row may give one name."""
+        if (ending, role, split) not in self._by_ending:
+            shorter = (file for tail in _tails(ending) for file in self._by_path.get(tail, ()))
+            fits = [
+                f for f in (*self._by_tail.get(ending, ()), *shorter) if role_of(posixpath.dirname(f)) in (role, None)
+            ]
+            fits = [file for file in fits if not split or split_of(posixpath.dirname(file)) in (split, None)]
+            self._by_ending[ending, role, split] = fits
+        return self._by_ending[ending, role, split]
 
-def _walk(root: Path, folder: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    here = os.path.join(root, folder)
-    if len(ancestors) > MAX_FOLDER_DEPTH + 1:
-        raise InputError(f"{here} is nested past the limit of {MAX_FOLDER_DEPTH} folders.\nMove the data up.")
-    try:
-        with os.scandir(here) as listing:
-            entries = [(entry.name, entry.is_dir(), entry.is_file() or entry.is_symlink()) for entry in listing]
-    except OSError as error:
-        raise InputError(f"{here} can't be listed: {error.strerror}.\nCheck its permissions.") from error
-    if folder and {"format.json", "runs"} <= {name for name, _, _ in entries}:
-        return  # a workdir of ours, kept inside the data
-    for name, is_folder, is_file in entries:
-        if is_litter(name):
-            continue
-        if is_folder:
-            real = os.path.realpath(os.path.join(here, name))
-            if real not in ancestors:  # a link back up would never end
-                yield from _walk(root, f"{folder}{name}/", (*ancestors, real))
-        elif is_file:
-            yield folder + name
+
+def _tails(path: str) -> list[str]:
+    """Of /a/b/c: /b/c and /c."""
+    return [path[slash.start() :] for slash in re.finditer("/", path)][1:]

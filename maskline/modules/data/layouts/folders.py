@@ -2,11 +2,12 @@
 
 import posixpath
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import role_of, split_of, subject_of
+from maskline.modules.data.folder_names import role_of
+from maskline.modules.data.folder_pairing import FolderMatcher, Keys, linked_groups
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.masks import looks_like_mask
 from maskline.modules.data.pairing import make_pair, pair_files, rules_for
@@ -18,20 +19,18 @@ from maskline.modules.errors import InputError
 NAME = "folders"
 RANK = Rank.GENERAL
 
-Keys = dict[str, set[str]]  # the pairing keys of each folder's files
-
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     image_key, mask_key = rules_for(settings)[-1]
     roles = {folder: _role(tree, folder, settings) for folder in tree.images}
     images: Keys = {f: {*filter(None, map(image_key, tree.images[f]))} for f in roles if roles[f] == "image"}
     masks: Keys = {f: {*filter(None, map(mask_key, tree.images[f]))} for f in roles if roles[f] == "mask"}
-    partners = _partners(tree, images, masks)
+    partners = FolderMatcher(images, masks).partners()
     if not partners:
         return None
 
     found = Discovery([])
-    clusters = _clusters(partners)
+    clusters = linked_groups(partners)
     for image_folders, mask_folders in clusters:
         _ask_if_rivals(tree, mask_folders, masks, "masks")
         _ask_if_rivals(tree, image_folders, images, "images")
@@ -42,8 +41,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
     paired = {folder for cluster in clusters for folders in cluster for folder in folders}
     paired_keys = set().union(*(images[folder] for folder in images.keys() & paired))
+    parents = {posixpath.dirname(folder) for folder in images.keys() & paired} - {""}
     for folder in sorted(roles.keys() - paired):
-        kin = any(_are_kin(folder, other) for other in images.keys() & paired)
+        kin = posixpath.dirname(folder) in parents  # a sibling, as parts/good is of parts/cracked
         other_view = not kin and folder in images and images[folder] <= paired_keys
         if folder in images and not other_view and (kin or role_of(folder) == "image"):
             found.unmasked += [make_pair(tree, image, None) for image in tree.images[folder]]
@@ -64,57 +64,6 @@ def _role(tree: Tree, folder: str, settings: LayoutSettings) -> str | None:
     if role is None:  # a name such as `vessels` says nothing, so look inside
         role = "mask" if all(looks_like_mask(Path(tree.path(f))) for f in tree.images[folder][:3]) else "image"
     return None if (settings.masks if role == "mask" else settings.images) else role
-
-
-def _are_kin(folder: str, other: str) -> bool:
-    """Sibling folders, such as parts/good and parts/cracked."""
-    return bool(folder) and posixpath.dirname(folder) == posixpath.dirname(other) != ""
-
-
-def _partners(tree: Tree, images: Keys, masks: Keys) -> dict[str, list[str]]:
-    """For each mask folder, the image folders that share file names with it and are named most like it."""
-    holders = defaultdict(list)
-    for folder, keys in images.items():
-        for key in keys:
-            holders[key].append(folder)
-    subjects = {folder: subject_of(folder) for folder in (*images, *masks)}
-    splits = {folder: split_of(folder) for folder in subjects}
-
-    def likeness(mask: str, image: str) -> tuple[int, int, bool, int]:
-        shared, apart = subjects[mask] & subjects[image], subjects[mask] ^ subjects[image]
-        common_parent = len(posixpath.commonpath([mask, image]))
-        return (
-            len(shared) - len(apart),
-            splits[mask] == splits[image],
-            role_of(image) == "image",
-            common_parent,
-        )
-
-    partners = {}
-    for mask, keys in masks.items():
-        sharing = Counter(folder for key in keys for folder in holders.get(key, ()))
-        rivals = [f for f in sharing if splits[f] == splits[mask] or None in (splits[f], splits[mask])]
-        scores = {folder: likeness(mask, folder) for folder in rivals}
-        chosen: list[str] = []
-        for folder in sorted(rivals, key=scores.__getitem__, reverse=True):
-            # One mask folder may serve several image folders, if their files differ.
-            if all(scores[folder] == scores[c] or not images[folder] & images[c] for c in chosen):
-                chosen.append(folder)
-        if chosen:
-            partners[mask] = chosen
-    return partners
-
-
-def _clusters(partners: dict[str, list[str]]) -> list[tuple[list[str], list[str]]]:
-    """Image folders and mask folders that are linked, directly or through others."""
-    clusters: list[tuple[set[str], set[str]]] = []
-    for mask, folders in partners.items():
-        images, masks = set(folders), {mask}
-        for linked in [cluster for cluster in clusters if cluster[0] & images]:
-            clusters.remove(linked)
-            images, masks = images | linked[0], masks | linked[1]
-        clusters.append((images, masks))
-    return [(sorted(images), sorted(masks)) for images, masks in clusters]
 
 
 def _ask_if_rivals(tree: Tree, folders: list[str], keys: Keys, setting: str) -> None:
