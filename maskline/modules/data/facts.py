@@ -14,7 +14,7 @@ from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.rasters import Raster, UnreadableError
 from maskline.modules.errors import InputError
 
-THUMBNAIL_SIDE = 16
+THUMBNAIL_SIDE = 32
 MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
 
 # Columns of a tally. FLAT: like its four neighbours. BETWEEN: on a slope between two other values.
@@ -133,7 +133,8 @@ def _thumbnail(pixels: np.ndarray) -> bytes:
     stride = max(1, min(pixels.shape[:2]) // (4 * THUMBNAIL_SIDE))
     grey = np.zeros(pixels[::stride, ::stride, 0].shape, np.float32)
     for channel in range(pixels.shape[2]):
-        grey += pixels[::stride, ::stride, channel]
+        # Scaled down, as a sum of the huge floats that mark missing data would overflow.
+        grey += pixels[::stride, ::stride, channel] / np.float32(2 * pixels.shape[2])
     small = np.asarray(Image.fromarray(grey).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BOX), np.float64)
     low, high = small.min(), small.max()
     return ((small - low) * (255 / ((high - low) or 1))).astype(np.uint8).tobytes()
