@@ -83,6 +83,6 @@ def file_digest(path: Path) -> str:
 def require_checksum(name: str, actual: str, expected: str | None) -> None:
     if expected and actual != expected.lower():
         raise InputError(
-            f"{name} has the SHA-256 {actual}, not {expected}.\n"
-            "If the file was meant to change, update the source's sha256."
+            f"{name} is not the file that was expected: it has the SHA-256 {actual}, not {expected}.\n"
+            "It may be damaged, so get it again. If it was meant to change, update `sha256` in data.sources."
         )

@@ -1,11 +1,24 @@
 """The two ways in which Maskline fails on purpose."""
 
 import difflib
+import errno
+import os
+import re
 from collections.abc import Iterable
 
 DISK_FULL = (
-    "The disk is full. Nothing that was published is lost: free some space, as `maskline clean` does, and run again."
+    "The disk is full. No published model is lost.\nFree some space, for example with `maskline clean`, and run again."
 )
+LINK_LOOP = "it is a link that leads back to itself, or lies behind such a link"
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_NO_PERMISSION = ("you don't have permission", "Change the permissions there, or run as the user who owns it.")
+_PATH_FAULTS = {
+    errno.EACCES: _NO_PERMISSION,
+    errno.EPERM: _NO_PERMISSION,
+    errno.EROFS: ("it is on a read-only disk", "Mount the disk for writing, or work on a copy."),
+    errno.ELOOP: (LINK_LOOP, "Remove the link, or point it at the real file or folder."),
+    errno.ENAMETOOLONG: ("its name is too long", "Use a shorter name."),
+}
 
 
 class InputError(Exception):
@@ -14,6 +27,19 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A step crashed. The message says which, and where its log is. Exit status 1."""
+
+
+def one_line(name: object) -> str:
+    """A name for a message: line breaks and other control characters are written as escapes, such as \\n."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(name))
+
+
+def path_fault(error: OSError) -> str | None:
+    """The cause and the fix, where the system refused a path for a reason that the user can mend."""
+    if error.errno not in _PATH_FAULTS or not isinstance(error.filename, str | os.PathLike):
+        return None
+    finding, fix = _PATH_FAULTS[error.errno]
+    return f"{one_line(error.filename)} can't be used: {finding}.\n{fix}"
 
 
 def suggestion(typed: str, choices: Iterable[str]) -> str:

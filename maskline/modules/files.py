@@ -1,22 +1,36 @@
-"""Writes a file so that a reader, or a kill, never leaves half of it."""
+"""Checks paths before they are used, and writes a file so that a reader, or a kill, never leaves half of it."""
 
+import os
 import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, one_line, path_fault
 
 
-def require_writable(folder: Path) -> None:
+def require_reachable(path: Path) -> None:
+    """It need not exist. But `Path.exists` calls a link to itself missing, which would send the user the wrong way."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        if fault := path_fault(error):
+            raise InputError(fault) from error
+
+
+def require_writable(folder: Path, option: str = "--out") -> None:
     """Before the work whose results go there. It makes nothing."""
-    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    require_reachable(folder)
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        finding = f"{nearest} is a file" if nearest.is_file() else error.strerror
-        raise InputError(f"Nothing can be written in {folder}: {finding}.\nChoose another --out.") from error
+        finding, fix = error.strerror, f"Make {one_line(nearest)} writable for your user, or choose another {option}."
+        if not nearest.is_dir():
+            finding = f"{one_line(nearest)} is {'a file' if nearest.exists() else 'a link to nothing'}"
+            fix = f"Choose another {option}."
+        raise InputError(f"Nothing can be written in {one_line(folder)}: {finding}.\n{fix}") from error
 
 
 @contextmanager

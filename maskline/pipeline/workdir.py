@@ -14,7 +14,7 @@ from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
-from maskline.modules.files import write_atomically
+from maskline.modules.files import require_reachable, require_writable, write_atomically
 from maskline.modules.serving.claims import use_claims
 from maskline.modules.serving.releases import GRAPH_FILE, live_version, versions
 
@@ -42,6 +42,7 @@ class Workdir:
         self.artifacts = self.root / "artifacts"
         self.known_facts = self.root / "known-facts"
         self._format = self.root / "format.json"
+        require_reachable(self._format if os.path.isdir(self.root) else self.root)
         if self._format.exists():
             self._check_format()
 
@@ -62,11 +63,24 @@ class Workdir:
         try:
             later = json.loads(self._format.read_bytes())["format_version"] > WORKDIR_FORMAT
         except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self._format} is not Maskline's.\nRestore it, or choose another --workdir.") from error
+            raise InputError(
+                f"{self._format} is damaged, or was not written by Maskline.\n"
+                "Restore it from a backup, or choose another --workdir."
+            ) from error
         if later:
             raise InputError(f"{self.root} was written by a later release of Maskline.\nUpgrade Maskline to use it.")
 
+    def require_writable(self) -> None:
+        for folder in (self.root, self.runs, self.serving, self.training, self.artifacts):
+            require_writable(folder, "--workdir")
+        if self.metadata.exists() and not os.access(self.metadata, os.W_OK):
+            raise InputError(
+                f"{self.metadata} is read-only, so nothing can be added to the history.\n"
+                "Make it writable for your user, or choose another --workdir."
+            )
+
     def create(self) -> "Workdir":
+        self.require_writable()
         try:
             self.runs.mkdir(parents=True, exist_ok=True)
             if not self._format.exists():
@@ -106,6 +120,7 @@ class Workdir:
 
     @contextmanager
     def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
+        self.require_writable()
         if self.is_busy():
             listener({"kind": "note", "text": f"Waiting for another run in {self.root} to end."})
         with self._lock:
@@ -140,9 +155,10 @@ def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
 
 def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
     """`model` is a version in the workdir, or the path of a model, an export, a serving folder or a workdir."""
-    if model is None or re.fullmatch(r"\d+", os.fspath(model), re.ASCII):
+    if model is None or re.fullmatch(r"\d{1,18}", os.fspath(model), re.ASCII):
         return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
     path = Path(mounted(os.fspath(model))).expanduser()
+    require_reachable(path)
     if path.name == GRAPH_FILE:
         return path.parent
     if (path / "format.json").exists():

@@ -12,7 +12,7 @@ from maskline.modules.data.images import read_image
 from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.data.tree import Tree, fold, is_image, is_litter
 from maskline.modules.errors import InputError
-from maskline.modules.files import require_writable
+from maskline.modules.files import require_reachable, require_writable
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
 from maskline.modules.inference.stamps import read_stamp
 
@@ -90,6 +90,7 @@ def _identity(path: Path) -> tuple[int, int]:
 def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
     """Each image, with its path inside the folder given and without its extension."""
     root = path = Path(given).expanduser()
+    require_reachable(path)
     if path.is_file():
         return [(path, Path(path.stem))]
     if path.is_dir():
@@ -113,7 +114,9 @@ def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
         raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {_FORMATS} files.")
     names = [Path(os.path.relpath(image, root)).with_suffix("") for image in images]
     if any(".." in name.parts for name in names):
-        raise InputError(f"{given} leaves its own folder, so its masks would leave {out}.\nWrite it without `..`.")
+        raise InputError(
+            f"{given} has `..` after a wildcard, so some masks would be written outside {out}.\nWrite it without `..`."
+        )
     return list(zip(images, names, strict=True))
 
 

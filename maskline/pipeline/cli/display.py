@@ -13,6 +13,7 @@ from rich.table import Table
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.images import DEPTH_NAMES
+from maskline.modules.errors import one_line
 from maskline.pipeline.cli.text import printable
 
 
@@ -32,9 +33,10 @@ def print_json(value: Any) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
+        table.add_column(one_line(heading), justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
+        name, *others = map(str, row)
+        table.add_row(*map(printable, [one_line(name), *others]))
     console(sys.stdout).print(table)
 
 
@@ -44,7 +46,7 @@ def local_time(moment: str) -> str:
 
 def short_path(path: str | os.PathLike[str]) -> str:
     relative = os.path.relpath(path)
-    return os.fspath(path) if relative.startswith("..") else relative
+    return one_line(os.fspath(path) if relative.startswith("..") else relative)
 
 
 def describe_pairs(data: Description) -> str:

@@ -14,7 +14,7 @@ from typing import NoReturn
 import click
 
 from maskline.modules.config.passwords import redacted
-from maskline.modules.errors import DISK_FULL, InputError, RunError
+from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
 from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.clean import clean
@@ -94,6 +94,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except RunError as error:
         fail(str(error), CRASHED)
     except OSError as error:
+        if fault := path_fault(error):
+            fail(fault, BAD_INPUT)
         fail(DISK_FULL if os.strerror(errno.ENOSPC) in str(error) else str(error), CRASHED)
     except click.Abort:
         fail("Interrupted.", 128 + signal.SIGINT)

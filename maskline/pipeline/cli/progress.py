@@ -10,6 +10,7 @@ from rich.text import Text
 
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.problems import summarise
+from maskline.modules.errors import one_line
 from maskline.modules.events import Event
 from maskline.pipeline.cli.display import console, describe_pairs, short_path
 from maskline.pipeline.cli.text import printable
@@ -77,7 +78,9 @@ class ProgressDisplay:
 
     def _show(self, task: str, done: float | None, note: str) -> None:
         self._bar.tasks[0].total = None if done is None else 1.01  # never finished, so the spinner turns
-        self._bar.update(self._task, description=task, completed=done or 0, note=printable(note), visible=True)
+        self._bar.update(
+            self._task, description=task, completed=done or 0, note=printable(one_line(note)), visible=True
+        )
         if note and not self._console.is_terminal and time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES:
             self._print(f"  {task}: {'' if done is None else f'{done:.0%}, '}{note}")
 
@@ -89,17 +92,19 @@ class ProgressDisplay:
         from maskline.modules.planning.showing import SEPARATOR  # with it comes the whole config
 
         if reasons:
-            self._print("  The plan; --set overrules any of it:")
+            self._print("  The plan for training. To change any of these choices, give it with --set:")
         for choice, reason in reasons:
             first, *others = choice.split(SEPARATOR)
-            self._console.print(f"    {first:<38} ", Text(printable(reason), "dim"), sep="", soft_wrap=True)
+            self._console.print(
+                f"    {one_line(first):<38} ", Text(printable(one_line(reason)), "dim"), sep="", soft_wrap=True
+            )
             for setting in others:
-                self._print(f"    {setting}")
+                self._print(f"    {one_line(setting)}")
 
     def _print_survey(self, survey: Any) -> None:
         data = survey.description
-        self._print(f"{describe_pairs(data)} Classes: {', '.join(data.class_names)}.")
+        self._print(f"{describe_pairs(data)} Classes: {one_line(', '.join(data.class_names))}.")
         for inference in survey.inferences:
-            self._print(f"  {inference}", "dim")
+            self._print(f"  {one_line(inference)}", "dim")
         if survey.problems:
             self._print(summarise(survey.problems, most=3), "yellow")

@@ -55,7 +55,7 @@ def test_a_pattern_keeps_the_path_below_its_fixed_start_and_takes_only_images(tm
     with pytest.raises(InputError, match="matches no images"):
         plan_jobs([f"{tmp_path}/in/*/*.txt"], tmp_path / "out")
     save(tmp_path / "above.bmp", photo(0))
-    with pytest.raises(InputError, match="leaves its own folder"):
+    with pytest.raises(InputError, match="would be written outside"):
         plan_jobs([f"{tmp_path}/in/a*/../../*.bmp"], tmp_path / "out")
 
 

@@ -18,7 +18,7 @@ from maskline.modules.cache import cached_folder, file_digest
 from maskline.modules.data.folder_names import split_of
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH, MAX_UNPACKED_BYTES, MAX_UNPACKED_FILES
 from maskline.modules.data.tree import is_litter
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 
 _DAMAGE = (
@@ -53,7 +53,7 @@ def unpack(archives: list[Path], listener: Listener) -> Path:
 
     def fill(folder: Path) -> None:
         for archive in archives:
-            listener({"kind": "note", "text": f"Unpacking {archive.name}"})
+            listener({"kind": "note", "text": f"Unpacking {one_line(archive.name)}"})
             # train.zip and test.zip may hold the same paths.
             inner = archive.name.partition(".")[0]
             try:
@@ -87,7 +87,9 @@ def _extract(archive: Path, folder: Path, listener: Listener) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         _require_room(archive, count, written + member.size, room)
         if (source := member.open()) is None:
-            raise InputError(f"{archive} has a link to a folder, {member.name}.\nPack it with `tar --dereference`.")
+            raise InputError(
+                f"{archive} has a link to a folder, {one_line(member.name)}.\nPack it with `tar --dereference`."
+            )
         with source, target.open("wb") as file:
             while block := source.read(2**20):
                 written += file.write(block)
@@ -99,7 +101,7 @@ def _require_room(archive: Path, files: int, size: int, room: int) -> None:
     if size > room or files > MAX_UNPACKED_FILES:
         raise InputError(
             f"{archive} unpacks to more than the limit of {MAX_UNPACKED_FILES:,} files and {room / 2**30:,.0f} GiB "
-            f"(the lesser of {MAX_UNPACKED_BYTES >> 30} GiB and the free space).\n"
+            f"(the free space, or {MAX_UNPACKED_BYTES >> 30} GiB at most).\n"
             "If it is meant to, unpack it yourself and give --data the folder."
         )
 
@@ -107,9 +109,13 @@ def _require_room(archive: Path, files: int, size: int, room: int) -> None:
 def _safe_parts(name: str, archive: Path) -> list[str]:
     parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
     if ".." in parts or re.match(r"[/\\]|[a-zA-Z]:[/\\]", name):
-        raise InputError(f"{archive} has the path {name}, which leads outside it.\nPack it with relative paths.")
+        raise InputError(
+            f"{archive} has the path {one_line(name)}, which leads outside it.\nPack it again with relative paths."
+        )
     if len(parts) > MAX_FOLDER_DEPTH + 1:
-        raise InputError(f"{archive} is nested past the limit of {MAX_FOLDER_DEPTH} folders.\nPack it flatter.")
+        raise InputError(
+            f"{archive} is nested past the limit of {MAX_FOLDER_DEPTH} folders.\nPack it again with fewer levels."
+        )
     return parts
 
 
@@ -119,7 +125,9 @@ def _zip_members(archive: Path, room: int) -> Iterator[_Member]:
         _require_room(archive, len(entries), sum(entry.file_size for entry in entries), room)
         for entry in entries:
             if stat.S_ISLNK(entry.external_attr >> 16):
-                raise InputError(f"{archive} has a link, {entry.filename}.\nPack the file itself.")
+                raise InputError(
+                    f"{archive} has a link, {one_line(entry.filename)}.\nPack it again with the file itself."
+                )
             yield _Member(entry.filename, entry.file_size, partial(opened.open, entry))
 
 

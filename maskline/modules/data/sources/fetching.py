@@ -10,8 +10,9 @@ from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
 from maskline.modules.data.tree import is_image, is_litter
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
+from maskline.modules.files import require_reachable
 
 TFDS_PREFIX = "tfds:"
 # Each name's archives, with their SHA-256.
@@ -71,9 +72,10 @@ def _from_disk(source: Source, listener: Listener) -> Path:
     if fault := why_unmounted(source.path):
         raise InputError(fault)
     path = Path(mounted(source.path)).expanduser()
+    require_reachable(path)
     if not path.exists():
         raise InputError(
-            f"{source.path} does not exist.\nGive --data a folder of images and masks, an archive, "
+            f"{one_line(source.path)} does not exist.\nGive --data a folder of images and masks, an archive, "
             f"an http(s) URL, {', '.join(CATALOG)} or {TFDS_PREFIX}NAME."
         )
     if source.sha256:
