@@ -1,18 +1,48 @@
 """The options of the steps that are Beam jobs, and the package that remote workers install."""
 
+import logging
+import re
 import tarfile
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from maskline.modules.cache import cached_folder
+from maskline.modules.config.passwords import REFERENCE, redacted, reveal
 from maskline.modules.fingerprint import code_version
 
 IN_PROCESS = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"  # Beam's default may download a binary
 _BRING_CODE = {"--sdk_container_image", "--extra_package", "--setup_file", "--requirements_file"}
 
 
-def beam_options(stated: Sequence[str] = ()) -> list[str]:
+def beam_options(stated: Sequence[str] = ()) -> list[Any]:
+    """TFX logs and stores them. So one that holds `${NAME}` becomes a placeholder, which is filled as a step starts."""
+    return [_as_placeholder(option) if REFERENCE.search(option) else option for option in _completed(stated)]
+
+
+def _as_placeholder(option: str) -> Any:
+    from tfx.dsl.placeholder import placeholder
+
+    reveal(option)  # for its message, if a variable is not set
+    logging.getLogger("apache_beam.options.pipeline_options").addFilter(_without_secrets)
+    parts = enumerate(REFERENCE.split(option))  # every second one is a variable's name
+    return placeholder.join([placeholder.environment_variable(part) if at % 2 else part for at, part in parts], "")
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    """Beam quotes the options that it doesn't know."""
+    record.msg, record.args = re.sub(r"(--\w+=).*", r"\1***", redacted(record.getMessage())), ()
+    return True
+
+
+def revealed_options(options: Sequence[Any], stated: Sequence[str]) -> list[str]:
+    """For a caller that gives the options to Beam itself, and so must fill the placeholders."""
+    hidden = (reveal(option) for option in stated if REFERENCE.search(option))
+    return [option if isinstance(option, str) else next(hidden) for option in options]
+
+
+def _completed(stated: Sequence[str]) -> list[str]:
     given = dict(option.partition("=")[::2] for option in stated)
     # The type check costs a second in each step, for a graph that never changes.
     options = [*stated, "--no_pipeline_type_check"]

@@ -4,16 +4,18 @@ import json
 import os
 import re
 import secrets
+import sqlite3
+from contextlib import closing
 from urllib.parse import unquote
 
 import ml_metadata as mlmd
 from ml_metadata.proto import metadata_store_pb2 as schema
 
-from maskline.modules.config.passwords import reveal
+from maskline.modules.config.passwords import redacted, reveal
 from maskline.modules.config.runtime import STORE_ADDRESS
 from maskline.modules.environment import native_output_silenced
 from maskline.modules.errors import InputError
-from maskline.modules.files import write_atomically
+from maskline.modules.files import require_reachable, write_atomically
 from maskline.pipeline.postgres import protect_queries
 from maskline.pipeline.workdir import Workdir
 
@@ -27,7 +29,39 @@ def open_store(workdir: Workdir, address: str | None = None) -> mlmd.MetadataSto
         return _connect(connection)
     except (RuntimeError, mlmd.errors.StatusError) as error:
         raise InputError(
-            f"The history of {workdir.root} can't be opened: {error}\nCheck its permissions, and the disk's space."
+            f"The history of {workdir.root} can't be opened: {error}\n"
+            f"Check that you may read and write {workdir.metadata}, and that the disk has space."
+        ) from error
+
+
+def why_damaged(workdir: Workdir) -> str | None:
+    """ML Metadata would notice only at the query that meets the damage, which may be after the training."""
+    require_reachable(workdir.metadata)
+    if not workdir.metadata.is_file():
+        return None
+    try:
+        with closing(sqlite3.connect(f"{workdir.metadata.as_uri()}?mode=ro", uri=True)) as database:
+            if database.execute("PRAGMA quick_check(1)").fetchone() == ("ok",):
+                return None
+    except sqlite3.OperationalError:  # busy, or not ours to read, which is no damage
+        return None
+    except (sqlite3.DatabaseError, UnicodeDecodeError):
+        pass
+    return (
+        f"{workdir.metadata} is damaged. It holds the history of the runs. The served models are not in it, so "
+        "`predict` and `rollback` still work.\n"
+        f"Restore it from a backup. Or move it and the folder {workdir.artifacts} out of the workdir: "
+        "the next run then starts a new history, and the live model stays."
+    )
+
+
+def _remembered_store(workdir: Workdir) -> dict[str, str]:
+    path = workdir.root / _FILE
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise InputError(
+            f"{path} is damaged. It says which database holds the history of the runs.\nRestore it from a backup."
         ) from error
 
 
@@ -43,10 +77,11 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
             f"A cluster uses {workdir.root}, and keeps its history in the platform's own metadata.\n"
             f"Each run's result and report are in {workdir.runs}. For local runs, use another --workdir."
         )
-    path, connection = workdir.root / _FILE, schema.ConnectionConfig()
-    known = json.loads(path.read_bytes()) if path.exists() else {}
+    known, connection = _remembered_store(workdir), schema.ConnectionConfig()
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))
     if not found:
+        if damage := why_damaged(workdir):
+            raise InputError(damage)
         connection.sqlite.filename_uri = str(workdir.plain_root() / workdir.metadata.name)
         connection.sqlite.connection_mode = schema.SqliteMetadataSourceConfig.READWRITE_OPENCREATE
         return connection
@@ -60,7 +95,8 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
     variable, port = "MYSQL_PWD" if mysql else "PGPASSWORD", int(found["port"] or (3306 if mysql else 5432))
     if found["password"]:
         os.environ[variable] = unquote(reveal(found["password"]))
-    account = {"host": found["host"].strip("[]"), "user": unquote(found["user"])}
+    user = reveal(found["user"])
+    account = {"host": found["host"].strip("[]"), "user": unquote(user)}
     if mysql:
         connection.mysql.CopyFrom(schema.MySQLDatabaseConfig(port=port, database=found["database"], **account))
     else:
@@ -68,13 +104,13 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
         connection.postgresql.CopyFrom(
             schema.PostgreSQLDatabaseConfig(port=str(port), dbname=found["database"], **account)
         )
-    shown = f"{'mysql' if mysql else 'postgresql'}://{found['user']}@{found['host']}:{port}/{found['database']}"
+    shown = f"{'mysql' if mysql else 'postgresql'}://{user}@{found['host']}:{port}/{found['database']}"
     try:
         _claim(_connect(connection), workdir, shown, known)
     except (RuntimeError, mlmd.errors.StatusError) as error:
         finding = re.sub(r"\s+", " ", str(error)).strip()
         raise InputError(
-            f"The metadata store {shown} can't be used: {finding}\n"
+            f"The metadata store {redacted(shown)} can't be used: {finding}\n"
             f"Check that the server is up, and give the password in {variable} or in runtime.metadata_store."
         ) from error
     return connection
@@ -85,7 +121,9 @@ def _claim(store: mlmd.MetadataStore, workdir: Workdir, address: str, known: dic
     owners = store.get_contexts_by_type(_OWNER_TYPE)
     if owners and owners[0].name != known.get("mark"):
         owner = owners[0].custom_properties["path"].string_value
-        raise InputError(f"{address} holds the history of another workdir, {owner}.\nGive each its own database.")
+        raise InputError(
+            f"{address} holds the history of another workdir, {owner}.\nGive each workdir its own database."
+        )
     if not owners and known.get("address", address) != address:
         raise InputError(
             f"The history of {workdir.root} is in {known['address']}, and {address} has none of it.\n"

@@ -14,6 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.config.passwords import redacted
 from maskline.modules.environment import child_environment
 from maskline.modules.errors import DISK_FULL, InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
@@ -85,7 +86,7 @@ class PipelineProcess:
         finally:
             with suppress(OSError):  # what it wrote before it knew the folder comes first
                 early, later = ((place / LOG_FILE).read_bytes() for place in (self._scratch, folder))
-                write_atomically(folder / LOG_FILE, (early + later).decode(errors="replace"))
+                write_atomically(folder / LOG_FILE, redacted((early + later).decode(errors="replace")))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -138,7 +139,7 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
     if failure and failure["bad_input"]:
         raise InputError(failure["message"])
     if process.returncode:
-        cause = failure["message"] if failure else _describe_exit(process.returncode, step)
+        cause = redacted(failure["message"]) if failure else _describe_exit(process.returncode, step)
         if shutil.disk_usage(folder).free < _FULL_BYTES or os.strerror(errno.ENOSPC) in cause:
             cause += f"\n{DISK_FULL}"
         raise RunError(f"{step} failed: {cause}\nThe full log is {log}")

@@ -43,6 +43,7 @@ def require_reachable(paths: Iterable[str]) -> None:
     for path in paths:
         if not Path(os.path.abspath(mounted(path))).is_relative_to(f"{WORKER_MOUNTS}/gcs"):
             raise InputError(
-                f"Dataflow's workers can't reach {path}.\nUse `maskline kubeflow --target vertex`; or mount your "
+                f"Dataflow's workers can't reach {path}: they see only buckets.\n"
+                f"Use `maskline kubeflow --target vertex`. Or mount your "
                 f"buckets under {WORKER_MOUNTS}/gcs, set {MOUNTS_VARIABLE}={WORKER_MOUNTS}, and give gs:// paths."
             )

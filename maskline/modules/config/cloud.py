@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, model_validator
 
-from maskline.modules.config.values import Count, Duration, Section
+from maskline.modules.config.values import Duration, Parallel, Section
 
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]{0,61}[a-z0-9]$")]
 Label = Annotated[str, StringConstraints(pattern=r"^[a-z0-9_-]{1,63}$")]
@@ -14,15 +14,15 @@ class Resources(Section):
     cpu: float | None = Field(None, gt=0)
     memory_gb: float | None = Field(None, gt=0)
     accelerator: str | None = None
-    accelerator_count: Count = 1
+    accelerator_count: Parallel = 1
 
 
 class VertexTraining(Section):
     machine_type: str | None = Field(None, description="Trains in a Vertex CustomJob, on machines of this type.")
     accelerator: str | None = Field(None, description="For the chief and each worker, such as `NVIDIA_L4`.")
-    accelerator_count: Count = Field(1, description="On each of them.")
-    workers: int = Field(0, ge=0, description="Machines beside the chief.")
-    parameter_servers: int = Field(0, ge=0, description="Machines that hold the weights.")
+    accelerator_count: Parallel = Field(1, description="On each of them.")
+    workers: int = Field(0, ge=0, le=2**16, description="Machines beside the chief.")
+    parameter_servers: int = Field(0, ge=0, le=2**16, description="Machines that hold the weights.")
     parameter_server_machine_type: str | None = Field(None, description="By default the same as the others'.")
     job_spec: dict[str, Any] = Field({}, description="A whole CustomJobSpec, in place of the settings above.")
 
@@ -34,7 +34,9 @@ class VertexTraining(Section):
     def _fit_together(self) -> "VertexTraining":
         shaped = self.accelerator or self.workers or self.parameter_servers
         if self.job_spec and (self.machine_type or shaped):
-            raise ValueError("has a job_spec beside machine settings; leave one out")
+            raise ValueError(
+                "has a job_spec, which already describes the machines, and also machine settings; leave one out"
+            )
         if shaped and not self.machine_type:
             raise ValueError("has workers or an accelerator, but no machine_type; add one")
         if self.parameter_servers and not self.workers:
@@ -49,7 +51,7 @@ class VertexServing(Section):
         "us-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest", description="The serving container."
     )
     machine_type: str = Field("n1-standard-2", description="Of the endpoint's replicas.")
-    max_replicas: Count = Field(1, description="The endpoint scales from one to this.")
+    max_replicas: Parallel = Field(1, description="The endpoint scales from one to this.")
 
     @model_validator(mode="after")
     def _has_a_model(self) -> "VertexServing":

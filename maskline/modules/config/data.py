@@ -63,8 +63,8 @@ class DataConfig(LayoutSettings):
     on_error: Literal["stop", "skip"] = Field("stop", description="Whether a bad pair stops a run.")
     splits: dict[str, Split] = Field({}, description="Maps the data's own split or folder names to ours.")
     resplit: bool = Field(False, description="Disregards the splits that the data gives.")
-    test_share: float = Field(0.2, gt=0, lt=1, description="The share hashed into `test`.")
-    validation_share: float = Field(0.1, gt=0, lt=1, description="The share hashed into `validation`.")
+    test_share: float = Field(0.2, gt=0, lt=1, description="The share of the pairs that go to `test`.")
+    validation_share: float = Field(0.1, gt=0, lt=1, description="The share that go to `validation`.")
     hold_out: Labels = Field((), description="Names of pairs that always go to `test`.")
 
     @field_validator("classes", mode="before")

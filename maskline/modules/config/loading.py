@@ -13,26 +13,21 @@ from maskline.modules.config.passwords import conceal, redacted
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section, as_list, key_name
 from maskline.modules.errors import InputError, suggestion
+from maskline.modules.files import require_reachable
 from maskline.modules.text_files import parse_yaml, read_yaml
 
 PRESETS = Path(__file__).parent / "presets"
 _FROM_PRESET = "preset "
 _LENGTHS = (["train", "steps"], ["train", "epochs"])
+_MAY_HOLD_SECRETS = ("runtime.environment", "runtime.beam_options")  # so a faulty value is not quoted
 Override = str | Mapping[str, Any]  # "train.steps=100", or {"train.steps": 100}
 
 
 def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | Override = ()) -> Config:
     """Reads YAML or JSON files and presets in order, then overrides such as "train.steps=100"."""
-    settings = [setting for file in files for setting in _file_settings(os.fspath(file))]
-    for override in [overrides] if isinstance(overrides, str | Mapping) else overrides:
-        if isinstance(override, str):
-            settings.append(_parse_override(override))
-        else:
-            settings += [(key, value, "") for key, value in override.items()]
-
     merged: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for key, value, origin in settings:
+    for key, value, origin in _settings(files, overrides):
         for path, item in _by_key(key.split("."), value):
             if path in _LENGTHS and item is not None:
                 # Or a preset's 7 epochs would cut the user's 1,000 steps short.
@@ -45,11 +40,41 @@ def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | 
             _assign(merged, path, item)
             origins[".".join(path[:2])] = origin
     try:
-        return Config.model_validate(conceal(merged))
+        return Config.model_validate(conceal(merged, _declared_harmless(merged)))
     except ValidationError as error:
         # A list with one bad item also counts as too short; that says nothing new.
         found = [item for item in error.errors() if item["type"] != "too_short"] or error.errors()
         raise InputError("\n".join(dict.fromkeys(_explain(item, origins) for item in found))) from None
+
+
+def stated_names(*files: str | os.PathLike[str], overrides: Iterable[Override] | Override = ()) -> list[str]:
+    """The settings to which these give a value."""
+    stated = {
+        ".".join(path) + ".": item
+        for key, value, _ in _settings(files, overrides)
+        for path, item in _by_key(key.split("."), value)
+    }
+    keys = [key for key, item in stated.items() if item is not None]
+    return [name for name in setting_names() if any(key.startswith(f"{name}.") for key in keys)]
+
+
+def _settings(
+    files: Iterable[str | os.PathLike[str]], overrides: Iterable[Override] | Override
+) -> list[tuple[str, Any, str]]:
+    """Each one's key, value and origin."""
+    settings = [setting for file in files for setting in _file_settings(os.fspath(file))]
+    for override in [overrides] if isinstance(overrides, str | Mapping) else overrides:
+        if isinstance(override, str):
+            settings.append(_parse_override(override))
+        else:
+            settings += [(key, value, "") for key, value in override.items()]
+    return settings
+
+
+def _declared_harmless(merged: dict[str, Any]) -> list[str]:
+    runtime = merged.get("runtime")
+    names = runtime.get("not_secret") if isinstance(runtime, dict) else None
+    return [str(name).lstrip("-") for name in as_list(names or [])]
 
 
 def preset_names() -> list[str]:
@@ -71,6 +96,7 @@ def setting_names(section: type[Section] = Config) -> list[str]:
 
 def _file_settings(name: str) -> list[tuple[str, Any, str]]:
     path = Path(name).expanduser()
+    require_reachable(path)
     if not path.is_file() and name in preset_names():
         path, name = PRESETS / f"{name}.yaml", _FROM_PRESET + name
     if not path.is_file():
@@ -115,7 +141,7 @@ def _parse_override(text: str) -> tuple[str, Any, str]:
         if key.endswith("pattern"):
             return key, typed, ""
         raise InputError(
-            f"--set {redacted(text)} has a value that can't be read.\n"
+            f"--set {redacted(key)} has a value that can't be read.\n"
             "Write a list as [a, b], a mapping as {a: 1, b: 2}."
         ) from None
 
@@ -144,21 +170,33 @@ def _assign(merged: dict[str, Any], path: list[str], value: Any) -> None:
 def _explain(error: Any, origins: dict[str, str]) -> str:
     place = [str(part) for part in error["loc"]]
     key, origin = ".".join(place), origins.get(".".join(place[:2]), "")
+    given = _in_brief(error["input"])
     if error["type"] == "extra_forbidden":
         return f"{origin}{key} is not a setting. {_nearest_setting(place, error['input'])}"
     if place[0] == "gate" and len(place) > 2 and place[1] == "reference":
-        return f"{origin}gate.reference is {error['input']!r}, but should be a version, `best` or `none`."
+        return f"{origin}gate.reference is {given}, but should be a version, `best` or `none`."
     if place[-1] == "[key]":
         key = ".".join(place[:-2])
     if error["type"] == "missing":
         return f"{origin}{key} is missing. Add it."
     if error["type"] == "model_type":
-        return f"{origin}{key} is {error['input']!r}, but should be a section of `key: value` settings."
+        return f"{origin}{key} is {given}, but should be a section of `key: value` settings."
     rule = error["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
-    rule = rule.split(", unable to ")[0]
-    if len(place) == 1 and isinstance(error["input"], dict):
+    rule = "is too large" if error["type"] == "int_parsing_size" else rule.split(", unable to ")[0]
+    if ".".join(place[:2]) in _MAY_HOLD_SECRETS or (isinstance(error["input"], dict) and _is_section(place)):
         return f"{origin}{key} {rule}."
-    return f"{origin}{key} is {error['input']!r}, but {rule}. Correct it, or leave it out for the default."
+    return f"{origin}{key} is {given}, but {rule}. Correct it, or leave it out for the default."
+
+
+def _is_section(place: list[str]) -> bool:
+    return any(name.startswith(".".join([*place, ""])) for name in setting_names())
+
+
+def _in_brief(value: Any) -> str:
+    if isinstance(value, int) and abs(value) >= 10**40:  # Python refuses to print the longest
+        return "a number of over 40 digits"
+    text = redacted(repr(value))
+    return text if len(text) <= 120 else f"{text[:40]}... ({len(text):,} characters)"
 
 
 def _nearest_setting(place: list[str], value: Any) -> str:

@@ -4,10 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
-from maskline.modules.config.values import Count, Section, Size
+from maskline.modules.config.values import LARGEST_SIDE, Section, Size
 
 Threshold = Annotated[float, Field(gt=0, lt=1)]
-Area = Annotated[int, Field(ge=0)]
+Area = Annotated[int, Field(ge=0, lt=2**31)]
 _OF_AN_ENCODER = ("encoder_weights", "encoder_stages", "frozen_stages", "output_stride")
 
 
@@ -30,8 +30,12 @@ class ModelConfig(Section):
         None, description="Works on whole images of this size: a side, or height and width."
     )
     patch_size: Size | None = Field(None, description="Trains on patches of this size, and predicts in tiles.")
-    scale: float | None = Field(None, gt=0, le=4, description="Of the images that patches are cut from; 1 is in full.")
-    tile_size: int | None = Field(None, ge=96, multiple_of=32, description="The largest side predicted at once.")
+    scale: float | None = Field(
+        None, ge=0.001, le=4, description="Of the images that patches are cut from; 1 is in full."
+    )
+    tile_size: int | None = Field(
+        None, ge=96, le=LARGEST_SIDE, multiple_of=32, description="The largest side predicted at once."
+    )
     thresholds: Threshold | dict[str, Threshold] | None = Field(
         None, description="For all classes or by name: the probability needed against the background. By default tuned."
     )
@@ -39,7 +43,9 @@ class ModelConfig(Section):
         None, description="For all classes or by name: regions of fewer pixels become background. By default tuned."
     )
     depth: int | None = Field(None, ge=1, le=8, description="The classic U-Net: how many times it halves the size.")
-    width: Count | None = Field(None, description="`unet`: filters at the first level, or an encoder's second.")
+    width: int | None = Field(
+        None, gt=0, le=4096, description="`unet`: filters at the first level, or an encoder's second."
+    )
     normalisation: Literal["batch", "group", "instance", "none"] = Field(
         "batch", description="`unet` and `xception`: what follows each convolution."
     )
@@ -71,15 +77,21 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _fit_together(self) -> "ModelConfig":
         if self.input_size and (self.patch_size or self.scale or self.tile_size):
-            raise ValueError("has input_size, for whole images, beside patch_size, scale or tile_size; leave one out")
+            raise ValueError(
+                "has input_size, which is for whole images, and also patch_size, scale or tile_size, which are for "
+                "patches; leave one kind out"
+            )
         if self.asks_for_encoder and (self.architecture != "unet" or self.depth or self.encoder == "none"):
             raise ValueError(
-                "has an encoder's settings beside depth, another architecture or no encoder; leave one out"
+                "has settings for a pretrained encoder, which can't be used with depth, with encoder=none or with "
+                "another architecture than unet; leave one kind out"
             )
         if self.tile_size and self.patch_size and self.tile_size < max(self.patch_size):
             raise ValueError("has a tile_size below its patch_size; raise it, or leave it out")
         if self.output_stride == 3:
             raise ValueError("has the output_stride 3; use 1, 2 or 4")
         if self.output_stride == 4 and self.encoder_stages == 1:
-            raise ValueError("has one encoder stage and an output_stride of 4, which leave no decoder; change one")
+            raise ValueError(
+                "has one encoder stage and an output_stride of 4, which leave the decoder nothing to do; change one"
+            )
         return self

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from maskline.modules.config.values import Count, Duration, Section, as_list
+from maskline.modules.config.values import Count, Duration, Parallel, Section, as_list
 
 Strategy = Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server", "tpu"]
 ONE_PROCESS = ("one_device", "mirrored", "tpu")
@@ -14,7 +14,7 @@ StepRange = Annotated[
 ]
 
 STORE_ADDRESS = re.compile(
-    r"(?P<kind>postgres(?:ql)?|mysql)://(?P<user>[\w.@%-]+?)(?::(?P<password>.*))?"
+    r"(?P<kind>postgres(?:ql)?|mysql)://(?P<user>[\w.@%${}-]+?)(?::(?P<password>.*))?"
     r"@(?P<host>[\w.-]+|\[[\da-f:]+\])(?::(?P<port>\d{1,5}))?/(?P<database>\w+)",
     re.IGNORECASE | re.ASCII,
 )
@@ -25,13 +25,15 @@ AFFECT_THE_MODEL = {"strategy", "workers", "parameter_servers", "gpus", "cpu_dev
 
 class RuntimeConfig(Section):
     strategy: Strategy = Field("auto", description="`auto` goes by the number of processes and devices.")
-    workers: Count = Field(1, description="Training processes: on this machine, or on each host that has no `slots`.")
-    parameter_servers: int = Field(0, ge=0, description="Processes that hold the weights.")
+    workers: Parallel = Field(
+        1, description="Training processes: on this machine, or on each host that has no `slots`."
+    )
+    parameter_servers: int = Field(0, ge=0, le=2**16, description="Processes that hold the weights.")
     hostfile: str | None = Field(None, description="Starts workers over ssh: `host`, `host slots=N` or `host:N`.")
     ssh_command: str = Field("ssh -o BatchMode=yes", description="With any options, such as a port or a key.")
     start_timeout: Duration = Field(30.0, description="How long a worker may be silent, at the start or later.")
-    gpus: int = Field(-1, ge=-1, description="GPUs for each process: -1 is all, and 0 turns CUDA off.")
-    cpu_devices: Count = Field(1, description="Logical CPUs to mirror over where there is no GPU.")
+    gpus: int = Field(-1, ge=-1, le=2**16, description="GPUs for each process: -1 is all, and 0 turns CUDA off.")
+    cpu_devices: Parallel = Field(1, description="Logical CPUs to mirror over where there is no GPU.")
     tpu: str | None = Field(None, description="A TPU's name or address, or `local`.")
     collective: Literal["auto", "ring", "nccl", "hierarchical_copy"] = Field(
         "auto", description="How gradients are summed."
@@ -45,9 +47,9 @@ class RuntimeConfig(Section):
     loss_scale: float | None = Field(None, gt=0, description="Fixes float16's loss scale, which otherwise adapts.")
     xla: bool = Field(False, description="Compiles the training step.")
     eager: bool = Field(False, description="Runs it operation by operation, for debugging.")
-    threads: Count | None = Field(None, description="Inside one operation; by default the cores, shared by workers.")
-    inter_op_threads: Count | None = Field(None, description="Operations run at once.")
-    data_threads: Count | None = Field(None, description="Gives the input a thread pool of its own.")
+    threads: Parallel | None = Field(None, description="Inside one operation; by default the cores, shared by workers.")
+    inter_op_threads: Parallel | None = Field(None, description="Operations run at once.")
+    data_threads: Parallel | None = Field(None, description="Gives the input a thread pool of its own.")
     steps_per_loop: Count = Field(1, description="Steps between looks at the loss and the clock.")
 
     checkpoint_interval: Duration = Field(30.0, description="The longest time between checkpoints.")
@@ -62,6 +64,9 @@ class RuntimeConfig(Section):
     )
     metadata_store: str | None = Field(
         None, description="`postgresql://user@host/database` or `mysql://...`, in place of metadata.sqlite."
+    )
+    not_secret: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
+        (), description="Names of variables, Beam options and URL parameters whose values may be shown and stored."
     )
 
     @field_validator("beam_options")
@@ -84,9 +89,11 @@ class RuntimeConfig(Section):
     def _fit_together(self) -> "RuntimeConfig":
         several = self.workers > 1 or self.hostfile or self.parameter_servers
         if several and self.strategy in ONE_PROCESS:
-            raise ValueError(f"has the strategy {self.strategy}, which is one process; leave strategy out for several")
+            raise ValueError(
+                f"has the strategy {self.strategy}, which is for one process, but asks for several; leave strategy out"
+            )
         if self.parameter_servers and self.strategy == "multi_worker":
             raise ValueError("has parameter_servers, which multi_worker doesn't use; leave one of them out")
         if self.eager and (self.xla or self.parameter_servers or self.strategy in ("parameter_server", "tpu")):
-            raise ValueError("has eager, which works with neither xla, parameter servers nor TPUs; leave it out")
+            raise ValueError("has eager, which can't be used with xla, parameter servers or TPUs; leave it out")
         return self

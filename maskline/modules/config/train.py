@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from maskline.modules.config.values import Count, Duration, Section, Share, Size, as_list, key_name
+from maskline.modules.config.values import Count, Duration, Items, Parallel, Section, Share, Size, as_list, key_name
 
 LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
 Amount = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Tunable = Annotated[int, Field(ge=-1)]
+Tunable = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
 class AugmentConfig(Section):
@@ -30,11 +30,11 @@ class InputConfig(Section):
     cache: Literal["auto", "none", "memory", "disk"] = Field(
         "auto", description="Where records are kept. `auto` is memory up to 512 MB. It never freezes the shuffle."
     )
-    shuffle_buffer: Count | None = Field(None, description="By default all records in memory, or up to 1,024.")
+    shuffle_buffer: Items | None = Field(None, description="By default all records in memory, or up to 1,024.")
     parallelism: Tunable = Field(-1, description="Records prepared at once; -1 tunes it.")
     prefetch: Tunable = Field(-1, description="Batches prepared ahead; -1 tunes it.")
-    interleave_cycle: Count = Field(4, description="Files read at once.")
-    interleave_block: Count = Field(1, description="Records taken from one file at a time.")
+    interleave_cycle: Parallel = Field(4, description="Files read at once.")
+    interleave_block: Items = Field(1, description="Records taken from one file at a time.")
     deterministic: bool = Field(True, description="False lets records overtake each other.")
     sharding: Literal["record", "file"] = Field(
         "record", description="How workers divide the data. With too few files, it is by record."
@@ -50,9 +50,9 @@ class InputConfig(Section):
 
 class TrainConfig(Section):
     steps: Count | None = Field(None, description="Ends training after this many batches.")
-    epochs: float | None = Field(None, gt=0, description="Ends training after this many passes.")
+    epochs: float | None = Field(None, gt=0, le=1e9, description="Ends training after this many passes.")
     time_budget: Duration | None = Field(None, description="Ends training after this long, such as `5m`.")
-    batch_size: Count | None = Field(None, description="Images in a step, over all workers.")
+    batch_size: int | None = Field(None, gt=0, le=2**20, description="Images in a step, over all workers.")
     initial_weights: str | None = Field(
         None, description="`live`, a model, a checkpoint or a folder of them. Unused when a run resumes."
     )
@@ -94,13 +94,16 @@ class TrainConfig(Section):
     final_factor: Share = Field(0.0, description="The share of the peak rate that no schedule falls below.")
     plateau_patience: Count = Field(5, description="Validations without a gain before `plateau` lowers the rate.")
 
-    validations: Count | None = Field(None, description="How many, evenly spread; the last is after the last step.")
+    validations: Items | None = Field(None, description="How many, evenly spread; the last is after the last step.")
     validate_every: Count | None = Field(
         None, description="In steps; it overrules `validations`. Each epoch with `patience` or `plateau`."
     )
     validation_steps: Tunable = Field(-1, description="Batches in each validation; -1 is all.")
     calibration_batches: int = Field(
-        8, ge=0, description="Of up to 8 training images, to measure batch normalisation anew before each validation."
+        8,
+        ge=0,
+        lt=2**31,
+        description="Of up to 8 training images, to measure batch normalisation anew before each validation.",
     )
     best_metric: str = Field(
         "miou",

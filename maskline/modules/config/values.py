@@ -1,12 +1,26 @@
 """The base of every config section, and the kinds of value that people type."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = r"(\d+(?:\.\d*)?|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)\s*"
+# Far past any use, and small enough for the arithmetic: counts are multiplied in 64 bits, and rates are 32-bit floats.
+_LARGEST = {int: 10**15, float: 1e38}
+_LONGEST_SECONDS = 10**9
+LARGEST_SIDE = 2**16  # pixels
 
 
 def key_name(typed: str) -> str:
@@ -32,11 +46,32 @@ class Section(BaseModel):
                 del values[name]  # an empty value means the default
         return values
 
+    @field_validator("*")
+    @classmethod
+    def _within_reach(cls, value: Any, info: ValidationInfo) -> Any:
+        """For every number in every section, so that a new setting can't be forgotten."""
+        for number in _numbers_in(value) if info.field_name != "loss_bound" else ():  # that one is only compared
+            if abs(number) > _LARGEST[type(number)]:
+                raise ValueError(f"should be no further from 0 than {_LARGEST[type(number)]:g}")
+        return value
+
+
+def _numbers_in(value: Any) -> Iterator[int | float]:
+    if type(value) in _LARGEST:
+        yield value
+    elif isinstance(value, dict | tuple | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _numbers_in(item)
+
 
 def parse_duration(typed: Any) -> Any:
-    if not isinstance(typed, str):
-        return typed
-    text = typed.strip().lower()
+    seconds = _seconds_in(typed.strip().lower()) if isinstance(typed, str) else typed
+    if isinstance(seconds, int | float) and not 0 <= seconds <= _LONGEST_SECONDS:  # NaN is neither
+        raise ValueError("should be a duration between 0 and 30 years, such as 90s, 5m or 1h30m")
+    return seconds
+
+
+def _seconds_in(text: str) -> float:
     if re.fullmatch(f"(?:{_SPAN})+", text):
         return sum(float(number) * _SECONDS[unit[0]] for number, unit in re.findall(_SPAN, text))
     try:
@@ -72,7 +107,10 @@ def format_duration(seconds: float) -> str:
 
 
 Count = Annotated[int, Field(gt=0)]
+Items = Annotated[int, Field(gt=0, lt=2**31)]  # of what is held in memory at once
+Parallel = Annotated[int, Field(gt=0, le=2**16)]  # threads, processes, devices or machines
+Side = Annotated[int, Field(gt=0, le=LARGEST_SIDE)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
-Size = Annotated[tuple[Count, Count], BeforeValidator(_size)]  # height, width
+Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]  # height, width
 Pattern = Annotated[str, AfterValidator(_pattern)]

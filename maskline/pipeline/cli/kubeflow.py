@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from maskline.modules.errors import InputError, RunError
+from maskline.modules.files import require_reachable, require_writable
 from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
 from maskline.pipeline.cli.run import REJECTED
 
@@ -68,11 +69,16 @@ def kubeflow(
     if not (out or sending):
         raise InputError("There is nothing to do.\nGive --out FILE, --submit, --wait or --schedule CRON.")
     if schedule and not re.fullmatch(r"[\w*,/?-]+( +[\w*,/?-]+){4}", schedule.strip()):
-        raise InputError(f'--schedule is {schedule!r}.\nGive the five fields of cron, such as "0 3 * * 1".')
+        raise InputError(
+            f'--schedule is {schedule!r}, which is no schedule.\nGive the five fields of cron, such as "0 3 * * 1".'
+        )
     requirements.require_compilable(cloud, target)
+    if out:
+        require_reachable(Path(out).expanduser())
+        require_writable(Path(out).expanduser().parent)
     if sending:
         requirements.require_runnable(config, target)
-    for fault in () if sending else requirements.unreachable(config, target):
+    for fault in () if sending else [*requirements.unreachable(config, target), *requirements.withheld(config)]:
         say(f"Before it runs on a cluster: {fault}", "yellow", stderr=True)
 
     with tensorflow_silenced():
@@ -133,6 +139,6 @@ def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig") -> dict[str
     if not cloud.fail_if_rejected:
         raise RunError(
             f"Run {run_id} has ended, but its verdict is in {workdir}/runs, which this machine can't read.\n"
-            "Look there. With cloud.fail_if_rejected, the run's own state tells."
+            "Read it there. Or set cloud.fail_if_rejected=true, so that the platform shows a rejected run as failed."
         )
     return {"status": "rejected" if failed_at_end else "passed"}

@@ -18,6 +18,7 @@ from urllib3.exceptions import HTTPError
 
 from maskline.modules.cloud.polling import looks
 from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.config.passwords import reveal
 from maskline.modules.errors import InputError, RunError
 from maskline.pipeline.cluster.compiling import as_text
 from maskline.pipeline.cluster.platform import Progress, state_of
@@ -33,7 +34,7 @@ class Kubeflow:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             self._client = self._call(
-                lambda: kfp.Client(cloud.host, existing_token=os.environ.get(_TOKEN_VARIABLE), **options)
+                lambda: kfp.Client(reveal(cloud.host or ""), existing_token=os.environ.get(_TOKEN_VARIABLE), **options)
             )
 
     def _call(self, request: Callable[[], Any]) -> Any:

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from maskline.modules.config.loading import load_config
+from maskline.modules.config.passwords import Public
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import parse_yaml
@@ -30,13 +31,22 @@ def _pruned(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: own for key, own in inner.items() if own != {}}
 
 
+def _as_public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_public(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_as_public(own) for own in value]
+    return Public(value) if isinstance(value, str) else value
+
+
 def from_parameters(fixed: str, data: str, settings: str) -> Config:
     """A new path keeps the settings of the source in its place."""
-    base = json.loads(fixed)
+    base = _as_public(json.loads(fixed))
     try:
         stated, paths = parse_yaml(settings) or {}, json.loads(data) if data.startswith("[") else [data]
     except Exception as error:
-        raise InputError(f"The run's parameters can't be read: {error}\nWrite `settings` as JSON or YAML.") from error
+        finding = getattr(error, "problem", error)  # without YAML's quote of the text, which may hold a secret
+        raise InputError(f"The run's parameters can't be read: {finding}\nWrite `settings` as JSON or YAML.") from None
     if not isinstance(stated, dict) or not all(paths):
         raise InputError(
             "The run needs a path as its `data`, and sections as its `settings`.\n"

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.config.passwords import SECRET_PREFIX
+from maskline.modules.config.reference import describe_settings
 from maskline.modules.config.schema import Config
 from maskline.modules.data.sources.fetching import CATALOG, TFDS_PREFIX
 from maskline.modules.errors import InputError, suggestion
@@ -57,12 +59,19 @@ def require_runnable(config: Config, target: str) -> None:
     if not re.match(r"gs://" if target == "vertex" else r"(gs|s3|minio)://", str(cloud.pipeline_root)):
         faults.append(f"The pipeline root, {cloud.pipeline_root}, is a local path. Give a folder in a bucket.")
     faults += unreachable(config, target)
-    if "${MASKLINE_SECRET_" in config.model_dump_json(exclude={"cloud": {"host"}, "runtime": {"metadata_store"}}):
-        faults.append(
-            "A password or token is never sent to the cluster. Write ${NAME} for a variable that is set there."
-        )
+    faults += withheld(config)
     if faults:
         raise InputError("\n".join(["Nothing was sent.", *faults]))
+
+
+def withheld(config: Config) -> Iterator[str]:
+    """The settings that the steps need, and of which the spec lacks a part."""
+    for name, setting in describe_settings(config).items():
+        if name not in ("cloud.host", "runtime.metadata_store") and f"${{{SECRET_PREFIX}" in setting["shown"]:
+            yield (
+                f"{name} may hold a password or token, which is never sent to the cluster. In its place, write "
+                "${NAME} for a variable that is set there. If it is no secret, add its name to runtime.not_secret."
+            )
 
 
 def unreachable(config: Config, target: str) -> Iterator[str]:

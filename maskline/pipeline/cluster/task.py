@@ -16,10 +16,12 @@ from typing import Any
 
 from maskline.modules.cloud.dataflow import see_buckets_as_workers_do, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
+from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
 from maskline.modules.environment import RUN_VARIABLE, child_environment
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.fingerprint import digest
+from maskline.pipeline.beam_options import revealed_options
 from maskline.pipeline.cluster.outcomes import record_outcome
 from maskline.pipeline.cluster.parameters import from_parameters
 from maskline.pipeline.steps import BEAM_STEPS, MASKS_FOLDER
@@ -89,7 +91,8 @@ def _execute(executor: str, given: dict[str, Any], config: Config, workdir: Work
         json_serialized_inputs_spec_args=json.dumps({"parameters": kinds}),
     )
     del sys.argv[1:]  # TFX's executors parse them again, as flags of their own
-    kubeflow_v2_run_executor.main((arguments, list(pipeline.beam_pipeline_args)))
+    options = revealed_options(pipeline.beam_pipeline_args, config.runtime.beam_options)
+    kubeflow_v2_run_executor.main((arguments, options))
 
 
 def main() -> None:
@@ -102,7 +105,7 @@ def main() -> None:
     try:
         status = run_task(arguments.executor_class_path, json.loads(arguments.json_serialized_invocation_args))
     except (InputError, RunError) as error:
-        print(error, file=sys.stderr)
+        print(redacted(str(error)), file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         status = 130
