@@ -37,7 +37,10 @@ def time_training(
 ) -> tuple[dict[str, Any], Path, DataConfig]:
     """Trains in a workdir of its own. Gives the figures, the model and its data."""
     if config.runtime.strategy not in ONE_PROCESS and detect_membership(os.environ):
-        raise InputError("benchmark starts its own workers.\nRun it without a launcher, with runtime.workers set.")
+        raise InputError(
+            "`maskline benchmark` starts its own workers, so it can't run under mpirun, srun or TF_CONFIG.\n"
+            "Run it by itself, and give the number of workers in runtime.workers."
+        )
     steps = warmup + iterations
     length = {"steps": steps, "epochs": None, "time_budget": None, "patience": None}
     train = config.train.model_copy(update=length | {"validate_every": steps, "validation_steps": 1})
@@ -54,10 +57,9 @@ def time_training(
 
 
 def time_inference(
-    path: Path, runtime: Runtime | None, data: DataConfig, warmup: int, iterations: int, listener: Listener
+    stored: StoredModel, runtime: Runtime | None, data: DataConfig, warmup: int, iterations: int, listener: Listener
 ) -> dict[str, Any]:
     """On the data's images, test images first; with no data, on noise of the model's working size."""
-    stored = StoredModel.read(path)
     card, runtime = stored.card, stored.runtime_for(runtime)
     size, images = _own_images(card, data, listener) if data.sources else _noise(card)
     with tensorflow_silenced():

@@ -26,7 +26,10 @@ class SavedModel:
         try:
             self._loaded = tf.saved_model.load(str(plain_path(path)))
         except Exception as error:  # TensorFlow raises many kinds for a damaged folder
-            raise InputError(f"{path} can't be loaded: {error}\nRestore it, or choose another version.") from error
+            raise InputError(
+                f"{path} can't be loaded, so its files may be damaged: {error}\n"
+                "Restore it from a backup, or choose another version with --model."
+            ) from error
         self.logits = logits = self._loaded.logits  # the network alone, as export.py describes it
         self.network: Callable[[np.ndarray], np.ndarray] = lambda images: logits(images).numpy()
 

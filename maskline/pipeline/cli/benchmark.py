@@ -11,13 +11,15 @@ from maskline.pipeline.cli.options import Shared, data_option, runtime_option, s
 if TYPE_CHECKING:
     from maskline.modules.inference.runtimes import Runtime
 
+_COUNT = click.IntRange(1, 10**9)
+
 
 @click.command()
 @data_option
 @click.option("--model", metavar="VERSION|PATH", help="Time only this model's inference, and train nothing.")
 @runtime_option("onnxruntime, or litert for its files")
-@click.option("--warmup", type=click.IntRange(1), default=10, show_default=True, help="Steps or images left out.")
-@click.option("--iterations", type=click.IntRange(1), default=100, show_default=True, help="Steps or images timed.")
+@click.option("--warmup", type=_COUNT, default=10, show_default=True, help="Steps or images before timing starts.")
+@click.option("--iterations", type=_COUNT, default=100, show_default=True, help="Steps or images timed.")
 @shared_options
 def benchmark(
     shared: Shared, data: tuple[str, ...], model: str | None, runtime: "Runtime | None", warmup: int, iterations: int
@@ -29,6 +31,7 @@ def benchmark(
     """
     config = shared.config(data)
 
+    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.benchmark import time_inference, time_training
     from maskline.pipeline.cli.display import print_json
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -37,10 +40,11 @@ def benchmark(
     figures: dict[str, Any] = {"training": None}
     with tempfile.TemporaryDirectory(prefix="maskline-benchmark-") as scratch, ProgressDisplay() as progress:
         if model:
-            path, images = find_model(model, shared.workdir), config.data
+            stored, images = shared.stored_model(find_model(model, shared.workdir)), config.data
         else:
             figures["training"], path, images = time_training(config, Path(scratch), warmup, iterations, progress)
-        figures["inference"] = time_inference(path, runtime, images, warmup, iterations, progress)
+            stored = StoredModel.read(path)
+        figures["inference"] = time_inference(stored, runtime, images, warmup, iterations, progress)
     if shared.as_json:
         print_json(figures)
     else:

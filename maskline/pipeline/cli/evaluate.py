@@ -30,11 +30,14 @@ def evaluate(
 ) -> int:
     """Score a model on labelled data.
 
-    Scores the test split if the data has its own, or is what the model was trained on; otherwise every pair.
+    If the model was trained on this data, or the data comes with a test split, only the test split is scored.
+    Otherwise every pair is.
     """
     config = shared.config(data)
     if watch and (data or model or split):
-        raise InputError("--watch scores a run's own checkpoints and data.\nLeave out --data, --model and --split.")
+        raise InputError(
+            "--watch scores a run's own checkpoints, on that run's data.\nLeave out --data, --model and --split."
+        )
     if watch:
         return _watch(shared, timeout)
     if not config.data.sources:
@@ -44,7 +47,6 @@ def evaluate(
     from maskline.modules.evaluation.labelled_data import survey_for
     from maskline.modules.evaluation.scoring import score_samples
     from maskline.modules.inference.model import Model
-    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_scores
@@ -52,7 +54,7 @@ def evaluate(
     from maskline.pipeline.workdir import find_model, workdir_of
 
     path = find_model(model, shared.workdir)
-    stored = StoredModel.read(path)
+    stored = shared.stored_model(path)
     runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
     with ProgressDisplay() as progress:
         tested = held_out_pictures(workdir_of(path, shared.workdir))

@@ -35,15 +35,17 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     from maskline.modules.exports.checking import ExportError
     from maskline.modules.exports.making import make_export
     from maskline.modules.files import whole_or_not_at_all
-    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.origins import data_and_rules
-    from maskline.pipeline.workdir import find_model
+    from maskline.pipeline.store import why_damaged
+    from maskline.pipeline.workdir import find_model, workdir_of
 
-    stored, target = StoredModel.read(find_model(model, shared.workdir)), Path(out).expanduser()
+    stored, target = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
     kind = kind or ("litert" if target.suffix.lower() == _SUFFIXES["litert"] else "onnx")
     _require_exportable(stored.path, target, kind)
+    if damage := why_damaged(workdir_of(stored.path, shared.workdir)):
+        say(f"{damage}\nUntil then, `export` can't look up the model's data and gate settings.", "yellow", stderr=True)
     result: dict[str, Any] = {"model": str(stored.path), "format": kind}
     try:
         with ProgressDisplay() as progress:
@@ -51,7 +53,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
             with tensorflow_silenced():
                 made = make_export(stored, kind, pairs, config, progress)
     except ExportError as error:
-        advice = "Use --format onnx." if kind != "onnx" else "Use the SavedModel."
+        advice = "Use --format onnx." if kind != "onnx" else "Use the model's folder instead, which TensorFlow runs."
         say(f"Refused. The {kind} file is not written: {error}.\n{advice}", "red", stderr=shared.as_json)
         if shared.as_json:
             print_json(result | {"status": "refused", "file": None, "reasons": [str(error)]})
@@ -70,15 +72,18 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
 
 def _require_exportable(model: Path, target: Path, kind: str) -> None:
     from maskline.modules.exports.files import is_export
-    from maskline.modules.files import require_writable
+    from maskline.modules.files import require_reachable, require_writable
 
     if model.is_file():
-        raise InputError(f"{model} is an export itself.\nGive --model a version, or a SavedModel's folder.")
+        raise InputError(f"{model} is an exported file already.\nGive --model a version, or a SavedModel's folder.")
     require_writable(target.parent)
+    require_reachable(target)
     if target.is_dir():
         raise InputError(f"{target} is a folder.\nGive --out a file, such as {target / 'model'}{_SUFFIXES[kind]}.")
     if target.suffix.lower() in set(_SUFFIXES.values()) - {_SUFFIXES[kind]}:
-        raise InputError(f"{target} is no name for a file of --format {kind}.\nChange one, so that they agree.")
+        raise InputError(
+            f"{target} has the ending of another format than {kind}.\nEnd it in {_SUFFIXES[kind]}, or change --format."
+        )
     if any((folder / "saved_model.pb").exists() for folder in target.resolve().parents):
         raise InputError(f"{target} is inside a model's folder, which must stay as it is.\nChoose another --out.")
     if target.exists() and target.stat().st_size and not is_export(target):
@@ -97,4 +102,4 @@ def _describe(result: dict[str, Any]) -> None:
     say(f"On {images}, its mIoU is {result['miou']:.4f}, and the float model's is {result['float_miou']:.4f}.")
     gain = "" if result["speedup"] > 1.05 else ", so it only saves space"
     say(f"On this machine its network runs at {result['speedup']:.1f} times the float model's speed{gain}.")
-    say(f"It is used only where you name it: --model {result['file']}")
+    say(f"The live model is unchanged. To use this file, give --model {result['file']}")

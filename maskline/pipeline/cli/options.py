@@ -3,12 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from maskline.modules.config.passwords import redacted
+from maskline.modules.errors import InputError
+from maskline.pipeline.cli import setting_uses
+
 if TYPE_CHECKING:
     from maskline.modules.config.schema import Config
+    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.history import History
 
 
@@ -18,6 +24,7 @@ class Shared:
     files: Sequence[str]
     overrides: Sequence[str | dict[str, Any]]
     as_json: bool
+    command: str  # its row in setting_uses.py
 
     def config(
         self, data: Sequence[str] = (), time_budget: str | None = None, start_anew: str | None = None
@@ -27,6 +34,33 @@ class Shared:
         flags = {"data.sources": list(data) or None, "train.time_budget": time_budget, "gate.start_anew": start_anew}
         named = {key: value for key, value in flags.items() if value is not None}
         return load_config(*self.files, overrides=[*self.overrides, named])
+
+    def check_uses(self) -> None:
+        from maskline.modules.config.loading import stated_names
+
+        setting_uses.require_accepted(self.command, stated_names(*self.files, overrides=self.overrides))
+        self._tell_unused(setting_uses.without_effect(self.command, stated_names(overrides=self.overrides)))
+
+    def _tell_unused(self, names: Sequence[str]) -> None:
+        if names:
+            click.echo(f"These settings have no effect on `maskline {self.command}`: {', '.join(names)}.", err=True)
+
+    def stored_model(self, path: Path) -> "StoredModel":
+        """With the stated thresholds and smallest regions, if this command applies them."""
+        from maskline.modules.inference.stored_model import StoredModel
+
+        stored = StoredModel.read(path)
+        if not (self.files or self.overrides):
+            return stored
+        from maskline.modules.config.loading import stated_names
+
+        settings, typed = self.config().model, stated_names(overrides=self.overrides)
+        unlike = setting_uses.unlike_the_model(self.command, settings, stored.card)
+        for name, message in unlike.items():
+            if name in typed or not setting_uses.describes_training(stated_names(*self.files)):
+                raise InputError(message)
+        self._tell_unused(list(unlike))
+        return stored.deciding_by(settings) if setting_uses.applies_decisions(self.command) else stored
 
     def history(self) -> "History":
         store = self.config().runtime.metadata_store
@@ -40,7 +74,7 @@ class Shared:
 def reason_text(_: click.Context, __: click.Parameter, typed: str | None) -> str | None:
     if typed is not None and not typed.strip():
         raise click.BadParameter("It is empty. Say why, for whoever reads the history.")
-    return typed and typed.strip().encode("utf-8", "backslashreplace").decode()
+    return typed and redacted(typed.strip()).encode("utf-8", "backslashreplace").decode()
 
 
 def shared_options(command: Callable[..., int]) -> Callable[..., int]:
@@ -52,7 +86,11 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     def with_shared(
         workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **own: Any
     ) -> int:
-        return command(Shared(workdir, files, overrides, as_json), **own)
+        row = setting_uses.row_for(str(click.get_current_context().command.name), own)
+        shared = Shared(workdir, files, overrides, as_json, row)
+        if files or overrides:
+            shared.check_uses()
+        return command(shared, **own)
 
     return with_shared
 

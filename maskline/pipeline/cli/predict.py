@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from maskline.modules.errors import one_line
 from maskline.pipeline.cli.options import Shared, model_option, runtime_option, shared_options
 
 if TYPE_CHECKING:
@@ -37,10 +38,12 @@ def predict(
     """Write a mask for each image.
 
     IMAGES are files, folders or quoted patterns. Each mask is a PNG of the image's size, in the data set's own mask
-    values. What the same model has made from the same content is skipped.
+    values. An image is skipped if DIR already has its mask from the same model and settings.
+
+    To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
     """
     if shared.files or shared.overrides:
-        shared.config()  # has no effect here, but a mistyped setting is still an error
+        shared.config()  # a mistyped setting is refused before anything is loaded
 
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.fastest import fastest_model, lanes_for
@@ -48,12 +51,11 @@ def predict(
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.predicting import Predictor
     from maskline.modules.inference.region_table import RegionTable
-    from maskline.modules.inference.stored_model import StoredModel
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
 
-    stored, folder = StoredModel.read(find_model(model, shared.workdir)), Path(out).expanduser()
+    stored, folder = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
     jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities)
     table, lanes = RegionTable(folder, stored.digest) if regions else None, lanes_for(jobs)
     if stored.warning and not runtime:
@@ -82,7 +84,14 @@ def predict(
         _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table.path if table else None)
     if problems:
         say(
-            "\n".join([*(str(own.problem) for own in problems), "Replace these files, or leave them out."]), "red", True
+            "\n".join(
+                [
+                    *(one_line(own.problem) for own in problems),
+                    "These files got no mask. Replace them, or leave them out.",
+                ]
+            ),
+            "red",
+            True,
         )
     return 2 if problems else 0
 
@@ -101,10 +110,11 @@ def _summarise(outcomes: "list[Outcome]", where: str, table: Path | None) -> Non
 
     skipped, failed = sum(own.skipped for own in outcomes), sum(bool(own.problem) for own in outcomes)
     if skipped:
-        say(f"Skipped {counted(skipped, 'image')} that this model has done already.")
+        say(f"Skipped {counted(skipped, 'image')} that this model has done already, with the same settings.")
     if skipped < len(outcomes):
         share = f"{len(outcomes) - skipped - failed:,} of " if failed else ""
         say(f"Wrote {share}{counted(len(outcomes) - skipped, 'mask')} to {where}.")
     if table:
         flagged = sum(bool(own.regions) for own in outcomes)
-        say(f"{flagged:,} flagged and {len(outcomes) - failed - flagged:,} clean; the regions are in {table}")
+        clean = len(outcomes) - failed - flagged
+        say(f"{flagged:,} flagged and {clean:,} clean. The regions found in the flagged images are in {table}")
