@@ -1,7 +1,7 @@
 VENV ?= .venv
 READY := $(VENV)/.ready
 
-.PHONY: run install test test-slow test-stacks lint docs
+.PHONY: run install test test-slow test-stacks lint docs record-methods
 
 run: $(READY)  ## the demo; on your own data: make run ARGS="--data PATH"
 	@$(VENV)/bin/python local_runner.py $(ARGS)
@@ -24,6 +24,9 @@ lint: $(READY)
 
 docs: $(READY)
 	$(VENV)/bin/python scripts/settings_reference.py > docs/settings.md
+
+record-methods: $(READY)  ## after raising a version in maskline/modules/methods.py
+	$(VENV)/bin/python -m tests.methods.record $(ARGS)
 
 $(READY): uv.lock pyproject.toml
 	@scripts/environment.sh $(VENV)
