@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 
@@ -16,6 +17,8 @@ _NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean",
 
 class UnavailableError(InputError):
     """The weights are not on this machine, and can't be downloaded."""
+
+    cause = ""
 
 
 def is_hub_model(source: str) -> bool:
@@ -44,11 +47,22 @@ def fetch_weights(source: str, listener: Listener) -> Path:
     try:
         return Path(hub.hf_hub_download(source, HUB_FILE))
     except Exception as error:  # its own kinds, and those of whichever HTTP client it uses
-        raise UnavailableError(
-            f"The weights {source} can't be downloaded from the Hugging Face Hub ({type(error).__name__}).\n"
-            f"Go online once; or copy its {HUB_FILE} here and name that in model.encoder_weights; "
-            "or train from scratch with --set model.encoder=none"
-        ) from error
+        cause = _cause_of(error)
+    unavailable = UnavailableError(
+        f"The weights {source} can't be downloaded from the Hugging Face Hub ({cause}).\n"
+        f"Run again when the Hub can be reached. Or copy its {HUB_FILE} to this machine, and name that file in "
+        "model.encoder_weights. Or train from scratch with --set model.encoder=none"
+    )
+    unavailable.cause = cause
+    raise unavailable  # not chained: the library's own messages may hold an address with a password
+
+
+def _cause_of(error: BaseException) -> str:
+    """The Hub's library wraps a refused connection and a server's error alike in "check your connection"."""
+    while error.__cause__:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return redacted(f"{type(error).__name__}: {first_line}")[:300].rstrip(". ")
 
 
 def convert_weights(content: bytes, channels: int, origin: str) -> dict[str, np.ndarray]:
