@@ -42,7 +42,9 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.\nMend it, or export it again.") from error
+        raise InputError(
+            f"{path} is not valid JSON: {error}.\nCorrect it at that place, or export it again."
+        ) from error
 
 
 def read_yaml(path: Path) -> Any:
@@ -72,7 +74,7 @@ def parse_yaml(text: str) -> Any:
 def _plain(node: yaml.Node | None, depth: int, budget: list[int]) -> Any:
     budget[0] -= 1  # aliases can expand a few lines into billions of values
     if depth > MAX_NESTING or budget[0] < 0:
-        raise yaml.YAMLError("it is nested too deeply")
+        raise yaml.YAMLError("it is nested too deeply, or holds more than a million values")
     if node is None or node.tag.endswith(":null"):
         return None
     if isinstance(node, yaml.SequenceNode):

@@ -44,13 +44,14 @@ def doubt_about(census: Census) -> tuple[str, str] | None:
     )
     if len(found) > 32 and 4 * sum(count.flat for count in counts.values()) < pixels < 3 * middling:
         return (
-            f"The masks have {len(found):,} values and no flat areas, as photographs do.",
+            f"These files may not be masks: they have {len(found):,} values and no flat areas, as photographs do.",
             "Name the folder of the real masks with data.masks.",
         )
     if census.lossy and len(found) > 2 and found[-1] <= 2 * _NOISE:
         return (
-            f"The masks are class indices saved as JPEG, which has smeared them: {codes.show_some(found)}.",
-            "Export them as PNG. Or state data.classes, and use --set data.blended_edges=nearest",
+            "The masks were saved as JPEG, which has changed their class numbers. "
+            f"They now hold {codes.show_some(found)}.",
+            "Export them as PNG. Or list the true values in data.classes, and use --set data.blended_edges=nearest",
         )
     return None
 

@@ -195,7 +195,7 @@ def _from_json(content: Any, path: Path) -> list[TableEntry]:
         name, typed = (str(item), key) if codes.parse(key) is not None else (key, str(item))
         code = codes.parse(typed)
         if code is None:
-            raise InputError(f'{path} gives {name} no value or colour.\nWrite it as {{"name": value}}.')
+            raise InputError(f'{path} gives the class {name} no value or colour.\nWrite it as in {{"crack": 1}}.')
         number = typed.lstrip("-").isdigit()
         entries.append(TableEntry(name, code if number else None, None if number else code))
     return entries

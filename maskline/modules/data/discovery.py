@@ -49,7 +49,10 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
         layout, found = _read_folder(location, settings, config)
         if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
             examples = ", ".join(pair.name for pair in found.pairs[:3])
-            raise InputError(f"data.group_pattern, {pattern}, fits no image.\nWrite it for names such as {examples}.")
+            raise InputError(
+                f"data.group_pattern is {pattern}, which fits no image's path.\n"
+                f"Write a regular expression for paths such as {examples}. Put ( ) around the group's name."
+            )
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
     return sources
@@ -117,7 +120,7 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
             if inner[key].startswith(".."):
                 raise InputError(
                     f"data.{key} is {given}, which is outside {root}.\n"
-                    "Give a folder that holds both the images and the masks as the data."
+                    "As the data, give a folder that holds both the images and the masks."
                 )
     return settings.model_copy(update=inner)
 
@@ -135,7 +138,9 @@ def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
     layouts = all_layouts()
     if settings.layout:
         if fold(settings.layout) not in layouts:
-            raise InputError(f"data.layout is {settings.layout}. {suggestion(settings.layout, layouts)}")
+            raise InputError(
+                f"data.layout is {settings.layout}, which is not a known layout. {suggestion(settings.layout, layouts)}"
+            )
         layouts = {fold(settings.layout): layouts[fold(settings.layout)]}
     names = sorted(layouts, key=lambda name: layouts[name].RANK)
     for _, rivals in groupby(names, key=lambda name: layouts[name].RANK):
@@ -146,7 +151,7 @@ def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
                 f"For {name} ({len(found.pairs)} pairs), use --set data.layout={name}"
                 for name, found in matches.items()
             )
-            raise InputError(f"{tree.root} can be read in more than one layout.\n{choices}")
+            raise InputError(f"{tree.root} can be read in more than one layout. Choose one.\n{choices}")
         if matches:
             return matches.popitem()
 
@@ -155,8 +160,9 @@ def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
     kind = f"in the {settings.layout} layout" if settings.layout else "of image and mask"
     raise InputError(
         f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).\n"
-        "Put images in images/ and masks of the same names in masks/. Or name the folders with data.images and\n"
-        "data.masks, and pair the names with data.image_pattern and data.mask_pattern."
+        "Put the images in images/, and masks of the same names in masks/.\n"
+        "If the folders have other names, give them with data.images and data.masks.\n"
+        "If the files' names differ, say how they match with data.image_pattern and data.mask_pattern."
     )
 
 

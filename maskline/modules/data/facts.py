@@ -16,6 +16,7 @@ from maskline.modules.errors import InputError
 
 THUMBNAIL_SIDE = 32
 MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
+_REPLACE_FIX = f"Correct or replace the file, {SKIP_FIX}"
 
 # Columns of a tally. FLAT: like its four neighbours. BETWEEN: on a slope between two other values.
 VALUE, COLOUR, PIXELS, FLAT, BETWEEN, BORDER = range(6)
@@ -57,11 +58,11 @@ def read_pair(pair: Pair) -> tuple[Raster, RawMask | None] | Problem:
         height, width = image.pixels.shape[:2]
         mask = pair.mask.read(height, width)
     except UnreadableError as error:
-        return Problem("unreadable file", file, f"{file} {error}.", f"Replace the file, {SKIP_FIX}")
+        return Problem("unreadable file", file, f"{file} {error}.", _REPLACE_FIX)
     except InputError as error:  # from a text file of shapes
-        return Problem("unreadable file", file, str(error).partition("\n")[0], f"Replace the file, {SKIP_FIX}")
+        return Problem("unreadable file", file, str(error).partition("\n")[0], _REPLACE_FIX)
     if mask.values.shape != (height, width):
-        turned = " once its EXIF orientation is applied" if image.turned else ""
+        turned = " after it is turned upright, as its EXIF tag asks" if image.turned else ""
         return Problem(
             "mask and image differ in size",
             file,

@@ -41,7 +41,9 @@ def ignored_codes(
         elif len(config.classes) != len(drawn) and _marks_ignored(top, rest, facts, reading):
             marks.append(top)
     reading.inferences += [
-        f"{code} marks pixels to ignore. If it is a class, use --set data.ignore_value=none" for code in marks
+        f"{code} marks pixels to ignore: they count neither in training nor in scores. "
+        "If it is a class, use --set data.ignore_value=none"
+        for code in marks
     ]
     return ignored + marks
 
@@ -64,7 +66,7 @@ def _marks_ignored(top: int, rest: list[int], facts: list[Facts], reading: Readi
     elif not dense and not evenly_spread and rest[-1] <= 32:
         reading.questions.append(
             (
-                f"The masks hold {codes.show_some([*rest, top])}, and {top} may or may not be a class.",
+                f"The masks hold {codes.show_some([*rest, top])}, and {top} could be a class or mark ignored pixels.",
                 f"If {top} marks pixels to ignore, use --set data.ignore_value={top}\n"
                 f"If {top} is a class, use --set data.ignore_value=none",
             )

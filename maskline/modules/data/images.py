@@ -32,7 +32,7 @@ def as_image(raster: Raster) -> Raster:
         pixels = pixels.astype(pixels.dtype.name if pixels.dtype.name in DEPTH_NAMES else np.float32)
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
         count = np.count_nonzero(~np.isfinite(pixels))
-        raise UnreadableError(f"has {count:,} NaN or infinite values; fill them with a number")
+        raise UnreadableError(f"has {count:,} NaN or infinite values; replace them with a number, such as 0")
     return replace(raster, pixels=pixels, palette=None)
 
 

@@ -32,13 +32,15 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     if by_index is None:
         reading.questions.append(
             (
-                "The masks' palettes disagree: an index has different colours in different files.",
+                "The masks' palettes disagree: one stored number (index) has different colours in different files.",
                 "If the indices are the classes, use --set data.palette=indices\n"
                 "If the colours are the classes, use --set data.palette=colours",
             )
         )
     elif by_index:
-        reading.inferences.append("The masks have a colour palette, so its indices are the classes.")
+        reading.inferences.append(
+            "The masks have a colour palette. The classes are the stored numbers (indices), not the colours."
+        )
 
     # Many tiny numbered objects look like blends, but a soft binary mask reaches the top of its range.
     numbered = config.binary and not census.lossy and max(census.found, default=0) not in (255, 65535)
@@ -74,7 +76,9 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
             _ask_about_instances(facts, reading)
 
     if not classes:
-        raise InputError("Every class is ignored.\nTake some values out of data.ignore_value.")
+        raise InputError(
+            "Every class is ignored, so there is nothing to learn.\nTake some values out of data.ignore_value."
+        )
     background = _background(config, classes, census, reading)
     if binary:
         classes, background = _two_classes(config, classes, background, reading), 0
@@ -89,7 +93,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         others = "nearest"
         first, second = (codes.show(item.codes[0]) for item in classes)
         reading.inferences.append(
-            f"The masks are binary with soft edges, so they are thresholded halfway between {first} and {second}."
+            f"The masks have two classes with soft edges. They are thresholded halfway between {first} and {second}."
         )
     reading.labels = replace(
         reading.labels,
@@ -112,7 +116,7 @@ def _ask_about_instances(facts: list[Facts], reading: Reading) -> None:
     if len(numbered) >= 0.9 * len(counts) and most >= (3 if varied else 10):
         reading.questions.append(
             (
-                f"The masks seem to number objects (1, 2, ... up to {most}, one blob each), not classes.",
+                f"The masks seem to number objects, not classes: each of the values 1 to {most} marks a single region.",
                 "If all objects are one class, use --set data.binary=true\n"
                 "If each number is a class, use --set data.binary=false",
             )
@@ -126,7 +130,9 @@ def _background(config: DataConfig, classes: list[LabelClass], census: Census, r
             if code in item.codes:
                 return index
         values = codes.show_some([item.codes[0] for item in classes])
-        raise InputError(f"data.background is {config.background}, which is no class.\nUse one of {values}.")
+        raise InputError(
+            f"data.background is {config.background}, which is not one of the classes.\nUse one of {values}."
+        )
 
     def shares(column: str) -> np.ndarray:
         counts = [[census.counts[c] for c in item.codes if c in census.counts] for item in classes]
@@ -138,13 +144,13 @@ def _background(config: DataConfig, classes: list[LabelClass], census: Census, r
     border = shares("border")
     widest = int(border.argmax())
     if called:
-        index, reason = called[0], ", by its name"
+        index, reason = called[0], ", because of its name"
     elif zero and (widest == zero[0] or border[widest] < 0.6 or shares("pixels")[widest] < 0.6):
         index, reason = zero[0], ""
     else:
         index, reason = widest, f", which fills {border[widest]:.0%} of the images' borders"
     value = codes.show(classes[index].codes[0])
-    reading.inferences.append(f"The background is {value}{reason}. data.background sets it.")
+    reading.inferences.append(f"The background is {value}{reason}. To choose another, set data.background.")
     return index
 
 
@@ -166,14 +172,15 @@ def _check_values(classes: list[LabelClass]) -> None:
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The masks have {len(classes):,} classes, past the limit of {MAX_CLASSES}.\n"
-            "If the values number objects, use --set data.binary=true; otherwise merge them with data.classes.\n"
+            "If each value marks one object, and not a class, use --set data.binary=true\n"
+            "If they are classes, merge some of them with data.classes.\n"
             "If these files are not masks, name the right folder with data.masks."
         )
     owners: dict[int, str] = {}
     for item in classes:
         if not (0 <= item.codes[0] <= 65535 or codes.is_colour(item.codes[0])):
             raise InputError(
-                f"Class {item.name} has the value {item.codes[0]}, which a PNG mask can't hold.\n"
+                f"Class {item.name} has the value {item.codes[0]}, which a predicted mask (a PNG) can't hold.\n"
                 f"Ignore it with --set data.ignore_value={item.codes[0]}, or use values from 0 to 65535."
             )
         for code in item.codes:

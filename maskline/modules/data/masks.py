@@ -74,9 +74,14 @@ def _without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
     visible = alpha > alpha.max() / 2
     if one_colour or not (colour * visible).any():
         drawn = (visible * opaque).astype(alpha.dtype)
-        return drawn, "Masks drawn only in alpha are read as binary."
+        return (
+            drawn,
+            "Some masks are drawn only in their transparency (alpha). Their visible pixels are the foreground.",
+        )
     if (visible & ~colour.any(axis=2, keepdims=True)).any() and not visible.all():
-        raise UnreadableError("has both black and transparent areas, and either could be the background")
+        raise UnreadableError(
+            "has both black and transparent areas, and either could be the background; save it without transparency"
+        )
     return colour * visible, "Transparent mask pixels are read as 0."
 
 
@@ -84,14 +89,16 @@ def _whole_numbers(values: np.ndarray) -> tuple[np.ndarray, str]:
     if values.dtype == np.uint8:
         return np.ascontiguousarray(values), ""
     if not np.isfinite(values).all() or values.max() >= codes.COLOUR or values.min() <= -codes.COLOUR:
-        raise UnreadableError("holds NaN or huge values, which name no class")
+        raise UnreadableError("holds NaN or huge values; save each class as a whole number from 0 to 65535")
     if values.dtype.kind == "f" and (values % 1).any():
         if values.min() < 0 or values.max() > 1:
-            raise UnreadableError("holds fractions, which name no class")
+            raise UnreadableError("holds fractions; save each class as a whole number")
         levels = np.unique(values)
         if len(levels) <= 16 and max(np.mean(values == level) for level in levels[levels % 1 > 0]) > 0.02:
             raise UnreadableError("has areas of fractional values; save each class as a whole number")
-        return (values > 0.5).astype(np.uint8), "Float masks with soft edges are thresholded at 0.5."
+        return (values > 0.5).astype(
+            np.uint8
+        ), "Some masks hold fractions from 0 to 1. Values above 0.5 are the foreground."
     return values.astype(np.int32), ""
 
 

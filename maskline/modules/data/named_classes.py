@@ -42,7 +42,9 @@ def table_classes(
         if len(drawn) == len(listed) and drawn[:2] != [0, 1] and (len(drawn) == 2 or not census.coloured):
             listed = list(drawn)  # names in order, for values such as 0 and 255, or 1, 2 and 3
         elif census.coloured:
-            reading.inferences.append(f"{table.origin} gives no colours, so its names can't be used.")
+            reading.inferences.append(
+                f"The masks are coloured, but {table.origin} gives no colours, so its names can't be used."
+            )
             return [], []
     elif not fits and None not in colours and max(set(drawn) - {255}, default=0) < len(colours):
         listed = list(range(len(colours)))  # a colour table beside masks of its row numbers
@@ -76,7 +78,7 @@ def resolve(texts: tuple[str, ...], named: list[LabelClass], census: Census, key
         else:
             names = [item.name for item in named]
             hint = suggestion(text, names) if names else "Give a number, or a colour such as '#ff0000'."
-            raise InputError(f"{key} has {text!r}, which is no mask value, colour or class name.\n{hint}")
+            raise InputError(f"{key} has {text!r}, which is not a mask value, a colour or a class name.\n{hint}")
     return resolved
 
 
@@ -94,7 +96,7 @@ def declared_classes(
     if any(name.casefold() in known and not BACKGROUND_NAME.fullmatch(name) for name in names):
         stranger = next(name for name in names if name.casefold() not in known)
         raise InputError(
-            f"data.classes has {stranger!r}, which the data doesn't name. "
+            f"data.classes has {stranger!r}, but the data has no class of that name. "
             f"{suggestion(stranger, [item.name for item in named])}\n"
             "To rename or merge classes, write data.classes as a mapping, such as {vehicle: [car, bus]}."
         )
@@ -102,7 +104,6 @@ def declared_classes(
     if drawn[:2] != [0, 1] and len(drawn) >= len(names):
         values = sorted(sorted(drawn, key=lambda code: -census.counts[code].files)[: len(names)])
     pairs = list(zip(names, values, strict=True))
-    reading.inferences.append(
-        f"data.classes is matched in order of value: {', '.join(f'{n}={codes.show(v)}' for n, v in pairs)}."
-    )
+    matched = ", ".join(f"{name}={codes.show(value)}" for name, value in pairs)
+    reading.inferences.append(f"The names in data.classes go to the mask values in order: {matched}.")
     return [LabelClass(name, (value,)) for name, value in pairs]

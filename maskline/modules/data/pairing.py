@@ -129,15 +129,20 @@ def pair_files(
 
 def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
     if not images:
-        fix = "Add the image, or pair the files with data.image_pattern and data.mask_pattern."
+        fix = (
+            "Add the image. If it is there under another name, say how the names match with "
+            "data.image_pattern and data.mask_pattern."
+        )
         paths = map(tree.path, masks)
         return [Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning") for p in paths]
-    finding = f"{' and '.join(map(tree.path, images))} can't be paired one to one with {' and '.join(masks)}."
-    fix = f"Choose by name with data.image_pattern or data.mask_pattern, {SKIP_FIX}"
+    finding = f"{' and '.join(map(tree.path, images))} can't be paired with {' and '.join(masks)}: "
+    finding += "each image needs exactly one mask of its name."
+    fix = f"Remove the extra file, choose the right files with data.image_pattern or data.mask_pattern, {SKIP_FIX}"
     endings = [posixpath.basename(mask).removeprefix(stem(images[0])) for mask in masks]
     if len(images) == 1 and all(posixpath.basename(mask).startswith(stem(images[0])) for mask in masks):
         settings = (shlex.quote(f"data.mask_pattern=^(.+){re.escape(ending)}$") for ending in endings)
         fix = "\n".join(
-            f"For *{ending}, use --set {setting}" for ending, setting in zip(endings, settings, strict=True)
+            f"For the masks that end in {ending}, use --set {setting}"
+            for ending, setting in zip(endings, settings, strict=True)
         )
     return [Problem("several files with one name", tree.path(images[0]), finding, fix)]

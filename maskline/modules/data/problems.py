@@ -34,7 +34,7 @@ def summarise(problems: list[Problem], most: int = 5) -> str:
     for (severity, kind), group in groups.items():
         lines = [problem.finding for problem in group[:most]]
         if len(group) > most:
-            lines.append(f"... and {len(group) - most} more; `maskline check --json` lists them all.")
+            lines.append(f"... and {len(group) - most} more. `maskline check --json` lists them all.")
         lines += dict.fromkeys(problem.fix for problem in group[:most])
         body = "\n".join(lines).replace("\n", "\n  ")
         paragraphs.append(f"{severity.capitalize()}: {kind} ({len(group)})\n  {body}")

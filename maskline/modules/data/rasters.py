@@ -198,7 +198,7 @@ def needs_pillow(page: Any) -> bool:
 def only_series(file: Any) -> Any:
     series = file.series[0]
     if sum(other.shape == series.shape for other in file.series) > 1:
-        raise UnreadableError("holds several pictures; save each as a file of its own")
+        raise UnreadableError("holds several images; save each as a file of its own")
     # tifffile fills what is missing with zeros.
     ends = (max(np.add(page.dataoffsets, page.databytecounts)) if page is not None else np.inf for page in series.pages)
     if max(ends) > file.filehandle.size:
@@ -222,7 +222,7 @@ def from_tiff(file: Any, pixels: np.ndarray) -> Raster:
     elif photometric == "MINISWHITE" and pixels.dtype.kind == "u":
         pixels = (2**page.bitspersample - 1) - pixels
     if pixels.dtype.kind not in "uif":
-        raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels")
+        raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels; save it as 8-bit, 16-bit or float")
     alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
     return Raster(pixels, palette, alpha, lossy=page.compression in (6, 7))
 
@@ -240,6 +240,6 @@ def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
         if pixels.shape[2] <= MAX_CHANNELS:
             return pixels
     raise UnreadableError(
-        f"is a stack of shape {pixels.shape}, not one picture of at most {MAX_CHANNELS} channels; "
+        f"is a stack of shape {pixels.shape}, not one 2D image of at most {MAX_CHANNELS} channels; "
         "save each slice as a file of its own"
     )

@@ -267,7 +267,7 @@ def test_the_background_is_inferred_and_can_be_set(tmp_path):
     assert classes_of(survey_of(tmp_path)) == [("foreground", 0), ("background", 255)]
     assert any("The background is 255" in line for line in survey_of(tmp_path).inferences)
     assert survey_of(tmp_path, "data.background=0").description.background == 0
-    assert "which is no class" in messages(survey_of(tmp_path, "data.background=9"))
+    assert "which is not one of the classes" in messages(survey_of(tmp_path, "data.background=9"))
 
 
 def test_too_many_classes_are_refused(tmp_path):

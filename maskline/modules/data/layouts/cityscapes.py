@@ -53,7 +53,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     tests = [pair for pair in found.pairs if pair.split == "test"]
     if tests and not own_classes and all(map(_is_withheld, tests[:5])):
         found.pairs = [pair for pair in found.pairs if pair.split != "test"]
-        found.inferences.append(f"The labels of the {len(tests)} test images are withheld, so they are left out.")
+        found.inferences.append(
+            f"The {len(tests)} test images are left out, because Cityscapes doesn't publish their labels."
+        )
     return found
 
 

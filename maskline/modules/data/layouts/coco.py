@@ -77,8 +77,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         for file, content in contents.items():
             _add_file(tree, file, content, values, settings, claimed, found)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(
-            f"{' or '.join(map(tree.path, files))} is not in COCO's format: {error!r}.\n"
+            f"{' or '.join(map(tree.path, files))} is not in COCO's format: {cause}.\n"
             "It needs `images`, `categories`, and `annotations` that refer to both by id. Export it again."
         ) from error
     if unlisted := sum(tree.path(file) not in claimed for file in tree.images_in("")):
@@ -122,7 +123,8 @@ def _add_file(
         raise ValueError("two images have one id")
     if strays := shapes.keys() - ids:
         finding = f"{path} has annotations for {len(strays)} image ids that it doesn't list, such as {min(strays)}."
-        found.problems.append(Problem("mask with no image", path, finding, "Export it again.", "warning"))
+        fix = "Those annotations are left out. If their images belong to the data, export the file again."
+        found.problems.append(Problem("mask with no image", path, finding, fix, "warning"))
 
     for entry in content["images"]:
         written = entry["file_name"]

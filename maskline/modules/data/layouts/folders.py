@@ -49,7 +49,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             found.unmasked += [make_pair(tree, image, None) for image in tree.images[folder]]
         elif roles[folder]:
             path = tree.path(folder)
-            finding = f"{path} has {len(tree.images[folder])} image files that pair with nothing."
+            finding = f"{path} is left out: its {len(tree.images[folder])} image files pair with nothing."
             fix = "If they belong to the data, name the folders with data.images and data.masks."
             found.problems.append(Problem("folder not used", path, finding, fix, "warning"))
     return found
@@ -75,4 +75,6 @@ def _ask_if_rivals(tree: Tree, folders: list[str], keys: Keys, setting: str) -> 
     common = posixpath.commonpath(rivals)
     names = [posixpath.relpath(folder, common or ".") if folder != common else folder for folder in rivals]
     choices = "\n".join(f"For {name}, use --set {shlex.quote(f'data.{setting}={name}')}" for name in names)
-    raise InputError(f"In {tree.path(common)}, {' and '.join(names)} could each be the {setting}.\n{choices}")
+    raise InputError(
+        f"In {tree.path(common)}, {' and '.join(names)} could each be the {setting}. Choose one.\n{choices}"
+    )

@@ -42,7 +42,7 @@ class LabelMeShapes:
     def read(self, height: int, width: int) -> RawMask:
         content = read_json(Path(self.path))
         if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
-            raise UnreadableError("is not in LabelMe's format")
+            raise UnreadableError("is not a LabelMe file")
         stated = (content.get("imageHeight") or height, content.get("imageWidth") or width)
         if stated != (height, width):
             raise UnreadableError(f"was drawn on a {stated[1]}x{stated[0]} image, but its image is {width}x{height}")
@@ -82,7 +82,7 @@ def _draw(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: 
         region = decode_raster(base64.b64decode(shape["mask"])).pixels[..., 0] > 0
         canvas.paste(value, (int(points[0][0]), int(points[0][1])), Image.fromarray(region))
     else:
-        raise ValueError(f"{kind} is not a known kind")
+        raise ValueError(f"{kind} is not a known shape type")
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
@@ -108,7 +108,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
                 raise InputError(f"{path} names the image {content.get('imagePath')}, which can't be found.")
             found.pairs.append(replace(make_pair(tree, name, LabelMeShapes(path, values)), image=image))
         except (InputError, KeyError, TypeError, ValueError) as error:
-            finding = str(error).split("\n")[0] if isinstance(error, InputError) else f"{path} is not LabelMe's format."
+            finding = str(error).split("\n")[0] if isinstance(error, InputError) else f"{path} is not a LabelMe file."
             found.problems.append(Problem("unreadable file", path, finding, f"Save it again in LabelMe, {SKIP_FIX}"))
             by_stem.pop(fold(posixpath.splitext(file)[0]), None)
 
@@ -124,7 +124,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         spellings[fold(label)].append(label)
     for alike in (alike for alike in spellings.values() if len(alike) > 1):
         finding = f"The labels {' and '.join(alike)} differ only in letter case, and are read as one class."
-        found.problems.append(Problem("label spelled two ways", str(tree.root), finding, "Rename one.", "warning"))
+        found.problems.append(
+            Problem("label spelled two ways", str(tree.root), finding, "Spell them alike.", "warning")
+        )
     return found
 
 

@@ -28,8 +28,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     found.pairs, found.unmasked = ([_by_kind(pair) for pair in pairs] for pairs in (found.pairs, found.unmasked))
     found.require_masks(lambda pair: pair.slices[0] not in ("kind=good", "kind=ok"), "it is not in a `good` folder")
     found.inferences.append(
-        "MVTec's own training split has no defects to learn from, so the pairs are split anew. "
-        "Scores are not comparable with published ones."
+        "MVTec's own training images have no defects to learn from, so Maskline makes its own splits. "
+        "The scores can't be compared with published ones."
     )
     return found
 

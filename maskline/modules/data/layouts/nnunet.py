@@ -24,7 +24,9 @@ _CHANNEL = r"(.+?)(?:_\d{4})?\.\w+$"
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     folders = {fold(folder): files for folder, files in tree.images.items()}
     if tree.matching(r"imagesTr/[^/]+\.(nii|nii\.gz|nrrd|mha)"):
-        raise InputError(f"{tree.root} holds 3D volumes, and Maskline is 2D.\nSave the slices as PNG or TIFF.")
+        raise InputError(
+            f"{tree.root} holds 3D volumes, but Maskline reads only 2D images.\nSave the slices as PNG or TIFF."
+        )
     if "imagestr" not in folders or "labelstr" not in folders:
         return None
 
@@ -50,7 +52,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             found.pairs.append(replace(pair, more_channels=tuple(map(tree.path, files[1:]))))
         else:
             finding = f"{pair.image} is one of {len(files)} channel files, but most cases have {usual}."
-            found.problems.append(Problem("missing channel", pair.image, finding, f"Add the rest, {SKIP_FIX}"))
+            found.problems.append(
+                Problem("missing channel", pair.image, finding, f"Give this case one file for each channel, {SKIP_FIX}")
+            )
     return found
 
 

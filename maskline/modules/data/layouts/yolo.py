@@ -88,7 +88,10 @@ def _table(tree: Tree) -> ClassTable | None:
                 indexed = enumerate(names) if isinstance(names, list) else names.items()
                 return _shifted(tree.path(file), [(int(index), str(name)) for index, name in indexed])
             except ValueError as error:
-                raise InputError(f"{tree.path(file)} has unnumbered names.\nWrite `names: [crack, spot]`.") from error
+                raise InputError(
+                    f"In {tree.path(file)}, the keys under `names` are not class numbers.\n"
+                    "Write `names: [crack, spot]`, or `names: {0: crack, 1: spot}`."
+                ) from error
     if table := find_class_table(tree):
         names = [entry.name for entry in table.entries]
         # A list of one name has had a background put before it.
