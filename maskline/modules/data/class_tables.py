@@ -103,13 +103,15 @@ def _under_header(rows: list[Row], path: Path) -> list[TableEntry]:
             value, name = names[:2]
         colours = [colour] if colour is not None else [] if None in rgb else rgb
         if name is not None and (value is not None or colours):
+            if not rows[at + 1 :]:
+                raise InputError(f"{path} has a header, but no classes after line {rows[at][0]}.\n{_FIX}")
             return [_entry(row, name, value, colours, path) for row in rows[at + 1 :] if not row[1][0].startswith("# ")]
     return []
 
 
 def _plain_number(cell: str) -> str:
     """Spreadsheets write 200 as 200.0 or 2.00E+02."""
-    return f"{float(cell):g}" if re.fullmatch(r"\d+\.\d+([eE][-+]?\d+)?", cell) else cell
+    return f"{float(cell):g}" if re.fullmatch(r"\d+(\.\d+([eE][-+]?\d+)?|[eE][-+]\d+)", cell) else cell
 
 
 def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Path) -> TableEntry:

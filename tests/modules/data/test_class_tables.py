@@ -13,7 +13,7 @@ from tests.samples import classes_of, save, survey_of, write_pairs
         "My colours\r\n\r\nroad 0 0 0\r\nstop sign 250 50 83",
         "Name;R;G;B\nroad;0;0;0\n;;;\nstop sign;250;50;83".encode("utf-16"),
         "Week 12\nblue,green,red,class\n0,0,0,road\n83,50,250,stop sign",
-        "name,r,g,b\nroad,0.0,0.0,0.0\nstop sign,2.50E+02,5.00E+01,8.30E+01",
+        "name,r,g,b\nroad,0.0,0E+00,0.0\nstop sign,2.50E+02,5.00E+01,8.30E+01",
         "0 0 0\troad\tchecked\n250 50 83\tstop sign\tnew",
         "label,colour\nroad,#000000\nstop sign,#FA3253",
         'name,rgb\nroad,"0,0,0"\nstop sign,"(250, 50, 83)"',

@@ -97,8 +97,9 @@ def test_an_empty_list_of_a_split_is_named(tmp_path):
         ("id,name\n0,road\n1," + "x" * 200_000, "line 3, has a cell"),
         ("road\n" + "x " * 50_000, "line 2, is too long"),
         ("," * 40 + "id,name\n0,road\n", "line 2, is not a class"),
+        ("id,name\n", "no classes after line 1"),
     ],
-    ids=["one quote", "two quotes", "huge cell", "huge line", "short row"],
+    ids=["one quote", "two quotes", "huge cell", "huge line", "short row", "only a header"],
 )
 def test_a_broken_class_table_is_an_error_with_its_line(tmp_path, text, finding):
     with pytest.raises(InputError, match=finding):
