@@ -73,7 +73,7 @@ def test_a_run_is_recorded_there_and_the_password_nowhere(server, tmp_path):
     assert wrong.returncode == 2 and "PGPASSWORD" in wrong.stderr
 
     dump, listed = server.dump(), command("list", "settings", *store).stdout
-    assert "maskline.Trainer" in dump and "keeper" in listed
+    assert "maskline.Trainer" in dump and "keeper" not in listed
     assert "hunter2" not in done.stdout + done.stderr + wrong.stderr + str(found) + dump + listed
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 

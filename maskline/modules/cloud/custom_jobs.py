@@ -47,7 +47,7 @@ def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence
     own = {"worker_pool_specs": [{"machine_spec": kind, "replica_count": count} for kind, count in pools if count]}
     spec = parse_job_spec(training.job_spec or own)
     if not spec.worker_pool_specs:
-        raise ValueError("The job spec has no worker pool.")
+        raise ValueError("The job spec has no worker pool, so no machine would train.")
     for pool in spec.worker_pool_specs:
         if pool.replica_count and "python_package_spec" not in pool:
             container = pool.container_spec
@@ -83,7 +83,7 @@ def run_custom_job(cloud: CloudConfig, name: str, spec: Any, step: str) -> None:
                 if job.state.name == "JOB_STATE_SUCCEEDED":
                     return
                 if job.state.name in _FAILED:
-                    raise RunError(f"{job.name} ended as {job.state.name}. {job.error.message}")
+                    raise RunError(f"The training job {job.name} ended as {job.state.name}. {job.error.message}")
         except (KeyboardInterrupt, SystemExit):
             if job := find():
                 client.cancel_custom_job(name=job.name, retry=retrying)

@@ -104,7 +104,7 @@ def reveal(text: str) -> str:
     def value_of(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
             raise InputError(
-                f"A setting is {redacted(text)}, but the environment variable {found[1]} is not set. "
+                f"The config has {redacted(text)}, but the environment variable {found[1]} is not set. "
                 "Saved configs have such variables in place of anything that may be a secret.\n"
                 f"Set {found[1]}, or give the setting again in full."
             )

@@ -11,11 +11,13 @@ import pytest
 
 from maskline import InputError
 from maskline.modules.inference.jobs import plan_jobs
+from maskline.modules.serving.card import read_card
 from maskline.pipeline.cli.display import print_table
 from maskline.pipeline.cli.main import maskline
 from maskline.pipeline.cli.text import printable
 from maskline.pipeline.history import History
 from maskline.pipeline.workdir import Workdir
+from tests.exports import exported
 from tests.samples import command, save, write_pairs
 
 # Root may write anywhere. Everything is imported first, as the other user may be unable to read this Python.
@@ -49,6 +51,15 @@ def test_a_damaged_history_is_named(work, damage):
             maskline(arguments, standalone_mode=False)
     work.metadata.unlink()
     assert History(work).runs() == []
+
+
+def test_a_rollback_works_without_the_history(work, capfd):
+    for version, name in enumerate("ab", start=1):
+        exported(work.serving / str(version), fingerprint=name, onnx=False)
+    work.metadata.write_bytes(b"not a database" * 99)
+    assert maskline(["rollback", "1"], standalone_mode=False) == 0
+    assert read_card(work.model_path()).fingerprint == "a"
+    assert "metadata.sqlite is damaged" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,7 @@ def download(url: str, checksum: str | None, listener: Listener) -> Path:
 
 
 def _revealed(url: str) -> tuple[str, str, str]:
+    reveal(url)  # so that a missing variable is shown with the whole address
     scheme, account, rest = map(reveal, split_address(url))
     if account and has_plain_host(f"{account}@{rest}"):  # it was hidden to be safe, but the `@` is in the path
         return scheme, "", f"{account}@{rest}"
