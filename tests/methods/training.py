@@ -20,6 +20,7 @@ from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.serving.decision import decide
 from maskline.modules.serving.export import export_model
+from maskline.modules.serving.tiles import in_tiles
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.initial_weights import load_encoder
@@ -70,7 +71,7 @@ def with_drawn_weights(network):
 
 
 def results(folder):
-    for part in (plans, batches, networks, losses, optimisers, schedules, steps, tuning):
+    for part in (plans, batches, networks, losses, optimisers, schedules, steps, blending, tuning):
         yield from part(folder / part.__name__)
 
 
@@ -157,6 +158,13 @@ def steps(folder):
         "served decision",
         exact(decide(tf.constant(normal("decision", 30, 40, 2) * [3, 1], tf.float32), card).numpy()),
     )
+
+
+def blending(folder):
+    """Of tiles that disagree, as those of a small network hardly do."""
+    tiles = Geometry(mode="tiles", height=96, width=96, overlap=32)
+    blended = in_tiles(lambda tile: tf.cumsum(tf.cumsum(tile, 0), 1) / 1000, tf.ones((150, 130, 1)), tiles, classes=1)
+    yield "blended tiles", approximate(blended)
 
 
 def tuning(folder):
