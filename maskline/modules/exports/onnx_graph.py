@@ -133,22 +133,12 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             return add("Resize", x, "", [1.0, 1.0, layer.factor, layer.factor], mode="linear")
         case layers.ZeroPadding2D(padding=((top, bottom), (left, right))):
             return add("Pad", x, [0, 0, top, left, 0, 0, bottom, right])
-        case PadToMultiple(padding="zeros"):
+        case PadToMultiple():
             missing = add("Mod", add("Neg", add("Shape", x, start=2)), layer.multiple)
             return add("Pad", x, add("Concat", [0] * 6, missing, axis=0))
-        case PadToMultiple():
-            return _mirror(add, _mirror(add, x, 2, layer.multiple), 3, layer.multiple)
         case CropLike():
             return add("Slice", x, [0, 0], add("Shape", others[0], start=2), [2, 3])
     raise refusal(layer, f"the type {type(layer).__name__}")
-
-
-def _mirror(add: _Graph, x: str, axis: int, multiple: int) -> str:
-    """As PadToMultiple does it: ONNX's own reflection can't be wider than the image."""
-    side = add("Gather", add("Shape", x), axis)
-    period = add("Mul", side, 2)
-    places = add("Mod", add("Range", 0, add("Add", side, add("Mod", add("Neg", side), multiple)), 1), period)
-    return add("Gather", x, add("Min", places, add("Sub", add("Sub", period, 1), places)), axis=axis)
 
 
 def _activate(add: _Graph, layer: Any, x: str) -> str:

@@ -28,8 +28,8 @@ _TRANSLATED: dict[type, tuple[str, ...]] = {
     ConcatenatedReLU: ("axis",),
     FromOneLogit: (),
     Enlarge: ("factor",),
-    PadToMultiple: ("multiple", "padding"),
-    CropLike: (),
+    PadToMultiple: ("multiple",),
+    CropLike: ("axis",),
 }
 _ONLY_FOR_TRAINING = ("trainable", "momentum", "synchronized", "_initializer", "_regularizer", "_constraint")
 

@@ -5,53 +5,48 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from maskline.modules.preprocessing.geometry import Padding
-
 
 @keras.saving.register_keras_serializable("maskline")
 class PadToMultiple(keras.layers.Layer):
-    """Pads the bottom and the right, so that every halving is exact."""
+    """Pads the bottom and the right with zeros, so that every halving is exact. Only for stored models."""
 
-    def __init__(self, multiple: int, padding: Padding = "zeros", **options: Any) -> None:
+    def __init__(self, multiple: int, **options: Any) -> None:
         super().__init__(**options)
-        self.multiple, self.padding = multiple, padding
+        self.multiple = multiple
 
     def call(self, images: tf.Tensor) -> tf.Tensor:  # [batch, height, width, channels]
         # Known sides stay known, which lets TensorFlow pick faster kernels.
-        height, width = (images.shape[axis] or tf.shape(images)[axis] for axis in (1, 2))
-        if self.padding == "zeros":
-            padded = tf.pad(images, [[0, 0], [0, -height % self.multiple], [0, -width % self.multiple], [0, 0]])
-        else:
-            padded = self._mirror(self._mirror(images, 1, height), 2, width)
+        rows, columns = (-(images.shape[axis] or tf.shape(images)[axis]) % self.multiple for axis in (1, 2))
+        padded = tf.pad(images, [[0, 0], [0, rows], [0, columns], [0, 0]])
         # The channels must stay known too, and LiteRT has no EnsureShape.
         sides = [padded.shape[axis] or tf.shape(padded)[axis] for axis in range(3)]
         return tf.reshape(padded, [*sides, images.shape[-1]])
-
-    def _mirror(self, images: tf.Tensor, axis: int, side: int | tf.Tensor) -> tf.Tensor:
-        """`abc` becomes `abccbaab`, back and forth as far as is needed. tf.pad can't add more than the side itself."""
-        if isinstance(side, int) and side % self.multiple == 0:
-            return images
-        places = tf.range(side + -side % self.multiple) % (2 * side)
-        return tf.gather(images, tf.minimum(places, 2 * side - 1 - places), axis=axis)
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (shape[0], None, None, shape[3])
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "multiple": self.multiple, "padding": self.padding}
+        return {**super().get_config(), "multiple": self.multiple}
 
 
 @keras.saving.register_keras_serializable("maskline")
 class CropLike(keras.layers.Layer):
-    """Cuts the first input back to the height and width of the second."""
+    """Cuts the first input back to the height and width of the second. `axis` is that of the channels."""
+
+    def __init__(self, axis: int = -1, **options: Any) -> None:
+        super().__init__(**options)
+        self.axis, self._sides = axis, (2, 3) if axis == 1 else (1, 2)
 
     def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
         padded, original = inputs
-        height, width = (original.shape[axis] or tf.shape(original)[axis] for axis in (1, 2))
-        return padded[:, :height, :width]
+        height, width = (original.shape[axis] or tf.shape(original)[axis] for axis in self._sides)
+        return padded[:, :, :height, :width] if self.axis == 1 else padded[:, :height, :width]
 
     def compute_output_shape(self, shapes: list[tuple]) -> tuple:
-        return (*shapes[1][:3], shapes[0][3])
+        return tuple(shapes[axis in self._sides][axis] for axis in range(4))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "axis": self.axis}
 
 
 @keras.saving.register_keras_serializable("maskline")

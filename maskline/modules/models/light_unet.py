@@ -19,7 +19,7 @@ def light_unet(image: KerasTensor, parts: Parts) -> KerasTensor:
         # Both are narrowed and then added: a 3x3 convolution of their concatenation is several times the work.
         coarse = parts.enlarge(parts.conv(features, filters, 1, f"{name}_narrow", use_bias=False), f"{name}_grow")
         fine = parts.conv(skip_connection, filters, 1, f"{name}_skip", use_bias=False)
-        features = layers.Add(name=f"{name}_join")([coarse, fine])
+        features = layers.Add(name=f"{name}_join")([parts.crop(coarse, fine, name), fine])
         features = parts.activate(parts.normalise(features, f"{name}_norm1"), f"{name}_activation1")
         features = parts.conv(features, filters, 3, f"{name}_conv", use_bias=config.normalisation == "none")
         features = parts.activate(parts.normalise(features, f"{name}_norm2"), f"{name}_activation2")

@@ -43,11 +43,11 @@ def build_network(
     coarse: bool = False,
     padding: Padding = PADDING,
 ) -> keras.Model:
-    """`config` is planned. `coarse` leaves the logits at its output_stride, over the padded image, for the loss.
+    """`config` is planned. `coarse` leaves the logits at its output_stride, rounded up, for the loss.
 
     To rebuild a stored model, give the `padding` of its card.
     """
-    architecture, parts = ARCHITECTURES[config.architecture], Parts(config)
+    architecture, parts = ARCHITECTURES[config.architecture], Parts(config, padding)
     if config.has_encoder:
         architecture = Architecture(light_unet, halvings=1 + (config.encoder_stages or 4))
     halvings, stride = architecture.halvings or config.depth, config.output_stride or 1
@@ -56,7 +56,7 @@ def build_network(
     keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
     try:
         image = keras.Input((None, None, channels), dtype="float32", name="image")
-        features = PadToMultiple(2**halvings, padding, name="pad")(image)
+        features = PadToMultiple(2**halvings, name="pad")(image) if padding == "zeros" else image
         if parts.axis == 1:
             features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
         logits = parts.conv(

@@ -8,7 +8,8 @@ import keras
 from keras import KerasTensor, layers
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU
+from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU, CropLike
+from maskline.modules.preprocessing.geometry import Padding
 
 NORM_MOMENTUM = 0.9  # Keras's 0.99 leaves the moving statistics stale after a short run
 
@@ -16,6 +17,7 @@ NORM_MOMENTUM = 0.9  # Keras's 0.99 leaves the moving statistics stale after a s
 @dataclass(frozen=True)
 class Parts:
     config: ModelConfig
+    padding: Padding
 
     @property
     def axis(self) -> int:
@@ -30,7 +32,7 @@ class Parts:
         self, x: KerasTensor, filters: int, size: int, name: str, transposed: bool = False, **options: Any
     ) -> KerasTensor:
         kind = layers.Conv2DTranspose if transposed else layers.Conv2D
-        options |= {"padding": "same", "kernel_initializer": self.config.initialiser, **self.layout}
+        options = {"padding": "same", "kernel_initializer": self.config.initialiser, **self.layout, **options}
         return kind(filters, size, name=name, **options)(x)
 
     def separable_conv(self, x: KerasTensor, filters: int, name: str) -> KerasTensor:
@@ -60,13 +62,21 @@ class Parts:
         return make.get(self.config.activation, lambda: layers.Activation(self.config.activation, name=name))()(x)
 
     def pool(self, x: KerasTensor, name: str, size: int = 2) -> KerasTensor:
+        if size > 2 and self.padding == "none":
+            # On an odd side, `same` would pad the near end too, and so shift the features. These two steps don't.
+            x = layers.MaxPooling2D(2, 1, "same", name=f"{name}_wide", **self.layout)(x)
+            return self.pool(x, name, size - 1)
         return layers.MaxPooling2D(size, 2, "same", name=name, **self.layout)(x)
 
     def enlarge(self, x: KerasTensor, name: str, method: str = "nearest") -> KerasTensor:
         return layers.UpSampling2D(2, interpolation=method, name=name, **self.layout)(x)
 
+    def crop(self, x: KerasTensor, skip_connection: KerasTensor, name: str) -> KerasTensor:
+        """Halving rounds up, so an odd side comes back one too long. A padded image has no odd sides."""
+        return x if self.padding == "zeros" else CropLike(self.axis, name=f"{name}_crop")([x, skip_connection])
+
     def join(self, x: KerasTensor, skip_connection: KerasTensor, name: str) -> KerasTensor:
-        return layers.Concatenate(self.axis, name=name)([x, skip_connection])
+        return layers.Concatenate(self.axis, name=name)([self.crop(x, skip_connection, name), skip_connection])
 
     def drop(self, x: KerasTensor) -> KerasTensor:
         if not self.config.dropout:

@@ -6,11 +6,15 @@ from maskline.modules.models.parts import Parts
 
 
 def xception(features: KerasTensor, parts: Parts) -> KerasTensor:
-    features = parts.conv(features, 32, 3, "entry_conv", strides=2)
+    finer = [features]  # one of each size, to crop the decoder's features to
+    # As `same` does on an even side. On an odd one it would pad the near end too, and so shift the features.
+    features = layers.ZeroPadding2D(((0, 2), (0, 2)), name="entry_pad", **parts.layout)(features)
+    features = parts.conv(features, 32, 3, "entry_conv", strides=2, padding="valid")
     features = parts.activate(parts.normalise(features, "entry_norm"), "entry_activation")
 
     for level, filters in enumerate((64, 128, 256)):
         name, x = f"down{level}", features
+        finer.append(features)
         for index in (1, 2):
             x = parts.separable_conv(parts.activate(x, f"{name}_activation{index}"), filters, f"{name}_conv{index}")
             x = parts.normalise(x, f"{name}_norm{index}")
@@ -28,4 +32,5 @@ def xception(features: KerasTensor, parts: Parts) -> KerasTensor:
         # Enlarging after the 1x1 convolution and the sum gives the same values for a quarter of the work.
         residual = parts.conv(features, filters, 1, f"{name}_residual")
         features = parts.enlarge(layers.Add(name=f"{name}_add")([x, residual]), f"{name}_grow")
+        features = parts.crop(features, finer.pop(), name)
     return features

@@ -7,9 +7,10 @@ from maskline.modules.data.description import Description, Stored
 
 Size = tuple[int, int]  # height, width
 # What a network adds below and to the right of an image whose sides don't halve evenly. `zeros` are the data's mean
-# colour: beside a brighter or darker image they make an edge, which the network takes for a defect.
-Padding = Literal["zeros", "mirror"]
-PADDING: Padding = "mirror"  # of every model that is trained now
+# colour: beside a bright part they make an edge, which the network takes for a defect. A mirror image is no cure, as it
+# turns a dark border into a line like a crack. With `none`, each halving rounds up, and the decoder crops the excess.
+Padding = Literal["zeros", "none"]
+PADDING: Padding = "none"  # of every model that is trained now
 
 LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little

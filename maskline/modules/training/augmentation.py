@@ -59,7 +59,7 @@ def _move(
         return tf.ensure_shape(moved[0], [*window, pixels.shape[-1]])
 
     exact = not (config.rotation or config.zoom)
-    # Beyond its edges the image is mirrored, as the network's own padding does it. The loss ignores those pixels.
+    # Beyond its edges the image is mirrored, as a plain fill would add an edge. The loss ignores those pixels.
     image = resample(image, "NEAREST" if exact else "BILINEAR", "REFLECT")
     return image, resample(mask[..., None], "NEAREST", "CONSTANT")[..., 0]
 

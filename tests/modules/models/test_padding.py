@@ -1,18 +1,17 @@
-"""What a network adds to an image whose sides don't halve evenly, in every format."""
+"""How a network takes an image whose sides don't halve evenly, in every format."""
 
 import json
 
-import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from maskline import load_config, load_model
 from maskline.modules.data.rasters import Raster
 from maskline.modules.exports.litert import to_litert
 from maskline.modules.exports.making import checked_export, make_export
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.models.layers import CropLike, PadToMultiple
+from maskline.modules.models.layers import PadToMultiple
+from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.serving.card import CARD_FILE
 from maskline.modules.training.initial_weights import rebuilt_network
 from maskline.modules.training.inputs import Share, training_records
@@ -22,35 +21,38 @@ from tests.jobs import job_in
 from tests.modules.exports.test_making import CLASSES, labelled
 from tests.samples import photo
 
-SIZES = [(1, 1), (2, 45), (32, 64), (33, 31), (358, 1201)]
+NETWORKS = [
+    {},
+    {"upsampling": "bilinear"},
+    {"architecture": "xception"},
+    {"architecture": "nvidia-tiny"},
+    {"encoder": "resnet18", "depth": None, "encoder_stages": 2, "output_stride": 2},
+]
 
 
-@pytest.mark.parametrize(("padding", "mode"), [("mirror", "symmetric"), ("zeros", "constant")])
-def test_padding_is_that_of_numpy_whether_or_not_the_size_is_known(padding, mode):
-    layer = PadToMultiple(32, padding)
-    any_size = tf.function(layer, input_signature=[tf.TensorSpec([None, None, None, 3])])
-    for height, width in SIZES:
-        images = np.random.default_rng(0).normal(size=(2, height, width, 3)).astype(np.float32)
-        expected = np.pad(images, [(0, 0), (0, -height % 32), (0, -width % 32), (0, 0)], mode)
-        np.testing.assert_array_equal(layer(images), expected)
-        np.testing.assert_array_equal(any_size(images), expected)
+@pytest.mark.parametrize("options", NETWORKS, ids=str)
+def test_without_padding_nothing_shifts_and_even_sizes_give_what_they_gave(options):
+    padded, plain = (random_network(padding=padding, **options) for padding in ("zeros", "none"))
+    images = np.random.default_rng(0).normal(size=(1, 272, 16, 3)).astype(np.float32)
+    expected = padded(images).numpy()
+    close = {"atol": 1e-4 * np.abs(expected).max()}
+    np.testing.assert_allclose(plain(images), expected, **close)
+    np.testing.assert_allclose(plain(images[:, :257])[:, :32], expected[:, :32], **close)  # odd at every level
 
 
 def darkening_detector(padding):
-    """It marks a pixel if the third below it, or the third to its right, is much darker."""
-    image = keras.Input((None, None, 3))
-    steps = keras.layers.Conv2D(2, 4, activation="relu")
-    head = keras.layers.Conv2D(2, 1, name="head")
-    padded = keras.layers.ZeroPadding2D(((0, 3), (0, 3)))(PadToMultiple(32, padding)(image))
-    network = keras.Model(image, CropLike()([head(steps(padded)), image]))
-    kernel = np.zeros((4, 4, 3, 2))
-    kernel[0, 0, 0], kernel[3, 0, 0, 0], kernel[0, 3, 0, 1] = 1, -1, -1
-    steps.set_weights([kernel, np.zeros(2)])
-    head.set_weights([np.array([[[[0, 1], [0, 1]]]]), np.array([2, 0])])
+    """A U-Net that marks each dark pixel, and those beside it."""
+    network = random_network(padding=padding, depth=5, width=1, normalisation="none")
+    weights = {name: np.zeros(weight.shape, np.float32) for name, weight in named_weights(network).items()}
+    weights["down0_conv1-kernel"][1, 1, 0], weights["down0_conv1-bias"][0] = -1, 1  # dark pixels
+    weights["down0_conv2-kernel"][:] = 1  # and their neighbours
+    weights["up0_conv1-kernel"][1, 1, 1] = weights["up0_conv2-kernel"][1, 1] = 1  # through the skip connection
+    weights["head-kernel"][..., 1], weights["head-bias"][0] = 1, 0.5
+    set_weights(network, weights)
     return network
 
 
-@pytest.mark.parametrize("padding", ["mirror", "zeros"])
+@pytest.mark.parametrize("padding", ["none", "zeros"])
 def test_only_zeros_draw_defects_along_the_edges_of_a_bright_clean_part(tmp_path, padding):
     fields = {"classes": CLASSES, "geometry": TILES, "padding": padding}
     saved = exported(tmp_path / "model", network=darkening_detector(padding), **fields)
@@ -59,16 +61,15 @@ def test_only_zeros_draw_defects_along_the_edges_of_a_bright_clean_part(tmp_path
     models.append(load_model(tmp_path / "lite"))
     for size in ((1, 1), (2, 45), (358, 1201)):
         expected = np.zeros(size, np.uint8)
-        expected[-3:] = expected[:, -3:] = padding == "zeros"
+        expected[-1] = expected[:, -1] = padding == "zeros"
         for model in models:
             np.testing.assert_array_equal(model(np.full((*size, 3), 230, np.uint8)).mask, expected, model.runtime)
 
 
-def test_a_new_model_mirrors_and_its_card_says_so(tmp_path):
+def test_a_new_model_does_not_pad_and_its_card_says_so(tmp_path):
     job = job_in(tmp_path)
-    assert (
-        job.card.padding == Validator(job, training_records(job, Share())).network.get_layer("pad").padding == "mirror"
-    )
+    network = Validator(job, training_records(job, Share())).network
+    assert job.card.padding == "none" and not any(isinstance(layer, PadToMultiple) for layer in network.layers)
 
 
 def test_a_model_whose_card_names_no_padding_is_exported_with_zeros(tmp_path):
