@@ -112,7 +112,7 @@ def test_a_checkpoint_that_is_itself_ruined_is_given_up(tmp_path):
 @pytest.mark.parametrize("tries", [0, 2])
 def test_recovery_gives_up_after_its_tries(tmp_path, monkeypatch, tries):
     poison(monkeypatch, float("nan"), attempts=9)
-    with pytest.raises(RunError, match=f"The loss was nan at step 8, after {tries} recoveries"):
+    with pytest.raises(RunError, match=f"the loss was nan at step 8, after {tries} recoveries"):
         train_here(job_in(tmp_path, f"train.recovery_tries={tries}"))
 
 
