@@ -47,21 +47,16 @@ def _move(
     offset = tf.round(source_centre + shift - tf.linalg.matvec(matrix, window_centre))
     transform = tf.concat([matrix[0], offset[:1], matrix[1], offset[1:], [0, 0]], 0)[None]
 
-    def resample(pixels: tf.Tensor, interpolation: str, outside: str) -> tf.Tensor:
+    def resample(pixels: tf.Tensor, interpolation: str, fill: float) -> tf.Tensor:
         moved = tf.raw_ops.ImageProjectiveTransformV3(
-            images=pixels[None],
-            transforms=transform,
-            output_shape=window,
-            interpolation=interpolation,
-            fill_mode=outside,
-            fill_value=IGNORE,
+            images=pixels[None], transforms=transform, output_shape=window, interpolation=interpolation, fill_value=fill
         )
         return tf.ensure_shape(moved[0], [*window, pixels.shape[-1]])
 
+    # Beyond the image lie zeros, which a convolution also sees past any edge; the loss ignores those pixels.
+    # A mirror image there gave more false regions along the edges.
     exact = not (config.rotation or config.zoom)
-    # Beyond its edges the image is mirrored, as a plain fill would add an edge. The loss ignores those pixels.
-    image = resample(image, "NEAREST" if exact else "BILINEAR", "REFLECT")
-    return image, resample(mask[..., None], "NEAREST", "CONSTANT")[..., 0]
+    return resample(image, "NEAREST" if exact else "BILINEAR", 0), resample(mask[..., None], "NEAREST", IGNORE)[..., 0]
 
 
 def _relight(image: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:

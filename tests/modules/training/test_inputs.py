@@ -129,12 +129,3 @@ def test_image_and_mask_move_together_and_what_is_new_is_ignored(options):
 def test_photometric_changes_leave_the_mask_alone(option):
     mask, results = augmented((32, 48), 4, **{option: 0.3})
     assert all(np.array_equal(moved, mask) and 0 < np.abs(image - mask).max() < 1.6 for image, moved in results)
-
-
-@pytest.mark.parametrize("options", [{"rotation": 180}, {"zoom": 0.3}, {"crop": 40}, {"crop": 200, "zoom": 0.2}])
-@pytest.mark.parametrize("size", [(1, 1), (32, 48)])
-def test_a_plain_bright_image_gains_no_edge_where_a_window_reaches_beyond_it(size, options):
-    image, mask = tf.fill([*size, 1], 3.0), tf.zeros(size, tf.int32)
-    for number in range(8):
-        moved, _ = augment(image, mask, AugmentConfig(**options), tf.constant([0, number]))
-        np.testing.assert_allclose(moved, 3, rtol=1e-5)
