@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from maskline.modules.errors import InputError
     from maskline.modules.inference.model import Model
     from maskline.modules.serving.prediction import Prediction
+    from maskline.pipeline.comparing import compare
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.runner import run
     from maskline.pipeline.workdir import load_model
@@ -17,6 +18,7 @@ __all__ = [
     "InputError",
     "Model",
     "Prediction",
+    "compare",
     "create_pipeline",
     "create_vertex_training",
     "load_config",
@@ -29,6 +31,7 @@ _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
     "Prediction": "maskline.modules.serving.prediction",
+    "compare": "maskline.pipeline.comparing",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",
     "load_config": "maskline.modules.config.loading",

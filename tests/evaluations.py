@@ -6,18 +6,20 @@ from types import SimpleNamespace
 import numpy as np
 
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.inventory import labels_digest
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts
-from maskline.modules.evaluation.gate import Released, judge
 from maskline.modules.evaluation.image_results import ImageResults, result_line
 from maskline.modules.evaluation.metrics import sliced_metrics
 from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.releases.judging import Candidate, Released, judge
+from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.serving.releases import Release
 from tests.samples import described
 
 DATA = described(pixels=(40, 1, 1))
-VERSIONS = {"baseline": 7, "reference": 3}
+VERSIONS = {"baseline": 7, "reference": 3, "older": 2}
 
 
 def parts(count=40):
@@ -48,16 +50,31 @@ def card_for(data, fingerprint="earlier"):
     )
 
 
-def evaluate(candidate, images=None, data=DATA, earlier=None, rules=None, **models):
-    """Each model is a function from a part to its mask; `models` are `baseline` and `reference`."""
+def record_for(masks, split="train", data=DATA, **settings):
+    """`masks` has a word for the mask of each picture, by its number."""
+    pairs = [
+        {"image": f"p{number}", "split": split, "mask": mask, "classes": (0, 1)}
+        | {"labels": labels_digest(mask, (0, 1), data.class_names)}
+        for number, mask in masks.items()
+    ]
+    return TrainingRecord(classes=data.classes, pairs=pairs, settings={"seed": 0} | settings)
+
+
+def as_candidate(record=None, fingerprint="new", weights=None):
+    record = record or record_for({})
+    return Candidate(fingerprint, record, [f"part{pair.image[1:]}.png" for pair in record.pairs], weights)
+
+
+def evaluate(candidate, images=None, data=DATA, earlier=None, rules=None, about=None, **models):
+    """Each model is a function from a part to its mask; `models` are those of VERSIONS."""
     images, models, lines = list(images or parts()), {"candidate": candidate, **models}, []
     counts = {role: {} for role in models}
     for part in images:
         truth, predicted = Truth(part.mask, data), {role: model(part) for role, model in models.items()}
         predicted = {role: Predicted(mask, 8 * (mask > 0).astype(np.uint8)) for role, mask in predicted.items()}
         own = {role: truth.count(prediction) for role, prediction in predicted.items()}
-        about = {"file": part.file, "group": part.group, "slices": part.slices, "picture": f"p{part.number}"}
-        lines.append(result_line(about | {"doubted": truth.doubted_share(list(predicted.values()))}, own))
+        facts = {"file": part.file, "group": part.group, "slices": part.slices, "picture": f"p{part.number}"}
+        lines.append(result_line(facts | {"doubted": truth.doubted_share(list(predicted.values()))}, own))
         for role, name in ((role, name) for role in models for name in ("", *part.slices)):
             counts[role].setdefault(name, []).append(own[role])
     metrics = {
@@ -73,6 +90,5 @@ def evaluate(candidate, images=None, data=DATA, earlier=None, rules=None, **mode
     }
     results = ImageResults(lines, len(data.classes))
     arguments = results, data, released | (earlier or {}), GateConfig(**rules or {})
-    return SimpleNamespace(
-        verdict=judge("new", metrics, *arguments), results=results, metrics=metrics, arguments=arguments
-    )
+    verdict = judge(about or as_candidate(), metrics, *arguments)
+    return SimpleNamespace(verdict=verdict, results=results, metrics=metrics, arguments=arguments)

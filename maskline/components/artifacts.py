@@ -10,6 +10,7 @@ from tfx.utils import path_utils
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.evaluation.image_results import IMAGE_RESULTS_FILE, ImageResults
 from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
+from maskline.modules.serving.releases import versions
 
 Artifacts = dict[str, list[Artifact]]
 
@@ -35,6 +36,11 @@ def model_folder(artifact: Artifact) -> Path:
     return Path(path_utils.serving_model_dir(artifact.uri))
 
 
+def references_in(artifact: Artifact) -> dict[int, Path]:
+    """The folder of each model, by its version."""
+    return {version: Path(artifact.uri, str(version)) for version in versions(Path(artifact.uri))}
+
+
 def version_in(artifact: Artifact) -> int | None:
-    """LiveModel always has both outputs; version 0 means that there is no such model."""
+    """LiveModel always has its output; version 0 means that no model is live."""
     return artifact.get_int_custom_property("version") or None

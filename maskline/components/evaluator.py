@@ -12,9 +12,10 @@ from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
-from maskline.components.artifacts import Artifacts, model_folder, read_description, version_in
+from maskline.components.artifacts import Artifacts, model_folder, read_description, references_in, version_in
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
+from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.predicted_masks import forget_other_models
 from maskline.modules.evaluation.tfma_metric import Settings, make_eval_config
 from maskline.modules.serving.card import read_card
@@ -36,26 +37,28 @@ class EvaluatorSpec(ComponentSpec):
 class EvaluatorExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         data, rules = read_description(inputs["description"][0]), GateConfig.model_validate_json(properties["rules"])
-        folders = {"model": model_folder(inputs["model"][0])}
-        for key, can_compare in (("baseline_model", can_compare_live), ("reference_model", can_compare_reference)):
-            version, folder = version_in(inputs[key][0]), model_folder(inputs[key][0])
-            if version and can_compare(read_card(folder), version, data, rules):
-                folders[key] = folder
-        forget_other_models(properties["masks_folder"], folders.values())
+        candidate, live = model_folder(inputs["model"][0]), inputs["baseline_model"][0]
+        rivals, version = {}, version_in(live)
+        if version and can_compare_live(read_card(model_folder(live)), version, data, rules):
+            rivals[BASELINE] = model_folder(live)
+            for version, folder in references_in(inputs["reference_model"][0]).items():
+                if can_compare_reference(read_card(folder), version, data, rules):
+                    rivals[reference_role(version)] = folder
+        forget_other_models(properties["masks_folder"], [candidate, *rivals.values()])
         settings = Settings(
             description=data,
             masks_folder=properties["masks_folder"],
             output_folder=outputs["evaluation"][0].uri,
-            reference=str(folders["reference_model"]) if "reference_model" in folders else None,
+            references={role: str(folder) for role, folder in rivals.items() if role != BASELINE},
         )
-        stock_inputs = {**inputs, "baseline_model": inputs["baseline_model"] if "baseline_model" in folders else []}
+        stock_inputs = {**inputs, "baseline_model": [live] if rivals else []}
         stock_properties = {
             "eval_config": proto_utils.proto_to_json(make_eval_config(settings)),
             "example_splits": json.dumps(["test"]),
             "module_path": "maskline.modules.evaluation.tfma_hooks",
         }
         with tfx_internals.bounded_batches(), ThreadPoolExecutor(1) as beside:
-            beside.submit(why_unusable, folders["model"])  # the Pusher's question, asked while a core is free
+            beside.submit(why_unusable, candidate)  # the Pusher's question, asked while a core is free
             super().Do(stock_inputs, outputs, stock_properties)
 
 

@@ -10,16 +10,18 @@ from tfx.types.experimental.simple_artifacts import Dataset
 from tfx.types.standard_artifacts import HyperParameters, Model, ModelBlessing, ModelEvaluation
 from tfx.utils import io_utils
 
-from maskline.components.artifacts import model_folder, read_description, read_image_results, version_in
+from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
 from maskline.modules.config.schema import Config
 from maskline.modules.data.inventory import read_inventory
-from maskline.modules.evaluation.gate import Released, judge
-from maskline.modules.evaluation.image_results import BASELINE, REFERENCE
+from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.tfma_metric import read_metrics
 from maskline.modules.evaluation.verdict import VERDICT_FILE
 from maskline.modules.fingerprint import code_version
+from maskline.modules.releases.integrity import checksums_of
+from maskline.modules.releases.judging import Candidate, Released, judge
+from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import SEEN_FILE, read_release, read_seen
+from maskline.modules.serving.releases import SEEN_FILE, WEIGHTS_FILE, read_seen
 
 
 @component
@@ -33,26 +35,31 @@ def Gate(
     settings: Parameter[str],
     blessing: OutputArtifact[ModelBlessing],
 ) -> None:
-    data, config, earlier = read_description(description), Config.model_validate_json(settings), {}
-    for role, artifact in ((BASELINE, baseline_model), (REFERENCE, reference_model)):
-        if version := version_in(artifact):
-            folder = model_folder(artifact)
-            earlier[role] = Released(read_card(folder), read_release(folder, version), read_seen(folder))
+    data, config = read_description(description), Config.model_validate_json(settings)
+    earlier = {
+        reference_role(own): Released.read(folder, own) for own, folder in references_in(reference_model).items()
+    }
+    if version := version_in(baseline_model):
+        earlier[BASELINE] = Released.read(model_folder(baseline_model), version)
+    entries, folder = read_inventory(Path(inventory.uri)), model_folder(model)
+    record, files = TrainingRecord.of(entries, data, config), [entry["file"] for entry in entries]
+    candidate = Candidate(read_card(folder).fingerprint, record, files, checksums_of(folder).get(WEIGHTS_FILE))
     metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
-    verdict = judge(read_card(model_folder(model)).fingerprint, metrics, results, data, earlier, config.gate)
+    verdict = judge(candidate, metrics, results, data, earlier, config.gate)
     provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}
     verdict = verdict.model_copy(update={"provenance": provenance})
 
-    seen = {entry["image"] for entry in read_inventory(Path(inventory.uri)) if entry["split"] != "test"}
+    seen = {entry["image"] for entry in entries if entry["split"] != "test"}
     if start := config.train.initial_weights:  # it has also learned from all that its parent did
         seen |= read_seen(model_folder(baseline_model) if start == "live" else Path(start))
     blessed = not (verdict.reasons or verdict.unchanged)
-    files = {
+    contents = {
         VERDICT_FILE: verdict.model_dump_json(),
         SEEN_FILE: "".join(f"{picture}\n" for picture in sorted(seen)),
+        TRAINING_FILE: record.model_dump_json(),
         "BLESSED" if blessed else "NOT_BLESSED": "",  # TFX's own convention, as is the property
     }
-    for name, content in files.items():
+    for name, content in contents.items():
         io_utils.write_string_file(os.path.join(blessing.uri, name), content)
     blessing.set_int_custom_property("blessed", int(blessed))
     blessing.set_string_custom_property("verdict", verdict.brief().model_dump_json())

@@ -24,7 +24,8 @@ from maskline.modules.data.concluding import conclude
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
-from maskline.modules.data.inventory import INVENTORY_FILE, inventory_lines
+from maskline.modules.data.history import DataHistory
+from maskline.modules.data.inventory import INVENTORY_FILE, inventory_lines, read_inventory
 from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
@@ -32,6 +33,7 @@ from maskline.modules.data.shapes import class_shapes, thickness_counts
 from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation import blind
+from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.modules.threads import in_threads, usable_cores
 
 Counts = tuple[np.ndarray, np.ndarray]  # of classes by place, and by thickness
@@ -57,8 +59,10 @@ class IngestSpec(ComponentSpec):
     }
 
 
-def _conclude(findings: list[tuple[int, Any]], sources: list[FoundSource], config: DataConfig) -> Survey:
-    survey = conclude(sources, [finding for _, finding in sorted(findings, key=lambda item: item[0])], config)
+def _conclude(
+    findings: list[tuple[int, Any]], sources: list[FoundSource], config: DataConfig, history: DataHistory
+) -> Survey:
+    survey = conclude(sources, [finding for _, finding in sorted(findings, key=lambda item: item[0])], config, history)
     survey.require_sound()
     return survey
 
@@ -113,7 +117,7 @@ class IngestExecutor(BaseBeamExecutor):
         config = DataConfig.model_validate_json(properties["settings"])
         records, description, inventory = (outputs[key][0] for key in ("records", "description", "inventory"))
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
-        sources = discover(config)
+        sources, workdir = discover(config), Path(properties["serving"]).parent
         pairs = [pair for source in sources for pair in source.found.pairs]
         known = KnownFacts(Path(properties.get("known_facts") or os.devnull))
 
@@ -124,7 +128,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
-                | "Conclude" >> beam.Map(_conclude, sources, config)
+                | "Conclude" >> beam.Map(_conclude, sources, config, data_history(workdir))
             )
             lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
             path = os.path.join(inventory.uri, INVENTORY_FILE)
@@ -151,7 +155,11 @@ class IngestExecutor(BaseBeamExecutor):
         described = read_description(description)
         digest = described.digest
         if properties.get("data_digest") not in (None, digest):  # or the cache would file it wrongly
-            raise InputError("The data changed while it was being read.\nRun again once it is at rest.")
+            raise InputError(
+                "The data, or the live model, changed while the data was being read.\nRun the command again."
+            )
+        tested = [entry["image"] for entry in read_inventory(Path(inventory.uri)) if entry["split"] == "test"]
+        remember_test_pictures(map(bytes.fromhex, tested), workdir)
         for artifact in (records, description, inventory):
             artifact.set_string_custom_property("data_digest", digest)
         for action in ON_DESCRIBED:

@@ -1,4 +1,4 @@
-"""LiveModel: whatever is served now, and the reference. The serving folder decides that, not the metadata store."""
+"""LiveModel: whatever is served now, and the references. The serving folder decides that, not the metadata store."""
 
 from pathlib import Path
 
@@ -9,18 +9,34 @@ from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.releases.integrity import damage_of, require_sound
+from maskline.modules.releases.training_record import TRAINING_FILE
+from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.serving.claims import finish_pending
-from maskline.modules.serving.releases import live_release, reference_version
+from maskline.modules.serving.releases import RELEASE_FILE, Release, live_release, reference_versions, releases_in
 
 
 @component
 def LiveModel(
     serving: Parameter[str], rules: Parameter[str], model: OutputArtifact[Model], reference: OutputArtifact[Model]
 ) -> None:
-    finish_pending(Path(serving))
-    live = live_release(Path(serving))
-    held_to = live and reference_version(Path(serving), live, GateConfig.model_validate_json(rules))
-    for artifact, version in ((model, live and live.version), (reference, held_to)):
-        artifact.set_int_custom_property("version", version or 0)
-        if version:
-            io_utils.copy_dir(f"{serving}/{version}", str(model_folder(artifact)))
+    folder = Path(serving)
+    finish_pending(folder)
+    live = live_release(folder)
+    model.set_int_custom_property("version", live.version if live else 0)
+    if not live:
+        return
+    require_sound(folder, live)
+    _copy(folder, with_changes(live, folder), model_folder(model))
+    held_to = reference_versions(folder, live, GateConfig.model_validate_json(rules))
+    for release in releases_in(folder):
+        if release.version in held_to and not damage_of(folder / str(release.version), release):
+            _copy(folder, release, Path(reference.uri, str(release.version)))
+
+
+def _copy(serving: Path, release: Release, copy: Path) -> None:
+    """The copy's records are whole, even where the first release stored the version."""
+    io_utils.copy_dir(str(serving / str(release.version)), str(copy))
+    io_utils.write_string_file(str(copy / RELEASE_FILE), release.model_dump_json())
+    if record := record_of(serving, release):
+        io_utils.write_string_file(str(copy / TRAINING_FILE), record.model_dump_json())

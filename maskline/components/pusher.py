@@ -16,6 +16,7 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_verdict
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.evaluation.metrics import headline
+from maskline.modules.releases.training_record import TRAINING_FILE
 from maskline.modules.serving.publishing import RefusedError, publish
 from maskline.modules.serving.releases import SEEN_FILE, Release
 
@@ -50,7 +51,8 @@ class PusherExecutor(executor.Executor):
         def stage(scratch: Path) -> Path:
             push(inputs, outputs, {"push_destination": proto_utils.proto_to_json(_destination(str(scratch)))})
             staged = Path(pushed.get_string_custom_property("pushed_destination"))
-            shutil.copyfile(Path(blessing.uri, SEEN_FILE), staged / SEEN_FILE)
+            for name in (SEEN_FILE, TRAINING_FILE):
+                shutil.copyfile(Path(blessing.uri, name), staged / name)
             return staged
 
         verdict = read_verdict(blessing)
@@ -60,6 +62,7 @@ class PusherExecutor(executor.Executor):
             baseline=verdict.baseline,
             reason=verdict.started_anew,
             reference=verdict.next_reference,
+            references=verdict.next_references,
             metrics=headline(verdict.metrics),
         )
         try:
@@ -67,6 +70,7 @@ class PusherExecutor(executor.Executor):
         except RefusedError as error:
             version = ""
             pushed.set_string_custom_property("refusal", str(error))
+            pushed.set_string_custom_property("decision", error.decision)
         pushed.set_int_custom_property("pushed", int(bool(version)))
         pushed.set_string_custom_property("pushed_destination", version and str(serving / version))
         pushed.set_string_custom_property("pushed_version", version)

@@ -1,5 +1,6 @@
 """Numbers as people read them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -11,11 +12,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def describe_difference(difference: dict[str, Any], version: int) -> str:
-    text = f"mIoU against version {version}: {difference['value']:+.3f}"
+def describe_difference(difference: dict[str, Any], other: int | str) -> str:
+    """`other` is a version, or a name."""
+    name = f"version {other}" if isinstance(other, int) else other
+    text = f"mIoU against {name}: {difference['value']:+.3f}"
     if difference["low"] is None:
         return f"{text}, with too few test images for an interval."
-    return text + " ({confidence:.0%} interval {low:+.3f} to {high:+.3f}, over {groups:,} groups).".format(**difference)
+    scenes = difference["groups"]
+    images = difference.get("images") or scenes  # the first release stored only the groups
+    support = counted(images, "test image") + (f" of {counted(scenes, 'scene')}" if scenes < images else "")
+    return f"{text} on {support}" + " ({confidence:.0%} interval {low:+.3f} to {high:+.3f}).".format(**difference)
+
+
+def listed(names: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join(names[:most]) + (f"{separator}and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def format_bytes(size: float) -> str:

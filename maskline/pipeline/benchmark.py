@@ -70,7 +70,7 @@ def time_inference(
 
 
 def _own_images(card: Card, data: DataConfig, listener: Listener) -> tuple[tuple[int, int], Iterator[Raster]]:
-    survey, _ = survey_for(card, data, listener, frozenset())
+    survey, _ = survey_for(card, data, listener)
     encoder, samples = Encoder.of(survey), sorted(survey.samples, key=lambda sample: sample.split != "test")
     return encoder.description.median_size, (encoder.read(sample)[0] for sample in itertools.cycle(samples))
 

@@ -10,7 +10,7 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.serving.publishing import holding
-from maskline.modules.serving.releases import live_release, releases_in, rollback_target
+from maskline.modules.serving.releases import live_release, releases_in, rollback_targets
 from maskline.pipeline.history import History
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
@@ -78,8 +78,8 @@ def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list
     live, releases = live_release(workdir.serving), releases_in(workdir.serving)
     if keep is None or live is None:
         return []
-    target = rollback_target(releases)
-    needed = {*(own.version for own in releases[-keep:]), live.reference, rules.reference, target and target.version}
+    kept = [*releases[-keep:], *rollback_targets(releases, live)[:1]]
+    needed = {*(own.version for own in kept), live.reference, *(live.references or ()), rules.reference}
     return [workdir.serving / str(own.version) for own in releases if own.version not in needed]
 
 

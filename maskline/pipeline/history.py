@@ -24,9 +24,11 @@ class RunRecord:
     run_id: str
     started: str
     status: str  # pushed, rejected, unchanged, trained, failed, interrupted or running
+    decision: str | None = None  # the gate's; None if it had none to make, and in the first release's runs
     version: int | None = None
     baseline: int | None = None
     reasons: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     metrics: dict[str, Any] | None = None
     baseline_metrics: dict[str, Any] | None = None
@@ -51,6 +53,7 @@ class History:
     def __init__(self, workdir: Workdir, address: str | None = None) -> None:
         self.workdir, self.store = workdir, open_store(workdir, address)
         self.releases = ReleaseLog(self.store, workdir.serving)
+        self.releases.restore_last_release()
 
     def note(self, run_id: str, **outcome: Any) -> None:
         """That a run has begun; or how it ended, if it has no Pusher to say so."""
@@ -75,6 +78,11 @@ class History:
             finding = "fits several runs" if found else "is not a run"
             raise InputError(f"{run_id} {finding} in {self.workdir.root}. {offer}\n`maskline runs` lists them.")
         return self._read(found)[0]
+
+    def run_of(self, name: str) -> RunRecord:
+        """`name` is a run's id, or a version, which stands for the run that trained its model."""
+        trained = {str(own.version): own.run_id for own in self.releases.all() if own.run_id}
+        return self.run(trained.get(name, name))
 
     def origin_of(self, record: RunRecord) -> RunRecord:
         """For an unchanged run, the run that trained its model."""
@@ -138,7 +146,8 @@ class History:
         if blessing := made.get(("Gate", "blessing")):
             verdict = json.loads(blessing.custom_properties["verdict"].string_value)
             names = ("baseline", "reasons", "warnings", "metrics", "baseline_metrics", "difference", "fingerprint")
-            record = replace(record, verdict=verdict, **{name: verdict[name] for name in names if name in verdict})
+            shared = {name: verdict[name] for name in (*names, "decision", "advice") if name in verdict}
+            record = replace(record, verdict=verdict, **shared)
         if push:  # the serving folder decides: the run may have been killed before its Pusher could say so
             record.status, record.version = "pushed", push.version
         elif record.verdict.get("unchanged"):
@@ -148,6 +157,7 @@ class History:
             record.version = int(properties["pushed_version"].string_value or 0) or None
             record.status = "pushed" if record.version else "rejected"
             record.reasons = record.reasons + [properties[key].string_value for key in properties if key == "refusal"]
+            record.decision = properties["decision"].string_value if "decision" in properties else record.decision
         (record.reasons if record.status == "failed" else record.warnings).extend(f"{step} failed." for step in failed)
         if "outcome" in context.custom_properties:
             record = replace(record, **json.loads(context.custom_properties["outcome"].string_value))

@@ -5,7 +5,7 @@ from typing import Any
 
 from maskline.modules.data.inventory import INVENTORY_FILE, Entry, changes, read_inventory
 from maskline.modules.errors import InputError
-from maskline.modules.serving.releases import Release, live_version, versions
+from maskline.modules.serving.releases import Release, live_release, live_version, versions
 from maskline.pipeline.history import History, RunRecord
 
 _SHOWN = {
@@ -19,6 +19,7 @@ _SHOWN = {
     "reason",
     "overruled",
     "reference",
+    "references",
 }
 
 
@@ -34,8 +35,10 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
             f"There has been no version {version or live}.\nChoose from: {', '.join(map(str, by_version))}."
         )
 
+    serves = live_release(serving)
+
     def entry(own: Release) -> dict[str, Any]:
-        out = live in by_version and bool(by_version[live or 0].withdrawal_of(own.fingerprint))
+        out = bool(serves and serves.withdrawal_of(own.fingerprint))
         state = {"live": own.version == live, "withdrawn": out, "removed": own.version not in kept}
         return own.model_dump(include=_SHOWN) | state | {"miou": (own.metrics or {}).get("miou")}
 

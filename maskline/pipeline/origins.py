@@ -9,7 +9,7 @@ from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.exports.labelled import LabelledData
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.pipeline.held_out import held_out_pictures
+from maskline.modules.releases.held_out import data_history
 from maskline.pipeline.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of
 
@@ -33,7 +33,7 @@ def data_and_rules(
     if not data.sources:
         raise InputError(f"{model.path} needs labelled images to be checked on.\nName its data with --data.")
     try:
-        survey, _ = survey_for(model.card, data, listener, held_out_pictures(place))
+        survey, _ = survey_for(model.card, data, listener, data_history(place.root, model))
     except InputError as error:
         raise InputError(f"{error}\nAn export is checked on the model's data; --data says where that is.") from error
     return LabelledData.of_survey(survey), config

@@ -1,40 +1,70 @@
 """What the serving folder says of a run before TFX is imported."""
 
+from pathlib import Path
+
 from maskline.modules.config.schema import Config
-from maskline.modules.data.description import Description
+from maskline.modules.data.inventory import inventory
+from maskline.modules.data.survey import Survey
 from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
-from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
+from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
 from maskline.modules.fingerprint import fingerprint
+from maskline.modules.releases.integrity import require_sound
+from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.releases.withdrawals import Objection, objection_to, record_of, with_changes
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import live_release, reference_version
+from maskline.modules.serving.releases import Release, live_release, reference_versions
 from maskline.pipeline.history import History
 
 
-def settle_early(run_id: str, config: Config, data: Description, history: History) -> bool:
+def settle_early(run_id: str, config: Config, survey: Survey, history: History, listener: Listener) -> bool:
     """Records a run whose model is live or withdrawn, and says so. Refuses data on which none could be compared."""
-    workdir, stamp = history.workdir, fingerprint(data.digest, config)
+    workdir, data = history.workdir, survey.require_sound()
+    stamp = fingerprint(data.digest, config)
     live = live_release(workdir.serving)
     if live is None:
         return False
+    require_sound(workdir.serving, live)
     if live.fingerprint == stamp:
-        history.note(run_id, status="unchanged", version=live.version, metrics=live.metrics, fingerprint=stamp)
+        outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
+        history.note(run_id, fingerprint=stamp, **outcome)
         return True
+    objection = _objection(config, survey, live, workdir.serving)
     if withdrawal := live.withdrawal_of(stamp):
         from maskline.modules.report.page import Outcome, render
 
         metrics = next((own.metrics for own in history.releases.all() if own.version == withdrawal.version), None)
-        verdict = Verdict(fingerprint=stamp, reasons=[withdrawal.explanation], baseline=live.version, metrics=metrics)
+        verdict = Verdict(
+            fingerprint=stamp,
+            decision="withdrawn",
+            reasons=[withdrawal.explanation, *([objection.reason] if objection else [])],
+            advice=[objection.advice] if objection else [],
+            withdrawn_files=objection.files if objection else [],
+            baseline=live.version,
+            metrics=metrics,
+        )
         page = render(Outcome(run_id, None, verdict.reasons, trained_in=withdrawal.run_id), verdict, data)
         (workdir.runs / run_id).mkdir()
         write_atomically(workdir.runs / run_id / REPORT_FILE, page)
-        history.note(
-            run_id, status="rejected", **verdict.model_dump(include={"fingerprint", "reasons", "baseline", "metrics"})
-        )
+        write_atomically(workdir.runs / run_id / VERDICT_FILE, verdict.model_dump_json())
+        noted = {"fingerprint", "decision", "reasons", "advice", "baseline", "metrics"}
+        history.note(run_id, status="rejected", **verdict.model_dump(include=noted))
         return True
+    if objection:
+        text = f"{objection.reason}\nThis model will be trained, but only `maskline promote` can make it live."
+        listener({"kind": "note", "text": text, "style": "yellow"})
 
     can_compare_live(read_card(workdir.model_path(live.version)), live.version, data, config.gate)
-    if reference := reference_version(workdir.serving, live, config.gate):
-        can_compare_reference(read_card(workdir.model_path(reference)), reference, data, config.gate)
+    if config.gate.reference in (references := reference_versions(workdir.serving, live, config.gate)):
+        can_compare_reference(read_card(workdir.model_path(references[0])), references[0], data, config.gate)
     return False
+
+
+def _objection(config: Config, survey: Survey, live: Release, serving: Path) -> Objection | None:
+    if not live.withdrawn:
+        return None
+    entries = list(inventory(survey))
+    record, files = TrainingRecord.of(entries, survey.require_sound(), config), [own["file"] for own in entries]
+    return objection_to(record, files, with_changes(live, serving), record_of(serving, live))

@@ -4,13 +4,14 @@ A release happens when its folder is renamed into the serving folder, and is cop
 the two, and the next command that writes catches up on whatever a kill left out.
 """
 
+import json
 from contextlib import suppress
 from pathlib import Path
 
 import ml_metadata as mlmd
 from ml_metadata.proto import metadata_store_pb2 as schema
 
-from maskline.modules.serving.releases import Release, releases_in
+from maskline.modules.serving.releases import Release, last_release, note_last_release, releases_in
 
 RELEASE_TYPE = "release"
 
@@ -34,6 +35,12 @@ class ReleaseLog:
         merged = self._recorded() | {_name(release): release for release in releases_in(self._serving)}
         return sorted(merged.values(), key=lambda release: (release.version, release.time))
 
+    def restore_last_release(self) -> None:
+        """That second copy shows a deleted rollback. A kill may have lost it, and Maskline 0.1 kept none."""
+        newest, last = max(self.all(), key=lambda release: release.time, default=None), last_release(self._serving)
+        if newest and (last is None or last.time < newest.time):
+            note_last_release(self._serving, newest)
+
     def catch_up(self) -> None:
         recorded = self._recorded()
         for release in releases_in(self._serving):
@@ -47,7 +54,7 @@ class ReleaseLog:
         context = schema.Context(
             name=_name(release), type_id=store.put_context_type(schema.ContextType(name=RELEASE_TYPE))
         )
-        context.custom_properties["record"].string_value = release.model_dump_json()
+        context.custom_properties["record"].string_value = json.dumps(release.brief())
         execution = schema.Execution(
             type_id=store.put_execution_type(schema.ExecutionType(name="maskline.Release"), **loosely),
             last_known_state=schema.Execution.COMPLETE,

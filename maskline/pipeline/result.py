@@ -22,12 +22,16 @@ class RunResult:
     run_id: str | None
     status: str  # pushed, rejected or unchanged; trained, without the gate; assisted, for a rank other than 0
     workdir: str
+    decision: str | None = None  # passed; or, if rejected: worse, undecided, below_floor or withdrawn
     version: int | None = None
     model: str | None = None  # the served version, or else the candidate among the artifacts
     report: str | None = None
     plan: str | None = None  # a config file that repeats the run
     reasons: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # what to do about the reasons
     warnings: list[str] = field(default_factory=list)
+    not_judged: list[str] = field(default_factory=list)  # measures that rest on too few test images
+    withdrawn_files: list[str] = field(default_factory=list)  # that a withdrawn release brought, and are still there
     metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
     baseline: int | None = None  # the version that was live, and that the candidate was compared with
     baseline_metrics: dict[str, Any] | None = None
@@ -50,23 +54,25 @@ def result_of(history: History, run_id: str, config: Config, seconds: dict[str, 
     origin = history.origin_of(record)
     model = workdir.serving / str(record.version) if record.version else record.candidate
 
-    shared = ("status", "version", "reasons", "warnings", "metrics", "baseline", "difference", "cached_steps")
-    in_full = ("metrics",) if origin is not record else ("metrics", "baseline_metrics", "checks")
-    verdict = _whole_verdict(origin)
+    shared = ("status", "decision", "version", "reasons", "advice", "warnings", "metrics", "baseline", "difference")
+    in_full = ["metrics"] + ["baseline_metrics", "checks", "not_judged", "withdrawn_files"] * (origin is record)
+    verdict = _whole_verdict(origin, folder)
     return RunResult(
         run_id=run_id,
         workdir=str(workdir.root),
         model=str(model) if model else None,
         report=origin.report,
         plan=_save_plan(config, training, folder) if training else None,
+        cached_steps=record.cached_steps,
         seconds=seconds,
         **{name: getattr(record, name) for name in shared} | {name: verdict[name] for name in in_full if verdict},
     )
 
 
-def _whole_verdict(record: RunRecord) -> dict[str, Any]:
-    blessing = record.outputs.get(("Gate", "blessing"))
-    return json.loads((blessing / VERDICT_FILE).read_bytes()) if blessing and blessing.exists() else {}
+def _whole_verdict(record: RunRecord, folder: Path) -> dict[str, Any]:
+    """A run that was rejected before it trained has it in its own folder."""
+    path = record.outputs.get(("Gate", "blessing"), folder) / VERDICT_FILE
+    return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _save_plan(config: Config, training: Path, folder: Path) -> str:

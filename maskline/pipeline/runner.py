@@ -28,8 +28,8 @@ from maskline.modules.fingerprint import initial_weights_digest
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
 from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
+from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
-from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
 from maskline.pipeline.history import History
 from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading
@@ -61,29 +61,29 @@ def run(
         if not place.known_facts.exists():  # the check will take a while, and the run can't be unchanged
             process.start()
         config = config if config.data.sources else _with_demo(config, place)
-        known = KnownFacts(place.known_facts)
-        survey = check(config.data, listener, held_out_pictures(place), known)
-        description = survey.require_sound()
-        require_fit(config, description)
+        known, remembered = KnownFacts(place.known_facts), data_history(place.root)
+        survey = check(config.data, listener, remembered, known)
+        require_fit(config, survey.require_sound())
         listener({"kind": "survey", "survey": survey})
         seconds = {"Check": round(time.monotonic() - started, 2)}
 
         with place.create().one_run_at_a_time(listener):
             history = History(place, config.runtime.metadata_store)
             history.releases.catch_up()
-            remember_test_pictures(survey, place)
+            if remembered != (remembered := data_history(place.root)):  # another run has had its turn
+                survey = check(config.data, listener, remembered, known)
             if known.changed:
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-            if not (gate and settle_early(run_id, config, description, history)):
+            if not (gate and settle_early(run_id, config, survey, history, listener)):
                 _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
-                config = _with_data(config, sources=sources, hold_out=(*config.data.hold_out, *survey.borrowed))
+                config = _with_data(config, sources=sources)
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),
                     "config": config.model_dump(mode="json", exclude_defaults=True),
-                    "data_digest": description.digest,
+                    "data_digest": survey.require_sound().digest,
                     "gate": gate,
                     "runner": runner,
                 }
@@ -92,7 +92,9 @@ def run(
                 history = History(place)  # a server drops a connection that has been idle for hours
                 history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
-            return result_of(history, run_id, config, seconds)
+            # So that the plan gives the same splits in another workdir.
+            hold_out = tuple(dict.fromkeys((*config.data.hold_out, *survey.borrowed)))
+            return result_of(history, run_id, _with_data(config, hold_out=hold_out), seconds)
 
 
 def _run_steps(

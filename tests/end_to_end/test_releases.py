@@ -62,6 +62,7 @@ def test_a_first_model_is_pushed(job):
     write_manifest(job.data, range(48))
     job.first = job.run(*COARSE)
     assert (job.first["status"], job.first["version"]) == ("pushed", 1)
+    assert "this verdict rests on 10 test images" in job.first["warnings"][0]
 
 
 def test_a_better_one_replaces_it(job):
@@ -74,7 +75,8 @@ def test_a_better_one_replaces_it(job):
     save(job.data / "masks/part5.png", mask)
     job.second = second = job.run()
     assert (second["status"], second["version"], second["baseline"]) == ("pushed", 2, 1)
-    assert second["difference"]["low"] > 0
+    assert second["difference"]["low"] > 0 and second["decision"] == "passed"
+    assert "mIoU on the earlier test images" in [check["measure"] for check in second["checks"]]
     assert "was trained on 1 of today's 11 test images, such as images/part3.jpg" in second["warnings"][0]
 
     # TFMA's sums for each slice equal those made outside the pipeline, one image at a time.
@@ -109,6 +111,8 @@ def test_a_rollback_restores_the_first(job):
 def test_the_weekly_job_runs_again_and_the_withdrawn_model_stays_out(job):
     job.again = again = job.run(status=3)
     assert (again["status"], again["version"], again["cached_steps"]) == ("rejected", None, [])
+    assert again["decision"] == "withdrawn"
+    assert again["withdrawn_files"] == ["images/part48.jpg", "images/part49.jpg", "images/part5.jpg"]
     assert "a rollback withdrew it (misses <script>)" in again["reasons"][0]
     assert "a rollback withdrew it (misses &lt;script&gt;)" in Path(again["report"]).read_text()
     assert not (job.work / "serving/4").exists()

@@ -84,8 +84,28 @@ def test_evaluate_reads_a_set_that_lacks_a_class_in_the_values_of_the_model(task
     save(tmp_path / "masks/only.png", np.where(mask == 90, 0, mask).astype(np.uint8))
     scored = command_json("evaluate", "--data", tmp_path, "--model", task.workdir)
     assert scored["split"] == "all"
+    assert scored["seen"] == (task.data / "images/part0.jpg" not in task.test_images)
     assert scored["metrics"]["iou"]["class_90"] is None
     assert scored["metrics"]["iou"]["class_200"] > 0.7
+
+
+def test_evaluate_says_how_many_of_the_images_the_model_has_seen(task, tmp_path):
+    learned = [image for image in sorted(task.data.glob("images/*")) if image not in task.test_images][:5]
+    for at, image in enumerate([*learned, *task.test_images[:2]]):
+        save(tmp_path / f"images/renamed{at}.jpg", image.read_bytes())
+        save(tmp_path / f"masks/renamed{at}.png", (task.data / f"masks/{image.stem}.png").read_bytes())
+    done = command("evaluate", "--data", tmp_path, "--model", task.workdir, "--runtime", "onnxruntime")
+    assert "has seen 5 of these 7 images" in done.stdout and "on all 7 pairs" in done.stdout
+    assert "validation," not in done.stderr
+
+
+def test_compare_gives_a_version_a_run_and_a_folder_of_masks_the_scores_of_the_gate(task):
+    arguments = ["--data", task.data, "--workdir", task.workdir]
+    for other in (task.first["run_id"], task.home / "predicted"):
+        result = command_json("compare", other, 1, *arguments)
+        assert (result["decision"], result["split"], result["pairs"]) == ("passed", "test", len(task.test_images))
+        for scores in ("metrics", "baseline_metrics"):
+            assert result[scores]["iou"] == pytest.approx(task.first["metrics"]["iou"], abs=1e-3)
 
 
 def test_plain_tensorflow_gets_the_same_masks_from_jpeg_bytes(task, tmp_path):
@@ -185,7 +205,7 @@ def test_a_model_that_learned_nothing_is_rejected_each_time(task):
     rejected = task.run(*sets("train.learning_rate=0"), status=3)
     assert (rejected["status"], rejected["version"], rejected["baseline"]) == ("rejected", None, 1)
     assert rejected["baseline_metrics"] == task.first["metrics"]
-    assert "ignores the image" in rejected["reasons"][0]
+    assert "ignores the image" in rejected["reasons"][0] and rejected["decision"] == "below_floor"
     assert "worse than the live model" in rejected["reasons"][1]
     assert rejected["cached_steps"] == list(STEPS[: STEPS.index("Trainer")])
 
@@ -218,6 +238,15 @@ def test_unrelated_data_is_refused_before_training(task, tmp_path):
     done = command("run", "--data", tmp_path, "--workdir", task.workdir, *QUICK)
     assert done.returncode == 2
     assert "another --workdir" in done.stderr
+
+
+def test_a_damaged_live_model_is_not_unchanged_and_can_be_mended(task, tmp_path):
+    copy = shutil.copytree(task.workdir, tmp_path / "copy")
+    os.truncate(copy / "serving/2/saved_model.pb", 100)
+    arguments = ["run", "--data", task.data, "--workdir", copy, *QUICK]
+    assert "version 2, is damaged" in command_json(*arguments, status=2)["error"]
+    assert command_json("promote", 2, "--reason", "damaged", "--workdir", copy)["version"] == 3
+    assert command_json(*arguments)["status"] == "unchanged"
 
 
 def test_runs_lists_the_history(task):

@@ -8,11 +8,13 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from maskline import InputError
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.releases.integrity import require_sound
 from maskline.modules.serving.card import model_digest, read_card
 from maskline.modules.serving.claims import finish_pending, use_claims
 from maskline.modules.serving.probing import why_unusable
@@ -24,12 +26,13 @@ from maskline.pipeline.lineage import lineage_of
 from maskline.pipeline.releasing import promote, roll_back
 from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
+from tests.samples import command, command_json, photo, save
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     home = tmp_path_factory.mktemp("models")
-    paths = {name: exported(home / name, fingerprint=name).path for name in "abc"}
+    paths = {name: exported(home / name, kernel_value=ord(name), fingerprint=name).path for name in "abc"}
     assert list(ThreadPoolExecutor(2).map(why_unusable, paths.values())) == [None] * 3
     return paths
 
@@ -117,6 +120,86 @@ def test_a_rollback_to_a_version_withdraws_all_after_it_even_if_the_live_one_is_
     push(workdir, models["c"])
     (workdir.serving / "3/saved_model.pb").unlink()
     assert [item.version for item in roll_back(workdir, 1, None).withdrawn] == [2, 3]
+
+
+def test_the_weights_of_a_withdrawn_model_stay_out_under_another_fingerprint(workdir, models):
+    roll_back(workdir, None, None)
+    with pytest.raises(RefusedError, match="withdrew") as refusal:
+        push(workdir, models["b"], fingerprint="one more test image", run_id="next-week")
+    assert (refusal.value.decision, served(workdir)) == ("withdrawn", "aba")
+
+
+def test_a_rollback_brings_back_the_references_of_its_model_and_a_promotion_has_none(workdir, models):
+    push(workdir, models["c"], references=[1])
+    push(workdir, models["b"], fingerprint="d", run_id="run-d", references=[1, 3])
+    assert roll_back(workdir, None, None).references == [1]
+    assert promote(workdir, "2", "a new convention")[0].references == []
+
+
+@pytest.mark.parametrize("has_second_copy", [True, False])
+def test_a_deleted_rollback_is_reported_and_mended(workdir, models, has_second_copy):
+    push(workdir, models["c"])
+    command_json("rollback", 1, "--workdir", workdir.root)
+    shutil.rmtree(workdir.serving / "4")
+    if not has_second_copy:
+        (workdir.root / "last-release.json").unlink()
+    image = save(workdir.root.parent / "in/a.png", photo("a"))
+    for arguments in (["runs"], ["predict", image, "--out", workdir.root.parent / "out"]):
+        done = command(*arguments, "--workdir", workdir.root)
+        assert done.returncode == 0 and "Version 3 was withdrawn by a rollback, but it is live again" in done.stderr
+    with pytest.raises(InputError, match="maskline rollback"):
+        require_sound(workdir.serving, live_release(workdir.serving))
+    release = roll_back(workdir, None, None)
+    assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
+    assert command("runs", "--workdir", workdir.root).stderr == ""
+
+
+def test_a_model_that_is_live_again_by_a_deletion_may_be_promoted(workdir):
+    roll_back(workdir, None, None)
+    shutil.rmtree(workdir.serving / "3")
+    release, is_new = promote(workdir, "2", "it was right")
+    assert (is_new, release.withdrawn, served(workdir)) == (True, [], "abb")
+
+
+@pytest.mark.parametrize("file", ["saved_model.pb", "variables/variables.index", "assets.extra/maskline.json"])
+def test_a_damaged_live_model_is_reported_and_a_rollback_mends_it(workdir, models, file):
+    os.truncate(workdir.serving / "2" / file, 20)
+    with pytest.raises(InputError, match=f"version 2, is damaged: .*{file}"):
+        require_sound(workdir.serving, live_release(workdir.serving))
+    assert roll_back(workdir, None, None).restores == 1
+
+    os.truncate(workdir.serving / "3" / file, 20)  # no earlier model is left, but version 1 is a copy of this one
+    roll_back(workdir, None, None)
+    require_sound(workdir.serving, live_release(workdir.serving))
+    assert model_digest(workdir.serving / "4") == model_digest(models["a"])
+
+
+def test_a_rollback_passes_over_a_damaged_version_and_a_damaged_record(workdir, models):
+    push(workdir, models["c"])
+    (workdir.serving / "2/saved_model.pb").write_text("damaged")
+    with pytest.raises(InputError, match="Version 2 is damaged"):
+        roll_back(workdir, 2, None)
+    (workdir.serving / "3/assets.extra/release.json").write_text("{")
+    release = roll_back(workdir, None, None)
+    assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
+
+
+def test_report_takes_a_version_and_says_whose_it_gives(workdir):
+    for name in "ab":
+        save(workdir.runs / f"run-{name}/report.html", name)
+
+    def report(*arguments):
+        done = command("report", *arguments, "--workdir", workdir.root)
+        return Path(done.stdout.strip()).read_text(), done.stderr
+
+    assert report(1)[0] == "a" and report()[0] == "b"
+    roll_back(workdir, None, None)
+    assert (
+        report()
+        == report(3)
+        == ("a", "This is the report of run run-a, which trained version 1. Its model is live, as version 3.\n")
+    )
+    assert "Its model was withdrawn" in report(2)[1]
 
 
 def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models):

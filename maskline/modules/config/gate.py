@@ -7,11 +7,15 @@ from pydantic import Field, StringConstraints
 from maskline.modules.config.values import Count, Section, Share
 
 _USUAL_ALLOWANCES = {
+    "max_drop": 0.01,
     "max_class_drop": 0.05,
     "max_slice_drop": 0.05,
     "max_region_drop": 0.1,
     "max_false_alarm_rise": 0.1,
 }
+# Wider than the allowances: to show a model to be within those would take thousands of test images.
+_USUAL_MARGINS = {"max_drop": 0.03, "max_region_drop": 0.25}
+_USUAL_SUPPORT = 5
 
 
 def _allowance(rule: str, what: str) -> str:
@@ -26,7 +30,15 @@ class GateConfig(Section):
     min_region_recall: Share = Field(0.0, description="The lowest share of the true regions that is found.")
     max_false_alarm_rate: Share = Field(1.0, description="The highest share of clean images with any foreground.")
 
-    max_drop: Share = Field(0.01, description="How far mIoU may fall below the live model's and the reference's.")
+    undecided: Literal["keep", "push"] = Field(
+        "keep", description="When the test images can't tell: `keep` the live model, or `push` the new one."
+    )
+    max_drop: Share | None = Field(
+        None,
+        description="How far mIoU may fall below the live model's and the best release's. By default a clear drop of "
+        f"{_USUAL_ALLOWANCES['max_drop']:g} fails, and the drop must be shown to be under "
+        f"{_USUAL_MARGINS['max_drop']:g}.",
+    )
     max_class_drop: Share | None = Field(
         None, description=_allowance("max_class_drop", "The same for each class's IoU.")
     )
@@ -40,14 +52,30 @@ class GateConfig(Section):
     confidence: float = Field(
         0.95, ge=0, lt=1, description="Of the interval that tells a drop from noise; 0 excuses none."
     )
-    min_support: Count = Field(5, description="Test images that a slice or a kind of region needs to be judged.")
+    min_support: Count | None = Field(
+        None,
+        description="Test images that a slice or a kind of region needs to be judged. By default "
+        f"{_USUAL_SUPPORT}, and a large drop on fewer is undecided. A total loss always fails.",
+    )
     reference: Count | Literal["best", "none"] = Field(
-        "best", description="A version that every model is held to as well; `best` is the best release so far."
+        "best", description="A version that every model is held to as well; `best` is each measure's best release."
     )
     start_anew: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = Field(
         None, description="The reason to replace a live model that can't be compared. It has no other effect."
     )
 
     def allowance(self, rule: str) -> float:
+        """A larger drop than this is harm, unless it might be noise."""
+        return self._stated_or(rule, _USUAL_ALLOWANCES[rule])
+
+    def margin(self, rule: str) -> float:
+        """Where proof is needed, the drop must be shown to be smaller than this."""
+        return self._stated_or(rule, _USUAL_MARGINS[rule])
+
+    def _stated_or(self, rule: str, usual: float) -> float:
         stated = getattr(self, rule)
-        return max(_USUAL_ALLOWANCES[rule], self.max_drop) if stated is None else stated
+        return max(usual, self.max_drop or 0) if stated is None else stated
+
+    @property
+    def support_needed(self) -> int:
+        return self.min_support or _USUAL_SUPPORT

@@ -16,6 +16,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.data.concluding import conclude
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
+from maskline.modules.data.history import NO_HISTORY, DataHistory
 from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
@@ -30,14 +31,14 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 def check(
     config: DataConfig,
     listener: Listener = ignore,
-    tested: frozenset[bytes] = frozenset(),
+    history: DataHistory = NO_HISTORY,
     known: KnownFacts | None = None,
 ) -> Survey:
     """Bad data raises nothing: it is among the survey's problems."""
     sources = []
     try:
         sources = discover(config, listener)
-        return conclude(sources, inspect_all(sources, listener, known), config, tested)
+        return conclude(sources, inspect_all(sources, listener, known), config, history)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]

@@ -1,5 +1,6 @@
 """One list of classes for several sources, whose own classes are matched by name."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -48,6 +49,29 @@ class ClassList:
         ignored = tuple(_value(code, first) for code in first.ignored)
         return cls(tuple(infos), first.background, ignored, positions)
 
+    def following(self, live: Sequence[ClassInfo], reorder: bool) -> "ClassList":
+        """With the live model's value for each class that it knows, and its order: programs rely on both."""
+        matches = match_classes(self.infos, live)
+        if all(match is None for at, match in enumerate(matches) if at != self.background):
+            return self
+        kept = {"value", "merged_values", "palette_colour"}
+        taken = {value for item in live for value in (item.value, *item.merged_values)}
+        infos = []
+        for info, match in zip(self.infos, matches, strict=True):
+            if match is not None and info.value != live[match].value:
+                info = info.model_copy(update=live[match].model_dump(include=kept))
+            elif match is None and (info.value in taken or type(info.value) is not type(live[0].value)):
+                value = _free_value(type(live[0].value), taken | {own.value for own in self.infos})
+                info = ClassInfo(name=info.name, value=value, named=info.named)
+            taken.add(info.value)
+            infos.append(info)
+
+        places = [match if reorder and match is not None else len(live) for match in matches]
+        order = sorted(range(len(infos)), key=places.__getitem__)
+        positions = {source: [order.index(at) for at in own] for source, own in self.positions.items()}
+        ignored = tuple(value for value in self.ignored_values if value not in {info.value for info in infos})
+        return ClassList(tuple(infos[at] for at in order), order.index(self.background), ignored, positions)
+
     def lookup(self, source: int) -> np.ndarray:
         """Maps a source's own class indices to the list's."""
         table = np.full(IGNORE + 1, IGNORE, np.uint8)
@@ -73,6 +97,11 @@ def match_classes(some: Sequence[ClassInfo], others: Sequence[ClassInfo]) -> lis
         at, index = matches.index(None), int(0 in matches)
         matches[at] = None if some[at].named and others[index].named else index
     return matches
+
+
+def _free_value(kind: type, taken: set[codes.MaskValue]) -> codes.MaskValue:
+    values = (number if kind is int else (number % 256, number // 256, 255) for number in itertools.count(1))
+    return next(value for value in values if value not in taken)
 
 
 def _value(code: int, labels: Labels) -> codes.MaskValue:

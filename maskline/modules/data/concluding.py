@@ -11,6 +11,7 @@ from maskline.modules.data.description import SkippedPair
 from maskline.modules.data.discovery import FoundSource
 from maskline.modules.data.facts import PIXELS, Facts
 from maskline.modules.data.fitness import look_alikes, unfit_for_training
+from maskline.modules.data.history import NO_HISTORY, DataHistory
 from maskline.modules.data.images import DEPTH_NAMES, convertible
 from maskline.modules.data.label_rules import Reading, read_labels
 from maskline.modules.data.labels import UNKNOWN, Labels
@@ -18,14 +19,14 @@ from maskline.modules.data.pairs import ClassTable
 from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
 from maskline.modules.data.splits import assign_splits
 from maskline.modules.data.survey import Sample, Survey
-from maskline.modules.wording import counted
+from maskline.modules.wording import counted, listed
 
 
 def conclude(
     sources: list[FoundSource],
     findings: list[Facts | Problem],
     config: DataConfig,
-    tested: frozenset[bytes] = frozenset(),
+    history: DataHistory = NO_HISTORY,
     training: bool = True,
 ) -> Survey:
     """`findings` has one item for each pair of each source. Without `training`, splits may be empty."""
@@ -44,13 +45,14 @@ def conclude(
     if survey.samples:
         channels, dtype = _settle_pixel_format(survey)
         _settle_labels(survey, sources, config)
+        _follow_live_classes(survey, history, config)
     skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
     if not survey.samples:
         lack = f"{place} has no usable pair."
-        survey.problems.append(set_problem("no usable pairs", place, lack, "Mend the other problems."))
+        survey.problems.append(set_problem("no usable pairs", place, lack, "Correct the other errors first."))
         return survey
 
-    _settle_splits(survey, config, tested, training)
+    _settle_splits(survey, config, history, training)
     survey.description = describe(survey, sources, channels, dtype, skipped)
     if training:
         survey.problems += unfit_for_training(survey.description, place)
@@ -121,6 +123,14 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
     )
 
 
+def _follow_live_classes(survey: Survey, history: DataHistory, config: DataConfig) -> None:
+    own = {info.name: info.value for info in survey.class_list.infos}
+    survey.class_list = survey.class_list.following(history.classes, reorder=not config.classes)
+    changed = [info for info in survey.class_list.infos if info.value != own[info.name]]
+    if values := [f"{info.name} is {codes.show_value(info.value)}" for info in changed]:
+        survey.inferences.append(f"Predicted masks keep the values of the live model, so {listed(values, 6)}.")
+
+
 def _label_problem(sample: Sample, labels: Labels, table: ClassTable | None) -> Problem | None:
     found = sample.facts.codes(labels.by_index)
     unknown = labels.indices_of(found) == UNKNOWN
@@ -154,13 +164,16 @@ def _skip_bad_pairs(survey: Survey) -> list[SkippedPair]:
     return skipped
 
 
-def _settle_splits(survey: Survey, config: DataConfig, tested: frozenset[bytes], training: bool) -> None:
+def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, training: bool) -> None:
     samples = survey.samples
-    assignment = assign_splits([s.pair for s in samples], [s.facts.image_digest for s in samples], config, tested)
+    pairs, pictures = [s.pair for s in samples], [s.facts.image_digest for s in samples]
+    classes = [survey.classes_in(sample) - {survey.class_list.background} for sample in samples]
+    assignment = assign_splits(pairs, pictures, config, history, classes)
     survey.samples = [
         Sample(s.pair, s.facts, split) for s, split in zip(samples, assignment.splits, strict=True) if split
     ]
     survey.splits_given, survey.borrowed = assignment.given, assignment.borrowed
     survey.inferences += assignment.inferences
+    survey.split_inferences = assignment.inferences
     if training:
         survey.problems += assignment.problems + look_alikes(survey.samples)

@@ -19,11 +19,13 @@ def describe(
     classes = survey.class_list
     weights = [source.settings.weight for source in sources]
     pixels = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
+    images = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
     digests = []
     for sample in survey.samples:
         pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
         indices = survey.class_indices(sample)
         np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
+        images[sample.split][list(survey.classes_in(sample))] += 1
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
         rest = facts.height * facts.width - facts.tally[:, PIXELS].sum()
         pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
@@ -41,6 +43,7 @@ def describe(
         background=classes.background,
         ignored_values=classes.ignored_values,
         class_pixels={split: tuple(pixels[split][: len(classes.infos)].tolist()) for split in SPLITS},
+        class_images={split: tuple(counts.tolist()) for split, counts in images.items()},
         ignored_pixels=sum(int(counts[IGNORE]) for counts in pixels.values()),
         splits={split: sum(sample.split == split for sample in survey.samples) for split in SPLITS},
         channels=channels,

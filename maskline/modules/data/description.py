@@ -44,6 +44,7 @@ class Description(Stored):
     background: int
     ignored_values: tuple[MaskValue, ...]
     class_pixels: dict[str, tuple[int, ...]]  # by split
+    class_images: dict[str, tuple[int, ...]] = {}  # by split: how many images have each class
     ignored_pixels: int
     splits: dict[str, int]
     channels: int

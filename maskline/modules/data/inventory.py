@@ -1,7 +1,7 @@
 """Which files a run read: a line for each pair, with digests that show what has changed since another run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,23 @@ INVENTORY_FILE = "pairs.jsonl"
 Entry = dict[str, Any]
 
 
-def inventory_lines(survey: "Survey") -> Iterator[str]:
-    names = dict(enumerate(info.name for info in survey.class_list.infos))
+def labels_digest(mask: str, classes: Sequence[int], names: Sequence[str]) -> str:
+    """Of a mask's values and what they mean. `classes` has the class of each value."""
+    return digest([mask, [names[index] if index < len(names) else None for index in classes]])[:32]
+
+
+def inventory(survey: "Survey") -> Iterator[Entry]:
+    names = [info.name for info in survey.class_list.infos]
     for sample in survey.samples:
-        pair, facts = sample.pair, sample.facts
-        meanings = [names.get(index) for index in survey.class_indices(sample).tolist()]
+        pair, mask, classes = sample.pair, sample.facts.mask_digest.hex(), survey.class_indices(sample).tolist()
         file = pair.file_name(len(survey.labels)).encode("utf-8", "backslashreplace").decode()
         entry = {"file": file, "source": pair.source, "name": pair.name, "split": sample.split}
-        labels = digest([facts.mask_digest.hex(), meanings])[:32]
-        yield json.dumps(entry | {"image": facts.image_digest.hex(), "labels": labels})
+        digests = {"image": sample.facts.image_digest.hex(), "labels": labels_digest(mask, classes, names)}
+        yield entry | digests | {"mask": mask, "classes": classes}
+
+
+def inventory_lines(survey: "Survey") -> Iterator[str]:
+    return map(json.dumps, inventory(survey))
 
 
 def read_inventory(folder: Path) -> list[Entry]:

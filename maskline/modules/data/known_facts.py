@@ -15,6 +15,7 @@ from maskline.modules.data.facts import Facts
 from maskline.modules.data.masks import MaskFile
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem
+from maskline.modules.data.rasters import UnreadableError, read_image_file
 from maskline.modules.fingerprint import digest
 
 _DECODERS = ("pillow", "imagecodecs", "tifffile")
@@ -26,8 +27,8 @@ def _key(pair: Pair) -> str | None:
         return None
     files = [pair.image, *pair.more_channels, pair.mask.path if pair.mask else None]
     try:
-        return digest([file and xxhash.xxh3_128_hexdigest(Path(file).read_bytes()) for file in files])[:32]
-    except OSError:
+        return digest([file and xxhash.xxh3_128_hexdigest(read_image_file(Path(file))) for file in files])[:32]
+    except UnreadableError:
         return None
 
 

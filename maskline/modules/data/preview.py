@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from maskline.modules.data import codes
 from maskline.modules.data.labels import IGNORE
-from maskline.modules.data.overlays import class_colours, overlay, to_rgb
+from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
@@ -88,5 +88,4 @@ def _tile(pixels: np.ndarray, mask: np.ndarray, colours: np.ndarray, background:
     size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
     stride = max(1, int(0.5 / scale))
     image = np.asarray(Image.fromarray(to_rgb(pixels[::stride, ::stride])).resize(size, Image.Resampling.BILINEAR))
-    small = np.asarray(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST))
-    return Image.fromarray(np.concatenate([image, overlay(image, small, colours, background)], axis=1))
+    return Image.fromarray(np.concatenate([image, thumbnail_overlay(image, mask, colours, background)], axis=1))

@@ -8,17 +8,21 @@ from dataclasses import dataclass, field
 
 from maskline.modules.config.data import SPLITS, DataConfig, Split
 from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.history import NO_HISTORY, DataHistory
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
+from maskline.modules.data.stratification import Family, stratify
 from maskline.modules.data.tree import fold
-from maskline.modules.wording import counted
+from maskline.modules.wording import counted, listed
+
+_NAMED = 3  # files in a message
 
 
 @dataclass
 class Assignment:
     splits: list[Split | None]  # for each pair; None leaves it out
     given: bool = False  # the data has its own test split
-    borrowed: list[str] = field(default_factory=list)  # in `test`, though their names hash elsewhere
+    borrowed: list[str] = field(default_factory=list)  # in `test`, though a hash or the data puts them elsewhere
     inferences: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -30,22 +34,20 @@ def position(pair: Pair) -> float:
 
 
 def assign_splits(
-    pairs: Sequence[Pair], pictures: Sequence[bytes], config: DataConfig, tested: frozenset[bytes] = frozenset()
+    pairs: Sequence[Pair],
+    pictures: Sequence[bytes],
+    config: DataConfig,
+    history: DataHistory = NO_HISTORY,
+    classes: Sequence[frozenset[int]] = (),
 ) -> Assignment:
-    """`pictures` are digests of the images: identical ones stay together, and `tested` ones stay in `test`."""
+    """`pictures` are digests of the images, and `classes` each pair's foreground classes."""
     result = Assignment([])
     given = _given_splits(pairs, config, result)
-    for pair, picture, stated in zip(pairs, pictures, given, strict=True):
-        if stated is None and picture in tested and position(pair) >= config.test_share:
-            result.borrowed.append(pair.name)
-    if result.borrowed:
-        result.inferences.append(f"{len(result.borrowed)} pairs stay in `test`, where earlier runs had their pictures.")
-    held_out = {*config.hold_out, *result.borrowed}
     carve = "validation" not in given
 
     def own_split(pair: Pair, stated: Split | None) -> Split:
         place = position(pair)
-        if stated is None and (place < config.test_share or pair.name in held_out):
+        if stated is None and place < config.test_share:
             return "test"
         if stated is None or (stated == "train" and carve):
             return "validation" if place >= 1 - config.validation_share else "train"
@@ -55,10 +57,77 @@ def assign_splits(
     families = _families(pairs, pictures)
     for family in families:
         _keep_together(family, pairs, given, carve, result)
+    families = [[index for index in family if result.splits[index]] for family in families]
+    usual, names = list(result.splits), [pair.file_name(len(config.sources)) for pair in pairs]
+
+    held = _held_out(pairs, pictures, names, config, history, result)
+    for family in (family for family in families if not held.isdisjoint(family)):
+        for index in family:
+            result.splits[index] = "test"
+    free = [family for family in families if held.isdisjoint(family)]
+    if classes:
+        open_to: set[Split] = set(SPLITS) if not result.given else {"train", "validation"} if carve else set()
+        with_classes = [_family(own, pairs, pictures, classes, history, held, open_to, result) for own in families]
+        _spread_rare_classes(with_classes, names, config, result)
     for split in reversed(SPLITS):
         if split not in result.splits:
-            _borrow(split, families, pairs, result)
+            _borrow(split, families, free, pairs, result)
+    result.borrowed = [name for name, old, new in zip(names, usual, result.splits, strict=True) if old != new == "test"]
     return result
+
+
+def _held_out(
+    pairs: Sequence[Pair],
+    pictures: Sequence[bytes],
+    names: Sequence[str],
+    config: DataConfig,
+    history: DataHistory,
+    result: Assignment,
+) -> set[int]:
+    """The positions of the pairs that must be in `test`, whatever a hash or the data says."""
+    stated = set(config.hold_out)
+    tested = {at for at, picture in enumerate(pictures) if picture in history.tested}
+    if kept := [names[at] for at in sorted(tested) if result.splits[at] not in ("test", None)]:
+        result.inferences.append(
+            f"Kept in `test`, as earlier runs in this workdir were tested on them: {listed(kept, _NAMED)}."
+        )
+    if unknown := sorted(stated - {*names, *(pair.name for pair in pairs)}):
+        finding = f"data.hold_out names {listed(unknown, _NAMED)}, which the data doesn't have."
+        fix = f"Give each image's path inside its source, such as {names[0]}"
+        result.problems.append(Problem("unknown pair", unknown[0], finding, fix, "warning"))
+    return tested | {at for at, pair in enumerate(pairs) if pair.name in stated or names[at] in stated}
+
+
+def _family(
+    members: list[int],
+    pairs: Sequence[Pair],
+    pictures: Sequence[bytes],
+    classes: Sequence[frozenset[int]],
+    history: DataHistory,
+    held: set[int],
+    open_to: set[Split],
+    result: Assignment,
+) -> Family:
+    split, earlier = result.splits[members[0]], {history.splits.get(pictures[index]) for index in members}
+    assert split
+    if split not in open_to or not held.isdisjoint(members):
+        open_to = set()
+    elif earlier != {None}:  # a picture that the live model has learned from would flatter it
+        open_to = open_to & {"train", *earlier} - {"test"}
+    own = frozenset().union(*(classes[index] for index in members))
+    place = min(position(pairs[index]) for index in members)
+    return Family(members, own, place, split, frozenset(open_to), "validation" in earlier)
+
+
+def _spread_rare_classes(families: list[Family], names: Sequence[str], config: DataConfig, result: Assignment) -> None:
+    moved = stratify(families, config.test_share)
+    for split in SPLITS:
+        members = [index for family in moved if family.split == split for index in family.members]
+        for index in members:
+            result.splits[index] = split
+        if members:
+            files = listed([names[index] for index in members], _NAMED)
+            result.inferences.append(f"Too few images of a rare class fell to `{split}`, so it also gets {files}.")
 
 
 def _by_source(pairs: Sequence[Pair], splits: Sequence[Split | None]) -> dict[int, set[Split | None]]:
@@ -83,7 +152,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
         finding = f"The data's splits are {', '.join(words[:6])}, and none is train, validation or test."
         fix = (
             f"To keep them, say which is which: --set 'data.splits={{{words[0]}: train, {words[1]}: test}}'\n"
-            "To split by a hash of the names, use --set data.resplit=true"
+            "To split the data anew, use --set data.resplit=true"
         )
         result.problems.append(set_problem("unknown split", pair.image, finding, fix))
 
@@ -98,7 +167,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
             renames[source] = {None: "train"}
             if not splits & {"train", None}:
                 renames[source]["validation"] = "train"
-                result.inferences.append("The data has no training split, so its validation split trains.")
+                result.inferences.append("The data has no training split, so its validation split is trained on.")
     renamed = [renames[pair.source].get(split, split) for pair, split in zip(pairs, given, strict=True)]
     if "test" in renamed and stated:  # beside a source that is the test set, the others only train
         renamed = [split or "train" for split in renamed]
@@ -107,14 +176,20 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
 
     if "test" not in renamed and "validation" in renamed:
         renamed = ["test" if split == "validation" else split for split in renamed]
-        result.inferences.append("The data gives two splits, so its second is `test`.")
+        result.inferences.append("The data gives only two splits, so its validation split is used as `test`.")
     result.given = "test" in renamed
     if not result.given:
-        result.inferences.append("Splits come from a hash of each pair's group or name.")
+        result.inferences.append(
+            "The data gives no test split, so each pair is put in a split by chance, from its group or its name."
+        )
         return [None] * len(pairs)
-    result.inferences.append("The splits are the data's own, from its folders or lists. data.resplit disregards them.")
+    result.inferences.append(
+        "The splits are the data's own, from its folders or lists. To split anew, set data.resplit=true."
+    )
     if "validation" not in renamed:
-        result.inferences.append("`validation` is carved from `train`, by a hash of each group or name.")
+        result.inferences.append(
+            "The data gives no validation split, so some training pairs are taken for it, by chance."
+        )
     return renamed
 
 
@@ -165,15 +240,18 @@ def _keep_together(
             result.problems.append(Problem("same picture in two splits", pair.image, finding, fix, "warning"))
 
 
-def _borrow(split: Split, families: list[list[int]], pairs: Sequence[Pair], result: Assignment) -> None:
-    """In a tiny set, an empty split takes the family that hashes nearest to it."""
-    # A test image may become a validation image there, but never a training image.
+def _borrow(
+    split: Split, families: list[list[int]], free: list[list[int]], pairs: Sequence[Pair], result: Assignment
+) -> None:
+    """In a tiny set, an empty split takes the `free` family that hashes nearest to it."""
+    # An image that hashes into `test` may become a validation image there, but never a training image.
     for donor in ("train", "validation", *(["test"] if split == "validation" and not result.given else [])):
-        able = [family for family in families if {result.splits[index] for index in family} == {donor}]
-        if len(able) > 1 and donor != split:
+        able = [family for family in free if result.splits[family[0]] == donor]
+        if able and donor != split and sum(result.splits[family[0]] == donor for family in families) > 1:
             nearest = max if split == "validation" else min
-            for index in nearest(able, key=lambda family: position(pairs[family[0]])):
+            family = nearest(able, key=lambda family: position(pairs[family[0]]))
+            for index in family:
                 result.splits[index] = split
-                result.borrowed += [pairs[index].name] if split == "test" else []
-            result.inferences.append(f"No name hashes into `{split}`, so the nearest one is put there.")
+            name = pairs[family[0]].name
+            result.inferences.append(f"No image fell to {split} by chance, so {name} was moved there.")
             return

@@ -8,7 +8,7 @@ from maskline.modules.config.data import Split
 from maskline.modules.data.class_list import ClassList
 from maskline.modules.data.description import Description
 from maskline.modules.data.facts import Facts
-from maskline.modules.data.labels import Labels
+from maskline.modules.data.labels import IGNORE, Labels
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.problems import Problem, summarise
 from maskline.modules.errors import InputError
@@ -31,6 +31,7 @@ class Survey:
     splits_given: bool = False
     borrowed: list[str] = field(default_factory=list)
     inferences: list[str] = field(default_factory=list)
+    split_inferences: list[str] = field(default_factory=list)  # those of them that are about the splits
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -41,6 +42,10 @@ class Survey:
         """The class of each row of the sample's tally."""
         labels = self.labels[sample.pair.source]
         return self.class_list.lookup(sample.pair.source)[labels.indices_of(sample.facts.codes(labels.by_index))]
+
+    def classes_in(self, sample: Sample) -> frozenset[int]:
+        found = frozenset(self.class_indices(sample).tolist()) - {IGNORE}
+        return found if sample.pair.mask else frozenset([self.class_list.background])
 
     def require_sound(self) -> Description:
         if self.errors or self.description is None:

@@ -1,5 +1,6 @@
 """How far a difference between two models might be luck in the choice of test images."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,24 +35,42 @@ def _score(sums: np.ndarray) -> np.ndarray:  # [..., 3, ratios] -> [...], NaN wh
         return np.where(support > 0, numerators / denominators, 0).sum(axis=-1) / (support > 0).sum(axis=-1)
 
 
-def paired_interval(ours: Ratios, theirs: Ratios, groups: np.ndarray, confidence: float) -> tuple[float, float] | None:
-    """For our score less theirs. Whole groups are drawn, the same for both. None with under two groups.
+@dataclass(frozen=True)
+class Estimate:
+    """Of our score less theirs."""
 
-    It is the bootstrap's standard error times Student's t: percentiles are far too narrow for a few groups.
-    """
+    value: float
+    error: float  # the standard error; NaN with under two groups
+    groups: int  # that the score rests on
+    none_worse: bool  # whether we have as many hits as they do in every group
+
+    def reach(self, confidence: float) -> float:
+        """How far the truth may lie from the value, on one side.
+
+        It is the standard error times Student's t: the bootstrap's percentiles are far too narrow for a few groups.
+        """
+        return float(self.error * special.stdtrit(self.groups - 1, confidence)) if self.groups > 1 else 2.0
+
+    def interval(self, confidence: float) -> tuple[float, float] | None:
+        reach = self.reach((1 + confidence) / 2)
+        return (max(-1.0, self.value - reach), min(1.0, self.value + reach)) if self.groups > 1 else None
+
+
+def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimate:
+    """Whole groups are drawn, the same for both."""
     images = np.stack([np.stack(side.arrays, 1) for side in (ours, theirs)], 1)  # [images, 2, 3, ratios]
     sums = np.zeros((groups.max() + 1, *images.shape[1:]))
     np.add.at(sums, groups, images)
-    supporting = np.count_nonzero(sums[:, 0, 2].any(axis=-1))
-    if supporting < 2:
-        return None
+    supporting = int(np.count_nonzero(sums[:, 0, 2].any(axis=-1)))
     sums = sums[sums.any(axis=(1, 2, 3))]
+    error = _spread(sums) * (supporting / (supporting - 1)) ** 0.5 if supporting > 1 else math.nan
+    return Estimate(ours.value - theirs.value, error, supporting, bool((sums[:, 0, 0] >= sums[:, 1, 0]).all()))
+
+
+def _spread(sums: np.ndarray) -> float:  # [groups, 2, 3, ratios]
     random, differences = np.random.default_rng(0), []
     for _ in range(_ROUNDS):  # in rounds, to bound the memory
         draws = random.multinomial(len(sums), np.full(len(sums), 1 / len(sums)), _RESAMPLES)
         scores = _score(np.tensordot(draws, sums, 1))  # [resamples, 2]
         differences.append(scores[:, 0] - scores[:, 1])
-    error = np.nanstd(differences) * (supporting / (supporting - 1)) ** 0.5
-    margin = float(error * special.stdtrit(supporting - 1, (1 + confidence) / 2))
-    difference = ours.value - theirs.value
-    return max(-1.0, difference - margin), min(1.0, difference + margin)
+    return float(np.nanstd(differences))

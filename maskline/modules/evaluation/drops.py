@@ -1,128 +1,156 @@
-"""The rules that hold the candidate against an earlier model, on the same test images."""
+"""The rules that hold the candidate against an earlier model, on the same test images.
+
+Every measure is searched for harm. On a few, the candidate must also prove that it has done none.
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections import Counter
+from functools import cached_property
 
-import numpy as np
+from scipy import special
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.description import Description
-from maskline.modules.evaluation.bootstrap import Ratios, paired_interval
-from maskline.modules.evaluation.counts import REGION_SIZES
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.evaluation.bootstrap import Estimate, paired_estimate
+from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
+from maskline.modules.evaluation.measures import Measure, Rival, iou
 from maskline.modules.evaluation.verdict import Check, Difference
 from maskline.modules.wording import counted, figure
 
 _NOISE_LIMIT = 5  # times the drop allowed: no more than this is put down to noise
-_LOST = 0.25  # of the earlier score: nor is a fall to below this
+_LOST = 0.25  # of the earlier score: a fall to below this is a total loss
+_PROOF = 0.87  # one-sided: a model that loses the whole margin passes about one time in eight
+_SETTLING = 0.95  # the same, for the number of images to ask for; at _PROOF they would settle it only half the time
 _ALWAYS_JUDGED = ("max_drop", "max_class_drop")
 
 
-@dataclass(frozen=True)
-class Rival:
-    role: str  # BASELINE or REFERENCE
-    version: int
-    shared_classes: list[int]
+class _Comparison:
+    """Of the candidate and one rival, on one measure."""
+
+    def __init__(self, measure: Measure, results: ImageResults, rival: Rival, rules: GateConfig) -> None:
+        self.measure, self.rival, self._rules, self._groups = measure, rival, rules, results.groups
+        self._ours, self._theirs = measure.of(CANDIDATE), measure.of(rival.role)
+        self.drop, self._allowed = self._theirs.value - self._ours.value, rules.allowance(measure.rule)
+        self.images = measure.support
+        always_judged = measure.rule in _ALWAYS_JUDGED and measure.earlier is None
+        self._few = self.images < rules.support_needed and not always_judged
+        self._waived = self._few and rules.min_support is not None  # the user has said not to judge so few
+        self._margin = rules.margin(measure.rule) if measure.needs_proof and not self._waived else None
+
+    @cached_property
+    def _estimate(self) -> Estimate:
+        return paired_estimate(self._ours, self._theirs, self._groups)
+
+    def check(self, confidence: float) -> Check:
+        outcome = self._harm(confidence)
+        if outcome != "failed" and self._margin is not None and not self._is_proven(self._margin):
+            outcome = "undecided"
+        value, their_value = (None if math.isnan(side.value) else side.value for side in (self._ours, self._theirs))
+        return Check.model_validate(
+            {"rule": f"gate.{self.measure.rule}", "measure": self.measure.name, "outcome": outcome}
+            | {"value": value, "their_value": their_value, "against": self.rival.version, "support": self._support}
+            | {"limit": self._allowed, "margin": self._margin}
+            | {"interval": None if outcome == "passed" else self._estimate.interval(confidence)}
+            | {"more_images": self._more_images() if outcome == "undecided" else None}
+            | {"text": "" if outcome == "passed" else self._text(outcome, value, their_value)}
+        )
+
+    @property
+    def _is_lost(self) -> bool:
+        return self._ours.value < _LOST * self._theirs.value
+
+    def _harm(self, confidence: float) -> str:
+        if self.drop <= self._allowed + 1e-12:
+            return "passed"
+        if self._is_lost and self.measure.is_whole:
+            return "failed"
+        large = self._is_lost or not self.drop <= _NOISE_LIMIT * self._allowed  # NaN is large
+        if self._few:
+            return "undecided" if large and not self._waived else "few"
+        interval = self._estimate.interval(confidence)
+        could_be_luck = self._rules.confidence > 0 and (interval is None or interval[1] >= 0)
+        return "noise" if could_be_luck and not large else "failed"
+
+    def _is_proven(self, margin: float) -> bool:
+        estimate = self._estimate
+        if self._largest_drop <= margin + 1e-12:
+            return True
+        if self.measure.rule == "max_region_drop" and estimate.none_worse:
+            return True
+        if self.measure.earlier is None or self.drop > margin:
+            return False
+        # Later images lend their weight, unless they favour the candidate more than the earlier ones do.
+        ours, theirs = (self.measure.scores(own).within(~self.measure.earlier) for own in (CANDIDATE, self.rival.role))
+        return not ours.value - theirs.value > estimate.value + estimate.reach(_PROOF)
+
+    @property
+    def _largest_drop(self) -> float:
+        """That the test images leave possible."""
+        return min(1.0, self.drop + self._estimate.reach(_PROOF))
+
+    def _more_images(self) -> int | None:
+        """None where they would not help: the earlier test images can't be added to."""
+        if self.measure.earlier is not None:
+            return None
+        least = max(2, self._rules.support_needed - self.images)
+        if not self._margin or self._estimate.groups < 2:
+            return least
+        # A drop right at the margin could never be settled, and most likely the truth is not just there.
+        distance = max(abs(self._margin - self.drop), self._margin / 2)
+        needed = self.images * (self._estimate.error * special.ndtri(_SETTLING) / distance) ** 2
+        return max(least, _round_up(needed - self.images))
+
+    @property
+    def _support(self) -> str:
+        supporting = self._ours.support.any(axis=1)
+        scenes = len(set(self._groups[supporting]))
+        text = counted(self.images, "test image") + (f" of {counted(scenes, 'scene')}" if scenes < self.images else "")
+        if self.measure.rule == "max_region_drop":
+            return f"{counted(int(self._ours.support.sum()), 'region')} in {text}"
+        return text
+
+    def _text(self, outcome: str, value: float | None, their_value: float | None) -> str:
+        other, rule = self.rival.name, f"gate.{self.measure.rule}"
+        subject = f"version {self.rival.version}" if self.rival.version else other
+        scores = (
+            f"its {self.measure.name} is {figure(value, 4)}, and {subject} gets {figure(their_value, 4)}, "
+            f"on {self._support}"
+        )
+        if outcome == "failed":
+            always = " A score that falls by more than three quarters always fails." if self._is_lost else ""
+            return f"It is worse than {other}: {scores} ({rule} is {self._allowed:g}).{always}"
+        if outcome == "noise":
+            return f"It is below {other}, though that may be chance: {scores}."
+        if outcome == "few":
+            return f"It is below {other}, on too few images to judge: {scores}."
+        if self._margin is None or self._estimate.groups < 2:
+            return f"It may be worse than {other}: {scores}. That is too few to tell."
+        return (
+            f"It may be worse than {other}: {scores}. The true drop could be as much as {self._largest_drop:.3f}, "
+            f"and must be shown to be under {self._margin:g} ({rule})."
+        )
 
 
-@dataclass(frozen=True)
-class _Measure:
-    rule: str
-    name: str
-    of: Callable[[str], Ratios]  # takes a model's role; higher is better
+def _round_up(count: float) -> int:
+    """To a figure that claims no more precision than it has."""
+    unit = 1 if count <= 10 else 5 if count <= 50 else 10 ** int(math.log10(count))
+    return math.ceil(count / unit) * unit
 
 
-def _iou(results: ImageResults, classes: list[int], images: np.ndarray, model: str) -> Ratios:
-    return Ratios(*(array[:, classes] for array in results.overlaps(model))).within(images)
-
-
-def _recall(results: ImageResults, classes: list[int], sizes: list[int], images: np.ndarray, model: str) -> Ratios:
-    found, total = results.regions(model)[:, classes][:, :, sizes].sum(axis=(1, 2)).T[..., None]
-    return Ratios(found, total, total).within(images)
-
-
-def _cleared(results: ImageResults, model: str) -> Ratios:
-    clean = results.clean[:, None]
-    return Ratios(clean - results.false_alarms(model)[:, None], clean, clean)
-
-
-def _measures(results: ImageResults, data: Description, shared: list[int]) -> Iterator[_Measure]:
-    names, everywhere, slices = data.class_names, np.ones(len(results), bool), results.distinct_slices()
-    scope = "" if len(shared) == len(names) else " over the classes that both know"
-    yield _Measure("max_drop", f"mIoU{scope}", partial(_iou, results, shared, everywhere))
-    for index in shared:
-        yield _Measure("max_class_drop", f"IoU of {names[index]}", partial(_iou, results, [index], everywhere))
-    for name, images in slices.items():
-        yield _Measure("max_slice_drop", f"mIoU on {name}{scope}", partial(_iou, results, shared, images))
-
-    foreground, any_size = [index for index in shared if index != data.background], list(range(len(REGION_SIZES)))
-    kinds = [("", foreground), *((f"{names[index]} ", [index]) for index in foreground if len(foreground) > 1)]
-    for size, sizes in [("", any_size), *((f"{name} ", [at]) for at, name in enumerate(REGION_SIZES))]:
-        for kind, classes in kinds:
-            recall = partial(_recall, results, classes, sizes, everywhere)
-            yield _Measure("max_region_drop", f"recall of {size}{kind}regions", recall)
-    for name, images in slices.items():
-        recall = partial(_recall, results, foreground, any_size, images)
-        yield _Measure("max_region_drop", f"recall of regions on {name}", recall)
-    yield _Measure("max_false_alarm_rise", "share of clean images with no false alarm", partial(_cleared, results))
-
-
-def check_drops(results: ImageResults, data: Description, rival: Rival, rules: GateConfig) -> list[Check]:
-    measures = [
-        measure
-        for measure in _measures(results, data, rival.shared_classes)
-        if measure.rule == "max_drop" or measure.of(CANDIDATE).support.any()
-    ]
+def check_drops(results: ImageResults, measures: list[Measure], rival: Rival, rules: GateConfig) -> list[Check]:
+    """One for each measure."""
     # Among many classes or slices some will look worse by luck, so each rule's doubt is shared out.
-    shares = {rule: sum(other.rule == rule for other in measures) for rule in {measure.rule for measure in measures}}
+    shares = Counter(measure.rule for measure in measures)
     return [
-        _check(measure, results, rival, rules, 1 - (1 - rules.confidence) / shares[measure.rule])
+        _Comparison(measure, results, rival, rules).check(1 - (1 - rules.confidence) / shares[measure.rule])
         for measure in measures
     ]
 
 
-def _check(measure: _Measure, results: ImageResults, rival: Rival, rules: GateConfig, confidence: float) -> Check:
-    ours, theirs, allowed = measure.of(CANDIDATE), measure.of(rival.role), rules.allowance(measure.rule)
-    supporting = ours.support.any(axis=1)
-    images, groups = np.count_nonzero(supporting), len(set(results.groups[supporting]))
-    support = counted(images, "test image") + (f" in {counted(groups, 'group')}" if groups < images else "")
-    if measure.rule == "max_region_drop":
-        support = f"{counted(int(ours.support.sum()), 'region')} in {support}"
-
-    drop, interval, outcome = theirs.value - ours.value, None, "passed"
-    if not drop <= allowed + 1e-12:
-        interval = paired_interval(ours, theirs, results.groups, confidence)
-        could_be_luck = rules.confidence > 0 and (interval is None or interval[1] >= 0)
-        moderate = drop <= _NOISE_LIMIT * allowed and ours.value >= _LOST * theirs.value
-        outcome = "noise" if could_be_luck and moderate else "failed"
-        if images < rules.min_support and measure.rule not in _ALWAYS_JUDGED:
-            outcome = "few"
-
-    value, their_value = (None if math.isnan(side.value) else side.value for side in (ours, theirs))
-    other = "the live model" if rival.role == BASELINE else "the reference"
-    lead = {
-        "failed": f"It is worse than {other}",
-        "noise": f"It is below {other}, though within noise",
-        "few": f"It is below {other}, on too few images to judge (gate.min_support is {rules.min_support})",
-    }
-    text = (
-        f"{lead.get(outcome)}: its {measure.name} is {figure(value, 4)}, and version {rival.version} gets "
-        f"{figure(their_value, 4)}, on {support} (gate.{measure.rule} is {allowed:g})."
-    )
-    return Check.model_validate(
-        {"rule": f"gate.{measure.rule}", "measure": measure.name, "outcome": outcome, "support": support}
-        | {"value": value, "limit": allowed, "against": rival.version, "their_value": their_value}
-        | {"interval": interval, "text": text if outcome in lead else ""}
-    )
-
-
 def miou_difference(results: ImageResults, rival: Rival, confidence: float) -> Difference | None:
-    everywhere = np.ones(len(results), bool)
-    ours, theirs = (_iou(results, rival.shared_classes, everywhere, model) for model in (CANDIDATE, rival.role))
+    ours, theirs = (iou(results, rival.shared_classes, model) for model in (CANDIDATE, rival.role))
     if math.isnan(ours.value):
         return None
-    low, high = paired_interval(ours, theirs, results.groups, confidence) or (None, None)
-    groups = len(set(results.groups))
-    return Difference(value=ours.value - theirs.value, low=low, high=high, confidence=confidence, groups=groups)
+    estimate = paired_estimate(ours, theirs, results.groups)
+    low, high = estimate.interval(confidence) or (None, None)
+    support = {"groups": len(set(results.groups)), "images": len(results)}
+    return Difference(value=estimate.value, low=low, high=high, confidence=confidence, **support)

@@ -66,6 +66,7 @@ def _check_learning(metrics: Metrics, blind: Metrics, rules: GateConfig, support
     check = _floor("blind_margin", "mIoU", metrics["miou"], max(blind["miou"] + margin, guessing + margin / 2), support)
     text = (
         f"The model has learned too little: its mIoU is {figure(check.value)} on {support}, and a predictor that "
-        f"ignores the image gets {max(blind['miou'], guessing):.3f}. It needs {check.limit:.3f} (gate.blind_margin)."
+        f"ignores the image gets {max(blind['miou'], guessing):.3f}. To beat that clearly, it needs {check.limit:.3f} "
+        "(gate.blind_margin)."
     )
     return check.model_copy(update={"text": check.text and text})

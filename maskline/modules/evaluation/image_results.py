@@ -9,8 +9,12 @@ import numpy as np
 from maskline.modules.evaluation.counts import REGION_SIZES, Counts
 
 IMAGE_RESULTS_FILE = "images.jsonl"
-CANDIDATE, BASELINE, REFERENCE, BLIND = "candidate", "baseline", "reference", "blind"
+CANDIDATE, BASELINE, BLIND = "candidate", "baseline", "blind"
 _WIDTH = 3 + 2 * len(REGION_SIZES)
+
+
+def reference_role(version: int) -> str:
+    return f"reference_{version}"
 
 
 def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:

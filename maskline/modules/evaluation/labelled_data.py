@@ -5,33 +5,62 @@ from maskline.modules.data import codes
 from maskline.modules.data.checking import inspect_all
 from maskline.modules.data.concluding import conclude
 from maskline.modules.data.discovery import discover
+from maskline.modules.data.history import NO_HISTORY, DataHistory
 from maskline.modules.data.pairs import ClassTable, TableEntry
-from maskline.modules.data.survey import Survey
+from maskline.modules.data.survey import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.comparability import why_incomparable
 from maskline.modules.events import Listener
 from maskline.modules.serving.card import Card
+from maskline.modules.wording import counted
 
 
-def survey_for(card: Card, config: DataConfig, listener: Listener, tested: frozenset[bytes]) -> tuple[Survey, bool]:
+def survey_for(
+    card: Card | None, config: DataConfig, listener: Listener, history: DataHistory = NO_HISTORY
+) -> tuple[Survey, bool]:
     """Surveys the data, and says whether it is what the model was trained on."""
     sources = discover(config, listener)
     findings = inspect_all(sources, listener)
-    survey = conclude(sources, findings, config, tested, training=False)
+    survey = conclude(sources, findings, config, history, training=False)
+    if not card:
+        return survey, False
     trained_on = bool(survey.description and survey.description.digest == card.data_digest)
     if not trained_on and not config.classes and not any(source.found.table for source in sources):
         # A small set may lack a class or be mostly foreground, so the model's values are tried first.
         for source in sources:
             source.found.table = _table_of(card)
-        by_model = conclude(sources, findings, config, tested, training=False)
+        by_model = conclude(sources, findings, config, history, training=False)
         if len(by_model.samples) >= len(survey.samples) and len(by_model.errors) <= len(survey.errors):
             survey = by_model
+    require_comparable(card, survey, config)
+    return survey, trained_on
+
+
+def require_comparable(card: Card, survey: Survey, config: DataConfig) -> None:
     if reason := why_incomparable(card, survey.require_sound()):
         raise InputError(
             f"The model can't be scored on {config.sources[0].path}: {reason}.\n"
             "Choose another model, or name the data's classes as the model does with data.classes."
         )
-    return survey, trained_on
+
+
+def samples_in(survey: Survey, split: str) -> list[Sample]:
+    if not (samples := [sample for sample in survey.samples if split in ("all", sample.split)]):
+        raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
+    return samples
+
+
+def seen_among(samples: list[Sample], seen: frozenset[str]) -> list[Sample]:
+    return [sample for sample in samples if sample.facts.image_digest.hex() in seen]
+
+
+def describe_seen(model: str, seen: frozenset[str], samples: list[Sample]) -> str | None:
+    if not (known := seen_among(samples, seen)):
+        return None
+    return (
+        f"{model} has seen {len(known):,} of these {counted(len(samples), 'image')} in training or validation, such as "
+        f"{known[0].pair.name}. Its scores on new images will be lower than these."
+    )
 
 
 def _table_of(card: Card) -> ClassTable:

@@ -10,6 +10,7 @@ from maskline.modules.evaluation.counts import DICE_UNIT, REGION_SIZES, THRESHOL
 
 Metrics = dict[str, Any]
 OVERALL = ""  # the slice that holds every image
+_SPARSE_SHARE, _MOST_LEADING = 0.2, 8
 
 
 def _ratio(part: float, whole: float) -> float | None:
@@ -62,6 +63,13 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
 def sliced_metrics(by_slice: dict[str, Counts], data: Description) -> Metrics:
     slices = {name: metrics_of(by_slice[name], data) for name in sorted(by_slice) if name != OVERALL}
     return metrics_of(by_slice[OVERALL], data) | {"slices": slices}
+
+
+def leading_classes(metrics: Metrics) -> list[str]:
+    """Those to show before the mean. Where nearly all is background, its high IoU lifts the mean and hides theirs."""
+    names = [name for name in metrics.get("regions_by_class", ()) if metrics["pixels"][name]]
+    is_sparse = sum(metrics["pixels"][name] for name in names) < _SPARSE_SHARE * sum(metrics["pixels"].values())
+    return names if is_sparse and len(names) <= _MOST_LEADING else []
 
 
 def headline(metrics: Metrics | None) -> Metrics | None:

@@ -16,7 +16,7 @@ from maskline.modules.evaluation.blind import predict_blind
 from maskline.modules.evaluation.confusion import count_confusion
 from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
-from maskline.modules.evaluation.image_results import BLIND, IMAGE_RESULTS_FILE, REFERENCE, result_line
+from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
 from maskline.modules.evaluation.predicted_masks import PredictedMasks
 from maskline.modules.evaluation.tfma_metric import COUNTS, Settings
 from maskline.modules.threads import in_threads
@@ -72,7 +72,7 @@ class _CountImages(beam.DoFn):
     def _count(self, example: Example, predictions: dict[str, Predicted]) -> dict[str, Any]:
         truth = Truth(example.mask, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
-        doubted = truth.doubted_share([own for role, own in predictions.items() if role != REFERENCE])
+        doubted = truth.doubted_share([own for role, own in predictions.items() if role in (CANDIDATE, BASELINE)])
         about = {name: getattr(example, name) for name in ("file", "group", "slices", "picture")}
         blind = count_confusion(truth.mask, predict_blind(self._commonest, *truth.mask.shape), len(self._data.classes))
         features: dict[str, list[str]] = {}

@@ -6,7 +6,7 @@ from tensorflow_model_analysis.extractors.extractor import Extractor
 from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
 from tensorflow_model_analysis.proto import config_pb2
 
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, REFERENCE
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
 from maskline.modules.evaluation.tfma_extractor import count_images
 from maskline.modules.evaluation.tfma_metric import settings_in
 
@@ -16,9 +16,7 @@ def custom_extractors(eval_shared_model: Any, eval_config: config_pb2.EvalConfig
     # TFMA blanks the name of a lone model.
     paths = {BASELINE if model.is_baseline else CANDIDATE: model.model_path for model in models}
     settings = settings_in(eval_config)
-    if settings.reference:
-        paths[REFERENCE] = settings.reference
     return [
-        Extractor("CountImages", count_images(paths, settings)),
+        Extractor("CountImages", count_images(paths | settings.references, settings)),
         SliceKeyExtractor(eval_config=eval_config, materialize=False),
     ]

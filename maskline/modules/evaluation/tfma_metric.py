@@ -31,7 +31,7 @@ class Settings(Stored):
     description: Description
     masks_folder: str
     output_folder: str
-    reference: str | None = None  # a third model's folder; TFX's Evaluator takes only two
+    references: dict[str, str] = {}  # more models' folders, by role; TFX's Evaluator takes only two
 
 
 def make_eval_config(settings: Settings) -> config_pb2.EvalConfig:

@@ -9,8 +9,9 @@ from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.evaluation.comparability import shared_classes
 from maskline.modules.evaluation.confusion import score, translation
 from maskline.modules.evaluation.counts import Predicted, Truth
-from maskline.modules.evaluation.drops import Rival, check_drops
+from maskline.modules.evaluation.drops import check_drops
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults, result_line
+from maskline.modules.evaluation.measures import Rival, measures_for
 from maskline.modules.exports.checking import ExportError
 from maskline.modules.exports.labelled import Labelled
 from maskline.modules.serving.prediction import Segmenter
@@ -52,11 +53,12 @@ def require_score(
     reasons = []
     if before is None or after is None or not after >= (1 - _MOST_LOST) * before:
         reasons.append(f"mIoU falls from {figure(before, 4)} to {figure(after, 4)}, by more than {_MOST_LOST:.0%}")
-    rival = Rival(BASELINE, 0, shared_classes(original.card, data))
+    rival = Rival(BASELINE, "the float model", shared_classes(original.card, data))
+    results = ImageResults(lines, len(data.classes))
     reasons += [
         f"the {check.measure} falls from {figure(check.their_value, 4)} to {figure(check.value, 4)} "
         f"({check.rule} is {check.limit:g})"
-        for check in check_drops(ImageResults(lines, len(data.classes)), data, rival, rules)
+        for check in check_drops(results, measures_for(results, data, rival), rival, rules)
         if check.outcome == "failed" and check.rule in _RULES
     ]
     if reasons:

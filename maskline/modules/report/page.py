@@ -13,6 +13,7 @@ from maskline.modules import wording
 from maskline.modules.data.description import Description
 from maskline.modules.data.images import DEPTH_NAMES
 from maskline.modules.data.overlays import class_colours
+from maskline.modules.evaluation.metrics import leading_classes
 from maskline.modules.evaluation.verdict import Verdict
 from maskline.modules.planning.showing import SEPARATOR
 from maskline.modules.report.curves import charts_of
@@ -54,6 +55,7 @@ def render(
         written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         difference=verdict.difference
         and wording.describe_difference(verdict.difference.model_dump(), verdict.baseline or 0),
+        leading=leading_classes(metrics) if metrics else [],
         bars=region_bars(metrics, live),
         slices=slices_by_key(metrics),
         charts=charts_of(log or []),

@@ -9,13 +9,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from maskline.modules.evaluation.verdict import Decision
+from maskline.modules.releases.integrity import checksums_of
+from maskline.modules.releases.withdrawals import with_changes
 from maskline.modules.serving import claims
 from maskline.modules.serving.probing import why_unusable
-from maskline.modules.serving.releases import RELEASE_FILE, Release, live_release, releases_in
+from maskline.modules.serving.releases import (
+    RELEASE_FILE,
+    WEIGHTS_FILE,
+    Release,
+    live_release,
+    note_last_release,
+    releases_in,
+)
 
 
 class RefusedError(Exception):
     """The model was not published, and the message says why."""
+
+    def __init__(self, message: str, decision: Decision) -> None:
+        super().__init__(message)
+        self.decision = decision
 
 
 @contextmanager
@@ -43,10 +57,13 @@ def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Rel
             for release in releases_in(serving):
                 if (release.action, release.run_id, release.fingerprint) == ("push", draft.run_id, draft.fingerprint):
                     return release  # a retried step
-        release = _completed(draft, live_release(serving))
+        live = live_release(serving)
+        if (replaced := live.version if live else None) != draft.baseline:
+            raise _overtaken(replaced)
         staged = stage(scratch)
+        release = _completed(draft, live and with_changes(live, serving), checksums_of(staged))
         if fault := why_unusable(staged):
-            raise RefusedError(f"The model failed when a fresh process loaded and called it: {fault}")
+            raise RefusedError(f"The model failed when a fresh process loaded and called it: {fault}", "below_floor")
         (staged / RELEASE_FILE).write_text(release.model_dump_json(indent=2), "utf-8")
         for path in (staged, *staged.rglob("*")):
             _flush(path)  # or a power cut could leave a renamed folder of empty files
@@ -55,26 +72,27 @@ def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Rel
         elif not claims.claim(serving, staged, release.version):
             raise _overtaken(release.version)
         _flush(serving)
+        note_last_release(serving, release)
     return release
 
 
 def _overtaken(version: int | None) -> RefusedError:
     now = f"Version {version} went live" if version else "The live model was removed"
-    return RefusedError(f"{now} in the meantime, and this model was not compared with that. Run the command again.")
+    message = f"{now} in the meantime, and this model was not compared with that. Run the command again."
+    return RefusedError(message, "undecided")
 
 
-def _completed(draft: Release, live: Release | None) -> Release:
-    replaced = live.version if live else None
-    if replaced != draft.baseline:
-        raise _overtaken(replaced)
-    if live and draft.action != "promote" and (withdrawal := live.withdrawal_of(draft.fingerprint)):
-        raise RefusedError(withdrawal.explanation)
+def _completed(draft: Release, live: Release | None, checksums: dict[str, str]) -> Release:
+    weights = checksums.get(WEIGHTS_FILE) if draft.action == "push" else None
+    if live and draft.action != "promote" and (withdrawal := live.withdrawal_of(draft.fingerprint, weights)):
+        raise RefusedError(withdrawal.explanation, "withdrawn")
     withdrawn = {item.fingerprint: item for item in (*(live.withdrawn if live else ()), *draft.withdrawn)}
     withdrawn.pop(draft.fingerprint, None)
-    version = (replaced or 0) + 1
+    version = (draft.baseline or 0) + 1
     time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-    rest = {"version": version, "time": time, "reference": draft.reference or version}
-    return draft.model_copy(update=rest | {"withdrawn": list(withdrawn.values())})
+    held_to = {"reference": draft.reference or version, "references": draft.references or []}
+    rest = {"version": version, "time": time, "checksums": checksums, "withdrawn": list(withdrawn.values())}
+    return draft.model_copy(update=held_to | rest)
 
 
 def _flush(path: Path) -> None:

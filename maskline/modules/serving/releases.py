@@ -1,6 +1,7 @@
 """The serving folder: numbered versions, of which the highest is live, each with the record of its release."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,12 +10,17 @@ from pydantic import ValidationError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import InputError
+from maskline.modules.files import write_atomically
+from maskline.modules.releases.changes import Change
 from maskline.modules.serving.card import read_card
 
 RELEASE_FILE = "assets.extra/release.json"
 GRAPH_FILE = "saved_model.pb"
+WEIGHTS_FILE = "variables/variables.data-00000-of-00001"
 CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
+MOST_REFERENCES = 8  # each must be loaded, and must predict the new test images
+_LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
 
 
 class Withdrawal(Stored):
@@ -22,6 +28,8 @@ class Withdrawal(Stored):
     version: int
     run_id: str | None
     reason: str | None
+    weights: str | None = None  # their checksum
+    change: Change | None = None  # None in what the first release stored
 
     @property
     def explanation(self) -> str:
@@ -44,12 +52,23 @@ class Release(Stored):
     restores: int | None = None  # the version that it is a copy of
     reason: str | None = None  # a person's: for a rollback, a promotion or a new start
     overruled: list[str] = []  # the gate's reasons against a promoted model
-    reference: int | None = None  # the version that later models are held to as well
+    reference: int | None = None  # the version that later models' mIoU is held to as well
+    references: list[int] | None = None  # those that are better at some measure; None in the first release's
     withdrawn: list[Withdrawal] = []
     metrics: dict[str, Any] | None = None
+    checksums: dict[str, str] = {}  # of the SavedModel's files
 
-    def withdrawal_of(self, fingerprint: str) -> Withdrawal | None:
-        return next((item for item in self.withdrawn if item.fingerprint == fingerprint), None)
+    def withdrawal_of(self, fingerprint: str, weights: str | None = None) -> Withdrawal | None:
+        """The weights that this release serves are not withdrawn, even if a withdrawn model shared them."""
+        weights = weights if weights != self.checksums.get(WEIGHTS_FILE) else None
+        found = (
+            own for own in self.withdrawn if own.fingerprint == fingerprint or (weights and own.weights == weights)
+        )
+        return next(found, None)
+
+    def brief(self) -> dict[str, Any]:
+        """Without the lists of pairs, which may be long."""
+        return self.model_dump(exclude={"withdrawn": {"__all__": {"change"}}})
 
 
 def versions(serving: Path) -> list[int]:
@@ -77,9 +96,32 @@ def read_release(model: Path, version: int) -> Release:
     return (release or Release(fingerprint=read_card(model).fingerprint)).model_copy(update={"version": version})
 
 
+def last_release(serving: Path) -> Release | None:
+    with suppress(OSError, ValidationError):  # it is only a second copy
+        return Release.model_validate_json((serving.parent / _LAST_RELEASE_FILE).read_bytes())
+    return None
+
+
+def note_last_release(serving: Path, release: Release) -> None:
+    with suppress(OSError):
+        write_atomically(serving.parent / _LAST_RELEASE_FILE, release.model_dump_json())
+
+
 def live_release(serving: Path) -> Release | None:
-    version = live_version(serving)
-    return read_release(serving / str(version), version) if version else None
+    """If someone has deleted a later version, what that withdrew stays withdrawn. That may be this very model."""
+    if not (version := live_version(serving)):
+        return None
+    last = last_release(serving)
+    try:
+        live = read_release(serving / str(version), version)
+    except InputError:
+        if last and last.version == version:
+            return last
+        raise
+    if last and last.version > version:
+        withdrawn = {own.fingerprint: own for own in (*live.withdrawn, *last.withdrawn)}
+        return live.model_copy(update={"withdrawn": list(withdrawn.values())})
+    return live
 
 
 def releases_in(serving: Path) -> list[Release]:
@@ -98,22 +140,30 @@ def read_seen(model: Path) -> frozenset[str]:
     return frozenset(path.read_text().split() if path.exists() else ())
 
 
-def reference_version(serving: Path, live: Release, rules: GateConfig) -> int | None:
-    """None if there is no other than the live model."""
+def reference_versions(serving: Path, live: Release, rules: GateConfig) -> list[int]:
+    """The versions that a new model is held to, beside the live one."""
     known = versions(serving)
-    if isinstance(rules.reference, int) and rules.reference not in known:
-        raise InputError(
-            f"gate.reference is {rules.reference}, but {serving} has no such version.\n"
-            f"Choose from: {', '.join(map(str, known))}, best, none."
-        )
-    chosen = (
-        rules.reference if isinstance(rules.reference, int) else live.reference if rules.reference == "best" else None
-    )
-    return chosen if chosen in known and chosen != live.version else None
+    if isinstance(rules.reference, int):
+        if rules.reference not in known:
+            raise InputError(
+                f"gate.reference is {rules.reference}, but {serving} has no such version.\n"
+                f"Choose from: {', '.join(map(str, known))}, best, none."
+            )
+        return [rules.reference] if rules.reference != live.version else []
+    chosen = [] if rules.reference == "none" else references_of(live, serving)
+    return [version for version in chosen if version in known]
 
 
-def rollback_target(releases: list[Release]) -> Release | None:
-    """The newest version that is neither the live model nor a withdrawn one."""
-    *earlier, live = releases
-    sound = [own for own in earlier if own.fingerprint != live.fingerprint and not live.withdrawal_of(own.fingerprint)]
-    return sound[-1] if sound else None
+def references_of(release: Release, serving: Path) -> list[int]:
+    chosen = release.references
+    if chosen is None:  # the first release tracked only mIoU, so any version since a person last chose may be a best
+        earlier = [own for own in releases_in(serving) if own.version <= release.version]
+        start = max((own.version for own in earlier if own.action != "push" or own.reason), default=0)
+        chosen = [own.version for own in earlier if own.version >= start][-MOST_REFERENCES:]
+    return sorted({*chosen, release.reference or release.version} - {release.version})
+
+
+def rollback_targets(releases: list[Release], live: Release) -> list[Release]:
+    """The versions that are neither the live model nor a withdrawn one, newest first."""
+    others = [own for own in reversed(releases) if own.fingerprint != live.fingerprint]
+    return [own for own in others if not live.withdrawal_of(own.fingerprint)]

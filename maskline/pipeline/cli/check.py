@@ -27,14 +27,14 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
         raise InputError("No data is named.\nUse: maskline check FOLDER")
 
     from maskline.modules.data import checking
+    from maskline.modules.releases.held_out import data_history
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.held_out import held_out_pictures
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
-    tested = held_out_pictures(Workdir(shared.workdir or DEFAULT_WORKDIR))
+    history = data_history(Workdir(shared.workdir or DEFAULT_WORKDIR).root)
     with ProgressDisplay() as progress:
-        survey = checking.check(config.data, progress, tested)
+        survey = checking.check(config.data, progress, history)
     if preview and survey.description:
         from maskline.modules.data.preview import write_preview
 
@@ -50,7 +50,12 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
 
 def _as_json(survey: "Survey") -> dict[str, Any]:
     data = survey.description
-    classes = zip(data.classes, data.pixels, strict=True) if data else ()
+    classes = [
+        {"name": item.name, "value": item.value, "pixels": data.pixels[at]}
+        | {"images": {split: counts[at] for split, counts in data.class_images.items()}}
+        for at, item in enumerate(data.classes if data else ())
+        if data
+    ]
     return {
         "layouts": survey.layouts,
         "pairs": len(survey.samples),
@@ -58,7 +63,7 @@ def _as_json(survey: "Survey") -> dict[str, Any]:
         "channels": data and data.channels,
         "bit_depth": data and data.bit_depth,
         "sizes": data and {"smallest": data.smallest_size, "median": data.median_size, "largest": data.largest_size},
-        "classes": [{"name": item.name, "value": item.value, "pixels": pixels} for item, pixels in classes],
+        "classes": classes,
         "background": data and data.class_names[data.background],
         "ignored_pixels": data.ignored_pixels if data else 0,
         "skipped": [item.file for item in data.skipped] if data else [],
@@ -92,13 +97,18 @@ def _print_survey(survey: "Survey") -> None:
             return ", ".join(map(codes.show_value, values[:4])) + (", ..." if len(values) > 4 else "")
 
         values = [shown((item.value, *item.merged_values)) for item in data.classes]
-        rows = list(zip(data.class_names, values, data.pixels, strict=True))
-        rows.append(("(ignored)", shown(data.ignored_values), data.ignored_pixels))
+        images = [[f"{count:,}" for count in own] for own in zip(*data.class_images.values(), strict=True)]
+        rows = list(zip(data.class_names, values, data.pixels, images, strict=True))
+        rows.append(("(ignored)", shown(data.ignored_values), data.ignored_pixels, []))
         print_table(
-            ["Class", "Value", "Pixels", "Share"],
-            [(name, value, f"{pixels:,}", f"{pixels / total:.2%}") for name, value, pixels in rows if pixels],
+            ["Class", "Value", "Pixels", "Share", *(f"{split.capitalize()} images" for split in data.class_images)],
+            [
+                (name, value, f"{pixels:,}", f"{pixels / total:.2%}", *own)
+                for name, value, pixels, own in rows
+                if pixels
+            ],
         )
-        if absent := [name for name, _, pixels in rows[:-1] if not pixels]:
+        if absent := [name for name, _, pixels, _ in rows[:-1] if not pixels]:
             say(f"Named, but in no mask: {', '.join(absent)}\n")
     if survey.inferences:
         say("\n  ".join(["Inferred:", *survey.inferences]) + "\n")

@@ -49,7 +49,7 @@ def short_path(path: str | os.PathLike[str]) -> str:
     return one_line(os.fspath(path) if relative.startswith("..") else relative)
 
 
-def describe_pairs(data: Description) -> str:
+def describe_pairs(data: Description, with_splits: bool = True) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in data.splits.items())
     channels = {1: "grey", 3: "colour"}.get(data.channels, f"{data.channels} channels")
-    return f"{sum(data.splits.values()):,} pairs ({splits}); {DEPTH_NAMES[data.dtype]}, {channels}."
+    return f"{sum(data.splits.values()):,} pairs{f' ({splits})' * with_splits}; {DEPTH_NAMES[data.dtype]}, {channels}."

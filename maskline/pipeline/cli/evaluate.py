@@ -44,33 +44,40 @@ def evaluate(
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.evaluation.labelled_data import survey_for
+    from maskline.modules.evaluation.labelled_data import describe_seen, samples_in, seen_among, survey_for
     from maskline.modules.evaluation.scoring import score_samples
     from maskline.modules.inference.model import Model
+    from maskline.modules.releases.held_out import data_history, pictures_seen_by
+    from maskline.modules.wording import counted
     from maskline.pipeline.cli.display import print_json, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_scores
-    from maskline.pipeline.held_out import held_out_pictures
     from maskline.pipeline.workdir import find_model, workdir_of
 
     path = find_model(model, shared.workdir)
     stored = shared.stored_model(path)
     runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
+    home = workdir_of(path, shared.workdir).root
     with ProgressDisplay() as progress:
-        tested = held_out_pictures(workdir_of(path, shared.workdir))
-        survey, trained_on = survey_for(stored.card, config.data, progress, tested)
-        progress({"kind": "survey", "survey": survey})
+        survey, trained_on = survey_for(stored.card, config.data, progress, data_history(home, stored))
         split = split or ("test" if trained_on or survey.splits_given else "all")
-        samples = [sample for sample in survey.samples if split in ("all", sample.split)]
-        if not samples:
-            raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
+        progress({"kind": "survey", "survey": survey, "with_splits": split != "all"})
+        samples = samples_in(survey, split)
         with tensorflow_silenced():
             metrics = score_samples(Model(stored, runtime), survey, samples, progress)
+    seen = pictures_seen_by(stored, home)
+    warning = describe_seen("The model", seen, samples)
     if shared.as_json:
-        print_json({"model": str(path), "runtime": runtime, "split": split, "pairs": len(samples), "metrics": metrics})
+        scored = {"model": str(path), "runtime": runtime, "split": split, "pairs": len(samples)}
+        known = {"seen": len(seen_among(samples, seen)) if seen else None, "warnings": [warning] if warning else []}
+        print_json(scored | known | {"metrics": metrics})
     else:
-        say(f"\nScores of {short_path(path)} on {len(samples)} pairs (--split {split}):")
+        pairs = counted(len(samples), "pair")
+        which = f"all {pairs}" if split == "all" else f"the {pairs} of the {split} split"
+        say(f"\nScores of {short_path(path)} on {which}:")
         print_scores(metrics)
+    if warning:
+        say(warning, "yellow", stderr=shared.as_json)
     return 0
 
 

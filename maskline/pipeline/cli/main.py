@@ -18,6 +18,7 @@ from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
 from maskline.pipeline.cli.benchmark import benchmark
 from maskline.pipeline.cli.check import check
 from maskline.pipeline.cli.clean import clean
+from maskline.pipeline.cli.compare import compare
 from maskline.pipeline.cli.evaluate import evaluate
 from maskline.pipeline.cli.export import export
 from maskline.pipeline.cli.kubeflow import kubeflow
@@ -42,6 +43,7 @@ CRASHED, BAD_INPUT = 1, 2
         train,
         predict,
         evaluate,
+        compare,
         export,
         runs,
         lineage,
@@ -61,7 +63,7 @@ CRASHED, BAD_INPUT = 1, 2
 )
 @click.version_option(package_name="maskline")
 def maskline() -> None:
-    """Turns a folder of images and masks into a served U-Net, and never replaces it with a worse one.
+    """Turns a folder of images and masks into a served U-Net, and keeps it until a new one is shown to be no worse.
 
     Start with `maskline run` for the demo, or `maskline run --data FOLDER`.
     """

@@ -1,6 +1,7 @@
 """The options that commands share."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -77,6 +78,16 @@ def reason_text(_: click.Context, __: click.Parameter, typed: str | None) -> str
     return typed and redacted(typed.strip()).encode("utf-8", "backslashreplace").decode()
 
 
+def _warn_if_withdrawn_is_live(workdir: str | None) -> None:
+    from maskline.modules.releases.integrity import why_withdrawn_is_live
+    from maskline.pipeline.cli.display import say
+    from maskline.pipeline.workdir import Workdir
+
+    with suppress(InputError, OSError):  # this command may have needed no workdir
+        if message := why_withdrawn_is_live(Workdir.existing(workdir).serving):
+            say(message, "yellow", stderr=True)
+
+
 def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     @click.option("--workdir", metavar="DIR", help="Where models and history are kept.  [default: maskline-work]")
     @click.option("--config", "files", metavar="FILE", multiple=True, help="YAML, JSON or a preset; may repeat.")
@@ -90,7 +101,9 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
         shared = Shared(workdir, files, overrides, as_json, row)
         if files or overrides:
             shared.check_uses()
-        return command(shared, **own)
+        status = command(shared, **own)
+        _warn_if_withdrawn_is_live(workdir)
+        return status
 
     return with_shared
 

@@ -63,7 +63,7 @@ class ProgressDisplay:
                 self._print(f"Starting the pipeline. Its log is {short_path(event['log'])}")
                 self._show("Loading TFX", None, "")
             case "survey":
-                self._print_survey(event["survey"])
+                self._print_survey(event["survey"], event.get("with_splits", True))
             case "job":
                 self._print_plan(event["reasons"])
                 self._print(
@@ -101,10 +101,10 @@ class ProgressDisplay:
             for setting in others:
                 self._print(f"    {one_line(setting)}")
 
-    def _print_survey(self, survey: Any) -> None:
+    def _print_survey(self, survey: Any, with_splits: bool) -> None:
         data = survey.description
-        self._print(f"{describe_pairs(data)} Classes: {one_line(', '.join(data.class_names))}.")
-        for inference in survey.inferences:
+        self._print(f"{describe_pairs(data, with_splits)} Classes: {one_line(', '.join(data.class_names))}.")
+        for inference in (own for own in survey.inferences if with_splits or own not in survey.split_inferences):
             self._print(f"  {one_line(inference)}", "dim")
         if survey.problems:
             self._print(summarise(survey.problems, most=3), "yellow")

@@ -14,16 +14,17 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
     model = workdir.serving / str(release.version)
     if as_json:
         status = {"rollback": "rolled_back", "promote": "promoted"}[release.action] if is_new else "unchanged"
-        print_json({"status": status, "model": str(model), **release.model_dump()})
+        print_json({"status": status, "model": str(model), **release.brief()})
     elif not is_new:
         say(f"Unchanged. That model is live already, as version {release.version}.", "bold")
     else:
         origin = f"version {release.restores}" if release.restores else f"run {release.run_id}"
         done = "Rolled back" if release.action == "rollback" else "Promoted"
         say(f"{done}. The model of {origin} is live as version {release.version}, in {short_path(model)}", "bold green")
-        if release.action == "rollback":
+        if release.action == "rollback" and release.withdrawn:
             out = ", ".join(str(item.version) for item in release.withdrawn)
             say(f"Withdrawn: version {out}. Only `maskline promote` brings a withdrawn model back.")
+            say("A new model also stays out while it has most of the new pairs, or settings, of a withdrawn one.")
 
 
 def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:

@@ -2,11 +2,16 @@
 
 import shutil
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from maskline.modules.errors import InputError
 from maskline.pipeline.cli.options import Shared, shared_options
+
+if TYPE_CHECKING:
+    from maskline.modules.serving.releases import Release
+    from maskline.pipeline.history import History, RunRecord
 
 
 @click.command()
@@ -17,13 +22,16 @@ from maskline.pipeline.cli.options import Shared, shared_options
 def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
     """Give the path of a run's HTML report.
 
-    By default, of the latest run that has one. The file is whole in itself, and needs no network.
+    RUN is a run's id, or a version. By default it is the latest run that has a report or, after a rollback or a
+    promotion, the live model's run. The file is whole in itself, and needs no network.
     """
     history = shared.history()
 
+    from maskline.modules.serving.releases import live_release
     from maskline.pipeline.cli.display import print_json, say, short_path
 
-    record = history.run(run) if run else next((own for own in reversed(history.runs()) if own.report), None)
+    live, releases = live_release(history.workdir.serving), history.releases.all()
+    record = history.run_of(run) if run else _latest(history, live)
     if record is None:
         raise InputError(f"No run in {history.workdir.root} has a report.\n`maskline run` writes one.")
     record = history.origin_of(record)
@@ -40,8 +48,27 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
         path = path if copy.exists() and copy.samefile(path) else shutil.copyfile(path, copy)
     if show:
         click.launch(str(path))
+    versions = [own.version for own in releases if own.run_id == record.run_id]
+    states = {
+        "live": bool(live and live.run_id == record.run_id),
+        "withdrawn": bool(live and live.withdrawal_of(record.fingerprint or "")),
+    }
     if shared.as_json:
-        print_json({"run_id": record.run_id, "status": record.status, "report": str(path)})
-    else:
-        say(short_path(path))
+        print_json(
+            {"run_id": record.run_id, "status": record.status, "report": str(path), "versions": versions} | states
+        )
+        return 0
+    whose = f"trained version {versions[0]}" if versions else f"was {record.status}"
+    if live:
+        state = "is live" if states["live"] else "was withdrawn" if states["withdrawn"] else "is not live"
+        whose += f". Its model {state}" + (f", as version {live.version}" if states["live"] else "")
+    say(f"This is the report of run {record.run_id}, which {whose}.", stderr=True)  # stdout is the path alone
+    say(short_path(path))
     return 0
+
+
+def _latest(history: "History", live: "Release | None") -> "RunRecord | None":
+    reported = [own for own in history.runs() if own.report]
+    if reported and live and live.action != "push" and live.time[:19] >= reported[-1].started[:19]:
+        return next((own for own in reported if own.run_id == live.run_id), reported[-1])
+    return reported[-1] if reported else None

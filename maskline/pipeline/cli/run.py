@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from maskline.pipeline.result import RunResult
 
 REJECTED = 3
-_REASONS_SHOWN = 5
+_WHY_REJECTED = {
+    "worse": "The new model is worse.",
+    "undecided": "The test images can't show that the new model is as good, so it is undecided.",
+    "below_floor": "The new model is not good enough.",
+    "withdrawn": "It would bring back what a rollback withdrew.",
+}
 
 
 @click.command()
@@ -63,6 +68,7 @@ def _print_result(result: "RunResult", demo: bool) -> None:
     from maskline.modules.wording import describe_difference
     from maskline.pipeline.cli.display import say, short_path
     from maskline.pipeline.cli.scores import print_scores
+    from maskline.pipeline.cli.verdict import print_reasons
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     if result.metrics:
@@ -79,13 +85,11 @@ def _print_result(result: "RunResult", demo: bool) -> None:
     predict = [_command(), "predict", images, "--out", "predictions"]
     if result.status == "rejected":
         live = live_version(Workdir(result.workdir).serving)
-        say(f"Rejected. {f'Version {live} stays live.' if live else 'No model is live.'}", "bold red")
-        for reason in result.reasons[:_REASONS_SHOWN]:
-            say(f"  {reason}")
-        if rest := result.reasons[_REASONS_SHOWN:]:
-            say(f"  And {len(rest)} more, in the report.")
+        stays = f"Version {live} stays live." if live else "No model is live."
+        say(f"Rejected. {stays} {_WHY_REJECTED.get(str(result.decision), '')}", "bold red")
+        print_reasons(result.reasons, result.advice, "the report has them all")
         if result.model:
-            say("\nNext, label more images or raise --time-budget. To try this model, or overrule the gate:")
+            say("\nTo try this model, or to overrule the gate:")
             say(f"  {shlex.join([*predict, '--model', model])}")
             say(f"  {shlex.join([_command(), 'promote', str(result.run_id), *where])} --reason TEXT")
         return

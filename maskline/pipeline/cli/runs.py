@@ -13,11 +13,12 @@ def runs(shared: Shared) -> int:
     """List past runs, with scores and verdicts."""
     history = shared.history()
 
+    from maskline.modules.serving.releases import live_release
     from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
 
     records, releases = history.runs(), history.releases.all()
-    live = releases[-1] if releases else None
+    live = live_release(history.workdir.serving)
     entries: list[dict[str, Any]] = [
         record.as_json()
         | {
@@ -34,7 +35,7 @@ def runs(shared: Shared) -> int:
         (
             entry["run_id"],
             local_time(entry["started"]),
-            entry["status"],
+            entry["status"] + (f" ({entry['decision']})" if entry["decision"] not in (None, "passed") else ""),
             ", ".join(map(str, entry["versions"] or filter(None, [entry["version"]])))
             + "".join(f" ({state})" for state in ("live", "withdrawn") if entry[state] and entry["versions"]),
             figure(entry["metrics"]["miou"]) if entry["metrics"] else "",

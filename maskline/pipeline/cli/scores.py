@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from maskline.modules.evaluation.metrics import leading_classes
 from maskline.modules.wording import counted, figure
 from maskline.pipeline.cli.display import print_table, say
 
@@ -10,9 +11,11 @@ _BY_CLASS = {"Dice": "dice", "Precision": "precision", "Recall": "recall", "Boun
 _SLICES_SHOWN = 12
 
 
-def print_scores(metrics: Metrics, live: Metrics | None = None) -> None:
-    """Validation has only the first few kinds of score."""
-    columns = [("IoU", metrics, "iou"), *([("Live IoU", live, "iou")] if live else [])]
+def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live") -> None:
+    """`other` names the second model. Validation has only the first few kinds of score."""
+    if leading := leading_classes(metrics):
+        _print_leading(leading, metrics, live, other)
+    columns = [("IoU", metrics, "iou"), *([(f"{other} IoU", live, "iou")] if live else [])]
     columns += [(heading, metrics, key) for heading, key in _BY_CLASS.items() if key in metrics]
     rows = [
         [name, *(figure(own[key][name]) for _, own, key in columns), f"{pixels:,}"]
@@ -22,12 +25,25 @@ def print_scores(metrics: Metrics, live: Metrics | None = None) -> None:
     rows.append(["mean", *(figure(own[key]) if key in own else "" for own, key in means), ""])
     print_table(["Class", *(heading for heading, *_ in columns), "Pixels"], rows)
     if metrics.get("slices"):
-        _print_slices(metrics["slices"], live["slices"] if live else None)
-    if "regions" in metrics:
-        say(_findings(metrics) + (f" The live model: {_findings(live).lower()}" if live else ""))
+        _print_slices(metrics["slices"], live["slices"] if live else None, other)
+    if "regions" in metrics and not leading:
+        say(_findings(metrics) + (f" {other}: {_findings(live).lower()}" if live else ""))
 
 
-def _print_slices(slices: dict[str, Metrics], live: dict[str, Metrics] | None) -> None:
+def _print_leading(names: list[str], metrics: Metrics, live: Metrics | None, other: str) -> None:
+    for name in names:
+        say(f"  {name}: {_class_scores(metrics, name)}" + (f" ({other}: {_class_scores(live, name)})" if live else ""))
+    if metrics["clean_images"]:
+        alarms = f"{metrics['false_alarms']:,} of {counted(metrics['clean_images'], 'clean image')}"
+        say(f"  False alarms on {alarms}" + (f" ({other}: {live['false_alarms']:,})" if live else ""))
+
+
+def _class_scores(metrics: Metrics, name: str) -> str:
+    regions = metrics["regions_by_class"][name]
+    return f"IoU {figure(metrics['iou'][name])}, {regions['found']:,} of {counted(regions['total'], 'region')} found"
+
+
+def _print_slices(slices: dict[str, Metrics], live: dict[str, Metrics] | None, other: str) -> None:
     names = sorted(slices, key=lambda name: slices[name]["miou"] or 0)[:_SLICES_SHOWN]
     rows = [
         [
@@ -39,7 +55,7 @@ def _print_slices(slices: dict[str, Metrics], live: dict[str, Metrics] | None) -
         for name in names
     ]
     heading = "Slice" if len(names) == len(slices) else f"The weakest of {len(slices)} slices"
-    print_table([heading, "Images", "mIoU", *(["Live mIoU"] if live else []), "Regions found"], rows)
+    print_table([heading, "Images", "mIoU", *([f"{other} mIoU"] if live else []), "Regions found"], rows)
 
 
 def _findings(metrics: Metrics) -> str:

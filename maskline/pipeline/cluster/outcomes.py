@@ -28,10 +28,12 @@ def record_outcome(workdir: Workdir, inputs: dict[str, Any], report: str) -> str
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(Path(mounted(report), REPORT_FILE), folder / REPORT_FILE)
     shared = {"warnings", "metrics", "baseline", "baseline_metrics", "difference", "checks"}
+    shared |= {"advice", "not_judged", "withdrawn_files"}
     result = RunResult(
         run_id=pushed["run_id"],
         status="unchanged" if verdict.unchanged else "pushed" if version else "rejected",
         workdir=as_uri(str(workdir.root)),
+        decision=pushed.get("decision") or verdict.decision,
         version=version,
         model=as_uri(str(workdir.serving / str(version))) if version else f"{inputs['model']['uri']}/Format-Serving",
         report=as_uri(str(folder / REPORT_FILE)),

@@ -12,6 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_masks
 
+from maskline.modules.data.facts import inspect
+from maskline.modules.data.known_facts import KnownFacts
+from maskline.modules.data.pairs import Pair
 from maskline.modules.data.polygons import paint, polygon_runs
 from maskline.modules.data.rasters import UnreadableError, read_raster
 from tests.samples import messages, photo, read_back, save, survey_of
@@ -52,6 +55,14 @@ def test_a_large_file_with_too_many_pixels_is_refused_unread(tmp_path, suffix):
     os.truncate(save(path, huge_header(path)), 200 * 2**20)  # sparse, so it takes no disk space
     with memory_below(20), pytest.raises(UnreadableError, match=r"is 60000x60000.* past the limit"):
         read_raster(path)
+
+
+def test_nor_is_it_read_to_be_hashed_for_a_run(tmp_path):
+    path = tmp_path / "a.png"
+    os.truncate(save(path, huge_header(path)), 200 * 2**20)
+    with memory_below(20):
+        (problem,) = KnownFacts(tmp_path / "none").findings([Pair("a", str(path), None)], lambda new: map(inspect, new))
+    assert "past the limit" in problem.finding
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from maskline import load_config
+from maskline import InputError, load_config
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.checking import check
+from maskline.modules.data.history import DataHistory
 from maskline.modules.data.pairs import Pair
 from maskline.modules.data.splits import assign_splits, position
-from maskline.pipeline.held_out import held_out_pictures, remember_test_pictures
+from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.pipeline.workdir import Workdir
-from tests.samples import messages, photo, save, survey_of, write_pairs
+from tests.samples import command, command_json, messages, photo, save, survey_of, write_pairs
 
 NAMES = st.lists(st.integers(0, 999).map(lambda number: f"{number}.png"), min_size=3, max_size=40, unique=True)
 
@@ -56,12 +57,81 @@ def test_a_workdir_keeps_its_test_pictures_when_the_set_grows_and_names_change(t
     workdir, config = Workdir(tmp_path / "work").create(), load_config(overrides=f"data.sources={tmp_path}/data")
     write_pairs(tmp_path / "data/week1", count=count, prefix="a")
     before = check(config.data)
-    remember_test_pictures(before, workdir)
+    remember_test_pictures([s.facts.image_digest for s in before.samples if s.split == "test"], workdir.root)
     write_pairs(tmp_path / "data/week2", count=30, prefix="b")  # week1/ is now part of each name
     assert not tests_of(before) <= tests_of(check(config.data))
-    after = check(config.data, tested=held_out_pictures(workdir))
+    after = check(config.data, history=data_history(workdir.root))
     assert tests_of(before) <= tests_of(after)
     assert check(config.data.model_copy(update={"hold_out": after.borrowed})).description == after.description
+
+
+@pytest.mark.parametrize("content", ["", "{", '{"a": 1}', "[1]", '["zz"]', "null", b"\xff\x00", "[" * 10**5])
+def test_a_damaged_list_of_test_pictures_gets_a_message(tmp_path, content):
+    save(tmp_path / "held-out.json", content)
+    with pytest.raises(InputError, match=r"held-out\.json is damaged"):
+        data_history(tmp_path)
+
+
+def spread(classes, history=None, split=lambda name: None):
+    """`classes` has the foreground classes of each name."""
+    pairs = [Pair(name, name, None, split(name)) for name in classes]
+    pictures, own = [name.encode() for name in classes], list(map(frozenset, classes.values()))
+    return dict(
+        zip(classes, assign_splits(pairs, pictures, DataConfig(), history or DataHistory(), own).splits, strict=True)
+    )
+
+
+def history_after(splits, pushed=True):
+    by_picture = {name.encode(): split for name, split in splits.items()}
+    return DataHistory(frozenset(own for own in by_picture if by_picture[own] == "test"), by_picture if pushed else {})
+
+
+def test_a_rare_class_is_in_every_split_however_the_names_hash():
+    for prefix in range(60):
+        classes = {f"{prefix}-{number}.png": [1] * (number % 8 == 0) for number in range(96)}
+        counts = Counter(split for name, split in spread(classes).items() if classes[name])
+        assert counts["test"] >= 3 and counts["train"] >= 1
+        assert counts["validation"] >= 1 or counts["train"] <= 6
+
+
+WEEKS = st.lists(
+    st.dictionaries(st.integers(0, 9999).map(str), st.sampled_from([[], [], [], [1], [2], [1, 3]]), min_size=8),
+    max_size=4,
+)
+
+
+@given(WEEKS, st.booleans())
+def test_spreading_repeats_itself_and_no_image_leaves_test(weeks, pushed):
+    classes, before = {}, {}
+    for week in weeks:
+        classes = week | classes
+        after = spread(classes, history_after(before, pushed))
+        assert all(after[name] == "test" for name in before if before[name] == "test")
+        assert spread(classes, history_after(after, pushed)) == after
+        before = after
+
+
+def test_spreading_takes_no_picture_that_the_live_model_has_learned_from():
+    names = [name for name in map(str, range(200)) if position(Pair(name, "", None)) > 0.2 or int(name) % 8]
+    before = assign(names)[0]
+    classes = {name: [1] * (int(name) % 8 == 0) for name in names}
+    assert spread(classes) != before == spread(classes, history_after(before))
+
+
+def test_a_test_picture_stays_there_when_the_data_moves_it():
+    given = {"a": "train", "b": "val", "c": "test", "d": "train", "e": "test"}
+    moved = spread(dict.fromkeys(given, ()), history_after({"a": "test"}), given.get)
+    assert moved == {"a": "test", "b": "validation", "c": "test", "d": "train", "e": "test"}
+
+
+def test_check_counts_the_images_of_each_class_in_each_split(tmp_path):
+    for number, name in enumerate(write_pairs(tmp_path, count=48)):
+        if number % 8:
+            save(tmp_path / f"masks/{name}.png", np.zeros((32, 40), np.uint8))
+    found = command_json("check", tmp_path)
+    background, defect = (item["images"] for item in found["classes"])
+    assert background == found["splits"] and sum(defect.values()) == 6 and defect["test"] >= 2
+    assert "Test images" in command("check", tmp_path).stdout
 
 
 @given(NAMES)

@@ -5,9 +5,9 @@ from maskline import InputError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.evaluation.comparability import can_compare_live
-from maskline.modules.evaluation.gate import Released, judge
+from maskline.modules.releases.judging import Released, judge
 from maskline.modules.serving.releases import Release, Withdrawal
-from tests.evaluations import DATA, card_for, evaluate, parts, sloppy
+from tests.evaluations import DATA, as_candidate, card_for, evaluate, parts, record_for, sloppy
 from tests.samples import described, random_for
 
 
@@ -22,7 +22,7 @@ def failed(verdict):
 def gains_but_fails(candidate, baseline=sloppy):
     verdict = evaluate(candidate, baseline=baseline).verdict
     assert verdict.metrics["miou"] > verdict.baseline_metrics["miou"]
-    assert len(verdict.reasons) == len(failed(verdict))
+    assert (verdict.decision, len(verdict.reasons)) == ("worse", len(failed(verdict)))
     return verdict
 
 
@@ -41,8 +41,9 @@ def test_a_higher_miou_does_not_excuse_a_lost_class():
     assert ("gate.max_class_drop", "IoU of class_2") in failed(verdict)
     assert verdict.reasons[0] == (
         "It is worse than the live model: its IoU of class_2 is 0.1667, and version 7 gets 1.0000, "
-        "on 14 test images (gate.max_class_drop is 0.05)."
+        "on 14 test images (gate.max_class_drop is 0.05). A score that falls by more than three quarters always fails."
     )
+    assert verdict.advice == ["Check the labels of the images with class_2, and add more such images to the data."]
 
 
 def test_nor_a_lost_slice():
@@ -60,6 +61,7 @@ def test_nor_the_small_regions():
 def test_nor_false_alarms_on_clean_images():
     verdict = gains_but_fails(lambda part: np.maximum(part.mask, np.eye(64, 96, 94, np.uint8)))
     assert {rule for rule, _ in failed(verdict)} == {"gate.max_false_alarm_rise"}
+    assert "model.min_region" in verdict.advice[0]
 
 
 def noisy(seed, worse=0):
@@ -75,20 +77,149 @@ def noisy(seed, worse=0):
     return model
 
 
-def test_an_equal_model_is_seldom_rejected_for_noise_and_a_worse_one_always():
+def test_an_equal_model_is_seldom_called_worse_and_a_worse_one_never_passes():
     equal = [evaluate(noisy(seed), baseline=noisy(-seed)).verdict for seed in range(1, 101)]
-    assert sum(bool(verdict.reasons) for verdict in equal) <= 10
+    assert sum(verdict.decision == "worse" for verdict in equal) <= 10
+    assert sum(verdict.decision == "passed" for verdict in equal) > 50
     assert sum(any(check.outcome == "noise" for check in verdict.checks) for verdict in equal) > 30
-    strict = {"confidence": 0}
-    assert sum(bool(evaluate(noisy(s), baseline=noisy(-s), rules=strict).verdict.reasons) for s in range(1, 11)) > 3
+    strict = [evaluate(noisy(seed), baseline=noisy(-seed), rules={"confidence": 0}).verdict for seed in range(1, 11)]
+    assert sum(verdict.decision == "worse" for verdict in strict) > 3
     assert all(evaluate(noisy(seed, worse=4), baseline=noisy(-seed)).verdict.reasons for seed in range(1, 11))
 
 
-def test_a_tiny_test_split_is_no_excuse_for_a_collapse_and_a_tiny_slice_is_not_judged():
-    few = list(parts(3))
-    verdict = evaluate(lambda part: part.mask * (part.number != 1), few, baseline=perfect).verdict
+def uneven(part):
+    """As good as `sloppy` on average."""
+    return sloppy(part, (11, 1, 0, 12)[(part.number + part.number // 8) % 4])
+
+
+def test_too_few_images_leave_it_undecided_and_as_many_as_it_asks_for_settle_it():
+    verdict = evaluate(uneven, parts(16), baseline=sloppy).verdict
+    (doubt,) = [check for check in verdict.checks if check.outcome == "undecided"]
+    assert (verdict.decision, verdict.reasons, doubt.measure, doubt.margin) == ("undecided", [doubt.text], "mIoU", 0.03)
+    assert f"add about {doubt.more_images} more test images, above all with class_2" in verdict.advice[0]
+    assert evaluate(uneven, parts(16 + doubt.more_images), baseline=sloppy).verdict.decision == "passed"
+
+
+def test_the_user_may_push_what_is_undecided_but_not_what_is_worse():
+    lenient = {"undecided": "push"}
+    verdict = evaluate(uneven, parts(16), baseline=sloppy, rules=lenient).verdict
+    assert (verdict.decision, verdict.reasons) == ("passed", [])
+    assert "gate.undecided is push" in verdict.warnings[0]
+    assert evaluate(sloppy, baseline=perfect, rules=lenient).verdict.decision == "worse"
+
+
+def test_one_test_image_proves_nothing():
+    assert evaluate(perfect, list(parts(2))[1:], baseline=sloppy).verdict.decision == "undecided"
+
+
+def test_a_stated_drop_is_the_margin_too():
+    def decision(**rules):
+        return evaluate(lambda part: sloppy(part, part.number % 3), baseline=perfect, rules=rules).verdict.decision
+
+    assert [decision(), decision(max_drop=0.05), decision(max_drop=0.001)] == ["worse", "passed", "worse"]
+    assert evaluate(uneven, parts(16), baseline=sloppy, rules={"max_drop": 0.2}).verdict.decision == "passed"
+    assert evaluate(uneven, parts(80), baseline=sloppy, rules={"max_drop": 0.005}).verdict.decision == "undecided"
+    assert evaluate(lambda part: sloppy(part, 30), baseline=perfect, rules={"max_drop": 1}).verdict.reasons == []
+
+
+def test_a_tiny_test_split_is_no_excuse_for_a_collapse():
+    verdict = evaluate(lambda part: part.mask * (part.number != 1), parts(3), baseline=perfect).verdict
     assert {("gate.max_drop", "mIoU"), ("gate.max_class_drop", "IoU of class_2")} <= failed(verdict)
-    assert {check.outcome for check in verdict.checks if check.rule == "gate.max_region_drop"} == {"few"}
+
+
+def with_specks_in_four():
+    for part in parts():
+        part.mask[56:60] = 0
+        part.mask[56:58, 2:82:8] = part.number in (1, 2, 3, 4)
+        part.slices = [f"line={'b' if part.number in (5, 6, 7, 9) else 'a'}"]
+        yield part
+
+
+@pytest.mark.parametrize("rules", [{}, {"undecided": "push", "min_support": 10, "confidence": 0.999}])
+@pytest.mark.parametrize(
+    ("candidate", "measure"),
+    [
+        (lambda part: part.mask * (np.arange(64) < 52)[:, None], "recall of tiny regions"),
+        (lambda part: part.mask * ("line=a" in part.slices), "recall of regions on line=b"),
+    ],
+)
+def test_a_total_loss_stops_a_release_on_any_support(candidate, measure, rules):
+    verdict = evaluate(candidate, with_specks_in_four(), baseline=sloppy, rules=rules).verdict
+    assert verdict.decision == "worse" and ("gate.max_region_drop", measure) in failed(verdict)
+
+
+def test_what_could_not_be_judged_is_listed_and_a_stated_support_waives_it():
+    def misses_half(part):
+        return part.mask * ((np.arange(64) < 52)[:, None] | (np.arange(96) < 40))
+
+    verdict = evaluate(perfect, with_specks_in_four(), baseline=sloppy).verdict
+    assert verdict.decision == "passed"
+    assert {"mIoU on line=b (4 test images)", "recall of tiny regions (4 test images)"} <= set(verdict.not_judged)
+    assert "mIoU on line=b (4 test images)" in verdict.warnings[0]
+    verdict = evaluate(misses_half, with_specks_in_four(), baseline=sloppy).verdict
+    assert [own.outcome for own in verdict.checks if own.measure == "recall of tiny regions"] == ["undecided"]
+    waived = evaluate(misses_half, with_specks_in_four(), baseline=sloppy, rules={"min_support": 5}).verdict
+    assert [own.outcome for own in waived.checks if own.measure == "recall of tiny regions"] == ["few"]
+
+
+def as_box(mask):
+    return np.maximum(mask, (np.pad(np.ones((40, 46), np.uint8), ((10, 14), (10, 40))) * mask.any()))
+
+
+def test_new_test_images_cannot_excuse_a_drop_on_the_earlier_ones():
+    images, careful = list(parts(60)), {part.number: part.mask for part in parts(60)}
+    for part in images[20:]:
+        part.mask = as_box(part.mask)
+    models = {"baseline": lambda part: careful[part.number]}
+    today = as_candidate(record_for(dict.fromkeys(range(60), "drawn"), "test"))
+
+    def verdict(candidate, tested):
+        live = Released(card_for(DATA), Release(fingerprint="", version=7), record=record_for(tested, "test"))
+        return evaluate(candidate, images, earlier={"baseline": live}, about=today, **models).verdict
+
+    def boxes(part):
+        return as_box(careful[part.number])
+
+    assert verdict(boxes, {}).decision == "passed"
+    spoiled = verdict(boxes, dict.fromkeys(range(20), "drawn"))
+    assert (spoiled.decision, spoiled.difference.value > 0) == ("worse", True)
+    assert "mIoU on the earlier test images" in spoiled.reasons[0] and "on 20 test images" in spoiled.reasons[0]
+    assert "labels that you have added" in spoiled.advice[0]
+    assert verdict(perfect, dict.fromkeys(range(20), "drawn")).decision == "passed"
+    relabelled = verdict(boxes, dict.fromkeys(range(20), "drawn in another way"))
+    assert relabelled.decision == "passed" and "20 images whose labels have changed" in relabelled.warnings[0]
+
+
+def test_new_test_images_that_agree_with_the_earlier_ones_can_settle_a_doubt():
+    live = Released(
+        card_for(DATA), Release(fingerprint="", version=7), record=record_for(dict.fromkeys(range(16), "m"), "test")
+    )
+    today = as_candidate(record_for(dict.fromkeys(range(120), "m"), "test"))
+    verdict = evaluate(uneven, parts(120), earlier={"baseline": live}, about=today, baseline=sloppy).verdict
+    assert verdict.decision == "passed" and any("earlier test images" in own.measure for own in verdict.checks)
+
+
+def test_a_first_verdict_says_how_little_it_rests_on():
+    images = [part for part in parts() if part.number % 8 == 0 or part.number == 1]
+    (warning,) = evaluate(lambda part: np.maximum(part.mask, np.eye(64, 96, 94, np.uint8)), images).verdict.warnings
+    assert "rests on 6 test images: crack is in only 1 of them" in warning
+    assert "false alarm on 5 of 5 clean images" in warning and "very little" in warning
+    assert "very little" not in evaluate(perfect).verdict.warnings[0]
+
+
+def test_each_measure_is_held_to_its_own_best_release():
+    def finds(specks, rows):
+        return lambda part: sloppy(part, rows) * ((np.arange(64) < 52) | (part.number % 10 < specks))[:, None]
+
+    models = {"older": finds(10, 9), "reference": finds(9, 2), "baseline": finds(8, 3)}
+    assert evaluate(finds(7, 0), baseline=models["baseline"]).verdict.decision == "passed"
+    verdict = evaluate(finds(7, 0), **models).verdict
+    assert verdict.decision != "passed"
+    assert any("recall of tiny regions is 0.6857, and version 2 gets 1.0000" in own for own in verdict.reasons)
+    assert {own.against for own in verdict.checks if own.measure == "mIoU"} == {None, 7, 3}
+    kept = evaluate(finds(9, 0), **models).verdict
+    assert (kept.decision, kept.next_reference, kept.next_references) == ("passed", None, [2])
+    assert evaluate(perfect, **models).verdict.next_references == []
 
 
 def test_the_reference_stops_a_slide_that_each_step_would_pass():
@@ -99,7 +230,7 @@ def test_the_reference_stops_a_slide_that_each_step_would_pass():
     assert (first.reasons, first.next_reference) == ([], 7)
     assert evaluate(after(3), baseline=after(2)).verdict.reasons == []
     (reason,) = evaluate(after(3), baseline=after(2), reference=perfect).verdict.reasons
-    assert "worse than the reference" in reason and "version 3 gets 1.0000" in reason
+    assert "worse than an earlier release" in reason and "version 3 gets 1.0000" in reason
     assert evaluate(perfect, baseline=after(2), reference=after(1)).verdict.next_reference is None
     assert evaluate(perfect, baseline=after(2), reference=after(1), rules={"reference": 3}).verdict.next_reference == 3
 
@@ -116,6 +247,7 @@ def test_a_floor_gives_its_rule_both_values_and_the_support(rule, limit, words):
     assert evaluate(perfect, rules={rule: limit}).verdict.reasons == []
     (reason,) = evaluate(sloppy, rules={rule: limit}).verdict.reasons
     assert words in reason and f"(gate.{rule})" in reason
+    assert evaluate(sloppy, baseline=perfect, rules={rule: limit}).verdict.decision == "below_floor"
 
 
 def test_floors_for_regions_and_false_alarms():
@@ -133,7 +265,7 @@ def test_floors_for_regions_and_false_alarms():
 def test_nan_and_what_has_no_support_pass_nothing():
     good = evaluate(perfect)
     good.metrics["candidate"]["miou"] = float("nan")
-    assert {rule for rule, _ in failed(judge("new", good.metrics, *good.arguments))} == {
+    assert {rule for rule, _ in failed(judge(as_candidate(), good.metrics, *good.arguments))} == {
         "gate.blind_margin",
         "gate.min_miou",
     }
@@ -178,8 +310,9 @@ def test_it_says_when_the_live_model_was_trained_on_test_images():
 def test_a_withdrawn_model_is_rejected_however_good():
     out = Withdrawal(fingerprint="new", version=6, run_id="r6", reason="misses rust")
     live = {"baseline": Released(card_for(DATA), Release(fingerprint="", version=7, withdrawn=[out]))}
-    (reason,) = evaluate(perfect, baseline=sloppy, earlier=live).verdict.reasons
-    assert "(misses rust)" in reason and "maskline promote r6" in reason
+    verdict = evaluate(perfect, baseline=sloppy, earlier=live).verdict
+    (reason,) = verdict.reasons
+    assert verdict.decision == "withdrawn" and "(misses rust)" in reason and "maskline promote r6" in reason
 
 
 def test_the_live_model_itself_is_unchanged_and_neither_pushed_nor_rejected():

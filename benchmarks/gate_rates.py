@@ -1,0 +1,152 @@
+"""How often the gate passes a better, an equal and a worse model, by the number of test images.
+
+    python benchmarks/gate_rates.py [--trials 400] [--seed 0] [--set gate.undecided=push]
+
+Masks are drawn, and go through the product's own counting and gate. An image has up to three blobs of two classes, and
+a third of the images have tiny specks too. A model draws each blob a little out of place, the more so the harder the
+blob is. It misses the faintest specks, and now and then marks one that isn't there. A model's true scores are those on
+a pool of thousands of images, and each trial draws its test images from that pool.
+"""
+
+import argparse
+from dataclasses import dataclass
+from functools import cache, reduce
+
+import numpy as np
+from PIL import Image, ImageDraw
+from scipy.optimize import brentq
+
+from maskline import load_config
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.description import ClassInfo, Description
+from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts
+from maskline.modules.evaluation.gate import decide
+from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, ImageResults, result_line
+from maskline.modules.evaluation.measures import Rival
+from maskline.modules.evaluation.metrics import OVERALL, sliced_metrics
+from maskline.modules.evaluation.verdict import Verdict
+
+SIDE, POOL, SIZES, RELEASES = 160, 3000, (10, 20, 50, 200), 10
+SLOPPINESS = 0.12  # the live model's: how far out of place a blob is, in radii
+CANDIDATES = {  # the true change in mIoU, and the share of the live model's specks that are still found
+    "Gains 0.03 mIoU": (0.03, 1.0),
+    "Equal": (0.0, 1.0),
+    "Loses 0.03 mIoU": (-0.03, 1.0),
+    "Loses 0.05 mIoU": (-0.05, 1.0),
+    "Loses 30% of the tiny defects": (0.0, 0.7),
+    "Loses 50% of the tiny defects": (0.0, 0.5),
+}
+NAMES = ["background", "crack", "stain"]
+DATA = Description.model_construct(
+    classes=tuple(ClassInfo(name=name, value=at) for at, name in enumerate(NAMES)),
+    background=0,
+    class_pixels={"test": (1, 1, 1)},
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    sloppiness: float = SLOPPINESS
+    specks_kept: float = 1.0
+    luck: int = 1  # seeds its own errors
+
+
+def draw(image: int, model: Model | None) -> np.ndarray:
+    """With no model, the truth."""
+    scene, luck = np.random.default_rng([0, image]), np.random.default_rng([model.luck if model else 0, image, 1])
+    canvas = Image.new("L", (SIDE, SIDE))
+    pen = ImageDraw.Draw(canvas)
+    for corner in scene.permutation([(40, 40), (40, 120), (120, 40)])[: scene.integers(0, 4)]:
+        radius, kind, hardness = scene.uniform(19, 32), scene.integers(1, 3), scene.lognormal(0, 0.5)
+        errors = luck.normal(0, 1, 4) * (model.sloppiness * hardness * radius if model else 0)
+        box = np.sort(np.stack([corner - radius, corner + radius]) + errors.reshape(2, 2), axis=0)
+        pen.ellipse(box.ravel().tolist(), int(kind))
+    for place in range(scene.integers(1, 4) * (scene.random() < 1 / 3)):
+        faintness, overlooked = scene.random(), luck.random() < 0.05
+        if not model or (faintness < 0.9 * model.specks_kept and not overlooked):
+            pen.ellipse([95 + 20 * place, 140, 103 + 20 * place, 148], 1)
+    if model and luck.random() < 0.05:
+        pen.ellipse([120, 100, 126, 106], 1)
+    return np.asarray(canvas)
+
+
+@cache
+def truth(image: int) -> Truth:
+    return Truth(draw(image, None), DATA)
+
+
+@cache
+def counts(image: int, model: Model) -> Counts:
+    return truth(image).count(Predicted(draw(image, model)))
+
+
+@cache
+def true_miou(model: Model) -> float:
+    confusion = sum(count_confusion(truth(image).mask, draw(image, model), len(NAMES)) for image in range(POOL))
+    return score(np.asarray(confusion), NAMES)["miou"]
+
+
+def model_with(change: float, specks_kept: float, luck: int) -> Model:
+    def excess(sloppiness: float) -> float:
+        return true_miou(Model(sloppiness, 1.0, luck)) - true_miou(Model()) - change
+
+    return Model(brentq(excess, 0.02, 0.3, xtol=5e-4), specks_kept, luck)
+
+
+def verdict_on(images: np.ndarray, candidate: Model, released: dict[int, Model], rules: GateConfig) -> Verdict:
+    """`released` are the live model and the references, by version."""
+    newest_first = sorted(released, reverse=True)
+    rivals = [Rival(str(own) if at else BASELINE, "", [0, 1, 2], own) for at, own in enumerate(newest_first)]
+    models = {CANDIDATE: candidate} | {rival.role: released[rival.version or 0] for rival in rivals}
+    lines = [
+        result_line(
+            {"file": str(image), "group": str(image), "slices": [], "picture": str(image)},
+            {role: counts(image, model) for role, model in models.items()},
+        )
+        for image in images.tolist()
+    ]
+    total = reduce(add_counts, (counts(image, candidate) for image in images.tolist()))
+    all_background = np.pad(total["confusion"].sum(axis=1, keepdims=True), ((0, 0), (0, len(NAMES))))
+    metrics = {CANDIDATE: sliced_metrics({OVERALL: total}, DATA), BLIND: score(all_background, NAMES)}
+    return decide(metrics, ImageResults(lines, len(NAMES)), DATA, rivals, rules)
+
+
+def specks_lost_in_a_slide(images: np.ndarray, candidates: list[Model], rules: GateConfig) -> float:
+    released = {1: Model()}
+    for candidate in candidates:
+        verdict = verdict_on(images, candidate, released, rules)
+        if verdict.decision == "passed":
+            released = {own: released[own] for own in verdict.next_references} | {max(released) + 1: candidate}
+    return 1 - released[max(released)].specks_kept
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trials", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    rules, random = load_config(overrides=arguments.set).gate, np.random.default_rng(arguments.seed)
+    tests = {size: [random.choice(POOL, size, replace=False) for _ in range(arguments.trials)] for size in SIZES}
+
+    def row(name: str, shares: list[np.floating]) -> None:
+        print(f"| {name} |", *(f"{share:.0%} |" for share in shares), flush=True)
+
+    print(f"The live model's true mIoU is {true_miou(Model()):.3f}.\n")
+    print("| Share that passes, by test images |", *(f"{size} |" for size in SIZES))
+    print("| --- " * (len(SIZES) + 1) + "|")
+    for name, (change, kept) in CANDIDATES.items():
+        candidate = model_with(change, kept, luck=2)
+        verdicts = ((verdict_on(own, candidate, {1: Model()}, rules) for own in tests[size]) for size in SIZES)
+        row(name, [np.mean([verdict.decision == "passed" for verdict in own]) for own in verdicts])
+
+    # Each is a little better at the blobs than the one before, and finds a seventh fewer of the specks.
+    slide = [Model(SLOPPINESS * 0.96**step, (6 / 7) ** step, 2 + step) for step in range(1, RELEASES + 1)]
+    few = arguments.trials // 4
+    lost = [np.mean([specks_lost_in_a_slide(own, slide, rules) for own in tests[size][:few]]) for size in SIZES]
+    row(f"Tiny defects lost over a slide of {RELEASES} releases", lost)
+
+
+if __name__ == "__main__":
+    main()

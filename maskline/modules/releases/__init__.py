@@ -1,0 +1,1 @@
+"""What is remembered of each release, and how that bears on the next one."""

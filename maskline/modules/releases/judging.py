@@ -1,0 +1,122 @@
+"""The verdict on a run's model: the gate's decision, with all that earlier releases add to it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.class_list import match_classes
+from maskline.modules.data.description import Description
+from maskline.modules.evaluation.comparability import shared_classes
+from maskline.modules.evaluation.gate import decide
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.evaluation.measures import Rival, iou
+from maskline.modules.evaluation.metrics import Metrics
+from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.releases.training_record import TrainingRecord, read_training_record
+from maskline.modules.releases.withdrawals import Objection, objection_to
+from maskline.modules.serving.card import Card, read_card
+from maskline.modules.serving.releases import Release, read_release, read_seen
+from maskline.modules.wording import counted
+
+
+@dataclass(frozen=True)
+class Candidate:
+    fingerprint: str
+    record: TrainingRecord
+    files: list[str]  # of the record's pairs
+    weights: str | None = None  # their checksum
+
+
+@dataclass(frozen=True)
+class Released:
+    card: Card
+    release: Release
+    seen: frozenset[str] = frozenset()  # digests of the pictures that it learned from
+    record: TrainingRecord | None = None
+
+    @classmethod
+    def read(cls, model: Path, version: int) -> "Released":
+        return cls(read_card(model), read_release(model, version), read_seen(model), read_training_record(model))
+
+
+def judge(
+    candidate: Candidate,
+    metrics: dict[str, Metrics],
+    results: ImageResults,
+    data: Description,
+    earlier: dict[str, Released],
+    rules: GateConfig,
+) -> Verdict:
+    """`metrics` and `earlier` are by role. An earlier model with no metrics could not be compared."""
+    live, rivals, warnings = earlier.get(BASELINE), [], []
+    newest_first = sorted(earlier.items(), key=lambda item: -item[1].release.version)
+    for role, model in (own for own in newest_first if own[0] in metrics and BASELINE in metrics):
+        judged, relabelled = candidate.record.tested_alike(model.record) if model.record else (frozenset(), 0)
+        name = "the live model" if role == BASELINE else "an earlier release"
+        rivals.append(Rival(role, name, shared_classes(model.card, data), model.release.version, judged))
+        warnings += _warnings(role, model, relabelled, results, data)
+    verdict = decide(metrics, results, data, rivals, rules)
+
+    anew = rules.start_anew if live and not rivals else None
+    if live and anew:
+        warnings.append(f"It was not compared with version {live.release.version}, as this run starts anew: {anew}")
+    if live and rules.reference == "best":
+        lacking = set(live.release.references or ()) - {model.release.version for model in earlier.values()}
+        warnings += [f"It was not compared with version {own}, which is missing or damaged." for own in sorted(lacking)]
+    fields = {
+        "fingerprint": candidate.fingerprint,
+        "warnings": [*warnings, *verdict.warnings],
+        "baseline": live.release.version if live else None,
+        "started_anew": anew,
+    }
+    fields |= _reference_fields(rivals, metrics, results, rules)
+    if live and live.release.fingerprint == candidate.fingerprint:
+        fields |= {"unchanged": True, "decision": "passed", "reasons": [], "advice": []}
+    elif live and (objection := _objection(candidate, live)):
+        fields |= {"decision": "withdrawn", "reasons": [objection.reason, *verdict.reasons]}
+        fields |= {"advice": [objection.advice], "withdrawn_files": objection.files}
+    return verdict.model_copy(update=fields)
+
+
+def _objection(candidate: Candidate, live: Released) -> Objection | None:
+    objection = objection_to(candidate.record, candidate.files, live.release, live.record)
+    if not objection and (withdrawal := live.release.withdrawal_of(candidate.fingerprint, candidate.weights)):
+        return Objection(withdrawal.explanation, "Change the data or the settings, and run again.")
+    return objection
+
+
+def _reference_fields(
+    rivals: list[Rival], metrics: dict[str, Metrics], results: ImageResults, rules: GateConfig
+) -> dict[str, object]:
+    """`reference` is the one version that is pinned, or else the one with the best mIoU."""
+
+    def rank(rival: Rival) -> tuple[bool, float]:
+        theirs, ours = (iou(results, rival.shared_classes, role).value for role in (rival.role, CANDIDATE))
+        return rival.version == rules.reference, theirs - ours
+
+    best, other = max(rivals, key=rank, default=None), max(rivals[1:], key=rank, default=None)
+    return {
+        "reference": other and other.version,
+        "reference_metrics": other and metrics[other.role],
+        "next_reference": best.version if best and rank(best) > (False, 0) else None,
+    }
+
+
+def _warnings(role: str, model: Released, relabelled: int, results: ImageResults, data: Description) -> Iterator[str]:
+    name = f"{'The live model' if role == BASELINE else 'An earlier release'}, version {model.release.version},"
+    if seen := [image["file"] for image in results.images if image["picture"] in model.seen]:
+        yield (
+            f"{name} was trained on {len(seen):,} of today's {counted(len(results), 'test image')}, such as "
+            f"{seen[0]}. That flatters its scores; if that stops a good model, `maskline promote` overrules the gate."
+        )
+    if role != BASELINE:
+        return
+    if relabelled:
+        yield (
+            f"{name} was tested on {counted(relabelled, 'image')} whose labels have changed since. "
+            "Both models are scored on the new labels, so make sure that those are right."
+        )
+    matches = match_classes(model.card.classes, data.classes)
+    if lost := [item.name for item, match in zip(model.card.classes, matches, strict=True) if match is None]:
+        yield f"{name} knows {', '.join(lost)}, which this data lacks and the new model can't predict."

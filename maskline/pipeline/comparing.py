@@ -1,0 +1,149 @@
+"""Judges one model against another by the gate's rules, and changes nothing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maskline.modules.cloud.mounts import mounted
+from maskline.modules.config.loading import load_config
+from maskline.modules.config.schema import Config
+from maskline.modules.data.inventory import inventory
+from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.environment import tensorflow_silenced
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation.comparability import shared_classes
+from maskline.modules.evaluation.gate import decide
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
+from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_in, survey_for
+from maskline.modules.evaluation.mask_folder import MaskFolder
+from maskline.modules.evaluation.measures import Rival
+from maskline.modules.evaluation.side_by_side import Predictor, count_samples, predictor_of
+from maskline.modules.events import Listener, ignore
+from maskline.modules.inference.model import Model
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.held_out import data_history, pictures_seen_by
+from maskline.modules.releases.stored_runs import training_record
+from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.serving.card import CARD_FILE
+from maskline.modules.serving.releases import GRAPH_FILE, releases_in
+from maskline.pipeline.cluster.outcomes import read_record
+from maskline.pipeline.history import History
+from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
+
+Location = str | os.PathLike[str]
+Side = StoredModel | Path  # a model, or a folder of masks
+
+
+@dataclass(frozen=True)
+class Comparison:
+    decision: str  # passed, worse, undecided or below_floor
+    split: str  # the pairs that were scored: a split, `all`, or `unseen` by either model
+    pairs: int
+    metrics: dict[str, Any]
+    baseline_metrics: dict[str, Any]
+    difference: dict[str, Any] | None = None
+    reasons: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    not_judged: list[str] = field(default_factory=list)
+    checks: list[dict[str, Any]] = field(default_factory=list)
+
+
+def compare(
+    a: Location | int,
+    b: Location | int,
+    data: Location | Sequence[Location] | None = None,
+    config: Config | None = None,
+    workdir: Location | None = None,
+    split: str | None = None,
+    listener: Listener = ignore,
+) -> Comparison:
+    """Whether `a` may replace `b`. Each is a version, a run's id, a model, or a folder of masks.
+
+    >>> compare("their-masks", 3, data="my-parts").decision
+    'undecided'
+    """
+    config = _with_data(config or load_config(), data)
+    names = {CANDIDATE: str(a), BASELINE: str(b)}
+    sides = {role: _find(name, workdir, config) for role, name in names.items()}
+    models = {role: side for role, side in sides.items() if isinstance(side, StoredModel)}
+    homes = {role: workdir_of(model.path, workdir).root for role, model in models.items()}
+    if lead := next((role for role in (BASELINE, CANDIDATE) if role in models), None):
+        card, history = models[lead].card, data_history(homes[lead], models[lead])
+    else:
+        card, history = None, data_history(Workdir(workdir or DEFAULT_WORKDIR).root)
+    survey, trained_on = survey_for(card, config.data, listener, history)
+    description = survey.require_sound()
+    for model in models.values():
+        require_comparable(model.card, survey, config.data)
+
+    seen = {role: pictures_seen_by(model, homes[role]) for role, model in models.items()}
+    split = split or ("test" if trained_on or survey.splits_given else None)
+    split, samples = (split, samples_in(survey, split)) if split else _unseen(survey, frozenset().union(*seen.values()))
+    with tensorflow_silenced():
+        predictors = {role: _predictor(side, survey, samples) for role, side in sides.items()}
+        metrics, results = count_samples(predictors, survey, samples, listener)
+
+    rival = Rival(BASELINE, names[BASELINE], list(range(len(description.classes))))
+    if other := models.get(BASELINE):
+        before = training_record(homes[BASELINE], other.path, other.card.fingerprint)
+        today = TrainingRecord.of(list(inventory(survey)), description, config)
+        judged = today.tested_alike(before)[0] if before else frozenset[str]()
+        version = int(names[BASELINE]) if names[BASELINE] == other.path.name and other.path.name.isdigit() else None
+        name = f"version {version}" if version else names[BASELINE]
+        rival = Rival(BASELINE, name, shared_classes(other.card, description), version, judged)
+    verdict = decide(metrics, results, description, [rival], config.gate)
+    flattered = [describe_seen(f"The model {names[role]}", own, samples) for role, own in seen.items()]
+    fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
+    fields["warnings"] = [*filter(None, flattered), *verdict.warnings]
+    return Comparison(split=split, pairs=len(samples), **fields)
+
+
+def _with_data(config: Config, data: Location | Sequence[Location] | None) -> Config:
+    if data:
+        paths = [data] if isinstance(data, str | os.PathLike) else data
+        sources = load_config(overrides={"data.sources": list(map(os.fspath, paths))}).data.sources
+        config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
+    if not config.data.sources:
+        raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")
+    return config
+
+
+def _find(name: str, workdir: Location | None, config: Config) -> Side:
+    given = Path(mounted(name)).expanduser()
+    if name.isdigit() or given.exists():
+        path = find_model(name, workdir)
+        is_model = name.isdigit() or path.is_file() or any((path / own).exists() for own in (CARD_FILE, GRAPH_FILE))
+        return StoredModel.read(path) if is_model else given
+    try:
+        place = Workdir.existing(workdir)
+        run = read_record(place, name) if place.cloud() else History(place, config.runtime.metadata_store).run(name)
+    except InputError as error:
+        raise InputError(f"{name} is not a file or a folder, and no run of that name was found.\n{error}") from error
+    if run.candidate and run.candidate.is_dir():
+        return StoredModel.read(run.candidate)
+    served = [own.version for own in releases_in(place.serving) if own.fingerprint == run.fingerprint]
+    if not served:
+        raise InputError(
+            f"Run {run.run_id} has no model on the disk: it did not finish training, or `maskline clean` removed it.\n"
+            "`maskline runs` lists the other runs."
+        )
+    return StoredModel.read(place.model_path(served[-1]))
+
+
+def _unseen(survey: Survey, seen: frozenset[str]) -> tuple[str, list[Sample]]:
+    samples = [sample for sample in survey.samples if sample.facts.image_digest.hex() not in seen]
+    if not samples:
+        raise InputError(
+            "The models were trained on every one of these images, so their scores would say nothing of new ones.\n"
+            "Give --data other labelled images. To compare on these all the same, use --split all"
+        )
+    return "all" if len(samples) == len(survey.samples) else "unseen", samples
+
+
+def _predictor(side: Side, survey: Survey, samples: list[Sample]) -> Predictor:
+    if isinstance(side, Path):
+        return MaskFolder(side, survey, samples)
+    return predictor_of(Model(side, "tensorflow" if side.path.is_dir() else None), survey)  # as in the gate
