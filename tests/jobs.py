@@ -45,8 +45,8 @@ def record(number):
     return example.SerializeToString()
 
 
-def job_in(folder, *settings, weights=(), base=TINY, listener=ignore):
-    for split in ("train", "validation"):
+def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="model", is_chief=True):
+    for split in ("train", "validation") if is_chief else ():
         (folder / split).mkdir(parents=True, exist_ok=True)
         for shard in range(2):
             with tf.io.TFRecordWriter(str(folder / split / f"{shard}.gz"), "GZIP") as writer:
@@ -61,8 +61,9 @@ def job_in(folder, *settings, weights=(), base=TINY, listener=ignore):
             hyperparameters=description.model_dump(),
             train_files=[f"{folder}/train/*"],
             eval_files=[f"{folder}/validation/*"],
-            serving_model_dir=str(folder / "model"),
+            serving_model_dir=str(folder / model),
         ),
+        is_chief=is_chief,
         listener=listener,
     )
 

@@ -22,7 +22,8 @@ from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
-from maskline.modules.fingerprint import recipe_digest, training_settings
+from maskline.modules.fingerprint import fingerprint, recipe_digest, training_settings
+from maskline.modules.training.downloads import read_downloads
 from maskline.pipeline.beam_options import beam_options
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.store import connection_to
@@ -77,6 +78,10 @@ def create_pipeline(
     validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
     transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
     transform.add_upstream_node(validator)
+    cache_keys: dict[str, str | int] = {"recipe": recipe_digest(config)}
+    if data_digest:  # or a model that had to do without its pretrained weights would be reused for ever
+        downloads = read_downloads(storage.training, fingerprint(data_digest, config))
+        cache_keys["recovered_downloads"] = downloads.recoveries
     trainer = Trainer(
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],
@@ -88,7 +93,7 @@ def create_pipeline(
             "settings": training_settings(config),
             "serving": storage.serving,
             "training": storage.training,
-            "recipe": recipe_digest(config),  # for the cache
+            **cache_keys,
             **cloud,
         },
     )

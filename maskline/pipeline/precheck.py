@@ -16,6 +16,7 @@ from maskline.modules.releases.withdrawals import Objection, objection_to, recor
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.serving.card import read_card
 from maskline.modules.serving.releases import Release, live_release, reference_versions
+from maskline.modules.training.downloads import read_downloads
 from maskline.pipeline.history import History
 
 
@@ -27,6 +28,8 @@ def settle_early(run_id: str, config: Config, survey: Survey, history: History, 
     if live is None:
         return False
     require_sound(workdir.serving, live)
+    if live.fingerprint != stamp:
+        stamp = read_downloads(workdir.training, stamp).fingerprint(stamp)
     if live.fingerprint == stamp:
         outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
         history.note(run_id, fingerprint=stamp, **outcome)

@@ -24,12 +24,13 @@ from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
-from maskline.modules.fingerprint import initial_weights_digest
+from maskline.modules.fingerprint import fingerprint, initial_weights_digest
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
 from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
+from maskline.modules.training.downloads import retry_downloads
 from maskline.pipeline.history import History
 from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading
@@ -75,6 +76,8 @@ def run(
             if known.changed:
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+            data_digest = survey.require_sound().digest
+            retry_downloads(place.training, fingerprint(data_digest, config), listener)
             if not (gate and settle_early(run_id, config, survey, history, listener)):
                 _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
@@ -83,7 +86,7 @@ def run(
                     "run_id": run_id,
                     "workdir": str(place.root),
                     "config": config.model_dump(mode="json", exclude_defaults=True),
-                    "data_digest": survey.require_sound().digest,
+                    "data_digest": data_digest,
                     "gate": gate,
                     "runner": runner,
                 }

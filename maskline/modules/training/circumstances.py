@@ -1,11 +1,8 @@
 """What a plan takes from the machine and the network. It is found once for each fingerprint and then kept, so that
 a resumed run, and every replica of a cluster, makes the same plan."""
 
-import os
 import time
 from dataclasses import replace
-
-import tensorflow as tf
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Stored
@@ -15,6 +12,7 @@ from maskline.modules.models.pretrained import RANDOM, UnavailableError, fetch_w
 from maskline.modules.planning.machine import Machine, measure_machine
 from maskline.modules.planning.planner import Situation, is_timed, make_plan
 from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.downloads import read_downloads, retry_downloads, training_folder, write_downloads
 
 ENCODER_FILE = "encoder.safetensors"
 _FILE = "circumstances.json"
@@ -23,44 +21,71 @@ _SECONDS_FOR_THE_CHIEF = 1800
 
 class Circumstances(Stored):
     machine: Machine | None
-    unavailable: tuple[str, ...]
 
 
-def settle(config: Config, situation: Situation, folder: str, is_chief: bool, listener: Listener) -> Situation:
-    path = os.path.join(folder, _FILE)
-    if is_chief and not tf.io.gfile.exists(path):
-        write_whole(path, _find(config, situation, folder, listener).model_dump_json().encode())
+def settle(
+    config: Config,
+    situation: Situation,
+    training: str,
+    wanted: str,
+    attempt: str | None,
+    is_chief: bool,
+    listener: Listener,
+) -> tuple[Situation, str]:
+    """Also gives the model's fingerprint, which is `wanted` unless a download has failed.
+
+    `attempt` is the same for all replicas of one Trainer, and new in the next run. With one, the chief tries failed
+    downloads again, and the others wait for the outcome. Without, whoever started the run has tried them.
+    """
+    if is_chief:
+        if attempt:
+            retry_downloads(training, wanted, listener, attempt)
+        _find(config, situation, training, wanted, attempt, listener)
     deadline = time.monotonic() + _SECONDS_FOR_THE_CHIEF
-    while not tf.io.gfile.exists(path):
-        if time.monotonic() > deadline:
-            raise RunError(f"The chief wrote no plan to {folder}. All workers must share that folder.")
-        time.sleep(0.5)
-    with tf.io.gfile.GFile(path, "rb") as file:
-        found = Circumstances.model_validate_json(file.read())
-    situation = replace(situation, machine=found.machine, unavailable=found.unavailable)
-    if "resnet18" in found.unavailable:
-        text = (
-            "Warning: the pretrained encoder could not be downloaded, so this model trains from scratch and will be "
-            "weaker. Once online, run again with --set model.encoder=resnet18"
-        )
-        listener({"kind": "note", "text": text, "style": "yellow"})
-    return situation
-
-
-def _find(config: Config, situation: Situation, folder: str, listener: Listener) -> Circumstances:
-    """Also puts the encoder's weights where workers on other hosts can read them."""
-    machine = measure_machine(config.runtime) if is_timed(config) else None
-    unavailable: tuple[str, ...] = ()
     while True:
-        plan = make_plan(config, replace(situation, machine=machine, unavailable=unavailable)).config
+        downloads = read_downloads(training, wanted)
+        path = training_folder(training, downloads.fingerprint(wanted)) / _FILE
+        if path.exists() and (is_chief or not downloads.failures or downloads.attempt == attempt):
+            break
+        if time.monotonic() > deadline:
+            raise RunError(
+                f"This worker waited for the first worker's plan, but none appeared in {training}.\n"
+                "Put that folder on storage that all workers share, and check that the first worker has started."
+            )
+        time.sleep(0.5)
+    if downloads.failures:
+        listener({"kind": "note", "text": _warning(downloads.failures), "style": "yellow"})
+    machine = Circumstances.model_validate_json(path.read_bytes()).machine
+    return replace(situation, machine=machine, unavailable=tuple(downloads.failures)), downloads.fingerprint(wanted)
+
+
+def _warning(failures: dict[str, str]) -> str:
+    encoder, cause = next(iter(failures.items()))
+    outcome = "trains from scratch and will be weaker" if "resnet18" in failures else "uses a smaller encoder"
+    return (
+        f"Warning: the pretrained weights of {encoder} could not be downloaded ({cause}). So this model {outcome}. "
+        "Each later run tries the download again, and trains a new model once it works."
+    )
+
+
+def _find(
+    config: Config, situation: Situation, training: str, wanted: str, attempt: str | None, listener: Listener
+) -> None:
+    """Unless it is known. Also puts the encoder's weights where workers on other hosts can read them."""
+    downloads, machine = read_downloads(training, wanted), None
+    while not (path := training_folder(training, downloads.fingerprint(wanted)) / _FILE).exists():
+        machine = machine or (measure_machine(config.runtime) if is_timed(config) else None)
+        plan = make_plan(config, replace(situation, machine=machine, unavailable=tuple(downloads.failures))).config
         source = plan.model.encoder_weights
         try:
             if source and source != RANDOM and not plan.train.initial_weights:
-                write_whole(os.path.join(folder, ENCODER_FILE), fetch_weights(source, listener).read_bytes())
-            return Circumstances(machine=machine, unavailable=unavailable)
-        except UnavailableError:
+                write_whole(str(path.with_name(ENCODER_FILE)), fetch_weights(source, listener).read_bytes())
+            write_whole(str(path), Circumstances(machine=machine).model_dump_json().encode())
+        except UnavailableError as error:
             if config.model.has_encoder or config.model.encoder_weights:
                 raise
             if plan.model.encoder == "resnet18" and config.model.asks_for_encoder:
                 raise
-            unavailable = (*unavailable, str(plan.model.encoder))
+            failures = downloads.failures | {str(plan.model.encoder): error.cause}
+            downloads = downloads.model_copy(update={"failures": failures, "attempt": attempt})
+            write_downloads(training, wanted, downloads)

@@ -24,6 +24,7 @@ from maskline.modules.serving.releases import live_version
 from maskline.modules.training import records
 from maskline.modules.training.circumstances import ENCODER_FILE, settle
 from maskline.modules.training.distribution.launcher import send_draft, trains_alone
+from maskline.modules.training.downloads import training_folder
 from maskline.modules.training.initial_weights import network_of
 from maskline.modules.training.job import Job
 
@@ -34,7 +35,9 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     """`arguments` are those of TFX's run_fn."""
     description = Description.model_validate(arguments.hyperparameters)
     train_files = records.list_files(arguments.train_files)
-    job = _draft(arguments.custom_config, description, train_files, is_chief, listener)
+    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
+    attempt = None if "recovered_downloads" in arguments.custom_config else arguments.serving_model_dir
+    job = _draft(arguments.custom_config, description, train_files, attempt, is_chief, listener)
     statistics = records.read_statistics(train_files)
     normalisation = _normalisation(job.plan.model.input_normalisation, statistics, description)
     of_the_records = {
@@ -56,7 +59,7 @@ def give_head_start(settings: dict[str, Any], description: Description) -> None:
     config = Config.model_validate(settings["settings"])
     if trains_alone(config.runtime) and config.train.input.images != "with_foreground":
         try:
-            send_draft(_draft(settings, description, (), True, relay))
+            send_draft(_draft(settings, description, (), None, True, relay))
         except Exception:  # the Trainer will meet it again, once the steps before it have kept their results
             logging.exception("The job could not be planned early.")
 
@@ -65,12 +68,12 @@ def _draft(
     settings: dict[str, Any],
     description: Description,
     train_files: tuple[str, ...],
+    attempt: str | None,
     is_chief: bool,
     listener: events.Listener,
 ) -> Job:
     config = Config.model_validate(settings["settings"])
-    stamp = fingerprint(description.digest, config)
-    folder, count = os.path.join(settings["training"], stamp[:16]), description.splits["train"]
+    wanted, count = fingerprint(description.digest, config), description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
         raise InputError(
             "train.input.images is with_foreground, but every training mask holds only background.\n"
@@ -83,7 +86,8 @@ def _draft(
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
     situation = Situation(description, count, inherited=network_of(initial) if initial else {})
-    situation = settle(config, situation, folder, is_chief, listener)
+    situation, stamp = settle(config, situation, settings["training"], wanted, attempt, is_chief, listener)
+    folder = str(training_folder(settings["training"], stamp))
     draft = make_plan(config, situation)
     unknown = Normalisation(mean=(0.0,) * description.channels, deviation=(1.0,) * description.channels)
     plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
