@@ -1,11 +1,14 @@
 """Holds an export's answers against those of the model that it was made from."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from maskline.modules.data.rasters import Raster, UnreadableError
+from maskline.modules.inference.bands import fits_whole, segment_in_bands
 from maskline.modules.serving.prediction import Segmenter
 from maskline.modules.wording import counted
 
@@ -50,17 +53,48 @@ class Agreement:
 def compare(original: Segmenter, copy: Segmenter, images: Iterable[Raster]) -> Agreement:
     count = pixels = differing = foreground = drifting = 0
     for image in images:
-        expected = original.segment(image)
-        try:
-            actual = copy.segment(image)
-        except UnreadableError as error:
-            raise ExportError(f"an image {error}") from error
-        except Exception as error:  # each runtime has its own kinds
-            raise ExportError(f"it fails when it is run on an image ({in_one_line(error)})") from error
-        marked = (expected.mask != original.card.background) | (actual.mask != original.card.background)
-        drift = np.abs(expected.probabilities - actual.probabilities) > _DRIFT
+        expected, actual, drifted = _both_answers(original, copy, image)
+        marked = (expected != original.card.background) | (actual != original.card.background)
         count, pixels = count + 1, pixels + marked.size
-        differing += np.count_nonzero(expected.mask != actual.mask)
+        differing += np.count_nonzero(expected != actual)
         foreground += np.count_nonzero(marked)
-        drifting += np.count_nonzero(marked & drift.any(-1)) if drift.any() else 0
+        drifting += np.count_nonzero(marked & drifted)
     return Agreement(count, differing / max(pixels, 1), drifting / max(foreground, 1))
+
+
+def _both_answers(original: Segmenter, copy: Segmenter, image: Raster) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The two masks, and the pixels at which the probabilities differ."""
+    if fits_whole(original.card, image.pixels.shape):
+        expected = original.segment(image)
+        with _blaming_the_copy():
+            actual = copy.segment(image)
+        return expected.mask, actual.mask, _drifted(expected.probabilities, actual.probabilities)
+    drifted = np.empty(image.pixels.shape[:2], bool)
+    with tempfile.TemporaryFile() as kept:  # the original's probabilities, which may not fit in memory
+
+        def keep(_: slice, probabilities: np.ndarray) -> None:
+            kept.write(probabilities.astype(np.float16).tobytes())
+
+        def hold_against_kept(rows: slice, probabilities: np.ndarray) -> None:
+            earlier = np.frombuffer(kept.read(2 * probabilities.size), np.float16)
+            drifted[rows] = _drifted(earlier.reshape(probabilities.shape), probabilities)
+
+        mask = segment_in_bands(original, image, keep)
+        kept.seek(0)
+        with _blaming_the_copy():
+            return mask, segment_in_bands(copy, image, hold_against_kept), drifted
+
+
+def _drifted(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:  # [rows, width, classes] -> [rows, width]
+    drift = np.abs(expected - actual) > _DRIFT
+    return drift.any(-1) if drift.any() else np.zeros(drift.shape[:2], bool)
+
+
+@contextmanager
+def _blaming_the_copy() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise ExportError(f"an image {error}") from error
+    except Exception as error:  # each runtime has its own kinds
+        raise ExportError(f"it fails when it is run on an image ({in_one_line(error)})") from error

@@ -12,6 +12,7 @@ from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.drops import check_drops
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults, result_line
 from maskline.modules.evaluation.measures import Rival, measures_for
+from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.exports.checking import ExportError
 from maskline.modules.exports.labelled import Labelled
 from maskline.modules.serving.prediction import Segmenter
@@ -36,7 +37,7 @@ def require_score(
     lines, confusions, differing, pixels = [], dict.fromkeys(models, 0), 0, 0
     for pair in pairs:
         try:
-            masks = {role: columns[model.segment(pair.image).mask] for role, model in models.items()}
+            masks = {role: columns[predict_for_scoring(model, pair.image).mask] for role, model in models.items()}
         except UnreadableError as error:
             raise ExportError(f"{pair.file} {error}") from error
         truth = Truth(pair.mask, data)

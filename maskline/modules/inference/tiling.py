@@ -10,6 +10,8 @@ from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import TILE_ALIGNMENT, Geometry
 from maskline.modules.threads import in_threads
 
+_ROWS_AT_ONCE = 64
+
 
 def logits_in_bands(network: Network, scene: Scene, geometry: Geometry, threads: int = 0) -> Iterator[np.ndarray]:
     """[classes, rows, width], from the top down. With `threads`, the network runs in them while this one reads."""
@@ -24,15 +26,20 @@ def logits_in_bands(network: Network, scene: Scene, geometry: Geometry, threads:
     tiles = (band[:, left:right] for band in itertools.starmap(scene.rows, down) for left, right in across)
     logits = in_threads(logits_of, tiles, threads) if threads else map(logits_of, tiles)
 
-    def one_band() -> np.ndarray:
-        first = next(logits)
-        band = np.empty((*first.shape[:2], scene.size[1]), np.float32)
-        turned = (tile.swapaxes(1, 2) for tile in itertools.chain([first], itertools.islice(logits, len(across) - 1)))
+    # With many classes a band is hundreds of megabytes, so one array serves for all, and small copies come out.
+    band = None  # [classes, rows, width]; its last rows are those that the next band fades in from
+    for top, bottom in down:
+        turned = (tile.swapaxes(1, 2) for tile in itertools.islice(logits, len(across)))
         for (left, _), part in zip(across, _blended(turned, len(across), geometry.overlap), strict=True):
-            band[:, :, left : left + part.shape[1]] = part.swapaxes(1, 2)
-        return band
-
-    yield from _blended((one_band() for _ in down), len(down), geometry.overlap)
+            if band is None:
+                band = np.empty((len(part), bottom - top, scene.size[1]), np.float32)
+            place, upright = band[:, :, left : left + part.shape[1]], part.swapaxes(1, 2)
+            if top:
+                _fade_in(upright, place[:, place.shape[1] - geometry.overlap :])
+            place[:, : bottom - top] = upright
+        assert band is not None
+        finished = band[:, : bottom - top - (geometry.overlap if bottom < scene.size[0] else 0)]
+        yield from (finished[:, at : at + _ROWS_AT_ONCE].copy() for at in range(0, finished.shape[1], _ROWS_AT_ONCE))
 
 
 def _spans(length: int, most: int, overlap: int) -> list[tuple[int, int]]:
@@ -42,14 +49,19 @@ def _spans(length: int, most: int, overlap: int) -> list[tuple[int, int]]:
     return [(start, min(start + step + overlap, length)) for start in range(0, span, step)]
 
 
+def _fade_in(piece: np.ndarray, tail: np.ndarray) -> None:
+    overlap = tail.shape[1]
+    fade = np.clip(2 * (np.arange(overlap, dtype=np.float32) + 0.5) / overlap - 0.5, 0, 1)[:, None]
+    for plane, earlier in zip(piece[:, :overlap], tail, strict=True):
+        plane[...] = earlier + fade * (plane - earlier)
+
+
 def _blended(pieces: Iterable[np.ndarray], count: int, overlap: int) -> Iterator[np.ndarray]:
     """Each piece fades in from the one before, along its second axis. Gives each one's finished part."""
-    fade = np.clip(2 * (np.arange(overlap, dtype=np.float32) + 0.5) / overlap - 0.5, 0, 1)[:, None]
     tail = None
     for number, piece in enumerate(pieces, start=1):
         if tail is not None:
-            for plane, earlier in zip(piece[:, :overlap], tail, strict=True):
-                plane[...] = earlier + fade * (plane - earlier)
+            _fade_in(piece, tail)
         finished = piece.shape[1] - (overlap if number < count else 0)
         tail = piece[:, finished:].copy()
         yield piece[:, :finished]

@@ -13,6 +13,7 @@ from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.predicted_masks import PredictedMasks
 from maskline.modules.evaluation.scoring import predict_for_scoring
+from maskline.modules.exports.checking import compare
 from maskline.modules.inference import bands
 from maskline.modules.inference.model import Model
 from maskline.modules.preprocessing.geometry import Geometry
@@ -65,3 +66,13 @@ def test_the_probabilities_of_a_large_image_are_never_in_memory_whole(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 0.5 * 1800**2 * 20 * 4
     finally:
         tracemalloc.stop()
+
+
+def test_an_export_is_checked_alike_in_bands(tmp_path, monkeypatch):
+    original, other = (exported(tmp_path / str(at), middle=at, geometry=TILES, onnx=False) for at in (128, 131))
+    images = [Raster(np.tile(photo(1), (4, 3, 1)))]
+    whole = compare(original, other, images)
+    assert whole.differing > 0 and 0 < whole.drifting < 1
+    monkeypatch.setattr(bands, "_MOST_WHOLE_VALUES", 100)
+    monkeypatch.delattr(type(original), "segment")
+    assert compare(original, other, images) == whole and compare(original, original, images).drifting == 0

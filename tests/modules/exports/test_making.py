@@ -118,7 +118,7 @@ class Answering:
         self.change = change
 
     def segment(self, raster):
-        return Prediction(self.change(raster.pixels[..., 0].copy()), None, ())
+        return Prediction(self.change(raster.pixels[..., 0].copy()), np.zeros((*raster.pixels.shape[:2], 1)), ())
 
 
 def blanked(part):
