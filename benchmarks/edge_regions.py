@@ -3,9 +3,8 @@
 python benchmarks/edge_regions.py DATA WORKDIR
 
 A network that rounds an image's size up does so at the bottom and the right. If that misleads it, these two edges have
-more false regions than the top and the left.
-The data's own edges may differ too, so --turned also counts with every image turned
-by 180 degrees: a fault of the network stays at the bottom and the right, while the data's moves to the other side.
+more false regions than the top and the left. The data's own edges may differ too, so --turned also counts with every
+image turned by 180 degrees: a fault of the network stays at the bottom and the right, while the data's moves over.
 """
 
 import argparse
@@ -19,6 +18,9 @@ from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.events import ignore
 from maskline.modules.exports.labelled import LabelledData
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.held_out import data_history
+from maskline.pipeline.workdir import workdir_of
 
 EDGES = {"top": np.s_[0], "left": np.s_[:, 0], "bottom": np.s_[-1], "right": np.s_[:, -1]}
 
@@ -39,9 +41,9 @@ if __name__ == "__main__":
     parser.add_argument("--turned", action="store_true")
     options = parser.parse_args()
     model = load_model(options.workdir)
-    survey, trained_on = survey_for(
-        model.card, load_config(overrides={"data.sources": [options.data]}).data, ignore, frozenset()
-    )
+    history = data_history(workdir_of(model.path, None).root, StoredModel.read(model.path))
+    config = load_config(overrides={"data.sources": [options.data]})
+    survey, trained_on = survey_for(model.card, config.data, ignore, history)
     if not trained_on:
         parser.error("the model was trained on other data or splits, so it is not known which images it has seen")
     data = LabelledData.of_survey(survey)

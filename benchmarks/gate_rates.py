@@ -38,10 +38,11 @@ CANDIDATES = {  # the true change in mIoU, and the share of the live model's spe
     "Loses 50% of the tiny defects": (0.0, 0.5),
 }
 NAMES = ["background", "crack", "stain"]
-DATA = Description.model_construct(
-    classes=tuple(ClassInfo(name=name, value=at) for at, name in enumerate(NAMES)),
-    background=0,
-    class_pixels={"test": (1, 1, 1)},
+DATA = Description.model_validate(
+    {"classes": [ClassInfo(name=name, value=at) for at, name in enumerate(NAMES)], "background": 0}
+    | {"class_pixels": {"test": (1, 1, 1)}, "ignored_values": (), "ignored_pixels": 0, "splits": {}, "digest": ""}
+    | {"channels": 1, "dtype": "uint8"}
+    | dict.fromkeys(("median_size", "smallest_size", "largest_size"), (SIDE, SIDE))
 )
 
 

@@ -56,7 +56,7 @@ def prepare(folder: Path, options: argparse.Namespace) -> None:
     network = build_network(ModelConfig(depth=1, width=2), 3, options.classes)
     export_model(network, card, str(folder / "model"))
     (folder / "network.onnx").write_bytes(to_onnx(network, card))
-    survey, _ = survey_for(card, DataConfig.model_validate({"sources": folder / "data"}), ignore, frozenset())
+    survey, _ = survey_for(card, DataConfig.model_validate({"sources": folder / "data"}), ignore)
     (folder / "description.json").write_text(survey.require_sound().model_dump_json())
 
 

@@ -13,9 +13,9 @@ from maskline.modules.evaluation.image_results import ImageResults, result_line
 from maskline.modules.evaluation.metrics import sliced_metrics
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.judging import Candidate, Released, judge
+from maskline.modules.releases.serving_folder import Release
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.serving.card import Card, Normalisation
-from maskline.modules.serving.releases import Release
 from tests.samples import described
 
 DATA = described(pixels=(40, 1, 1))

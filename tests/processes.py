@@ -5,7 +5,15 @@ from contextlib import suppress
 
 import psutil
 
+from maskline.modules.training.distribution.cluster import reserved_port
+
 WORKER = ["-m", "maskline.modules.training.distribution.worker"]
+
+
+def free_port():
+    """For a server that starts at once."""
+    with reserved_port() as port:
+        return port
 
 
 def wait_until(condition, seconds=300):

@@ -19,9 +19,9 @@ from maskline.modules.evaluation.verdict import VERDICT_FILE
 from maskline.modules.fingerprint import code_version
 from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.judging import Candidate, Released, judge
+from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import SEEN_FILE, WEIGHTS_FILE, read_seen
 
 
 @component

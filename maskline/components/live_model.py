@@ -9,11 +9,17 @@ from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import damage_of, require_sound
+from maskline.modules.releases.serving_folder import (
+    RELEASE_FILE,
+    Release,
+    live_release,
+    reference_versions,
+    releases_in,
+)
 from maskline.modules.releases.training_record import TRAINING_FILE
 from maskline.modules.releases.withdrawals import record_of, with_changes
-from maskline.modules.serving.claims import finish_pending
-from maskline.modules.serving.releases import RELEASE_FILE, Release, live_release, reference_versions, releases_in
 
 
 @component

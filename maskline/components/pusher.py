@@ -16,9 +16,9 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_verdict
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.evaluation.metrics import headline
+from maskline.modules.releases.publishing import RefusedError, publish
+from maskline.modules.releases.serving_folder import SEEN_FILE, Release
 from maskline.modules.releases.training_record import TRAINING_FILE
-from maskline.modules.serving.publishing import RefusedError, publish
-from maskline.modules.serving.releases import SEEN_FILE, Release
 
 
 def _destination(folder: str) -> pusher_pb2.PushDestination:

@@ -24,10 +24,10 @@ from maskline.modules.events import Listener, ignore
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.held_out import data_history, pictures_seen_by
+from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.serving.card import CARD_FILE
-from maskline.modules.serving.releases import GRAPH_FILE, releases_in
 from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.history import History
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
@@ -104,7 +104,7 @@ def compare(
 def _with_data(config: Config, data: Location | Sequence[Location] | None) -> Config:
     if data:
         paths = [data] if isinstance(data, str | os.PathLike) else data
-        sources = load_config(overrides={"data.sources": list(map(os.fspath, paths))}).data.sources
+        sources = load_config(overrides={"data.sources": list(map(str, paths))}).data.sources
         config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
     if not config.data.sources:
         raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")

@@ -9,8 +9,8 @@ from typing import Any
 from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.modules.errors import InputError, suggestion
+from maskline.modules.releases.serving_folder import Release
 from maskline.modules.report import REPORT_FILE
-from maskline.modules.serving.releases import Release
 from maskline.pipeline.release_log import ReleaseLog
 from maskline.pipeline.steps import PIPELINE_NAME, STEPS
 from maskline.pipeline.store import open_store

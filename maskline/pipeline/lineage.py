@@ -5,7 +5,7 @@ from typing import Any
 
 from maskline.modules.data.inventory import INVENTORY_FILE, Entry, changes, read_inventory
 from maskline.modules.errors import InputError
-from maskline.modules.serving.releases import Release, live_release, live_version, versions
+from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
 from maskline.pipeline.history import History, RunRecord
 
 _SHOWN = {

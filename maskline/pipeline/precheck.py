@@ -11,11 +11,11 @@ from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
 from maskline.modules.fingerprint import fingerprint
 from maskline.modules.releases.integrity import require_sound
+from maskline.modules.releases.serving_folder import Release, live_release, reference_versions
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.releases.withdrawals import Objection, objection_to, record_of, with_changes
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import Release, live_release, reference_versions
 from maskline.modules.training.downloads import read_downloads
 from maskline.pipeline.history import History
 

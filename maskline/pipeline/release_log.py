@@ -11,7 +11,7 @@ from pathlib import Path
 import ml_metadata as mlmd
 from ml_metadata.proto import metadata_store_pb2 as schema
 
-from maskline.modules.serving.releases import Release, last_release, note_last_release, releases_in
+from maskline.modules.releases.serving_folder import Release, last_release, note_last_release, releases_in
 
 RELEASE_TYPE = "release"
 

@@ -6,12 +6,10 @@ from typing import Any
 
 from maskline.modules.errors import InputError
 from maskline.modules.releases.changes import Change
+from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import damage_of, intact_copies
-from maskline.modules.releases.training_record import TRAINING_FILE
-from maskline.modules.releases.withdrawals import completed
-from maskline.modules.serving.claims import finish_pending
-from maskline.modules.serving.publishing import RefusedError, publish
-from maskline.modules.serving.releases import (
+from maskline.modules.releases.publishing import RefusedError, publish
+from maskline.modules.releases.serving_folder import (
     SEEN_FILE,
     Release,
     Withdrawal,
@@ -20,6 +18,8 @@ from maskline.modules.serving.releases import (
     releases_in,
     rollback_targets,
 )
+from maskline.modules.releases.training_record import TRAINING_FILE
+from maskline.modules.releases.withdrawals import completed
 from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.history import History
 from maskline.pipeline.workdir import Workdir

@@ -15,8 +15,8 @@ from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable, write_atomically
-from maskline.modules.serving.claims import use_claims
-from maskline.modules.serving.releases import GRAPH_FILE, live_version, versions
+from maskline.modules.releases.claims import use_claims
+from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, versions
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

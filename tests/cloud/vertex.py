@@ -11,7 +11,7 @@ from google.cloud import aiplatform_v1 as api
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.empty_pb2 import Empty
 
-from maskline.modules.training.distribution.cluster import free_port
+from tests.processes import free_port
 
 
 class Missing(Exception):

@@ -9,10 +9,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from maskline.modules.training.distribution.cluster import free_port
 from maskline.pipeline.beam_options import beam_options
 from tests.cloud.platforms import container_environment
-from tests.processes import wait_until
+from tests.processes import free_port, wait_until
 from tests.samples import ROOT, command_json, sets, write_learnable
 
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import pytest
 
-from maskline.modules.training.distribution.cluster import free_port
+from tests.processes import free_port
 from tests.samples import command, command_json, save, sets, write_learnable
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from maskline.modules.training.distribution.cluster import free_port
 from tests.jobs import log_of
-from tests.processes import wait_until, wait_until_gone, workers_below
+from tests.processes import free_port, wait_until, wait_until_gone, workers_below
 from tests.samples import MASKLINE, command_json, sets, write_learnable
 
 QUICK = sets("model.depth=1", "model.width=8", "train.learning_rate=0.01", "gate.max_drop=1", "runtime.log_every=1")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from maskline.modules.errors import one_line
+
 SKIP_FIX = "or leave the pair out with --set data.on_error=skip."
 
 
@@ -32,7 +34,7 @@ def summarise(problems: list[Problem], most: int = 5) -> str:
         groups.setdefault((problem.severity, problem.kind), []).append(problem)
     paragraphs = []
     for (severity, kind), group in groups.items():
-        lines = [problem.finding for problem in group[:most]]
+        lines = [one_line(problem.finding) for problem in group[:most]]
         if len(group) > most:
             lines.append(f"... and {len(group) - most} more. `maskline check --json` lists them all.")
         lines += dict.fromkeys(problem.fix for problem in group[:most])

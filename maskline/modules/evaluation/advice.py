@@ -67,7 +67,8 @@ def advice_on_doubt(findings: list[Finding], results: ImageResults, data: Descri
 
 def _least_certain_class(results: ImageResults, data: Description, rival: Rival) -> str:
     def error(index: int) -> float:
-        estimate = paired_estimate(*(iou(results, [index], role) for role in (CANDIDATE, rival.role)), results.groups)
+        ours, theirs = (iou(results, [index], role) for role in (CANDIDATE, rival.role))
+        estimate = paired_estimate(ours, theirs, results.groups)
         return math.inf if estimate.groups < 2 else estimate.error
 
     true = results.overlaps(CANDIDATE)[2]

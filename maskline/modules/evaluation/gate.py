@@ -12,7 +12,7 @@ from maskline.modules.evaluation.measures import ON_EARLIER_IMAGES, Rival, measu
 from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.evaluation.references import measures_led_by, next_references
 from maskline.modules.evaluation.verdict import Check, Decision, Verdict
-from maskline.modules.serving.releases import MOST_REFERENCES
+from maskline.modules.releases.serving_folder import MOST_REFERENCES
 
 
 def decide(

@@ -97,7 +97,7 @@ def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
         images = _below(path)
     elif glob.has_magic(given):
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-        matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
+        matches = sorted(_matches(path))
         images = [
             image
             for match in matches
@@ -118,6 +118,17 @@ def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
             f"{given} has `..` after a wildcard, so some masks would be written outside {out}.\nWrite it without `..`."
         )
     return list(zip(images, names, strict=True))
+
+
+def _matches(pattern: Path) -> set[Path]:
+    """As `glob` does, but its `**` would go round a loop of links for ever."""
+    if "**" not in pattern.parts:
+        return set(map(Path, glob.glob(str(pattern))))
+    at, found = pattern.parts.index("**"), set[Path]()
+    for top in (own for own in _matches(Path(*pattern.parts[:at])) if own.is_dir()):
+        folders = {top / folder for file in Tree(top).files for folder in Path(file).parents}
+        found.update(*(_matches(Path(glob.escape(str(own)), *pattern.parts[at + 1 :])) for own in folders))
+    return found
 
 
 def _below(folder: Path) -> list[Path]:

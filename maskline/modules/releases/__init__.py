@@ -1,1 +1,1 @@
-"""What is remembered of each release, and how that bears on the next one."""
+"""The serving folder, how a model is published to it, and how earlier releases bear on the next one."""

@@ -8,9 +8,9 @@ from maskline.modules.data.history import DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.serving_folder import live_version, read_seen
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.releases import live_version, read_seen
 
 _FILE = "held-out.json"
 

@@ -7,9 +7,9 @@ import xxhash
 
 from maskline.modules.errors import InputError
 from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.serving_folder import GRAPH_FILE, WEIGHTS_FILE, Release, live_release, versions
 from maskline.modules.serving.card import CARD_FILE, read_card
 from maskline.modules.serving.probing import why_unusable
-from maskline.modules.serving.releases import GRAPH_FILE, WEIGHTS_FILE, Release, live_release, versions
 
 _CHECKED = (GRAPH_FILE, WEIGHTS_FILE, "variables/variables.index")
 

@@ -13,10 +13,10 @@ from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, Image
 from maskline.modules.evaluation.measures import Rival, iou
 from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.releases.serving_folder import Release, read_release, read_seen
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record
 from maskline.modules.releases.withdrawals import Objection, objection_to
 from maskline.modules.serving.card import Card, read_card
-from maskline.modules.serving.releases import Release, read_release, read_seen
 from maskline.modules.wording import counted
 
 
@@ -49,7 +49,8 @@ def judge(
     rules: GateConfig,
 ) -> Verdict:
     """`metrics` and `earlier` are by role. An earlier model with no metrics could not be compared."""
-    live, rivals, warnings = earlier.get(BASELINE), [], []
+    live, rivals = earlier.get(BASELINE), []
+    warnings: list[str] = []
     newest_first = sorted(earlier.items(), key=lambda item: -item[1].release.version)
     for role, model in (own for own in newest_first if own[0] in metrics and BASELINE in metrics):
         judged, relabelled = candidate.record.tested_alike(model.record) if model.record else (frozenset(), 0)
@@ -64,7 +65,7 @@ def judge(
     if live and rules.reference == "best":
         lacking = set(live.release.references or ()) - {model.release.version for model in earlier.values()}
         warnings += [f"It was not compared with version {own}, which is missing or damaged." for own in sorted(lacking)]
-    fields = {
+    fields: dict[str, object] = {
         "fingerprint": candidate.fingerprint,
         "warnings": [*warnings, *verdict.warnings],
         "baseline": live.release.version if live else None,

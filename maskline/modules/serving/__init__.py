@@ -1,1 +1,1 @@
-"""Exporting, publishing and calling models."""
+"""Exporting and calling SavedModels."""

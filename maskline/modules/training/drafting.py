@@ -19,8 +19,8 @@ from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
+from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.serving.card import Card, Normalisation
-from maskline.modules.serving.releases import live_version
 from maskline.modules.training import records
 from maskline.modules.training.circumstances import ENCODER_FILE, settle
 from maskline.modules.training.distribution.launcher import send_draft, trains_alone

@@ -36,7 +36,7 @@ class Validator:
     def __init__(self, job: Job, training: Records, worker: int = 0, workers: int = 1) -> None:
         data, train, self._names = job.description, job.plan.train, job.description.class_names
         model = job.plan.model.model_copy(update={"compute_layout": "nhwc", "dropout": 0.0})
-        self.network = build_network(model, data.channels, len(data.classes))
+        self.network = build_network(model, data.channels, len(data.classes), padding=job.card.padding)
         self.sample: Sample | None = None
         loss_of, normalisation = make_loss(train, data), job.card.normalisation
 

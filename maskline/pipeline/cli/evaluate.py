@@ -1,5 +1,6 @@
 """`maskline evaluate`"""
 
+import math
 from typing import TYPE_CHECKING
 
 import click
@@ -89,7 +90,7 @@ def _watch(shared: Shared, timeout: str) -> int:
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     try:
-        seconds = parse_duration(timeout)
+        seconds = math.inf if timeout.lower() in ("inf", "infinity") else parse_duration(timeout)
     except ValueError as error:
         raise InputError(f"--timeout is {timeout}, but {error}.") from None
     workdir, scored = Workdir(shared.workdir or DEFAULT_WORKDIR), []

@@ -10,7 +10,7 @@ from maskline.modules.errors import InputError
 from maskline.pipeline.cli.options import Shared, shared_options
 
 if TYPE_CHECKING:
-    from maskline.modules.serving.releases import Release
+    from maskline.modules.releases.serving_folder import Release
     from maskline.pipeline.history import History, RunRecord
 
 
@@ -27,7 +27,7 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
     """
     history = shared.history()
 
-    from maskline.modules.serving.releases import live_release
+    from maskline.modules.releases.serving_folder import live_release
     from maskline.pipeline.cli.display import print_json, say, short_path
 
     live, releases = live_release(history.workdir.serving), history.releases.all()

@@ -64,7 +64,7 @@ def run(
 
 def _print_result(result: "RunResult", demo: bool) -> None:
     from maskline.modules.config.values import format_duration
-    from maskline.modules.serving.releases import live_version
+    from maskline.modules.releases.serving_folder import live_version
     from maskline.modules.wording import describe_difference
     from maskline.pipeline.cli.display import say, short_path
     from maskline.pipeline.cli.scores import print_scores

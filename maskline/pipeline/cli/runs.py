@@ -13,7 +13,7 @@ def runs(shared: Shared) -> int:
     """List past runs, with scores and verdicts."""
     history = shared.history()
 
-    from maskline.modules.serving.releases import live_release
+    from maskline.modules.releases.serving_folder import live_release
     from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
 

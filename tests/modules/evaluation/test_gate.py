@@ -6,7 +6,7 @@ from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.evaluation.comparability import can_compare_live
 from maskline.modules.releases.judging import Released, judge
-from maskline.modules.serving.releases import Release, Withdrawal
+from maskline.modules.releases.serving_folder import Release, Withdrawal
 from tests.evaluations import DATA, as_candidate, card_for, evaluate, parts, record_for, sloppy
 from tests.samples import described, random_for
 
@@ -80,7 +80,7 @@ def noisy(seed, worse=0):
 def test_an_equal_model_is_seldom_called_worse_and_a_worse_one_never_passes():
     equal = [evaluate(noisy(seed), baseline=noisy(-seed)).verdict for seed in range(1, 101)]
     assert sum(verdict.decision == "worse" for verdict in equal) <= 10
-    assert sum(verdict.decision == "passed" for verdict in equal) > 50
+    assert 30 < sum(verdict.decision == "passed" for verdict in equal) < 70  # on 40 images, the rest is undecided
     assert sum(any(check.outcome == "noise" for check in verdict.checks) for verdict in equal) > 30
     strict = [evaluate(noisy(seed), baseline=noisy(-seed), rules={"confidence": 0}).verdict for seed in range(1, 11)]
     assert sum(verdict.decision == "worse" for verdict in strict) > 3

@@ -78,3 +78,11 @@ def test_channel_files_are_one_image_but_numbered_frames_are_not(tmp_path):
         save(tmp_path / f"in/{name}.png", photo(name, channels=1))
     jobs = plan_jobs([str(tmp_path / "in")], tmp_path / "out", channels=2)
     assert [len(job.more_channels) for job in jobs] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("pattern", ["**/*.png", "**", "**/b/**/*.png"])
+def test_a_pattern_takes_each_image_once_where_folders_are_linked_in_a_loop(tmp_path, pattern):
+    image = save(tmp_path / "in/a [1]/b/one.png", photo("one"))
+    for name in ("up", "again"):
+        (tmp_path / "in/a [1]" / name).symlink_to(tmp_path / "in")
+    assert [job.image for job in plan_jobs([f"{tmp_path}/in/{pattern}"], tmp_path / "out")] == [image]

@@ -144,9 +144,3 @@ def reserved_port() -> Iterator[int]:
         if sys.platform != "linux":  # there the holder would keep the server out too
             holder.close()
         yield port
-
-
-def free_port() -> int:
-    """For a server that starts at once."""
-    with reserved_port() as port:
-        return port

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from maskline.modules.serving.releases import CLAIMS, GRAPH_FILE, live_version
+from maskline.modules.releases.serving_folder import CLAIMS, GRAPH_FILE, live_version
 
 _STAGED = ".staged"
 _ABANDONED = 60  # seconds

@@ -10,11 +10,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from maskline.modules.evaluation.verdict import Decision
+from maskline.modules.releases import claims
 from maskline.modules.releases.integrity import checksums_of
-from maskline.modules.releases.withdrawals import with_changes
-from maskline.modules.serving import claims
-from maskline.modules.serving.probing import why_unusable
-from maskline.modules.serving.releases import (
+from maskline.modules.releases.serving_folder import (
     RELEASE_FILE,
     WEIGHTS_FILE,
     Release,
@@ -22,6 +20,8 @@ from maskline.modules.serving.releases import (
     note_last_release,
     releases_in,
 )
+from maskline.modules.releases.withdrawals import with_changes
+from maskline.modules.serving.probing import why_unusable
 
 
 class RefusedError(Exception):
