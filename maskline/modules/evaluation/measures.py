@@ -1,7 +1,7 @@
 """The measures on which a candidate is held against an earlier model. On each of them, higher is better."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -37,9 +37,15 @@ class Measure:
     is_whole: bool = False  # a class, a slice or a size: losing it always stops a release
     needs_proof: bool = False
     earlier: np.ndarray | None = None  # [images] bool, if only those that the rival was tested on count
+    known_values: dict[str, float] = field(default_factory=dict, init=False)
 
     def of(self, role: str) -> Ratios:
         return self.scores(role) if self.earlier is None else self.scores(role).within(self.earlier)
+
+    def value(self, role: str) -> float:
+        if role not in self.known_values:  # each reference is held against each other one
+            self.known_values[role] = self.of(role).value
+        return self.known_values[role]
 
     @property
     def support(self) -> int:

@@ -10,7 +10,7 @@ Measures = dict[str, list[Measure]]  # by the rival's role
 
 
 def _lead(measure: Measure, role: str, others: list[str]) -> float:
-    return measure.of(role).value - max(measure.of(other).value for other in others)
+    return measure.value(role) - max(map(measure.value, others))
 
 
 def measures_led_by(reference: Rival, rivals: list[Rival], measures: list[Measure], rules: GateConfig) -> list[Measure]:

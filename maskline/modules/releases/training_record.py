@@ -10,7 +10,6 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.data.inventory import Entry, labels_digest
-from maskline.modules.errors import InputError
 from maskline.modules.fingerprint import resolved_settings
 
 TRAINING_FILE = "assets.extra/training.json"
@@ -60,11 +59,8 @@ class TrainingRecord(Stored):
 
 
 def read_training_record(model: Path) -> TrainingRecord | None:
-    path = model / TRAINING_FILE
+    """None if it is missing or damaged. The run that trained the model has the same facts: see stored_runs.py."""
     try:
-        return TrainingRecord.model_validate_json(path.read_bytes()) if path.exists() else None
-    except ValidationError as error:
-        raise InputError(
-            f"{path} is damaged. It lists the pairs that this model was trained and tested on.\n"
-            "Restore it, or delete it: the list is then taken from the run that trained the model."
-        ) from error
+        return TrainingRecord.model_validate_json((model / TRAINING_FILE).read_bytes())
+    except (OSError, ValidationError):
+        return None
