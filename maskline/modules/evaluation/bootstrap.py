@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-_ROUNDS, _RESAMPLES = 20, 100
+_RESAMPLES = 2000
+_MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimat
 
 def _spread(sums: np.ndarray) -> float:  # [groups, 2, 3, ratios]
     random, differences = np.random.default_rng(0), []
-    for _ in range(_ROUNDS):  # in rounds, to bound the memory
-        draws = random.multinomial(len(sums), np.full(len(sums), 1 / len(sums)), _RESAMPLES)
+    at_once = max(1, _MOST_NUMBERS // (len(sums) + sums[0].size))
+    for done in range(0, _RESAMPLES, at_once):
+        draws = random.multinomial(len(sums), np.full(len(sums), 1 / len(sums)), min(at_once, _RESAMPLES - done))
         scores = _score(np.tensordot(draws, sums, 1))  # [resamples, 2]
         differences.append(scores[:, 0] - scores[:, 1])
-    return float(np.nanstd(differences))
+    return float(np.nanstd(np.concatenate(differences)))

@@ -1,7 +1,7 @@
 """Calls a SavedModel, as any client would."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -30,8 +30,11 @@ class SavedModel:
                 f"{path} can't be loaded, so its files may be damaged: {error}\n"
                 "Restore it from a backup, or choose another version with --model."
             ) from error
-        self.logits = logits = self._loaded.logits  # the network alone, as export.py describes it
-        self.network: Callable[[np.ndarray], np.ndarray] = lambda images: logits(images).numpy()
+        self.logits = self._loaded.logits  # the network alone, as export.py describes it
+
+    def network(self, images: np.ndarray) -> np.ndarray:
+        """A method, so that whoever holds it keeps the model's variables alive."""
+        return self.logits(images).numpy()
 
     @staticmethod
     def shared(path: Path) -> "SavedModel":

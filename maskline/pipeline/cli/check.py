@@ -50,12 +50,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
 
 def _as_json(survey: "Survey") -> dict[str, Any]:
     data = survey.description
-    classes = [
-        {"name": item.name, "value": item.value, "pixels": data.pixels[at]}
-        | {"images": {split: counts[at] for split, counts in data.class_images.items()}}
-        for at, item in enumerate(data.classes if data else ())
-        if data
-    ]
+    classes = zip(data.classes, data.pixels, strict=True) if data else ()
     return {
         "layouts": survey.layouts,
         "pairs": len(survey.samples),
@@ -63,7 +58,9 @@ def _as_json(survey: "Survey") -> dict[str, Any]:
         "channels": data and data.channels,
         "bit_depth": data and data.bit_depth,
         "sizes": data and {"smallest": data.smallest_size, "median": data.median_size, "largest": data.largest_size},
-        "classes": classes,
+        "classes": [{"name": item.name, "value": item.value, "pixels": pixels} for item, pixels in classes],
+        "class_images": data
+        and {split: dict(zip(data.class_names, counts, strict=True)) for split, counts in data.class_images.items()},
         "background": data and data.class_names[data.background],
         "ignored_pixels": data.ignored_pixels if data else 0,
         "skipped": [item.file for item in data.skipped] if data else [],

@@ -129,7 +129,9 @@ def test_check_counts_the_images_of_each_class_in_each_split(tmp_path):
         if number % 8:
             save(tmp_path / f"masks/{name}.png", np.zeros((32, 40), np.uint8))
     found = command_json("check", tmp_path)
-    background, defect = (item["images"] for item in found["classes"])
+    background, defect = (
+        {split: own[name] for split, own in found["class_images"].items()} for name in ("background", "foreground")
+    )
     assert background == found["splits"] and sum(defect.values()) == 6 and defect["test"] >= 2
     assert "Test images" in command("check", tmp_path).stdout
 

@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
 from maskline.modules.data.slices import telling_keys
-from maskline.modules.evaluation.bootstrap import Ratios, paired_interval
+from maskline.modules.evaluation.bootstrap import Ratios, paired_estimate
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, levels_of
 from maskline.modules.evaluation.metrics import metrics_of
 from maskline.modules.evaluation.regions import LabelledRegions
@@ -134,11 +134,13 @@ def test_the_interval_of_a_mean_is_students():
     theirs = random.uniform(0.2, 0.8, 30)
     ours = theirs + random.normal(0.02, 0.05, 30)
     expected = stats.ttest_rel(ours, theirs).confidence_interval(0.95)
-    assert paired_interval(means(ours), means(theirs), np.arange(30), 0.95) == pytest.approx(expected, abs=1e-3)
+    assert paired_estimate(means(ours), means(theirs), np.arange(30)).interval(0.95) == pytest.approx(
+        expected, abs=1e-3
+    )
     # Ten copies of each image in its group are no more evidence.
     copies = [means(np.repeat(side, 10)) for side in (ours, theirs)]
-    assert paired_interval(*copies, np.repeat(np.arange(30), 10), 0.95) == pytest.approx(expected, abs=1e-3)
-    assert paired_interval(*copies, np.zeros(300, int), 0.95) is None
+    assert paired_estimate(*copies, np.repeat(np.arange(30), 10)).interval(0.95) == pytest.approx(expected, abs=1e-3)
+    assert paired_estimate(*copies, np.zeros(300, int)).interval(0.95) is None
 
 
 def test_only_keys_that_divide_the_images_are_sliced_by():

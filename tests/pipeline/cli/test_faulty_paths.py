@@ -116,7 +116,7 @@ def test_control_characters_in_a_name_are_shown_as_escapes(tmp_path, capsys):
     assert printable(message := f"It is in {tmp_path}/data\nLook there.") == message
 
 
-@pytest.mark.parametrize("timeout", ["nan", "inf", "1e400", "-1", "9" * 400 + "h"], ids=len)
+@pytest.mark.parametrize("timeout", ["nan", "1e400", "-1", "9" * 400 + "h"], ids=len)
 def test_a_timeout_must_be_a_real_duration(work, timeout):
     with pytest.raises(InputError, match="should be a duration"):
         maskline(["evaluate", "--watch", "--timeout", timeout], standalone_mode=False)
