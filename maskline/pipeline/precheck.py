@@ -1,6 +1,7 @@
 """What the serving folder says of a run before TFX is imported."""
 
 from pathlib import Path
+from typing import Any
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.inventory import inventory
@@ -11,9 +12,10 @@ from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
 from maskline.modules.fingerprint import fingerprint
 from maskline.modules.releases.integrity import require_sound
+from maskline.modules.releases.judging import Candidate, withdrawn_fields
 from maskline.modules.releases.serving_folder import Release, live_release, reference_versions
 from maskline.modules.releases.training_record import TrainingRecord
-from maskline.modules.releases.withdrawals import Objection, objection_to, record_of, with_changes
+from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.serving.card import read_card
 from maskline.modules.training.downloads import read_downloads
@@ -34,20 +36,12 @@ def settle_early(run_id: str, config: Config, survey: Survey, history: History, 
         outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
         history.note(run_id, fingerprint=stamp, **outcome)
         return True
-    objection = _objection(config, survey, live, workdir.serving)
+    withdrawn = _withdrawn_fields(stamp, config, survey, live, workdir.serving)
     if withdrawal := live.withdrawal_of(stamp):
         from maskline.modules.report.page import Outcome, render
 
         metrics = next((own.metrics for own in history.releases.all() if own.version == withdrawal.version), None)
-        verdict = Verdict(
-            fingerprint=stamp,
-            decision="withdrawn",
-            reasons=[withdrawal.explanation, *([objection.reason] if objection else [])],
-            advice=[objection.advice] if objection else [],
-            withdrawn_files=objection.files if objection else [],
-            baseline=live.version,
-            metrics=metrics,
-        )
+        verdict = Verdict(fingerprint=stamp, baseline=live.version, metrics=metrics, **withdrawn)
         page = render(Outcome(run_id, None, verdict.reasons, trained_in=withdrawal.run_id), verdict, data)
         (workdir.runs / run_id).mkdir()
         write_atomically(workdir.runs / run_id / REPORT_FILE, page)
@@ -55,8 +49,8 @@ def settle_early(run_id: str, config: Config, survey: Survey, history: History, 
         noted = {"fingerprint", "decision", "reasons", "advice", "baseline", "metrics"}
         history.note(run_id, status="rejected", **verdict.model_dump(include=noted))
         return True
-    if objection:
-        text = f"{objection.reason}\nThis model will be trained, but only `maskline promote` can make it live."
+    if withdrawn:
+        text = f"{withdrawn['reasons'][0]}\nThis model will be trained, but only `maskline promote` can make it live."
         listener({"kind": "note", "text": text, "style": "yellow"})
 
     can_compare_live(read_card(workdir.model_path(live.version)), live.version, data, config.gate)
@@ -65,9 +59,9 @@ def settle_early(run_id: str, config: Config, survey: Survey, history: History, 
     return False
 
 
-def _objection(config: Config, survey: Survey, live: Release, serving: Path) -> Objection | None:
+def _withdrawn_fields(stamp: str, config: Config, survey: Survey, live: Release, serving: Path) -> dict[str, Any]:
     if not live.withdrawn:
-        return None
+        return {}
     entries = list(inventory(survey))
     record, files = TrainingRecord.of(entries, survey.require_sound(), config), [own["file"] for own in entries]
-    return objection_to(record, files, with_changes(live, serving), record_of(serving, live))
+    return withdrawn_fields(Candidate(stamp, record, files), with_changes(live, serving), record_of(serving, live))

@@ -1,6 +1,6 @@
 """The verdict on a run's model: the gate's decision, with all that earlier releases add to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.evaluation.verdict import Verdict
 from maskline.modules.releases.serving_folder import Release, read_release, read_seen
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record
-from maskline.modules.releases.withdrawals import Objection, objection_to
+from maskline.modules.releases.withdrawals import objection_to
 from maskline.modules.serving.card import Card, read_card
 from maskline.modules.wording import counted
 
@@ -74,17 +74,26 @@ def judge(
     fields |= _reference_fields(rivals, metrics, results, rules)
     if live and live.release.fingerprint == candidate.fingerprint:
         fields |= {"unchanged": True, "decision": "passed", "reasons": [], "advice": []}
-    elif live and (objection := _objection(candidate, live)):
-        fields |= {"decision": "withdrawn", "reasons": [objection.reason, *verdict.reasons]}
-        fields |= {"advice": [objection.advice], "withdrawn_files": objection.files}
+    elif live:
+        fields |= withdrawn_fields(candidate, live.release, live.record, verdict.reasons)
     return verdict.model_copy(update=fields)
 
 
-def _objection(candidate: Candidate, live: Released) -> Objection | None:
-    objection = objection_to(candidate.record, candidate.files, live.release, live.record)
-    if not objection and (withdrawal := live.release.withdrawal_of(candidate.fingerprint, candidate.weights)):
-        return Objection(withdrawal.explanation, "Change the data or the settings, and run again.")
-    return objection
+def withdrawn_fields(
+    candidate: Candidate, live: Release, live_record: TrainingRecord | None, reasons: Sequence[str] = ()
+) -> dict[str, object]:
+    """Of a verdict, if a rollback withdrew this very model or its change; else none. `reasons` are the gate's."""
+    itself = live.withdrawal_of(candidate.fingerprint, candidate.weights)
+    objection = objection_to(candidate.record, candidate.files, live, live_record)
+    if not (itself or objection):
+        return {}
+    own = filter(None, [itself and itself.explanation, objection and objection.reason])
+    return {
+        "decision": "withdrawn",
+        "reasons": [*own, *reasons],
+        "advice": [objection.advice if objection else "Change the data or the settings, and run again."],
+        "withdrawn_files": objection.files if objection else [],
+    }
 
 
 def _reference_fields(
