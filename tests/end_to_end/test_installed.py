@@ -43,7 +43,7 @@ def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):
     assert result["metrics"]["miou"] >= 0.7
 
 
-def test_changed_training_code_trains_again(wheel, tmp_path):
+def test_a_new_training_method_trains_again_and_an_edit_alone_does_not(wheel, tmp_path):
     copy = shutil.copytree(wheel, tmp_path / "code")
     settings = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
     arguments = [
@@ -58,6 +58,9 @@ def test_changed_training_code_trains_again(wheel, tmp_path):
     first = command_json(*arguments, env=environment)
     with open(copy / "maskline/modules/training/loop.py", "a") as file:
         file.write("\nEDITED = True\n")
+    assert command_json(*arguments, env=environment)["status"] == "unchanged"
+    with open(copy / "maskline/modules/methods.py", "a") as file:
+        file.write("\nTRAINING += 1\n")
     second = command_json(*arguments, env=environment)
     assert (second["status"], second["version"]) == ("pushed", 2)
     assert "Trainer" not in second["cached_steps"]
