@@ -86,7 +86,7 @@ def test_a_signal_saves_first(task, home, number):
 @pytest.mark.slow
 def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(task, home):
     live = list(home.glob("maskline-work/serving/*"))
-    settings = ["train.time_budget=15s", "seed=1"]
+    settings = ["train.time_budget=30s", "seed=1"]  # the watcher must load TensorFlow in this time
     training = task.start("train", *settings)
     wait_until(lambda: task.log("start"))
     watched = command_json("evaluate", "--watch", "--timeout", "2m", cwd=home)["checkpoints"]
