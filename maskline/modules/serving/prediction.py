@@ -20,6 +20,8 @@ class Prediction:
 
 class Segmenter(Protocol):
     card: Card
-    network: Callable[[np.ndarray], np.ndarray]  # raw pixels at the working size -> logits
+
+    @property
+    def network(self) -> Callable[[np.ndarray], np.ndarray]: ...  # raw pixels at the working size -> logits
 
     def segment(self, raster: Raster) -> Prediction: ...
