@@ -52,14 +52,15 @@ def descendants(*processes):
 
 
 def test_after_kill_9_the_same_command_trains_for_the_rest_and_pushes(task, home):
-    first = task.start("run", "train.time_budget=12s")
-    wait_until(lambda: any(entry["seconds"] > 9 for entry in task.log("train")))
+    settings = ["train.time_budget=12s", "runtime.checkpoint_interval=0.5s"]  # however slow the disk is
+    first = task.start("run", *settings)
+    wait_until(lambda: any(entry["seconds"] > 6 for entry in task.log("train")))
     children = descendants(first)
     first.kill()
     wait_until_gone(children)
     before = task.log("train")
 
-    second = finish(task.start("run", "train.time_budget=12s"))
+    second = finish(task.start("run", *settings))
     assert second.json()["status"] == "pushed"
     (resume,) = task.log("resume")
     assert f"Resuming from step {resume['step']}" in second.errors

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.config.schema import Config
 from maskline.modules.errors import RunError
 from maskline.modules.models.network import Weights, build_network
 from maskline.modules.training.checkpoints import (
@@ -20,6 +21,12 @@ from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import Job
 from maskline.modules.training.optimisers import Optimiser
 from maskline.modules.training.state import State
+
+
+def seconds_between_saves(plan: Config, saving_takes: list[float]) -> float:
+    """A short run saves more often than the interval, as far as that is cheap."""
+    cheap = 50 * min(saving_takes, default=0)  # the quickest, since one save in a busy moment says nothing
+    return min(plan.runtime.checkpoint_interval, max((plan.train.time_budget or math.inf) / 30, cheap))
 
 
 class Learner:
@@ -36,7 +43,7 @@ class Learner:
         scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
         self.state = State(loss_scale=scale)
         self.chosen: Weights = {}  # what would be exported now
-        self._saved_at, self._saving_takes = time.monotonic(), 0.0
+        self._saved_at, self._saving_takes = time.monotonic(), list[float]()
 
     def weights(self) -> Weights:
         """Those that count: the moving average, if there is one."""
@@ -53,12 +60,10 @@ class Learner:
                 checkpoint = Checkpoint(self.state, arrays, self._job.description.class_names, self._job.card.network)
                 write_checkpoint(self._job.path("checkpoints"), checkpoint, self._job.plan.runtime.checkpoints_kept)
         self._saved_at = time.monotonic()
-        self._saving_takes = self._saved_at - started
+        self._saving_takes.append(self._saved_at - started)
 
     def save_is_due(self) -> bool:
-        """A short run saves more often than the interval, as far as that is cheap."""
-        often = max((self._job.plan.train.time_budget or math.inf) / 30, 50 * self._saving_takes)
-        return time.monotonic() - self._saved_at >= min(self._job.plan.runtime.checkpoint_interval, often)
+        return time.monotonic() - self._saved_at >= seconds_between_saves(self._job.plan, self._saving_takes)
 
     def discard_newest_checkpoint(self) -> None:
         """Unless it is the only one."""
