@@ -71,6 +71,13 @@ class ModelConfig(Section):
         return self.encoder not in (None, "none")
 
     @property
+    def stride(self) -> int:
+        """Of a planned network's coarsest features."""
+        if self.has_encoder:
+            return 2 ** (1 + (self.encoder_stages or 4))
+        return 2**self.depth if self.architecture == "unet" and self.depth else 16
+
+    @property
     def asks_for_encoder(self) -> bool:
         return self.has_encoder or any(getattr(self, key) is not None for key in _OF_AN_ENCODER)
 

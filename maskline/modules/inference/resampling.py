@@ -15,7 +15,9 @@ def at_working_size(scene: Scene, geometry: Geometry) -> Scene:
     """Anti-aliased bilinear; integer pixels are rounded."""
     size = geometry.size
     if geometry.mode == "tiles":
-        height, width = (max(1, round(float(np.float32(side) * np.float32(geometry.scale)))) for side in scene.size)
+        sides = np.array(scene.size, np.float32) * np.float32(geometry.scale)
+        steps = np.where(sides >= 2 * geometry.multiple, geometry.multiple, 1)
+        height, width = np.maximum(np.rint(sides / steps) * steps, 1).astype(int).tolist()
         size = height, width
     if size == scene.size:
         return scene

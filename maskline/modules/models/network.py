@@ -22,13 +22,12 @@ Weights = dict[str, np.ndarray]
 @dataclass(frozen=True)
 class Architecture:
     body: Callable[[keras.KerasTensor, Parts], keras.KerasTensor]
-    halvings: int | None = 4  # None: model.depth
     head_size: int = 1
     one_logit: bool = False  # for two classes
 
 
 ARCHITECTURES = {
-    "unet": Architecture(unet, halvings=None),
+    "unet": Architecture(unet),
     "xception": Architecture(xception, head_size=3),
     "nvidia-tiny": Architecture(partial(nvidia, TINY), one_logit=True),
     "nvidia-original": Architecture(partial(nvidia, ORIGINAL), one_logit=True),
@@ -49,14 +48,13 @@ def build_network(
     """
     architecture, parts = ARCHITECTURES[config.architecture], Parts(config, padding)
     if config.has_encoder:
-        architecture = Architecture(light_unet, halvings=1 + (config.encoder_stages or 4))
-    halvings, stride = architecture.halvings or config.depth, config.output_stride or 1
-    assert halvings
+        architecture = Architecture(light_unet)
+    stride = config.output_stride or 1
     one_logit = architecture.one_logit and classes == 2
     keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
     try:
         image = keras.Input((None, None, channels), dtype="float32", name="image")
-        features = PadToMultiple(2**halvings, name="pad")(image) if padding == "zeros" else image
+        features = PadToMultiple(config.stride, name="pad")(image) if padding == "zeros" else image
         if parts.axis == 1:
             features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
         logits = parts.conv(

@@ -6,7 +6,14 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.network import is_frozen
-from maskline.modules.preprocessing.geometry import LEAST_WIDTH, Geometry, Size, size_with_area, why_patches
+from maskline.modules.preprocessing.geometry import (
+    LEAST_WIDTH,
+    TILE_ALIGNMENT,
+    Geometry,
+    Size,
+    size_with_area,
+    why_patches,
+)
 
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
@@ -72,4 +79,6 @@ def geometry_of(model: ModelConfig) -> Geometry:
         return Geometry(height=model.input_size[0], width=model.input_size[1])
     assert model.tile_size and model.scale
     overlap = min(192, model.tile_size // 96 * 32)
-    return Geometry(mode="tiles", height=model.tile_size, width=model.tile_size, scale=model.scale, overlap=overlap)
+    multiple = 1 if model.scale == 1 else min(model.stride, TILE_ALIGNMENT)  # full resolution is never resampled
+    size = {"height": model.tile_size, "width": model.tile_size}
+    return Geometry(mode="tiles", **size, scale=model.scale, overlap=overlap, multiple=multiple)

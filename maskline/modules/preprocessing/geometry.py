@@ -31,6 +31,9 @@ class Geometry(Stored):
     width: int
     scale: float = 1.0
     overlap: int = 0
+    # A scaled side is rounded to a multiple of this, if it is at least twice as long. Patches halve evenly, so a
+    # network has met the bottom and right edges in no other way, and elsewhere it draws false regions there.
+    multiple: int = 1
 
     @property
     def size(self) -> Size:

@@ -45,15 +45,17 @@ def decode_raw(content: tf.Tensor, shape: list[tf.Tensor | int], dtype: str) -> 
     return tf.reshape(tf.io.decode_raw(content, tf.as_dtype(dtype)), shape)
 
 
-def scaled_size(image: tf.Tensor, scale: float) -> tf.Tensor:
-    return tf.maximum(tf.cast(tf.round(tf.cast(tf.shape(image)[:2], tf.float32) * scale), tf.int32), 1)
+def scaled_size(image: tf.Tensor, scale: float, multiple: int = 1) -> tf.Tensor:
+    sides = tf.cast(tf.shape(image)[:2], tf.float32) * scale
+    steps = tf.where(sides >= 2 * multiple, float(multiple), 1.0)
+    return tf.maximum(tf.cast(tf.round(sides / steps) * steps, tf.int32), 1)
 
 
-def to_working_form(image: tf.Tensor, form: tuple[int, int] | float, dtype: str) -> tf.Tensor:
+def to_working_form(image: tf.Tensor, form: tuple[int, int] | float, dtype: str, multiple: int = 1) -> tf.Tensor:
     """`form` is a size, or a scale."""
     if form == 1:
         return image
-    return resize_image(image, form if isinstance(form, tuple) else scaled_size(image, form), dtype)
+    return resize_image(image, form if isinstance(form, tuple) else scaled_size(image, form, multiple), dtype)
 
 
 def resize_image(image: tf.Tensor, size: tuple[int, int] | tf.Tensor, dtype: str) -> tf.Tensor:

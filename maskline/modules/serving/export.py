@@ -21,7 +21,8 @@ _BATCH_FILES, _BATCH_PIXELS = 8, 2**19  # at most, so that memory doesn't grow w
 def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:
     """Raw pixel values of any size, as the network saw them in training."""
     geometry = card.geometry
-    resized = to_working_form(image, geometry.size if geometry.mode == "resize" else geometry.scale, card.dtype)
+    form = geometry.size if geometry.mode == "resize" else geometry.scale
+    resized = to_working_form(image, form, card.dtype, geometry.multiple)
     return normalise(resized, card.normalisation.mean, card.normalisation.deviation)
 
 

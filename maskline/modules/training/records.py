@@ -119,7 +119,8 @@ class Records:
         fields, card = _fields(record, image=tf.string, mask=tf.string, name=tf.string, source=tf.int64), self._job.card
         image, mask = self._parse(fields, (None, None))
         if self._job.stored not in (card.geometry.size, card.geometry.scale):
-            size = card.geometry.size if card.geometry.mode == "resize" else scaled_size(image, self._shrink)
+            geometry = card.geometry
+            size = geometry.size if geometry.mode == "resize" else scaled_size(image, self._shrink, geometry.multiple)
             image = tf.cast(resize_image(tf.cast(image, tf.float32), size, card.dtype), card.dtype)
             mask = resize_mask(mask, size)
         return fields | {"image": image, "mask": mask}

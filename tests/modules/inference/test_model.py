@@ -22,7 +22,8 @@ from tests.exports import TILES, card_for, exported, random_network
 from tests.samples import photo, save
 
 THREE = [ClassInfo(name=name, value=index) for index, name in enumerate("abc")]
-GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update={"scale": own}) for own in (0.63, 1.5))]
+SCALED = [{"scale": 0.63}, {"scale": 1.5}, {"scale": 0.5, "multiple": 16}]
+GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update=own) for own in SCALED)]
 
 
 @pytest.fixture(scope="module", params=GEOMETRIES, ids=lambda own: f"{own.mode}-{own.scale}")

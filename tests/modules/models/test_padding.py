@@ -6,17 +6,22 @@ import numpy as np
 import pytest
 
 from maskline import load_config, load_model
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.rasters import Raster
 from maskline.modules.exports.litert import to_litert
 from maskline.modules.exports.making import checked_export, make_export
+from maskline.modules.inference.resampling import at_working_size
+from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
+from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.serving.card import CARD_FILE
+from maskline.modules.serving.export import prepare
 from maskline.modules.training.initial_weights import rebuilt_network
 from maskline.modules.training.inputs import Share, training_records
 from maskline.modules.training.validation import Validator
-from tests.exports import TILES, exported, random_network
+from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in
 from tests.modules.exports.test_making import CLASSES, labelled
 from tests.samples import photo
@@ -38,6 +43,23 @@ def test_without_padding_nothing_shifts_and_even_sizes_give_what_they_gave(optio
     close = {"atol": 1e-4 * np.abs(expected).max()}
     np.testing.assert_allclose(plain(images), expected, **close)
     np.testing.assert_allclose(plain(images[:, :257])[:, :32], expected[:, :32], **close)  # odd at every level
+
+
+@pytest.mark.parametrize(
+    ("settings", "size", "expected"),
+    [
+        ({"scale": 0.5, "depth": 4}, (277, 500), (144, 256)),
+        ({"scale": 0.5, "depth": 2}, (277, 500), (140, 248)),
+        ({"scale": 0.5, "encoder": "resnet18", "encoder_stages": 4}, (277, 100), (128, 50)),
+        ({"scale": 0.5, "depth": 4}, (1, 62), (1, 31)),
+        ({"scale": 1, "depth": 4}, (277, 500), (277, 500)),
+    ],
+)
+def test_an_image_that_is_scaled_anyway_gets_sides_that_halve_evenly(settings, size, expected):
+    geometry, image = geometry_of(ModelConfig(tile_size=768, **settings)), photo(0, size)
+    card = card_for(geometry=geometry)
+    assert prepare(image.astype(np.float32), card).shape[:2] == expected
+    assert at_working_size(Scene.of(Raster(image), card), geometry).size == expected
 
 
 def darkening_detector(padding):
