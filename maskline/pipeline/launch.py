@@ -9,7 +9,6 @@ import select
 import signal
 import sys
 import threading
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,7 +48,6 @@ def launch() -> None:
         from tfx.orchestration.portable import runtime_parameter_utils
 
         from maskline.components.ingest import ON_DESCRIBED
-        from maskline.components.tfx_internals import quick_beam_graphs
         from maskline.modules.training.drafting import give_head_start
         from maskline.pipeline.graph import create_pipeline
 
@@ -77,8 +75,7 @@ def launch() -> None:
         from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
 
         runner, StandardOptions.DEFAULT_RUNNER = BeamDagRunner, IN_PROCESS  # it takes no options of its own
-    with nullcontext() if config.runtime.beam_options else quick_beam_graphs():
-        runner().run_with_ir(compiled)
+    runner().run_with_ir(compiled)
 
 
 def _take_request(wait: bool) -> dict[str, Any]:

@@ -1,11 +1,6 @@
-from unittest import mock
-
 import apache_beam as beam
 import pytest
 import tensorflow as tf
-from apache_beam.internal import cloudpickle_pickler
-from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
-from apache_beam.transforms import core, userstate
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx_bsl.coders import batch_util
@@ -53,43 +48,12 @@ def test_records_keep_their_order_and_are_not_compressed(tmp_path):
     assert file.stat().st_size > 50_000
 
 
-def test_beam_reads_options_and_signatures_once_and_gets_the_same_answers():
-    class Scale(beam.DoFn):
-        def process(self, number, factor=3):
-            yield number * factor
+def test_the_defaults_come_back_even_after_a_failure():
+    def defaults():
+        return batch_util.GetBatchElementsKwargs, write_split.WriteSplit, beam.io.WriteToTFRecord
 
-    options = PipelineOptions([])
-    plain = core.get_function_arguments(Scale(), "process")
-    with tfx_internals.quick_beam_graphs(), mock.patch.object(core, "get_signature", wraps=core.get_signature) as read:
-        assert [core.get_function_arguments(Scale(), "process") for _ in range(3)] == [plain] * 3
-        assert read.call_count == 1
-        assert options.view_as(StandardOptions) is options.view_as(StandardOptions)
-        options.view_as(StandardOptions).streaming = True
-    assert options.view_as(StandardOptions).streaming
-
-
-def test_pickles_are_not_compressed_and_earlier_ones_still_load():
-    value = {"zeros": bytes(10_000)}
-    earlier = cloudpickle_pickler.dumps(value)
-    with tfx_internals.quick_beam_graphs():
-        plain = cloudpickle_pickler.dumps(value)
-        assert [cloudpickle_pickler.loads(pickle) for pickle in (earlier, plain)] == [value] * 2
-    assert len(earlier) < 1000 < len(plain)
-
-
-def test_a_quick_graph_gives_the_same_results_and_still_sees_state(tmp_path):
-    class Stateful(beam.DoFn):
-        def process(self, item, seen=beam.DoFn.StateParam(userstate.BagStateSpec("seen", beam.coders.VarIntCoder()))):  # noqa: B008
-            yield item
-
-    with tfx_internals.quick_beam_graphs():
-        assert [userstate.is_stateful_dofn(dofn) for dofn in (Stateful(), beam.DoFn(), Stateful())] == [
-            True,
-            False,
-            True,
-        ]
-        with tfx_internals.beam_pipeline(executor(tmp_path)) as pipeline:
-            factor = beam.pvalue.AsSingleton(pipeline | "factor" >> beam.Create([3]))
-            total = pipeline | beam.Create([1, 2]) | beam.Map(lambda a, b: a * b, factor) | beam.CombineGlobally(sum)
-            total | beam.io.WriteToText(str(tmp_path / "total"), shard_name_template="")
-    assert (tmp_path / "total").read_text() == "9\n"
+    before = defaults()
+    with pytest.raises(KeyError), tfx_internals.bounded_batches(), tfx_internals.streamed_records():
+        assert not set(defaults()) & set(before)
+        raise KeyError
+    assert defaults() == before
