@@ -1,7 +1,6 @@
 """TFX's Evaluator, configured at run time from the data's description."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfx.components.evaluator import executor
@@ -19,7 +18,6 @@ from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.predicted_masks import forget_other_models
 from maskline.modules.evaluation.tfma_metric import Settings, make_eval_config
 from maskline.modules.serving.card import read_card
-from maskline.modules.serving.probing import why_unusable
 
 
 class EvaluatorSpec(ComponentSpec):
@@ -57,8 +55,7 @@ class EvaluatorExecutor(executor.Executor):
             "example_splits": json.dumps(["test"]),
             "module_path": "maskline.modules.evaluation.tfma_hooks",
         }
-        with tfx_internals.bounded_batches(), ThreadPoolExecutor(1) as beside:
-            beside.submit(why_unusable, candidate)  # the Pusher's question, asked while a core is free
+        with tfx_internals.bounded_batches():
             super().Do(stock_inputs, outputs, stock_properties)
 
 

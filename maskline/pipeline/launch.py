@@ -17,7 +17,6 @@ from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.imports import UNUSED_BY_TFX, hidden
-from maskline.modules.serving.probing import PUSHER_FOLLOWS
 from maskline.modules.training.distribution.launcher import stand_by
 from maskline.pipeline.beam_options import IN_PROCESS
 from maskline.pipeline.steps import STEPS
@@ -67,8 +66,6 @@ def launch() -> None:
     tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
     trainer = next(step for step in pipeline.components if step.id == "Trainer")
     ON_DESCRIBED.append(partial(give_head_start, json.loads(trainer.exec_properties["custom_config"])))
-    if request["gate"]:
-        PUSHER_FOLLOWS.set()
     runner = LocalDagRunner
     if request["runner"] == "beam":
         from apache_beam.options.pipeline_options import StandardOptions

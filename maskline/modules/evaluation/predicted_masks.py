@@ -71,7 +71,7 @@ class PredictedMasks:
 
     def _predict(self, examples: list[Example]) -> list[bytes]:
         with self._loading:
-            model = self._model = self._model or SavedModel.shared(self._path)
+            model = self._model = self._model or SavedModel(self._path)
 
         def from_pixels(example: Example) -> bytes:
             mask, levels = predict_for_scoring(model, example.raster())

@@ -10,8 +10,6 @@ _SIZE = (48, 64)
 
 
 def call() -> None:
-    # A server has none of these, and TensorFlow loads seconds sooner without them.
-    sys.modules.update(dict.fromkeys(("keras", "tf_keras", "pandas", "googleapiclient")))  # type: ignore[arg-type]
     import numpy as np
     import tensorflow as tf
 

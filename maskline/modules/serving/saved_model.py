@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from maskline.modules.data.images import conform
 from maskline.modules.data.rasters import Raster
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
-from maskline.modules.serving.card import model_digest, read_card
+from maskline.modules.serving.card import read_card
 from maskline.modules.serving.prediction import Prediction
 
 
@@ -36,11 +35,6 @@ class SavedModel:
         """A method, so that whoever holds it keeps the model's variables alive."""
         return self.logits(images).numpy()
 
-    @staticmethod
-    def shared(path: Path) -> "SavedModel":
-        """Where steps run in one process, the Evaluator gets the copy that the Trainer has loaded."""
-        return _last_loaded(path, model_digest(path))
-
     def segment(self, raster: Raster) -> Prediction:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
         outputs = self._loaded.signatures["pixels"](image=pixels)
@@ -51,8 +45,3 @@ class SavedModel:
         """JPEG or PNG files in, PNGs of class indices out."""
         files = np.array(contents, dtype=object)
         return self._loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()
-
-
-@lru_cache(maxsize=1)
-def _last_loaded(path: Path, digest: str) -> SavedModel:
-    return SavedModel(path)

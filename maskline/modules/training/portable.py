@@ -15,7 +15,6 @@ from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.exports.making import checked_export
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.runtimes import import_onnxruntime
 from maskline.modules.preprocessing.pixels import to_working_form
 from maskline.modules.serving.saved_model import SavedModel
 from maskline.modules.training import records
@@ -23,12 +22,6 @@ from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE, Job
 
 _IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
-
-
-def prepare_check(job: Job) -> list[Raster]:
-    """All that needs no model, and so can be done while the workers start."""
-    import_onnxruntime()
-    return list(_validation_images(job))
 
 
 def write_onnx(job: Job, network: keras.Model, listener: Listener) -> None:
@@ -40,16 +33,16 @@ def write_onnx(job: Job, network: keras.Model, listener: Listener) -> None:
         write_whole(unchecked, to_onnx(network, job.card))
 
 
-def add_onnx(job: Job, images: list[Raster], listener: Listener) -> None:
+def add_onnx(job: Job, listener: Listener) -> None:
     """The chief's graph is checked here, where TensorFlow runs as it does for any client."""
     unchecked = Path(job.path(UNCHECKED_ONNX_FILE))
     if not unchecked.exists():  # the chief has said why
         return
-    original = SavedModel.shared(Path(job.export_folder))
+    original = SavedModel(Path(job.export_folder))
     with _or_a_warning(listener):
         network = unchecked.read_bytes()
         unchecked.unlink()
-        export = checked_export(network, "onnx", original, images)
+        export = checked_export(network, "onnx", original, list(_validation_images(job)))
         with whole_or_not_at_all(Path(job.export_folder, ONNX_FILE)) as partial:
             partial.write_bytes(export.content)
 

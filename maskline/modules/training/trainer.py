@@ -1,21 +1,18 @@
 """The Trainer's run_fn. TFX reloads this module, so it holds no classes and no state."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.planning import showing
-from maskline.modules.serving.probing import probed_afterwards
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.drafting import make_job
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE
-from maskline.modules.training.portable import add_onnx, prepare_check
+from maskline.modules.training.portable import add_onnx
 
 
 def run_fn(arguments: Any) -> None:
@@ -38,10 +35,7 @@ def run_fn(arguments: Any) -> None:
     write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
     events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
 
-    # Building a network and exporting it use one core, so the checks of the export get ready on another.
-    with probed_afterwards(Path(job.export_folder)), ThreadPoolExecutor(1) as beside:
-        images = beside.submit(prepare_check, job)
-        launch(job, relay, place)
-    add_onnx(job, images.result(), relay)
+    launch(job, relay, place)
+    add_onnx(job, relay)
     for name in (showing.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)

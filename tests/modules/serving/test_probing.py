@@ -1,60 +1,19 @@
-"""The process that is started before there is a model to call."""
-
-import shutil
-import threading
+"""The fresh process that calls a model before it goes live."""
 
 import psutil
 import pytest
 
-from maskline.modules.serving import probing
-from maskline.modules.serving.probing import probed_afterwards, why_unusable
+from maskline.modules.serving.probing import why_unusable
 from tests.exports import exported
 from tests.samples import save
 
 
-@pytest.fixture
-def pusher_follows(monkeypatch):
-    monkeypatch.setattr(probing, "PUSHER_FOLLOWS", threading.Event())
-    probing.PUSHER_FOLLOWS.set()
-
-
-def probes():
-    living = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in living if "maskline.modules.serving.probe" in child.cmdline()]
-
-
-def test_an_early_answer_holds_for_a_true_copy_and_no_other(pusher_follows, tmp_path, monkeypatch):
-    model = exported(tmp_path / "made", onnx=False, fingerprint="early").path
-    with probed_afterwards(tmp_path / "later"):
-        shutil.copytree(model, tmp_path / "later")
-    damaged = shutil.copytree(model, tmp_path / "damaged")
-    next(damaged.glob("variables/*data*")).write_bytes(b"short")
-
-    monkeypatch.setattr("sys.executable", shutil.which("false"))  # so any further process says no
-    assert why_unusable(model) is None
-    assert why_unusable(damaged) == "the process ended with status 1."
-
-
 @pytest.mark.parametrize(("kernel_value", "sound"), [(1, True), (float("nan"), False)])
-def test_a_process_that_was_lost_meanwhile_decides_nothing(pusher_follows, tmp_path, kernel_value, sound):
-    model = exported(tmp_path / "model", kernel_value=kernel_value, onnx=False, fingerprint="lost").path
-    with probed_afterwards(model):
-        (probe,) = probes()
-        probe.kill()
+def test_only_a_model_that_answers_soundly_is_usable_and_no_process_is_left(tmp_path, kernel_value, sound):
+    model, before = exported(tmp_path, kernel_value=kernel_value, onnx=False).path, psutil.Process().children()
     fault = why_unusable(model)
     assert fault is None if sound else "NaN" in fault
-
-
-def test_a_failed_training_leaves_no_process(pusher_follows, tmp_path):
-    with pytest.raises(KeyboardInterrupt), probed_afterwards(tmp_path):
-        assert len(probes()) == 1
-        raise KeyboardInterrupt
-    assert probes() == []
-
-
-def test_none_is_started_where_its_answer_would_be_lost(tmp_path):
-    with probed_afterwards(tmp_path):
-        assert probes() == []
+    assert psutil.Process().children() == before
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.serving.export import export_model
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE
-from maskline.modules.training.portable import add_onnx, prepare_check, write_onnx
+from maskline.modules.training.portable import add_onnx, write_onnx
 from tests.exports import threshold_network
 from tests.jobs import job_in
 from tests.samples import photo
@@ -36,7 +36,7 @@ def only_warning(job, notes):
 def test_a_sound_network_gets_its_file(job):
     notes = []
     write_onnx(job, threshold_network(), notes.append)
-    add_onnx(job, prepare_check(job), notes.append)
+    add_onnx(job, notes.append)
     assert (notes, load_model(job.export_folder).runtime) == ([], "onnxruntime")
 
 
@@ -44,14 +44,14 @@ def test_a_network_that_the_writer_refuses_is_a_warning(job):
     write_whole(job.path(UNCHECKED_ONNX_FILE), to_onnx(threshold_network(), job.card))  # left by an earlier start
     image, notes = keras.Input((None, None, 3)), []
     write_onnx(job, keras.Model(image, keras.layers.Softmax()(image)), notes.append)
-    add_onnx(job, prepare_check(job), notes.append)
+    add_onnx(job, notes.append)
     assert "the type Softmax" in only_warning(job, notes)
 
 
 def test_any_other_error_in_the_writer_is_a_warning(job):
     notes = []
     write_onnx(job, keras.Sequential([keras.layers.Conv2D(2, 1)]), notes.append)  # not built, so it has no inputs
-    add_onnx(job, prepare_check(job), notes.append)
+    add_onnx(job, notes.append)
     assert "AttributeError" in only_warning(job, notes)
 
 
@@ -59,6 +59,6 @@ def test_a_graph_that_loads_but_fails_on_an_image_is_a_warning(job):
     graph, notes = onnx.load_from_string(to_onnx(threshold_network(), job.card)), []
     graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2  # the batch
     write_whole(job.path(UNCHECKED_ONNX_FILE), graph.SerializeToString())
-    add_onnx(job, prepare_check(job), notes.append)
+    add_onnx(job, notes.append)
     assert "fails when it is run on an image" in only_warning(job, notes)
     assert not Path(job.path(UNCHECKED_ONNX_FILE)).exists()
