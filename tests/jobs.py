@@ -15,8 +15,8 @@ from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.drafting import make_job
+from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
-from maskline.modules.training.start import prepare
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 from tests.samples import described, random_for, shapes
@@ -71,10 +71,10 @@ def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="mod
 def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
     """In this process, on one device."""
     team, watchers = Team(job, Cluster(), 0), Watchers(job, active=True)
+    learner = Learner(job, team)
     try:
-        return train(
-            job, prepare(job, team), cache(lambda: Validator(job, team.records)), watchers, listener, asked_to_stop
-        )
+        train(job, team, learner, cache(lambda: Validator(job, team.records)), watchers, listener, asked_to_stop)
+        return learner
     finally:
         watchers.close("FINISHED")
 

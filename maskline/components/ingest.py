@@ -1,7 +1,7 @@
 """Ingest: users' files to canonical records, as a Beam job."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from maskline.components.record_sink import write_records
 from maskline.modules import methods
 from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.concluding import conclude
-from maskline.modules.data.description import DESCRIPTION_FILE, Description
+from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.discovery import FoundSource, discover
 from maskline.modules.data.facts import Facts, inspect
 from maskline.modules.data.history import DataHistory
@@ -37,7 +37,6 @@ from maskline.modules.releases.held_out import data_history, remember_test_pictu
 from maskline.modules.threads import in_threads, usable_cores
 
 Counts = tuple[np.ndarray, np.ndarray]  # of classes by place, and by thickness
-ON_DESCRIBED: list[Callable[[Description], None]] = []  # for a runner whose steps share this process
 _BATCH = 64  # pairs that a Beam worker spreads over its threads
 
 
@@ -152,8 +151,7 @@ class IngestExecutor(BaseBeamExecutor):
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")
             )
 
-        described = read_description(description)
-        digest = described.digest
+        digest = read_description(description).digest
         if properties.get("data_digest") not in (None, digest):  # or the cache would file it wrongly
             raise InputError(
                 "The data, or the live model, changed while the data was being read.\nRun the command again."
@@ -162,8 +160,6 @@ class IngestExecutor(BaseBeamExecutor):
         remember_test_pictures(map(bytes.fromhex, tested), workdir)
         for artifact in (records, description, inventory):
             artifact.set_string_custom_property("data_digest", digest)
-        for action in ON_DESCRIBED:
-            action(described)
 
 
 class Ingest(BaseBeamComponent):

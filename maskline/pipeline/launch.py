@@ -5,22 +5,18 @@ import json
 import logging
 import os
 import re
-import select
 import signal
 import sys
 import threading
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.imports import UNUSED_BY_TFX, hidden
-from maskline.modules.training.distribution.launcher import stand_by
 from maskline.pipeline.beam_options import IN_PROCESS
 from maskline.pipeline.steps import STEPS
-from maskline.pipeline.supervisor import INTERRUPTED, LOG_FILE, REQUEST_FILE
+from maskline.pipeline.supervisor import INTERRUPTED, REQUEST_FILE
 
 # From LiveModel on, results depend on what is live, which no cache key holds.
 _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
@@ -34,23 +30,14 @@ class _StepAnnouncer(logging.Handler):
             events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
 
 
-def launch() -> None:
-    request = _take_request(wait=False)
+def _run_pipeline(request: dict[str, Any]) -> None:
+    from absl import logging as tfx_logging
+    from tfx.dsl.compiler import compiler, constants
+    from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+    from tfx.orchestration.portable import runtime_parameter_utils
 
-    with hidden(*UNUSED_BY_TFX):
-        from absl import logging as tfx_logging
-        from tfx.dsl.compiler import compiler, constants
+    from maskline.pipeline.graph import create_pipeline
 
-        request = request or _take_request(wait=False)  # the sooner, the sooner the chief starts to load
-
-        from tfx.orchestration.local.local_dag_runner import LocalDagRunner
-        from tfx.orchestration.portable import runtime_parameter_utils
-
-        from maskline.components.ingest import ON_DESCRIBED
-        from maskline.modules.training.drafting import give_head_start
-        from maskline.pipeline.graph import create_pipeline
-
-    request = request or _take_request(wait=True)
     config = Config.model_validate(request["config"])
     pipeline = create_pipeline(config, request["workdir"], request["data_digest"])
     compiled = compiler.Compiler().compile(pipeline)
@@ -64,8 +51,6 @@ def launch() -> None:
     )
     tfx_logging.set_verbosity(tfx_logging.INFO)
     tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
-    trainer = next(step for step in pipeline.components if step.id == "Trainer")
-    ON_DESCRIBED.append(partial(give_head_start, json.loads(trainer.exec_properties["custom_config"])))
     runner = LocalDagRunner
     if request["runner"] == "beam":
         from apache_beam.options.pipeline_options import StandardOptions
@@ -75,26 +60,6 @@ def launch() -> None:
     runner().run_with_ir(compiled)
 
 
-def _take_request(wait: bool) -> dict[str, Any]:
-    """The caller names the run's folder on our standard input. Not in a thread: two that import can deadlock."""
-    if not select.select([0], [], [], None if wait else 0)[0]:
-        return {}
-    with open(0, "rb", buffering=0, closefd=False) as caller:
-        order = json.loads(caller.readline() or b"null")
-    if not order:
-        os._exit(1)
-    threading.Thread(target=_end_with_caller, daemon=True).start()
-    folder = Path(order["folder"])
-    os.chdir(folder)
-    os.environ.update(order["variables"])
-    with (folder / LOG_FILE).open("ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    request = json.loads((folder / REQUEST_FILE).read_bytes())
-    stand_by(Config.model_validate(request["config"]).runtime, folder / "worker.log")
-    return request
-
-
 def _end_with_caller() -> None:
     """The caller holds our standard input open for as long as it lives."""
     os.read(0, 1)
@@ -102,9 +67,11 @@ def _end_with_caller() -> None:
 
 
 def main() -> None:
+    """The child's side. It starts in the run's folder, and its output goes to the log."""
+    threading.Thread(target=_end_with_caller, daemon=True).start()
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
     try:
-        launch()
+        _run_pipeline(json.loads(Path(REQUEST_FILE).read_bytes()))
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)
     except Exception as error:

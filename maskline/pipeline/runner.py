@@ -35,7 +35,7 @@ from maskline.pipeline.history import History
 from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading
 from maskline.pipeline.result import RunResult, result_of
-from maskline.pipeline.supervisor import PipelineProcess
+from maskline.pipeline.supervisor import run_in_child
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 
@@ -57,10 +57,8 @@ def run(
         follow_chief(membership, config.runtime, place, listener)
         return RunResult(None, "assisted", str(place.root))
 
-    with leading(membership, config.runtime, place, listener) as (listener, tf_config), PipelineProcess() as process:
+    with leading(membership, config.runtime, place, listener) as (listener, tf_config):
         _require_runnable(config)
-        if not place.known_facts.exists():  # the check will take a while, and the run can't be unchanged
-            process.start()
         config = config if config.data.sources else _with_demo(config, place)
         known, remembered = KnownFacts(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
@@ -91,7 +89,7 @@ def run(
                     "runner": runner,
                 }
                 history.note(run_id)
-                seconds |= _run_steps(process, request, place, listener, tf_config)
+                seconds |= _run_steps(request, place, listener, tf_config)
                 history = History(place)  # a server drops a connection that has been idle for hours
                 history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
@@ -100,12 +98,10 @@ def run(
             return result_of(history, run_id, _with_data(config, hold_out=hold_out), seconds)
 
 
-def _run_steps(
-    process: PipelineProcess, request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str
-) -> dict[str, float]:
+def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str) -> dict[str, float]:
     run_id = request["run_id"]
     try:
-        return process.run(request, place.runs / run_id, listener, tf_config)
+        return run_in_child(request, place.runs / run_id, listener, tf_config)
     except RunError as error:
         with suppress(InputError, StatusError):  # the store may be what failed
             history = History(place)

@@ -8,9 +8,8 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,55 +37,29 @@ _TO_SAVE_MEMORY = {
 }
 
 
-class PipelineProcess:
-    """It loads TFX from the moment it is started, which may be long before there is anything to run."""
-
-    def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._cleanup = ExitStack()
-
-    def __enter__(self) -> "PipelineProcess":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._cleanup.close()
-
-    def start(self) -> subprocess.Popen[bytes]:
-        if self._process is None:
-            # In a folder of its own, where no file of the user's can shadow a module.
-            self._scratch = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="maskline-")))
-            with (self._scratch / LOG_FILE).open("wb") as output:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-m", "maskline.pipeline.launch"],
-                    cwd=self._scratch,
-                    env={**os.environ, **child_environment()},
-                    bufsize=0,
-                    stdin=subprocess.PIPE,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
-            self._cleanup.callback(_end, self._process)
-        return self._process
-
-    def run(self, request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
-        """Returns the seconds that each step took."""
-        process = self.start()
-        folder.mkdir()
-        (folder / LOG_FILE).touch()
-        (folder / REQUEST_FILE).write_text(json.dumps(request, indent=2))
-        (folder / _EVENTS_FILE).touch()
-        listener({"kind": "launch", "log": str(folder / LOG_FILE)})
-        variables = {EVENTS_VARIABLE: str(folder / _EVENTS_FILE), "TF_CONFIG": tf_config}
-        assert process.stdin
-        with suppress(BrokenPipeError):  # it has crashed, and the log says why
-            process.stdin.write(json.dumps({"folder": str(folder), "variables": variables}).encode() + b"\n")
-        try:
-            return _supervise(process, folder, listener)
-        finally:
-            with suppress(OSError):  # what it wrote before it knew the folder comes first
-                early, later = ((place / LOG_FILE).read_bytes() for place in (self._scratch, folder))
-                write_atomically(folder / LOG_FILE, redacted((early + later).decode(errors="replace")))
+def run_in_child(request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
+    """The caller's side. Relays the progress, and returns the seconds that each step took."""
+    folder.mkdir()
+    (folder / REQUEST_FILE).write_text(json.dumps(request, indent=2))
+    log, progress = folder / LOG_FILE, folder / _EVENTS_FILE
+    progress.touch()
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "maskline.pipeline.launch"],
+            cwd=folder,  # where no file of the user's can shadow a module
+            env={**os.environ, **child_environment(), EVENTS_VARIABLE: str(progress), "TF_CONFIG": tf_config},
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        listener({"kind": "launch", "log": str(log)})
+        return _supervise(process, folder, listener)
+    finally:
+        _end(process)
+        with suppress(OSError):
+            write_atomically(log, redacted(log.read_bytes().decode(errors="replace")))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -96,7 +69,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listener) -> dict[str, float]:
-    log, events = folder / LOG_FILE, folder / _EVENTS_FILE
+    log, progress = folder / LOG_FILE, folder / _EVENTS_FILE
     seconds: dict[str, float] = {}
     step, started, failure = "Start-up", time.monotonic(), None
 
@@ -110,7 +83,7 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
             failure = event
         listener(event)
 
-    with events.open("rb") as incoming:
+    with progress.open("rb") as incoming:
         pending = b""
 
         def relay_until_exit(deadline: float = math.inf) -> None:
@@ -143,7 +116,7 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
         if shutil.disk_usage(folder).free < _FULL_BYTES or os.strerror(errno.ENOSPC) in cause:
             cause += f"\n{DISK_FULL}"
         raise RunError(f"{step} failed: {cause}\nThe full log is {log}")
-    events.unlink()
+    progress.unlink()
     return seconds
 
 

@@ -51,7 +51,7 @@ def test_the_first_model_is_pushed(task):
     assert first["model"] == str(task.workdir / "serving" / "1")
     assert first["metrics"]["miou"] > 0.8
     assert set(first["seconds"]) >= {*STEPS, "total"}
-    assert [entry["early"] for entry in log_of(next(task.workdir.glob("training/*")), "start")] == [True]
+    assert [entry["replicas"] for entry in log_of(next(task.workdir.glob("training/*")), "start")] == [1]
     assert json.loads((task.workdir / "format.json").read_text()) == {"format_version": 1}
     card = json.loads((task.workdir / "serving/1/assets.extra/maskline.json").read_text())
     assert [item["value"] for item in card["classes"]] == list(VALUES)

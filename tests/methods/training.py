@@ -25,11 +25,11 @@ from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.initial_weights import load_encoder
 from maskline.modules.training.inputs import Share, training_batches, training_records
+from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
 from maskline.modules.training.losses import LOSSES, make_loss
 from maskline.modules.training.optimisers import Optimiser
 from maskline.modules.training.schedules import rate_factor
-from maskline.modules.training.start import prepare
 from maskline.modules.training.tuning import tune
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
@@ -142,10 +142,11 @@ def steps(folder):
     settings = ["train.optimiser=sgd", "train.learning_rate=0.2", "train.steps=4", "train.validations=1"]
     # ReLU's gradient jumps at 0, where rounding decides.
     job = job_in(folder, *settings, "model.activation=elu", "train.calibration_batches=2", "runtime.tensorboard=false")
-    start = prepare(job, Team(job, Cluster(), 0))
-    with_drawn_weights(start.learner.network)
-    before, validator = start.learner.weights(), cache(lambda: Validator(job, start.team.records))
-    learner = train(job, start, validator, Watchers(job, active=False), ignore, lambda: False)
+    team = Team(job, Cluster(), 0)
+    learner = Learner(job, team)
+    with_drawn_weights(learner.network)
+    before, validator = learner.weights(), cache(lambda: Validator(job, team.records))
+    train(job, team, learner, validator, Watchers(job, active=False), ignore, lambda: False)
     changes = np.concatenate([(learner.chosen[name] - before[name]).ravel() for name in sorted(before)])
     yield "four steps and a validation", approximate(10 * changes, learner.state.metrics["loss"])
 

@@ -1,11 +1,10 @@
 import json
-import os
-import signal
 
+import psutil
 import pytest
 
 from maskline.modules.errors import RunError
-from maskline.pipeline.supervisor import PipelineProcess
+from maskline.pipeline.supervisor import run_in_child
 
 
 @pytest.mark.parametrize(
@@ -13,14 +12,15 @@ from maskline.pipeline.supervisor import PipelineProcess
     [("Trainer", "train.batch_size"), ("Evaluator", "test images"), ("Transform", "Cut the"), ("Gate", "more memory")],
 )
 def test_the_advice_after_a_kill_fits_the_step(tmp_path, step, advice):
-    with PipelineProcess() as process:
+    others = set(psutil.Process().children())
 
-        def kill_in_the_step(event):
-            if event["kind"] == "launch":
-                started = {"kind": "step", "name": step, "finished": False}
-                (tmp_path / "run/events.jsonl").write_text(json.dumps(started) + "\n")
-                os.kill(process.start().pid, signal.SIGKILL)
+    def kill_in_the_step(event):
+        if event["kind"] == "launch":
+            started = {"kind": "step", "name": step, "finished": False}
+            (tmp_path / "run/events.jsonl").write_text(json.dumps(started) + "\n")
+            (child,) = set(psutil.Process().children()) - others
+            child.kill()
 
-        with pytest.raises(RunError, match=f"(?s){step} failed: it was killed.*{advice}") as raised:
-            process.run({}, tmp_path / "run", kill_in_the_step)
+    with pytest.raises(RunError, match=f"(?s){step} failed: it was killed.*{advice}") as raised:
+        run_in_child({}, tmp_path / "run", kill_in_the_step)
     assert ("batch_size" in str(raised.value)) == (step == "Trainer")

@@ -1,6 +1,5 @@
-"""Plans a job from the data's description, and completes it once Transform has written the records."""
+"""Plans a training job from the data's description and Transform's records."""
 
-import logging
 import os
 import secrets
 from pathlib import Path
@@ -23,7 +22,6 @@ from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.training import records
 from maskline.modules.training.circumstances import ENCODER_FILE, settle
-from maskline.modules.training.distribution.launcher import send_draft, trains_alone
 from maskline.modules.training.downloads import training_folder
 from maskline.modules.training.initial_weights import network_of
 from maskline.modules.training.job import Job
@@ -33,45 +31,8 @@ _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
 def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
     """`arguments` are those of TFX's run_fn."""
-    description = Description.model_validate(arguments.hyperparameters)
+    settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
     train_files = records.list_files(arguments.train_files)
-    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
-    attempt = None if "recovered_downloads" in arguments.custom_config else arguments.serving_model_dir
-    job = _draft(arguments.custom_config, description, train_files, attempt, is_chief, listener)
-    statistics = records.read_statistics(train_files)
-    normalisation = _normalisation(job.plan.model.input_normalisation, statistics, description)
-    of_the_records = {
-        "card": job.card.model_copy(update={"normalisation": normalisation}),
-        "statistics": statistics,
-        "validation_files": records.list_files(arguments.eval_files),
-        "export_folder": arguments.serving_model_dir,
-    }
-    return job.model_copy(update=of_the_records)
-
-
-def give_head_start(settings: dict[str, Any], description: Description) -> None:
-    """A lone worker that stands by then builds its network beside Transform. `settings` are the Trainer's."""
-
-    def relay(event: events.Event) -> None:
-        if not event.get("style"):  # the Trainer gives the warnings
-            events.emit(**event)
-
-    config = Config.model_validate(settings["settings"])
-    if trains_alone(config.runtime) and config.train.input.images != "with_foreground":
-        try:
-            send_draft(_draft(settings, description, (), None, True, relay))
-        except Exception:  # the Trainer will meet it again, once the steps before it have kept their results
-            logging.exception("The job could not be planned early.")
-
-
-def _draft(
-    settings: dict[str, Any],
-    description: Description,
-    train_files: tuple[str, ...],
-    attempt: str | None,
-    is_chief: bool,
-    listener: events.Listener,
-) -> Job:
     config = Config.model_validate(settings["settings"])
     wanted, count = fingerprint(description.digest, config), description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
@@ -86,15 +47,17 @@ def _draft(
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
     situation = Situation(description, count, inherited=network_of(initial) if initial else {})
+    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
+    attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
     situation, stamp = settle(config, situation, settings["training"], wanted, attempt, is_chief, listener)
     folder = str(training_folder(settings["training"], stamp))
     draft = make_plan(config, situation)
-    unknown = Normalisation(mean=(0.0,) * description.channels, deviation=(1.0,) * description.channels)
+    statistics = records.read_statistics(train_files)
     plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
-        normalisation=unknown,
+        normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
@@ -104,15 +67,15 @@ def _draft(
         reasons=showing.reasons(draft),
         description=description,
         card=card,
-        statistics=unknown,
+        statistics=statistics,
         train_files=train_files,
-        validation_files=(),
+        validation_files=records.list_files(arguments.eval_files),
         train_records=count,
         epoch_size=epoch_size(plan, situation),
         stored=stored_as(config, description),
         encoder_weights=encoder_weights if tf.io.gfile.exists(encoder_weights) else None,
         folder=folder,
-        export_folder="",
+        export_folder=arguments.serving_model_dir,
         token=secrets.token_hex(4),
     )
 

@@ -18,6 +18,7 @@ from maskline.modules.training.checkpoints import (
     write_checkpoint,
 )
 from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.initial_weights import load_encoder, load_initial_weights
 from maskline.modules.training.job import Job
 from maskline.modules.training.optimisers import Optimiser
 from maskline.modules.training.state import State
@@ -44,6 +45,15 @@ class Learner:
         self.state = State(loss_scale=scale)
         self.chosen: Weights = {}  # what would be exported now
         self._saved_at, self._saving_takes = time.monotonic(), list[float]()
+
+    def load_starting_weights(self) -> str | None:
+        """For a run with no checkpoint. Returns a line for the user, if they chose the weights."""
+        job = self._job
+        if initial := job.plan.train.initial_weights:
+            return load_initial_weights(self.network, initial, job.description.class_names)
+        if job.encoder_weights:
+            load_encoder(self.network, job.encoder_weights, job.plan.model)
+        return None
 
     def weights(self) -> Weights:
         """Those that count: the moving average, if there is one."""

@@ -4,44 +4,80 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
 from maskline.modules.config.train import TrainConfig
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
-from maskline.modules.events import Listener
+from maskline.modules.events import Listener, ignore
+from maskline.modules.training.distribution.cluster import Cluster
+from maskline.modules.training.distribution.strategies import configure_process, serve
+from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
+from maskline.modules.training.portable import export_trained
 from maskline.modules.training.schedules import rate_factor
-from maskline.modules.training.start import Start
 from maskline.modules.training.state import State
+from maskline.modules.training.step import step_runner
 from maskline.modules.training.validation import Validator
 from maskline.modules.training.watchers import Watchers
 
 RECOVERY_RATE_FACTOR = 0.5
+# Freeing a tf.data iterator can block for most of a minute, so they last as long as the worker does.
+_ITERATORS: list[object] = []
+
+
+def train_and_export(
+    job: Job, cluster: Cluster, rank: int, report: Listener, asked_to_stop: Callable[[], bool]
+) -> None:
+    """One worker's whole part in a job."""
+    configure_process(job.plan.runtime, cluster, rank)
+    if cluster.parameter_servers and rank:
+        serve()
+    team = Team(job, cluster, rank, _ITERATORS)
+    listener = report if team.is_chief else ignore
+    if team.name != "one_device":
+        listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
+
+    validator = cache(lambda: Validator(job, team.records, rank, team.members))  # built at the first validation
+    watchers, status = Watchers(job, team.is_chief), "FAILED"
+    try:
+        watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
+        learner = Learner(job, team)
+        train(job, team, learner, validator, watchers, listener, asked_to_stop)
+        status = "FINISHED"
+    except KeyboardInterrupt:
+        status = "KILLED"
+        raise
+    finally:
+        watchers.close(status)
+    if team.is_chief:
+        export_trained(job, learner, validator(), listener)
+    team.meet()  # no worker is done before the model is there
 
 
 def train(
     job: Job,
-    start: Start,
+    team: Team,
+    learner: Learner,
     validator: Callable[[], Validator],
     watchers: Watchers,
     listener: Listener,
     asked_to_stop: Callable[[], bool],
-) -> Learner:
+) -> None:
     """Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
     config, runtime = job.plan.train, job.plan.runtime
-    team, learner, run_steps = start.team, start.learner, start.run_steps
-    if start.resumed:
+    if learner.restore():
         spent = format_duration(learner.state.seconds)
         listener({"kind": "note", "text": f"Resuming from step {learner.state.step}, after {spent} of training."})
         watchers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
     else:
-        if start.note:
-            listener({"kind": "note", "text": start.note})
+        if note := learner.load_starting_weights():
+            listener({"kind": "note", "text": note})
         learner.save()
-    state = learner.state
+    state, run_steps = learner.state, step_runner(job, team, learner)
     batches = team.batches(state.step, state.recoveries)
     clock_zero = None  # set at the end of the first step, which is mostly tracing
 
@@ -87,7 +123,6 @@ def train(
             listener({"kind": "note", "text": f"Saved step {state.step}. The same command resumes from there."})
             raise KeyboardInterrupt
     learner.chosen = learner.chosen or learner.weights()  # a recovery may have used the last of the time
-    return learner
 
 
 def _rate(config: TrainConfig, state: State) -> float:

@@ -1,6 +1,8 @@
-"""Puts a checked ONNX file into the SavedModel's folder, so that every version can predict without TensorFlow."""
+"""Turns the trained weights into a SavedModel, with a checked ONNX file inside it for predicting without TensorFlow."""
 
+import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +18,37 @@ from maskline.modules.exports.making import checked_export
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.preprocessing.pixels import to_working_form
+from maskline.modules.serving.export import export_model
 from maskline.modules.serving.saved_model import SavedModel
 from maskline.modules.training import records
 from maskline.modules.training.checkpoints import write_whole
-from maskline.modules.training.job import UNCHECKED_ONNX_FILE, Job
+from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
+from maskline.modules.training.learner import Learner
+from maskline.modules.training.tuning import describe_tuning, tune
+from maskline.modules.training.validation import Validator
 
 _IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
+
+
+def export_trained(job: Job, learner: Learner, validator: Validator, listener: Listener) -> None:
+    """On the chief. The thresholds are tuned first, as they go inside the model."""
+    geometry, state = job.card.geometry, learner.state
+    area_ratio = math.prod(job.description.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
+    area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
+    tuning = tune(validator.seen_with(learner.chosen), job.description, job.plan.model, area_ratio)
+    for line in describe_tuning(tuning):
+        listener({"kind": "note", "text": line})
+    card = job.card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
+    export_model(validator.network, card, job.export_folder)
+    write_onnx(job, validator.network, listener)
+    outcome = {
+        "steps": state.step,
+        "seconds": state.seconds,
+        "input_wait": state.waiting_seconds / state.seconds if state.seconds else 0.0,
+        "recoveries": state.recoveries,
+        "metrics": state.metrics,
+    }
+    write_whole(job.path(FINISHED_FILE), json.dumps(outcome).encode())
 
 
 def write_onnx(job: Job, network: keras.Model, listener: Listener) -> None:

@@ -1,5 +1,6 @@
 import itertools
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow as tf
 from maskline import InputError
 from maskline.modules.errors import RunError
 from maskline.modules.serving.export import export_model
+from maskline.modules.training import step
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, write_checkpoint
 from maskline.modules.training.continuous import score_checkpoints
 from maskline.modules.training.distribution import team
@@ -41,6 +43,12 @@ def test_it_learns_and_logs(unbroken):
     assert {"train/loss", "train/rate", "validation/iou/crack", "validation/image_truth_prediction"} <= tags
 
 
+def test_the_step_is_traced_once(tmp_path):
+    with mock.patch.object(step, "_all_finite", wraps=step._all_finite) as traced:
+        train_here(job_in(tmp_path))
+    assert traced.call_count == 1
+
+
 def test_a_stopped_run_resumes_to_the_same_weights_past_a_damaged_checkpoint(unbroken, tmp_path):
     job = job_in(tmp_path, *FULL)
     with pytest.raises(KeyboardInterrupt):
@@ -72,11 +80,11 @@ def poison(monkeypatch, value, attempts=1):
     """Spoils the eighth batch of the first attempts."""
     real = team.training_batches
 
-    def spoiled(job, records, share, step, attempt):
+    def spoiled(job, records, share, start, attempt):
         def spoil(index, batch):
-            return tf.where((index + step == 7) & (attempt < attempts), value * batch[0], batch[0]), batch[1]
+            return tf.where((index + start == 7) & (attempt < attempts), value * batch[0], batch[0]), batch[1]
 
-        return real(job, records, share, step, attempt).enumerate().map(spoil)
+        return real(job, records, share, start, attempt).enumerate().map(spoil)
 
     monkeypatch.setattr(team, "training_batches", spoiled)
 

@@ -1,6 +1,5 @@
 """Starts a job's workers, and watches them until the model is exported or one of them fails."""
 
-import os
 import signal
 import threading
 import time
@@ -17,7 +16,6 @@ from maskline.modules.training.job import Job
 
 _TICK = 0.05
 _GRACE = 2.0  # seconds for the worker that caused a failure to be found among those that it took down
-_STANDING_BY: dict[int, WorkerProcess] = {}  # by rank
 
 
 def worker_log(job: Job, rank: int) -> Path:
@@ -30,23 +28,6 @@ def _variables(runtime: RuntimeConfig) -> dict[str, str]:
     return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | own
 
 
-def stand_by(runtime: RuntimeConfig, log: Path) -> None:
-    """Starts the chief of a later `launch`, so that it loads TensorFlow while the steps before training run."""
-    if not runtime.hostfile:
-        _STANDING_BY[0] = WorkerProcess(0, None, runtime, log)
-        _STANDING_BY[0].send({"variables": _variables(runtime)})
-
-
-def trains_alone(runtime: RuntimeConfig) -> bool:
-    """Whether the one that stands by will be the only process, and will use this machine's devices."""
-    others = os.environ.get("TF_CONFIG") or runtime.tpu or runtime.strategy == "tpu"
-    return 0 in _STANDING_BY and len(own_hosts(runtime)) == 1 and not others
-
-
-def send_draft(job: Job) -> None:
-    _STANDING_BY[0].send({"variables": _variables(job.plan.runtime), "draft": job.model_dump(mode="json")})
-
-
 def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = None) -> None:
     """Starts every worker; or, as one `member` of a cluster that someone else started, only that rank's."""
     runtime = job.plan.runtime
@@ -55,9 +36,7 @@ def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = No
         stop = stack.enter_context(_stop_signals())
         workers = []
         for rank, host in hosts.items():
-            if ready := _STANDING_BY.pop(rank, None):
-                ready.move_log(worker_log(job, rank))
-            workers.append(ready or WorkerProcess(rank, host, runtime, worker_log(job, rank)))
+            workers.append(WorkerProcess(rank, host, runtime, worker_log(job, rank)))
             stack.callback(workers[-1].end)
         _watch(workers, listener, stop, until=lambda: stop.is_set() or all(worker.hello for worker in workers))
         if stop.is_set():

@@ -64,11 +64,6 @@ class WorkerProcess:
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def move_log(self, log: Path) -> None:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(OSError):  # on another file system, it stays where it is
-            self._log = self._log.replace(log)
-
     def _read(self) -> None:
         assert self._process.stdout
         for line in self._process.stdout:

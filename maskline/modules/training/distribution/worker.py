@@ -1,12 +1,10 @@
 """A training process. It talks to whoever started it in JSON lines, so ssh carries it as a pipe does.
 
 It reserves and reports a port, and then sends a heartbeat and events. It is sent its orders, and later perhaps `stop`.
-One that stands by is first sent only its variables, and then perhaps a draft of its job. When its standard input
-closes, it ends at once: nothing outlives its launcher.
+When its standard input closes, it ends at once: nothing outlives its launcher.
 """
 
 import gc
-import importlib
 import json
 import logging
 import os
@@ -22,7 +20,6 @@ from typing import Any
 
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
-from maskline.modules.imports import UNUSED_BY_WORKERS, hidden
 
 MARK = "maskline-worker "  # a login shell may print lines of its own
 
@@ -57,14 +54,7 @@ def main() -> None:
         from maskline.modules.training.distribution.cluster import reserved_port
 
         report({"kind": "hello", "port": held.enter_context(reserved_port()), "machine": socket.gethostname()})
-        start = None
-        while "job" not in (order := orders.get()):
-            os.environ.update(order["variables"])  # TensorFlow reads them as it loads
-            with hidden(*UNUSED_BY_WORKERS):
-                session = importlib.import_module("maskline.modules.training.session")
-            if "draft" in order:
-                start = session.start_early(order["draft"])
-        _carry_out(order, start, report, stop.is_set)
+        _carry_out(orders.get(), report, stop.is_set)
         report({"kind": "finished"})
     except KeyboardInterrupt:
         report({"kind": "stopped"})
@@ -79,7 +69,7 @@ def main() -> None:
         time.sleep(60)
 
 
-def _carry_out(orders: dict[str, Any], start: Any, report: Listener, asked_to_stop: Callable[[], bool]) -> None:
+def _carry_out(orders: dict[str, Any], report: Listener, asked_to_stop: Callable[[], bool]) -> None:
     from maskline.modules.training.distribution.cluster import Cluster
     from maskline.modules.training.job import Job
 
@@ -89,9 +79,9 @@ def _carry_out(orders: dict[str, Any], start: Any, report: Listener, asked_to_st
         os.environ["TF_CONFIG"] = cluster.tf_config(rank)
     os.environ.update(orders["variables"])
 
-    from maskline.modules.training.session import run_session
+    from maskline.modules.training.loop import train_and_export  # only now: TensorFlow reads the variables as it loads
 
-    run_session(job, cluster, rank, report, asked_to_stop, start)
+    train_and_export(job, cluster, rank, report, asked_to_stop)
 
 
 if __name__ == "__main__":
