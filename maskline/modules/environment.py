@@ -46,9 +46,8 @@ def child_environment() -> dict[str, str]:
 
 
 def worker_environment() -> dict[str, str]:
-    """glibc would hand each large tensor's memory back to the system, and fault it in again at the next step."""
-    defaults = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_ARENA_MAX": "1"}
-    defaults |= {_ONEDNN: "1"} if platform.machine() == "x86_64" else {}
+    """Workers use oneDNN on any x86 processor."""
+    defaults = {_ONEDNN: "1"} if platform.machine() == "x86_64" else {}
     return child_environment() | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,6 @@ import numpy as np
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
 from maskline.modules.exports.files import Export
-from maskline.modules.imports import hidden
 from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
@@ -50,14 +50,23 @@ def _onnxruntime(export: Export, threads: int) -> Network:
     return lambda images: session.run(None, {"image": images})[0]
 
 
+def _import_openvino() -> Any:
+    """Without its converter, which is not needed here, and which reports to Intel as it is imported."""
+    if "openvino" not in sys.modules:
+        sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("openvino")
+        finally:
+            del sys.modules["openvino.tools.ovc"]
+    return importlib.import_module("openvino")
+
+
 def _openvino(export: Export, lanes: int) -> Network:
     if not has_openvino():
         raise InputError(
             "OpenVINO is not installed.\nInstall Maskline with its `openvino` extra, or use --runtime onnxruntime."
         )
-    with hidden("openvino.tools.ovc"):  # its converter is not needed here, and importing that reports to Intel
-        import openvino
-
+    openvino = _import_openvino()
     core, card = openvino.Core(), export.card
     graph = core.read_model(export.content)
     if card.geometry.mode == "resize":  # known sizes get quicker kernels
