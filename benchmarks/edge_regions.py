@@ -13,7 +13,7 @@ from collections import Counter
 import numpy as np
 
 from maskline import load_config, load_model
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.events import ignore

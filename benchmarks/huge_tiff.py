@@ -14,7 +14,7 @@ import tifffile
 from measuring import maskline, measure
 
 from maskline import load_model
-from maskline.modules.data.images import read_image
+from maskline.modules.data.decoding.images import read_image
 
 _TILE, _PART = 512, 2000
 

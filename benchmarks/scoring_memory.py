@@ -87,7 +87,7 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
 
 
 def export(folder: Path, _: argparse.Namespace) -> None:
-    from maskline.modules.data.images import read_image
+    from maskline.modules.data.decoding.images import read_image
     from maskline.modules.exports.making import checked_export
     from maskline.modules.serving.saved_model import SavedModel
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.inventory import labels_digest
+from maskline.modules.data.survey.inventory import labels_digest
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts
 from maskline.modules.evaluation.image_results import ImageResults, result_line

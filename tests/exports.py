@@ -4,8 +4,8 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.rasters import Raster
 from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.exports.making import checked_export
 from maskline.modules.exports.onnx_graph import to_onnx

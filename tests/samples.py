@@ -11,9 +11,9 @@ import tifffile
 from PIL import Image
 
 from maskline import load_config
-from maskline.modules.data.checking import check
 from maskline.modules.data.description import ClassInfo, ClassShape, Description
 from maskline.modules.data.records import Encoder
+from maskline.modules.data.survey.check import check
 
 ROOT = Path(__file__).parent.parent
 MASKLINE = Path(sys.executable).with_name("maskline")

@@ -12,7 +12,7 @@ from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
 from maskline.modules.config.schema import Config
-from maskline.modules.data.inventory import read_inventory
+from maskline.modules.data.survey.inventory import read_inventory
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.tfma_metric import read_metrics
 from maskline.modules.evaluation.verdict import VERDICT_FILE

@@ -20,17 +20,17 @@ from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_sink import write_records
 from maskline.modules import methods
 from maskline.modules.config.data import SPLITS, DataConfig
-from maskline.modules.data.concluding import conclude
+from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
-from maskline.modules.data.discovery import FoundSource, discover
-from maskline.modules.data.facts import Facts, inspect
-from maskline.modules.data.history import DataHistory
-from maskline.modules.data.inventory import INVENTORY_FILE, inventory_lines, read_inventory
-from maskline.modules.data.known_facts import KnownFacts
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
 from maskline.modules.data.shapes import class_shapes, thickness_counts
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.survey.aggregation import aggregate
+from maskline.modules.data.survey.discovery import FoundSource, discover
+from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.inventory import INVENTORY_FILE, inventory_lines, read_inventory
+from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation import blind
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
@@ -58,10 +58,10 @@ class IngestSpec(ComponentSpec):
     }
 
 
-def _conclude(
+def _aggregate(
     findings: list[tuple[int, Any]], sources: list[FoundSource], config: DataConfig, history: DataHistory
 ) -> Survey:
-    survey = conclude(sources, [finding for _, finding in sorted(findings, key=lambda item: item[0])], config, history)
+    survey = aggregate(sources, [finding for _, finding in sorted(findings, key=lambda item: item[0])], config, history)
     survey.require_sound()
     return survey
 
@@ -118,7 +118,7 @@ class IngestExecutor(BaseBeamExecutor):
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
         sources, workdir = discover(config), Path(properties["serving"]).parent
         pairs = [pair for source in sources for pair in source.found.pairs]
-        known = KnownFacts(Path(properties.get("known_facts") or os.devnull))
+        known = FactsCache(Path(properties.get("known_facts") or os.devnull))
 
         with tfx_internals.beam_pipeline(self) as pipeline:
             survey = (
@@ -127,7 +127,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
-                | "Conclude" >> beam.Map(_conclude, sources, config, data_history(workdir))
+                | "Conclude" >> beam.Map(_aggregate, sources, config, data_history(workdir))
             )
             lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
             path = os.path.join(inventory.uri, INVENTORY_FILE)

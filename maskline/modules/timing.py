@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.serving.prediction import Segmenter

@@ -13,7 +13,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError

@@ -9,8 +9,8 @@ from typing import Any
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
-from maskline.modules.data.inventory import inventory
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.survey.inventory import inventory
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.comparability import shared_classes

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
-from maskline.modules.data.inventory import inventory
-from maskline.modules.data.survey import Survey
+from maskline.modules.data.survey.inventory import inventory
+from maskline.modules.data.survey.samples import Survey
 from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
 from maskline.modules.events import Listener

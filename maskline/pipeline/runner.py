@@ -17,10 +17,10 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
-from maskline.modules.data.checking import check
 from maskline.modules.data.demo import write_demo
-from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.sources.fetching import absolute
+from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
@@ -60,7 +60,7 @@ def run(
     with leading(membership, config.runtime, place, listener) as (listener, tf_config):
         _require_runnable(config)
         config = config if config.data.sources else _with_demo(config, place)
-        known, remembered = KnownFacts(place.known_facts), data_history(place.root)
+        known, remembered = FactsCache(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
         require_fit(config, survey.require_sound())
         listener({"kind": "survey", "survey": survey})

@@ -3,7 +3,7 @@
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from maskline.modules.data.codes import MaskValue
+from maskline.modules.data.decoding.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
 _SPARSE_SHARE = 0.1  # of the pixels

@@ -5,7 +5,7 @@ import colorsys
 import numpy as np
 from PIL import Image
 
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _FIRST_COLOURS = ("e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7")

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from maskline.modules.data import codes
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.data.records import Encoder
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
 
 _TILES, _COLUMNS, _SIDE, _LINE = 12, 3, 240, 20

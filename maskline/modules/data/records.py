@@ -8,16 +8,16 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from maskline.modules.data.class_list import ClassList
+from maskline.modules.data.decoding.images import conform
+from maskline.modules.data.decoding.pair_facts import changed_file, read_pair
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
-from maskline.modules.data.facts import changed_file, read_pair
-from maskline.modules.data.images import conform
-from maskline.modules.data.labels import IGNORE, UNKNOWN, Labels
+from maskline.modules.data.labels.class_list import ClassList
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, Labels
 from maskline.modules.data.limits import MAX_RECORD_BYTES
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.rasters import Raster
 from maskline.modules.data.slices import slices_of
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
 
 Record = dict[str, list[bytes] | list[int] | list[float]]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from maskline.modules.data.facts import Facts
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.decoding.pair_facts import Facts
+from maskline.modules.data.pairing.pairs import Pair
 
 _MOST_VALUES = 100  # a column with more is an id or a time, and its slices would be single images
 

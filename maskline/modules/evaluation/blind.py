@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 
 GRID = 64
 

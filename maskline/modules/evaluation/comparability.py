@@ -1,9 +1,9 @@
 """Whether an earlier model can be scored on today's data, and on which classes."""
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.class_list import match_classes
+from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.description import Description
-from maskline.modules.data.images import DEPTH_NAMES, convertible
+from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.errors import InputError
 from maskline.modules.serving.card import Card
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.class_list import match_classes
+from maskline.modules.data.labels.mapping import IGNORE
 
 PIXELS_AT_ONCE = 2**20  # counting takes tens of bytes for each
 

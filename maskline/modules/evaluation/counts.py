@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation.boundaries import boundary_band
 from maskline.modules.evaluation.confusion import count_confusion, count_values
 from maskline.modules.evaluation.regions import TrueRegions

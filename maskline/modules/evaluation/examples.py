@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.data.decoding.images import as_image
+from maskline.modules.data.decoding.rasters import Raster, decode_raster
 from maskline.modules.data.description import Description
-from maskline.modules.data.images import as_image
-from maskline.modules.data.rasters import Raster, decode_raster
 from maskline.modules.data.records import decode_mask, decode_raw_image
 from maskline.modules.data.slices import key_of
 

@@ -1,13 +1,13 @@
 """Reads labelled data on which a model is to be scored, outside the pipeline."""
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data import codes
-from maskline.modules.data.checking import inspect_all
-from maskline.modules.data.concluding import conclude
-from maskline.modules.data.discovery import discover
-from maskline.modules.data.history import NO_HISTORY, DataHistory
-from maskline.modules.data.pairs import ClassTable, TableEntry
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
+from maskline.modules.data.survey.aggregation import aggregate
+from maskline.modules.data.survey.check import inspect_all
+from maskline.modules.data.survey.discovery import discover
+from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.comparability import why_incomparable
 from maskline.modules.events import Listener
@@ -21,7 +21,7 @@ def survey_for(
     """Surveys the data, and says whether it is what the model was trained on."""
     sources = discover(config, listener)
     findings = inspect_all(sources, listener)
-    survey = conclude(sources, findings, config, history, training=False)
+    survey = aggregate(sources, findings, config, history, training=False)
     if not card:
         return survey, False
     trained_on = bool(survey.description and survey.description.digest == card.data_digest)
@@ -29,7 +29,7 @@ def survey_for(
         # A small set may lack a class or be mostly foreground, so the model's values are tried first.
         for source in sources:
             source.found.table = _table_of(card)
-        by_model = conclude(sources, findings, config, history, training=False)
+        by_model = aggregate(sources, findings, config, history, training=False)
         if len(by_model.samples) >= len(survey.samples) and len(by_model.errors) <= len(survey.errors):
             survey = by_model
     require_comparable(card, survey, config)

@@ -5,12 +5,12 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from maskline.modules.data import codes
-from maskline.modules.data.labels import IGNORE, UNKNOWN, LabelClass, Labels
-from maskline.modules.data.masks import MaskFile, RawMask
-from maskline.modules.data.rasters import Raster, UnreadableError
-from maskline.modules.data.survey import Sample, Survey
-from maskline.modules.data.tree import Tree, fold
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.masks import MaskFile, RawMask
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, LabelClass, Labels
+from maskline.modules.data.sources.tree import Tree, fold
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.inference.stamps import read_stamp

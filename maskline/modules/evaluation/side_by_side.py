@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.slices import key_of, slices_of, telling_keys
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.evaluation import blind
 from maskline.modules.evaluation.confusion import count_confusion, score, translation
 from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskline.modules.data.rasters import Raster, UnreadableError
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.inference.bands import fits_whole, segment_in_bands
 from maskline.modules.serving.prediction import Segmenter
 from maskline.modules.wording import counted

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.description import Description
-from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.evaluation.comparability import shared_classes
 from maskline.modules.evaluation.confusion import score, translation
 from maskline.modules.evaluation.counts import Predicted, Truth

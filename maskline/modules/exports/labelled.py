@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
-from maskline.modules.data.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.slices import slices_of
-from maskline.modules.data.survey import Survey
+from maskline.modules.data.survey.samples import Survey
 from maskline.modules.events import Listener, with_progress
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener, ignore, with_progress
 from maskline.modules.exports.checking import ExportError, compare, in_one_line
 from maskline.modules.exports.files import Export, ExportCard, Format, Origin, seal

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.files import Export
 from maskline.modules.inference.resampling import at_working_size
 from maskline.modules.inference.runtimes import import_onnxruntime

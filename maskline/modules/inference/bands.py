@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.inference.drawing import Drawing, softmax
 from maskline.modules.inference.resampling import at_own_size, at_working_size
 from maskline.modules.inference.scenes import Scene

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskline.modules.data.rasters import UnreadableError
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.serving.card import Card
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 
 from maskline.modules.cache import cache_folder
-from maskline.modules.data.rasters import Raster, UnreadableError
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.exports.checking import MOST_DIFFERING, ExportError, compare
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.jobs import Job

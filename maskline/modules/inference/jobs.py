@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from maskline.modules.data.images import read_image
-from maskline.modules.data.rasters import UnreadableError
-from maskline.modules.data.tree import Tree, fold, is_image, is_litter
+from maskline.modules.data.decoding.images import read_image
+from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.sources.tree import Tree, fold, is_image, is_litter
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts

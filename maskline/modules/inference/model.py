@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from maskline.modules.data.images import as_image, read_image
-from maskline.modules.data.rasters import Raster, UnreadableError, from_pillow, upright_pillow
+from maskline.modules.data.decoding.images import as_image, read_image
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.errors import InputError
 from maskline.modules.inference.bands import logits_of, segment_in_bands
 from maskline.modules.inference.runtimes import Network, Runtime, load_network

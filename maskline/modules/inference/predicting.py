@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
-from maskline.modules.data.rasters import UnreadableError
 from maskline.modules.events import Listener
 from maskline.modules.inference.drawing import Drawing, Region, softmax
 from maskline.modules.inference.jobs import Job

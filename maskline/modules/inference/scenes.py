@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from maskline.modules.data.images import as_image, conform, read_image
-from maskline.modules.data.rasters import (
+from maskline.modules.data.decoding.images import as_image, conform, read_image
+from maskline.modules.data.decoding.rasters import (
     ORIENTATION_TAG,
     TIFF_MARKS,
     Raster,

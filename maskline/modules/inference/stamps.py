@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 from PIL import Image
 
-from maskline.modules.data.rasters import UnreadableError, decoding
+from maskline.modules.data.decoding.rasters import UnreadableError, decoding
 
 STAMP_KEY = "maskline"  # a PNG's text field; in a TIFF, the first word of its description
 

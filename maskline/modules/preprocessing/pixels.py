@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from maskline.modules.data.images import DEPTH_NAMES, LUMA
+from maskline.modules.data.decoding.images import DEPTH_NAMES, LUMA
 from maskline.modules.preprocessing.geometry import TIE_BREAK
 
 as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from maskline.modules.data.history import DataHistory
+from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.stored_model import StoredModel

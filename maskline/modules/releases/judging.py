@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.evaluation.comparability import shared_classes
 from maskline.modules.evaluation.gate import decide
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults

@@ -12,7 +12,7 @@ from typing import Any
 from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
-from maskline.modules.data.inventory import read_inventory
+from maskline.modules.data.survey.inventory import read_inventory
 from maskline.modules.fingerprint import resolved_settings
 from maskline.modules.releases.serving_folder import read_seen
 from maskline.modules.releases.training_record import RecordedPair, TrainingRecord, read_training_record

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from maskline.modules.config.schema import Config
-from maskline.modules.data.class_list import match_classes
 from maskline.modules.data.description import ClassInfo, Description, Stored
-from maskline.modules.data.inventory import Entry, labels_digest
+from maskline.modules.data.labels.class_list import match_classes
+from maskline.modules.data.survey.inventory import Entry, labels_digest
 from maskline.modules.fingerprint import resolved_settings
 
 TRAINING_FILE = "assets.extra/training.json"

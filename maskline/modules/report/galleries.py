@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
 from maskline.modules.evaluation.regions import Regions

@@ -10,8 +10,8 @@ import jinja2
 import yaml
 
 from maskline.modules import wording
+from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
-from maskline.modules.data.images import DEPTH_NAMES
 from maskline.modules.data.overlays import class_colours
 from maskline.modules.evaluation.metrics import leading_classes
 from maskline.modules.evaluation.verdict import Verdict

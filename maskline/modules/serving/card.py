@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import xxhash
 from pydantic import ValidationError
 
-from maskline.modules.data.codes import MaskValue
+from maskline.modules.data.decoding.codes import MaskValue
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.errors import InputError
 from maskline.modules.preprocessing.geometry import Geometry, Padding

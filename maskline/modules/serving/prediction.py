@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.serving.card import Card
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.cache import plain_path
-from maskline.modules.data.images import conform
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.images import conform
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
 from maskline.modules.serving.card import read_card

@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from maskline.modules.config.train import AugmentConfig
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 
 
 def augment(

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 
 ADAPTIVE_SWITCH = 0.3
 _MOST_WEIGHT = 10

@@ -10,7 +10,7 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener
 from maskline.modules.exports.checking import ExportError, in_one_line
 from maskline.modules.exports.files import ONNX_FILE

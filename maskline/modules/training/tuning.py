@@ -6,7 +6,7 @@ import numpy as np
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.serving.card import handicap

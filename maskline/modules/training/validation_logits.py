@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from maskline.modules.data.labels import IGNORE
+from maskline.modules.data.labels.mapping import IGNORE
 
 Prediction = tuple[np.ndarray, np.ndarray]  # logits [height, width, classes], and the truth [height, width]
 Seen = list[Prediction]  # one for each image

@@ -9,7 +9,7 @@ from maskline.modules.errors import InputError
 from maskline.pipeline.cli.options import Shared, data_option, shared_options
 
 if TYPE_CHECKING:
-    from maskline.modules.data.survey import Survey
+    from maskline.modules.data.survey.samples import Survey
 
 
 @click.command()
@@ -26,7 +26,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
     if not config.data.sources:
         raise InputError("No data is named.\nUse: maskline check FOLDER")
 
-    from maskline.modules.data import checking
+    from maskline.modules.data.survey import check as checking
     from maskline.modules.releases.held_out import data_history
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -78,7 +78,7 @@ def _as_json(survey: "Survey") -> dict[str, Any]:
 
 
 def _print_survey(survey: "Survey") -> None:
-    from maskline.modules.data import codes
+    from maskline.modules.data.decoding import codes
     from maskline.modules.data.problems import summarise
     from maskline.pipeline.cli.display import describe_pairs, print_table, say
 

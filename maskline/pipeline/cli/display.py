@@ -11,8 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
-from maskline.modules.data.images import DEPTH_NAMES
 from maskline.modules.errors import one_line
 from maskline.pipeline.cli.text import printable
 

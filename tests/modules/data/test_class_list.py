@@ -1,8 +1,8 @@
 import numpy as np
 
 from maskline import load_config
-from maskline.modules.data.checking import check
-from maskline.modules.data.history import DataHistory
+from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.splits import DataHistory
 from tests.samples import classes_of, read_back, save, write_pairs
 
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from maskline.modules.data.images import read_image
-from maskline.modules.data.rasters import UnreadableError, decode_raster
+from maskline.modules.data.decoding.images import read_image
+from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
 from maskline.modules.data.records import Encoder, decode_raw_image
 from tests.samples import assert_reads, messages, photo, save, shapes, survey_of, write_pairs
 

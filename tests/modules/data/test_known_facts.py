@@ -1,9 +1,9 @@
 import numpy as np
 
-from maskline.modules.data.facts import inspect
-from maskline.modules.data.known_facts import KnownFacts
-from maskline.modules.data.masks import MaskFile
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.decoding.masks import MaskFile
+from maskline.modules.data.decoding.pair_facts import inspect
+from maskline.modules.data.pairing.pairs import Pair
+from maskline.modules.data.survey.facts_cache import FactsCache
 from tests.samples import photo, save, write_pairs
 
 
@@ -15,7 +15,7 @@ def test_only_pairs_of_new_content_are_decoded_and_the_findings_are_the_same(tmp
     file = tmp_path / "known"
 
     def decoded(meanwhile=lambda: None):
-        known, names = KnownFacts(file), []
+        known, names = FactsCache(file), []
 
         def inspect_all(new):
             names.extend(pair.name for pair in new)

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_masks
 
-from maskline.modules.data.facts import inspect
-from maskline.modules.data.known_facts import KnownFacts
-from maskline.modules.data.pairs import Pair
-from maskline.modules.data.polygons import paint, polygon_runs
-from maskline.modules.data.rasters import UnreadableError, read_raster
+from maskline.modules.data.decoding.pair_facts import inspect
+from maskline.modules.data.decoding.polygons import paint, polygon_runs
+from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
+from maskline.modules.data.pairing.pairs import Pair
+from maskline.modules.data.survey.facts_cache import FactsCache
 from tests.samples import messages, photo, read_back, save, survey_of
 
 
@@ -61,7 +61,7 @@ def test_nor_is_it_read_to_be_hashed_for_a_run(tmp_path):
     path = tmp_path / "a.png"
     os.truncate(save(path, huge_header(path)), 200 * 2**20)
     with memory_below(20):
-        (problem,) = KnownFacts(tmp_path / "none").findings([Pair("a", str(path), None)], lambda new: map(inspect, new))
+        (problem,) = FactsCache(tmp_path / "none").findings([Pair("a", str(path), None)], lambda new: map(inspect, new))
     assert "past the limit" in problem.finding
 
 

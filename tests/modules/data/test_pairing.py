@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.tree import Tree
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.sources.tree import Tree
 
 
 def paired(images, masks, **settings):

@@ -6,9 +6,9 @@ import pytest
 
 from maskline import InputError, load_config
 from maskline.modules.data import records
-from maskline.modules.data.checking import check
-from maskline.modules.data.known_facts import KnownFacts
 from maskline.modules.data.records import Encoder
+from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.facts_cache import FactsCache
 from tests.samples import photo, save, shapes, survey_of, with_palette, write_pairs
 
 
@@ -40,9 +40,9 @@ def test_a_file_that_changes_after_the_check_is_refused(tmp_path, file, content)
 
 def test_a_change_is_seen_when_the_facts_were_known(tmp_path):
     write_pairs(tmp_path / "data")
-    config, known = load_config(overrides={"data.sources": str(tmp_path / "data")}).data, KnownFacts(tmp_path / "known")
+    config, known = load_config(overrides={"data.sources": str(tmp_path / "data")}).data, FactsCache(tmp_path / "known")
     check(config, known=known)
-    survey = check(config, known=KnownFacts(save(tmp_path / "known", known.as_text())))
+    survey = check(config, known=FactsCache(save(tmp_path / "known", known.as_text())))
     save(tmp_path / "data/masks/part0.png", shapes("another") * 255)
     assert_refuses_only_the_first(survey, "masks/part0.png")
 

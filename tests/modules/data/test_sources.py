@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from maskline import load_config
-from maskline.modules.data.checking import check
 from maskline.modules.data.sources import archives, fetching
+from maskline.modules.data.survey.check import check
 from tests.samples import assert_reads, classes_of, messages, photo, save, shapes, survey_of, write_pairs
 
 

@@ -9,10 +9,9 @@ from PIL import Image
 
 from maskline import InputError, load_config
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data.checking import check
-from maskline.modules.data.history import DataHistory
-from maskline.modules.data.pairs import Pair
-from maskline.modules.data.splits import assign_splits, position
+from maskline.modules.data.pairing.pairs import Pair
+from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.splits import DataHistory, assign_splits, position
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.pipeline.workdir import Workdir
 from tests.samples import command, command_json, messages, photo, save, survey_of, write_pairs

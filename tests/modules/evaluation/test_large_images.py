@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.rasters import Raster
 from maskline.modules.data.records import encode_mask
 from maskline.modules.evaluation import confusion, regions
 from maskline.modules.evaluation.counts import Predicted, Truth

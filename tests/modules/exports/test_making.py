@@ -9,8 +9,8 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.rasters import Raster
 from maskline.modules.exports.checking import ExportError
 from maskline.modules.exports.judging import require_score
 from maskline.modules.exports.labelled import Labelled, LabelledData

@@ -11,8 +11,8 @@ from PIL import Image
 from scipy import ndimage
 
 from maskline import InputError, load_model
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.rasters import Raster
 from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.inference import resampling
 from maskline.modules.inference.drawing import Drawing

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from maskline.modules.data.images import read_image
-from maskline.modules.data.rasters import UnreadableError
+from maskline.modules.data.decoding.images import read_image
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.inference import scenes
 from maskline.modules.inference.scenes import open_scene, tiff_facts
 from tests.exports import card_for

@@ -7,7 +7,7 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.litert import to_litert
 from maskline.modules.exports.making import checked_export, make_export
 from maskline.modules.inference.resampling import at_working_size

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.overlays import class_colours
-from maskline.modules.data.rasters import Raster
 from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.report.curves import charts_of
 from maskline.modules.report.findings import slices_by_key

@@ -18,8 +18,8 @@ from google.cloud import aiplatform_v1
 from google.cloud.aiplatform_v1.services.prediction_service.transports import PredictionServiceGrpcTransport
 from google.protobuf import json_format
 
+from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.images import read_image
 from maskline.modules.exports.files import ONNX_FILE
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, exported, random_network

@@ -4,8 +4,8 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 from maskline import InputError, load_model
-from maskline.modules.data.images import read_image
-from maskline.modules.data.rasters import Raster
+from maskline.modules.data.decoding.images import read_image
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models

@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.pairs import Discovery
-from maskline.modules.data.tree import Tree
+from maskline.modules.data.pairing.pairs import Discovery
+from maskline.modules.data.sources.tree import Tree
 
 
 class Rank(IntEnum):

@@ -5,12 +5,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import role_of
+from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.masks import looks_like_mask
-from maskline.modules.data.pairing import has_mask_mark, loose_image_key, loose_mask_key, pair_files
-from maskline.modules.data.pairs import Discovery
-from maskline.modules.data.tree import Tree, extension, fold, lies_in, stem
+from maskline.modules.data.pairing.by_name import has_mask_mark, loose_image_key, loose_mask_key, pair_files
+from maskline.modules.data.pairing.pairs import Discovery
+from maskline.modules.data.sources.folder_names import role_of
+from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, stem
 
 NAME = "beside"
 RANK = Rank.GENERAL

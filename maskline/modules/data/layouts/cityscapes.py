@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 
 from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import ClassTable, Discovery, Pair, TableEntry
-from maskline.modules.data.rasters import UnreadableError
-from maskline.modules.data.tree import Tree
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, Pair, TableEntry
+from maskline.modules.data.sources.tree import Tree
 
 NAME = "cityscapes"
 RANK = Rank.PUBLISHED

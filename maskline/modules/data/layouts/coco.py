@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.decoding.polygons import Outlines, encoded_runs, paint, polygon_runs
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.masks import RawMask
-from maskline.modules.data.pairing import make_pair
-from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import Outlines, encoded_runs, paint, polygon_runs
+from maskline.modules.data.pairing.by_name import make_pair
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.rasters import UnreadableError
-from maskline.modules.data.tree import Tree, extension, stem
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import Tree, extension, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions, read_json
 

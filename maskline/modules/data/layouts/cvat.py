@@ -3,8 +3,8 @@
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.layouts.voc import read_voc_folders
-from maskline.modules.data.pairs import Discovery
-from maskline.modules.data.tree import Tree
+from maskline.modules.data.pairing.pairs import Discovery
+from maskline.modules.data.sources.tree import Tree
 from maskline.modules.errors import InputError
 
 NAME = "cvat"

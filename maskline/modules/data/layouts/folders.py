@@ -6,14 +6,14 @@ from collections import Counter
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import role_of
-from maskline.modules.data.folder_pairing import FolderMatcher, Keys, linked_groups
+from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.masks import looks_like_mask
-from maskline.modules.data.pairing import make_pair, pair_files, rules_for
-from maskline.modules.data.pairs import Discovery
+from maskline.modules.data.pairing.by_folder import FolderMatcher, Keys, linked_groups
+from maskline.modules.data.pairing.by_name import make_pair, pair_files, rules_for
+from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.tree import Tree, lies_in
+from maskline.modules.data.sources.folder_names import role_of
+from maskline.modules.data.sources.tree import Tree, lies_in
 from maskline.modules.errors import InputError
 
 NAME = "folders"

@@ -14,16 +14,16 @@ from PIL import Image, ImageDraw
 
 from maskline.modules.cache import cached_bytes
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.class_tables import find_class_table
+from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.decoding.polygons import Outlines
+from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.limits import MAX_LABELME_POINTS
-from maskline.modules.data.masks import RawMask
-from maskline.modules.data.pairing import make_pair
-from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import Outlines
+from maskline.modules.data.pairing.by_name import make_pair
+from maskline.modules.data.pairing.class_tables import find_class_table
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.rasters import UnreadableError, decode_raster
-from maskline.modules.data.tree import Tree, fold, stem
+from maskline.modules.data.sources.tree import Tree, fold, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions, read_json
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.masks import MaskFile
-from maskline.modules.data.pairs import Discovery, Pair
+from maskline.modules.data.pairing.pairs import Discovery, Pair
+from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.tables import BrokenTableError, Row, heading, read_rows
-from maskline.modules.data.tree import Tree, extension, is_image, stem
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import Tree, extension, is_image, stem
 from maskline.modules.errors import InputError
 from maskline.modules.wording import counted
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import DEFECTS, Discovery, Pair
-from maskline.modules.data.tree import Tree, fold
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.pairs import DEFECTS, Discovery, Pair
+from maskline.modules.data.sources.tree import Tree, fold
 
 NAME = "mvtec"
 RANK = Rank.PUBLISHED

@@ -8,10 +8,10 @@ from typing import Any
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.tree import Tree, fold
+from maskline.modules.data.sources.tree import Tree, fold
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json
 

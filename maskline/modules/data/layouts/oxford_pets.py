@@ -2,10 +2,10 @@
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.split_lists import apply_split_lists
-from maskline.modules.data.tree import Tree, fold
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
+from maskline.modules.data.pairing.split_lists import apply_split_lists
+from maskline.modules.data.sources.tree import Tree, fold
 
 NAME = "oxford-pets"
 RANK = Rank.PUBLISHED

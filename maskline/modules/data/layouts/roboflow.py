@@ -4,9 +4,9 @@ import posixpath
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import Discovery
-from maskline.modules.data.tree import Tree, fold, stem
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.pairs import Discovery
+from maskline.modules.data.sources.tree import Tree, fold, stem
 
 NAME = "roboflow"
 RANK = Rank.PUBLISHED

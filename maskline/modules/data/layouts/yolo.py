@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.class_tables import find_class_table
+from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.decoding.polygons import Outlines, paint, polygon_runs
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.masks import RawMask
-from maskline.modules.data.pairing import pair_files
-from maskline.modules.data.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.polygons import Outlines, paint, polygon_runs
-from maskline.modules.data.rasters import UnreadableError
-from maskline.modules.data.tree import Tree, fold, stem
+from maskline.modules.data.pairing.by_name import pair_files
+from maskline.modules.data.pairing.class_tables import find_class_table
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
+from maskline.modules.data.sources.tree import Tree, fold, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text, read_yaml
 

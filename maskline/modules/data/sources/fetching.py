@@ -9,7 +9,7 @@ from maskline.modules.cache import file_digest, require_checksum
 from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
-from maskline.modules.data.tree import is_image, is_litter
+from maskline.modules.data.sources.tree import is_image, is_litter
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable

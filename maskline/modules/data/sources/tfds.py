@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.cache import cached_folder
-from maskline.modules.data.folder_names import role_of
+from maskline.modules.data.sources.folder_names import role_of
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener

@@ -3,12 +3,10 @@
 import numpy as np
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data import codes
-from maskline.modules.data.facts import Facts
-from maskline.modules.data.labels import LabelClass, Reading
-from maskline.modules.data.named_classes import (
-    resolve,
-)
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.pair_facts import Facts
+from maskline.modules.data.labels.mapping import LabelClass, Reading
+from maskline.modules.data.labels.named_classes import resolve
 
 
 def ignored_codes(

@@ -3,23 +3,23 @@
 import re
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data import codes
-from maskline.modules.data.census import Census
-from maskline.modules.data.labels import LabelClass, Reading
-from maskline.modules.data.pairs import ClassTable
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.labels.mapping import LabelClass, Reading
+from maskline.modules.data.labels.value_counts import ValueCounts
+from maskline.modules.data.pairing.pairs import ClassTable
 from maskline.modules.errors import InputError, suggestion
 
 VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)_*", re.IGNORECASE)
 BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 
 
-def table_covers(table: ClassTable | None, census: Census) -> bool:
+def table_covers(table: ClassTable | None, census: ValueCounts) -> bool:
     listed = {code for entry in table.entries for code in (entry.value, entry.colour)} if table else set()
     return listed >= set(census.found) - {255}
 
 
 def table_classes(
-    table: ClassTable | None, census: Census, drawn: list[int], reading: Reading
+    table: ClassTable | None, census: ValueCounts, drawn: list[int], reading: Reading
 ) -> tuple[list[LabelClass], list[LabelClass]]:
     """The table's classes, and those of its entries that mark ignored pixels."""
     if table is None:
@@ -62,7 +62,7 @@ def table_classes(
     return classes, voids
 
 
-def resolve(texts: tuple[str, ...], named: list[LabelClass], census: Census, key: str) -> list[int]:
+def resolve(texts: tuple[str, ...], named: list[LabelClass], census: ValueCounts, key: str) -> list[int]:
     """The codes for values, colours and class names as a user types them."""
     if census.coloured and len(texts) == 3 and (colour := codes.parse(",".join(texts))) is not None:
         return [colour]
@@ -83,7 +83,7 @@ def resolve(texts: tuple[str, ...], named: list[LabelClass], census: Census, key
 
 
 def declared_classes(
-    config: DataConfig, named: list[LabelClass], drawn: list[int], census: Census, reading: Reading
+    config: DataConfig, named: list[LabelClass], drawn: list[int], census: ValueCounts, reading: Reading
 ) -> list[LabelClass]:
     if config.classes[0].value:
         return [

@@ -13,14 +13,14 @@ from contextlib import suppress
 from multiprocessing import get_context
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data.concluding import conclude
-from maskline.modules.data.discovery import FoundSource, discover
-from maskline.modules.data.facts import Facts, inspect
-from maskline.modules.data.history import NO_HISTORY, DataHistory
-from maskline.modules.data.known_facts import KnownFacts
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.decoding.pair_facts import Facts, inspect
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
-from maskline.modules.data.survey import Survey
+from maskline.modules.data.survey.aggregation import aggregate
+from maskline.modules.data.survey.discovery import FoundSource, discover
+from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.samples import Survey
+from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.threads import usable_cores
@@ -32,13 +32,13 @@ def check(
     config: DataConfig,
     listener: Listener = ignore,
     history: DataHistory = NO_HISTORY,
-    known: KnownFacts | None = None,
+    known: FactsCache | None = None,
 ) -> Survey:
     """Bad data raises nothing: it is among the survey's problems."""
     sources = []
     try:
         sources = discover(config, listener)
-        return conclude(sources, inspect_all(sources, listener, known), config, history)
+        return aggregate(sources, inspect_all(sources, listener, known), config, history)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]
@@ -47,7 +47,7 @@ def check(
 
 
 def inspect_all(
-    sources: list[FoundSource], listener: Listener = ignore, known: KnownFacts | None = None
+    sources: list[FoundSource], listener: Listener = ignore, known: FactsCache | None = None
 ) -> list[Facts | Problem]:
     pairs = [pair for source in sources for pair in source.found.pairs]
     return known.findings(pairs, lambda new: _inspect(new, listener)) if known else _inspect(pairs, listener)

@@ -5,13 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data import blends, codes
-from maskline.modules.data.census import Census, reads_by_index
-from maskline.modules.data.facts import Facts
-from maskline.modules.data.ignored_values import ignored_codes
-from maskline.modules.data.labels import LabelClass, Labels, Reading
-from maskline.modules.data.limits import MAX_CLASSES
-from maskline.modules.data.named_classes import (
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.pair_facts import Facts
+from maskline.modules.data.labels import value_counts as blends
+from maskline.modules.data.labels.ignored_values import ignored_codes
+from maskline.modules.data.labels.mapping import LabelClass, Labels, Reading
+from maskline.modules.data.labels.named_classes import (
     BACKGROUND_NAME,
     VOID_NAME,
     declared_classes,
@@ -19,7 +18,9 @@ from maskline.modules.data.named_classes import (
     table_classes,
     table_covers,
 )
-from maskline.modules.data.pairs import ClassTable
+from maskline.modules.data.labels.value_counts import ValueCounts, reads_by_index
+from maskline.modules.data.limits import MAX_CLASSES
+from maskline.modules.data.pairing.pairs import ClassTable
 from maskline.modules.errors import InputError
 
 
@@ -27,7 +28,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     by_index = reads_by_index(facts) if config.palette is None else config.palette == "indices"
     if table and by_index is None and all(entry.colour is not None for entry in table.entries):
         by_index = False
-    census = Census.of(facts, bool(by_index))
+    census = ValueCounts.of(facts, bool(by_index))
     reading = Reading(Labels((), by_index=census.by_index, palette=census.palette), census)
     if by_index is None:
         reading.questions.append(
@@ -123,7 +124,7 @@ def _ask_about_instances(facts: list[Facts], reading: Reading) -> None:
         )
 
 
-def _background(config: DataConfig, classes: list[LabelClass], census: Census, reading: Reading) -> int:
+def _background(config: DataConfig, classes: list[LabelClass], census: ValueCounts, reading: Reading) -> int:
     if config.background is not None:
         code = resolve((config.background,), classes, census, "data.background")[0]
         for index, item in enumerate(classes):

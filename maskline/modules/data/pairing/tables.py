@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from maskline.modules.data import codes
-from maskline.modules.data.tree import is_image
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.sources.tree import is_image
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text
 

@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 
-from maskline.modules.data.folder_names import role_of, split_of, subject_of
+from maskline.modules.data.sources.folder_names import role_of, split_of, subject_of
 
 Keys = dict[str, set[str]]  # the pairing keys of each folder's files
 Likeness = tuple[int, bool, bool, int]

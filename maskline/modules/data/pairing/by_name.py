@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.folder_names import split_of
-from maskline.modules.data.masks import Annotation, MaskFile
-from maskline.modules.data.pairs import Discovery, Pair
+from maskline.modules.data.decoding.masks import Annotation, MaskFile
+from maskline.modules.data.decoding.rasters import EXTENSIONS
+from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.rasters import EXTENSIONS
-from maskline.modules.data.tree import Tree, fold, stem
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import Tree, fold, stem
 
 _MASK_WORD = (
     r"masks?|labels?|lbl|lab|gt|ground[-_ ]?truth|seg|segm|segmap|segmentation|anno?|annot|annotation"

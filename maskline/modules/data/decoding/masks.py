@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from maskline.modules.data import codes
-from maskline.modules.data.rasters import Raster, UnreadableError, read_raster
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
 
 _CHROMA_NOISE = 24  # how far lossy compression pulls a grey pixel's channels apart
 

@@ -1,21 +1,86 @@
-"""Tells the values that people drew from those that resizing or JPEG blended between them."""
+"""The mask values of a whole set, and which of them people drew, as against those that resizing or JPEG blended."""
 
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from maskline.modules.data import codes
-from maskline.modules.data.census import Census, Count
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.pair_facts import BETWEEN, BORDER, COLOUR, FLAT, PIXELS, VALUE, Facts
 
 _NOISE = 24  # of 255: values this near a commoner one are its compression noise
+
+
+@dataclass(slots=True)
+class Count:
+    files: int = 0
+    pixels: int = 0
+    flat: int = 0
+    between: int = 0
+    border: int = 0
+
+
+@dataclass
+class ValueCounts:
+    by_index: bool  # whether palette masks are read by index, or by colour
+    counts: dict[int, Count] = field(default_factory=lambda: defaultdict(Count))
+    palette: dict[int, int] = field(default_factory=dict)  # index -> colour code
+    lossy: int = 0
+
+    @classmethod
+    def of(cls, facts: Iterable[Facts], by_index: bool) -> "ValueCounts":
+        census = cls(by_index)
+        for item in facts:
+            census.add(item)
+        return census
+
+    def add(self, facts: Facts) -> None:
+        self.lossy += facts.lossy
+        for row in facts.tally.tolist():
+            count = self.counts[row[VALUE if self.by_index else COLOUR]]
+            count.files += 1
+            count.pixels += row[PIXELS]
+            count.flat += row[FLAT]
+            count.between += row[BETWEEN]
+            count.border += row[BORDER]
+            if facts.palette and self.by_index:
+                self.palette.setdefault(row[VALUE], row[COLOUR])
+
+    @property
+    def found(self) -> list[int]:
+        return sorted(self.counts)
+
+    @property
+    def coloured(self) -> bool:
+        return any(codes.is_colour(code) for code in self.counts)
+
+
+def reads_by_index(facts: Iterable[Facts]) -> bool | None:
+    """Colour palettes are read by index, and grey ones by value. None if the files disagree."""
+    uses: set[tuple[int, int]] = set()  # (index, colour)
+    shared_colours: set[int] = set()  # those that one file gives to two indices
+    for item in facts:
+        indices, colours = item.tally[:, VALUE].tolist(), item.tally[:, COLOUR].tolist()
+        if item.palette:
+            uses.update(zip(indices, colours, strict=True))
+            if len(set(colours)) < len(colours):
+                shared_colours.update(colour for colour in colours if colours.count(colour) > 1)
+        elif colours and codes.is_colour(max(colours)):
+            return False  # beside RGB masks, only colours can be compared
+    if not any(codes.is_colour(colour) for _, colour in uses):
+        return False
+    telling = [colour for _, colour in uses if colour not in shared_colours]
+    consistent = len({index for index, _ in uses}) == len(uses) and len(set(telling)) == len(telling)
+    return True if consistent else None
 
 
 def _is_solid(count: Count) -> bool:
     return count.flat >= max(4, 0.3 * count.pixels)
 
 
-def has_blends(census: Census) -> bool:
+def has_blends(census: ValueCounts) -> bool:
     """Blends are many values that form no areas, and that lie on slopes. Thin classes form none either."""
     found = census.found
     if census.lossy and len(found) > 2 and found[-1] > 2 * _NOISE:
@@ -35,7 +100,7 @@ def has_blends(census: Census) -> bool:
     return len(loose) >= max(3, solid) and (len(loose) > 64 or on_slopes)
 
 
-def doubt_about(census: Census) -> tuple[str, str] | None:
+def doubt_about(census: ValueCounts) -> tuple[str, str] | None:
     """A finding and its fix, for files from which no rule could recover the classes."""
     found, counts = census.found, census.counts
     pixels = sum(count.pixels for count in counts.values())
@@ -56,7 +121,7 @@ def doubt_about(census: Census) -> tuple[str, str] | None:
     return None
 
 
-def drawn_values(census: Census) -> list[int]:
+def drawn_values(census: ValueCounts) -> list[int]:
     """The values that blends lie between."""
     top = 255 if census.coloured or census.found[-1] <= 255 else 65535
     tolerance = _NOISE * top / 255

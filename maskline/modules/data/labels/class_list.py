@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from maskline.modules.data import codes
+from maskline.modules.data.decoding import codes
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.labels import IGNORE, Labels
+from maskline.modules.data.labels.mapping import IGNORE, Labels
 from maskline.modules.data.limits import MAX_CLASSES
 from maskline.modules.errors import InputError
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.data import codes
-from maskline.modules.data.pairs import ClassTable, TableEntry
-from maskline.modules.data.tables import BrokenTableError, Row, heading, read_rows
-from maskline.modules.data.tree import Tree, extension
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
+from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
+from maskline.modules.data.sources.tree import Tree, extension
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json, read_text
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from maskline.modules.data import blends
-from maskline.modules.data.census import Census
-from maskline.modules.data.masks import RawMask
+from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.labels import value_counts as blends
+from maskline.modules.data.labels.value_counts import ValueCounts
 
 IGNORE = 255  # the class index of pixels that count nowhere
 UNKNOWN = -1
@@ -57,6 +57,6 @@ class Reading:
     """The labels, what was inferred on the way, and the questions that only the user can answer."""
 
     labels: Labels
-    census: Census
+    census: ValueCounts
     inferences: list[str] = field(default_factory=list)
     questions: list[tuple[str, str]] = field(default_factory=list)  # finding, fix

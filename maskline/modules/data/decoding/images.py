@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from maskline.modules.data.rasters import Raster, UnreadableError, read_raster
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
 
 LUMA = (0.299, 0.587, 0.114)
 DEPTH_NAMES = {"uint8": "8-bit", "uint16": "16-bit", "int16": "signed 16-bit", "float32": "float"}

@@ -7,11 +7,11 @@ import numpy as np
 import xxhash
 from PIL import Image
 
-from maskline.modules.data.images import needed_channels, read_image
-from maskline.modules.data.masks import RawMask
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.decoding.images import needed_channels, read_image
+from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.rasters import Raster, UnreadableError
 from maskline.modules.errors import InputError
 
 THUMBNAIL_SIDE = 32

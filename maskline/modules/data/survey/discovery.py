@@ -12,16 +12,15 @@ from itertools import groupby
 from pathlib import Path
 
 from maskline.modules.config.data import DataConfig, Source
-from maskline.modules.data import codes
-from maskline.modules.data.class_tables import find_class_table
-from maskline.modules.data.folder_names import split_of
+from maskline.modules.data.decoding import codes
 from maskline.modules.data.layouts import all_layouts, manifest
-from maskline.modules.data.listing import list_files
-from maskline.modules.data.pairs import Discovery, Pair
+from maskline.modules.data.pairing.class_tables import find_class_table
+from maskline.modules.data.pairing.pairs import Discovery, Pair
+from maskline.modules.data.pairing.split_lists import apply_split_lists
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
-from maskline.modules.data.split_lists import apply_split_lists
-from maskline.modules.data.tree import Tree, fold, lies_in
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import Tree, fold, lies_in, list_files
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
 from maskline.modules.wording import counted

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from maskline.modules.data.masks import Annotation
+from maskline.modules.data.decoding.masks import Annotation
 from maskline.modules.data.problems import SKIP_FIX, Problem
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_masks
 
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.limits import MAX_IMAGE_OUTLINE, MAX_SHAPE_OUTLINE, MAX_SHAPE_POINTS
-from maskline.modules.data.rasters import UnreadableError
 
 Runs = np.ndarray  # [runs, 2]: where each starts and ends, with pixels counted down each column in turn
 _SIMPLIFY = "export the shapes with fewer points, or as mask images"

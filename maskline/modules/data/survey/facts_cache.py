@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 
 from maskline.modules import methods
-from maskline.modules.data.facts import Facts
-from maskline.modules.data.masks import MaskFile
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.decoding.masks import MaskFile
+from maskline.modules.data.decoding.pair_facts import Facts
+from maskline.modules.data.decoding.rasters import UnreadableError, read_image_file
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.rasters import UnreadableError, read_image_file
 from maskline.modules.fingerprint import digest
 
 _DECODERS = ("pillow", "imagecodecs", "tifffile")
@@ -32,7 +32,7 @@ def _key(pair: Pair) -> str | None:
         return None
 
 
-class KnownFacts:
+class FactsCache:
     def __init__(self, file: Path) -> None:
         """A file that is missing, damaged or from another method knows nothing."""
         self._readers = digest([methods.READING, [own.name for own in fields(Facts)], *map(version, _DECODERS)])

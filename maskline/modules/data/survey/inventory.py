@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from maskline.modules.fingerprint import digest
 
 if TYPE_CHECKING:
-    from maskline.modules.data.survey import Survey
+    from maskline.modules.data.survey.samples import Survey
 
 INVENTORY_FILE = "pairs.jsonl"
 Entry = dict[str, Any]

@@ -1,28 +1,30 @@
 """From the facts of every pair to the facts of the set: classes, pixel format, splits and problems."""
 
+import hashlib
 from collections import Counter
 from dataclasses import replace
 
-from maskline.modules.config.data import DataConfig
-from maskline.modules.data import codes
-from maskline.modules.data.class_list import ClassList
-from maskline.modules.data.describing import describe
-from maskline.modules.data.description import SkippedPair
-from maskline.modules.data.discovery import FoundSource
-from maskline.modules.data.facts import PIXELS, Facts
-from maskline.modules.data.fitness import look_alikes, unfit_for_training
-from maskline.modules.data.history import NO_HISTORY, DataHistory
-from maskline.modules.data.images import DEPTH_NAMES, convertible
-from maskline.modules.data.label_rules import Reading, read_labels
-from maskline.modules.data.labels import UNKNOWN, Labels
-from maskline.modules.data.pairs import ClassTable
+import numpy as np
+
+from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
+from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
+from maskline.modules.data.description import Description, SkippedPair
+from maskline.modules.data.labels.class_list import ClassList
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, Labels
+from maskline.modules.data.labels.rules import Reading, read_labels
+from maskline.modules.data.pairing.pairs import ClassTable
 from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
-from maskline.modules.data.splits import assign_splits
-from maskline.modules.data.survey import Sample, Survey
+from maskline.modules.data.slices import slices_of, telling_keys
+from maskline.modules.data.survey.discovery import FoundSource
+from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.set_problems import duplicate_problems, training_problems
+from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory, assign_splits
 from maskline.modules.wording import counted, listed
 
 
-def conclude(
+def aggregate(
     sources: list[FoundSource],
     findings: list[Facts | Problem],
     config: DataConfig,
@@ -55,7 +57,7 @@ def conclude(
     _settle_splits(survey, config, history, training)
     survey.description = describe(survey, sources, channels, dtype, skipped)
     if training:
-        survey.problems += unfit_for_training(survey.description, place)
+        survey.problems += training_problems(survey.description, place)
     survey.inferences = list(dict.fromkeys(survey.inferences))
     return survey
 
@@ -176,4 +178,48 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
     survey.inferences += assignment.inferences
     survey.split_inferences = assignment.inferences
     if training:
-        survey.problems += assignment.problems + look_alikes(survey.samples)
+        survey.problems += assignment.problems + duplicate_problems(survey.samples)
+
+
+def describe(
+    survey: Survey, sources: list[FoundSource], channels: int, dtype: str, skipped: list[SkippedPair]
+) -> Description:
+    classes = survey.class_list
+    weights = [source.settings.weight for source in sources]
+    pixels = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
+    images = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
+    digests = []
+    for sample in survey.samples:
+        pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
+        indices = survey.class_indices(sample)
+        np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
+        images[sample.split][list(survey.classes_in(sample))] += 1
+        # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
+        rest = facts.height * facts.width - facts.tally[:, PIXELS].sum()
+        pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
+        # The source's own name is left out, so that moving or renaming the data changes nothing.
+        about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
+        digests.append(
+            hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
+        )
+    settings = ascii((classes.infos, classes.background, channels, dtype, weights)).encode()
+    sizes = sorted(((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1])
+    height, width = np.median(sizes, axis=0).astype(int).tolist()
+    return Description(
+        digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
+        classes=classes.infos,
+        background=classes.background,
+        ignored_values=classes.ignored_values,
+        class_pixels={split: tuple(pixels[split][: len(classes.infos)].tolist()) for split in SPLITS},
+        class_images={split: tuple(counts.tolist()) for split, counts in images.items()},
+        ignored_pixels=sum(int(counts[IGNORE]) for counts in pixels.values()),
+        splits={split: sum(sample.split == split for sample in survey.samples) for split in SPLITS},
+        channels=channels,
+        dtype=dtype,
+        median_size=(height, width),
+        smallest_size=sizes[0],
+        largest_size=sizes[-1],
+        source_weights=tuple(weight or 1.0 for weight in weights) if any(weights) else (),
+        skipped=tuple(skipped),
+        slice_keys=telling_keys(slices_of(s.pair, s.facts) for s in survey.samples if s.split == "test"),
+    )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from maskline.modules.config.data import Split
-from maskline.modules.data.class_list import ClassList
+from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.description import Description
-from maskline.modules.data.facts import Facts
-from maskline.modules.data.labels import IGNORE, Labels
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.labels.class_list import ClassList
+from maskline.modules.data.labels.mapping import IGNORE, Labels
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, summarise
 from maskline.modules.errors import InputError
 

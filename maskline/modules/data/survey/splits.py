@@ -3,19 +3,29 @@
 import hashlib
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from maskline.modules.config.data import SPLITS, DataConfig, Split
-from maskline.modules.data.folder_names import split_of
-from maskline.modules.data.history import NO_HISTORY, DataHistory
-from maskline.modules.data.pairs import Pair
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
-from maskline.modules.data.stratification import Family, stratify
-from maskline.modules.data.tree import fold
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import fold
+from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed
 
 _NAMED = 3  # files in a message
+
+
+@dataclass(frozen=True)
+class DataHistory:
+    tested: frozenset[bytes] = frozenset()  # the digest of each picture that has been in `test`
+    splits: Mapping[bytes, str] = field(default_factory=dict)  # of the live model's pictures
+    classes: tuple[ClassInfo, ...] = ()  # the live model's
+
+
+NO_HISTORY = DataHistory()
 
 
 @dataclass
