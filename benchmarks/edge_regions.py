@@ -13,11 +13,11 @@ from collections import Counter
 import numpy as np
 
 from maskline import load_config, load_model
+from maskline.modules.conversion.labelled_images import LabelledData
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.events import ignore
-from maskline.modules.exports.labelled import LabelledData
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.held_out import data_history
 from maskline.pipeline.workdir import workdir_of

@@ -25,11 +25,11 @@ def prepare(folder: Path, options: argparse.Namespace) -> None:
     from maskline.modules.data.description import ClassInfo
     from maskline.modules.evaluation.labelled_data import survey_for
     from maskline.modules.events import ignore
+    from maskline.modules.exports.card import Card, Normalisation
     from maskline.modules.exports.onnx_graph import to_onnx
+    from maskline.modules.exports.saved_model import export_model
     from maskline.modules.models.network import build_network
     from maskline.modules.preprocessing.geometry import Geometry
-    from maskline.modules.serving.card import Card, Normalisation
-    from maskline.modules.serving.export import export_model
 
     random, side = np.random.default_rng(0), options.side
     blocks = Image.fromarray(random.integers(0, options.classes, (side // 20,) * 2, np.uint8))
@@ -87,9 +87,9 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
 
 
 def export(folder: Path, _: argparse.Namespace) -> None:
+    from maskline.modules.conversion.converter import checked_export
     from maskline.modules.data.decoding.images import read_image
-    from maskline.modules.exports.making import checked_export
-    from maskline.modules.serving.saved_model import SavedModel
+    from maskline.modules.inference.tensorflow_runtime import SavedModel
 
     images = [read_image(folder / "data/images/a.jpg")]
     checked_export((folder / "network.onnx").read_bytes(), "onnx", SavedModel(folder / "model"), images)

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from maskline.modules.config.loading import load_config
     from maskline.modules.errors import InputError
     from maskline.modules.inference.model import Model
-    from maskline.modules.serving.prediction import Prediction
+    from maskline.modules.inference.prediction import Prediction
     from maskline.pipeline.comparing import compare
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.runner import run
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
-    "Prediction": "maskline.modules.serving.prediction",
+    "Prediction": "maskline.modules.inference.prediction",
     "compare": "maskline.pipeline.comparing",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",

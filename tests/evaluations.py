@@ -11,11 +11,11 @@ from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts
 from maskline.modules.evaluation.image_results import ImageResults, result_line
 from maskline.modules.evaluation.metrics import sliced_metrics
+from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.releases.judging import Candidate, Released, judge
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.releases.training_record import TrainingRecord
-from maskline.modules.serving.card import Card, Normalisation
+from maskline.modules.releases.verdicts import Candidate, Released, judge
 from tests.samples import described
 
 DATA = described(pixels=(40, 1, 1))

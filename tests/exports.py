@@ -4,16 +4,16 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.conversion.converter import checked_export
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.files import ONNX_FILE
-from maskline.modules.exports.making import checked_export
+from maskline.modules.exports.card import Card, Normalisation
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.exports.saved_model import export_model
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 from maskline.modules.models.network import build_network
 from maskline.modules.preprocessing.geometry import PADDING, Geometry
-from maskline.modules.serving.card import Card, Normalisation
-from maskline.modules.serving.export import export_model
-from maskline.modules.serving.saved_model import SavedModel
 from tests.samples import command_json, photo
 
 TILES = Geometry(mode="tiles", height=96, width=96, overlap=32)

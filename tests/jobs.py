@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from maskline import load_config
 from maskline.modules.events import ignore
-from maskline.modules.fingerprint import training_settings
+from maskline.modules.planning.fingerprint import training_settings
 from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team

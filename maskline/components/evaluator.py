@@ -17,7 +17,7 @@ from maskline.modules.evaluation.comparability import can_compare_live, can_comp
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.predicted_masks import forget_other_models
 from maskline.modules.evaluation.tfma_metric import Settings, make_eval_config
-from maskline.modules.serving.card import read_card
+from maskline.modules.exports.card import read_card
 
 
 class EvaluatorSpec(ComponentSpec):

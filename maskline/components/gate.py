@@ -13,15 +13,15 @@ from tfx.utils import io_utils
 from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
 from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.inventory import read_inventory
+from maskline.modules.digests import code_version
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.tfma_metric import read_metrics
 from maskline.modules.evaluation.verdict import VERDICT_FILE
-from maskline.modules.fingerprint import code_version
+from maskline.modules.exports.card import read_card
 from maskline.modules.releases.integrity import checksums_of
-from maskline.modules.releases.judging import Candidate, Released, judge
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
-from maskline.modules.serving.card import read_card
+from maskline.modules.releases.verdicts import Candidate, Released, judge
 
 
 @component

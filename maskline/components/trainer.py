@@ -10,7 +10,7 @@ from tfx.types import artifact_utils
 
 from maskline.components.artifacts import Artifacts
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.fingerprint import digest
+from maskline.modules.digests import digest
 
 
 class TrainerExecutor(GenericExecutor):

@@ -21,7 +21,7 @@ from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from maskline.components.artifacts import Artifacts
 from maskline.modules.cloud.custom_jobs import job_spec_for, run_custom_job
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.fingerprint import digest
+from maskline.modules.digests import digest
 
 _JOB = "vertex_job"
 Argument: TypeAlias = str | InputValuePlaceholder | InputUriPlaceholder | OutputUriPlaceholder | ConcatPlaceholder

@@ -72,14 +72,6 @@ def cached_bytes(content: bytes, name: str) -> Path | None:
     return cached_folder("embedded", hashlib.sha256(content).hexdigest() + name, fill) / name
 
 
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
 def require_checksum(name: str, actual: str, expected: str | None) -> None:
     if expected and actual != expected.lower():
         raise InputError(

@@ -10,7 +10,7 @@ from typing import Any
 
 from maskline.modules.cache import cached_folder
 from maskline.modules.config.passwords import REFERENCE, redacted, reveal
-from maskline.modules.fingerprint import code_version
+from maskline.modules.digests import code_version
 
 IN_PROCESS = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"  # Beam's default may download a binary
 _BRING_CODE = {"--sdk_container_image", "--extra_package", "--setup_file", "--requirements_file"}

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.inventory import inventory
@@ -21,13 +20,14 @@ from maskline.modules.evaluation.mask_folder import MaskFolder
 from maskline.modules.evaluation.measures import Rival
 from maskline.modules.evaluation.side_by_side import Predictor, count_samples, predictor_of
 from maskline.modules.events import Listener, ignore
+from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.mounts import mounted
 from maskline.modules.releases.held_out import data_history, pictures_seen_by
 from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
-from maskline.modules.serving.card import CARD_FILE
 from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.history import History
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of

@@ -19,10 +19,10 @@ from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
 from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
-from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
-from maskline.modules.fingerprint import fingerprint, recipe_digest, training_settings
+from maskline.modules.mounts import mounted
+from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, training_settings
 from maskline.modules.training.downloads import read_downloads
 from maskline.pipeline.beam_options import beam_options
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME

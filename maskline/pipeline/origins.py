@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from maskline.modules.config.schema import Config
+from maskline.modules.conversion.labelled_images import LabelledData
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
-from maskline.modules.exports.labelled import LabelledData
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.held_out import data_history
 from maskline.pipeline.history import History, RunRecord

@@ -9,15 +9,15 @@ from maskline.modules.data.survey.samples import Survey
 from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
 from maskline.modules.events import Listener
+from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
-from maskline.modules.fingerprint import fingerprint
+from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.releases.integrity import require_sound
-from maskline.modules.releases.judging import Candidate, withdrawn_fields
 from maskline.modules.releases.serving_folder import Release, live_release, reference_versions
 from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.releases.verdicts import Candidate, withdrawn_fields
 from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.report import REPORT_FILE
-from maskline.modules.serving.card import read_card
 from maskline.modules.training.downloads import read_downloads
 from maskline.pipeline.history import History
 

@@ -11,8 +11,8 @@ from typing import Any, Literal
 from ml_metadata.errors import StatusError
 
 from maskline.modules.cloud.dataflow import require_reachable, uses_dataflow
-from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.data import Source
+from maskline.modules.config.hosts import own_hosts, parameter_server_count
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS
@@ -24,12 +24,13 @@ from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
-from maskline.modules.fingerprint import fingerprint, initial_weights_digest
 from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
+from maskline.modules.mounts import mounted
+from maskline.modules.planning.fingerprint import fingerprint, initial_weights_digest
 from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
-from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, parameter_server_count
+from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.downloads import retry_downloads
 from maskline.pipeline.history import History
 from maskline.pipeline.precheck import settle_early

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maskline.modules.cache import plain_path
-from maskline.modules.cloud.mounts import mounted, why_unmounted
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable, write_atomically
+from maskline.modules.mounts import mounted, why_unmounted
 from maskline.modules.releases.claims import use_claims
 from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, versions
 

@@ -15,8 +15,8 @@ import pytest
 from PIL import Image
 
 from maskline import load_model
+from maskline.modules.exports.card import model_digest
 from maskline.modules.releases.publishing import holding
-from maskline.modules.serving.card import model_digest
 from tests.processes import wait_until, wait_until_gone
 from tests.samples import MASKLINE, ROOT, command, command_json, random_for, save, sets, write_learnable
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from maskline import load_model
 from maskline.modules.evaluation.metrics import headline
-from maskline.modules.exports.files import ONNX_FILE, read_export, seal
+from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of

@@ -13,14 +13,14 @@ from maskline import load_config
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import TrainConfig
 from maskline.modules.events import ignore
+from maskline.modules.exports.decision import decide
+from maskline.modules.exports.saved_model import export_model
+from maskline.modules.exports.tiles import in_tiles
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
 from maskline.modules.planning.machine import Machine
 from maskline.modules.planning.planner import Situation, make_plan
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.serving.decision import decide
-from maskline.modules.serving.export import export_model
-from maskline.modules.serving.tiles import in_tiles
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.initial_weights import load_encoder

@@ -4,7 +4,7 @@ import pytest
 
 from maskline import InputError, load_config, run
 from maskline.modules.cloud import dataflow
-from maskline.modules.cloud.mounts import mounted
+from maskline.modules.mounts import mounted
 from tests.samples import save
 
 CLOUD = load_config(overrides=["cloud.project=shop", "cloud.region=europe-west4"]).cloud

@@ -14,12 +14,12 @@ import pytest
 
 from maskline import InputError
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.releases.claims import finish_pending, use_claims
 from maskline.modules.releases.integrity import require_sound
 from maskline.modules.releases.publishing import RefusedError, publish
 from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
-from maskline.modules.serving.card import model_digest, read_card
-from maskline.modules.serving.probing import why_unusable
+from maskline.modules.releases.smoke_test import why_unusable
 from maskline.pipeline.cleaning import plan_removals, remove
 from maskline.pipeline.history import History
 from maskline.pipeline.lineage import lineage_of

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from maskline.modules.cloud.mounts import MOUNTS_VARIABLE, as_uri, mounted
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
+from maskline.modules.mounts import MOUNTS_VARIABLE, as_uri, mounted
 
 WORKER_MOUNTS = "/var/opt/google"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from google.api_core import exceptions
 
-from maskline.modules.cloud.mounts import as_uri
 from maskline.modules.cloud.vertex import connect, explained, location, patiently
 from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.mounts import as_uri
 from maskline.modules.releases.serving_folder import live_version
 
 _TIMEOUT = 3600

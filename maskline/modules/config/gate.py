@@ -16,6 +16,7 @@ _USUAL_ALLOWANCES = {
 # Wider than the allowances: to show a model to be within those would take thousands of test images.
 _USUAL_MARGINS = {"max_drop": 0.03, "max_region_drop": 0.25}
 _USUAL_SUPPORT = 5
+MOST_REFERENCES = 8  # each must be loaded, and must predict the new test images
 
 
 def _allowance(rule: str, what: str) -> str:

@@ -12,10 +12,40 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from maskline.modules.config.addresses import split_address
-from maskline.modules.config.harmless import BUCKET_OPTIONS, is_harmless_option, is_harmless_variable
 from maskline.modules.errors import InputError
 
+_PORT_AND_END = r"(?::\d*)?(?=[/?#\s]|$)"
+_HOST = re.compile(rf"(?:[\w.-]*|\[[\da-f:.]+\]){_PORT_AND_END}", re.IGNORECASE)
+_SURE_HOST = re.compile(rf"(?:[\w-]+(?:\.[\w-]+)+|localhost|\[[\da-f:.]+\]){_PORT_AND_END}", re.IGNORECASE)
+_FILE_WITH_AT = re.compile(r"[^@\s]*@[^@/\s]*\.(?:zip|tar|tgz|gz|bz2|xz)\b[^@/]*", re.IGNORECASE)
+_WITH_VARIABLE = re.compile(r"((?:[^/@:]*:)?\$\{\w+\})@")
+_WITHOUT_ACCOUNTS = ("gs://", "s3://", "minio://", "file://", "sqlite://")
+_SWITCH = re.compile(r"-?\d|true|false|on|off|yes|no", re.IGNORECASE)
+_TUNED_LIBRARIES = re.compile(r"(NCCL|TF|CUDA|CUDNN|XLA|TPU|OMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|UCX|FI|MALLOC)_\w+")
+_VARIABLES = re.compile(
+    r"""NCCL_(DEBUG(_SUBSYS|_FILE)?|SOCKET_(IFNAME|FAMILY)|IB_HCA|ALGO|PROTO|NET(_PLUGIN|_GDR_LEVEL)?|P2P_LEVEL)
+    | NCCL_TOPO_FILE | NCCL_IB_ADDR_FAMILY
+    | CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|HOME|CACHE_PATH|MODULE_LOADING) | CUBLAS_WORKSPACE_CONFIG
+    | TF_(XLA_FLAGS|GPU_ALLOCATOR|GPU_THREAD_MODE|CPP_VMODULE) | XLA_FLAGS | TPU_NAME
+    | OMP_(PROC_BIND|PLACES|SCHEDULE|WAIT_POLICY) | KMP_AFFINITY | (ONEDNN|DNNL)_(MAX_CPU_ISA|DEFAULT_FPMATH_MODE)
+    | UCX_(TLS|NET_DEVICES) | FI_PROVIDER | GRPC_(VERBOSITY|TRACE)
+    | PATH | PYTHONPATH | LD_LIBRARY_PATH | LD_PRELOAD | TMPDIR | LANG | LC_ALL | TZ
+    | HF_HOME | MASKLINE_(CACHE|MOUNTS)""",
+    re.VERBOSE,
+)
+_BEAM_OPTIONS = re.compile(
+    r"""runner | direct_(num_workers|running_mode|runner_bundle_repeat) | job_name | experiments? | labels?
+    | (job|artifact|expansion)_(endpoint|port) | job_server_timeout | environment_(type|cache_millis)
+    | (max_)?parallelism | sdk_worker_parallelism | number_of_worker_harness_threads | max_cache_memory_usage_mb
+    | flink_(master|version|job_server_jar) | spark_(master_url|rest_url|version|job_server_jar)
+    | sdk_(container_image|location) | extra_packages? | setup_file | requirements_(file|cache) | pickle_library
+    | project | (worker_)?(region|zone) | (temp|staging)_location | (sub)?network | service_account_email
+    | (max_)?num_workers | (worker_)?machine_type | (worker_)?disk_type | disk_size_gb | autoscaling_algorithm
+    | dataflow_service_options? | flexrs_goal | s3_(endpoint_url|region_name) | default_sdk_harness_log_level""",
+    re.VERBOSE,
+)
+# In the query of a pipeline root, where Kubeflow reads them.
+BUCKET_OPTIONS = ("region", "endpoint", "disableSSL", "disable_https", "s3ForcePathStyle", "use_path_style", "awssdk")
 SECRET_PREFIX = "MASKLINE_SECRET_"
 REFERENCE = re.compile(r"\$\{(\w+)\}")
 _QUERY_PART = re.compile(r"(?P<lead>[?&])(?:(?P<name>[^=&#\s]*)=)?(?P<value>[^&#\s]*)")
@@ -23,6 +53,39 @@ _BEAM_OPTION = re.compile(r"--(?P<name>\w+)=(?P<value>(?:(?! --).)+)", re.DOTALL
 # A path keeps only one of the two slashes.
 _IN_TEXT = re.compile(r"(?:\b[a-z][\w+.-]{0,30}://|\bhttps?:/)(?:(?![\s,][\"'(]?[\w+.-]{1,30}://).)*", re.IGNORECASE)
 _LEAST_SOUGHT = 8  # characters; a shorter value would be found in other words
+
+
+def split_address(text: str) -> tuple[str, str, str]:
+    """Up to the slashes, the user info without its `@`, and the rest. In doubt, more counts as user info."""
+    found = re.search(r"://|(?<=http):/|(?<=https):/", text, re.IGNORECASE)
+    if not found:
+        return "", "", text
+    scheme, after = text[: found.end()], text[found.end() :]
+    if "@" not in after or _starts_with_host(after) or (scheme.lower() in _WITHOUT_ACCOUNTS and _HOST.match(after)):
+        return scheme, "", after
+    if marked := _WITH_VARIABLE.match(after):
+        return scheme, marked[1], after[marked.end() :]
+    ends = [at.start() for at in re.finditer("@", after)]
+    end = next((at for at in ends if at and _starts_with_host(after[at + 1 :])), ends[-1])
+    return (scheme, after[:end], after[end + 1 :]) if end else (scheme, "", after)
+
+
+def has_plain_host(text: str) -> bool:
+    """Whether, by the standard, what follows the slashes is a host and a port."""
+    return bool(_HOST.match(text))
+
+
+def _starts_with_host(text: str) -> bool:
+    return bool(_SURE_HOST.match(text) or (_HOST.match(text) and _FILE_WITH_AT.fullmatch(text)))
+
+
+def is_harmless_variable(name: str, value: str) -> bool:
+    is_amount = value.isdigit() and _TUNED_LIBRARIES.fullmatch(name)
+    return bool(is_amount or _SWITCH.fullmatch(value) or _VARIABLES.fullmatch(name))
+
+
+def is_harmless_option(name: str, value: str) -> bool:
+    return bool(_SWITCH.fullmatch(value) or _BEAM_OPTIONS.fullmatch(name))
 
 
 class Public(str):

@@ -5,7 +5,7 @@ from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.errors import InputError
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 
 
 def shared_classes(model: Card, data: Description) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from maskline.modules.config.gate import GateConfig
+from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation import advice, support
 from maskline.modules.evaluation.drops import check_drops, miou_difference
@@ -12,7 +12,6 @@ from maskline.modules.evaluation.measures import ON_EARLIER_IMAGES, Rival, measu
 from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.evaluation.references import measures_led_by, next_references
 from maskline.modules.evaluation.verdict import Check, Decision, Verdict
-from maskline.modules.releases.serving_folder import MOST_REFERENCES
 
 
 def decide(

@@ -11,7 +11,7 @@ from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.comparability import why_incomparable
 from maskline.modules.events import Listener
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 from maskline.modules.wording import counted
 
 

@@ -13,7 +13,7 @@ from maskline.modules.data.sources.tree import Tree, fold
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.counts import Predicted
-from maskline.modules.inference.stamps import read_stamp
+from maskline.modules.inference.batch.stamps import read_stamp
 from maskline.modules.wording import counted
 
 

@@ -15,14 +15,14 @@ import tensorflow as tf
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask, encode_mask
+from maskline.modules.digests import digest
 from maskline.modules.evaluation.confusion import translation
 from maskline.modules.evaluation.counts import THRESHOLDS, Predicted
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.scoring import predict_for_scoring
-from maskline.modules.fingerprint import digest
+from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.inference.bands import fits_whole
-from maskline.modules.serving.card import model_digest, read_card
-from maskline.modules.serving.saved_model import SavedModel
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 
 _CHECKSUM_BYTES = 32
 

@@ -11,7 +11,7 @@ from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_cou
 from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.events import Listener
 from maskline.modules.inference.bands import fits_whole, segment_in_bands
-from maskline.modules.serving.prediction import Segmenter
+from maskline.modules.inference.prediction import Segmenter
 
 
 def predict_for_scoring(model: Segmenter, raster: Raster) -> Predicted:

@@ -15,7 +15,7 @@ from maskline.modules.evaluation.image_results import BLIND, ImageResults, resul
 from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.events import Listener
-from maskline.modules.serving.prediction import Segmenter
+from maskline.modules.inference.prediction import Segmenter
 
 Predictor = Callable[[Sample, Raster], Predicted]  # in the data's class indices
 

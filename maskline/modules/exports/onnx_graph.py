@@ -13,11 +13,11 @@ import numpy as np
 from keras import layers
 from onnx import TensorProto, helper, numpy_helper
 
-from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.card import Card
+from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.onnx_support import refusal, require_translatable
 from maskline.modules.models.folding import can_fold, folded
 from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
-from maskline.modules.serving.card import Card
 
 _OPSET, _IR_VERSION = 17, 8  # which runtimes have read since 2022
 _ACTIVATIONS = {keras.activations.relu: "Relu", keras.activations.selu: "Selu", keras.activations.elu: "Elu"}

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import layers
 
-from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.export_file import ExportError
 from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 
 _CONVOLUTION = ("kernel_size", "strides", "padding", "use_bias", "activation")

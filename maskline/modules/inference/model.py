@@ -11,13 +11,13 @@ from PIL import Image
 from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.errors import InputError
+from maskline.modules.exports.card import Card
 from maskline.modules.inference.bands import logits_of, segment_in_bands
+from maskline.modules.inference.prediction import Prediction
 from maskline.modules.inference.runtimes import Network, Runtime, load_network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.serving.card import Card
-from maskline.modules.serving.prediction import Prediction
-from maskline.modules.serving.saved_model import SavedModel
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 
 
 class Model:

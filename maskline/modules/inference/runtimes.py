@@ -12,7 +12,7 @@ import numpy as np
 
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
-from maskline.modules.exports.files import Export
+from maskline.modules.exports.export_file import Export
 from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]

@@ -20,8 +20,8 @@ from maskline.modules.data.decoding.rasters import (
     needs_pillow,
     only_series,
 )
+from maskline.modules.exports.card import Card
 from maskline.modules.preprocessing.geometry import Size
-from maskline.modules.serving.card import Card
 
 HUGE_PIXELS = 50_000_000
 # GeoTIFF's scale, tie points, matrix and keys, and the coefficients of a satellite's camera.

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.exports.files import ONNX_FILE, Export, read_export
+from maskline.modules.exports.card import Card, model_digest, read_card
+from maskline.modules.exports.export_file import ONNX_FILE, Export, read_export
 from maskline.modules.inference.runtimes import Runtime
-from maskline.modules.serving.card import Card, model_digest, read_card
 
 if TYPE_CHECKING:
     from maskline.modules.config.model import ModelConfig

@@ -2,10 +2,10 @@
 
 import time
 
+from maskline.modules.config.hosts import own_hosts
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.data.description import Stored
 from maskline.modules.environment import cpu_has
-from maskline.modules.training.distribution.cluster import own_hosts
 
 _SECONDS = 0.3  # for each precision
 _WORTHWHILE = 1.3  # the gain for which 16 bits are used

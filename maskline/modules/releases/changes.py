@@ -3,7 +3,7 @@
 from typing import Any
 
 from maskline.modules.data.description import ClassInfo, Stored
-from maskline.modules.fingerprint import digest
+from maskline.modules.digests import digest
 from maskline.modules.releases.training_record import PairKey, TrainingRecord
 
 

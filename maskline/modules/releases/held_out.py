@@ -6,11 +6,11 @@ from pathlib import Path
 
 from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
+from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.serving_folder import live_version, read_seen
 from maskline.modules.releases.stored_runs import training_record
-from maskline.modules.serving.card import read_card
 
 _FILE = "held-out.json"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import xxhash
 
 from maskline.modules.errors import InputError
+from maskline.modules.exports.card import CARD_FILE, read_card
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.serving_folder import GRAPH_FILE, WEIGHTS_FILE, Release, live_release, versions
-from maskline.modules.serving.card import CARD_FILE, read_card
-from maskline.modules.serving.probing import why_unusable
+from maskline.modules.releases.smoke_test import why_unusable
 
 _CHECKED = (GRAPH_FILE, WEIGHTS_FILE, "variables/variables.index")
 

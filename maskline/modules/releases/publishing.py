@@ -20,8 +20,8 @@ from maskline.modules.releases.serving_folder import (
     note_last_release,
     releases_in,
 )
+from maskline.modules.releases.smoke_test import why_unusable
 from maskline.modules.releases.withdrawals import with_changes
-from maskline.modules.serving.probing import why_unusable
 
 
 class RefusedError(Exception):

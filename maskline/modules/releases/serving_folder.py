@@ -7,19 +7,18 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from maskline.modules.config.gate import GateConfig
+from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import InputError
+from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.releases.changes import Change
-from maskline.modules.serving.card import read_card
 
 RELEASE_FILE = "assets.extra/release.json"
 GRAPH_FILE = "saved_model.pb"
 WEIGHTS_FILE = "variables/variables.data-00000-of-00001"
 CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
-MOST_REFERENCES = 8  # each must be loaded, and must predict the new test images
 _LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
 
 

@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.data.survey.inventory import read_inventory
-from maskline.modules.fingerprint import resolved_settings
+from maskline.modules.exports.card import CARD_FILE, read_card
+from maskline.modules.mounts import mounted
+from maskline.modules.planning.fingerprint import resolved_settings
 from maskline.modules.releases.serving_folder import read_seen
 from maskline.modules.releases.training_record import RecordedPair, TrainingRecord, read_training_record
-from maskline.modules.serving.card import CARD_FILE, read_card
 
 _UNREADABLE = (OSError, ValueError, KeyError)  # a killed step leaves folders that look whole
 

@@ -10,7 +10,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.data.survey.inventory import Entry, labels_digest
-from maskline.modules.fingerprint import resolved_settings
+from maskline.modules.planning.fingerprint import resolved_settings
 
 TRAINING_FILE = "assets.extra/training.json"
 PairKey = tuple[str, str]  # the digests of the picture and of its labels

@@ -7,9 +7,9 @@ the download fails, and nothing of it is reused once the download works.
 from pathlib import Path
 
 from maskline.modules.data.description import Stored
+from maskline.modules.digests import digest
 from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
-from maskline.modules.fingerprint import digest
 from maskline.modules.models.pretrained import HUB_MODELS, UnavailableError, fetch_weights
 
 _FILE = "downloads.json"

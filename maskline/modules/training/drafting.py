@@ -12,14 +12,14 @@ from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
-from maskline.modules.fingerprint import fingerprint
+from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.planning import showing
+from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases.serving_folder import live_version
-from maskline.modules.serving.card import Card, Normalisation
 from maskline.modules.training import records
 from maskline.modules.training.circumstances import ENCODER_FILE, settle
 from maskline.modules.training.downloads import training_folder

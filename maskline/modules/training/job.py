@@ -4,9 +4,9 @@ import os
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description, Stored
+from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.planning.planner import window_of
 from maskline.modules.preprocessing.geometry import Size
-from maskline.modules.serving.card import Card, Normalisation
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.jsonl"

@@ -10,16 +10,15 @@ from pathlib import Path
 import keras
 import tensorflow as tf
 
+from maskline.modules.conversion.converter import checked_export
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener
-from maskline.modules.exports.checking import ExportError, in_one_line
-from maskline.modules.exports.files import ONNX_FILE
-from maskline.modules.exports.making import checked_export
+from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.exports.saved_model import export_model
 from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 from maskline.modules.preprocessing.pixels import to_working_form
-from maskline.modules.serving.export import export_model
-from maskline.modules.serving.saved_model import SavedModel
 from maskline.modules.training import records
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job

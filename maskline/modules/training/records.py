@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.cache import cached_folder
+from maskline.modules.exports.card import Normalisation
 from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
-from maskline.modules.serving.card import Normalisation
 from maskline.modules.training.job import Job
 
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.

@@ -9,7 +9,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.regions import Regions
-from maskline.modules.serving.card import handicap
+from maskline.modules.exports.card import handicap
 from maskline.modules.training.validation_logits import Seen
 from maskline.modules.wording import counted
 

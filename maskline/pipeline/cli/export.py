@@ -10,7 +10,7 @@ from maskline.pipeline.cli.options import Shared, model_option, shared_options
 from maskline.pipeline.cli.run import REJECTED
 
 if TYPE_CHECKING:
-    from maskline.modules.exports.files import Format
+    from maskline.modules.exports.export_file import Format
 
 _SUFFIXES = {"onnx": ".onnx", "onnx-int8": ".onnx", "litert": ".tflite"}
 
@@ -31,9 +31,9 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     """
     config = shared.config(data)
 
+    from maskline.modules.conversion.converter import make_export
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.exports.checking import ExportError
-    from maskline.modules.exports.making import make_export
+    from maskline.modules.exports.export_file import ExportError
     from maskline.modules.files import whole_or_not_at_all
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -71,7 +71,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
 
 
 def _require_exportable(model: Path, target: Path, kind: str) -> None:
-    from maskline.modules.exports.files import is_export
+    from maskline.modules.exports.export_file import is_export
     from maskline.modules.files import require_reachable, require_writable
 
     if model.is_file():

@@ -10,7 +10,7 @@ from maskline.modules.errors import one_line
 from maskline.pipeline.cli.options import Shared, model_option, runtime_option, shared_options
 
 if TYPE_CHECKING:
-    from maskline.modules.inference.predicting import Outcome
+    from maskline.modules.inference.batch.predictor import Outcome
     from maskline.modules.inference.runtimes import Runtime
 
 
@@ -46,11 +46,11 @@ def predict(
         shared.config()  # a mistyped setting is refused before anything is loaded
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.inference.fastest import fastest_model, lanes_for
-    from maskline.modules.inference.jobs import plan_jobs
+    from maskline.modules.inference.batch.jobs import plan_jobs
+    from maskline.modules.inference.batch.predictor import Predictor
+    from maskline.modules.inference.batch.region_table import RegionTable
+    from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
     from maskline.modules.inference.model import Model
-    from maskline.modules.inference.predicting import Predictor
-    from maskline.modules.inference.region_table import RegionTable
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
@@ -97,7 +97,7 @@ def predict(
 
 
 def _entry(outcome: "Outcome") -> dict[str, Any]:
-    from maskline.modules.inference.region_table import verdict_of
+    from maskline.modules.inference.batch.region_table import verdict_of
 
     files = {kind: str(path) for kind, path in outcome.job.outputs.items()}
     verdict = {} if outcome.regions is None else {"verdict": verdict_of(outcome.regions)}

@@ -12,7 +12,7 @@ from maskline.modules.errors import InputError
 
 if TYPE_CHECKING:
     from maskline.modules.config.model import ModelConfig
-    from maskline.modules.serving.card import Card
+    from maskline.modules.exports.card import Card
 
 _STORE = "runtime.metadata_store"
 _TRAINING = ("data", "model", "train", "runtime", "seed")

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.cloud.mounts import as_uri, mounted
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.metrics import headline
 from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
 from maskline.modules.files import write_atomically
+from maskline.modules.mounts import as_uri, mounted
 from maskline.modules.report import REPORT_FILE
 from maskline.pipeline.history import RunRecord
 from maskline.pipeline.result import RunResult

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.cloud.dataflow import see_buckets_as_workers_do, uses_dataflow
-from maskline.modules.cloud.mounts import mounted
 from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
+from maskline.modules.digests import digest
 from maskline.modules.environment import RUN_VARIABLE, child_environment
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.fingerprint import digest
+from maskline.modules.mounts import mounted
 from maskline.pipeline.beam_options import revealed_options
 from maskline.pipeline.cluster.outcomes import record_outcome
 from maskline.pipeline.cluster.parameters import from_parameters

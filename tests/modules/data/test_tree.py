@@ -8,7 +8,7 @@ import pytest
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import folders, manifest
 from maskline.modules.data.sources.tree import Tree
-from maskline.modules.inference.jobs import plan_jobs
+from maskline.modules.inference.batch.jobs import plan_jobs
 from tests.samples import messages, photo, save, survey_of, write_pairs
 
 

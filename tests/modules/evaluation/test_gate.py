@@ -5,8 +5,8 @@ from maskline import InputError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.evaluation.comparability import can_compare_live
-from maskline.modules.releases.judging import Released, judge
 from maskline.modules.releases.serving_folder import Release, Withdrawal
+from maskline.modules.releases.verdicts import Released, judge
 from tests.evaluations import DATA, as_candidate, card_for, evaluate, parts, record_for, sloppy
 from tests.samples import described, random_for
 

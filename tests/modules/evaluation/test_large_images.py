@@ -13,8 +13,8 @@ from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.predicted_masks import PredictedMasks
 from maskline.modules.evaluation.scoring import predict_for_scoring
-from maskline.modules.exports.checking import compare
 from maskline.modules.inference import bands
+from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.model import Model
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.evaluations import described

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 from keras import layers
 
-from maskline.modules.exports.checking import ExportError
+from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.onnx_graph import to_onnx
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.modules.models.test_networks import VARIANTS

@@ -2,7 +2,7 @@ import pytest
 from PIL.PngImagePlugin import PngInfo
 
 from maskline import InputError
-from maskline.modules.inference.jobs import plan_jobs
+from maskline.modules.inference.batch.jobs import plan_jobs
 from tests.samples import photo, save
 
 

@@ -13,9 +13,9 @@ from scipy import ndimage
 from maskline import InputError, load_model
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.files import ONNX_FILE
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.inference import resampling
-from maskline.modules.inference.drawing import Drawing
+from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, card_for, exported, random_network
@@ -62,7 +62,7 @@ def test_tiles_in_threads_and_other_runtimes_change_nothing(pair):
 )
 def test_regions_that_cross_bands_are_those_of_scipy(mask, rows, background):
     least = {name: 3 for name in "abc" if name != "abc"[background]}
-    drawing = Drawing(card_for(classes=THREE, background=background, min_region=least), with_regions=True)
+    drawing = MaskBuilder(card_for(classes=THREE, background=background, min_region=least), with_regions=True)
     logits = (mask == np.arange(3)[:, None, None]) * (1 + np.arange(mask.shape[1], dtype=np.float32) / 9)
     for top in range(0, len(mask), rows):
         drawing.add(logits[:, top : top + rows])

@@ -4,8 +4,8 @@ import tifffile
 from PIL import Image
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.inference.stamps import read_stamp
-from maskline.modules.inference.writing import in_own_values, write_png, write_tiff
+from maskline.modules.inference.batch.image_writers import in_own_values, write_png, write_tiff
+from maskline.modules.inference.batch.stamps import read_stamp
 from tests.samples import photo
 
 

@@ -8,10 +8,10 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
-from maskline.modules.serving.export import export_model
 from maskline.modules.training.initial_weights import load_initial_weights
 from tests.exports import card_for, with_random_weights
 

@@ -7,17 +7,17 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.conversion.converter import checked_export, make_export
+from maskline.modules.conversion.litert import to_litert
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.exports.litert import to_litert
-from maskline.modules.exports.making import checked_export, make_export
+from maskline.modules.exports.card import CARD_FILE
+from maskline.modules.exports.saved_model import prepare
 from maskline.modules.inference.resampling import at_working_size
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.serving.card import CARD_FILE
-from maskline.modules.serving.export import prepare
 from maskline.modules.training.initial_weights import rebuilt_network
 from maskline.modules.training.inputs import Share, training_records
 from maskline.modules.training.validation import Validator

@@ -5,10 +5,10 @@ import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 
 from maskline.modules.data.records import Encoder
+from maskline.modules.exports.card import Card, Normalisation
+from maskline.modules.exports.saved_model import prepare
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.preprocessing.transform import preprocessing_fn
-from maskline.modules.serving.card import Card, Normalisation
-from maskline.modules.serving.export import prepare
 from tests.samples import in_values, photo, save, shapes, survey_of
 
 KINDS = {

@@ -20,7 +20,7 @@ from google.protobuf import json_format
 
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.files import ONNX_FILE
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, exported, random_network
 from tests.samples import ROOT, photo, save

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
+from maskline.modules.exports.decision import region_areas
+from maskline.modules.exports.tiles import in_tiles
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.serving.decision import region_areas
-from maskline.modules.serving.tiles import in_tiles
 
 GEOMETRY = Geometry(mode="tiles", height=96, width=128, overlap=32)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from maskline import InputError
 from maskline.modules.errors import RunError
-from maskline.modules.serving.export import export_model
+from maskline.modules.exports.saved_model import export_model
 from maskline.modules.training import step
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, write_checkpoint
 from maskline.modules.training.continuous import score_checkpoints

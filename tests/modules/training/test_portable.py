@@ -8,7 +8,7 @@ import pytest
 
 from maskline import load_model
 from maskline.modules.exports.onnx_graph import to_onnx
-from maskline.modules.serving.export import export_model
+from maskline.modules.exports.saved_model import export_model
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE
 from maskline.modules.training.portable import add_onnx, write_onnx

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.serving.card import handicap
+from maskline.modules.exports.card import handicap
 from maskline.modules.training.inputs import Share, training_records
 from maskline.modules.training.tuning import describe_tuning, tune
 from maskline.modules.training.validation import Validator

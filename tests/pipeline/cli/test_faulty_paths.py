@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from maskline import InputError
-from maskline.modules.inference.jobs import plan_jobs
-from maskline.modules.serving.card import read_card
+from maskline.modules.exports.card import read_card
+from maskline.modules.inference.batch.jobs import plan_jobs
 from maskline.pipeline.cli.display import print_table
 from maskline.pipeline.cli.main import maskline
 from maskline.pipeline.cli.text import printable

@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from maskline.modules.cache import cached_folder, file_digest
+from maskline.modules.cache import cached_folder
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH, MAX_UNPACKED_BYTES, MAX_UNPACKED_FILES
 from maskline.modules.data.sources.folder_names import split_of
 from maskline.modules.data.sources.tree import is_litter
+from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 

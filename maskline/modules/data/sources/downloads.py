@@ -11,10 +11,10 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
 
-from maskline.modules.cache import cache_folder, file_digest, require_checksum, staged
-from maskline.modules.config.addresses import has_plain_host, split_address
-from maskline.modules.config.passwords import redacted, reveal
+from maskline.modules.cache import cache_folder, require_checksum, staged
+from maskline.modules.config.passwords import has_plain_host, redacted, reveal, split_address
 from maskline.modules.data.limits import MAX_UNPACKED_BYTES
+from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 

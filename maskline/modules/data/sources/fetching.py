@@ -5,14 +5,15 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from maskline.modules.cache import file_digest, require_checksum
-from maskline.modules.cloud.mounts import mounted, why_unmounted
+from maskline.modules.cache import require_checksum
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
 from maskline.modules.data.sources.tree import is_image, is_litter
+from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable
+from maskline.modules.mounts import mounted, why_unmounted
 
 TFDS_PREFIX = "tfds:"
 # Each name's archives, with their SHA-256.

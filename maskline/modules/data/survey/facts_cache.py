@@ -16,7 +16,7 @@ from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.decoding.rasters import UnreadableError, read_image_file
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.fingerprint import digest
+from maskline.modules.digests import digest
 
 _DECODERS = ("pillow", "imagecodecs", "tifffile")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from maskline.modules.fingerprint import digest
+from maskline.modules.digests import digest
 
 if TYPE_CHECKING:
     from maskline.modules.data.survey.samples import Survey

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from maskline.modules.config.hosts import own_hosts, parameter_server_count
 from maskline.modules.config.passwords import reveal, variables_in
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.events import Listener
-from maskline.modules.training.distribution.cluster import Cluster, own_hosts, parameter_server_count
+from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.processes import WorkerProcess
 from maskline.modules.training.job import Job
 

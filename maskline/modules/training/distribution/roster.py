@@ -15,10 +15,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.config.hosts import parameter_server_count
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
-from maskline.modules.training.distribution.cluster import Cluster, Membership, parameter_server_count, reserved_port
+from maskline.modules.training.distribution.cluster import Cluster, Membership, reserved_port
 from maskline.modules.training.distribution.launcher import launch, worker_log
 from maskline.modules.training.distribution.processes import failure_of
 from maskline.modules.training.job import Job

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from maskline import InputError
+from maskline.modules.config.hosts import own_hosts, read_hostfile
 from maskline.modules.config.runtime import RuntimeConfig
-from maskline.modules.training.distribution.cluster import detect_membership, own_hosts, read_hostfile
+from maskline.modules.training.distribution.cluster import detect_membership
 from tests.samples import save
 
 

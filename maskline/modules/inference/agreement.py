@@ -8,22 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.exports.export_file import ExportError, in_one_line
 from maskline.modules.inference.bands import fits_whole, segment_in_bands
-from maskline.modules.serving.prediction import Segmenter
+from maskline.modules.inference.prediction import Segmenter
 from maskline.modules.wording import counted
 
 MOST_DIFFERING = 0.001  # of the pixels
 _DRIFT, _MOST_DRIFTING = 0.05, 0.01  # of a probability; of the foreground
-
-
-class ExportError(Exception):
-    """An export is not fit for use, and the message says why."""
-
-
-def in_one_line(error: Exception) -> str:
-    """A library's message, which may run to pages, for use inside a sentence."""
-    text = " ".join(str(error).split())
-    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, Image
 from maskline.modules.evaluation.measures import Rival, iou
 from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.evaluation.verdict import Verdict
+from maskline.modules.exports.card import Card, read_card
 from maskline.modules.releases.serving_folder import Release, read_release, read_seen
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record
 from maskline.modules.releases.withdrawals import objection_to
-from maskline.modules.serving.card import Card, read_card
 from maskline.modules.wording import counted
 
 

@@ -1,40 +1,16 @@
 """Digests of content, settings and methods: what caches, and the test for an unchanged run, rest on."""
 
-import hashlib
-import json
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from maskline.modules import methods
-from maskline.modules.cache import file_digest
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section
+from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError
 from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
-
-_PACKAGE = Path(__file__).parents[1]
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def code_version() -> dict[str, str | None]:
-    """For the lineage. The digest tells an edited checkout from the release whose number it carries."""
-    source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in _PACKAGE.rglob("*.py")}
-    return {"maskline": _installed("maskline"), "digest": digest(source)} | {
-        name: _installed(name) for name in ("tfx", "tensorflow")
-    }
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def training_settings(config: Config) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from maskline.modules.exports.checking import ExportError, in_one_line
-from maskline.modules.serving.saved_model import SavedModel
+from maskline.modules.exports.export_file import ExportError, in_one_line
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 
 
 def to_litert(model: SavedModel) -> bytes:

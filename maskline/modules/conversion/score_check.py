@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.conversion.labelled_images import Labelled
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation.comparability import shared_classes
@@ -13,9 +14,8 @@ from maskline.modules.evaluation.drops import check_drops
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults, result_line
 from maskline.modules.evaluation.measures import Rival, measures_for
 from maskline.modules.evaluation.scoring import predict_for_scoring
-from maskline.modules.exports.checking import ExportError
-from maskline.modules.exports.labelled import Labelled
-from maskline.modules.serving.prediction import Segmenter
+from maskline.modules.exports.export_file import ExportError
+from maskline.modules.inference.prediction import Segmenter
 from maskline.modules.wording import counted, figure
 
 _MOST_LOST = 0.01  # of the float model's mIoU

@@ -9,9 +9,10 @@ from importlib import metadata
 
 from maskline.modules.cache import cache_folder
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
-from maskline.modules.exports.checking import MOST_DIFFERING, ExportError, compare
+from maskline.modules.exports.export_file import ExportError
 from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.jobs import Job
+from maskline.modules.inference.agreement import MOST_DIFFERING, compare
+from maskline.modules.inference.batch.jobs import Job
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.runtimes import has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene

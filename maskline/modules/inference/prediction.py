@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.exports.files import Export
+from maskline.modules.exports.card import Card
+from maskline.modules.exports.export_file import Export
 from maskline.modules.inference.resampling import at_working_size
 from maskline.modules.inference.runtimes import import_onnxruntime
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.serving.card import Card
 
 _SIDE = 384  # of a calibration window, for a model that works in tiles
 _QUANTISED = ["Conv", "ConvTranspose", "Add", "Relu", "MaxPool", "Concat", "Resize"]

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from maskline.modules.exports.card import CARD_FILE, Card
+from maskline.modules.exports.decision import decide
+from maskline.modules.exports.tiles import in_tiles
 from maskline.modules.models.network import named_weights
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
 from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
-from maskline.modules.serving.card import CARD_FILE, Card
-from maskline.modules.serving.decision import decide
-from maskline.modules.serving.tiles import in_tiles
 
 _BATCH_FILES, _BATCH_PIXELS = 8, 2**19  # at most, so that memory doesn't grow with the request
 

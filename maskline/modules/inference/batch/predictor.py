@@ -10,14 +10,14 @@ import numpy as np
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.events import Listener
-from maskline.modules.inference.drawing import Drawing, Region, softmax
-from maskline.modules.inference.jobs import Job
+from maskline.modules.exports.card import Card
+from maskline.modules.inference.batch.image_writers import Picture, in_own_values, write_png, write_tiff
+from maskline.modules.inference.batch.jobs import Job
+from maskline.modules.inference.batch.region_table import RegionTable
+from maskline.modules.inference.batch.stamps import content_digest, read_stamp
+from maskline.modules.inference.decision import MaskBuilder, Region, softmax
 from maskline.modules.inference.model import Model
-from maskline.modules.inference.region_table import RegionTable
 from maskline.modules.inference.scenes import Scene, open_scene
-from maskline.modules.inference.stamps import content_digest, read_stamp
-from maskline.modules.inference.writing import Picture, in_own_values, write_png, write_tiff
-from maskline.modules.serving.card import Card
 from maskline.modules.threads import in_threads
 
 _OVERLAY_SIDE = 6000  # at most; a larger image is thinned
@@ -77,7 +77,7 @@ class Predictor:
 
     def _segment(self, job: Job, scene: Scene, stamp: str, show: Callable[[float], None]) -> list[Region] | None:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
-        drawing = Drawing(card, with_regions=bool(self._table))
+        drawing = MaskBuilder(card, with_regions=bool(self._table))
 
         def drawn() -> Iterator[np.ndarray]:
             rows = 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from maskline.modules.errors import InputError
 from maskline.modules.files import whole_or_not_at_all, write_atomically
-from maskline.modules.inference.drawing import Region
+from maskline.modules.inference.decision import Region
 
 TABLE_FILE = "regions.csv"
 _HEADINGS = ("file", "verdict", "class", "area", "left", "top", "width", "height", "confidence")

@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from maskline.modules.evaluation.regions import LabelledRegions
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 
 # What is known of a region, or of a part of one, and how parts combine.
 _COMBINED: dict[str, np.ufunc] = {
@@ -28,7 +28,7 @@ def _combined(parts: Table, owners: np.ndarray) -> Table:
     return {name: _COMBINED[name].reduceat(values[order], firsts) for name, values in parts.items()}
 
 
-class RegionCensus:
+class RegionTracker:
     def __init__(self, card: Card) -> None:
         self._least = np.array([card.min_region.get(name, 0) for name in card.class_names])
         self._background, self._rows = card.background, 0

@@ -10,8 +10,8 @@ import numpy as np
 
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener, with_progress
+from maskline.modules.inference.prediction import Segmenter
 from maskline.modules.inference.runtimes import Network
-from maskline.modules.serving.prediction import Segmenter
 
 PERCENTILES = (50, 90, 95, 99)
 

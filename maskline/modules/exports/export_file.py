@@ -11,7 +11,7 @@ import xxhash
 
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import InputError
-from maskline.modules.serving.card import Card, parse_card
+from maskline.modules.exports.card import Card, parse_card
 
 Format = Literal["onnx", "onnx-int8", "litert"]
 ONNX_FILE = "assets.extra/model.onnx"  # in a SavedModel's folder
@@ -79,3 +79,13 @@ def read_export(path: Path) -> Export:
         raise InputError(f"{path} {finding}.\nWrite one with `maskline export`.")
     fields, _ = json.JSONDecoder().raw_decode(content[content.rindex(_CARD_START) :].decode("latin-1"))
     return Export(content, parse_card(ExportCard, fields, path))
+
+
+class ExportError(Exception):
+    """An export is not fit for use, and the message says why."""
+
+
+def in_one_line(error: Exception) -> str:
+    """A library's message, which may run to pages, for use inside a sentence."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

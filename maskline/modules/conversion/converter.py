@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
+from maskline.modules.conversion.labelled_images import LabelledData
+from maskline.modules.conversion.timing import network_seconds
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener, ignore, with_progress
-from maskline.modules.exports.checking import ExportError, compare, in_one_line
-from maskline.modules.exports.files import Export, ExportCard, Format, Origin, seal
-from maskline.modules.exports.labelled import LabelledData
+from maskline.modules.exports.card import model_digest
+from maskline.modules.exports.export_file import Export, ExportCard, ExportError, Format, Origin, in_one_line, seal
+from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.serving.card import model_digest
-from maskline.modules.serving.saved_model import SavedModel
-from maskline.modules.timing import network_seconds
+from maskline.modules.inference.tensorflow_runtime import SavedModel
 
 _TIMED_WINDOWS = 8
 
@@ -32,7 +32,7 @@ def make_export(
     original, count = SavedModel(stored.path), config.export.check_images
     listener({"kind": "step", "name": "Converting", "finished": False})
     if kind == "litert":
-        from maskline.modules.exports.litert import to_litert
+        from maskline.modules.conversion.litert import to_litert
 
         network = to_litert(original)
     else:
@@ -75,8 +75,8 @@ def _onnx_of(stored: StoredModel) -> bytes:
 
 
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:
-    from maskline.modules.exports.judging import Scores, require_score
-    from maskline.modules.exports.quantising import quantise, window_of
+    from maskline.modules.conversion.quantisation import quantise, window_of
+    from maskline.modules.conversion.score_check import Scores, require_score
 
     pairs = data.spread("train", "Reading", listener, config.export.calibration_images)
     windows = [window_of(own.image, own.mask, source.card, data.description.background) for own in pairs]

@@ -11,8 +11,8 @@ from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
-from maskline.modules.serving.card import read_card
-from maskline.modules.serving.prediction import Prediction
+from maskline.modules.exports.card import read_card
+from maskline.modules.inference.prediction import Prediction
 
 
 class SavedModel:

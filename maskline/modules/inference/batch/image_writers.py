@@ -10,7 +10,7 @@ import numpy as np
 
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.stamps import STAMP_KEY
+from maskline.modules.inference.batch.stamps import STAMP_KEY
 from maskline.modules.preprocessing.geometry import Size
 
 _TILE = 256

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def _likeliest(logits: np.ndarray, handicaps: list[float]) -> np.ndarray:
     return mask
 
 
-class Drawing:
+class MaskBuilder:
     """One image's mask. It is kept packed until the last band is in, since a region may reach across all of them."""
 
     def __init__(self, card: Card, with_regions: bool = False) -> None:
@@ -49,9 +49,9 @@ class Drawing:
         self._last = np.zeros((0, 0), np.uint8)
         self._census = None
         if with_regions or any(card.min_region.values()):
-            from maskline.modules.inference.region_census import RegionCensus  # SciPy is slow to import
+            from maskline.modules.inference.regions import RegionTracker
 
-            self._census = RegionCensus(card)
+            self._census = RegionTracker(card)
 
     def add(self, logits: np.ndarray) -> None:
         if self._last.size:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from maskline.modules.serving.card import Card
+from maskline.modules.exports.card import Card
 
 _FEW_CLASSES = 4
 

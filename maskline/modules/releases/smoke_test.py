@@ -16,7 +16,7 @@ _ERROR_LINES, _LINE_LENGTH = 12, 300
 def why_unusable(model: Path) -> str | None:
     try:
         done = subprocess.run(
-            [sys.executable, "-m", "maskline.modules.serving.probe"],
+            [sys.executable, "-m", "maskline.modules.releases.smoke_test_client"],
             input=json.dumps(str(plain_path(model.absolute()))).encode(),
             cwd="/",  # where no file of the user's can shadow a module
             env={"PYTHONFAULTHANDLER": "1", **os.environ, **child_environment()},

@@ -13,8 +13,8 @@ from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.sources.tree import Tree, fold, is_image, is_litter
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
+from maskline.modules.inference.batch.stamps import read_stamp
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
-from maskline.modules.inference.stamps import read_stamp
 
 _FORMATS = "PNG, JPEG, BMP, GIF, WebP or TIFF"
 

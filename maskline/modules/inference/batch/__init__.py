@@ -1,0 +1,1 @@
+"""`maskline predict`: from many image files to mask files."""

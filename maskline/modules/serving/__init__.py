@@ -1,1 +1,0 @@
-"""Exporting and calling SavedModels."""
