@@ -13,10 +13,10 @@ from tfx.utils import proto_utils
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, model_folder, read_description, references_in, version_in
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
+from maskline.modules.evaluation.gate.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.predicted_masks import forget_other_models
-from maskline.modules.evaluation.tfma_metric import Settings, make_eval_config
+from maskline.modules.evaluation.tfma.metric import Settings, make_eval_config
 from maskline.modules.exports.card import read_card
 
 
@@ -53,7 +53,7 @@ class EvaluatorExecutor(executor.Executor):
         stock_properties = {
             "eval_config": proto_utils.proto_to_json(make_eval_config(settings)),
             "example_splits": json.dumps(["test"]),
-            "module_path": "maskline.modules.evaluation.tfma_hooks",
+            "module_path": "maskline.modules.evaluation.tfma.hooks",
         }
         with tfx_internals.bounded_batches():
             super().Do(stock_inputs, outputs, stock_properties)

@@ -14,9 +14,9 @@ from maskline.components.artifacts import model_folder, read_description, read_i
 from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.inventory import read_inventory
 from maskline.modules.digests import code_version
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
-from maskline.modules.evaluation.tfma_metric import read_metrics
-from maskline.modules.evaluation.verdict import VERDICT_FILE
+from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
 from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen

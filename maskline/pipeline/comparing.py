@@ -12,13 +12,13 @@ from maskline.modules.data.survey.inventory import inventory
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.comparability import shared_classes
-from maskline.modules.evaluation.gate import decide
+from maskline.modules.evaluation.gate.comparability import shared_classes
+from maskline.modules.evaluation.gate.decision import decide
+from maskline.modules.evaluation.gate.measures import Rival
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
 from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_in, survey_for
 from maskline.modules.evaluation.mask_folder import MaskFolder
-from maskline.modules.evaluation.measures import Rival
-from maskline.modules.evaluation.side_by_side import Predictor, count_samples, predictor_of
+from maskline.modules.evaluation.scoring import Predictor, count_samples, predictor_of
 from maskline.modules.events import Listener, ignore
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.inference.model import Model

@@ -6,8 +6,8 @@ from typing import Any
 from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.inventory import inventory
 from maskline.modules.data.survey.samples import Survey
-from maskline.modules.evaluation.comparability import can_compare_live, can_compare_reference
-from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
+from maskline.modules.evaluation.gate.comparability import can_compare_live, can_compare_reference
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically

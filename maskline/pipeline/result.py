@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from maskline.modules.config.schema import Config
-from maskline.modules.evaluation.verdict import VERDICT_FILE
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
 from maskline.modules.files import write_atomically
 from maskline.modules.planning.showing import PLAN_FILE
 from maskline.modules.report import REPORT_FILE

@@ -7,12 +7,12 @@ from maskline.modules.config.gate import GateConfig
 from maskline.modules.conversion.labelled_images import Labelled
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.comparability import shared_classes
 from maskline.modules.evaluation.confusion import score, translation
 from maskline.modules.evaluation.counts import Predicted, Truth
-from maskline.modules.evaluation.drops import check_drops
+from maskline.modules.evaluation.gate.comparability import shared_classes
+from maskline.modules.evaluation.gate.drops import check_drops
+from maskline.modules.evaluation.gate.measures import Rival, measures_for
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults, result_line
-from maskline.modules.evaluation.measures import Rival, measures_for
 from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.inference.prediction import Segmenter

@@ -1,15 +1,16 @@
 """What is counted in one image. All of it is integers, so sums don't depend on batches, workers or order."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.boundaries import boundary_band
 from maskline.modules.evaluation.confusion import count_confusion, count_values
 from maskline.modules.evaluation.regions import TrueRegions
 
+_WIDTH = 0.02  # of the image's diagonal
 THRESHOLDS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
 REGION_SIZES = {"tiny": 0, "small": 16**2, "medium": 32**2, "large": 96**2}  # the least area of each
 DICE_UNIT = 10**9
@@ -21,6 +22,27 @@ _SURE = THRESHOLDS.index(0.85) + 1
 # images      [4]: all, with foreground, clean, and clean with a false alarm
 # thresholds  [thresholds, 3]: images with foreground that are flagged, clean ones that are not, and Dice in DICE_UNITs
 Counts = dict[str, np.ndarray]
+
+
+def boundary_band(mask: np.ndarray) -> np.ndarray:  # [height, width] -> bool
+    """The pixels that have another label, or the image's edge, within the band's width."""
+    reach = max(1, round(_WIDTH * math.hypot(*mask.shape)))
+    band = np.ones(mask.shape, bool)
+    if min(mask.shape) > 2 * reach:
+        low, high = (_over_squares(extreme, mask, 2 * reach + 1) for extreme in (np.minimum, np.maximum))
+        band[reach:-reach, reach:-reach] = low != high
+    return band
+
+
+def _over_squares(extreme: np.ufunc, values: np.ndarray, side: int) -> np.ndarray:
+    """The window doubles in each round, which is many times quicker than SciPy's filters."""
+    covered = 1
+    while covered < side:
+        step = min(covered, side - covered)
+        values = extreme(values[:-step], values[step:])
+        values = extreme(values[:, :-step], values[:, step:])
+        covered += step
+    return values
 
 
 class Predicted(NamedTuple):

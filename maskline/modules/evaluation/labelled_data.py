@@ -9,7 +9,7 @@ from maskline.modules.data.survey.discovery import discover
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.comparability import why_incomparable
+from maskline.modules.evaluation.gate.comparability import why_incomparable
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
 from maskline.modules.wording import counted

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from maskline.modules.evaluation.verdict import Decision
+from maskline.modules.evaluation.gate.verdict import Decision
 from maskline.modules.releases import claims
 from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import (

@@ -7,12 +7,12 @@ from pathlib import Path
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.class_list import match_classes
-from maskline.modules.evaluation.comparability import shared_classes
-from maskline.modules.evaluation.gate import decide
+from maskline.modules.evaluation.gate.comparability import shared_classes
+from maskline.modules.evaluation.gate.decision import decide
+from maskline.modules.evaluation.gate.measures import Rival, iou
+from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
-from maskline.modules.evaluation.measures import Rival, iou
 from maskline.modules.evaluation.metrics import Metrics
-from maskline.modules.evaluation.verdict import Verdict
 from maskline.modules.exports.card import Card, read_card
 from maskline.modules.releases.serving_folder import Release, read_release, read_seen
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record

@@ -13,8 +13,8 @@ from maskline.modules import wording
 from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
 from maskline.modules.data.overlays import class_colours
+from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.metrics import leading_classes
-from maskline.modules.evaluation.verdict import Verdict
 from maskline.modules.planning.showing import SEPARATOR
 from maskline.modules.report.curves import charts_of
 from maskline.modules.report.findings import region_bars, slices_by_key

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.evaluation.metrics import headline
-from maskline.modules.evaluation.verdict import VERDICT_FILE, Verdict
 from maskline.modules.files import write_atomically
 from maskline.modules.mounts import as_uri, mounted
 from maskline.modules.report import REPORT_FILE

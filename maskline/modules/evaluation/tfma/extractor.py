@@ -18,7 +18,7 @@ from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
 from maskline.modules.evaluation.predicted_masks import PredictedMasks
-from maskline.modules.evaluation.tfma_metric import COUNTS, Settings
+from maskline.modules.evaluation.tfma.metric import COUNTS, Settings
 from maskline.modules.threads import in_threads
 
 _LINE = "maskline_result"

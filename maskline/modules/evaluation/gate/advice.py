@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.bootstrap import paired_estimate
+from maskline.modules.evaluation.gate.bootstrap import paired_estimate
+from maskline.modules.evaluation.gate.measures import Measure, Rival, iou
+from maskline.modules.evaluation.gate.verdict import Check
 from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
-from maskline.modules.evaluation.measures import Measure, Rival, iou
-from maskline.modules.evaluation.verdict import Check
 from maskline.modules.wording import counted
 
 Finding = tuple[Check, Measure, Rival]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.evaluation.gate.verdict import Check
 from maskline.modules.evaluation.metrics import Metrics
-from maskline.modules.evaluation.verdict import Check
 from maskline.modules.wording import counted, figure
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.evaluation.gate.measures import Measure, Rival
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
-from maskline.modules.evaluation.measures import Measure, Rival
 
 Measures = dict[str, list[Measure]]  # by the rival's role
 

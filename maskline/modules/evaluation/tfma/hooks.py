@@ -7,8 +7,8 @@ from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExt
 from tensorflow_model_analysis.proto import config_pb2
 
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
-from maskline.modules.evaluation.tfma_extractor import count_images
-from maskline.modules.evaluation.tfma_metric import settings_in
+from maskline.modules.evaluation.tfma.extractor import count_images
+from maskline.modules.evaluation.tfma.metric import settings_in
 
 
 def custom_extractors(eval_shared_model: Any, eval_config: config_pb2.EvalConfig, **_: Any) -> list[Extractor]:

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.bootstrap import Ratios
 from maskline.modules.evaluation.counts import REGION_SIZES
+from maskline.modules.evaluation.gate.bootstrap import Ratios
 from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
 
 ON_EARLIER_IMAGES = " on the earlier test images"

@@ -10,10 +10,10 @@ from functools import cached_property
 from scipy import special
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.evaluation.bootstrap import Estimate, paired_estimate
+from maskline.modules.evaluation.gate.bootstrap import Estimate, paired_estimate
+from maskline.modules.evaluation.gate.measures import Measure, Rival, iou
+from maskline.modules.evaluation.gate.verdict import Check, Difference
 from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
-from maskline.modules.evaluation.measures import Measure, Rival, iou
-from maskline.modules.evaluation.verdict import Check, Difference
 from maskline.modules.wording import counted, figure
 
 _NOISE_LIMIT = 5  # times the drop allowed: no more than this is put down to noise

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.bootstrap import paired_estimate
+from maskline.modules.evaluation.gate.bootstrap import paired_estimate
+from maskline.modules.evaluation.gate.measures import Measure, Rival, iou
 from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
-from maskline.modules.evaluation.measures import Measure, Rival, iou
 from maskline.modules.evaluation.metrics import Metrics
 from maskline.modules.wording import counted, listed
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation import advice, support
-from maskline.modules.evaluation.drops import check_drops, miou_difference
-from maskline.modules.evaluation.floors import check_floors
+from maskline.modules.evaluation.gate import advice, support
+from maskline.modules.evaluation.gate.drops import check_drops, miou_difference
+from maskline.modules.evaluation.gate.floors import check_floors
+from maskline.modules.evaluation.gate.measures import ON_EARLIER_IMAGES, Rival, measures_for
+from maskline.modules.evaluation.gate.references import measures_led_by, next_references
+from maskline.modules.evaluation.gate.verdict import Check, Decision, Verdict
 from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, ImageResults
-from maskline.modules.evaluation.measures import ON_EARLIER_IMAGES, Rival, measures_for
 from maskline.modules.evaluation.metrics import Metrics
-from maskline.modules.evaluation.references import measures_led_by, next_references
-from maskline.modules.evaluation.verdict import Check, Decision, Verdict
 
 
 def decide(

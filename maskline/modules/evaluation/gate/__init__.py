@@ -1,0 +1,1 @@
+"""The rules that decide whether a model may replace another."""

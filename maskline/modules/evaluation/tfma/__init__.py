@@ -1,0 +1,1 @@
+"""What runs inside TensorFlow Model Analysis, in the Evaluator."""
