@@ -13,9 +13,9 @@ import numpy as np
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.events import ignore
+from maskline.modules.models.encoders.pretrained import HUB_MODELS, fetch_weights
 from maskline.modules.models.network import build_network
-from maskline.modules.models.pretrained import HUB_MODELS, fetch_weights
-from maskline.modules.training.initial_weights import load_encoder
+from maskline.modules.training.setup.initial_weights import load_encoder
 
 IN_TIMM = """
 import sys, numpy, timm, torch

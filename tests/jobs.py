@@ -14,11 +14,11 @@ from maskline.modules.planning.fingerprint import training_settings
 from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.drafting import make_job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
-from maskline.modules.training.validation import Validator
-from maskline.modules.training.watchers import Watchers
+from maskline.modules.training.setup.job_planner import make_job
+from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.validator import Validator
 from tests.samples import described, random_for, shapes
 
 SIZE = (16, 24)
@@ -70,13 +70,13 @@ def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="mod
 
 def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
     """In this process, on one device."""
-    team, watchers = Team(job, Cluster(), 0), Watchers(job, active=True)
+    team, trackers = Team(job, Cluster(), 0), Trackers(job, active=True)
     learner = Learner(job, team)
     try:
-        train(job, team, learner, cache(lambda: Validator(job, team.records)), watchers, listener, asked_to_stop)
+        train(job, team, learner, cache(lambda: Validator(job, team.records)), trackers, listener, asked_to_stop)
         return learner
     finally:
-        watchers.close("FINISHED")
+        trackers.close("FINISHED")
 
 
 def log_of(folder, kind):

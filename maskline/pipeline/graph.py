@@ -23,7 +23,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, training_settings
-from maskline.modules.training.downloads import read_downloads
+from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.beam_options import beam_options
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.store import connection_to

@@ -18,7 +18,7 @@ from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, withdrawn_fields
 from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.report import REPORT_FILE
-from maskline.modules.training.downloads import read_downloads
+from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.history import History
 
 

@@ -24,14 +24,14 @@ from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
-from maskline.modules.models.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
+from maskline.modules.models.encoders.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
 from maskline.modules.mounts import mounted
+from maskline.modules.planning.data_fit import require_fit
 from maskline.modules.planning.fingerprint import fingerprint, initial_weights_digest
-from maskline.modules.planning.fit import require_fit
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership
-from maskline.modules.training.downloads import retry_downloads
+from maskline.modules.training.setup.downloads import retry_downloads
 from maskline.pipeline.history import History
 from maskline.pipeline.precheck import settle_early
 from maskline.pipeline.ranks import follow_chief, leading

@@ -23,16 +23,15 @@ from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.initial_weights import load_encoder
-from maskline.modules.training.inputs import Share, training_batches, training_records
+from maskline.modules.training.input.batches import Share, training_batches, training_records
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
 from maskline.modules.training.losses import LOSSES, make_loss
-from maskline.modules.training.optimisers import Optimiser
-from maskline.modules.training.schedules import rate_factor
-from maskline.modules.training.tuning import tune
-from maskline.modules.training.validation import Validator
-from maskline.modules.training.watchers import Watchers
+from maskline.modules.training.optimisers import Optimiser, rate_factor
+from maskline.modules.training.setup.initial_weights import load_encoder
+from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.thresholds import tune
+from maskline.modules.training.validation.validator import Validator
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import TINY, job_in
 from tests.methods.results import approximate, exact
@@ -146,7 +145,7 @@ def steps(folder):
     learner = Learner(job, team)
     with_drawn_weights(learner.network)
     before, validator = learner.weights(), cache(lambda: Validator(job, team.records))
-    train(job, team, learner, validator, Watchers(job, active=False), ignore, lambda: False)
+    train(job, team, learner, validator, Trackers(job, active=False), ignore, lambda: False)
     changes = np.concatenate([(learner.chosen[name] - before[name]).ravel() for name in sorted(before)])
     yield "four steps and a validation", approximate(10 * changes, learner.state.metrics["loss"])
 

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.models.decoders import light_unet
 from maskline.modules.models.layers import CropLike, Enlarge, FromOneLogit, PadToMultiple
-from maskline.modules.models.light_unet import light_unet
 from maskline.modules.models.nvidia import ORIGINAL, TINY, nvidia
 from maskline.modules.models.parts import Parts
 from maskline.modules.models.unet import unet

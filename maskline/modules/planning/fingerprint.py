@@ -10,7 +10,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section
 from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError
-from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
+from maskline.modules.models.encoders.pretrained import RANDOM, is_hub_model, local_file
 
 
 def training_settings(config: Config) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Chooses how the network is trained: loss, sampling, rate, schedule and augmentation."""
 
 from maskline.modules.data.description import Description
-from maskline.modules.models.pretrained import RANDOM
+from maskline.modules.models.encoders.pretrained import RANDOM
 from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.network import is_frozen, is_photographs
 from maskline.modules.preprocessing.geometry import RARE_SHARE

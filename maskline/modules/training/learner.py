@@ -12,16 +12,16 @@ from maskline.modules.errors import RunError
 from maskline.modules.models.network import Weights, build_network
 from maskline.modules.training.checkpoints import (
     Checkpoint,
+    State,
     list_checkpoints,
     newest_checkpoint,
     part_of,
     write_checkpoint,
 )
 from maskline.modules.training.distribution.team import Team
-from maskline.modules.training.initial_weights import load_encoder, load_initial_weights
 from maskline.modules.training.job import Job
 from maskline.modules.training.optimisers import Optimiser
-from maskline.modules.training.state import State
+from maskline.modules.training.setup.initial_weights import load_encoder, load_initial_weights
 
 
 def seconds_between_saves(plan: Config, saving_takes: list[float]) -> float:

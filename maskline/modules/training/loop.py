@@ -12,17 +12,17 @@ from maskline.modules.config.train import TrainConfig
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener, ignore
+from maskline.modules.training.checkpoints import State
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import configure_process, serve
 from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.export import export_trained
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
-from maskline.modules.training.portable import export_trained
-from maskline.modules.training.schedules import rate_factor
-from maskline.modules.training.state import State
+from maskline.modules.training.optimisers import rate_factor
 from maskline.modules.training.step import step_runner
-from maskline.modules.training.validation import Validator
-from maskline.modules.training.watchers import Watchers
+from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.validator import Validator
 
 RECOVERY_RATE_FACTOR = 0.5
 # Freeing a tf.data iterator can block for most of a minute, so they last as long as the worker does.
@@ -42,17 +42,17 @@ def train_and_export(
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
 
     validator = cache(lambda: Validator(job, team.records, rank, team.members))  # built at the first validation
-    watchers, status = Watchers(job, team.is_chief), "FAILED"
+    trackers, status = Trackers(job, team.is_chief), "FAILED"
     try:
-        watchers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
+        trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
         learner = Learner(job, team)
-        train(job, team, learner, validator, watchers, listener, asked_to_stop)
+        train(job, team, learner, validator, trackers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:
         status = "KILLED"
         raise
     finally:
-        watchers.close(status)
+        trackers.close(status)
     if team.is_chief:
         export_trained(job, learner, validator(), listener)
     team.meet()  # no worker is done before the model is there
@@ -63,7 +63,7 @@ def train(
     team: Team,
     learner: Learner,
     validator: Callable[[], Validator],
-    watchers: Watchers,
+    trackers: Trackers,
     listener: Listener,
     asked_to_stop: Callable[[], bool],
 ) -> None:
@@ -72,7 +72,7 @@ def train(
     if learner.restore():
         spent = format_duration(learner.state.seconds)
         listener({"kind": "note", "text": f"Resuming from step {learner.state.step}, after {spent} of training."})
-        watchers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
+        trackers.record("resume", learner.state.step, {"seconds": learner.state.seconds})
     else:
         if note := learner.load_starting_weights():
             listener({"kind": "note", "text": note})
@@ -82,7 +82,7 @@ def train(
     clock_zero = None  # set at the end of the first step, which is mostly tracing
 
     while state.share_done(config) < 1:
-        watchers.profile(state.step + 1)
+        trackers.profile(state.step + 1)
         count = min(runtime.steps_per_loop, (config.steps or math.inf) - state.step) if clock_zero else 1
         rates = [_rate(config, replace(state, step=state.step + ahead)) for ahead in range(int(count))]
         started = time.monotonic()
@@ -103,15 +103,15 @@ def train(
             metrics = validator()(learner.weights(), team.add_up)
             loss = loss if math.isfinite(metrics["loss"]) else math.nan
         if _is_bad(loss, state, config):
-            state = _recover(learner, loss, len(rates), config, watchers, listener)
+            state = _recover(learner, loss, len(rates), config, trackers, listener)
             batches = team.batches(state.step, state.recoveries)
         else:
             if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
                 epoch = state.step * job.batch_size / job.epoch_size
                 figures = {"rate": rates[-1], "epoch": epoch, "seconds": state.seconds, "images_per_second": speed}
-                watchers.record("train", state.step, {"loss": loss, **figures})
+                trackers.record("train", state.step, {"loss": loss, **figures})
             if metrics:
-                watchers.record("validation", state.step, metrics, validator().sample)
+                trackers.record("validation", state.step, metrics, validator().sample)
                 if state.record_validation(metrics, config):
                     learner.chosen = validator().weights()
             listener(_progress(state, config, loss))
@@ -136,7 +136,7 @@ def _is_bad(loss: float, state: State, config: TrainConfig) -> bool:
 
 
 def _recover(
-    learner: Learner, loss: float, steps_taken: int, config: TrainConfig, watchers: Watchers, listener: Listener
+    learner: Learner, loss: float, steps_taken: int, config: TrainConfig, trackers: Trackers, listener: Listener
 ) -> State:
     """Goes back to the last checkpoint. The count of recoveries lowers the rate and reseeds the batches."""
     failed = learner.state
@@ -153,7 +153,7 @@ def _recover(
     state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1
     state.recovered_step = state.step
     learner.save()
-    watchers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
+    trackers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
     remedy = f"Going back to step {state.step}, to try again with half the learning rate and other batches."
     listener({"kind": "note", "text": f"{finding}. {remedy}"})
     return state

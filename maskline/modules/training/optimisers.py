@@ -4,6 +4,7 @@ Keras's optimisers clip each replica's gradient before summing, and trace a doze
 Here every replica holds the summed gradient, and applies it to its own copy of the weights.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +13,8 @@ import keras
 import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
+from maskline.modules.models.encoders.resnet import PREFIX
 from maskline.modules.models.network import named_weights
-from maskline.modules.models.resnet import PREFIX
 
 _Ops = tf.raw_ops
 
@@ -93,3 +94,21 @@ class Optimiser:
                 average = self.variables[f"average/{name}"]
                 change = (1 - decay) * (tf.convert_to_tensor(average) - tf.convert_to_tensor(weight))
                 _Ops.AssignSubVariableOp(resource=average.handle, value=change)
+
+
+def rate_factor(config: TrainConfig, step: int, done: float, plateaus: int) -> float:
+    """The share of the peak rate for the step after `step`, when the share `done` of the run is over."""
+    periods = step / config.decay_steps if config.decay_steps else 3 * done
+    falling = {
+        "constant": lambda: 1.0,
+        "step": lambda: config.decay_factor ** math.floor(periods + 1e-9),
+        "exponential": lambda: config.decay_factor**periods,
+        "plateau": lambda: config.decay_factor**plateaus,
+        "polynomial": lambda: config.final_factor + (1 - config.final_factor) * (1 - done) ** config.decay_power,
+        "cosine": lambda: config.final_factor + (1 - config.final_factor) * (1 + math.cos(math.pi * done)) / 2,
+    }[config.schedule or "constant"]()
+    if config.warmup_steps:
+        rising = (step + 1) / config.warmup_steps
+    else:
+        rising = max(0.02, done / config.warmup) if config.warmup else 1
+    return min(1, rising) * max(falling, config.final_factor)

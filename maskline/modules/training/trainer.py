@@ -6,13 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from maskline.modules import events
-from maskline.modules.planning import showing
+from maskline.modules.planning import plan_text as showing
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
-from maskline.modules.training.drafting import make_job
+from maskline.modules.training.export import add_onnx
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE
-from maskline.modules.training.portable import add_onnx
+from maskline.modules.training.setup.job_planner import make_job
 
 
 def run_fn(arguments: Any) -> None:

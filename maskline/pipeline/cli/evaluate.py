@@ -95,7 +95,7 @@ def _watch(shared: Shared, timeout: str) -> int:
         raise InputError(f"--timeout is {timeout}, but {error}.") from None
     workdir, scored = Workdir(shared.workdir or DEFAULT_WORKDIR), []
     with tensorflow_silenced():
-        from maskline.modules.training.continuous import score_checkpoints, wait_for_job
+        from maskline.modules.training.validation.watch import score_checkpoints, wait_for_job
     for result in score_checkpoints(wait_for_job(workdir.training, seconds, workdir.is_busy), seconds):
         scored.append(result)
         metrics = result["metrics"]

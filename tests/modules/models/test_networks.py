@@ -12,7 +12,7 @@ from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
-from maskline.modules.training.initial_weights import load_initial_weights
+from maskline.modules.training.setup.initial_weights import load_initial_weights
 from tests.exports import card_for, with_random_weights
 
 

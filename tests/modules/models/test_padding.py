@@ -18,9 +18,9 @@ from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.training.initial_weights import rebuilt_network
-from maskline.modules.training.inputs import Share, training_records
-from maskline.modules.training.validation import Validator
+from maskline.modules.training.input.batches import Share, training_records
+from maskline.modules.training.setup.initial_weights import rebuilt_network
+from maskline.modules.training.validation.validator import Validator
 from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in
 from tests.modules.exports.test_making import CLASSES, labelled

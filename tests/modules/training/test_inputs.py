@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.config.train import AugmentConfig
-from maskline.modules.training.augmentation import augment
-from maskline.modules.training.inputs import Share, training_batches, training_records
+from maskline.modules.training.input.augmentation import augment
+from maskline.modules.training.input.batches import Share, training_batches, training_records
 from tests.jobs import TINY, job_in
 
 STILL = "train.augment.flip_horizontal=false"

@@ -11,10 +11,10 @@ from maskline.modules.errors import RunError
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.training import step
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, write_checkpoint
-from maskline.modules.training.continuous import score_checkpoints
 from maskline.modules.training.distribution import team
-from maskline.modules.training.inputs import Share, training_batches, training_records
+from maskline.modules.training.input.batches import Share, training_batches, training_records
 from maskline.modules.training.learner import Learner
+from maskline.modules.training.validation.watch import score_checkpoints
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 
 FULL = ["train.steps=30", "model.dropout=0.2", "train.average_decay=0.9", "runtime.log_every=1"]

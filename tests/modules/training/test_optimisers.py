@@ -4,9 +4,8 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
-from maskline.modules.training.optimisers import Optimiser
-from maskline.modules.training.schedules import rate_factor
-from maskline.modules.training.state import State
+from maskline.modules.training.checkpoints import State
+from maskline.modules.training.optimisers import Optimiser, rate_factor
 
 KERAS = keras.optimizers
 GRADIENTS = np.random.default_rng(0).normal(size=(5, 3, 2)).astype(np.float32)

@@ -10,8 +10,8 @@ from maskline import load_model
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.export import add_onnx, write_onnx
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE
-from maskline.modules.training.portable import add_onnx, write_onnx
 from tests.exports import threshold_network
 from tests.jobs import job_in
 from tests.samples import photo

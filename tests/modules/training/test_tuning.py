@@ -3,10 +3,10 @@ import pytest
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.exports.card import handicap
-from maskline.modules.training.inputs import Share, training_records
-from maskline.modules.training.tuning import describe_tuning, tune
-from maskline.modules.training.validation import Validator
-from maskline.modules.training.validation_logits import ValidationLogits
+from maskline.modules.training.input.batches import Share, training_records
+from maskline.modules.training.validation.logits import ValidationLogits
+from maskline.modules.training.validation.thresholds import describe_tuning, tune
+from maskline.modules.training.validation.validator import Validator
 from tests.jobs import COUNTS, TINY, job_in
 from tests.samples import described
 

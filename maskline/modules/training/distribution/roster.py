@@ -20,8 +20,7 @@ from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
 from maskline.modules.training.distribution.cluster import Cluster, Membership, reserved_port
-from maskline.modules.training.distribution.launcher import launch, worker_log
-from maskline.modules.training.distribution.processes import failure_of
+from maskline.modules.training.distribution.launcher import failure_of, launch, worker_log
 from maskline.modules.training.job import Job
 
 _BEAT = 0.25

@@ -10,9 +10,9 @@ import tensorflow as tf
 from maskline.modules.errors import InputError
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import STRATEGIES, strategy_name
-from maskline.modules.training.inputs import Share, training_batches, training_records
+from maskline.modules.training.input.batches import Share, training_batches, training_records
+from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Records
 
 
 class Team:

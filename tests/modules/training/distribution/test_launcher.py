@@ -16,8 +16,7 @@ from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import RunError
 from maskline.modules.events import ignore
 from maskline.modules.training.distribution.cluster import Membership
-from maskline.modules.training.distribution.launcher import launch
-from maskline.modules.training.distribution.processes import WorkerProcess
+from maskline.modules.training.distribution.launcher import WorkerProcess, launch
 from maskline.modules.training.distribution.roster import Roster
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 from tests.processes import free_port, wait_until, wait_until_gone, workers_below

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from keras import KerasTensor, layers
 
+from maskline.modules.models.encoders.pretrained import RANDOM
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.parts import NORM_MOMENTUM, Parts
-from maskline.modules.models.pretrained import RANDOM
 
 PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
 

@@ -13,18 +13,18 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, Normalisation
-from maskline.modules.planning import showing
+from maskline.modules.planning import plan_text as showing
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases.serving_folder import live_version
-from maskline.modules.training import records
-from maskline.modules.training.circumstances import ENCODER_FILE, settle
-from maskline.modules.training.downloads import training_folder
-from maskline.modules.training.initial_weights import network_of
+from maskline.modules.training.input import records
 from maskline.modules.training.job import Job
+from maskline.modules.training.setup.downloads import training_folder
+from maskline.modules.training.setup.initial_weights import network_of
+from maskline.modules.training.setup.resources import ENCODER_FILE, settle
 
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 

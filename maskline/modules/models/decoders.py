@@ -2,8 +2,8 @@
 
 from keras import KerasTensor, layers
 
+from maskline.modules.models.encoders.resnet import resnet
 from maskline.modules.models.parts import Parts
-from maskline.modules.models.resnet import resnet
 
 
 def light_unet(image: KerasTensor, parts: Parts) -> KerasTensor:

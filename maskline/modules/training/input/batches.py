@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from maskline.modules.preprocessing.pixels import as_written, normalise
-from maskline.modules.training.augmentation import augment
+from maskline.modules.training.input.augmentation import augment
+from maskline.modules.training.input.records import Piece, Records
+from maskline.modules.training.input.sampling import aim, stream
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Piece, Records
-from maskline.modules.training.sampling import aim, stream
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation.confusion import count_confusion, score
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.exports.card import handicap
-from maskline.modules.training.validation_logits import Seen
+from maskline.modules.training.validation.logits import Seen
 from maskline.modules.wording import counted
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)

@@ -7,10 +7,10 @@ from typing import Any
 
 from maskline.modules.errors import InputError
 from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint
-from maskline.modules.training.inputs import Share, training_records
+from maskline.modules.training.input.batches import Share, training_records
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
-from maskline.modules.training.validation import Validator
-from maskline.modules.training.watchers import Watchers
+from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.validator import Validator
 
 _POLL = 0.5
 
@@ -32,7 +32,7 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
     """Ends when training has, or when no checkpoint has come for `timeout` seconds. It may skip to the newest."""
     validate = Validator(job, training_records(job, Share()))
-    watchers = Watchers(job, active=True, log_file="continuous.jsonl")
+    trackers = Trackers(job, active=True, log_file="continuous.jsonl")
     deadline = time.monotonic() + timeout
     looked_at = None
     try:
@@ -43,11 +43,11 @@ def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
             looked_at = newest
             if checkpoint and checkpoint.state.step:
                 metrics = validate(checkpoint.current_weights)
-                watchers.record("continuous", checkpoint.state.step, metrics, validate.sample)
+                trackers.record("continuous", checkpoint.state.step, metrics, validate.sample)
                 yield {"step": checkpoint.state.step, "metrics": metrics}
                 deadline = time.monotonic() + timeout
             if finished:
                 return
             time.sleep(_POLL)
     finally:
-        watchers.close("FINISHED")
+        trackers.close("FINISHED")

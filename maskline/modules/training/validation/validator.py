@@ -12,11 +12,11 @@ from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
 from maskline.modules.models.parts import NORM_MOMENTUM
 from maskline.modules.preprocessing.pixels import as_written, normalise
-from maskline.modules.training.inputs import Share, training_batches
+from maskline.modules.training.input.batches import Share, training_batches
+from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
-from maskline.modules.training.records import Records
-from maskline.modules.training.validation_logits import Seen, ValidationLogits
+from maskline.modules.training.validation.logits import Seen, ValidationLogits
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
 _BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch

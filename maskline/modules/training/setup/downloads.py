@@ -10,7 +10,7 @@ from maskline.modules.data.description import Stored
 from maskline.modules.digests import digest
 from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
-from maskline.modules.models.pretrained import HUB_MODELS, UnavailableError, fetch_weights
+from maskline.modules.models.encoders.pretrained import HUB_MODELS, UnavailableError, fetch_weights
 
 _FILE = "downloads.json"
 

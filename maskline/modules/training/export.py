@@ -19,12 +19,12 @@ from maskline.modules.exports.saved_model import export_model
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.tensorflow_runtime import SavedModel
 from maskline.modules.preprocessing.pixels import to_working_form
-from maskline.modules.training import records
 from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.input import records
 from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
 from maskline.modules.training.learner import Learner
-from maskline.modules.training.tuning import describe_tuning, tune
-from maskline.modules.training.validation import Validator
+from maskline.modules.training.validation.thresholds import describe_tuning, tune
+from maskline.modules.training.validation.validator import Validator
 
 _IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
 

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.preprocessing.pixels import as_written
+from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import Job
-from maskline.modules.training.records import Piece, Records
 
 _ENDLESS = 2**30  # rounds
 

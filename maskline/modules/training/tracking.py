@@ -14,7 +14,7 @@ from maskline.modules.config.passwords import redacted, reveal
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.errors import InputError
 from maskline.modules.training.job import LOG_FILE, Job
-from maskline.modules.training.validation import Sample
+from maskline.modules.training.validation.validator import Sample
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> dict[str, float]:
@@ -28,7 +28,7 @@ def _numbers(values: dict[str, Any], prefix: str) -> dict[str, float]:
     return flat
 
 
-class Watchers:
+class Trackers:
     """Only the chief's are `active`, so that there is one record of a run."""
 
     def __init__(self, job: Job, active: bool, log_file: str = LOG_FILE) -> None:

@@ -8,18 +8,18 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
-from maskline.modules.models.pretrained import RANDOM, UnavailableError, fetch_weights
+from maskline.modules.models.encoders.pretrained import RANDOM, UnavailableError, fetch_weights
 from maskline.modules.planning.machine import Machine, measure_machine
 from maskline.modules.planning.planner import Situation, is_timed, make_plan
 from maskline.modules.training.checkpoints import write_whole
-from maskline.modules.training.downloads import read_downloads, retry_downloads, training_folder, write_downloads
+from maskline.modules.training.setup.downloads import read_downloads, retry_downloads, training_folder, write_downloads
 
 ENCODER_FILE = "encoder.safetensors"
 _FILE = "circumstances.json"
 _SECONDS_FOR_THE_CHIEF = 1800
 
 
-class Circumstances(Stored):
+class Resources(Stored):
     machine: Machine | None
 
 
@@ -55,7 +55,7 @@ def settle(
         time.sleep(0.5)
     if downloads.failures:
         listener({"kind": "note", "text": _warning(downloads.failures), "style": "yellow"})
-    machine = Circumstances.model_validate_json(path.read_bytes()).machine
+    machine = Resources.model_validate_json(path.read_bytes()).machine
     return replace(situation, machine=machine, unavailable=tuple(downloads.failures)), downloads.fingerprint(wanted)
 
 
@@ -80,7 +80,7 @@ def _find(
         try:
             if source and source != RANDOM and not plan.train.initial_weights:
                 write_whole(str(path.with_name(ENCODER_FILE)), fetch_weights(source, listener).read_bytes())
-            write_whole(str(path), Circumstances(machine=machine).model_dump_json().encode())
+            write_whole(str(path), Resources(machine=machine).model_dump_json().encode())
         except UnavailableError as error:
             if config.model.has_encoder or config.model.encoder_weights:
                 raise

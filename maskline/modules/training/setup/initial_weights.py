@@ -11,9 +11,9 @@ from maskline.modules.cache import plain_path
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
+from maskline.modules.models.encoders.pretrained import convert_weights
+from maskline.modules.models.encoders.resnet import PREFIX
 from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
-from maskline.modules.models.pretrained import convert_weights
-from maskline.modules.models.resnet import PREFIX
 from maskline.modules.training.checkpoints import newest_checkpoint, read_checkpoint
 
 

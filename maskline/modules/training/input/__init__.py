@@ -1,0 +1,1 @@
+"""From Transform's records to augmented batches."""

@@ -1,0 +1,1 @@
+"""Scores checkpoints, and tunes thresholds, on the validation split."""
