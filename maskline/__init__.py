@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from maskline.modules.errors import InputError
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.prediction import Prediction
-    from maskline.pipeline.comparing import compare
+    from maskline.pipeline.comparison import compare
     from maskline.pipeline.graph import create_pipeline
-    from maskline.pipeline.runner import run
+    from maskline.pipeline.local.runner import run
     from maskline.pipeline.workdir import load_model
 
 __all__ = [
@@ -31,12 +31,12 @@ _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
     "Prediction": "maskline.modules.inference.prediction",
-    "compare": "maskline.pipeline.comparing",
+    "compare": "maskline.pipeline.comparison",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",
     "load_config": "maskline.modules.config.loading",
     "load_model": "maskline.pipeline.workdir",
-    "run": "maskline.pipeline.runner",
+    "run": "maskline.pipeline.local.runner",
 }
 
 

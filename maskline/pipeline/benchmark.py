@@ -27,8 +27,8 @@ from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, window_of
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.job import FINISHED_FILE, LOG_FILE
-from maskline.pipeline import runner
-from maskline.pipeline.history import History
+from maskline.pipeline.local import runner
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
 

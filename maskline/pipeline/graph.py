@@ -25,8 +25,8 @@ from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, training_settings
 from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.beam_options import beam_options
+from maskline.pipeline.metadata.store import connection_to
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
-from maskline.pipeline.store import connection_to
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
 

@@ -20,10 +20,10 @@ from maskline.modules.releases.integrity import require_sound
 from maskline.modules.releases.publishing import RefusedError, publish
 from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
 from maskline.modules.releases.smoke_test import why_unusable
-from maskline.pipeline.cleaning import plan_removals, remove
-from maskline.pipeline.history import History
-from maskline.pipeline.lineage import lineage_of
-from maskline.pipeline.releasing import promote, roll_back
+from maskline.pipeline.cleanup import plan_removals, remove
+from maskline.pipeline.manual_releases import promote, roll_back
+from maskline.pipeline.metadata.history import History
+from maskline.pipeline.metadata.lineage import lineage_of
 from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, command_json, photo, save

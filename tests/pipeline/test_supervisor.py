@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from maskline.modules.errors import RunError
-from maskline.pipeline.supervisor import run_in_child
+from maskline.pipeline.local.tfx_process import run_in_child
 
 
 @pytest.mark.parametrize(

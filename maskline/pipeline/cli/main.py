@@ -15,23 +15,23 @@ import click
 
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
-from maskline.pipeline.cli.benchmark import benchmark
-from maskline.pipeline.cli.check import check
-from maskline.pipeline.cli.clean import clean
-from maskline.pipeline.cli.compare import compare
-from maskline.pipeline.cli.evaluate import evaluate
-from maskline.pipeline.cli.export import export
-from maskline.pipeline.cli.kubeflow import kubeflow
-from maskline.pipeline.cli.lineage import lineage
-from maskline.pipeline.cli.list import list_choices
-from maskline.pipeline.cli.predict import predict
-from maskline.pipeline.cli.promote import promote
-from maskline.pipeline.cli.report import report
-from maskline.pipeline.cli.rollback import rollback
-from maskline.pipeline.cli.run import run
-from maskline.pipeline.cli.runs import runs
+from maskline.pipeline.cli.commands.benchmark import benchmark
+from maskline.pipeline.cli.commands.check import check
+from maskline.pipeline.cli.commands.clean import clean
+from maskline.pipeline.cli.commands.compare import compare
+from maskline.pipeline.cli.commands.evaluate import evaluate
+from maskline.pipeline.cli.commands.export import export
+from maskline.pipeline.cli.commands.kubeflow import kubeflow
+from maskline.pipeline.cli.commands.lineage import lineage
+from maskline.pipeline.cli.commands.list import list_choices
+from maskline.pipeline.cli.commands.predict import predict
+from maskline.pipeline.cli.commands.promote import promote
+from maskline.pipeline.cli.commands.report import report
+from maskline.pipeline.cli.commands.rollback import rollback
+from maskline.pipeline.cli.commands.run import run
+from maskline.pipeline.cli.commands.runs import runs
+from maskline.pipeline.cli.commands.train import train
 from maskline.pipeline.cli.text import printable
-from maskline.pipeline.cli.train import train
 
 CRASHED, BAD_INPUT = 1, 2
 

@@ -16,7 +16,7 @@ from maskline.pipeline.cli import setting_uses
 if TYPE_CHECKING:
     from maskline.modules.config.schema import Config
     from maskline.modules.inference.stored_model import StoredModel
-    from maskline.pipeline.history import History
+    from maskline.pipeline.metadata.history import History
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Shared:
     def history(self) -> "History":
         store = self.config().runtime.metadata_store
 
-        from maskline.pipeline.history import History
+        from maskline.pipeline.metadata.history import History
         from maskline.pipeline.workdir import Workdir
 
         return History(Workdir.existing(self.workdir), store)

@@ -5,7 +5,7 @@ from ml_metadata import errors
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.releases.serving_folder import Release
 from maskline.pipeline.cli.display import print_json, say, short_path
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
 

@@ -1,4 +1,4 @@
-"""A model's scores, as tables."""
+"""A model's scores as tables, and why it did not pass."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from maskline.pipeline.cli.display import print_table, say
 Metrics = dict[str, Any]
 _BY_CLASS = {"Dice": "dice", "Precision": "precision", "Recall": "recall", "Boundary IoU": "boundary_iou"}
 _SLICES_SHOWN = 12
+_SHOWN = 5
 
 
 def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live") -> None:
@@ -64,3 +65,14 @@ def _findings(metrics: Metrics) -> str:
     return found + (
         f", with false alarms on {metrics['false_alarms']:,} of {clean}." if metrics["clean_images"] else "."
     )
+
+
+def print_reasons(reasons: list[str], advice: list[str], where_the_rest_is: str) -> None:
+    for reason in reasons[:_SHOWN]:
+        say(f"  {reason}")
+    if rest := reasons[_SHOWN:]:
+        say(f"  And {len(rest)} more: {where_the_rest_is}.")
+    if advice:
+        say("\nWhat you can do:")
+    for step in advice[:_SHOWN]:
+        say(f"  {step}")

@@ -12,8 +12,8 @@ from maskline.modules.evaluation.metrics import headline
 from maskline.modules.files import write_atomically
 from maskline.modules.mounts import as_uri, mounted
 from maskline.modules.report import REPORT_FILE
-from maskline.pipeline.history import RunRecord
-from maskline.pipeline.result import RunResult
+from maskline.pipeline.local.result import RunResult
+from maskline.pipeline.metadata.history import RunRecord
 from maskline.pipeline.workdir import Workdir
 
 RESULT_FILE = "result.json"

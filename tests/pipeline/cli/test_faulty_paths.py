@@ -15,14 +15,14 @@ from maskline.modules.inference.batch.jobs import plan_jobs
 from maskline.pipeline.cli.display import print_table
 from maskline.pipeline.cli.main import maskline
 from maskline.pipeline.cli.text import printable
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, save, write_pairs
 
 # Root may write anywhere. Everything is imported first, as the other user may be unable to read this Python.
 AS_ANOTHER_USER = """
-import os, filelock, maskline.pipeline.runner, maskline.pipeline.cli.progress, maskline.pipeline.cleaning
+import os, filelock, maskline.pipeline.local.runner, maskline.pipeline.cli.progress, maskline.pipeline.cleanup
 import maskline.pipeline.cli.scores, rich.cells, shutil, encodings.utf_8_sig
 from maskline.pipeline.cli.main import main
 if os.getuid() == 0:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from maskline.modules.errors import InputError
+from maskline.pipeline.cli.commands.run import REJECTED
 from maskline.pipeline.cli.options import Shared, model_option, shared_options
-from maskline.pipeline.cli.run import REJECTED
 
 if TYPE_CHECKING:
     from maskline.modules.exports.export_file import Format
@@ -37,8 +37,8 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     from maskline.modules.files import whole_or_not_at_all
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.origins import data_and_rules
-    from maskline.pipeline.store import why_damaged
+    from maskline.pipeline.metadata.store import why_damaged
+    from maskline.pipeline.model_data import data_and_rules
     from maskline.pipeline.workdir import find_model, workdir_of
 
     stored, target = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()

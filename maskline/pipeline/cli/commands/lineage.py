@@ -23,7 +23,7 @@ def lineage(shared: Shared, version: int | None) -> int:
 
     from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
-    from maskline.pipeline.lineage import lineage_of
+    from maskline.pipeline.metadata.lineage import lineage_of
 
     found = lineage_of(history, version)
     if shared.as_json:

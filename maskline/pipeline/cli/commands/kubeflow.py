@@ -9,8 +9,8 @@ import click
 
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.files import require_reachable, require_writable
+from maskline.pipeline.cli.commands.run import REJECTED
 from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
-from maskline.pipeline.cli.run import REJECTED
 
 if TYPE_CHECKING:
     from maskline.modules.config.cloud import CloudConfig

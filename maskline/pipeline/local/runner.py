@@ -32,11 +32,11 @@ from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.setup.downloads import retry_downloads
-from maskline.pipeline.history import History
-from maskline.pipeline.precheck import settle_early
-from maskline.pipeline.ranks import follow_chief, leading
-from maskline.pipeline.result import RunResult, result_of
-from maskline.pipeline.supervisor import run_in_child
+from maskline.pipeline.local.precheck import settle_early
+from maskline.pipeline.local.ranks import follow_chief, leading
+from maskline.pipeline.local.result import RunResult, result_of
+from maskline.pipeline.local.tfx_process import run_in_child
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 

@@ -10,7 +10,7 @@ from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.held_out import data_history
-from maskline.pipeline.history import History, RunRecord
+from maskline.pipeline.metadata.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of
 
 

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import click
 
+from maskline.pipeline.cli.commands.run import REJECTED
 from maskline.pipeline.cli.options import Shared, data_option, shared_options
-from maskline.pipeline.cli.run import REJECTED
 
 _VERDICTS = {
     "passed": "Passed. {a} is no worse than {b}, and may replace it.",
@@ -30,11 +30,10 @@ def compare(shared: Shared, a: str, b: str, data: tuple[str, ...], split: str | 
     config = shared.config(data)
 
     from maskline.modules.wording import counted, describe_difference
-    from maskline.pipeline import comparing
+    from maskline.pipeline import comparison as comparing
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.cli.scores import print_scores
-    from maskline.pipeline.cli.verdict import print_reasons
+    from maskline.pipeline.cli.scores import print_reasons, print_scores
 
     with ProgressDisplay() as progress:
         result = comparing.compare(a, b, config=config, workdir=shared.workdir, split=split, listener=progress)

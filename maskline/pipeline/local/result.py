@@ -14,7 +14,7 @@ from maskline.modules.files import write_atomically
 from maskline.modules.planning.plan_text import PLAN_FILE
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.training.job import FINISHED_FILE
-from maskline.pipeline.history import History, RunRecord
+from maskline.pipeline.metadata.history import History, RunRecord
 
 
 @dataclass(frozen=True)

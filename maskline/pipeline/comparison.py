@@ -29,7 +29,7 @@ from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.pipeline.cluster.outcomes import read_record
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
 
 Location = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from maskline.pipeline.cli.options import Shared, shared_options
 
 if TYPE_CHECKING:
     from maskline.modules.releases.serving_folder import Release
-    from maskline.pipeline.history import History, RunRecord
+    from maskline.pipeline.metadata.history import History, RunRecord
 
 
 @click.command()

@@ -11,7 +11,7 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.releases.publishing import holding
 from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
 

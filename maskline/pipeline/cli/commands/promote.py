@@ -16,7 +16,7 @@ def promote(shared: Shared, run: str, reason: str) -> int:
     """
     store = shared.config().runtime.metadata_store
 
-    from maskline.pipeline import releasing
+    from maskline.pipeline import manual_releases as releasing
     from maskline.pipeline.cli.releases import announce
     from maskline.pipeline.workdir import Workdir
 

@@ -1,23 +1,31 @@
-"""Starts the process in which TFX runs, and relays its progress."""
+"""Runs TFX in a child process, so that its log lines, its memory and its crashes stay out of the caller's."""
 
 import errno
+import gc
 import json
+import logging
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from maskline.modules import events
 from maskline.modules.config.passwords import redacted
+from maskline.modules.config.schema import Config
 from maskline.modules.environment import child_environment
 from maskline.modules.errors import DISK_FULL, InputError, RunError
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 from maskline.modules.files import write_atomically
+from maskline.pipeline.beam_options import IN_PROCESS
+from maskline.pipeline.steps import STEPS
 
 INTERRUPTED = 128 + signal.SIGINT
 LOG_FILE, REQUEST_FILE, _EVENTS_FILE = "pipeline.log", "request.json", "events.jsonl"
@@ -35,6 +43,8 @@ _TO_SAVE_MEMORY = {
         "the same command again, which does not train again; or cut the largest test images into smaller ones.",
     ),
 }
+# From LiveModel on, results depend on what is live, which no cache key holds.
+_CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
 
 
 def run_in_child(request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
@@ -45,7 +55,7 @@ def run_in_child(request: dict[str, Any], folder: Path, listener: Listener, tf_c
     progress.touch()
     with log.open("ab") as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "maskline.pipeline.launch"],
+            [sys.executable, "-m", "maskline.pipeline.local.tfx_process"],
             cwd=folder,  # where no file of the user's can shadow a module
             env={**os.environ, **child_environment(), EVENTS_VARIABLE: str(progress), "TF_CONFIG": tf_config},
             stdin=subprocess.PIPE,
@@ -127,3 +137,70 @@ def _describe_exit(status: int, step: str) -> str:
     if status < 0:
         return f"its process crashed, with the signal {signal.Signals(-status).name}."
     return f"its process ended with exit status {status}."
+
+
+class _StepAnnouncer(logging.Handler):
+    """TFX's runners have no callback, but they log the start and the end of each step."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):
+            events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
+
+
+def _run_pipeline(request: dict[str, Any]) -> None:
+    from absl import logging as tfx_logging
+    from tfx.dsl.compiler import compiler, constants
+    from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+    from tfx.orchestration.portable import runtime_parameter_utils
+
+    from maskline.pipeline.graph import create_pipeline
+
+    config = Config.model_validate(request["config"])
+    pipeline = create_pipeline(config, request["workdir"], request["data_digest"])
+    compiled = compiler.Compiler().compile(pipeline)
+    for node in compiled.nodes:
+        cached = node.pipeline_node.node_info.id in _CACHED_STEPS
+        node.pipeline_node.execution_options.caching_options.enable_cache = cached
+        if not cached and not request["gate"]:
+            node.pipeline_node.execution_options.skip.SetInParent()
+    runtime_parameter_utils.substitute_runtime_parameter(
+        compiled, {constants.PIPELINE_RUN_ID_PARAMETER_NAME: request["run_id"]}
+    )
+    tfx_logging.set_verbosity(tfx_logging.INFO)
+    tfx_logging.get_absl_logger().addHandler(_StepAnnouncer())
+    runner = LocalDagRunner
+    if request["runner"] == "beam":
+        from apache_beam.options.pipeline_options import StandardOptions
+        from tfx.orchestration.beam.beam_dag_runner import BeamDagRunner
+
+        runner, StandardOptions.DEFAULT_RUNNER = BeamDagRunner, IN_PROCESS  # it takes no options of its own
+    runner().run_with_ir(compiled)
+
+
+def _end_with_caller() -> None:
+    """The caller holds our standard input open for as long as it lives."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    """The child's side. It starts in the run's folder, and its output goes to the log."""
+    threading.Thread(target=_end_with_caller, daemon=True).start()
+    gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
+    try:
+        _run_pipeline(json.loads(Path(REQUEST_FILE).read_bytes()))
+    except KeyboardInterrupt:
+        os._exit(INTERRUPTED)
+    except Exception as error:
+        logging.exception("The run failed.")
+        # Beam appends the name of its stage to a message.
+        message = re.sub(r" \[while running '.*'\]$", "", str(error))
+        message = message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message[:2000]}"
+        events.emit("failure", bad_input=isinstance(error, InputError), message=message)
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)  # tearing TensorFlow down takes seconds, and everything is on disk
+
+
+if __name__ == "__main__":
+    main()

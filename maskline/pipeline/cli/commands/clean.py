@@ -10,7 +10,7 @@ from maskline.modules.events import ignore
 from maskline.pipeline.cli.options import Shared, shared_options
 
 if TYPE_CHECKING:
-    from maskline.pipeline.cleaning import Removal
+    from maskline.pipeline.cleanup import Removal
 
 
 @click.command()
@@ -35,7 +35,7 @@ def clean(shared: Shared, keep_runs: int, keep_versions: int | None, yes: bool, 
     rules, history = shared.config().gate, shared.history()
 
     from maskline.modules.wording import format_bytes
-    from maskline.pipeline.cleaning import plan_removals, remove
+    from maskline.pipeline.cleanup import plan_removals, remove
     from maskline.pipeline.cli.display import print_json, say
 
     if history.workdir.is_busy():

@@ -6,7 +6,7 @@ from typing import Any
 from maskline.modules.data.survey.inventory import INVENTORY_FILE, Entry, changes, read_inventory
 from maskline.modules.errors import InputError
 from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
-from maskline.pipeline.history import History, RunRecord
+from maskline.pipeline.metadata.history import History, RunRecord
 
 _SHOWN = {
     "version",

@@ -19,7 +19,7 @@ from maskline.modules.releases.verdicts import Candidate, withdrawn_fields
 from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.training.setup.downloads import read_downloads
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 
 
 def settle_early(run_id: str, config: Config, survey: Survey, history: History, listener: Listener) -> bool:

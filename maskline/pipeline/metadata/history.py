@@ -11,9 +11,9 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.report import REPORT_FILE
-from maskline.pipeline.release_log import ReleaseLog
+from maskline.pipeline.metadata.release_log import ReleaseLog
+from maskline.pipeline.metadata.store import open_store
 from maskline.pipeline.steps import PIPELINE_NAME, STEPS
-from maskline.pipeline.store import open_store
 from maskline.pipeline.workdir import Workdir
 
 RUN_TYPE = "pipeline_run"  # TFX's own context type, so that runs launched without our commands show too

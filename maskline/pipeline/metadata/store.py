@@ -16,7 +16,7 @@ from maskline.modules.config.runtime import STORE_ADDRESS
 from maskline.modules.environment import native_output_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, write_atomically
-from maskline.pipeline.postgres import protect_queries
+from maskline.pipeline.metadata.postgres import protect_queries
 from maskline.pipeline.workdir import Workdir
 
 _FILE = "store.json"  # the address, so that later commands need no setting, and the workdir's mark in that store

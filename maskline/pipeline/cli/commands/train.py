@@ -19,10 +19,10 @@ def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int
     """
     config = shared.config(data, time_budget)
 
-    from maskline.pipeline import runner
     from maskline.pipeline.cli.display import print_json, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_scores
+    from maskline.pipeline.local import runner
 
     with ProgressDisplay() as progress:
         result = runner.run(config, shared.workdir, progress, gate=False)

@@ -12,7 +12,7 @@ import click
 from maskline.pipeline.cli.options import Shared, data_option, reason_text, shared_options, time_budget_option
 
 if TYPE_CHECKING:
-    from maskline.pipeline.result import RunResult
+    from maskline.pipeline.local.result import RunResult
 
 REJECTED = 3
 _WHY_REJECTED = {
@@ -47,9 +47,9 @@ def run(
     """
     config = shared.config(data, time_budget, start_anew)
 
-    from maskline.pipeline import runner as pipeline
     from maskline.pipeline.cli.display import print_json
     from maskline.pipeline.cli.progress import ProgressDisplay
+    from maskline.pipeline.local import runner as pipeline
 
     with ProgressDisplay() as progress:
         result = pipeline.run(config, shared.workdir, progress, runner=runner)
@@ -67,8 +67,7 @@ def _print_result(result: "RunResult", demo: bool) -> None:
     from maskline.modules.releases.serving_folder import live_version
     from maskline.modules.wording import describe_difference
     from maskline.pipeline.cli.display import say, short_path
-    from maskline.pipeline.cli.scores import print_scores
-    from maskline.pipeline.cli.verdict import print_reasons
+    from maskline.pipeline.cli.scores import print_reasons, print_scores
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     if result.metrics:

@@ -17,7 +17,7 @@ def rollback(shared: Shared, version: int | None, reason: str | None) -> int:
     store = shared.config().runtime.metadata_store
 
     from maskline.pipeline.cli.releases import announce
-    from maskline.pipeline.releasing import roll_back
+    from maskline.pipeline.manual_releases import roll_back
     from maskline.pipeline.workdir import Workdir
 
     workdir = Workdir.existing(shared.workdir)

@@ -21,7 +21,7 @@ from maskline.modules.releases.serving_folder import (
 from maskline.modules.releases.training_record import TRAINING_FILE
 from maskline.modules.releases.withdrawals import completed
 from maskline.pipeline.cluster.outcomes import read_record
-from maskline.pipeline.history import History
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
 
