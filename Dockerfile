@@ -10,7 +10,10 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/maskline
 COPY pyproject.toml uv.lock ./
 RUN /opt/uv/bin/uv sync --frozen --no-dev --no-install-project $(for extra in $EXTRAS; do echo --extra $extra; done)
 COPY README.md LICENSE ./
-COPY maskline maskline
+COPY maskline/__init__.py maskline/py.typed maskline/
+COPY pipeline pipeline
+COPY components components
+COPY modules modules
 RUN /opt/uv/bin/uv sync --frozen --no-dev --no-editable $(for extra in $EXTRAS; do echo --extra $extra; done)
 
 FROM debian:trixie-slim

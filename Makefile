@@ -25,7 +25,7 @@ lint: $(READY)
 docs: $(READY)
 	$(VENV)/bin/python scripts/settings_reference.py > docs/settings.md
 
-record-methods: $(READY)  ## after raising a version in maskline/modules/methods.py
+record-methods: $(READY)  ## after raising a version in modules/methods.py
 	$(VENV)/bin/python -m tests.methods.record $(ARGS)
 
 $(READY): uv.lock pyproject.toml

@@ -82,4 +82,4 @@ UV_PROJECT_ENVIRONMENT=${1:-.venv} "$uv" sync --quiet --frozen --python "$python
     fail "The install failed; the reason is above. TFX compiles one small package, so it needs a C++ compiler" \
         "and Python's headers (on Debian and Ubuntu: apt-get install g++ python3-dev)."
 # uv leaves an editable package uncompiled, and Python may be told never to store bytecode.
-"${1:-.venv}/bin/python" -m compileall -q maskline
+"${1:-.venv}/bin/python" -m compileall -q maskline maskline/pipeline/ maskline/components/ maskline/modules/

@@ -23,7 +23,8 @@ def digest(value: Any) -> str:
 
 def code_version() -> dict[str, str | None]:
     """For the lineage. The digest tells an edited checkout from the release whose number it carries."""
-    source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in _PACKAGE.rglob("*.py")}
+    files = [*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/**/*.py")]  # `**` alone would not enter a checkout's links
+    source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in files}
     return {"maskline": _installed("maskline"), "digest": digest(source)} | {
         name: _installed(name) for name in ("tfx", "tensorflow")
     }

@@ -70,7 +70,7 @@ def source_package() -> Path:
         (folder / "setup.py").write_text(
             f"import setuptools\nsetuptools.setup({fields}, packages=setuptools.find_namespace_packages())\n"
         )
-        with tarfile.open(folder / f"{name}.tar.gz", "w:gz") as archive:
+        with tarfile.open(folder / f"{name}.tar.gz", "w:gz", dereference=True) as archive:
             archive.add(folder / "setup.py", f"{name}/setup.py")
             archive.add(package, f"{name}/maskline", filter=lambda item: None if "__pycache__" in item.name else item)
 
