@@ -132,7 +132,7 @@ def create_pipeline(
         components=[*steps, live_model, evaluator, gate, pusher, report],
         metadata_connection_config=storage.connection,
         beam_pipeline_args=beam_options(stated),
-        enable_cache=False,  # safe anywhere; launch.py enables it for the steps that allow it
+        enable_cache=False,  # safe anywhere; local/tfx_process.py enables it for the steps that allow it
     )
 
 

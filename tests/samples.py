@@ -29,6 +29,12 @@ def command_json(*arguments, status=0, **options):
     return json.loads(done.stdout)
 
 
+def package_files(home):
+    """Of a checkout, whose package has links, or of an installed copy."""
+    paths = (*home.glob("maskline/*.*"), *home.glob("maskline/*/**/*.*"))
+    return {path.relative_to(home) for path in paths if "__pycache__" not in path.parts}
+
+
 def sets(*settings):
     return [word for setting in settings for word in ("--set", setting)]
 

@@ -3,12 +3,29 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from tests.samples import ROOT, write_pairs
 
-PACKAGE = ROOT / "maskline"
+SOURCE = [file for layer in ("pipeline", "components", "modules") for file in sorted((ROOT / layer).rglob("*.py"))]
+# Each may import only those before it. The single files in modules/ come first of all.
+ORDER = [
+    "config",
+    "data",
+    "preprocessing",
+    "models",
+    "planning",
+    "exports",
+    "inference",
+    "evaluation",
+    "conversion",
+    "releases",
+    "training",
+    "report",
+    "cloud",
+]
 
 
 def imports_of(file):
@@ -28,9 +45,34 @@ def imports_of(file):
     ],
 )
 def test_imports_run_one_way(layer, forbidden):
-    files = list((PACKAGE / layer).rglob("*.py"))
+    files = list((ROOT / layer).rglob("*.py"))
     assert files
     assert [(f.name, name) for f in files for name in imports_of(f) if f"{name}.".startswith(forbidden)] == []
+
+
+def test_the_packages_in_modules_have_one_order():
+    rank, home = {name: at for at, name in enumerate(ORDER)}, ROOT / "modules"
+    assert {path.parent.name for path in home.glob("*/__init__.py")} == set(rank)
+    upwards = [
+        (str(file.relative_to(home)), name)
+        for file in home.rglob("*.py")
+        for name in imports_of(file)
+        if name.startswith("maskline.modules.")
+        and rank.get(name.split(".")[2], -1) > rank.get(file.relative_to(home).parts[0], -1)
+    ]
+    assert upwards == []
+
+
+def test_only_folders_of_one_kind_hold_many_files():
+    counts = Counter(file.parent.relative_to(ROOT).as_posix() for file in SOURCE if file.name != "__init__.py")
+    assert {folder for folder, count in counts.items() if count > 13} == {
+        "modules/data/layouts",
+        "pipeline/cli/commands",
+    }
+
+
+def test_the_source_has_no_mocks():
+    assert [file.name for file in SOURCE if any(name.startswith("unittest") for name in imports_of(file))] == []
 
 
 def test_private_names_of_others_are_used_in_one_module():
@@ -41,7 +83,7 @@ def test_private_names_of_others_are_used_in_one_module():
         own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
         return any(n.attr.startswith("_") and not n.attr.endswith("__") and n.attr not in own for n in attributes)
 
-    assert [file.name for file in PACKAGE.rglob("*.py") if reaches_in(file)] == ["tfx_internals.py"]
+    assert [file.name for file in SOURCE if reaches_in(file)] == ["tfx_internals.py"]
 
 
 @pytest.mark.parametrize(

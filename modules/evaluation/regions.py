@@ -8,6 +8,7 @@ from scipy import ndimage, sparse
 from scipy.sparse import csgraph
 
 from maskline.modules.evaluation.confusion import PIXELS_AT_ONCE, count_values
+from maskline.modules.inference.regions import LabelledRegions
 
 FOUND_SHARE = 0.1  # of a true region's pixels
 
@@ -32,34 +33,6 @@ class Regions:
         return self.covered_by(predicted) >= FOUND_SHARE * self.areas
 
 
-class LabelledRegions:
-    """The regions of all classes at once. It joins runs of equal pixels, which is ten times as quick as labelling."""
-
-    def __init__(self, mask: np.ndarray) -> None:
-        self._line, width = mask.ravel(), mask.shape[1]
-        begins = np.concatenate([[True], self._line[1:] != self._line[:-1]])
-        begins[::width] = True
-        self.starts = starts = np.flatnonzero(begins)
-        # Where two runs touch, the one that starts later has the other above or below its start, or just before.
-        places = starts[:, None] + np.array([-width, width, -width - 1, width - 1])  # [runs, 4]
-        inside = (places >= 0) & (places < mask.size)
-        inside[starts % width == 0, 2:] = False
-        runs, sides = np.nonzero(inside & (self._line.take(places, mode="clip") == self._line[starts, None]))
-        others = np.searchsorted(starts, places[runs, sides], "right") - 1
-        joins = sparse.coo_matrix((np.ones(len(runs), bool), (runs, others)), (len(starts),) * 2)
-        count, self.region_of_run = csgraph.connected_components(joins, directed=False)
-        self.lengths = np.diff(starts, append=mask.size)
-        self.areas = np.bincount(self.region_of_run, self.lengths)  # [regions]
-        self.classes = np.zeros(count, mask.dtype)
-        self.classes[self.region_of_run] = self._line[starts]
-
-    def hits_by_run(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [runs] pixels
-        return np.add.reduceat(predicted.ravel() == self._line, self.starts, dtype=np.int32)
-
-    def found_by(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [regions] bool
-        return np.bincount(self.region_of_run, self.hits_by_run(predicted)) >= FOUND_SHARE * self.areas
-
-
 class TrueRegions:
     """The regions of a mask of any size. A large one is labelled in bands, as it may have millions of runs."""
 
@@ -69,7 +42,7 @@ class TrueRegions:
     def found_by(self, predicted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each region's class, its area and whether it was found, for some regions at a time."""
         if self._whole:
-            yield self._whole.classes, self._whole.areas, self._whole.found_by(predicted)
+            yield self._whole.classes, self._whole.areas, self._whole.hits(predicted) >= FOUND_SHARE * self._whole.areas
             return
         for classes, areas, hits in self._in_bands(predicted):
             yield classes.astype(np.uint8), areas, hits >= FOUND_SHARE * areas

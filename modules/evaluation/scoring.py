@@ -11,7 +11,7 @@ from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.evaluation import blind
 from maskline.modules.evaluation.confusion import count_confusion, score, translation
 from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, levels_of
-from maskline.modules.evaluation.image_results import BLIND, ImageResults, result_line
+from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults, result_line
 from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.events import Listener
 from maskline.modules.inference.bands import fits_whole, segment_in_bands
@@ -35,18 +35,7 @@ def predict_for_scoring(model: Segmenter, raster: Raster) -> Predicted:
 
 
 def score_samples(model: Segmenter, survey: Survey, samples: list[Sample], listener: Listener) -> Metrics:
-    encoder = Encoder.of(survey)
-    data, slices = encoder.description, [slices_of(sample.pair, sample.facts) for sample in samples]
-    columns, keys = translation(model.card.classes, data.classes), telling_keys(slices)
-    by_slice: dict[str, Counts] = {}
-    for done, (sample, names) in enumerate(zip(samples, slices, strict=True), start=1):
-        image, truth = encoder.read(sample)
-        mask, levels = predict_for_scoring(model, image)
-        counts = Truth(truth, data).count(Predicted(columns[mask], levels))
-        for name in {OVERALL, *(name for name in names if key_of(name) in keys)}:
-            by_slice[name] = add_counts(by_slice.get(name, {}), counts)
-        listener({"kind": "progress", "task": "Scoring", "done": done, "total": len(samples)})
-    return sliced_metrics(by_slice, data)
+    return count_samples({CANDIDATE: predictor_of(model, survey)}, survey, samples, listener)[0][CANDIDATE]
 
 
 def predictor_of(model: Segmenter, survey: Survey) -> Predictor:
@@ -65,9 +54,8 @@ def count_samples(
     """Both `predictors` and the metrics are by role."""
     encoder = Encoder.of(survey)
     data, keys = encoder.description, telling_keys(slices_of(sample.pair, sample.facts) for sample in samples)
-    commonest, classes = _commonest_classes(survey, samples), len(data.classes)
     totals: dict[str, dict[str, Counts]] = {role: {} for role in predictors}
-    lines, blind_confusion = [], np.zeros((classes, classes + 1), np.int64)
+    lines = []
     for done, sample in enumerate(samples, start=1):
         image, mask = encoder.read(sample)
         truth, file = Truth(mask, data), sample.pair.file_name(len(survey.labels))
@@ -77,10 +65,17 @@ def count_samples(
             totals[role][name] = add_counts(totals[role].get(name, {}), counts[role])
         about = {"file": file, "group": sample.pair.group or file, "slices": slices}
         lines.append(result_line(about | {"picture": sample.facts.image_digest.hex()}, counts))
-        blind_confusion += count_confusion(mask, blind.predict_blind(commonest, *mask.shape), classes)
         listener({"kind": "progress", "task": "Scoring", "done": done, "total": len(samples)})
     metrics = {role: sliced_metrics(by_slice, data) for role, by_slice in totals.items()}
-    return metrics | {BLIND: score(blind_confusion, data.class_names)}, ImageResults(lines, classes)
+    return metrics, ImageResults(lines, len(data.classes))
+
+
+def score_blind(survey: Survey, samples: list[Sample]) -> Metrics:
+    """Of the predictor that ignores the image."""
+    encoder, commonest = Encoder.of(survey), _commonest_classes(survey, samples)
+    names, masks = encoder.description.class_names, (encoder.read(sample)[1] for sample in samples)
+    confusions = (count_confusion(mask, blind.predict_blind(commonest, *mask.shape), len(names)) for mask in masks)
+    return score(sum(confusions, np.zeros((len(names), len(names) + 1), np.int64)), names)
 
 
 def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:

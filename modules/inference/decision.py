@@ -1,4 +1,4 @@
-"""From bands of logits to a mask and its regions, as serving/decision.py decides them."""
+"""From bands of logits to a mask and its regions, as exports/decision.py decides them."""
 
 import zlib
 from collections.abc import Iterator

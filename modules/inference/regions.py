@@ -6,7 +6,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from maskline.modules.evaluation.regions import LabelledRegions
 from maskline.modules.exports.card import Card
 
 # What is known of a region, or of a part of one, and how parts combine.
@@ -88,3 +87,31 @@ class RegionTracker:
         order = np.lexsort((regions["left"], regions["top"], -regions["area"]))
         order = order[~small[order] & (regions["index"][order] != self._background)]
         return list(zip(*(regions[name][order].tolist() for name in _COMBINED), strict=True))
+
+
+class LabelledRegions:
+    """The regions of all classes at once. It joins runs of equal pixels, which is ten times as quick as labelling."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self._line, width = mask.ravel(), mask.shape[1]
+        begins = np.concatenate([[True], self._line[1:] != self._line[:-1]])
+        begins[::width] = True
+        self.starts = starts = np.flatnonzero(begins)
+        # Where two runs touch, the one that starts later has the other above or below its start, or just before.
+        places = starts[:, None] + np.array([-width, width, -width - 1, width - 1])  # [runs, 4]
+        inside = (places >= 0) & (places < mask.size)
+        inside[starts % width == 0, 2:] = False
+        runs, sides = np.nonzero(inside & (self._line.take(places, mode="clip") == self._line[starts, None]))
+        others = np.searchsorted(starts, places[runs, sides], "right") - 1
+        joins = sparse.coo_matrix((np.ones(len(runs), bool), (runs, others)), (len(starts),) * 2)
+        count, self.region_of_run = csgraph.connected_components(joins, directed=False)
+        self.lengths = np.diff(starts, append=mask.size)
+        self.areas = np.bincount(self.region_of_run, self.lengths)  # [regions]
+        self.classes = np.zeros(count, mask.dtype)
+        self.classes[self.region_of_run] = self._line[starts]
+
+    def hits_by_run(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [runs] pixels
+        return np.add.reduceat(predicted.ravel() == self._line, self.starts, dtype=np.int32)
+
+    def hits(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [regions] pixels
+        return np.bincount(self.region_of_run, self.hits_by_run(predicted))

@@ -29,7 +29,7 @@ class SavedModel:
                 f"{path} can't be loaded, so its files may be damaged: {error}\n"
                 "Restore it from a backup, or choose another version with --model."
             ) from error
-        self.logits = self._loaded.logits  # the network alone, as export.py describes it
+        self.logits = self._loaded.logits  # the network alone, as exports/saved_model.py describes it
 
     def network(self, images: np.ndarray) -> np.ndarray:
         """A method, so that whoever holds it keeps the model's variables alive."""

@@ -1,4 +1,4 @@
-"""The process that probing.py starts. It uses nothing of Maskline, as a model must need nothing of it."""
+"""The process that smoke_test.py starts. It uses nothing of Maskline, as a model must need nothing of it."""
 
 import gc
 import json

@@ -12,7 +12,7 @@ import pytest
 from maskline.pipeline.beam_options import beam_options
 from tests.cloud.platforms import container_environment
 from tests.processes import free_port, wait_until
-from tests.samples import ROOT, command_json, sets, write_learnable
+from tests.samples import ROOT, command_json, package_files, sets, write_learnable
 
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 
@@ -75,9 +75,5 @@ def test_remote_workers_get_this_copy_of_the_package_unless_an_image_brings_it(t
     subprocess.run(
         [sys.executable, "setup.py", "-q", "build", "--build-lib", "../built", "egg_info"], cwd=folder, check=True
     )
-    built, own = (
-        {path.relative_to(home) for path in home.glob("maskline/**/*.*") if "__pycache__" not in path.parts}
-        for home in (tmp_path / "built", ROOT)
-    )
-    assert built == own
+    assert package_files(tmp_path / "built") == package_files(ROOT)
     assert "tfx" in (folder / "maskline.egg-info/requires.txt").read_text()

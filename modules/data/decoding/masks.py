@@ -1,4 +1,4 @@
-"""Reads one mask into codes. What the codes mean is a fact of the whole set: see labels.py."""
+"""Reads one mask into codes. What the codes mean is a fact of the whole set: see data/labels/."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from maskline.modules.data.decoding.masks import RawMask
-from maskline.modules.data.labels import value_counts as blends
+from maskline.modules.data.labels import value_counts
 from maskline.modules.data.labels.value_counts import ValueCounts
 
 IGNORE = 255  # the class index of pixels that count nowhere
@@ -40,7 +40,7 @@ class Labels:
         indices = np.array([known.get(code, fallback) for code in found], np.int16)
         if self.others == "nearest" and (indices == UNKNOWN).any():
             targets = sorted(known)
-            indices = np.array([known[code] for code in targets], np.int16)[blends.nearest(found, targets)]
+            indices = np.array([known[code] for code in targets], np.int16)[value_counts.nearest(found, targets)]
         return indices
 
     def apply(self, mask: RawMask) -> np.ndarray:  # [height, width] int16

@@ -7,7 +7,7 @@ import numpy as np
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import Facts
-from maskline.modules.data.labels import value_counts as blends
+from maskline.modules.data.labels import value_counts
 from maskline.modules.data.labels.ignored_values import ignored_codes
 from maskline.modules.data.labels.mapping import LabelClass, Labels, Reading
 from maskline.modules.data.labels.named_classes import (
@@ -47,10 +47,10 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     numbered = config.binary and not census.lossy and max(census.found, default=0) not in (255, 65535)
     stated = {codes.parse(text) for item in config.classes for text in item.value}
     listed = table_covers(table, census) or stated >= set(census.found)
-    blended = not numbered and not listed and blends.has_blends(census)
-    if not listed and config.blended_edges == "error" and (doubt := blends.doubt_about(census)):
+    blended = not numbered and not listed and value_counts.has_blends(census)
+    if not listed and config.blended_edges == "error" and (doubt := value_counts.doubt_about(census)):
         reading.questions.append(doubt)
-    drawn = blends.drawn_values(census) if blended else census.found
+    drawn = value_counts.drawn_values(census) if blended else census.found
     named, void = table_classes(table, census, drawn, reading)
     ignored = ignored_codes(config, named, void, drawn, facts, reading)
     drawn = [code for code in drawn if code not in ignored]

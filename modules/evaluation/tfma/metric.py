@@ -24,6 +24,8 @@ from maskline.modules.evaluation.metrics import OVERALL, Metrics, metrics_of, sl
 COUNTS = "maskline_counts"
 ByRole = dict[str, Counts]
 
+_STORED_AS = "maskline.modules.evaluation.tfma_metric"
+
 
 class Settings(Stored):
     """They travel as the metric's config, which is all that TFX passes to an extractor."""
@@ -43,7 +45,7 @@ def make_eval_config(settings: Settings) -> config_pb2.EvalConfig:
         ],
         metrics_specs=[
             config_pb2.MetricsSpec(
-                metrics=[config_pb2.MetricConfig(class_name="PooledScores", module=__name__, config=config)]
+                metrics=[config_pb2.MetricConfig(class_name="PooledScores", module=_STORED_AS, config=config)]
             )
         ],
         slicing_specs=[

@@ -26,7 +26,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
     if not config.data.sources:
         raise InputError("No data is named.\nUse: maskline check FOLDER")
 
-    from maskline.modules.data.survey import check as checking
+    from maskline.modules.data.survey.check import check as survey_data
     from maskline.modules.releases.held_out import data_history
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -34,7 +34,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
 
     history = data_history(Workdir(shared.workdir or DEFAULT_WORKDIR).root)
     with ProgressDisplay() as progress:
-        survey = checking.check(config.data, progress, history)
+        survey = survey_data(config.data, progress, history)
     if preview and survey.description:
         from maskline.modules.data.preview import write_preview
 

@@ -30,13 +30,13 @@ def compare(shared: Shared, a: str, b: str, data: tuple[str, ...], split: str | 
     config = shared.config(data)
 
     from maskline.modules.wording import counted, describe_difference
-    from maskline.pipeline import comparison as comparing
+    from maskline.pipeline import comparison
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_reasons, print_scores
 
     with ProgressDisplay() as progress:
-        result = comparing.compare(a, b, config=config, workdir=shared.workdir, split=split, listener=progress)
+        result = comparison.compare(a, b, config=config, workdir=shared.workdir, split=split, listener=progress)
     passed = result.decision == "passed"
     if shared.as_json:
         print_json(asdict(result))

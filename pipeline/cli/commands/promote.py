@@ -16,11 +16,11 @@ def promote(shared: Shared, run: str, reason: str) -> int:
     """
     store = shared.config().runtime.metadata_store
 
-    from maskline.pipeline import manual_releases as releasing
+    from maskline.pipeline import manual_releases
     from maskline.pipeline.cli.releases import announce
     from maskline.pipeline.workdir import Workdir
 
     workdir = Workdir.existing(shared.workdir)
-    release, is_new = releasing.promote(workdir, run, reason, store)
+    release, is_new = manual_releases.promote(workdir, run, reason, store)
     announce(release, workdir, store, shared.as_json, is_new)
     return 0

@@ -14,7 +14,7 @@ from maskline.modules.data.slices import telling_keys
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, levels_of
 from maskline.modules.evaluation.gate.bootstrap import Ratios, paired_estimate
 from maskline.modules.evaluation.metrics import metrics_of
-from maskline.modules.evaluation.regions import LabelledRegions
+from maskline.modules.inference.regions import LabelledRegions
 from tests.samples import described
 
 DATA = described(pixels=(8, 1, 1, 0))  # the last class is in no mask

@@ -23,7 +23,7 @@ from maskline.modules.training.setup.initial_weights import rebuilt_network
 from maskline.modules.training.validation.validator import Validator
 from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in
-from tests.modules.exports.test_making import CLASSES, labelled
+from tests.modules.conversion.test_converter import CLASSES, labelled
 from tests.samples import photo
 
 NETWORKS = [

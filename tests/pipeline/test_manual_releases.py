@@ -9,12 +9,14 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from maskline import InputError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.exports.card import model_digest, read_card
+from maskline.modules.releases import publishing
 from maskline.modules.releases.claims import finish_pending, use_claims
 from maskline.modules.releases.integrity import require_sound
 from maskline.modules.releases.publishing import RefusedError, publish
@@ -30,10 +32,24 @@ from tests.samples import command, command_json, photo, save
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def one_smoke_test_for_each_model():
+    """These tests publish the same three models hundreds of times, and a fresh TensorFlow takes seconds."""
+    sound = set()
+
+    def remembering(model):
+        if (content := model_digest(model)) in sound:
+            return None
+        return why_unusable(model) or sound.add(content)
+
+    with mock.patch.object(publishing, "why_unusable", remembering):
+        yield
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, one_smoke_test_for_each_model):
     home = tmp_path_factory.mktemp("models")
     paths = {name: exported(home / name, kernel_value=ord(name), fingerprint=name).path for name in "abc"}
-    assert list(ThreadPoolExecutor(2).map(why_unusable, paths.values())) == [None] * 3
+    assert list(ThreadPoolExecutor(2).map(publishing.why_unusable, paths.values())) == [None] * 3
     return paths
 
 

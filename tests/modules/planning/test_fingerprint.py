@@ -29,7 +29,8 @@ def of_a_copy(folder, file, old, new):
     source = (package / file).read_text()
     assert re.search(old, source)
     (package / file).write_text(re.sub(old, new, source, count=1))
-    script = "import maskline as m, maskline.modules.planning.fingerprint as f; print(f.fingerprint('digest', m.load_config()))"
+    script = "import maskline as m, maskline.modules.planning.fingerprint as f\n"
+    script += "print(f.fingerprint('digest', m.load_config()))"
     return subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True).strip()
 
 
