@@ -127,7 +127,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
-                | "Conclude" >> beam.Map(_aggregate, sources, config, data_history(workdir))
+                | "Aggregate" >> beam.Map(_aggregate, sources, config, data_history(workdir))
             )
             lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
             path = os.path.join(inventory.uri, INVENTORY_FILE)

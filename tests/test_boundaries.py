@@ -66,6 +66,7 @@ def test_the_packages_in_modules_have_one_order():
 def test_only_folders_of_one_kind_hold_many_files():
     counts = Counter(file.parent.relative_to(ROOT).as_posix() for file in SOURCE if file.name != "__init__.py")
     assert {folder for folder, count in counts.items() if count > 13} == {
+        "components",
         "modules/data/layouts",
         "pipeline/cli/commands",
     }

@@ -69,7 +69,7 @@ def _onnx_of(stored: StoredModel) -> bytes:
         del graph.metadata_props[:]
         return graph.SerializeToString()
     from maskline.modules.exports.onnx_graph import to_onnx
-    from maskline.modules.training.setup.initial_weights import rebuilt_network
+    from maskline.modules.exports.saved_model import rebuilt_network
 
     return to_onnx(rebuilt_network(stored.path), stored.card)
 

@@ -6,7 +6,7 @@ MAX_IMAGE_FILE_BYTES = 2 * MAX_IMAGE_BYTES  # leaves room for a TIFF's smaller c
 MAX_RECORD_BYTES = 2**31 - 2**20  # of one training pair; a protocol buffer holds 2 GiB
 MAX_CHANNELS = 32
 MAX_CLASSES = 255  # class indices are bytes, and one is reserved for ignored pixels
-# MaskBuilder a shape takes time in proportion to its outline, and the COCO tools take 55 bytes for each pixel of it.
+# Drawing a shape takes time in proportion to its outline, and the COCO tools take 55 bytes for each pixel of it.
 MAX_SHAPE_OUTLINE = 5_000_000  # pixels
 MAX_IMAGE_OUTLINE = 50_000_000  # of all the shapes of one image
 MAX_SHAPE_POINTS = 1_000_000

@@ -1,17 +1,20 @@
-"""Writes the SavedModel, with its preprocessing inside and its two signatures."""
+"""Writes the SavedModel, with its preprocessing inside and its two signatures, and reads its weights back."""
 
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from maskline.modules.exports.card import CARD_FILE, Card
+from maskline.modules.cache import plain_path
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.exports.card import CARD_FILE, Card, read_card
 from maskline.modules.exports.decision import decide
 from maskline.modules.exports.tiles import in_tiles
-from maskline.modules.models.network import named_weights
+from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
 from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
 
@@ -103,3 +106,18 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
     tf.io.gfile.makedirs(os.path.dirname(path))
     with tf.io.gfile.GFile(path, "wb") as file:
         file.write(card.model_dump_json(indent=2).encode())
+
+
+def stored_weights(model: Path) -> Weights:
+    reader = tf.train.load_checkpoint(str(plain_path(model) / "variables" / "variables"))
+    # Such as weights/head-kernel/.ATTRIBUTES/VARIABLE_VALUE. TensorFlow doubles any dot in the name.
+    keys = [key for key in reader.get_variable_to_shape_map() if key.startswith("weights/")]
+    return {key.split("/")[1].replace("..", "."): reader.get_tensor(key) for key in keys}
+
+
+def rebuilt_network(model: Path) -> keras.Model:
+    """Of a SavedModel's folder."""
+    card = read_card(model)
+    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes), padding=card.padding)
+    set_weights(network, stored_weights(model))
+    return network

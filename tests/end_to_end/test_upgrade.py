@@ -31,7 +31,7 @@ EXPORTS = {"onnx": "model.onnx", "litert": "model.tflite"}
 def source_of(release, folder):
     if not (ROOT / ".git").exists():
         pytest.skip("earlier releases come from the git history, and this copy has none")
-    archive = subprocess.run(["git", "archive", release, "maskline"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
     assert archive.returncode == 0, f"{archive.stderr.decode()} A shallow clone needs `git fetch --unshallow`."
     shutil.unpack_archive(save(folder / "source.tar", archive.stdout), folder)
     return folder

@@ -54,7 +54,7 @@ def main():
             except ValueError as error:
                 sys.exit(
                     f"Nothing was recorded. For {method}, {error}.\n"
-                    f"Raise {method} in maskline/modules/methods.py, and record again. Or, if no release has this "
+                    f"Raise {method} in modules/methods.py, and record again. Or, if no release has this "
                     f'version yet: make record-methods ARGS="--unreleased {method}"'
                 )
     RECORDED.write_text(as_text(records))

@@ -19,7 +19,7 @@ def test_the_results_are_those_recorded_for_this_version(method, tmp_path):
     different = changed(recorded["results"], results)
     assert not different, (
         f"These results have changed: {'; '.join(different)}.\n"
-        f"If that is meant, raise {method} to {version + 1} in maskline/modules/methods.py, and run "
+        f"If that is meant, raise {method} to {version + 1} in modules/methods.py, and run "
         "`make record-methods`. Otherwise users would keep the models and scores of the old method."
     )
     assert results.keys() == recorded["results"].keys(), "Results were added or removed. Run `make record-methods`."

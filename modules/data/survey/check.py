@@ -1,6 +1,5 @@
 """Surveys a data set on this machine, on all its cores."""
 
-import ctypes
 import gc
 import os
 import signal
@@ -9,7 +8,6 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
 from multiprocessing import get_context
 
 from maskline.modules.config.data import DataConfig
@@ -24,8 +22,6 @@ from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.threads import usable_cores
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's options
 
 
 def check(
@@ -84,10 +80,6 @@ def _in_parallel(pairs: list[Pair]) -> Iterator[Facts | Problem]:
 
 
 def _start_worker() -> None:
-    # glibc would hand each image's memory back to the system, and fault it in again for the next.
-    with suppress(AttributeError):
-        for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 32 * 2**20)
     gc.freeze()  # or the collector's visits would copy the parent's pages
 
     # Ctrl-C is the parent's to handle, and a killed parent must leave no worker behind.

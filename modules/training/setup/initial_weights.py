@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from maskline.modules.cache import plain_path
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
+from maskline.modules.exports.saved_model import stored_weights
 from maskline.modules.models.encoders.pretrained import convert_weights
 from maskline.modules.models.encoders.resnet import PREFIX
-from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
+from maskline.modules.models.network import Weights, named_weights
 from maskline.modules.training.checkpoints import newest_checkpoint, read_checkpoint
 
 
@@ -21,11 +21,7 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
     """The weights, the classes that their head predicts, and the `model` settings that they fit."""
     if os.path.exists(os.path.join(path, "saved_model.pb")):
         card = read_card(Path(path))
-        reader = tf.train.load_checkpoint(str(plain_path(Path(path)) / "variables" / "variables"))
-        # Such as weights/head-kernel/.ATTRIBUTES/VARIABLE_VALUE. TensorFlow doubles any dot in the name.
-        keys = [key for key in reader.get_variable_to_shape_map() if key.startswith("weights/")]
-        weights = {key.split("/")[1].replace("..", "."): reader.get_tensor(key) for key in keys}
-        return weights, [item.name for item in card.classes], card.network
+        return stored_weights(Path(path)), [item.name for item in card.classes], card.network
     if os.path.isdir(path):
         checkpoint = newest_checkpoint(path) or newest_checkpoint(os.path.join(path, "checkpoints"))
     else:
@@ -40,14 +36,6 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
 
 def network_of(path: str) -> dict[str, Any]:
     return _read(path)[2]
-
-
-def rebuilt_network(model: Path) -> keras.Model:
-    """Of a SavedModel's folder."""
-    card = read_card(model)
-    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes), padding=card.padding)
-    set_weights(network, _read(str(model))[0])
-    return network
 
 
 def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:

@@ -11,7 +11,7 @@ from maskline.modules.conversion.converter import checked_export, make_export
 from maskline.modules.conversion.litert import to_litert
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.card import CARD_FILE
-from maskline.modules.exports.saved_model import prepare
+from maskline.modules.exports.saved_model import prepare, rebuilt_network
 from maskline.modules.inference.resampling import at_working_size
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
@@ -19,7 +19,6 @@ from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.training.input.batches import Share, training_records
-from maskline.modules.training.setup.initial_weights import rebuilt_network
 from maskline.modules.training.validation.validator import Validator
 from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in
