@@ -1,18 +1,26 @@
 VENV ?= .venv
 READY := $(VENV)/.ready
+PYTEST := $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run install test test-slow test-stacks lint docs record-methods
+.PHONY: run install test-unit test test-slow test-engines test-stacks lint docs record-methods
 
 run: $(READY)  ## the demo; on your own data: make run ARGS="--data PATH"
 	@$(VENV)/bin/python local_runner.py $(ARGS)
 
 install: $(READY)
 
+test-unit: $(READY)
+	$(PYTEST) -m "not (integration or slow or engines)" $(ARGS)
+
 test: $(READY)
-	$(VENV)/bin/python -m pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not (slow or engines)" $(ARGS)
 
 test-slow: $(READY)
-	$(VENV)/bin/python -m pytest -m slow --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
+
+test-engines: $(READY)
+	scripts/install_engines.sh
+	$(PYTEST) -m engines $(ARGS)
 
 test-stacks:
 	scripts/test_stacks.sh

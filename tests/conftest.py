@@ -24,9 +24,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# They go first, so that none is left running alone at the end.
+LONGEST = ["on_kubeflow", "on_vertex", "releases", "training", "spine", "upgrade", "installed", "launcher", "loop"]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
 def pytest_collection_modifyitems(items):
-    """The two longest files go first, so that they don't end up in one process, after all the others."""
-    items.sort(key=lambda item: item.path.name not in ("test_on_kubeflow.py", "test_on_vertex.py"))
+    for item in items:
+        if item.path.parent.name == "end_to_end":
+            item.add_marker("integration")
+    rank = {f"test_{name}": at for at, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: (rank.get(item.path.stem, len(rank)), not item.get_closest_marker("integration")))
 
 
 @pytest.fixture(autouse=True, scope="session")

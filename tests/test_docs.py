@@ -11,7 +11,7 @@ from maskline.pipeline.cli.main import maskline
 from scripts.settings_reference import page as settings_page
 from tests.samples import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -68,6 +68,12 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", own.lower().replace(" ", "-")) for own in headings], target
+
+
+@each_page
+def test_every_source_file_that_a_page_names_exists(page):
+    named = re.findall(r"`((?:pipeline|components|modules|tests|scripts|benchmarks)/[\w/.]*)`", page.read_text())
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_every_layout_is_drawn():

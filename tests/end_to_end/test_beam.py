@@ -39,7 +39,7 @@ def test_local_and_beam_give_the_same_metrics(run, local):
     assert beam["seconds"].keys() == local["seconds"].keys()
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 def test_so_do_workers_in_other_processes_behind_a_job_server(run, local, tmp_path):
     jobs, workers = free_port(), free_port()
     servers = {

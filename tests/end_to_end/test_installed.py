@@ -1,4 +1,4 @@
-"""The built wheel, away from the checkout."""
+"""The wheel that is built from the sdist, away from the checkout."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.samples import ROOT, command_json, save, sets, write_learnable
+from tests.samples import ROOT, command_json, package_files, save, sets, write_learnable
 
 pytestmark = pytest.mark.slow
 
@@ -17,13 +17,17 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    build = [sys.executable, "-m", "hatchling", "build", "-d", folder, "-t"]
+    subprocess.run([*build, "sdist"], cwd=ROOT, check=True)
+    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder / "sdist")
+    subprocess.run([*build, "wheel"], cwd=next((folder / "sdist").iterdir()), check=True)
     zipfile.ZipFile(next(folder.glob("*.whl"))).extractall(folder / "unpacked")
     return folder / "unpacked"
 
 
 def test_the_wheel_holds_one_top_level_package(wheel):
     assert [name for name in os.listdir(wheel) if not name.endswith(".dist-info")] == ["maskline"]
+    assert package_files(wheel) == package_files(ROOT)
 
 
 def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):

@@ -12,7 +12,7 @@ from tests.samples import command, command_json, sets, write_learnable
 QUICK = {"model": {"depth": 2, "width": 8}, "train": {"steps": 80, "learning_rate": 0.01}}
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 def test_three_runs_and_a_rollback(tmp_path):
     data, work = write_learnable(tmp_path / "volume/data"), tmp_path / "volume/work"
     arguments = ["--target", "kfp", "--image", "parts:1", "--pipeline-root", "minio://mlpipeline/v2", "--workdir", work]

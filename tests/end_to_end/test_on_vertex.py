@@ -15,7 +15,7 @@ from tests.samples import ROOT, command_json, sets, write_learnable
 QUICK = {"model": {"depth": 2, "width": 8}, "train": {"steps": 80, "learning_rate": 0.01}}
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 def test_three_runs_and_a_rollback(tmp_path):
     write_learnable(tmp_path / "gcs/shop/week1")
     work, environment = tmp_path / "gcs/shop/root", container_environment(tmp_path)

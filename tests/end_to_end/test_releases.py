@@ -1,4 +1,7 @@
-"""The story of a weekly job, through the real command and real TFX runs. The tests run in order."""
+"""The story of a weekly job, through the real command and real TFX runs.
+
+Each stage is a fixture that builds on the one before, and each test starts from the stage that it names.
+"""
 
 import csv
 import json
@@ -19,6 +22,9 @@ from maskline.modules.exports.card import model_digest
 from maskline.modules.releases.publishing import holding
 from tests.processes import wait_until, wait_until_gone
 from tests.samples import MASKLINE, ROOT, command, command_json, random_for, save, sets, write_learnable
+from tests.snapshots import Snapshot
+
+pytestmark = pytest.mark.slow
 
 CLASSES = ["background", "<script>", "=1+1 [red]\x1b[2J"]
 WEEKLY = sets(
@@ -58,14 +64,21 @@ def job(tmp_path_factory):
     return SimpleNamespace(home=home, data=data, work=work, ask=ask, run=run, start=start, served=served)
 
 
-def test_a_first_model_is_pushed(job):
+@pytest.fixture(scope="module")
+def no_runs(job):
+    return Snapshot(job.home)
+
+
+@pytest.fixture(scope="module")
+def first(job, no_runs):
+    no_runs.restore()
     write_manifest(job.data, range(48))
-    job.first = job.run(*COARSE)
-    assert (job.first["status"], job.first["version"]) == ("pushed", 1)
-    assert "this verdict rests on 10 test images" in job.first["warnings"][0]
+    return Snapshot(job.home, job.run(*COARSE))
 
 
-def test_a_better_one_replaces_it(job):
+@pytest.fixture(scope="module")
+def second(job, first):
+    first.restore()
     write_manifest(job.data, range(1, 50))
     (job.data / "manifest.csv").write_text(
         (job.data / "manifest.csv").read_text().replace("part3.png,train", "part3.png,test")
@@ -73,7 +86,46 @@ def test_a_better_one_replaces_it(job):
     mask = np.array(Image.open(job.data / "masks/part5.png"))
     mask[0, 0] = 90 if mask[0, 0] != 90 else 0
     save(job.data / "masks/part5.png", mask)
-    job.second = second = job.run()
+    return Snapshot(job.home, job.run())
+
+
+@pytest.fixture(scope="module")
+def third(job, second):
+    second.restore()
+    shuffled = shutil.copytree(job.data, job.home / "shuffled")
+    learned = [number for number in range(50) if number % 5 != 2 and number != 3]
+    for size in range(6):  # the pairs of one size
+        numbers = [number for number in learned if number % 6 == size]
+        for number, other in zip(numbers, np.roll(numbers, random_for(size).integers(1, 4)), strict=True):
+            shutil.copy(job.data / f"masks/part{other}.png", shuffled / f"masks/part{number}.png")
+    return Snapshot(job.home, job.run(data=shuffled, status=3))
+
+
+@pytest.fixture(scope="module")
+def rolled_back(job, third):
+    third.restore()
+    return Snapshot(job.home, job.ask("rollback", "--reason", "misses <script>"))
+
+
+@pytest.fixture(scope="module")
+def run_again(job, rolled_back):
+    rolled_back.restore()
+    return Snapshot(job.home, job.run(status=3))
+
+
+@pytest.fixture(scope="module")
+def promoted(job, run_again):
+    done = job.ask("promote", run_again.restore()["run_id"], "--reason", "it was the lamp")
+    return Snapshot(job.home, (done, job.run()))
+
+
+def test_a_first_model_is_pushed(first):
+    assert (first.result["status"], first.result["version"]) == ("pushed", 1)
+    assert "this verdict rests on 10 test images" in first.result["warnings"][0]
+
+
+def test_a_better_one_replaces_it(job, second):
+    second = second.restore()
     assert (second["status"], second["version"], second["baseline"]) == ("pushed", 2, 1)
     assert second["difference"]["low"] > 0 and second["decision"] == "passed"
     assert "mIoU on the earlier test images" in [check["measure"] for check in second["checks"]]
@@ -88,28 +140,22 @@ def test_a_better_one_replaces_it(job):
             assert own["regions"] == alone["slices"][name]["regions"]
 
 
-def test_one_trained_on_shuffled_labels_is_rejected(job):
-    shuffled = shutil.copytree(job.data, job.home / "shuffled")
-    learned = [number for number in range(50) if number % 5 != 2 and number != 3]
-    for size in range(6):  # the pairs of one size
-        numbers = [number for number in learned if number % 6 == size]
-        for number, other in zip(numbers, np.roll(numbers, random_for(size).integers(1, 4)), strict=True):
-            shutil.copy(job.data / f"masks/part{other}.png", shuffled / f"masks/part{number}.png")
-    job.third = third = job.run(data=shuffled, status=3)
+def test_one_trained_on_shuffled_labels_is_rejected(third):
+    third = third.restore()
     assert any("worse than the live model: its mIoU is" in reason for reason in third["reasons"])
     page = Path(third["report"]).read_text()
     assert "Rejected" in page and "&lt;script&gt;" in page and "<script" not in page and "<b>" not in page
     assert "The largest regressions" in page and "images/part" in page
 
 
-def test_a_rollback_restores_the_first(job):
-    done = job.ask("rollback", "--reason", "misses <script>")
+def test_a_rollback_restores_the_first(job, rolled_back):
+    done = rolled_back.restore()
     assert (done["status"], done["version"], done["restores"]) == ("rolled_back", 3, 1)
     assert job.served(3) == job.served(1) != job.served(2)
 
 
-def test_the_weekly_job_runs_again_and_the_withdrawn_model_stays_out(job):
-    job.again = again = job.run(status=3)
+def test_the_weekly_job_runs_again_and_the_withdrawn_model_stays_out(job, run_again):
+    again = run_again.restore()
     assert (again["status"], again["version"], again["cached_steps"]) == ("rejected", None, [])
     assert again["decision"] == "withdrawn"
     assert again["withdrawn_files"] == ["images/part48.jpg", "images/part49.jpg", "images/part5.jpg"]
@@ -118,28 +164,29 @@ def test_the_weekly_job_runs_again_and_the_withdrawn_model_stays_out(job):
     assert not (job.work / "serving/4").exists()
 
 
-def test_promote_brings_it_back(job):
-    assert command("promote", job.second["run_id"], "--reason", " ", cwd=job.home).returncode == 2
-    done = job.ask("promote", job.again["run_id"], "--reason", "it was the lamp")
+def test_promote_brings_it_back(job, second, promoted):
+    done, next_run = promoted.restore()
+    assert command("promote", second.result["run_id"], "--reason", " ", cwd=job.home).returncode == 2
     assert (done["status"], done["version"], done["run_id"], done["withdrawn"]) == (
         "promoted",
         4,
-        job.second["run_id"],
+        second.result["run_id"],
         [],
     )
     assert job.served(4) == job.served(2)
-    assert job.run()["status"] == "unchanged"
+    assert next_run["status"] == "unchanged"
 
 
-def test_lineage_shows_all_of_it(job):
-    found, first, second = job.ask("lineage"), job.first["run_id"], job.second["run_id"]
+def test_lineage_shows_all_of_it(job, first, second, third, promoted):
+    promoted.restore()
+    found, run_1, run_2 = job.ask("lineage"), first.result["run_id"], second.result["run_id"]
     assert [
         (own["action"], own["run_id"], own["baseline"], own["reason"], own["live"]) for own in found["history"]
     ] == [
-        ("push", first, None, None, False),
-        ("push", second, 1, None, False),
-        ("rollback", first, 2, "misses <script>", False),
-        ("promote", second, 3, "it was the lamp", True),
+        ("push", run_1, None, None, False),
+        ("push", run_2, 1, None, False),
+        ("rollback", run_1, 2, "misses <script>", False),
+        ("promote", run_2, 3, "it was the lamp", True),
     ]
     two = job.ask("lineage", 2)
     assert two["changes"] == {
@@ -151,28 +198,34 @@ def test_lineage_shows_all_of_it(job):
     }
     assert two["data_digest"] == load_model(job.work).card.data_digest != job.ask("lineage", 1)["data_digest"]
     assert (two["config"]["train"]["steps"], two["plan"]["train"]["batch_size"], two["pairs"]) == (80, 8, 49)
-    assert (two["evaluation"]["metrics"]["miou"], two["evaluation"]["baseline"]) == (job.second["metrics"]["miou"], 1)
-    assert len(two["code"]["digest"]) == 64 and two["report"] == job.second["report"]
+    assert (two["evaluation"]["metrics"]["miou"], two["evaluation"]["baseline"]) == (
+        second.result["metrics"]["miou"],
+        1,
+    )
+    assert len(two["code"]["digest"]) == 64 and two["report"] == second.result["report"]
     runs = [(run["status"], run["versions"]) for run in job.ask("runs")]
     assert runs == [("pushed", [1, 3]), ("pushed", [2, 4]), ("rejected", []), ("rejected", []), ("unchanged", [])]
-    assert job.ask("report", job.third["run_id"][-4:])["report"] == job.third["report"]
+    assert job.ask("report", third.result["run_id"][-4:])["report"] == third.result["report"]
 
 
-def test_the_plain_client_of_the_manual_reads_it_too(job):
+def test_the_plain_client_of_the_manual_reads_it_too(job, promoted):
+    promoted.restore()
     script = (ROOT / "docs/releases.md").read_text().split("```python")[1].split("```")[0]
     lines = subprocess.check_output([sys.executable, "-c", script], cwd=job.home, text=True).splitlines()
     assert [line for line in lines if line[0] != " "][2:] == ["3 rollback misses <script>", "4 promote it was the lamp"]
     assert any("/Trainer/model/" in line for line in lines)
 
 
-def test_names_stay_text_in_the_terminal(job):
+def test_names_stay_text_in_the_terminal(job, promoted):
+    promoted.restore()
     for arguments in (["lineage"], ["run", "--data", job.data, *WEEKLY]):
         done = command(*arguments, cwd=job.home)
         assert done.returncode == 0 and "\x1b" not in done.stdout + done.stderr
         assert "<script>" in done.stdout and "=1+1 [red]" in done.stdout
 
 
-def test_clean_shows_first_and_leaves_all_that_a_rollback_or_a_promotion_needs(job):
+def test_clean_shows_first_and_leaves_all_that_a_rollback_or_a_promotion_needs(job, first, third, promoted):
+    promoted.restore()
     before = set(job.work.rglob("*"))
     shown = job.ask("clean")
     assert not shown["removed"] and set(job.work.rglob("*")) == before
@@ -186,19 +239,18 @@ def test_clean_shows_first_and_leaves_all_that_a_rollback_or_a_promotion_needs(j
     assert not any(Path(item["path"]).exists() for item in shown["items"])
     assert job.ask("clean")["items"] == []
 
-    done = job.ask("promote", job.third["run_id"], "--reason", "to see")
-    assert (done["version"], done["overruled"]) == (5, job.third["reasons"])
+    done = job.ask("promote", third.result["run_id"], "--reason", "to see")
+    assert (done["version"], done["overruled"]) == (5, third.result["reasons"])
     assert job.ask("rollback")["restores"] == 4
     job.ask("clean", "--yes", "--keep-runs", 0, "--keep-versions", 1)
     assert sorted(path.name for path in (job.work / "serving").iterdir()) == ["3", "6"]
     assert job.ask("lineage", 2)["changes"]["removed"] == ["images/part0.jpg"]
-    assert Path(job.ask("report", job.first["run_id"])["report"]).exists()
+    assert Path(job.ask("report", first.result["run_id"])["report"]).exists()
 
 
-@pytest.mark.slow
-def test_two_runs_at_once_and_kills_leave_a_loadable_model_and_a_true_history(job):
+def test_two_runs_at_once_and_kills_leave_a_loadable_model_and_a_true_history(job, no_runs):
+    no_runs.restore()
     write_manifest(job.data, range(50))
-    shutil.rmtree(job.work, ignore_errors=True)
     runs = [job.start(*sets(f"seed={seed}")) for seed in (1, 2)]
     results = sorted((json.loads(run.communicate(timeout=900)[0]) for run in runs), key=lambda own: own["version"])
     assert [(own["version"], own["baseline"]) for own in results] == [(1, None), (2, 1)]
@@ -219,8 +271,8 @@ def test_two_runs_at_once_and_kills_leave_a_loadable_model_and_a_true_history(jo
     assert job.run(*sets("seed=3"))["status"] == "unchanged"
 
 
-@pytest.mark.slow
-def test_unrelated_data_goes_live_only_with_a_recorded_reason(job):
+def test_unrelated_data_goes_live_only_with_a_recorded_reason(job, second):
+    second.restore()
     other = ["--data", write_learnable(job.home / "other", (0, 7)), *WEEKLY, *sets("data.classes=[ground, pebble]")]
     assert "--start-anew" in job.ask("run", *other, status=2)["error"]
     result = job.ask("run", *other, "--start-anew", "new product")

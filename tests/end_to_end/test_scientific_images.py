@@ -20,6 +20,7 @@ def signal_in_the_last_channel(mask, random):
     return image
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "suffix"), [(faint_16_bit, "png"), (signal_in_the_last_channel, "tif")])
 def test_it_trains_passes_the_gate_and_predicts(tmp_path, make, suffix):
     truth = {}

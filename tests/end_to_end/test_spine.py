@@ -1,4 +1,4 @@
-"""One workdir's life, through the real command and real TFX runs. The tests run in order."""
+"""All that can follow a first run, through the real command and real TFX runs. Each test starts just after it."""
 
 import io
 import json
@@ -23,13 +23,14 @@ from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of
 from tests.samples import command, command_json, save, sets, survey_of, write_learnable
+from tests.snapshots import Snapshot
 
 VALUES = (0, 90, 200)
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 
 
 @pytest.fixture(scope="module")
-def task(tmp_path_factory):
+def after_the_first_run(tmp_path_factory):
     home = tmp_path_factory.mktemp("spine")
     data, workdir = write_learnable(home / "parts [1] é*", VALUES), home / "work [1]"
     for name in ("pipeline", "modules", "components", "numpy"):
@@ -41,7 +42,18 @@ def task(tmp_path_factory):
         )
 
     test_images = [Path(s.pair.image) for s in survey_of(data).samples if s.split == "test"]
-    return SimpleNamespace(home=home, data=data, workdir=workdir, run=run, first=run(), test_images=test_images)
+    task = SimpleNamespace(home=home, data=data, workdir=workdir, run=run, first=run(), test_images=test_images)
+    command_json("predict", data / "images", "--out", home / "predicted", "--workdir", workdir)
+    return Snapshot(home, task)
+
+
+@pytest.fixture
+def task(after_the_first_run):
+    return after_the_first_run.restore()
+
+
+def statuses(task):
+    return [run["status"] for run in command_json("runs", "--workdir", task.workdir)]
 
 
 def test_the_first_model_is_pushed(task):
@@ -59,7 +71,6 @@ def test_the_first_model_is_pushed(task):
 
 def test_predict_and_evaluate_agree_with_the_evaluator(task):
     out = task.home / "predicted"
-    command_json("predict", task.data / "images", "--out", out, "--workdir", task.workdir)
     predicted, truth = (
         np.concatenate([np.asarray(Image.open(folder / f"{image.stem}.png")).ravel() for image in task.test_images])
         for folder in (out, task.data / "masks")
@@ -199,6 +210,7 @@ def test_the_same_command_again_is_unchanged(task):
     assert (again["status"], again["version"], again["metrics"]) == ("unchanged", 1, task.first["metrics"])
     assert "Trainer" not in again["seconds"]
     assert again["report"] == task.first["report"]
+    assert statuses(task) == ["pushed", "unchanged"]
 
 
 def test_a_model_that_learned_nothing_is_rejected_each_time(task):
@@ -215,6 +227,8 @@ def test_a_model_that_learned_nothing_is_rejected_each_time(task):
     assert "Rejected. Version 1 stays live." in repeated.stdout
     assert "tensorflow" not in repeated.stderr.lower()
     assert os.listdir(task.workdir / "serving") == ["1"]
+    assert statuses(task) == ["pushed", "rejected", "rejected"]
+    assert "Trainer" in command_json("runs", "--workdir", task.workdir)[-1]["cached_steps"]
 
 
 def test_a_mended_label_of_the_same_size_and_time_trains_again(task):
@@ -231,6 +245,8 @@ def test_a_mended_label_of_the_same_size_and_time_trains_again(task):
     assert bitmap.stat().st_size == before.st_size
     second = task.run(*sets("gate.max_drop=0.2"))
     assert (second["status"], second["version"], second["cached_steps"]) == ("pushed", 2, [])
+    assert statuses(task) == ["pushed", "unchanged", "pushed"]
+    assert "2 (live)" in command("runs", "--workdir", task.workdir).stdout
 
 
 def test_unrelated_data_is_refused_before_training(task, tmp_path):
@@ -242,17 +258,13 @@ def test_unrelated_data_is_refused_before_training(task, tmp_path):
 
 def test_a_damaged_live_model_is_not_unchanged_and_can_be_mended(task, tmp_path):
     copy = shutil.copytree(task.workdir, tmp_path / "copy")
-    os.truncate(copy / "serving/2/saved_model.pb", 100)
+    os.truncate(copy / "serving/1/saved_model.pb", 100)
     arguments = ["run", "--data", task.data, "--workdir", copy, *QUICK]
-    assert "version 2, is damaged" in command_json(*arguments, status=2)["error"]
-    assert command_json("promote", 2, "--reason", "damaged", "--workdir", copy)["version"] == 3
+    assert "version 1, is damaged" in command_json(*arguments, status=2)["error"]
+    assert command_json("promote", 1, "--reason", "damaged", "--workdir", copy)["version"] == 2
     assert command_json(*arguments)["status"] == "unchanged"
 
 
 def test_runs_lists_the_history(task):
-    runs = command_json("runs", "--workdir", task.workdir)
-    statuses = ["pushed", "unchanged", "rejected", "rejected", "unchanged", "pushed"]
-    assert [run["status"] for run in runs] == statuses
-    assert (runs[0]["run_id"], runs[0]["metrics"]) == (task.first["run_id"], headline(task.first["metrics"]))
-    assert "Trainer" in runs[3]["cached_steps"]
-    assert "2 (live)" in command("runs", "--workdir", task.workdir).stdout
+    (run,) = command_json("runs", "--workdir", task.workdir)
+    assert (run["run_id"], run["metrics"]) == (task.first["run_id"], headline(task.first["metrics"]))

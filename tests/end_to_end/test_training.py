@@ -1,4 +1,4 @@
-"""Failure and outside launchers, through the real command. One workdir, so that the data steps run once."""
+"""Failure and outside launchers, through the real command."""
 
 import json
 import os
@@ -17,14 +17,14 @@ from tests.samples import MASKLINE, command_json, sets, write_learnable
 QUICK = sets("model.depth=1", "model.width=8", "train.learning_rate=0.01", "gate.max_drop=1", "runtime.log_every=1")
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    return write_learnable(tmp_path_factory.mktemp("training") / "data").parent
+@pytest.fixture
+def home(tmp_path):
+    return write_learnable(tmp_path / "data").parent
 
 
 @pytest.fixture
 def task(home):
-    before, started = set(home.glob("maskline-work/training/*")), []
+    started = []
 
     def start(verb, *settings, prefix=(), **environment):
         arguments = [*prefix, MASKLINE, verb, "--data", "data", "--json", *QUICK, *sets(*settings)]
@@ -33,7 +33,7 @@ def task(home):
         return started[-1]
 
     def log(kind):
-        logs = [path for path in home.glob("maskline-work/training/*/log.jsonl") if path.parent not in before]
+        logs = list(home.glob("maskline-work/training/*/log.jsonl"))
         return log_of(logs[0].parent, kind) if logs else []
 
     yield SimpleNamespace(start=start, log=log)
@@ -51,6 +51,7 @@ def descendants(*processes):
     return [child for process in processes for child in psutil.Process(process.pid).children(recursive=True)]
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_trains_for_the_rest_and_pushes(task, home):
     settings = ["train.time_budget=12s", "runtime.checkpoint_interval=0.5s"]  # however slow the disk is
     first = task.start("run", *settings)
@@ -71,7 +72,8 @@ def test_after_kill_9_the_same_command_trains_for_the_rest_and_pushes(task, home
     assert [run["status"] for run in command_json("runs", cwd=home)] == ["interrupted", "pushed"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_first(task, home, number):
     process = task.start("train", f"train.steps={10**6 + number}")
     wait_until(lambda: len(task.log("train")) > 5)
@@ -86,7 +88,6 @@ def test_a_signal_saves_first(task, home, number):
 
 @pytest.mark.slow
 def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(task, home):
-    live = list(home.glob("maskline-work/serving/*"))
     settings = ["train.time_budget=30s", "seed=1"]  # the watcher must load TensorFlow in this time
     training = task.start("train", *settings)
     wait_until(lambda: task.log("start"))
@@ -94,7 +95,7 @@ def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(tas
     trained = finish(training).json()
     assert (trained["status"], trained["version"], "Evaluator" in trained["seconds"]) == ("trained", None, False)
     assert Path(trained["model"], "saved_model.pb").exists()
-    assert list(home.glob("maskline-work/serving/*")) == live
+    assert not list(home.glob("maskline-work/serving/*"))
     assert len(watched) > 1
     assert watched[-1]["step"] == task.log("train")[-1]["step"]
     assert watched[-1]["metrics"]["miou"] == pytest.approx(task.log("validation")[-1]["miou"], abs=1e-3)
@@ -103,7 +104,7 @@ def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(tas
     assert (pushed["status"], "Trainer" in pushed["cached_steps"]) == ("pushed", True)
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 def test_mpirun(task):
     mpirun = [
         "mpirun",
@@ -124,7 +125,8 @@ def test_under_tf_config_a_dead_rank_is_named_and_a_new_start_resumes(task):
     def start():
         cluster = {"chief": [f"localhost:{free_port()}"], "worker": [f"localhost:{free_port()}"]}
         configs = [json.dumps({"cluster": cluster, "task": {"type": kind, "index": 0}}) for kind in cluster]
-        return [task.start("train", "train.time_budget=10s", TF_CONFIG=config) for config in configs]
+        settings = ["train.time_budget=10s", "runtime.checkpoint_interval=0.5s"]
+        return [task.start("train", *settings, TF_CONFIG=config) for config in configs]
 
     chief, worker = start()
     wait_until(lambda: any(entry["seconds"] > 5 for entry in task.log("train")))

@@ -30,6 +30,8 @@ from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, command_json, photo, save
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def one_smoke_test_for_each_model():

@@ -23,6 +23,8 @@ from maskline.modules.inference.stored_model import StoredModel
 from tests.exports import TILES, card_for, exported, random_network, threshold_network
 from tests.samples import described, photo, random_for, shapes
 
+pytestmark = pytest.mark.integration
+
 CLASSES = [ClassInfo(name="background", value=0), ClassInfo(name="crack", value=1)]
 DATA = described(splits={"train": 6, "validation": 6, "test": 1})
 

@@ -25,6 +25,8 @@ from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, exported, random_network
 from tests.samples import ROOT, photo, save
 
+pytestmark = pytest.mark.integration
+
 TUNED = {"classes": [ClassInfo(name=name, value=at) for at, name in enumerate("abc")], "thresholds": {"b": 0.4}}
 
 

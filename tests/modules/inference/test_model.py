@@ -21,6 +21,8 @@ from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, card_for, exported, random_network
 from tests.samples import photo, save
 
+pytestmark = pytest.mark.integration
+
 THREE = [ClassInfo(name=name, value=index) for index, name in enumerate("abc")]
 SCALED = [{"scale": 0.63}, {"scale": 1.5}, {"scale": 0.5, "multiple": 16}]
 GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update=own) for own in SCALED)]

@@ -15,6 +15,8 @@ from maskline.modules.models.network import ARCHITECTURES, build_network, named_
 from maskline.modules.training.setup.initial_weights import load_initial_weights
 from tests.exports import card_for, with_random_weights
 
+pytestmark = pytest.mark.integration
+
 
 def choices(name):
     return get_args(ModelConfig.model_fields[name].annotation)

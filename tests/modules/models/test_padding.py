@@ -25,6 +25,8 @@ from tests.jobs import job_in
 from tests.modules.conversion.test_converter import CLASSES, labelled
 from tests.samples import photo
 
+pytestmark = pytest.mark.integration
+
 NETWORKS = [
     {},
     {"upsampling": "bilinear"},

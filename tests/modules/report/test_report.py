@@ -77,7 +77,7 @@ def test_slices_are_in_counting_order():
     assert slices_by_key({"slices": slices}) == {"line": lines, "image_size": sizes}
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 @pytest.mark.parametrize("width", [1280, 375])
 def test_in_chromium_the_verdict_comes_first_and_nothing_overflows_or_runs(page, tmp_path, width):
     from playwright.sync_api import sync_playwright

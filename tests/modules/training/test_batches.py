@@ -9,6 +9,8 @@ from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.batches import Share, training_batches, training_records
 from tests.jobs import TINY, job_in
 
+pytestmark = pytest.mark.integration
+
 STILL = "train.augment.flip_horizontal=false"
 
 

@@ -13,6 +13,8 @@ from tests.hub import fake_hub
 from tests.jobs import job_in, train_here
 from tests.samples import command, sets, write_learnable
 
+pytestmark = pytest.mark.integration
+
 PLANNED = ["train.steps=2", "model.input_size=16x24", "model.width=4", "train.calibration_batches=0"]
 
 

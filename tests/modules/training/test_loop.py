@@ -17,6 +17,8 @@ from maskline.modules.training.learner import Learner
 from maskline.modules.training.validation.watch import score_checkpoints
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 
+pytestmark = pytest.mark.integration
+
 FULL = ["train.steps=30", "model.dropout=0.2", "train.average_decay=0.9", "runtime.log_every=1"]
 
 

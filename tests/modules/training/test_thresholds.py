@@ -10,6 +10,8 @@ from maskline.modules.training.validation.validator import Validator
 from tests.jobs import COUNTS, TINY, job_in
 from tests.samples import described
 
+pytestmark = pytest.mark.integration
+
 SPARSE, DENSE = described(pixels=(99, 1)), described(pixels=(1, 1))
 BLOB, CRACK, SPECK = np.s_[:40, :40], np.s_[60, 10:30], np.s_[80:82, 80]
 

@@ -20,6 +20,8 @@ from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, save, write_pairs
 
+pytestmark = pytest.mark.integration
+
 # Root may write anywhere. Everything is imported first, as the other user may be unable to read this Python.
 AS_ANOTHER_USER = """
 import os, filelock, maskline.pipeline.local.runner, maskline.pipeline.cli.progress, maskline.pipeline.cleanup

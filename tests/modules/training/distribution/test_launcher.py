@@ -22,6 +22,8 @@ from tests.jobs import final_weights, job_in, largest_difference, log_of, train_
 from tests.processes import free_port, wait_until, wait_until_gone, workers_below
 from tests.samples import photo, save
 
+pytestmark = pytest.mark.integration
+
 SGD = ["train.optimiser=sgd", "train.learning_rate=0.05", "train.clip_norm=1", "runtime.log_every=1", "model.depth=2"]
 
 
@@ -72,6 +74,7 @@ def test_every_other_option_works_on_several_devices(tmp_path):
     assert list(Path(job.path("tensorboard")).rglob("*.xplane.pb"))
 
 
+@pytest.mark.slow
 def test_parameter_servers(tmp_path):
     job = job_in(tmp_path, "runtime.workers=2", "runtime.parameter_servers=1", "train.steps=30")
     launch(job, ignore)
@@ -98,6 +101,7 @@ def test_a_data_service(tmp_path, settings):
     assert log_of(job.folder, "validation")[-1]["miou"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_killed_worker_ends_the_run_and_a_new_start_resumes(tmp_path):
     settings = [*SGD, "train.steps=40", "runtime.checkpoint_interval=0.01"]
     job, unbroken = job_in(tmp_path, *settings, "runtime.workers=2"), job_in(tmp_path / "unbroken", *settings)
@@ -176,7 +180,7 @@ def ssh(tmp_path):
             server.terminate()
 
 
-@pytest.mark.slow
+@pytest.mark.engines
 def test_workers_over_ssh(alone, tmp_path, ssh):
     hosts = save(tmp_path / "hosts", f"{getpass.getuser()}@127.0.0.1 slots=2")
     job, seen = job_in(tmp_path, *SGD, f"runtime.hostfile={hosts}", f"runtime.ssh_command={ssh}"), set()
