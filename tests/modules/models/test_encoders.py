@@ -105,6 +105,7 @@ def test_folding_frozen_layers_changes_nothing(file):
     np.testing.assert_allclose(quick(IMAGE, training=True), network(IMAGE, training=True), atol=1e-4)
 
 
+@pytest.mark.integration
 def test_it_learns_keeps_frozen_stages_and_hands_its_shape_to_the_next_run(file, tmp_path):
     base = ["train.steps=30", "model.input_size=16x24", "train.learning_rate=0.01"]
     shape = [f"model.encoder_weights={file}", "model.encoder_stages=2", "model.frozen_stages=1", "model.width=12"]

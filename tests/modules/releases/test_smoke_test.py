@@ -8,6 +8,7 @@ from tests.exports import exported
 from tests.samples import save
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("kernel_value", "sound"), [(1, True), (float("nan"), False)])
 def test_only_a_model_that_answers_soundly_is_usable_and_no_process_is_left(tmp_path, kernel_value, sound):
     model, before = exported(tmp_path, kernel_value=kernel_value, onnx=False).path, psutil.Process().children()
