@@ -1,0 +1,75 @@
+"""Follows docs/tutorial.md as a reader would, through the real command and three real TFX runs."""
+
+import csv
+import os
+import re
+import subprocess
+
+import pytest
+
+from tests.samples import MASKLINE, ROOT, command_json
+
+PAGE = (ROOT / "docs/tutorial.md").read_text()
+STORY, _ = PAGE.split("## Use your own photos")  # the commands after this heading need the reader's data
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", STORY, re.DOTALL)
+
+
+def follow(home):
+    """Runs each line in the folder that the last `cd` chose. Gives the `maskline` commands' results, by command."""
+    path = os.pathsep.join([str(MASKLINE.parent), os.environ["PATH"]])
+    options = {"env": {**os.environ, "HOME": str(home), "PATH": path}, "text": True, "timeout": 900}
+    folder, results = ROOT, {}
+    for line in "".join(blocks("sh")).splitlines():
+        program, argument, *_ = line.split()
+        if program == "cd":
+            folder = home / argument.removeprefix("~/")
+            continue
+        done = subprocess.run(line, shell=True, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        print(f"$ {line}\n{done.stdout}")
+        assert done.returncode in ((0, 3) if argument == "run" else (0,))
+        if program == "maskline":
+            results.setdefault(argument, []).append(done)
+    return folder, results
+
+
+def flagged(predictions):
+    with (predictions / "regions.csv").open() as file:
+        return {row["file"] for row in csv.DictReader(file) if row["verdict"] == "flagged"}
+
+
+@pytest.mark.slow
+def test_the_tutorial_goes_as_it_says(tmp_path):
+    folder, results = follow(tmp_path)
+    assert blocks("yaml") == [(folder / "quick.yaml").read_text()]
+    assert "40 pairs (28 train, 3 validation, 9 test)" in results["check"][0].stdout
+    assert all((folder / name).is_file() for name in ("preview.png", "week1.html", "week3.html"))
+
+    runs = command_json("runs", cwd=folder)
+    assert [done.returncode for done in results["run"]] == [0, 0, 0, 3, 3]
+    assert [(run["status"], run["decision"], run["version"]) for run in runs] == [
+        ("pushed", "passed", 1),
+        ("unchanged", "passed", 1),
+        ("pushed", "passed", 2),
+        ("rejected", "worse", None),
+        ("rejected", "withdrawn", None),
+    ]
+    assert ["Trainer" in done.stdout for done in results["run"]] == [True, False, True, True, False]
+
+    _, _, second, third, withdrawn = runs
+    assert second["difference"]["low"] > 0
+    assert "new-photos/bright.png" in flagged(folder / "predictions-1")
+    assert flagged(folder / "predictions-2") == {"new-photos/bright.png", "new-photos/dark.png"}
+    assert third["difference"]["value"] > 0  # the thick masks flatter it
+    assert "earlier test images" in third["reasons"][0]
+    assert "images/week2_000.png" in " ".join(withdrawn["reasons"])
+
+    releases = command_json("lineage", cwd=folder)["history"]
+    assert [(own["action"], own["restores"], own["live"]) for own in releases] == [
+        ("push", None, False),
+        ("push", None, False),
+        ("rollback", 1, False),
+        ("promote", 2, True),
+    ]
