@@ -24,7 +24,7 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
         if release.action == "rollback" and release.withdrawn:
             out = ", ".join(str(item.version) for item in release.withdrawn)
             say(f"Withdrawn: version {out}. Only `maskline promote` brings a withdrawn model back.")
-            say("A new model also stays out while it has most of the new pairs, or settings, of a withdrawn one.")
+            say("A new model will be rejected too, if it repeats the change of data or settings that you just undid.")
 
 
 def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:

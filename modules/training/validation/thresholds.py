@@ -72,11 +72,12 @@ def describe_tuning(tuning: Tuning) -> list[str]:
         images = f"{tuning.images:,} of the {images}"
     lines = []
     if tuning.tuned:
-        lines.append(f"Tuned on {images}: {', '.join(tuning.tuned)}.")
+        lines.append(f"Tuned on {images}: the threshold and the smallest region of {', '.join(tuning.tuned)}.")
     if tuning.too_rare:
         rare = ", ".join(f"{name} is in {count}" for name, count in tuning.too_rare.items())
         lines.append(
-            f"Not tuned: a class must be in at least {_LEAST_IMAGES} images, and in {images}, {rare}. "
+            f"A threshold can be tuned only for a class that is in at least {_LEAST_IMAGES} images. "
+            f"Maskline looked at {images}, and {rare}. "
             "Label more images, or set model.thresholds and model.min_region yourself."
         )
     if not lines:

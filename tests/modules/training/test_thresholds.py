@@ -60,8 +60,9 @@ def test_the_result_or_the_reason_is_always_told():
         images = seen([BLOB, CRACK], [(BLOB, 0.99), (CRACK, 0.35), (SPECK, 0.99)], count)
         return "\n".join(describe_tuning(tune(images, SPARSE, ModelConfig(**stated), 4)))
 
-    assert "Tuned on 30 validation images: crack." in told(30) and "crack under 16 pixels" in told(30)
-    assert "at least 5 images, and in 2 of the 30 validation images, crack is in 2." in told(2)
+    assert "Tuned on 30 validation images: the threshold and the smallest region of crack." in told(30)
+    assert "crack under 16 pixels" in told(30)
+    assert "at least 5 images. Maskline looked at 2 of the 30 validation images, and crack is in 2." in told(2)
     assert "the usual 0.5 for every class" in told(2)
     stated = told(2, thresholds=0.77, min_region=0)
     assert "Nothing was tuned, because your settings" in stated and "crack 0.77" in stated
