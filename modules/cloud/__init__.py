@@ -1,1 +1,1 @@
-"""Buckets, and Vertex AI's jobs, model registry and endpoints."""
+"""Vertex AI's jobs, model registry and endpoints, and Dataflow."""

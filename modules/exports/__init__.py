@@ -1,1 +1,1 @@
-"""Portable files of a model: ONNX and LiteRT, each checked before it is written."""
+"""The formats of a model: the SavedModel, the ONNX graph, an exported file, and the card that each carries."""

@@ -47,19 +47,19 @@ class MaskBuilder:
         self._card, self._with_regions = card, with_regions
         self._packed: list[bytes] = []
         self._last = np.zeros((0, 0), np.uint8)
-        self._census = None
+        self._tracker = None
         if with_regions or any(card.min_region.values()):
             from maskline.modules.inference.regions import RegionTracker
 
-            self._census = RegionTracker(card)
+            self._tracker = RegionTracker(card)
 
     def add(self, logits: np.ndarray) -> None:
         if self._last.size:
             self._packed.append(zlib.compress(self._last.data, 1))
         self._last = mask = _likeliest(logits, self._card.handicaps)
-        if self._census:
+        if self._tracker:
             confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
-            self._census.add(mask, confidence)
+            self._tracker.add(mask, confidence)
 
     def bands(self) -> Iterator[np.ndarray]:
         """Of the finished mask: [rows, width] class indices."""
@@ -67,12 +67,12 @@ class MaskBuilder:
             mask = self._last
             if packed:
                 mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
-            yield self._census.without_small_regions(number, mask) if self._census else mask
+            yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
 
     def regions(self) -> list[Region]:
         """The largest first."""
-        assert self._census and self._with_regions
+        assert self._tracker and self._with_regions
         return [
             Region(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4))
-            for index, area, left, top, right, bottom, confidence in self._census.kept()
+            for index, area, left, top, right, bottom, confidence in self._tracker.kept()
         ]

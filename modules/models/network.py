@@ -10,10 +10,9 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.models.decoders import light_unet
 from maskline.modules.models.layers import CropLike, Enlarge, FromOneLogit, PadToMultiple
-from maskline.modules.models.nvidia import ORIGINAL, TINY, nvidia
 from maskline.modules.models.parts import Parts
+from maskline.modules.models.published import ORIGINAL, TINY, nvidia, xception
 from maskline.modules.models.unet import unet
-from maskline.modules.models.xception import xception
 from maskline.modules.preprocessing.geometry import PADDING, Padding
 
 Weights = dict[str, np.ndarray]

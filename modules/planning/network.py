@@ -7,7 +7,7 @@ from typing import Any
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.models.encoders.pretrained import HUB_MODELS, RANDOM
-from maskline.modules.planning.draft import Draft
+from maskline.modules.planning.plan import Draft
 from maskline.modules.preprocessing.geometry import LEAST_WIDTH
 
 # The settings that decide which weights a network has.

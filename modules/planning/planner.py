@@ -9,9 +9,9 @@ from maskline.modules.config.schema import Config
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.machine import Machine
 from maskline.modules.planning.network import choose_decoder, choose_encoder, choose_stages, cost_of_a_pixel
+from maskline.modules.planning.plan import Draft
 from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
 from maskline.modules.planning.resolution import choose_resolution
 from maskline.modules.preprocessing.geometry import Size, stored_form

@@ -2,8 +2,8 @@
 
 from maskline.modules.data.description import Description
 from maskline.modules.models.encoders.pretrained import RANDOM
-from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.network import is_frozen, is_photographs
+from maskline.modules.planning.plan import Draft
 from maskline.modules.preprocessing.geometry import RARE_SHARE
 
 # For each optimiser: rate, momentum, decay of squared gradients, weight decay.

@@ -4,8 +4,8 @@ import math
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
-from maskline.modules.planning.draft import Draft
 from maskline.modules.planning.network import is_frozen
+from maskline.modules.planning.plan import Draft
 from maskline.modules.preprocessing.geometry import (
     LEAST_WIDTH,
     TILE_ALIGNMENT,

@@ -15,7 +15,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.overlays import class_colours
 from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.metrics import leading_classes
-from maskline.modules.planning.plan_text import SEPARATOR
+from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.curves import charts_of
 from maskline.modules.report.findings import region_bars, slices_by_key
 from maskline.modules.report.galleries import Row

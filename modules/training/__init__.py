@@ -1,1 +1,1 @@
-"""Planning and training."""
+"""From Transform's records to a trained, exported model."""

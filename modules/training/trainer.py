@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from maskline.modules import events
-from maskline.modules.planning import plan_text
+from maskline.modules.planning.plan import PLAN_FILE, as_config
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
@@ -31,11 +31,11 @@ def run_fn(arguments: Any) -> None:
         return
     if tf.io.gfile.exists(job.path(FINISHED_FILE)):
         tf.io.gfile.remove(job.path(FINISHED_FILE))
-    write_whole(job.path(plan_text.PLAN_FILE), plan_text.as_config(job.plan, job.reasons).encode())
+    write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons).encode())
     write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
     events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
 
     launch(job, relay, place)
     add_onnx(job, relay)
-    for name in (plan_text.PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
+    for name in (PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)

@@ -89,7 +89,7 @@ class ProgressDisplay:
         self._console.print(printable(text), style=style, soft_wrap=True)
 
     def _print_plan(self, reasons: list[tuple[str, str]]) -> None:
-        from maskline.modules.planning.plan_text import SEPARATOR
+        from maskline.modules.planning.plan import SEPARATOR
 
         if reasons:
             self._print("  The plan for training. To change any of these choices, give it with --set:")

@@ -22,7 +22,7 @@ from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.metadata.history import History
 
 
-def settle_early(run_id: str, config: Config, survey: Survey, history: History, listener: Listener) -> bool:
+def decide_without_training(run_id: str, config: Config, survey: Survey, history: History, listener: Listener) -> bool:
     """Records a run whose model is live or withdrawn, and says so. Refuses data on which none could be compared."""
     workdir, data = history.workdir, survey.require_sound()
     stamp = fingerprint(data.digest, config)

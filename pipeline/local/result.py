@@ -11,7 +11,7 @@ import yaml
 from maskline.modules.config.schema import Config
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
 from maskline.modules.files import write_atomically
-from maskline.modules.planning.plan_text import PLAN_FILE
+from maskline.modules.planning.plan import PLAN_FILE
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.training.job import FINISHED_FILE
 from maskline.pipeline.metadata.history import History, RunRecord

@@ -32,7 +32,7 @@ from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.setup.downloads import retry_downloads
-from maskline.pipeline.local.precheck import settle_early
+from maskline.pipeline.local.precheck import decide_without_training
 from maskline.pipeline.local.ranks import follow_chief, leading
 from maskline.pipeline.local.result import RunResult, result_of
 from maskline.pipeline.local.tfx_process import run_in_child
@@ -77,7 +77,7 @@ def run(
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             data_digest = survey.require_sound().digest
             retry_downloads(place.training, fingerprint(data_digest, config), listener)
-            if not (gate and settle_early(run_id, config, survey, history, listener)):
+            if not (gate and decide_without_training(run_id, config, survey, history, listener)):
                 _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources)

@@ -24,7 +24,7 @@ def ignored_codes(
     if met := [item.name for item in void if set(item.codes) & set(drawn)]:
         reading.inferences.append(f"Pixels labelled {', '.join(met)} are ignored.")
     if config.ignore_value is not None:
-        return ignored + resolve(config.ignore_value, named + void, reading.census, "data.ignore_value")
+        return ignored + resolve(config.ignore_value, named + void, reading.histogram, "data.ignore_value")
 
     declared = {codes.parse(text) for item in config.classes for text in item.value}
     listed = {code for item in named for code in item.codes} | set(ignored) | declared
@@ -50,9 +50,9 @@ def _marks_ignored(top: int, rest: list[int], facts: list[Facts], reading: Readi
     """255 is ignored after a run of small indices. Among values spread out to be visible, it is a class."""
     if len(rest) < 2:
         return False
-    dense = rest[-1] < 3 * len(rest) or reading.census.by_index
+    dense = rest[-1] < 3 * len(rest) or reading.histogram.by_index
     evenly_spread = len(rest) > 2 and len(set(np.diff(rest))) == 1
-    if rest == [0, 1] and not any({1, top} <= set(item.codes(reading.census.by_index)) for item in facts):
+    if rest == [0, 1] and not any({1, top} <= set(item.codes(reading.histogram.by_index)) for item in facts):
         reading.questions.append(
             (
                 f"Some masks hold 0 and 1, and others 0 and {top}.",

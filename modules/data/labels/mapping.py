@@ -7,7 +7,7 @@ import numpy as np
 
 from maskline.modules.data.decoding.masks import RawMask
 from maskline.modules.data.labels import value_counts
-from maskline.modules.data.labels.value_counts import ValueCounts
+from maskline.modules.data.labels.value_counts import ValueHistogram
 
 IGNORE = 255  # the class index of pixels that count nowhere
 UNKNOWN = -1
@@ -57,6 +57,6 @@ class Reading:
     """The labels, what was inferred on the way, and the questions that only the user can answer."""
 
     labels: Labels
-    census: ValueCounts
+    histogram: ValueHistogram
     inferences: list[str] = field(default_factory=list)
     questions: list[tuple[str, str]] = field(default_factory=list)  # finding, fix

@@ -5,7 +5,7 @@ import re
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.labels.mapping import LabelClass, Reading
-from maskline.modules.data.labels.value_counts import ValueCounts
+from maskline.modules.data.labels.value_counts import ValueHistogram
 from maskline.modules.data.pairing.pairs import ClassTable
 from maskline.modules.errors import InputError, suggestion
 
@@ -13,13 +13,13 @@ VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)_*", re.IGNORECAS
 BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 
 
-def table_covers(table: ClassTable | None, census: ValueCounts) -> bool:
+def table_covers(table: ClassTable | None, histogram: ValueHistogram) -> bool:
     listed = {code for entry in table.entries for code in (entry.value, entry.colour)} if table else set()
-    return listed >= set(census.found) - {255}
+    return listed >= set(histogram.found) - {255}
 
 
 def table_classes(
-    table: ClassTable | None, census: ValueCounts, drawn: list[int], reading: Reading
+    table: ClassTable | None, histogram: ValueHistogram, drawn: list[int], reading: Reading
 ) -> tuple[list[LabelClass], list[LabelClass]]:
     """The table's classes, and those of its entries that mark ignored pixels."""
     if table is None:
@@ -27,21 +27,21 @@ def table_classes(
     values = [entry.value for entry in table.entries]
     colours = [entry.colour for entry in table.entries]
     if (
-        census.by_index
+        histogram.by_index
         and None not in colours
-        and set(colours) >= set(census.palette.values()) - {census.palette.get(255)}
+        and set(colours) >= set(histogram.palette.values()) - {histogram.palette.get(255)}
     ):
         # The palette says which index each of the table's colours has; unused ones take spare indices.
-        indices = {colour: index for index, colour in sorted(census.palette.items(), reverse=True)}
-        spare = (index for index in range(len(colours) + 256) if index not in census.palette)
+        indices = {colour: index for index, colour in sorted(histogram.palette.items(), reverse=True)}
+        spare = (index for index in range(len(colours) + 256) if index not in histogram.palette)
         values = [indices[c] if c in indices else next(spare) for c in colours] if None in values else values
-    by_colour = census.coloured or len(set(colours) & set(drawn)) > len(set(values) & set(drawn))
+    by_colour = histogram.coloured or len(set(colours) & set(drawn)) > len(set(values) & set(drawn))
     listed = colours if (by_colour and None not in colours) or None in values else values
     fits = set(listed) >= set(drawn) - {255} and (len(listed), drawn) != (2, [0, 255])
     if not fits and listed == list(range(len(listed))):
-        if len(drawn) == len(listed) and drawn[:2] != [0, 1] and (len(drawn) == 2 or not census.coloured):
+        if len(drawn) == len(listed) and drawn[:2] != [0, 1] and (len(drawn) == 2 or not histogram.coloured):
             listed = list(drawn)  # names in order, for values such as 0 and 255, or 1, 2 and 3
-        elif census.coloured:
+        elif histogram.coloured:
             reading.inferences.append(
                 f"The masks are coloured, but {table.origin} gives no colours, so its names can't be used."
             )
@@ -62,11 +62,11 @@ def table_classes(
     return classes, voids
 
 
-def resolve(texts: tuple[str, ...], named: list[LabelClass], census: ValueCounts, key: str) -> list[int]:
+def resolve(texts: tuple[str, ...], named: list[LabelClass], histogram: ValueHistogram, key: str) -> list[int]:
     """The codes for values, colours and class names as a user types them."""
-    if census.coloured and len(texts) == 3 and (colour := codes.parse(",".join(texts))) is not None:
+    if histogram.coloured and len(texts) == 3 and (colour := codes.parse(",".join(texts))) is not None:
         return [colour]
-    indices = {colour: index for index, colour in census.palette.items()}
+    indices = {colour: index for index, colour in histogram.palette.items()}
     resolved: list[int] = []
     for text in texts:
         code = codes.parse(text)
@@ -83,11 +83,12 @@ def resolve(texts: tuple[str, ...], named: list[LabelClass], census: ValueCounts
 
 
 def declared_classes(
-    config: DataConfig, named: list[LabelClass], drawn: list[int], census: ValueCounts, reading: Reading
+    config: DataConfig, named: list[LabelClass], drawn: list[int], histogram: ValueHistogram, reading: Reading
 ) -> list[LabelClass]:
     if config.classes[0].value:
         return [
-            LabelClass(item.name, tuple(resolve(item.value, named, census, "data.classes"))) for item in config.classes
+            LabelClass(item.name, tuple(resolve(item.value, named, histogram, "data.classes")))
+            for item in config.classes
         ]
     names = [item.name for item in config.classes]
     known = {item.name.casefold(): item.codes for item in named}
@@ -102,7 +103,7 @@ def declared_classes(
         )
     values = list(range(len(names)))
     if drawn[:2] != [0, 1] and len(drawn) >= len(names):
-        values = sorted(sorted(drawn, key=lambda code: -census.counts[code].files)[: len(names)])
+        values = sorted(sorted(drawn, key=lambda code: -histogram.counts[code].files)[: len(names)])
     pairs = list(zip(names, values, strict=True))
     matched = ", ".join(f"{name}={codes.show(value)}" for name, value in pairs)
     reading.inferences.append(f"The names in data.classes go to the mask values in order: {matched}.")

@@ -18,7 +18,7 @@ from maskline.modules.data.labels.named_classes import (
     table_classes,
     table_covers,
 )
-from maskline.modules.data.labels.value_counts import ValueCounts, reads_by_index
+from maskline.modules.data.labels.value_counts import ValueHistogram, reads_by_index
 from maskline.modules.data.limits import MAX_CLASSES
 from maskline.modules.data.pairing.pairs import ClassTable
 from maskline.modules.errors import InputError
@@ -28,8 +28,8 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     by_index = reads_by_index(facts) if config.palette is None else config.palette == "indices"
     if table and by_index is None and all(entry.colour is not None for entry in table.entries):
         by_index = False
-    census = ValueCounts.of(facts, bool(by_index))
-    reading = Reading(Labels((), by_index=census.by_index, palette=census.palette), census)
+    histogram = ValueHistogram.of(facts, bool(by_index))
+    reading = Reading(Labels((), by_index=histogram.by_index, palette=histogram.palette), histogram)
     if by_index is None:
         reading.questions.append(
             (
@@ -44,21 +44,21 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         )
 
     # Many tiny numbered objects look like blends, but a soft binary mask reaches the top of its range.
-    numbered = config.binary and not census.lossy and max(census.found, default=0) not in (255, 65535)
+    numbered = config.binary and not histogram.lossy and max(histogram.found, default=0) not in (255, 65535)
     stated = {codes.parse(text) for item in config.classes for text in item.value}
-    listed = table_covers(table, census) or stated >= set(census.found)
-    blended = not numbered and not listed and value_counts.has_blends(census)
-    if not listed and config.blended_edges == "error" and (doubt := value_counts.doubt_about(census)):
+    listed = table_covers(table, histogram) or stated >= set(histogram.found)
+    blended = not numbered and not listed and value_counts.has_blends(histogram)
+    if not listed and config.blended_edges == "error" and (doubt := value_counts.doubt_about(histogram)):
         reading.questions.append(doubt)
-    drawn = value_counts.drawn_values(census) if blended else census.found
-    named, void = table_classes(table, census, drawn, reading)
+    drawn = value_counts.drawn_values(histogram) if blended else histogram.found
+    named, void = table_classes(table, histogram, drawn, reading)
     ignored = ignored_codes(config, named, void, drawn, facts, reading)
     drawn = [code for code in drawn if code not in ignored]
     named = [item for item in named if not set(item.codes) <= set(ignored)]
 
     binary = config.binary or bool(table and table.binary and not config.classes)
     if config.classes and not binary:
-        classes = declared_classes(config, named + void, drawn, census, reading)
+        classes = declared_classes(config, named + void, drawn, histogram, reading)
         void = [item for item in classes if VOID_NAME.fullmatch(item.name)]
         if config.ignore_value is None:
             # Only by its name is a declared class ever ignored.
@@ -80,7 +80,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         raise InputError(
             "Every class is ignored, so there is nothing to learn.\nTake some values out of data.ignore_value."
         )
-    background = _background(config, classes, census, reading)
+    background = _background(config, classes, histogram, reading)
     if binary:
         classes, background = _two_classes(config, classes, background, reading), 0
     elif not classes[background].named:
@@ -89,7 +89,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
             classes[1 - background] = replace(classes[1 - background], name="foreground")
     _check_values(classes)
 
-    others = config.blended_edges if blended or census.lossy else "error"
+    others = config.blended_edges if blended or histogram.lossy else "error"
     if blended and len(drawn) == 2 == len(classes) and others == "error":
         others = "nearest"
         first, second = (codes.show(item.codes[0]) for item in classes)
@@ -124,9 +124,9 @@ def _ask_about_instances(facts: list[Facts], reading: Reading) -> None:
         )
 
 
-def _background(config: DataConfig, classes: list[LabelClass], census: ValueCounts, reading: Reading) -> int:
+def _background(config: DataConfig, classes: list[LabelClass], histogram: ValueHistogram, reading: Reading) -> int:
     if config.background is not None:
-        code = resolve((config.background,), classes, census, "data.background")[0]
+        code = resolve((config.background,), classes, histogram, "data.background")[0]
         for index, item in enumerate(classes):
             if code in item.codes:
                 return index
@@ -136,7 +136,7 @@ def _background(config: DataConfig, classes: list[LabelClass], census: ValueCoun
         )
 
     def shares(column: str) -> np.ndarray:
-        counts = [[census.counts[c] for c in item.codes if c in census.counts] for item in classes]
+        counts = [[histogram.counts[c] for c in item.codes if c in histogram.counts] for item in classes]
         totals = np.array([sum(getattr(count, column) for count in own) for own in counts], float)
         return totals / max(totals.sum(), 1)
 

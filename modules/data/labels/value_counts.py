@@ -23,18 +23,18 @@ class Count:
 
 
 @dataclass
-class ValueCounts:
+class ValueHistogram:
     by_index: bool  # whether palette masks are read by index, or by colour
     counts: dict[int, Count] = field(default_factory=lambda: defaultdict(Count))
     palette: dict[int, int] = field(default_factory=dict)  # index -> colour code
     lossy: int = 0
 
     @classmethod
-    def of(cls, facts: Iterable[Facts], by_index: bool) -> "ValueCounts":
-        census = cls(by_index)
+    def of(cls, facts: Iterable[Facts], by_index: bool) -> "ValueHistogram":
+        histogram = cls(by_index)
         for item in facts:
-            census.add(item)
-        return census
+            histogram.add(item)
+        return histogram
 
     def add(self, facts: Facts) -> None:
         self.lossy += facts.lossy
@@ -80,29 +80,29 @@ def _is_solid(count: Count) -> bool:
     return count.flat >= max(4, 0.3 * count.pixels)
 
 
-def has_blends(census: ValueCounts) -> bool:
+def has_blends(histogram: ValueHistogram) -> bool:
     """Blends are many values that form no areas, and that lie on slopes. Thin classes form none either."""
-    found = census.found
-    if census.lossy and len(found) > 2 and found[-1] > 2 * _NOISE:
+    found = histogram.found
+    if histogram.lossy and len(found) > 2 and found[-1] > 2 * _NOISE:
         return True
-    loose = [count for count in census.counts.values() if not _is_solid(count)]
+    loose = [count for count in histogram.counts.values() if not _is_solid(count)]
     solid = len(found) - len(loose)
     loose_pixels = sum(count.pixels for count in loose)
-    if found[-1:] <= [2 * _NOISE] or 2 * loose_pixels > sum(count.pixels for count in census.counts.values()):
+    if found[-1:] <= [2 * _NOISE] or 2 * loose_pixels > sum(count.pixels for count in histogram.counts.values()):
         return False  # small indices leave no room for blends between them
     on_slopes = 2 * sum(count.between for count in loose) > loose_pixels
     if solid == 2 and on_slopes:  # a mask halved in size has as few as one blend
         return (
-            (_is_solid(census.counts[found[0]]) and _is_solid(census.counts[found[-1]]))
-            or census.coloured
+            (_is_solid(histogram.counts[found[0]]) and _is_solid(histogram.counts[found[-1]]))
+            or histogram.coloured
             or len(loose) > 2
         )
     return len(loose) >= max(3, solid) and (len(loose) > 64 or on_slopes)
 
 
-def doubt_about(census: ValueCounts) -> tuple[str, str] | None:
+def doubt_about(histogram: ValueHistogram) -> tuple[str, str] | None:
     """A finding and its fix, for files from which no rule could recover the classes."""
-    found, counts = census.found, census.counts
+    found, counts = histogram.found, histogram.counts
     pixels = sum(count.pixels for count in counts.values())
     middling = sum(
         count.pixels for code, count in counts.items() if code > 2 * _NOISE and not 255 - 2 * _NOISE < code <= 255
@@ -112,7 +112,7 @@ def doubt_about(census: ValueCounts) -> tuple[str, str] | None:
             f"These files may not be masks: they have {len(found):,} values and no flat areas, as photographs do.",
             "Name the folder of the real masks with data.masks.",
         )
-    if census.lossy and len(found) > 2 and found[-1] <= 2 * _NOISE:
+    if histogram.lossy and len(found) > 2 and found[-1] <= 2 * _NOISE:
         return (
             "The masks were saved as JPEG, which has changed their class numbers. "
             f"They now hold {codes.show_some(found)}.",
@@ -121,23 +121,23 @@ def doubt_about(census: ValueCounts) -> tuple[str, str] | None:
     return None
 
 
-def drawn_values(census: ValueCounts) -> list[int]:
+def drawn_values(histogram: ValueHistogram) -> list[int]:
     """The values that blends lie between."""
-    top = 255 if census.coloured or census.found[-1] <= 255 else 65535
+    top = 255 if histogram.coloured or histogram.found[-1] <= 255 else 65535
     tolerance = _NOISE * top / 255
-    usual = statistics.median(count.pixels for count in census.counts.values())
+    usual = statistics.median(count.pixels for count in histogram.counts.values())
     drawn: list[int] = []
-    for code, count in sorted(census.counts.items(), key=lambda item: -item[1].pixels):
+    for code, count in sorted(histogram.counts.items(), key=lambda item: -item[1].pixels):
         thin_line = count.pixels > max(50, 20 * usual) and count.between < 0.2 * count.pixels
         # Without loss, a nearby value that fills areas of its own was drawn so.
-        certain = not census.lossy and count.flat > max(64, 0.6 * count.pixels)
+        certain = not histogram.lossy and count.flat > max(64, 0.6 * count.pixels)
         distance = _distances([code], drawn).min(initial=np.inf)
         if (_is_solid(count) or thin_line) and distance > (tolerance / 6 if certain else tolerance):
             drawn.append(code)
     if len(drawn) < 2:  # a soft foreground too thin to have a core
-        drawn = drawn or [census.found[0]]
-        farthest = census.found[int(_distances(census.found, drawn[:1]).argmax())]
-        drawn.append(top if not census.coloured and farthest > top / 2 else farthest)
+        drawn = drawn or [histogram.found[0]]
+        farthest = histogram.found[int(_distances(histogram.found, drawn[:1]).argmax())]
+        drawn.append(top if not histogram.coloured and farthest > top / 2 else farthest)
     if len(drawn) == 2 and _distances(sorted(drawn), [0, top]).diagonal().max() <= tolerance:
         return [0, top]
     return sorted(drawn)

@@ -13,9 +13,9 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, Normalisation
-from maskline.modules.planning import plan_text
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.network import SHAPE_KEYS
+from maskline.modules.planning.plan import reasons
 from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
@@ -64,7 +64,7 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     )
     return Job(
         plan=plan,
-        reasons=plan_text.reasons(draft),
+        reasons=reasons(draft),
         description=description,
         card=card,
         statistics=statistics,

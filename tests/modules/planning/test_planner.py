@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from maskline import load_config
 from maskline.modules.data.description import ClassInfo, ClassShape
 from maskline.modules.planning.machine import Machine, measure_machine
-from maskline.modules.planning.plan_text import SEPARATOR, as_config, reasons
+from maskline.modules.planning.plan import SEPARATOR, as_config, reasons
 from maskline.modules.planning.planner import Situation, make_plan, stored_as, window_of
 from maskline.modules.planning.resolution import geometry_of
 from tests.samples import described, save

@@ -1,17 +1,49 @@
-"""A plan as people see it: in lines with reasons, and as a config file."""
+"""A plan: a config with a reason for each choice, as the planner fills it in and as people read it."""
 
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import yaml
 
 from maskline.modules.config.runtime import AFFECT_THE_MODEL
 from maskline.modules.config.schema import Config
-from maskline.modules.config.values import format_duration
-from maskline.modules.planning.draft import Draft
+from maskline.modules.config.values import Section, format_duration
 
 PLAN_FILE = "plan.yaml"
 SEPARATOR = "; "  # between the settings of one choice
 Reasons = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    settings: dict[str, Any]  # by dotted key
+    reason: str
+
+
+@dataclass
+class Draft:
+    config: Config
+    choices: list[Choice] = field(default_factory=list)
+
+    def choose(self, reason: str, settings: dict[str, Any]) -> None:
+        """Only those that are still open: what the user stated stands."""
+        taken = {key: value for key, value in settings.items() if value is not None and self._is_open(key)}
+        self.assign(taken)
+        if taken and reason:
+            self.choices.append(Choice(taken, reason))
+
+    def assign(self, settings: dict[str, Any]) -> None:
+        for key, value in settings.items():
+            self.config = _with(self.config, key.split("."), value)
+
+    def _is_open(self, key: str) -> bool:
+        return reduce(getattr, key.split("."), self.config) in (None, "auto")
+
+
+def _with(section: Section, path: list[str], value: Any) -> Any:
+    name, *rest = path
+    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
 
 
 def reasons(plan: Draft) -> Reasons:
