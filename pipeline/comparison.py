@@ -15,10 +15,10 @@ from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate.comparability import shared_classes
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival
-from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE
+from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
 from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_in, survey_for
 from maskline.modules.evaluation.mask_folder import MaskFolder
-from maskline.modules.evaluation.scoring import Predictor, count_samples, predictor_of, score_blind
+from maskline.modules.evaluation.scoring import Predictor, count_samples, predictor_of
 from maskline.modules.events import Listener, ignore
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.inference.model import Model
@@ -84,8 +84,7 @@ def compare(
     split, samples = (split, samples_in(survey, split)) if split else _unseen(survey, frozenset().union(*seen.values()))
     with tensorflow_silenced():
         predictors = {role: _predictor(side, survey, samples) for role, side in sides.items()}
-        metrics, results = count_samples(predictors, survey, samples, listener)
-    metrics[BLIND] = score_blind(survey, samples)
+        metrics, results = count_samples(predictors, survey, samples, listener, with_blind=True)
 
     rival = Rival(BASELINE, names[BASELINE], list(range(len(description.classes))))
     if other := models.get(BASELINE):

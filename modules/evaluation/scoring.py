@@ -11,7 +11,7 @@ from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.evaluation import blind
 from maskline.modules.evaluation.confusion import count_confusion, score, translation
 from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, levels_of
-from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults, result_line
+from maskline.modules.evaluation.image_results import BLIND, CANDIDATE, ImageResults, result_line
 from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
 from maskline.modules.events import Listener
 from maskline.modules.inference.bands import fits_whole, segment_in_bands
@@ -49,13 +49,18 @@ def predictor_of(model: Segmenter, survey: Survey) -> Predictor:
 
 
 def count_samples(
-    predictors: dict[str, Predictor], survey: Survey, samples: list[Sample], listener: Listener
+    predictors: dict[str, Predictor],
+    survey: Survey,
+    samples: list[Sample],
+    listener: Listener,
+    with_blind: bool = False,
 ) -> tuple[dict[str, Metrics], ImageResults]:
-    """Both `predictors` and the metrics are by role."""
+    """Both `predictors` and the metrics are by role. `with_blind` also scores the guess that ignores the image."""
     encoder = Encoder.of(survey)
     data, keys = encoder.description, telling_keys(slices_of(sample.pair, sample.facts) for sample in samples)
     totals: dict[str, dict[str, Counts]] = {role: {} for role in predictors}
-    lines = []
+    commonest, classes = _commonest_classes(survey, samples) if with_blind else None, len(data.classes)
+    lines, blind_confusion = [], np.zeros((classes, classes + 1), np.int64)
     for done, sample in enumerate(samples, start=1):
         image, mask = encoder.read(sample)
         truth, file = Truth(mask, data), sample.pair.file_name(len(survey.labels))
@@ -65,17 +70,13 @@ def count_samples(
             totals[role][name] = add_counts(totals[role].get(name, {}), counts[role])
         about = {"file": file, "group": sample.pair.group or file, "slices": slices}
         lines.append(result_line(about | {"picture": sample.facts.image_digest.hex()}, counts))
+        if commonest is not None:
+            blind_confusion += count_confusion(mask, blind.predict_blind(commonest, *mask.shape), classes)
         listener({"kind": "progress", "task": "Scoring", "done": done, "total": len(samples)})
     metrics = {role: sliced_metrics(by_slice, data) for role, by_slice in totals.items()}
-    return metrics, ImageResults(lines, len(data.classes))
-
-
-def score_blind(survey: Survey, samples: list[Sample]) -> Metrics:
-    """Of the predictor that ignores the image."""
-    encoder, commonest = Encoder.of(survey), _commonest_classes(survey, samples)
-    names, masks = encoder.description.class_names, (encoder.read(sample)[1] for sample in samples)
-    confusions = (count_confusion(mask, blind.predict_blind(commonest, *mask.shape), len(names)) for mask in masks)
-    return score(sum(confusions, np.zeros((len(names), len(names) + 1), np.int64)), names)
+    if with_blind:
+        metrics[BLIND] = score(blind_confusion, data.class_names)
+    return metrics, ImageResults(lines, classes)
 
 
 def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
