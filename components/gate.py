@@ -1,7 +1,9 @@
 """Gate: turns the Evaluator's counts into a blessing, with reasons."""
 
 import json
+import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
@@ -12,16 +14,34 @@ from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
 from maskline.modules.config.schema import Config
+from maskline.modules.data.description import Description
 from maskline.modules.data.survey.inventory import read_inventory
 from maskline.modules.digests import code_version
-from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
+from maskline.modules.inference.latency import milliseconds_of_stored
 from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, Released, judge
+from maskline.modules.wording import format_milliseconds
+
+
+def _latency(model: Path, live: Path | None, data: Description) -> Latency:
+    ours = milliseconds_of_stored(model, data.median_size)
+    theirs = milliseconds_of_stored(live, data.median_size) if live else None
+    return Latency(size=data.median_size, milliseconds=ours, baseline_milliseconds=theirs)
+
+
+def _over_the_limit(latency: Latency, config: Config) -> Iterator[str]:
+    """No reason to reject: the plan met the limit, and one slow moment of the machine says little."""
+    if latency.milliseconds > (config.model.max_milliseconds or math.inf):
+        yield (
+            f"The model took {format_milliseconds(latency.milliseconds)} for an image just now, and model.max_latency "
+            f"is {config.model.max_latency}. Check it on an idle machine with `maskline benchmark --model`."
+        )
 
 
 @component
@@ -47,7 +67,9 @@ def Gate(
     metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
     verdict = judge(candidate, metrics, results, data, earlier, config.gate)
     provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}
-    verdict = verdict.model_copy(update={"provenance": provenance})
+    latency = _latency(folder, model_folder(baseline_model) if BASELINE in metrics else None, data)
+    warnings = [*verdict.warnings, *_over_the_limit(latency, config)]
+    verdict = verdict.model_copy(update={"provenance": provenance, "latency": latency, "warnings": warnings})
 
     seen = {entry["image"] for entry in entries if entry["split"] != "test"}
     if start := config.train.initial_weights:  # it has also learned from all that its parent did

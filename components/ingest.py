@@ -24,7 +24,7 @@ from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
-from maskline.modules.data.shapes import class_shapes, thickness_counts
+from maskline.modules.data.shapes import class_shapes, shrinking_counts, thickness_counts
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.discovery import FoundSource, discover
 from maskline.modules.data.survey.facts_cache import FactsCache
@@ -36,7 +36,7 @@ from maskline.modules.evaluation import blind
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.modules.threads import in_threads, usable_cores
 
-Counts = tuple[np.ndarray, np.ndarray]  # of classes by place, and by thickness
+Counts = tuple[np.ndarray, ...]  # of classes by place, by thickness, and after shrinking
 _BATCH = 64  # pairs that a Beam worker spreads over its threads
 
 
@@ -92,7 +92,9 @@ def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
         (record, mask), classes = encoder.encode(sample), len(encoder.description.classes)
         outputs: dict[str, Any] = {sample.split: _serialise(record)}
         if sample.split == "train":
-            outputs["counts"] = (blind.votes(mask, classes), thickness_counts(mask, classes))
+            outputs["counts"] = tuple(
+                count(mask, classes) for count in (blind.votes, thickness_counts, shrinking_counts)
+            )
         return [beam.pvalue.TaggedOutput(*output) for output in outputs.items()]
 
     for outputs in in_threads(outputs_of, batch, _threads()):
@@ -100,14 +102,13 @@ def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
 
 
 def _add_counts(counts: Iterable[Counts]) -> Counts:
-    votes, thickness = zip(*counts, strict=True)
-    return np.sum(votes, axis=0), np.sum(thickness, axis=0)
+    return tuple(np.sum(kind, axis=0) for kind in zip(*counts, strict=True))
 
 
 def _describe(counts: Counts, encoder: Encoder) -> str:
-    votes, thickness = counts
+    votes, thickness, shrinking = counts
     commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
-    of_masks = {"blind_prediction": commonest, "shapes": class_shapes(thickness, votes)}
+    of_masks = {"blind_prediction": commonest, "shapes": class_shapes(thickness, votes, shrinking)}
     return encoder.description.model_copy(update=of_masks).model_dump_json()
 
 

@@ -28,6 +28,17 @@ def listed(names: Sequence[str], most: int, separator: str = ", ") -> str:
     return separator.join(names[:most]) + (f"{separator}and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def format_milliseconds(milliseconds: float) -> str:
+    return f"{milliseconds:,.{1 if milliseconds < 10 else 0}f} ms"
+
+
+def describe_latency(latency: dict[str, Any]) -> str:
+    height, width = latency["size"]
+    text = f"Latency: {format_milliseconds(latency['milliseconds'])} for a {width}x{height} image"
+    live = latency["baseline_milliseconds"]
+    return f"{text}; the model that was live takes {format_milliseconds(live)}." if live else f"{text}."
+
+
 def format_bytes(size: float) -> str:
     for unit, name in ((1e9, "GB"), (1e6, "MB")):
         if size >= unit:

@@ -11,6 +11,7 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.releases.publishing import holding
 from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets
+from maskline.modules.training.job import FEATURES_FOLDER
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
@@ -69,6 +70,9 @@ def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
             # A plan's measurements and its encoder belong together, so a later start finds both anew.
             names = ("circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints")
             yield from ((job.with_name(name), "checkpoints") for name in names)
+    # The next run needs the features that were used last. The others are of another encoder or other settings.
+    features = sorted(workdir.training.glob(f"{FEATURES_FOLDER}/*"), key=lambda path: path.stat().st_mtime)
+    yield from ((path, "encoded images") for path in features[:-1])
     for encoder in workdir.training.glob("*/encoder.safetensors"):
         if not encoder.with_name("job.json").exists():  # it was planned, but its run never reached the Trainer
             yield from ((path, "leftovers") for path in (encoder.with_name("circumstances.json"), encoder))

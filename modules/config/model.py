@@ -2,20 +2,21 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
-from maskline.modules.config.values import LARGEST_SIDE, Section, Size
+from maskline.modules.config.values import LARGEST_SIDE, Latency, Section, Size, or_code
 
 Threshold = Annotated[float, Field(gt=0, lt=1)]
 Area = Annotated[int, Field(ge=0, lt=2**31)]
-_OF_AN_ENCODER = ("encoder_weights", "encoder_stages", "frozen_stages", "output_stride")
+ArchitectureName = Literal["unet", "xception", "nvidia-tiny", "nvidia-original"]
+_OF_AN_ENCODER = ("encoder_weights", "encoder_stages", "frozen_stages", "output_stride", "pixel_path")
 
 
 class ModelConfig(Section):
-    architecture: Literal["unet", "xception", "nvidia-tiny", "nvidia-original"] = Field(
-        "unet", description="The network."
+    architecture: Annotated[ArchitectureName | str, or_code(ArchitectureName)] = Field(
+        "unet", description="The network, or your own as `package.module:function`."
     )
-    encoder: Literal["none", "resnet18", "resnet34", "resnet50"] | None = Field(
+    encoder: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)] | None = Field(
         None, description="`unet`: a pretrained encoder, under a light decoder. `none` is the classic U-Net."
     )
     encoder_weights: str | None = Field(
@@ -25,6 +26,12 @@ class ModelConfig(Section):
     frozen_stages: int | None = Field(None, ge=0, le=4, description="How many of them keep their weights.")
     output_stride: int | None = Field(
         None, ge=1, le=4, description="With an encoder: logits are computed for every 1, 2 or 4 pixels."
+    )
+    pixel_path: bool | None = Field(
+        None, description="With an encoder: the decoder also has a few convolutions of its own on the pixels."
+    )
+    max_latency: Latency | None = Field(
+        None, description="The longest that one image may take on this machine, such as `50ms`. The plan meets it."
     )
     input_size: Size | None = Field(
         None, description="Works on whole images of this size: a side, or height and width."
@@ -71,11 +78,8 @@ class ModelConfig(Section):
         return self.encoder not in (None, "none")
 
     @property
-    def stride(self) -> int:
-        """Of a planned network's coarsest features."""
-        if self.has_encoder:
-            return 2 ** (1 + (self.encoder_stages or 4))
-        return 2**self.depth if self.architecture == "unet" and self.depth else 16
+    def max_milliseconds(self) -> float | None:
+        return float(self.max_latency.removesuffix("ms")) if self.max_latency else None
 
     @property
     def asks_for_encoder(self) -> bool:

@@ -65,6 +65,9 @@ class RuntimeConfig(Section):
     metadata_store: str | None = Field(
         None, description="`postgresql://user@host/database` or `mysql://...`, in place of metadata.sqlite."
     )
+    code_folders: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
+        (), description="Where your own network and losses are looked for, after Python's path and the current folder."
+    )
     not_secret: Annotated[tuple[str, ...], BeforeValidator(as_list)] = Field(
         (), description="Names of variables, Beam options and URL parameters whose values may be shown and stored."
     )

@@ -4,7 +4,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from maskline.modules.config.values import Count, Duration, Items, Parallel, Section, Share, Size, as_list, key_name
+from maskline.modules.config.values import (
+    Count,
+    Duration,
+    Items,
+    Parallel,
+    Section,
+    Share,
+    Size,
+    as_list,
+    key_name,
+    names_code,
+    or_code,
+)
 
 LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
 Amount = Annotated[float, Field(ge=0)]
@@ -23,6 +35,9 @@ class AugmentConfig(Section):
     contrast: Decay | None = Field(None, description="The largest change of contrast, as a share.")
     gamma: Decay = Field(0.0, description="The largest change of the exponent from 1.")
     noise: Amount = Field(0.0, description="The strongest Gaussian noise, in deviations of the data.")
+    feature_dropout: Decay | None = Field(
+        None, description="With `train.views`: the share of the features' channels dropped."
+    )
 
 
 class InputConfig(Section):
@@ -56,9 +71,18 @@ class TrainConfig(Section):
     initial_weights: str | None = Field(
         None, description="`live`, a model, a checkpoint or a folder of them. Unused when a run resumes."
     )
+    views: int | None = Field(
+        None,
+        ge=0,
+        le=1024,
+        description="A frozen encoder runs once on this many variants of each image. With 0 it runs in every step.",
+    )
+    validation_until: float | None = Field(
+        None, gt=0, le=1, description="The share of the run after which the validation images are trained on too."
+    )
 
-    loss: dict[LossName, Annotated[float, Field(gt=0)]] | None = Field(
-        None, min_length=1, description="A name, or names with their weights."
+    loss: dict[Annotated[LossName | str, or_code(LossName)], Annotated[float, Field(gt=0)]] | None = Field(
+        None, min_length=1, description="A name, or names with their weights. Your own is `package.module:function`."
     )
     class_weights: dict[str, Amount] = Field({}, description="By class name, for `cross_entropy` and `focal`.")
     class_balance: Share | None = Field(
@@ -119,13 +143,17 @@ class TrainConfig(Section):
     augment: AugmentConfig = Field(default_factory=AugmentConfig.model_construct)
     input: InputConfig = Field(default_factory=InputConfig.model_construct)
 
+    @property
+    def trains_on_validation(self) -> bool:
+        return (self.validation_until or 1) < 1
+
     @field_validator("loss", mode="before")
     @classmethod
     def _from_names(cls, given: Any) -> Any:
         if isinstance(given, str):
             given = given.replace("+", ",").split(",")
         weights = given if isinstance(given, dict) else dict.fromkeys(map(str, as_list(given)), 1.0)
-        return {key_name(name): weight for name, weight in sorted(weights.items())}
+        return {name if names_code(name.strip()) else key_name(name): own for name, own in sorted(weights.items())}
 
     @field_validator("validation_steps")
     @classmethod

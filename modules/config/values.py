@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
@@ -40,7 +41,8 @@ class Section(BaseModel):
         values = {key_name(str(key)): value for key, value in given.items()}
         for name, field in cls.model_fields.items():
             kinds = (field.annotation, *get_args(field.annotation))
-            if isinstance(values.get(name), str) and any(get_origin(kind) is Literal for kind in kinds):
+            is_choice = any(get_origin(kind) is Literal for kind in kinds)
+            if isinstance(values.get(name), str) and is_choice and not names_code(values[name].strip()):
                 values[name] = values[name].strip().lower()
             elif name in values and values[name] is None and not field.is_required():
                 del values[name]  # an empty value means the default
@@ -100,6 +102,38 @@ def as_list(typed: Any) -> Any:
     return typed if isinstance(typed, list | tuple) else [typed]
 
 
+def _latency(typed: Any) -> Any:
+    """To text in milliseconds. A bare number could be seconds or milliseconds, so it is refused."""
+    found = re.fullmatch(
+        r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|msecs?|milliseconds?|s|secs?|seconds?)", str(typed).strip().lower()
+    )
+    milliseconds = float(found[1]) * (1 if found[2].startswith("m") else 1000) if found else 0
+    if not 0.001 <= milliseconds <= 1000 * _LONGEST_SECONDS:
+        raise ValueError("should be a time with its unit, such as 50ms or 0.2s")
+    return f"{milliseconds:.3f}".rstrip("0").rstrip(".") + "ms"
+
+
+def names_code(name: str) -> bool:
+    """Whether it has the form `package.module:function`."""
+    module, colon, function = name.partition(":")
+    return bool(colon) and all(part.isidentifier() for part in (*module.split("."), function))
+
+
+def _name_or_code(names: tuple[str, ...], typed: Any) -> Any:
+    text = str(typed).strip()
+    if names_code(text):  # Python's names keep their letter case
+        return text
+    for name in names:
+        if key_name(name) == key_name(text):
+            return name
+    raise ValueError(f"should be {', '.join(names)}, or your own function as package.module:function")
+
+
+def or_code(names: Any) -> BeforeValidator:
+    """For a setting that takes one of a Literal's names, or a function of the user's."""
+    return BeforeValidator(partial(_name_or_code, get_args(names)))
+
+
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = ((minutes // 60, "h"), (minutes % 60, "m"), (rest, "s"))
@@ -112,5 +146,6 @@ Parallel = Annotated[int, Field(gt=0, le=2**16)]  # threads, processes, devices 
 Side = Annotated[int, Field(gt=0, le=LARGEST_SIDE)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
+Latency = Annotated[str, BeforeValidator(_latency)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]  # height, width
 Pattern = Annotated[str, AfterValidator(_pattern)]

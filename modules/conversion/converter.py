@@ -7,6 +7,7 @@ from typing import Any
 
 from maskline.modules.config.schema import Config
 from maskline.modules.conversion.labelled_images import LabelledData
+from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.conversion.timing import network_seconds
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener, ignore, with_progress
@@ -71,7 +72,10 @@ def _onnx_of(stored: StoredModel) -> bytes:
     from maskline.modules.exports.onnx_graph import to_onnx
     from maskline.modules.exports.saved_model import rebuilt_network
 
-    return to_onnx(rebuilt_network(stored.path), stored.card)
+    try:
+        return to_onnx(rebuilt_network(stored.path), stored.card)
+    except ExportError:
+        return convert_with_library(stored.path)
 
 
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 from maskline.modules.data.decoding.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
+SCALES = tuple(2 ** (-step / 2) for step in range(1, 9))
 _SPARSE_SHARE = 0.1  # of the pixels
 
 
@@ -36,6 +37,7 @@ class ClassShape(Stored):
     thick: float  # and in a fifth it is thicker
     top_share: float  # of its pixels, in the image's upper half
     left_share: float
+    kept: tuple[float, ...] = ()  # its IoU after the masks are shrunk to each of SCALES, and enlarged again
 
 
 class Description(Stored):

@@ -39,6 +39,7 @@ class Card(Stored):
     thresholds: dict[str, float] = {}  # by class; 0.5 for any other
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
+    views: int = 0  # train.views, which the next plan keeps, so that it encodes only new images
     padding: Padding = "zeros"  # a card without this field is of a model that pads with zeros
     fingerprint: str
     data_digest: str

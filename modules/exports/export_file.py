@@ -15,6 +15,7 @@ from maskline.modules.exports.card import Card, parse_card
 
 Format = Literal["onnx", "onnx-int8", "litert"]
 ONNX_FILE = "assets.extra/model.onnx"  # in a SavedModel's folder
+ONNX_OPSET = 17  # which runtimes have read since 2022
 _CARD_START = b'{"format_version":'  # no text inside the card can look like this, as its quotes would be escaped
 _CHECKSUM_BYTES = 32
 
@@ -85,7 +86,7 @@ class ExportError(Exception):
     """An export is not fit for use, and the message says why."""
 
 
-def in_one_line(error: Exception) -> str:
+def in_one_line(error: Exception | str) -> str:
     """A library's message, which may run to pages, for use inside a sentence."""
     text = " ".join(str(error).split())
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

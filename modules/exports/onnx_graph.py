@@ -14,12 +14,13 @@ from keras import layers
 from onnx import TensorProto, helper, numpy_helper
 
 from maskline.modules.exports.card import Card
-from maskline.modules.exports.export_file import ExportError
+from maskline.modules.exports.export_file import ONNX_OPSET, ExportError
 from maskline.modules.exports.onnx_support import refusal, require_translatable
+from maskline.modules.exports.onnx_tokens import translate_for_tokens
 from maskline.modules.models.folding import can_fold, folded
 from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 
-_OPSET, _IR_VERSION = 17, 8  # which runtimes have read since 2022
+_IR_VERSION = 8  # that of the opset
 _ACTIVATIONS = {keras.activations.relu: "Relu", keras.activations.selu: "Selu", keras.activations.elu: "Elu"}
 
 
@@ -80,7 +81,7 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
         for name, depth in (("image", card.channels), ("logits", len(card.classes)))
     )
     graph = helper.make_graph(add.nodes, network.name, [image], [logits], add.constants)
-    versions = {"opset_imports": [helper.make_opsetid("", _OPSET)], "ir_version": _IR_VERSION}
+    versions = {"opset_imports": [helper.make_opsetid("", ONNX_OPSET)], "ir_version": _IR_VERSION}
     return helper.make_model(graph, producer_name="maskline", **versions).SerializeToString()
 
 
@@ -138,7 +139,7 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             return add("Pad", x, add("Concat", [0] * 6, missing, axis=0))
         case CropLike():
             return add("Slice", x, [0, 0], add("Shape", others[0], start=2), [2, 3])
-    raise refusal(layer, f"the type {type(layer).__name__}")
+    return translate_for_tokens(add, layer, weights, x, *others)
 
 
 def _activate(add: _Graph, layer: Any, x: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from keras import layers
 
 from maskline.modules.exports.export_file import ExportError
+from maskline.modules.models import transformer
 from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 
 _CONVOLUTION = ("kernel_size", "strides", "padding", "use_bias", "activation")
@@ -30,6 +31,13 @@ _TRANSLATED: dict[type, tuple[str, ...]] = {
     Enlarge: ("factor",),
     PadToMultiple: ("multiple",),
     CropLike: ("axis",),
+    transformer.ToTokens: (),
+    transformer.ToGrid: ("skipped",),
+    transformer.Embedding: ("side", "largest_side"),
+    transformer.LayerNorm: (),
+    transformer.Scale: (),
+    transformer.Linear: ("width", "gelu", "initialiser"),
+    transformer.Attention: ("heads",),
 }
 _ONLY_FOR_TRAINING = ("trainable", "momentum", "synchronized", "_initializer", "_regularizer", "_constraint")
 

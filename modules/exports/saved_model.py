@@ -13,8 +13,9 @@ from maskline.modules.cache import plain_path
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.exports.card import CARD_FILE, Card, read_card
 from maskline.modules.exports.decision import decide
+from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.tiles import in_tiles
-from maskline.modules.models.network import Weights, build_network, named_weights, set_weights
+from maskline.modules.models.network import ARCHITECTURES, Weights, build_network, named_weights, set_weights
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
 from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
 
@@ -118,6 +119,8 @@ def stored_weights(model: Path) -> Weights:
 def rebuilt_network(model: Path) -> keras.Model:
     """Of a SavedModel's folder."""
     card = read_card(model)
+    if card.network.get("architecture", "unet") not in ARCHITECTURES:  # a card may never name code to run
+        raise ExportError("the network is not one of Maskline's own")
     network = build_network(ModelConfig(**card.network), card.channels, len(card.classes), padding=card.padding)
     set_weights(network, stored_weights(model))
     return network

@@ -12,7 +12,7 @@ import numpy as np
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.decision import MaskBuilder, softmax
-from maskline.modules.inference.prediction import Segmenter
+from maskline.modules.inference.prediction import Prediction, Segmenter
 from maskline.modules.inference.resampling import at_own_size, at_working_size
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
@@ -94,10 +94,16 @@ def segment_in_bands(
     model: Segmenter, raster: Raster, on_band: Callable[[slice, np.ndarray], None] | None = None
 ) -> np.ndarray:
     """Gives the mask. `on_band` gets each band's rows, and their probabilities as [rows, width, classes]."""
-    drawing, top = MaskBuilder(model.card), 0
+    builder, top = MaskBuilder(model.card), 0
     for logits in logits_of(model, Scene.of(raster, model.card)):
-        drawing.add(logits)
+        builder.add(logits)
         if on_band:
             on_band(slice(top, top + logits.shape[1]), softmax(logits).transpose(1, 2, 0))
         top += logits.shape[1]
-    return np.concatenate(list(drawing.bands()))
+    return np.concatenate(list(builder.bands()))
+
+
+def segment_whole(model: Segmenter, raster: Raster) -> Prediction:
+    planes = np.empty((len(model.card.classes), *raster.pixels.shape[:2]), np.float32)
+    probabilities = planes.transpose(1, 2, 0)
+    return Prediction(segment_in_bands(model, raster, probabilities.__setitem__), probabilities, model.card.class_names)

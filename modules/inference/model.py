@@ -12,7 +12,7 @@ from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.bands import logits_of, segment_in_bands
+from maskline.modules.inference.bands import logits_of, segment_whole
 from maskline.modules.inference.prediction import Prediction
 from maskline.modules.inference.runtimes import Network, Runtime, load_network
 from maskline.modules.inference.scenes import Scene
@@ -63,9 +63,7 @@ class Model:
         # The signature has the model's own thresholds inside.
         if self._saved_model and self._saved_model.card == self.card:
             return self._saved_model.segment(raster)
-        planes = np.empty((len(self.class_names), *raster.pixels.shape[:2]), np.float32)
-        probabilities = planes.transpose(1, 2, 0)
-        return Prediction(segment_in_bands(self, raster, probabilities.__setitem__), probabilities, self.class_names)
+        return segment_whole(self, raster)
 
     def logits(self, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
         """Bands of [classes, rows, width] at the scene's own size, from the top down."""

@@ -30,7 +30,9 @@ def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Network:
     threads = max(1, usable_cores() // lanes)
     if runtime == "openvino":
         return first_call_alone(_openvino(export, lanes))
-    return first_call_alone(_litert(export, threads) if runtime == "litert" else _onnxruntime(export, threads))
+    return first_call_alone(
+        _litert(export, threads) if runtime == "litert" else onnxruntime_network(export.content, threads)
+    )
 
 
 def import_onnxruntime() -> Any:
@@ -41,12 +43,12 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def _onnxruntime(export: Export, threads: int) -> Network:
+def onnxruntime_network(graph: bytes, threads: int) -> Network:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised, too
     options.add_session_config_entry("session.force_spinning_stop", "1")  # other threads need the cores between calls
-    session = onnxruntime.InferenceSession(export.content, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     return lambda images: session.run(None, {"image": images})[0]
 
 

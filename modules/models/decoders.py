@@ -1,26 +1,71 @@
-"""A U-Net on a pretrained encoder. Its decoder is light, so that a short budget goes into steps."""
+"""Decoders for a pretrained encoder. They are light, so that a short budget goes into steps."""
+
+import os
 
 from keras import KerasTensor, layers
 
-from maskline.modules.models.encoders.resnet import resnet
 from maskline.modules.models.parts import Parts
 
+ByStride = dict[int, KerasTensor]
+_WIDEST = 8  # times the width
 
-def light_unet(image: KerasTensor, parts: Parts) -> KerasTensor:
-    """Returns features at `output_stride`."""
-    config = parts.config
+
+def light_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> KerasTensor:
+    """A U-Net's, for an encoder with features at every stride. Returns features at `output_stride`."""
+    config, stride = parts.config, max(encoded)
     assert config.width and config.output_stride
-    skip_connections = [image, *resnet(image, parts)]  # level n has a stride of 2**n
-    features = parts.drop(skip_connections.pop())
-    while 2 ** len(skip_connections) > config.output_stride:
-        skip_connection = skip_connections.pop()
-        level = len(skip_connections)
-        filters, name = max(4, config.width * 2**level // 2), f"up{level}"
+    features = parts.drop(encoded[stride])
+    while stride > config.output_stride:
+        stride //= 2
+        filters, name = max(4, config.width * stride // 2), _level_name(stride)
         # Both are narrowed and then added: a 3x3 convolution of their concatenation is several times the work.
         coarse = parts.enlarge(parts.conv(features, filters, 1, f"{name}_narrow", use_bias=False), f"{name}_grow")
-        fine = parts.conv(skip_connection, filters, 1, f"{name}_skip", use_bias=False)
+        fine = parts.conv(encoded.get(stride, image), filters, 1, f"{name}_skip", use_bias=False)
         features = layers.Add(name=f"{name}_join")([parts.crop(coarse, fine, name), fine])
         features = parts.activate(parts.normalise(features, f"{name}_norm1"), f"{name}_activation1")
         features = parts.conv(features, filters, 3, f"{name}_conv", use_bias=config.normalisation == "none")
         features = parts.activate(parts.normalise(features, f"{name}_norm2"), f"{name}_activation2")
     return features
+
+
+def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> KerasTensor:
+    """The encoder says what is there. A few convolutions of the decoder's own see the pixels, and say exactly where."""
+    config, stride = parts.config, max(encoded)
+    assert config.width and config.output_stride
+    width = config.width
+
+    def filters_at(stride: int) -> int:
+        return max(4, width * min(stride, 2 * _WIDEST) // 2)
+
+    def block(x: KerasTensor, stride: int, size: int, name: str, **options: object) -> KerasTensor:
+        x = parts.conv(x, filters_at(stride), size, f"{name}_conv", use_bias=config.normalisation == "none", **options)
+        return parts.activate(parts.normalise(x, f"{name}_norm"), f"{name}_activation")
+
+    path, fine = {1: block(image, 1, 3, "path1")} if config.output_stride == 1 else {}, image
+    for own in (own for own in (2, 4, 8) if own < stride):
+        # Padded alike on odd and even sides, which `same` is not.
+        fine = layers.ZeroPadding2D(1, name=f"path{own}_pad", **parts.layout)(fine)
+        path[own] = fine = block(fine, own, 3, f"path{own}", strides=2, padding="valid")
+
+    name = _level_name(stride)
+    features = block(block(parts.drop(encoded[stride]), stride, 1, f"{name}_side"), stride, 3, name)
+    while stride > config.output_stride:
+        stride //= 2
+        name, joined = _level_name(stride), [path[stride]] if stride in path else []
+        if stride in encoded:
+            joined.append(block(encoded[stride], stride, 1, f"{name}_side"))
+        if os.environ.get("UP") == "t":
+            coarse = parts.conv(features, filters_at(stride), 2, f"{name}_grow", transposed=True, strides=2)
+        else:
+            coarse = parts.enlarge(
+                parts.conv(features, filters_at(stride), 1, f"{name}_narrow"),
+                f"{name}_grow",
+                os.environ.get("UP", "nearest"),
+            )
+        features = layers.Add(name=f"{name}_join")([parts.crop(coarse, joined[0], name), *joined])
+        features = block(features, stride, 3, name)
+    return features
+
+
+def _level_name(stride: int) -> str:
+    return f"up{stride.bit_length() - 1}"

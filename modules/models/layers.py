@@ -8,7 +8,7 @@ import tensorflow as tf
 
 @keras.saving.register_keras_serializable("maskline")
 class PadToMultiple(keras.layers.Layer):
-    """Pads the bottom and the right with zeros, so that every halving is exact. Only for stored models."""
+    """Pads the bottom and the right with zeros, so that the sides divide exactly."""
 
     def __init__(self, multiple: int, **options: Any) -> None:
         super().__init__(**options)

@@ -1,6 +1,7 @@
 """Builds any architecture into a network from normalised images of any size to float32 logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +9,10 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.models.decoders import light_unet
+from maskline.modules.models.custom import users_network
+from maskline.modules.models.decoders import ByStride, light_decoder, pixel_path_decoder
+from maskline.modules.models.encoder_parts import EncoderParts
+from maskline.modules.models.encoders import PREFIX, coarsest_stride, encoder_named
 from maskline.modules.models.layers import CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.models.parts import Parts
 from maskline.modules.models.published import ORIGINAL, TINY, nvidia, xception
@@ -40,25 +44,33 @@ def build_network(
     precision: str = "float32",
     coarse: bool = False,
     padding: Padding = PADDING,
+    encoded: bool = False,
 ) -> keras.Model:
     """`config` is planned. `coarse` leaves the logits at its output_stride, rounded up, for the loss.
 
-    To rebuild a stored model, give the `padding` of its card.
+    To rebuild a stored model, give the `padding` of its card. With `encoded`, the encoder is left out: the input is
+    then a dictionary of the `image` and of what `build_encoder` gives for it.
     """
-    architecture, parts = ARCHITECTURES[config.architecture], Parts(config, padding)
-    if config.has_encoder:
-        architecture = Architecture(light_unet)
-    stride = config.output_stride or 1
-    one_logit = architecture.one_logit and classes == 2
-    keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
-    try:
-        image = keras.Input((None, None, channels), dtype="float32", name="image")
-        features = PadToMultiple(config.stride, name="pad")(image) if padding == "zeros" else image
-        if parts.axis == 1:
-            features = keras.layers.Permute((3, 1, 2), name="to_channels_first")(features)
-        logits = parts.conv(
-            architecture.body(features, parts), 1 if one_logit else classes, architecture.head_size, "head"
-        )
+    with _computing_in(precision):
+        if config.architecture not in ARCHITECTURES:
+            return users_network(config.architecture, channels, classes)
+        architecture, parts = ARCHITECTURES[config.architecture], Parts(config, padding)
+        stride, one_logit = config.output_stride or 1, architecture.one_logit and classes == 2
+        inputs = image = keras.Input((None, None, channels), dtype="float32", name="image")
+        features = PadToMultiple(coarsest_stride(config), name="pad")(image) if padding == "zeros" else image
+        features = _in_own_layout(features, parts, "to_channels_first")
+        if encoded:
+            widths = encoder_named(config.encoder).channels_by_stride(config.encoder_stages or 4)
+            given = {own: keras.Input((None, None, width), name=features_name(own)) for own, width in widths.items()}
+            inputs = {"image": image} | {tensor.name: tensor for tensor in given.values()}
+            by_stride = {own: _in_own_layout(tensor, parts, f"{tensor.name}_first") for own, tensor in given.items()}
+            features = pixel_path_decoder(features, by_stride, parts)
+        elif config.has_encoder:
+            decoder = pixel_path_decoder if config.pixel_path else light_decoder
+            features = decoder(features, _encode(features, parts), parts)
+        else:
+            features = architecture.body(features, parts)
+        logits = parts.conv(features, 1 if one_logit else classes, architecture.head_size, "head")
         if parts.axis == 1:
             logits = keras.layers.Permute((2, 3, 1), name="to_channels_last")(logits)
         if one_logit:
@@ -68,9 +80,48 @@ def build_network(
         else:
             logits = Enlarge(stride, name="enlarge", dtype="float32")(logits) if stride > 1 else logits
             logits = CropLike(name="crop", dtype="float32")([logits, image])
-        return keras.Model(image, logits, name=config.architecture.replace("-", "_"))
+        return keras.Model(inputs, logits, name=config.architecture.replace("-", "_"))
+
+
+def build_encoder(config: ModelConfig, channels: int, precision: str = "float32") -> keras.Model:
+    """From normalised images to their features, each [batch, height, width, channels], by `features_name`."""
+    with _computing_in(precision):
+        image = keras.Input((None, None, channels), dtype="float32", name="image")
+        by_stride = _encode(image, Parts(config.model_copy(update={"compute_layout": "nhwc"}), PADDING))
+        return keras.Model(image, {features_name(stride): features for stride, features in by_stride.items()})
+
+
+def features_name(stride: int) -> str:
+    return f"features_{stride}"
+
+
+def _encode(image: keras.KerasTensor, parts: Parts) -> ByStride:
+    encoder = encoder_named(parts.config.encoder)
+    stages, stem = encoder.build(image, EncoderParts(parts))
+    by_stride = {} if stem is None or parts.config.pixel_path else {2: stem}
+    for stride in encoder.channels_by_stride(len(stages)):
+        own = [features for features, its in zip(stages, encoder.strides, strict=False) if its == stride]
+        by_stride[stride] = keras.layers.Concatenate(parts.axis, name=f"{PREFIX}{stride}")(own) if own[1:] else own[0]
+    return by_stride
+
+
+def _in_own_layout(x: keras.KerasTensor, parts: Parts, name: str) -> keras.KerasTensor:
+    return keras.layers.Permute((3, 1, 2), name=name)(x) if parts.axis == 1 else x
+
+
+@contextmanager
+def _computing_in(precision: str) -> Iterator[None]:
+    keras.config.set_dtype_policy("float32" if precision == "float32" else f"mixed_{precision}")
+    try:
+        yield
     finally:
         keras.config.set_dtype_policy("float32")
+
+
+def all_layers(network: keras.Model) -> Iterator[keras.layers.Layer]:
+    """Also those of the models inside it."""
+    for layer in network.layers:
+        yield from all_layers(layer) if isinstance(layer, keras.Model) else [layer]
 
 
 def named_weights(network: keras.Model) -> dict[str, keras.Variable]:

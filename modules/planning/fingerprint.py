@@ -7,10 +7,12 @@ from typing import Any
 from maskline.modules import methods
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
+from maskline.modules.config.user_code import code_digests
 from maskline.modules.config.values import Section
 from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError
-from maskline.modules.models.encoders.pretrained import RANDOM, is_hub_model, local_file
+from maskline.modules.models.encoders import encoder_named
+from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
 
 
 def training_settings(config: Config) -> dict[str, Any]:
@@ -60,9 +62,11 @@ def initial_weights_digest(config: Config) -> str | None:
 
 
 def recipe_digest(config: Config) -> str:
-    """Of all that decides a model, apart from its data."""
+    """Of all that decides a model, apart from its data. Raises InputError if something that it names is not there."""
+    if config.model.has_encoder:
+        encoder_named(config.model.encoder)
     versions = [methods.READING, methods.TRAINING, methods.SCORING]
-    return digest([resolved_settings(config), initial_weights_digest(config), versions])
+    return digest([resolved_settings(config), initial_weights_digest(config), code_digests(config), versions])
 
 
 def fingerprint(data_digest: str, config: Config) -> str:

@@ -1,5 +1,6 @@
 """A plan: a config with a reason for each choice, as the planner fills it in and as people read it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -64,9 +65,10 @@ def _typed(key: str, value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value).lower()
 
 
-def as_config(plan: Config, explained: Reasons) -> str:
+def as_config(plan: Config, explained: Reasons, remarks: Sequence[str] = ()) -> str:
     parts: dict[str, Any] = {"model": True, "train": True, "runtime": AFFECT_THE_MODEL, "seed": True}
     settings = plan.model_dump(mode="json", include=parts, exclude_none=True)
     # Class names are users' text, and a line break would end a comment.
     comments = [f"# {choice}: {''.join(c if c.isprintable() else ' ' for c in why)}\n" for choice, why in explained]
+    comments += [f"# {remark}\n" for remark in remarks]
     return "".join(comments) + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

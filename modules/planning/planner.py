@@ -1,19 +1,20 @@
 """Fills in what the user left open. The rules rest on properties of the data, and on what the run can afford."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
 
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
+from maskline.modules.planning.costs import affordable_operations, training_cost
 from maskline.modules.planning.data_fit import require_fit
+from maskline.modules.planning.encoders import choose_encoder, choose_stages
+from maskline.modules.planning.frozen import MOST_ENCODING_SHARE, choose_pixel_path, choose_views, runs_once
 from maskline.modules.planning.machine import Machine
-from maskline.modules.planning.network import choose_decoder, choose_encoder, choose_stages, cost_of_a_pixel
+from maskline.modules.planning.network import choose_decoder, has_few_labels
 from maskline.modules.planning.plan import Draft
 from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
-from maskline.modules.planning.resolution import choose_resolution
+from maskline.modules.planning.resolution import choose_resolution, geometry_of
+from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import Size, stored_form
 from maskline.modules.wording import counted
 
@@ -24,17 +25,6 @@ _BUDGETS = (2, 30)  # minutes
 _BATCH_SIZES = ((3e5, 32), (5e4, 16), (1e4, 8), (0, 4))  # by the samples that a run affords
 _VALIDATION_SHARE = 0.04  # of the run
 _MOST_VALIDATIONS = 5
-
-
-@dataclass(frozen=True)
-class Situation:
-    """All that a plan rests on, besides the config."""
-
-    data: Description
-    train_records: int
-    machine: Machine | None = None  # only for a run that is timed
-    unavailable: Collection[str] = ()  # encoders whose weights can't be had
-    inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
 
 
 def is_timed(config: Config) -> bool:
@@ -63,26 +53,41 @@ def epoch_size(plan: Config, situation: Situation) -> float:
     return max(situation.train_records, pixels * plan.model.scale**2 / math.prod(window_of(plan)))
 
 
-def make_plan(config: Config, situation: Situation) -> Draft:
-    data, machine, draft = situation.data, situation.machine, Draft(config)
-    require_fit(config, data)
-    flops = 0.0
+def with_budget(config: Config, situation: Situation) -> Draft:
+    """The start of a plan: how long it trains, and in which precision."""
+    machine, draft = situation.machine, Draft(config)
     if machine:
         _choose_budget(draft, situation, machine)
-        flops = machine.flops * (draft.config.train.time_budget or 0)
         draft.choose(machine.reason, {"runtime.precision": machine.precision})
     draft.choose(
         "full precision, so that the same number of steps gives the same model again", {"runtime.precision": "float32"}
     )
+    return draft
 
-    fixed_length = config.train.steps or config.train.epochs
-    choose_encoder(draft, 0 if fixed_length else flops, situation.unavailable, situation.inherited)
-    affordable = flops / cost_of_a_pixel(draft.config.model) if machine else math.inf
+
+def make_plan(config: Config, situation: Situation) -> Draft:
+    data, machine = situation.data, situation.machine
+    require_fit(config, data)
+    draft = with_budget(config, situation)
+    operations, fixed_length = affordable_operations(draft.config, situation), config.train.steps or config.train.epochs
+
+    choose_encoder(draft, situation)
     usual_batch = config.train.batch_size or DEFAULT_BATCH_SIZE
     stated_samples = (_stated_steps(config, situation.train_records, usual_batch) or math.inf) * usual_batch
+    affordable = (operations or math.inf) / training_cost(draft.config.model)
     choose_stages(draft, data, min(affordable, stated_samples * _USUAL_AREA))
-    pixels = flops / cost_of_a_pixel(draft.config.model) if machine else None
-    choose_resolution(draft, data, stored_as(config, data), pixels)
+    choose_pixel_path(draft)
+    encoded = runs_once(draft.config, situation)
+    choose_resolution(draft, situation, stored_as(config, data), encoded)
+
+    model = draft.config.model
+    area = math.prod(model.input_size or data.median_size) * (model.scale or 1) ** 2  # of an image
+    if encoded:
+        is_like_live = situation.live and situation.live.geometry == geometry_of(model)
+        encoding = choose_views(draft, situation, area, bool(is_like_live))
+        operations = operations and operations * (1 - min(encoding / operations, MOST_ENCODING_SHARE))
+    draft.choose("", {"train.views": 0, "train.augment.feature_dropout": 0.0})
+    pixels = operations and operations / training_cost(model, encoded)
 
     window, epoch = window_of(draft.config), epoch_size(draft.config, situation)
     samples = pixels / math.prod(window) if pixels else math.inf
@@ -92,12 +97,11 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     draft.assign({"train.steps": steps})
     samples = min(samples, (steps or math.inf) * batch_size)
 
-    size = draft.config.model.input_size
-    scale = draft.config.model.scale or math.sqrt(math.prod(size or window) / math.prod(data.median_size))
-    choose_decoder(draft, data, scale, window, samples)
+    choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples)
     choose_loss(draft, data)
     choose_augmentation(draft, data, samples / epoch)
     choose_rate(draft, data, samples / batch_size)
+    _choose_validation_use(draft, data)
     _choose_validations(draft, data, samples, epoch)
     return draft
 
@@ -110,7 +114,7 @@ def _stated_steps(config: Config, epoch: float, batch_size: int) -> int | None:
 
 def _choose_budget(draft: Draft, situation: Situation, machine: Machine) -> None:
     samples = max(_WANTED_SAMPLES, _WANTED_PASSES * situation.train_records)
-    seconds = samples * _USUAL_AREA * cost_of_a_pixel(draft.config.model) / machine.flops
+    seconds = samples * _USUAL_AREA * training_cost(draft.config.model) / machine.flops
     minutes = min(max(math.ceil(seconds / 60), _BUDGETS[0]), _BUDGETS[1])
     draft.choose(
         f"none was given; this is enough for a first model from {counted(situation.train_records, 'image')} on this "
@@ -128,6 +132,22 @@ def _choose_batch(draft: Draft, machine: Machine | None, samples: float | None) 
         size = max(2, math.ceil(size / machine.replicas)) * machine.replicas
         reason = f"each of the {machine.replicas} devices gets {size // machine.replicas} images in each step"
     draft.choose(reason, {"train.batch_size": size})
+
+
+def _choose_validation_use(draft: Draft, data: Description) -> None:
+    train = draft.config.train
+    # Each of these says that the user wants the validation images to decide something.
+    is_relied_on = train.validations or train.validate_every or train.patience or train.schedule == "plateau"
+    if has_few_labels(data) and not (train.steps or train.epochs or is_relied_on or train.best_metric != "miou"):
+        held_out = counted(data.splits["validation"], "validation image")
+        draft.choose(
+            f"with so few labels, the {held_out} can't choose a checkpoint or a threshold; so they are scored once, "
+            "half-way, and are then trained on too",
+            {"train.validation_until": 0.5},
+        )
+    draft.choose("", {"train.validation_until": 1.0})
+    if draft.config.train.trains_on_validation:
+        draft.choose("", {"train.validations": 1})
 
 
 def _choose_validations(draft: Draft, data: Description, samples: float, epoch: float) -> None:

@@ -1,7 +1,7 @@
 """Chooses how the network is trained: loss, sampling, rate, schedule and augmentation."""
 
 from maskline.modules.data.description import Description
-from maskline.modules.models.encoders.pretrained import RANDOM
+from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.network import is_frozen, is_photographs
 from maskline.modules.planning.plan import Draft
 from maskline.modules.preprocessing.geometry import RARE_SHARE
@@ -91,6 +91,8 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
     )
 
     strong, often = passes > 30, f"about {passes:,.0f} times" if passes >= 2 else "only once or twice"
+    if draft.config.train.views:  # the same every week, or all images would be encoded again
+        strong, often = True, "many times"
     # Beyond ordinary pictures, a pixel's value is a measurement, and may be what tells the classes apart.
     light = (0.4 if strong else 0.2) if data.dtype == "uint8" and data.channels in (1, 3) else 0.1
     draft.choose(

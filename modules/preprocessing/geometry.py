@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 from maskline.modules.data.description import Description, Stored
+from maskline.modules.preprocessing.detail import least_area, least_scale
 
 Size = tuple[int, int]  # height, width
 # What a network adds below and to the right of an image whose sides don't halve evenly. `zeros` are the data's mean
@@ -48,7 +49,7 @@ def stored_form(
         return input_size
     if scale:
         return scale
-    area, ample = math.prod(data.median_size), min(1.0, _AMPLE_WIDTH / data.thin_class[1])
+    area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))
     if patch_size or tile_size or why_patches(data):
         return 1.0 if ample > 0.7 else round(max(ample, min(1, math.sqrt(_STORED_AREAS[1] / area))), 2)
     return size_with_area(data, min(area, max(_STORED_AREAS[0], min(area * ample**2, _STORED_AREAS[1]))))
@@ -58,6 +59,8 @@ def why_patches(data: Description) -> str | None:
     (name, width), area = data.thin_class, math.prod(data.median_size)
     if area * min(1, LEAST_WIDTH / width) ** 2 > _MOST_WHOLE_AREA:
         return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"
+    if least_area(data) > _STORED_AREAS[1]:
+        return "the masks have fine detail, which a small copy of the image would lose"
     if area > _STORED_AREAS[0] and data.rarest_class[1] < RARE_SHARE:
         return "{} is {:.2%} of the pixels, and patches can be aimed at it".format(*data.rarest_class)
     return None

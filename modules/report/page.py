@@ -55,6 +55,7 @@ def render(
         written=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
         difference=verdict.difference
         and wording.describe_difference(verdict.difference.model_dump(), verdict.baseline or 0),
+        latency=verdict.latency and wording.describe_latency(verdict.latency.model_dump()),
         leading=leading_classes(metrics) if metrics else [],
         bars=region_bars(metrics, live),
         slices=slices_by_key(metrics),

@@ -15,6 +15,8 @@ from maskline.modules.config.train import TrainConfig
 
 _CALM_STEPS = 2000  # without an overflow, before the loss scale is doubled
 CHECKPOINT_FORMAT = 1
+_FROZEN_FILE = "frozen.npz"
+_DAMAGE = (tf.errors.NotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError)
 Arrays = dict[str, np.ndarray]
 
 
@@ -22,6 +24,7 @@ Arrays = dict[str, np.ndarray]
 class State:
     step: int = 0
     seconds: float = 0.0
+    encoding_seconds: float = 0.0  # of those, which the schedule leaves out
     waiting_seconds: float = 0.0  # for input
     recoveries: int = 0
     recovered_step: int = 0  # to which the last recovery went back
@@ -37,11 +40,22 @@ class State:
     def share_done(self, config: TrainConfig) -> float:
         if config.patience and self.stale_validations >= config.patience:
             return 1.0
-        limits = ((self.step, config.steps), (self.seconds, config.time_budget))
+        # Training gets its share of the budget even if the validation images alone took longer to encode.
+        budget = config.time_budget and max(config.time_budget - self.encoding_seconds, config.time_budget / 4)
+        limits = ((self.step, config.steps), (self.seconds - self.encoding_seconds, budget))
         return min(1.0, max(used / limit for used, limit in limits if limit))
 
+    def _share_held_out(self, config: TrainConfig) -> float:
+        """Of the part of the run in which the validation images are not trained on."""
+        return min(1.0, self.share_done(config) / (config.validation_until or 1))
+
+    def trains_on_validation(self, config: TrainConfig) -> bool:
+        return config.trains_on_validation and self.validated_share >= 1
+
     def validation_is_due(self, config: TrainConfig) -> bool:
-        done = self.share_done(config)
+        done = self._share_held_out(config)
+        if self.trains_on_validation(config):
+            return False
         if config.validate_every:
             return done >= 1 or self.step // config.validate_every > self.validated_step // config.validate_every
         count = config.validations or 1
@@ -49,7 +63,7 @@ class State:
 
     def record_validation(self, metrics: dict[str, Any], config: TrainConfig) -> bool:
         """Returns whether these are now the weights to export."""
-        self.validated_step, self.validated_share = self.step, self.share_done(config)
+        self.validated_step, self.validated_share = self.step, self._share_held_out(config)
         kind, _, name = config.best_metric.partition(".")
         value = (metrics[kind][name] if name else metrics[kind]) or 0.0
         score = -value if kind == "loss" else value
@@ -60,7 +74,7 @@ class State:
             self.stale_validations += 1
             self.plateaus += self.stale_validations % config.plateau_patience == 0
         # Of equal scores the later wins: a tiny validation split may tell nothing apart.
-        chosen = self.stale_validations == 0 or tied or config.keep == "last"
+        chosen = self.stale_validations == 0 or tied or config.keep == "last" or config.trains_on_validation
         self.metrics = metrics if chosen else self.metrics
         return chosen
 
@@ -107,6 +121,26 @@ def write_checkpoint(folder: str, checkpoint: Checkpoint, kept: int) -> None:
         tf.io.gfile.remove(other)
 
 
+def write_frozen(folder: str, weights: Arrays) -> None:
+    """Of an encoder that runs only once. They never change, so the checkpoints in this folder leave them out."""
+    content = io.BytesIO()
+    np.savez(content, **weights)  # type: ignore[arg-type]
+    write_whole(os.path.join(folder, _FROZEN_FILE), content.getvalue())
+
+
+def read_frozen(folder: str) -> Arrays:
+    """Empty if there are none, or if their file is damaged."""
+    try:
+        return _read_arrays(os.path.join(folder, _FROZEN_FILE))
+    except _DAMAGE:
+        return {}
+
+
+def _read_arrays(path: str) -> Arrays:
+    with tf.io.gfile.GFile(path, "rb") as file, np.load(io.BytesIO(file.read())) as archive:
+        return dict(archive)
+
+
 def write_whole(path: str, content: bytes) -> None:
     partial = os.path.join(os.path.dirname(path), ".partial")
     tf.io.gfile.makedirs(os.path.dirname(path))
@@ -118,11 +152,10 @@ def write_whole(path: str, content: bytes) -> None:
 def read_checkpoint(path: str) -> Checkpoint | None:
     """None if the file is damaged or gone."""
     try:
-        with tf.io.gfile.GFile(path, "rb") as file, np.load(io.BytesIO(file.read())) as archive:
-            arrays = dict(archive)
+        arrays = _read_arrays(path)
         about = json.loads(str(arrays.pop("about")))
         return Checkpoint(State(**about["state"]), arrays, about["classes"], about.get("network", {}))
-    except (tf.errors.NotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError):
+    except _DAMAGE:
         logging.warning("%s is damaged or incomplete, so this checkpoint is not used.", path)
         return None
 

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from maskline.modules.conversion.converter import checked_export
+from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import Listener
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
@@ -18,15 +19,17 @@ from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.tensorflow_runtime import SavedModel
+from maskline.modules.models.network import set_weights
 from maskline.modules.preprocessing.pixels import to_working_form
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.input import records
 from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.validation.thresholds import describe_tuning, tune
-from maskline.modules.training.validation.validator import Validator
+from maskline.modules.training.validation.validator import Validator, plain_network
 
 _IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
+_SECONDS_TO_CONVERT = 180
 
 
 def export_trained(job: Job, learner: Learner, validator: Validator, listener: Listener) -> None:
@@ -34,15 +37,20 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     geometry, state = job.card.geometry, learner.state
     area_ratio = math.prod(job.description.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
     area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
-    tuning = tune(validator.seen_with(learner.chosen), job.description, job.plan.model, area_ratio)
+    # Images that were trained on would make any threshold look good.
+    seen = [] if job.plan.train.trains_on_validation else validator.seen_with(learner.chosen)
+    tuning = tune(seen, job.description, job.plan.model, area_ratio)
     for line in describe_tuning(tuning):
         listener({"kind": "note", "text": line})
     card = job.card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
-    export_model(validator.network, card, job.export_folder)
-    write_onnx(job, validator.network, listener)
+    network = plain_network(job) if learner.encoder else validator.network
+    set_weights(network, learner.frozen | learner.chosen)
+    export_model(network, card, job.export_folder)
+    write_onnx(job, network)
     outcome = {
         "steps": state.step,
         "seconds": state.seconds,
+        "encoding_seconds": state.encoding_seconds,
         "input_wait": state.waiting_seconds / state.seconds if state.seconds else 0.0,
         "recoveries": state.recoveries,
         "metrics": state.metrics,
@@ -50,24 +58,27 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     write_whole(job.path(FINISHED_FILE), json.dumps(outcome).encode())
 
 
-def write_onnx(job: Job, network: keras.Model, listener: Listener) -> None:
-    """On the chief, which has the network. It leaves a graph for `add_onnx`, or else a warning."""
+def write_onnx(job: Job, network: keras.Model) -> None:
+    """On the chief, which has the network. It leaves a graph for `add_onnx`, if our own writer knows its layers."""
     unchecked = job.path(UNCHECKED_ONNX_FILE)
-    with _or_a_warning(listener):
-        if tf.io.gfile.exists(unchecked):  # of an earlier start, which was stopped
-            tf.io.gfile.remove(unchecked)
+    if tf.io.gfile.exists(unchecked):  # of an earlier start, which was stopped
+        tf.io.gfile.remove(unchecked)
+    try:
         write_whole(unchecked, to_onnx(network, job.card))
+    except Exception:  # nothing here may cost a trained model
+        logging.warning("The network is left to tf2onnx.", exc_info=True)
 
 
-def add_onnx(job: Job, listener: Listener) -> None:
-    """The chief's graph is checked here, where TensorFlow runs as it does for any client."""
-    unchecked = Path(job.path(UNCHECKED_ONNX_FILE))
-    if not unchecked.exists():  # the chief has said why
-        return
-    original = SavedModel(Path(job.export_folder))
+def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT) -> None:
+    """The graph is checked here, where TensorFlow runs as it does for any client."""
+    unchecked, original = Path(job.path(UNCHECKED_ONNX_FILE)), SavedModel(Path(job.export_folder))
     with _or_a_warning(listener):
-        network = unchecked.read_bytes()
-        unchecked.unlink()
+        if unchecked.exists():
+            network = unchecked.read_bytes()
+            unchecked.unlink()
+        else:
+            listener({"kind": "note", "text": "  Converting the network to ONNX with tf2onnx."})
+            network = convert_with_library(original.path, seconds)
         export = checked_export(network, "onnx", original, list(_validation_images(job)))
         with whole_or_not_at_all(Path(job.export_folder, ONNX_FILE)) as partial:
             partial.write_bytes(export.content)

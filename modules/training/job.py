@@ -12,11 +12,13 @@ JOB_FILE = "job.json"
 LOG_FILE = "log.jsonl"
 FINISHED_FILE = "finished.json"
 UNCHECKED_ONNX_FILE = "unchecked.onnx"
+FEATURES_FOLDER = "features"  # beside the jobs' folders, which share it
 
 
 class Job(Stored):
     plan: Config  # with every open choice made
     reasons: tuple[tuple[str, str], ...] = ()  # each choice, and why it was made
+    remarks: tuple[str, ...] = ()  # on the whole plan, such as its latency
     description: Description
     card: Card
     statistics: Normalisation  # of the training pixels, whatever normalisation the model uses

@@ -9,14 +9,16 @@ import tensorflow as tf
 
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import RunError
-from maskline.modules.models.network import Weights, build_network
+from maskline.modules.models.network import Weights, build_encoder, build_network, named_weights, set_weights
 from maskline.modules.training.checkpoints import (
     Checkpoint,
     State,
     list_checkpoints,
     newest_checkpoint,
     part_of,
+    read_frozen,
     write_checkpoint,
+    write_frozen,
 )
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.job import Job
@@ -38,8 +40,11 @@ class Learner:
         model = plan.model
         if not (team.accelerated or plan.runtime.xla):  # CPU kernels take only channels last; the result is the same
             model = model.model_copy(update={"compute_layout": "nhwc"})
+        # An encoder that runs only once is no part of the network that is trained.
+        self.encoder = build_encoder(model, data.channels, plan.runtime.precision) if plan.train.views else None
         with team.strategy.scope():
-            self.network = build_network(model, data.channels, len(data.classes), plan.runtime.precision, coarse=True)
+            shape = (model, data.channels, len(data.classes), plan.runtime.precision)
+            self.network = build_network(*shape, coarse=True, encoded=bool(self.encoder))
             self.optimiser = Optimiser(self.network, plan.train)
         scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
         self.state = State(loss_scale=scale)
@@ -49,11 +54,24 @@ class Learner:
     def load_starting_weights(self) -> str | None:
         """For a run with no checkpoint. Returns a line for the user, if they chose the weights."""
         job = self._job
+        self._load_encoder()
         if initial := job.plan.train.initial_weights:
             return load_initial_weights(self.network, initial, job.description.class_names)
-        if job.encoder_weights:
-            load_encoder(self.network, job.encoder_weights, job.plan.model)
         return None
+
+    def _load_encoder(self) -> None:
+        job = self._job
+        if job.encoder_weights:
+            load_encoder(self.encoder or self.network, job.encoder_weights, job.plan.model)
+        elif self.encoder and job.plan.train.initial_weights:
+            load_initial_weights(self.encoder, job.plan.train.initial_weights, job.description.class_names)
+        if self.encoder and self._team.is_chief:
+            write_frozen(job.path("checkpoints"), self.frozen)
+
+    @property
+    def frozen(self) -> Weights:
+        """Those of `encoder`."""
+        return {name: own.numpy() for name, own in named_weights(self.encoder).items()} if self.encoder else {}
 
     def weights(self) -> Weights:
         """Those that count: the moving average, if there is one."""
@@ -85,6 +103,11 @@ class Learner:
         """Every worker reads the newest checkpoint, if there is one."""
         self._team.meet()
         checkpoint = newest_checkpoint(self._job.path("checkpoints"))
+        if checkpoint and self.encoder:
+            if frozen := read_frozen(self._job.path("checkpoints")):
+                set_weights(self.encoder, frozen)
+            else:
+                self._load_encoder()
         step = checkpoint.state.step if checkpoint else -1
         if self._team.add_up(np.array([step]))[0] != step * self._team.members:
             raise RunError(

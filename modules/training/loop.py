@@ -9,10 +9,12 @@ from functools import cache
 import numpy as np
 
 from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.training.checkpoints import State
+from maskline.modules.training.data import from_records, from_views
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import configure_process, serve
 from maskline.modules.training.distribution.team import Team
@@ -41,12 +43,12 @@ def train_and_export(
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
 
-    validator = cache(lambda: Validator(job, team.records, rank, team.members))  # built at the first validation
+    import_functions(job.plan)
     trackers, status = Trackers(job, team.is_chief), "FAILED"
     try:
         trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
         learner = Learner(job, team)
-        train(job, team, learner, validator, trackers, listener, asked_to_stop)
+        validator = train(job, team, learner, trackers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:
         status = "KILLED"
@@ -62,12 +64,11 @@ def train(
     job: Job,
     team: Team,
     learner: Learner,
-    validator: Callable[[], Validator],
     trackers: Trackers,
     listener: Listener,
     asked_to_stop: Callable[[], bool],
-) -> None:
-    """Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
+) -> Callable[[], Validator]:
+    """Gives the validator that it used. Raises KeyboardInterrupt, after saving, if any worker was asked to stop."""
     config, runtime = job.plan.train, job.plan.runtime
     if learner.restore():
         spent = format_duration(learner.state.seconds)
@@ -77,8 +78,17 @@ def train(
         if note := learner.load_starting_weights():
             listener({"kind": "note", "text": note})
         learner.save()
+    data = (
+        from_views(job, team, learner, trackers, listener, asked_to_stop) if config.views else from_records(job, team)
+    )
+    validator = cache(lambda: Validator(job, data.training(), data.validation(), team.rank, team.members))
+
+    def batches_from(state: State) -> object:
+        samples = data.both() if state.trains_on_validation(config) else data.training()
+        return team.batches(samples, state.step, state.recoveries)
+
     state, run_steps = learner.state, step_runner(job, team, learner)
-    batches = team.batches(state.step, state.recoveries)
+    batches = batches_from(state)
     clock_zero = None  # set at the end of the first step, which is mostly tracing
 
     while state.share_done(config) < 1:
@@ -104,7 +114,7 @@ def train(
             loss = loss if math.isfinite(metrics["loss"]) else math.nan
         if _is_bad(loss, state, config):
             state = _recover(learner, loss, len(rates), config, trackers, listener)
-            batches = team.batches(state.step, state.recoveries)
+            batches = batches_from(state)
         else:
             if state.step % runtime.log_every < len(rates) or state.share_done(config) >= 1:
                 epoch = state.step * job.batch_size / job.epoch_size
@@ -114,6 +124,8 @@ def train(
                 trackers.record("validation", state.step, metrics, validator().sample)
                 if state.record_validation(metrics, config):
                     learner.chosen = validator().weights()
+                if state.trains_on_validation(config):
+                    batches = batches_from(state)
             listener(_progress(state, config, loss))
 
         if stopping or learner.save_is_due() or state.share_done(config) >= 1:
@@ -122,7 +134,10 @@ def train(
             team.meet()
             listener({"kind": "note", "text": f"Saved step {state.step}. The same command resumes from there."})
             raise KeyboardInterrupt
+    if config.trains_on_validation:  # nothing is left to choose a checkpoint by
+        learner.chosen = validator().calibrated(learner.weights())
     learner.chosen = learner.chosen or learner.weights()  # a recovery may have used the last of the time
+    return validator
 
 
 def _rate(config: TrainConfig, state: State) -> float:
@@ -150,7 +165,8 @@ def _recover(
             "To allow more recoveries, raise train.recovery_tries. To allow a larger loss, raise train.loss_bound."
         )
     state = learner.state
-    state.seconds, state.recoveries = failed.seconds, failed.recoveries + 1
+    state.seconds, state.encoding_seconds = failed.seconds, failed.encoding_seconds
+    state.recoveries = failed.recoveries + 1
     state.recovered_step = state.step
     learner.save()
     trackers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
@@ -164,5 +180,5 @@ def _progress(state: State, config: TrainConfig, loss: float) -> dict:
     note = f"step {state.step}, loss {loss:.3f}"
     if state.metrics and state.metrics["miou"] is not None:
         note += f", validation mIoU {state.metrics['miou']:.3f}"
-    left = state.seconds * (1 - done) / done if state.step > 1 and done else None
+    left = (state.seconds - state.encoding_seconds) * (1 - done) / done if state.step > 1 and done else None
     return {"kind": "training", "done": done, "left": left, "note": note}

@@ -1,14 +1,17 @@
 """Losses of the global batch. Each is a function of sums over pixels, and `total` adds those over the replicas."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.user_code import failure_of, users_function
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.errors import InputError
 
 ADAPTIVE_SWITCH = 0.3
 _MOST_WEIGHT = 10
@@ -26,6 +29,7 @@ def total(own: tf.Tensor) -> tf.Tensor:
 @dataclass(frozen=True)
 class Batch:
     truth: tf.Tensor  # [batch, height, width, classes] one-hot; all zeros where ignored
+    logits: tf.Tensor
     log_probabilities: tf.Tensor
     probabilities: tf.Tensor  # zeros where ignored
     class_weights: tf.Tensor  # [classes]
@@ -78,6 +82,24 @@ def adaptive(batch: Batch) -> tf.Tensor:
     return tf.where(overlap_loss < ADAPTIVE_SWITCH, overlap_loss, cross_entropy(batch))
 
 
+def _users_loss(name: str, batch: Batch) -> tf.Tensor:
+    """The mean over the labelled pixels. Their function sees only one-hot truth, so where a logit stands for several
+    pixels, it gets their commonest class."""
+    function, classes = users_function(name), batch.truth.shape[-1]
+    labelled = tf.reduce_sum(batch.truth, -1, keepdims=True)
+    truth = tf.one_hot(tf.argmax(batch.truth, -1), classes)
+    try:
+        costs = tf.cast(function(truth, batch.logits), tf.float32)
+    except Exception as error:  # whatever their function raises
+        raise failure_of(name, "fails as a loss", error) from error
+    if not costs.shape.is_compatible_with(truth.shape[:3]):
+        raise InputError(
+            f"{name} gives the shape {costs.shape}, where a cost for each pixel is needed: {truth.shape[:3]}.\n"
+            "Sum over the classes, which are the last axis, and over nothing else."
+        )
+    return _weighted_mean(replace(batch, truth=truth * labelled), tf.where(labelled > 0, costs[..., None], 0))
+
+
 LOSSES = {loss.__name__: loss for loss in (cross_entropy, dice, squared_dice, l2, adaptive, focal, tversky)}
 
 
@@ -94,6 +116,8 @@ def make_loss(config: TrainConfig, data: Description, stride: int = 1) -> Callab
     classes, weights = len(data.classes), class_weights(config, data)
     counted = [float(config.overlap_background or index != data.background) for index in range(classes)]
 
+    terms = [(LOSSES.get(name) or partial(_users_loss, name), weight) for name, weight in (config.loss or {}).items()]
+
     def loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
         if stride > 1:
             rows, columns = tf.unstack(tf.shape(logits)[1:3] * stride - tf.shape(masks)[1:])
@@ -102,7 +126,9 @@ def make_loss(config: TrainConfig, data: Description, stride: int = 1) -> Callab
         truth = tf.nn.avg_pool2d(truth, stride, stride, "VALID") if stride > 1 else truth
         log_probabilities = tf.nn.log_softmax(logits)
         probabilities = tf.exp(log_probabilities) * tf.reduce_sum(truth, -1, keepdims=True)
-        batch = Batch(truth, log_probabilities, probabilities, tf.constant(weights), tf.constant(counted), config)
-        return tf.add_n([weight * LOSSES[name](batch) for name, weight in (config.loss or {}).items()])
+        batch = Batch(
+            truth, logits, log_probabilities, probabilities, tf.constant(weights), tf.constant(counted), config
+        )
+        return tf.add_n([weight * function(batch) for function, weight in terms])
 
     return loss

@@ -13,8 +13,8 @@ import keras
 import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
-from maskline.modules.models.encoders.resnet import PREFIX
-from maskline.modules.models.network import named_weights
+from maskline.modules.models.encoders import PREFIX
+from maskline.modules.models.network import all_layers, named_weights
 
 _Ops = tf.raw_ops
 
@@ -66,7 +66,7 @@ class Optimiser:
             for name, weight in owners.items():
                 self.variables[f"{slot}/{name}"] = tf.Variable(tf.zeros(weight.shape), trainable=False)
         # Dropout's random state, so that a resumed run draws what an unbroken one would.
-        generators = [layer.seed_generator for layer in network.layers if hasattr(layer, "seed_generator")]
+        generators = [layer.seed_generator for layer in all_layers(network) if hasattr(layer, "seed_generator")]
         self.variables |= {f"random/{index}": generator.state.value for index, generator in enumerate(generators)}
 
     def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:

@@ -63,7 +63,7 @@ def step_runner(job: Job, team: Team, learner: Learner) -> StepRunner:
 
     def after(waited: tf.Tensor, images: tf.Tensor, *others: tf.Tensor) -> tf.Tensor:
         with tf.control_dependencies([waited]):  # or the clock may be read only once the step is over
-            images = tf.identity(images)
+            images = tf.nest.map_structure(tf.identity, images)
         return replica_step(images, *others)
 
     @tf.function(autograph=False)

@@ -31,9 +31,9 @@ def run_fn(arguments: Any) -> None:
         return
     if tf.io.gfile.exists(job.path(FINISHED_FILE)):
         tf.io.gfile.remove(job.path(FINISHED_FILE))
-    write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons).encode())
+    write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons, job.remarks).encode())
     write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
-    events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons)
+    events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
 
     launch(job, relay, place)
     add_onnx(job, relay)

@@ -66,6 +66,8 @@ class ProgressDisplay:
                 self._print_survey(event["survey"], event.get("with_splits", True))
             case "job":
                 self._print_plan(event["reasons"])
+                for remark in event["remarks"]:
+                    self._print(f"  {remark}")
                 self._print(
                     f"  Checkpoints, logs and TensorBoard's files go to {short_path(os.path.dirname(event['path']))}",
                     "dim",

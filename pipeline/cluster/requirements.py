@@ -10,7 +10,7 @@ from maskline.modules.config.reference import describe_settings
 from maskline.modules.config.schema import Config
 from maskline.modules.data.sources.fetching import CATALOG, TFDS_PREFIX
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.models.encoders.pretrained import RANDOM, is_hub_model
+from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.pipeline.steps import STEPS
 
 _ONLY_FOR = {

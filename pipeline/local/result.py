@@ -36,6 +36,7 @@ class RunResult:
     baseline: int | None = None  # the version that was live, and that the candidate was compared with
     baseline_metrics: dict[str, Any] | None = None
     difference: dict[str, Any] | None = None  # of mIoU, with its interval
+    latency: dict[str, Any] | None = None  # in milliseconds for one image, of this model and of the baseline
     checks: list[dict[str, Any]] = field(default_factory=list)
     cached_steps: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -65,6 +66,7 @@ def result_of(history: History, run_id: str, config: Config, seconds: dict[str, 
         plan=_save_plan(config, training, folder) if training else None,
         cached_steps=record.cached_steps,
         seconds=seconds,
+        latency=verdict.get("latency"),
         **{name: getattr(record, name) for name in shared} | {name: verdict[name] for name in in_full if verdict},
     )
 

@@ -17,6 +17,7 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
+from maskline.modules.config.user_code import code_folders
 from maskline.modules.data.demo import write_demo
 from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.data.survey.check import check
@@ -24,10 +25,11 @@ from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
-from maskline.modules.models.encoders.pretrained import HUB_MODELS, RANDOM, fetch_weights, is_hub_model
+from maskline.modules.models.encoders import encoder_named
+from maskline.modules.models.pretrained import RANDOM, fetch_weights, is_hub_model
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.fingerprint import fingerprint, initial_weights_digest
+from maskline.modules.planning.fingerprint import fingerprint, recipe_digest
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import detect_membership
@@ -117,7 +119,7 @@ def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_c
 
 def _require_named_encoder(config: Config, listener: Listener) -> None:
     """Now, so that a missing download stops the run before its first minute is spent."""
-    source = config.model.encoder_weights or HUB_MODELS.get(config.model.encoder or "")
+    source = config.model.encoder_weights or (config.model.has_encoder and encoder_named(config.model.encoder).weights)
     if source and source != RANDOM and not config.train.initial_weights:
         fetch_weights(source, listener)
 
@@ -135,7 +137,8 @@ def _with_full_paths(config: Config) -> Config:
         store = f"sqlite:///{full(store.removeprefix('sqlite:///'))}"
     elif store and ":" not in store and store != "databricks":
         store = f"sqlite:///{full(store)}/mlflow.db"
-    runtime = config.runtime.model_copy(update={"hostfile": full(config.runtime.hostfile), "mlflow": store or None})
+    places = {"hostfile": full(config.runtime.hostfile), "mlflow": store or None, "code_folders": code_folders(config)}
+    runtime = config.runtime.model_copy(update=places)
     weights = config.model.encoder_weights
     if weights and weights != RANDOM and (os.path.exists(weights) or not is_hub_model(weights)):
         weights = full(weights)
@@ -146,7 +149,7 @@ def _with_full_paths(config: Config) -> Config:
 
 def _require_runnable(config: Config) -> None:
     """What would otherwise stop the Trainer, a minute later."""
-    initial_weights_digest(config)
+    recipe_digest(config)
     for text in (config.runtime.mlflow or "", *config.runtime.environment.values()):
         reveal(text)
     workers = len(own_hosts(config.runtime)) - (

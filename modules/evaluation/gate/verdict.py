@@ -39,6 +39,14 @@ class Difference(Stored):
     images: int | None = None
 
 
+class Latency(Stored):
+    """For one image of the data's median size, on the machine that ran the gate."""
+
+    size: tuple[int, int]  # height, width
+    milliseconds: float
+    baseline_milliseconds: float | None = None
+
+
 class Verdict(Stored):
     fingerprint: str
     reasons: list[str]  # empty if the model may go live
@@ -53,6 +61,7 @@ class Verdict(Stored):
     baseline: int | None = None  # the version that was live
     baseline_metrics: dict[str, Any] | None = None  # None if it could not be compared
     difference: Difference | None = None  # of mIoU
+    latency: Latency | None = None
     reference: int | None = None
     reference_metrics: dict[str, Any] | None = None
     next_reference: int | None = None  # that later models' mIoU is held to; None is this one

@@ -1,66 +1,53 @@
-"""ResNet encoders, laid out as timm's are, so that its weights give its features."""
+"""ResNets (He and others, 2016), pretrained on ImageNet."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-from keras import KerasTensor, layers
+from functools import partial
+from typing import TYPE_CHECKING
 
-from maskline.modules.models.encoders.pretrained import RANDOM
-from maskline.modules.models.layers import BatchNorm
-from maskline.modules.models.parts import NORM_MOMENTUM, Parts
+from maskline.modules.models.encoders import Encoder, Features
 
-PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
+if TYPE_CHECKING:
+    from keras import KerasTensor
 
-
-@dataclass(frozen=True)
-class Shape:
-    blocks: tuple[int, ...]  # in each stage
-    bottleneck: bool = False
+    from maskline.modules.models.encoder_parts import EncoderParts
 
 
-SHAPES = {"resnet18": Shape((2, 2, 2, 2)), "resnet34": Shape((3, 4, 6, 3)), "resnet50": Shape((3, 4, 6, 3), True)}
+def _resnet(blocks: tuple[int, ...], widening: int, image: KerasTensor, parts: EncoderParts) -> Features:
+    stem = parts.relu(parts.batch_norm(parts.conv(image, 64, 7, "conv1", stride=2), "bn1"), "act1")
+    x, stages = parts.max_pool(stem, "maxpool"), []
+    for own, count in parts.stages(blocks):
+        for index in range(count):
+            stride = 2 if own.stage > 1 and not index else 1
+            x = _block(x, own, f"layer{own.stage}_{index}", 32 * 2**own.stage, widening, stride)
+        stages.append(x)
+    return Features(stages, stem)
 
 
-def resnet(features: KerasTensor, parts: Parts) -> list[KerasTensor]:
-    """The features of the stem and of each stage, at strides of 2, 4, 8 and so on."""
-    config = parts.config
-    shape, frozen = SHAPES[str(config.encoder)], config.frozen_stages or 0
-    initialiser = "he_normal" if config.encoder_weights in (None, RANDOM) else "zeros"  # drawing them takes a second
+def _block(x: KerasTensor, parts: EncoderParts, name: str, width: int, widening: int, stride: int) -> KerasTensor:
+    steps = [(width, 3, stride), (width, 3, 1)]  # filters, kernel size, stride
+    if widening > 1:
+        steps = [(width, 1, 1), (width, 3, stride), (widening * width, 1, 1)]
+    shortcut = x
+    if stride > 1 or parts.channels_of(x) != widening * width:
+        shortcut = parts.conv(x, widening * width, 1, f"{name}_downsample_0", stride)
+        shortcut = parts.batch_norm(shortcut, f"{name}_downsample_1")
+    for number, (filters, size, own_stride) in enumerate(steps, start=1):
+        x = parts.batch_norm(parts.conv(x, filters, size, f"{name}_conv{number}", own_stride), f"{name}_bn{number}")
+        if number == len(steps):
+            x = parts.add(x, shortcut, f"{name}_add")
+        x = parts.relu(x, f"{name}_act{number}")
+    return x
 
-    def pad(x: KerasTensor, amount: int, name: str) -> KerasTensor:
-        # PyTorch pads both sides; at a stride of 2, TensorFlow's `same` pads only the far one.
-        return layers.ZeroPadding2D(amount, name=f"{PREFIX}{name}_pad", **parts.layout)(x)
 
-    def conv(x: KerasTensor, filters: int, size: int, stride: int, names: tuple[str, str], stage: int) -> KerasTensor:
-        options = {"trainable": stage > frozen, "name": PREFIX + names[0], "use_bias": False, **parts.layout}
-        x = pad(x, size // 2, names[0]) if stride > 1 and size > 1 else x
-        x = layers.Conv2D(
-            filters, size, stride, "valid" if stride > 1 else "same", kernel_initializer=initialiser, **options
-        )(x)
-        return BatchNorm(parts.axis, NORM_MOMENTUM, 1e-5, trainable=stage > frozen, name=PREFIX + names[1])(x)
+def _encoder(name: str, blocks: tuple[int, ...], widening: int, operations: float) -> Encoder:
+    channels = (64 * widening, 128 * widening, 256 * widening, 512 * widening)
+    build = partial(_resnet, blocks, widening)
+    return Encoder(name, f"timm/{name}.a1_in1k", build, "conv1", operations, channels, has_stem=True)
 
-    def relu(x: KerasTensor, name: str) -> KerasTensor:
-        return layers.Activation("relu", name=PREFIX + name)(x)
 
-    def block(x: KerasTensor, stage: int, index: int) -> KerasTensor:
-        name, width, stride = f"layer{stage}_{index}", 32 * 2**stage, 2 if stage > 1 and not index else 1
-        steps = [(width, 3, stride), (width, 3, 1)]  # filters, kernel size, stride
-        if shape.bottleneck:
-            steps = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-        shortcut, filters = x, steps[-1][0]
-        if stride > 1 or x.shape[parts.axis] != filters:
-            shortcut = conv(x, filters, 1, stride, (f"{name}_downsample_0", f"{name}_downsample_1"), stage)
-        for number, step in enumerate(steps, start=1):
-            x = conv(x, *step, (f"{name}_conv{number}", f"{name}_bn{number}"), stage)
-            if number == len(steps):
-                x = layers.Add(name=f"{PREFIX}{name}_add")([x, shortcut])
-            x = relu(x, f"{name}_act{number}")
-        return x
-
-    levels = [relu(conv(features, 64, 7, 2, ("conv1", "bn1"), stage=1), "act1")]
-    # After ReLU nothing is below 0, so zeros pad as well as minus infinity.
-    features = layers.MaxPooling2D(3, 2, name=f"{PREFIX}maxpool", **parts.layout)(pad(levels[0], 1, "maxpool"))
-    for stage, blocks in enumerate(shape.blocks[: config.encoder_stages], start=1):
-        for index in range(blocks):
-            features = block(features, stage, index)
-        levels.append(features)
-    return levels
+ENCODERS = [
+    _encoder("resnet18", (2, 2, 2, 2), 1, 7.2e4),
+    _encoder("resnet34", (3, 4, 6, 3), 1, 1.46e5),
+    _encoder("resnet50", (3, 4, 6, 3), 4, 1.64e5),
+]

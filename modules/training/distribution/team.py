@@ -10,7 +10,7 @@ import tensorflow as tf
 from maskline.modules.errors import InputError
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import STRATEGIES, strategy_name
-from maskline.modules.training.input.batches import Share, training_batches, training_records
+from maskline.modules.training.input.batches import Samples, Share, training_batches, training_records
 from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import Job
 
@@ -48,9 +48,7 @@ class Team:
     def records(self) -> Records:
         return training_records(self._job, replace(self.share, workers=self.members))
 
-    def batches(self, step: int, attempt: int) -> Any:
-        records = self.records  # now, as `dataset` may be traced
-
+    def batches(self, records: Samples, step: int, attempt: int) -> Any:
         def dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
             share = self.share
             if self.coordinator:

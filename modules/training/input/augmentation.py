@@ -24,7 +24,7 @@ def _move(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """One map from output to input pixels, so that the image is resampled at most once."""
     mirror, flip, quarter, turn, zoom, across, down = draws
-    window = config.crop or tuple(image.shape[:2])
+    window = config.crop or tuple(image.shape[axis] or tf.shape(image)[axis] for axis in (0, 1))
     angle = math.radians(config.rotation) * turn + (tf.floor(2 * quarter) * math.pi / 2 if config.quarter_turns else 0)
     cosine, sine = tf.cos(angle), tf.sin(angle)
     if not config.rotation:
@@ -51,7 +51,7 @@ def _move(
         moved = tf.raw_ops.ImageProjectiveTransformV3(
             images=pixels[None], transforms=transform, output_shape=window, interpolation=interpolation, fill_value=fill
         )
-        return tf.ensure_shape(moved[0], [*window, pixels.shape[-1]])
+        return tf.ensure_shape(moved[0], [*(config.crop or image.shape[:2]), pixels.shape[-1]])
 
     # Beyond the image lie zeros, which a convolution also sees past any edge; the loss ignores those pixels.
     # A mirror image there gave more false regions along the edges.

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from maskline.modules.preprocessing.pixels import as_written, normalise
+from maskline.modules.training.features.views import Planes, Views
 from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.input.sampling import aim, stream
 from maskline.modules.training.job import Job
+
+Samples = Records | Views
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,8 @@ class Share:
 
 
 def shards_by_file(job: Job, share: Share) -> bool:
-    wanted = job.plan.train.input.sharding == "file" and not job.plan.train.input.service
+    train = job.plan.train
+    wanted = train.input.sharding == "file" and not (train.input.service or train.views or train.trains_on_validation)
     return wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)
 
 
@@ -40,7 +44,7 @@ def training_records(job: Job, share: Share) -> Records:
     return Records(job, files, training=True)
 
 
-def training_batches(job: Job, records: Records, share: Share, step: int, attempt: int) -> tf.data.Dataset:
+def training_batches(job: Job, records: Samples, share: Share, step: int, attempt: int) -> tf.data.Dataset:
     """One element for each of this worker's devices in turn, from `step` on. Another attempt gives other batches."""
     config, by_device = job.plan.train.input, share.device_rows(job.batch_size)
     by_worker = [sum(rows) for rows in by_device]
@@ -72,7 +76,12 @@ def training_batches(job: Job, records: Records, share: Share, step: int, attemp
 
 
 @as_written
-def _example(job: Job, records: Records, piece: Piece, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def _example(job: Job, records: Samples, piece: Piece, seed: tf.Tensor) -> tuple[tf.Tensor | Planes, tf.Tensor]:
+    if isinstance(records, Views):
+        mask = records.mask(piece)
+        return records.window(
+            piece, mask, aim(job, piece, mask, seed + 2), seed, job.plan.train.augment.feature_dropout
+        )
     image, mask = records.load(piece)
     data, model = job.statistics, job.card.normalisation
     config, place = job.plan.train.augment.model_copy(update={"crop": None}), None

@@ -57,7 +57,7 @@ class Records:
     """Pieces, before any shuffling. Made once, since filling a cache takes time."""
 
     def __init__(self, job: Job, files: Sequence[str], training: bool) -> None:
-        self._job, self._files, self._training = job, list(files), training
+        self._job, self._files, self.is_for_training = job, list(files), training
         config, geometry = job.plan.train.input, job.card.geometry
         sizes = [tf.io.gfile.stat(file).length for file in files]
         if isinstance(job.stored, tuple):
@@ -73,7 +73,7 @@ class Records:
             folder = cached_folder("training-records", repr((files, sizes, stamps)), self._copy_to)
             self._files = [str(folder / os.path.basename(file)) for file in files]
         self.count = job.train_records
-        if training and geometry.mode == "tiles":
+        if training and (geometry.mode == "tiles" or not set(files) <= set(job.train_files)):
             self.count = int(self.dataset().reduce(0, as_written(lambda count, _: count + 1)))
         fitting = int(np.clip(_SHUFFLE_BYTES * self.count / max(size, 1), 16, _SHUFFLE_PIECES))
         self.shuffle_buffer = config.shuffle_buffer or (self.count if self._index else fitting)
@@ -86,7 +86,7 @@ class Records:
         # Sorted, so that the order in which Beam's workers wrote them doesn't matter.
         pieces = sorted(self.dataset().as_numpy_iterator(), key=lambda piece: (piece["source"], piece["name"]))
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in ("image", "mask")}
-        keys = ("source", "pixels") if self._training else ("source", "pixels", "place")
+        keys = ("source", "pixels") if self.is_for_training else ("source", "pixels", "place")
         self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in keys}
         self._index["index"] = tf.range(len(pieces))
 
@@ -129,7 +129,7 @@ class Records:
     def _cut(self, whole: Piece) -> tf.data.Dataset:
         """Or each patch would cost the reading of a whole scene. Training's pieces overlap by half a patch."""
         geometry, classes = self._job.card.geometry, len(self._job.card.classes)
-        overlap = tf.constant(self._job.window) // 2 if self._training and geometry.mode == "tiles" else 0
+        overlap = tf.constant(self._job.window) // 2 if self.is_for_training and geometry.mode == "tiles" else 0
         span = tf.maximum(tf.shape(whole["image"])[:2] - overlap, 1)
         counts = -(-span // (tf.constant(geometry.size) - overlap))  # rows and columns
 
@@ -140,7 +140,7 @@ class Records:
             image, mask = (whole[key][start[0] : end[0], start[1] : end[1]] for key in ("image", "mask"))
             pixels = tf.math.bincount(tf.cast(mask, tf.int32), minlength=classes, maxlength=classes)
             parts = {"image": tf.io.serialize_tensor(image), "mask": tf.io.serialize_tensor(mask)}
-            if not self._training:
+            if not self.is_for_training:
                 parts["place"] = tf.stack([number, counts[0], counts[1]])
             return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
 

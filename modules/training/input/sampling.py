@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.preprocessing.pixels import as_written
+from maskline.modules.training.features.views import Views
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import Job
 
@@ -20,7 +21,7 @@ def _class_odds(job: Job) -> tf.Tensor:
     return tf.constant(odds, tf.float32)
 
 
-def stream(job: Job, records: Records, seed: int, start: int) -> tf.data.Dataset:
+def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data.Dataset:
     """Pairs of a position and a piece. Each round is shuffled by a seed of its own, so none needs replaying."""
     train, odds = job.plan.train, _class_odds(job)
     aimed_share, weights = train.foreground_share or 0.0, job.description.source_weights

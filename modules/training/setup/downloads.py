@@ -10,7 +10,8 @@ from maskline.modules.data.description import Stored
 from maskline.modules.digests import digest
 from maskline.modules.events import Listener
 from maskline.modules.files import write_atomically
-from maskline.modules.models.encoders.pretrained import HUB_MODELS, UnavailableError, fetch_weights
+from maskline.modules.models.encoders import encoder_named
+from maskline.modules.models.pretrained import UnavailableError, fetch_weights
 
 _FILE = "downloads.json"
 
@@ -48,7 +49,7 @@ def retry_downloads(training: str | Path, wanted: str, listener: Listener, attem
     failures: dict[str, str] = {}
     for encoder in earlier.failures:
         try:
-            fetch_weights(HUB_MODELS[encoder], listener)
+            fetch_weights(encoder_named(encoder).weights, listener)
             break  # the smaller ones only stood in for this one
         except UnavailableError as error:
             failures[encoder] = error.cause

@@ -1,6 +1,7 @@
 """Starts a network from pretrained weights, a served model or a checkpoint."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
 from maskline.modules.exports.saved_model import stored_weights
-from maskline.modules.models.encoders.pretrained import convert_weights
-from maskline.modules.models.encoders.resnet import PREFIX
+from maskline.modules.models.encoders import PREFIX, encoder_named
 from maskline.modules.models.network import Weights, named_weights
-from maskline.modules.training.checkpoints import newest_checkpoint, read_checkpoint
+from maskline.modules.models.pretrained import convert_weights
+from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 
 
 def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
@@ -23,15 +24,16 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
         card = read_card(Path(path))
         return stored_weights(Path(path)), [item.name for item in card.classes], card.network
     if os.path.isdir(path):
-        checkpoint = newest_checkpoint(path) or newest_checkpoint(os.path.join(path, "checkpoints"))
+        folder = path if list_checkpoints(path) else os.path.join(path, "checkpoints")
+        checkpoint = newest_checkpoint(folder)
     else:
-        checkpoint = read_checkpoint(path)
+        folder, checkpoint = os.path.dirname(path), read_checkpoint(path)
     if checkpoint is None:
         raise InputError(
             f"train.initial_weights is {path}, which holds no model and no undamaged checkpoint.\n"
             "Give `live`, a model's folder such as maskline-work/serving/1, or a checkpoint (step-NUMBER.npz)."
         )
-    return checkpoint.current_weights, checkpoint.class_names, checkpoint.network
+    return read_frozen(folder) | checkpoint.current_weights, checkpoint.class_names, checkpoint.network
 
 
 def network_of(path: str) -> dict[str, Any]:
@@ -41,18 +43,23 @@ def network_of(path: str) -> dict[str, Any]:
 def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
     origin = str(config.encoder_weights)
     with tf.io.gfile.GFile(path, "rb") as file:
-        weights = convert_weights(file.read(), network.input.shape[-1], origin)
-    own = {name.removeprefix(PREFIX): item for name, item in named_weights(network).items() if name.startswith(PREFIX)}
-    stages = {name.partition("_")[0] for name in own}
-    # A deeper ResNet has every weight of a shallower one, so those left over count too.
-    for name in [*own, *sorted(name for name in weights if name.partition("_")[0] in stages)]:
+        weights = convert_weights(file.read(), encoder_named(config.encoder), network.input.shape[-1], origin)
+    own = {name: variable for name, variable in named_weights(network).items() if name.startswith(PREFIX)}
+    used = set(map(_part_of, own))
+    # A deeper network has every weight of a shallower one, so those left over count too.
+    for name in [*own, *sorted(name for name in weights if _part_of(name) in used)]:
         if name not in own or name not in weights or weights[name].shape != tuple(own[name].shape):
             raise InputError(
-                f"{origin} doesn't hold the weights of {config.encoder}: they differ at {name}.\n"
+                f"{origin} doesn't hold the weights of {config.encoder}: they differ at {name.removeprefix(PREFIX)}.\n"
                 "Set model.encoder to the network that they are for, or give model.encoder_weights another file."
             )
     for name, variable in own.items():
         variable.value.assign(weights[name])
+
+
+def _part_of(name: str) -> str:
+    """Up to its first number, such as encoder_layer2."""
+    return re.sub(r"(?<=\d)\D.*", "", name)
 
 
 def load_initial_weights(network: keras.Model, path: str, class_names: list[str]) -> str:

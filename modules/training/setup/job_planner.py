@@ -10,14 +10,20 @@ import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.config.schema import Config
+from maskline.modules.config.user_code import import_functions
+from maskline.modules.config.values import names_code
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, Normalisation
+from maskline.modules.models.custom import require_sound_network
+from maskline.modules.models.encoders import encoder_named
 from maskline.modules.planning.fingerprint import fingerprint
-from maskline.modules.planning.network import SHAPE_KEYS
+from maskline.modules.planning.latency import describe_speed
+from maskline.modules.planning.network import SHAPE_KEYS, is_photographs
 from maskline.modules.planning.plan import reasons
-from maskline.modules.planning.planner import Situation, epoch_size, make_plan, stored_as
+from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.training.input import records
@@ -40,16 +46,19 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
             "train.input.images is with_foreground, but every training mask holds only background.\n"
             "Add images with something marked in their masks, or use --set train.input.images=all."
         )
-    initial = config.train.initial_weights
+    import_functions(config)
+    if names_code(config.model.architecture):
+        require_sound_network(config.model.architecture, description.channels, len(description.classes))
+    version, initial = live_version(Path(settings["serving"])), config.train.initial_weights
+    live = Path(settings["serving"], str(version)) if version else None
     if initial == "live":  # a first run has none, and starts as any other
-        version = live_version(Path(settings["serving"]))
-        initial = os.path.join(settings["serving"], str(version)) if version else None
+        initial = str(live) if live else None
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
     situation = Situation(description, count, inherited=network_of(initial) if initial else {})
     # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
     attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
-    situation, stamp = settle(config, situation, settings["training"], wanted, attempt, is_chief, listener)
+    situation, stamp = settle(config, situation, live, settings["training"], wanted, attempt, is_chief, listener)
     folder = str(training_folder(settings["training"], stamp))
     draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
@@ -57,7 +66,8 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
-        normalisation=_normalisation(plan.model.input_normalisation, statistics, description),
+        normalisation=_normalisation(plan, statistics, description),
+        views=plan.train.views or 0,
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
@@ -65,6 +75,7 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     return Job(
         plan=plan,
         reasons=reasons(draft),
+        remarks=describe_speed(situation.speed, config, description.median_size) if situation.speed else (),
         description=description,
         card=card,
         statistics=statistics,
@@ -80,11 +91,20 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     )
 
 
-def _normalisation(kind: str, statistics: Normalisation, description: Description) -> Normalisation:
-    if kind == "z_score":
-        return statistics
+def _normalisation(plan: Config, statistics: Normalisation, description: Description) -> Normalisation:
+    if (kind := plan.model.input_normalisation) == "z_score":
+        return _lasting(statistics, plan, description) if plan.train.views else statistics
     mean, deviation = 0.0, 1.0
     if kind != "none":
         low, high = np.iinfo(description.dtype).min, np.iinfo(description.dtype).max
         mean, deviation = (low, high - low) if kind == "zero_one" else ((low + high) / 2, (high - low) / 2)
     return Normalisation(mean=(mean,) * description.channels, deviation=(deviation,) * description.channels)
+
+
+def _lasting(statistics: Normalisation, plan: Config, description: Description) -> Normalisation:
+    """Encoded features hold only for one normalisation, so it must not move with each week's new images."""
+    if is_photographs(description):
+        encoder = encoder_named(plan.model.encoder)
+        return Normalisation(mean=encoder.mean, deviation=encoder.deviation)
+    deviation = 2 ** np.round(np.log2(statistics.deviation))
+    return Normalisation(mean=tuple(np.round(statistics.mean / deviation) * deviation), deviation=tuple(deviation))

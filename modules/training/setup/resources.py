@@ -3,16 +3,23 @@ a resumed run, and every replica of a cluster, makes the same plan."""
 
 import time
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
-from maskline.modules.models.encoders.pretrained import RANDOM, UnavailableError, fetch_weights
+from maskline.modules.exports.card import read_card
+from maskline.modules.inference.latency import milliseconds_of_stored
+from maskline.modules.models.pretrained import RANDOM, UnavailableError, fetch_weights
+from maskline.modules.planning.latency import choose_speed
 from maskline.modules.planning.machine import Machine, measure_machine
-from maskline.modules.planning.planner import Situation, is_timed, make_plan
+from maskline.modules.planning.planner import is_timed, make_plan
+from maskline.modules.planning.situation import LiveNetwork, Situation, Speed
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.setup.downloads import read_downloads, retry_downloads, training_folder, write_downloads
+from maskline.modules.training.setup.latency import Stopwatch
 
 ENCODER_FILE = "encoder.safetensors"
 _FILE = "circumstances.json"
@@ -21,11 +28,17 @@ _SECONDS_FOR_THE_CHIEF = 1800
 
 class Resources(Stored):
     machine: Machine | None
+    live: LiveNetwork | None = None
+    speed: Speed | None = None
+
+    def added_to(self, situation: Situation) -> Situation:
+        return replace(situation, machine=self.machine, live=self.live, speed=self.speed)
 
 
 def settle(
     config: Config,
     situation: Situation,
+    live: Path | None,
     training: str,
     wanted: str,
     attempt: str | None,
@@ -40,7 +53,7 @@ def settle(
     if is_chief:
         if attempt:
             retry_downloads(training, wanted, listener, attempt)
-        _find(config, situation, training, wanted, attempt, listener)
+        _find(config, situation, live, training, wanted, attempt, listener)
     deadline = time.monotonic() + _SECONDS_FOR_THE_CHIEF
     while True:
         downloads = read_downloads(training, wanted)
@@ -55,32 +68,53 @@ def settle(
         time.sleep(0.5)
     if downloads.failures:
         listener({"kind": "note", "text": _warning(downloads.failures), "style": "yellow"})
-    machine = Resources.model_validate_json(path.read_bytes()).machine
-    return replace(situation, machine=machine, unavailable=tuple(downloads.failures)), downloads.fingerprint(wanted)
+    situation = Resources.model_validate_json(path.read_bytes()).added_to(situation)
+    return replace(situation, unavailable=tuple(downloads.failures)), downloads.fingerprint(wanted)
 
 
 def _warning(failures: dict[str, str]) -> str:
     encoder, cause = next(iter(failures.items()))
-    outcome = "trains from scratch and will be weaker" if "resnet18" in failures else "uses a smaller encoder"
+    outcome = "trains from scratch and will be weaker" if "resnet18" in failures else "uses another encoder"
     return (
         f"Warning: the pretrained weights of {encoder} could not be downloaded ({cause}). So this model {outcome}. "
         "Each later run tries the download again, and trains a new model once it works."
     )
 
 
+def _with_speed(resources: Resources, config: Config, situation: Situation, live: Path | None) -> Resources:
+    if live:
+        card = read_card(live)
+        kind = {
+            "architecture": card.network.get("architecture", "unet"),
+            "encoder": card.network.get("encoder", "none"),
+        }
+        resources = resources.model_copy(update={"live": LiveNetwork(**kind, geometry=card.geometry, views=card.views)})
+    time_live = live and partial(milliseconds_of_stored, live, situation.data.median_size)
+    speed = choose_speed(config, resources.added_to(situation), Stopwatch(situation.data), time_live)
+    return resources.model_copy(update={"speed": speed})
+
+
 def _find(
-    config: Config, situation: Situation, training: str, wanted: str, attempt: str | None, listener: Listener
+    config: Config,
+    situation: Situation,
+    live: Path | None,
+    training: str,
+    wanted: str,
+    attempt: str | None,
+    listener: Listener,
 ) -> None:
     """Unless it is known. Also puts the encoder's weights where workers on other hosts can read them."""
     downloads, machine = read_downloads(training, wanted), None
     while not (path := training_folder(training, downloads.fingerprint(wanted)) / _FILE).exists():
         machine = machine or (measure_machine(config.runtime) if is_timed(config) else None)
-        plan = make_plan(config, replace(situation, machine=machine, unavailable=tuple(downloads.failures))).config
+        situation = replace(situation, unavailable=tuple(downloads.failures))
+        resources = _with_speed(Resources(machine=machine), config, situation, live)
+        plan = make_plan(config, resources.added_to(situation)).config
         source = plan.model.encoder_weights
         try:
             if source and source != RANDOM and not plan.train.initial_weights:
                 write_whole(str(path.with_name(ENCODER_FILE)), fetch_weights(source, listener).read_bytes())
-            write_whole(str(path), Resources(machine=machine).model_dump_json().encode())
+            write_whole(str(path), resources.model_dump_json().encode())
         except UnavailableError as error:
             if config.model.has_encoder or config.model.encoder_weights:
                 raise

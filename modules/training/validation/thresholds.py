@@ -17,7 +17,7 @@ THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _EVEN = THRESHOLDS.index(0.5)
 _REGION_SIZES = np.array([0, 4, 8, 16, 32, 64, 128, 256, 512])
 _LEAST_IMAGES = 5  # with the class; fewer would tune it to luck
-_SAMPLED_PIXELS = 300_000
+_SAMPLED_PIXELS = 150_000  # of each half
 _CAUTION = 0.002  # of IoU, that each step away from an even threshold must gain
 
 
@@ -38,7 +38,7 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
         _by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region)
     )
     handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
-    sample = None if data.is_sparse else _sample(seen)
+    samples = None if data.is_sparse or len(seen) < _LEAST_IMAGES else [_sample(half) for half in _halves(seen)]
     tuned, too_rare = [], {}
     for index, name in names.items():
         if name in thresholds and (name in min_region or not data.is_sparse):
@@ -47,8 +47,8 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
             too_rare[name] = images
             continue
         tuned.append(name)
-        if sample:
-            thresholds[name] = _tune_for_pixels(*sample, handicaps, index)
+        if samples:
+            thresholds[name] = _tune_for_pixels(samples, handicaps, index)
         else:
             sizes = np.array([min_region[name] / area_ratio]) if name in min_region else _REGION_SIZES
             tried = (thresholds[name],) if name in thresholds else THRESHOLDS
@@ -73,7 +73,12 @@ def describe_tuning(tuning: Tuning) -> list[str]:
     lines = []
     if tuning.tuned:
         lines.append(f"Tuned on {images}: the threshold and the smallest region of {', '.join(tuning.tuned)}.")
-    if tuning.too_rare:
+    if tuning.too_rare and not tuning.images:
+        lines.append(
+            "No threshold was tuned, because the validation images were trained on too. "
+            "Label more images, or set model.thresholds and model.min_region yourself."
+        )
+    elif tuning.too_rare:
         rare = ", ".join(f"{name} is in {count}" for name, count in tuning.too_rare.items())
         lines.append(
             f"A threshold can be tuned only for a class that is in at least {_LEAST_IMAGES} images. "
@@ -100,42 +105,62 @@ def _sample(seen: Seen) -> tuple[np.ndarray, np.ndarray]:
     return logits.astype(np.float32), np.concatenate([truth[::stride, ::stride].ravel() for _, truth in seen])
 
 
-def _cautious_best(scores: np.ndarray, caution: float) -> int:
-    return int(np.argmax(scores - caution * np.abs(np.arange(len(scores)) - _EVEN)))
+def _halves(seen: Seen) -> tuple[Seen, Seen]:
+    return seen[::2], seen[1::2]
 
 
-def _tune_for_pixels(logits: np.ndarray, truth: np.ndarray, handicaps: np.ndarray, index: int) -> float:
-    classes, rivals = len(handicaps), logits - handicaps
-    rivals[:, index] = -np.inf
-    lead, runner_up, names = logits[:, index] - rivals.max(-1), rivals.argmax(-1), list(map(str, range(len(handicaps))))
-    masks = (np.where(lead > handicap(threshold), index, runner_up) for threshold in THRESHOLDS)
-    scores = [score(count_confusion(truth, mask, classes), names)["miou"] for mask in masks]
-    return THRESHOLDS[_cautious_best(np.array(scores) * classes, _CAUTION)]
+def _cautious_best(scores: np.ndarray, in_halves: np.ndarray, caution: float) -> int:
+    """Of THRESHOLDS. One that loses in either half of the images, [2, thresholds], has gained by luck."""
+    is_luck = (in_halves < in_halves[:, _EVEN, None]).any(0)
+    return int(np.argmax(np.where(is_luck, -np.inf, scores - caution * np.abs(np.arange(len(scores)) - _EVEN))))
+
+
+def _tune_for_pixels(samples: list[tuple[np.ndarray, np.ndarray]], handicaps: np.ndarray, index: int) -> float:
+    classes, names = len(handicaps), list(map(str, range(len(handicaps))))
+
+    def confusions(logits: np.ndarray, truth: np.ndarray) -> list[np.ndarray]:
+        rivals = logits - handicaps
+        rivals[:, index] = -np.inf
+        lead, runner_up = logits[:, index] - rivals.max(-1), rivals.argmax(-1)
+        return [count_confusion(truth, np.where(lead > handicap(own), index, runner_up), classes) for own in THRESHOLDS]
+
+    first, second = (np.array(confusions(*sample)) for sample in samples)
+    scores = np.array([[score(own, names)["miou"] or 0 for own in part] for part in (first + second, first, second)])
+    return THRESHOLDS[_cautious_best(scores[0] * classes, scores[1:], _CAUTION)]
 
 
 def _tune_for_regions(
     seen: Seen, handicaps: np.ndarray, index: int, thresholds: tuple[float, ...], sizes: np.ndarray
 ) -> tuple[float, float]:
     """Weighs IoU and the F1 score of regions alike, and gives up no found region for a cleaner mask."""
-    counts = np.zeros((4, len(thresholds), len(sizes)))
-    true_areas: list[int] = []
-    for logits, truth in seen:
-        rivals = [logits[..., at].astype(np.float32) - shift for at, shift in enumerate(handicaps) if at != index]
-        lead = np.where(truth == IGNORE, -np.inf, logits[..., index] - np.maximum.reduce(rivals))
-        true = Regions.of(truth == index)
-        true_areas += true.areas.tolist()
-        for row, threshold in enumerate(thresholds):
-            counts[:, row] += _count(true, lead > handicap(threshold), sizes)
-    hit_pixels, predicted_pixels, found, false_alarms = counts  # [thresholds, sizes] each
-    iou = hit_pixels / (sum(true_areas) + predicted_pixels - hit_pixels)
-    scores = iou + 2 * found / (len(true_areas) + found + false_alarms)
+    counts = np.zeros((2, 4, len(thresholds), len(sizes)))  # for each half of the images
+    true_areas: tuple[list[int], list[int]] = ([], [])
+    # Sorted, so that each half gets as many of the images with the class.
+    for half, images in enumerate(_halves(sorted(seen, key=lambda own: bool((own[1] == index).any())))):
+        for logits, truth in images:
+            rivals = [logits[..., at].astype(np.float32) - shift for at, shift in enumerate(handicaps) if at != index]
+            lead = np.where(truth == IGNORE, -np.inf, logits[..., index] - np.maximum.reduce(rivals))
+            true = Regions.of(truth == index)
+            true_areas[half].extend(true.areas.tolist())
+            for row, threshold in enumerate(thresholds):
+                counts[half, :, row] += _count(true, lead > handicap(threshold), sizes)
+    all_areas = [*true_areas[0], *true_areas[1]]
+    scores, found = _region_scores(counts.sum(0), all_areas), counts.sum(0)[2]
     if len(sizes) > 1:
         # Regions smaller than the validation images show may yet exist, hence the half.
-        scores[(found < found[:, :1]) | (sizes > np.quantile(true_areas, 0.1) / 2)] = -np.inf
-    row = 0
+        scores[(found < found[:, :1]) | (sizes > np.quantile(all_areas, 0.1) / 2)] = -np.inf
+    row, columns = 0, scores.argmax(1)
     if len(thresholds) > 1:  # a lone peak is luck, so neighbouring thresholds are averaged
-        row = _cautious_best(np.convolve(np.pad(scores.max(1), 1, "edge"), [0.25, 0.5, 0.25], "valid"), 5 * _CAUTION)
-    return thresholds[row], float(sizes[scores[row].argmax()])
+        smooth = np.convolve(np.pad(scores.max(1), 1, "edge"), [0.25, 0.5, 0.25], "valid")
+        in_halves = np.array([_region_scores(*half) for half in zip(counts, true_areas, strict=True)])
+        row = _cautious_best(smooth, in_halves[:, range(len(thresholds)), columns], 5 * _CAUTION)
+    return thresholds[row], float(sizes[columns[row]])
+
+
+def _region_scores(counts: np.ndarray, true_areas: list[int]) -> np.ndarray:
+    hit_pixels, predicted_pixels, found, false_alarms = counts  # [thresholds, sizes] each
+    iou = hit_pixels / (sum(true_areas) + predicted_pixels - hit_pixels)
+    return iou + 2 * found / (len(true_areas) + found + false_alarms)
 
 
 def _count(true: Regions, predicted: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.config.user_code import import_functions
 from maskline.modules.errors import InputError
-from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint
+from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint, read_frozen
 from maskline.modules.training.input.batches import Share, training_records
+from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.validator import Validator
@@ -31,7 +33,8 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
     """Ends when training has, or when no checkpoint has come for `timeout` seconds. It may skip to the newest."""
-    validate = Validator(job, training_records(job, Share()))
+    import_functions(job.plan)
+    validate = Validator(job, training_records(job, Share()), Records(job, job.validation_files, training=False))
     trackers = Trackers(job, active=True, log_file="continuous.jsonl")
     deadline = time.monotonic() + timeout
     looked_at = None
@@ -42,7 +45,7 @@ def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
             checkpoint = read_checkpoint(newest[0]) if newest and newest != looked_at else None
             looked_at = newest
             if checkpoint and checkpoint.state.step:
-                metrics = validate(checkpoint.current_weights)
+                metrics = validate(read_frozen(job.path("checkpoints")) | checkpoint.current_weights)
                 trackers.record("continuous", checkpoint.state.step, metrics, validate.sample)
                 yield {"step": checkpoint.state.step, "metrics": metrics}
                 deadline = time.monotonic() + timeout

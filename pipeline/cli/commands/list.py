@@ -32,9 +32,10 @@ def list_choices(shared: Shared, topic: str | None) -> int:
     from maskline.modules.config.reference import describe_settings
     from maskline.modules.data.layouts import all_layouts
     from maskline.modules.data.sources.fetching import CATALOG
+    from maskline.modules.models.encoders import all_encoders
     from maskline.pipeline.cli.display import print_json, print_table
 
-    settings = describe_settings(config)
+    settings = describe_settings(config, found_choices={"model.encoder": ["none", *all_encoders()]})
     choices = {name: (f"--set {key}=", settings[key]["choices"]) for name, key in _SETTINGS.items()}
     choices["layouts"] = ("--set data.layout=", sorted(all_layouts()))
     choices["datasets"] = ("--data ", [*CATALOG, "tfds:NAME"])

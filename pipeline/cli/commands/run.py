@@ -65,7 +65,7 @@ def run(
 def _print_result(result: "RunResult", demo: bool) -> None:
     from maskline.modules.config.values import format_duration
     from maskline.modules.releases.serving_folder import live_version
-    from maskline.modules.wording import describe_difference
+    from maskline.modules.wording import describe_difference, describe_latency
     from maskline.pipeline.cli.display import say, short_path
     from maskline.pipeline.cli.scores import print_reasons, print_scores
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
@@ -75,6 +75,8 @@ def _print_result(result: "RunResult", demo: bool) -> None:
         print_scores(result.metrics, result.baseline_metrics)
     if result.difference and result.baseline:
         say(describe_difference(result.difference, result.baseline))
+    if result.latency and result.status != "unchanged":
+        say(describe_latency(result.latency))
     for warning in result.warnings:
         say(warning, "yellow")
     say(f"\nThe report is {short_path(result.report)}" if result.report else "")

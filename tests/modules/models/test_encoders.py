@@ -8,9 +8,9 @@ from maskline import InputError
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.events import ignore
 from maskline.modules.exports.saved_model import export_model
-from maskline.modules.models.encoders.pretrained import HUB_MODELS, UnavailableError, fetch_weights
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import build_network
+from maskline.modules.models.pretrained import HUB_MODELS, UnavailableError, fetch_weights
 from maskline.modules.training.setup.initial_weights import load_encoder
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import final_weights, job_in, log_of, train_here

@@ -8,10 +8,10 @@ import numpy as np
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
+from maskline.modules.models.encoders import PREFIX, Encoder
 
 RANDOM = "random"
 HUB_FILE = "model.safetensors"
-HUB_MODELS = {name: f"timm/{name}.a1_in1k" for name in ("resnet18", "resnet34", "resnet50")}
 _NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
 
 
@@ -30,7 +30,7 @@ def local_file(source: str) -> Path:
     if not path.is_file():
         raise InputError(
             f"model.encoder_weights is {source}, and there is no file {path}.\n"
-            f"Give a safetensors file, a model on the Hugging Face Hub such as {HUB_MODELS['resnet18']}, or `{RANDOM}`."
+            f"Give a safetensors file, a model on the Hugging Face Hub such as timm/resnet18.a1_in1k, or `{RANDOM}`."
         )
     return path
 
@@ -65,8 +65,8 @@ def _cause_of(error: BaseException) -> str:
     return redacted(f"{type(error).__name__}: {first_line}")[:300].rstrip(". ")
 
 
-def convert_weights(content: bytes, channels: int, origin: str) -> dict[str, np.ndarray]:
-    """By `layer-weight`, where the layer is timm's with underscores for its dots."""
+def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str) -> dict[str, np.ndarray]:
+    """By the names that `named_weights` gives."""
     import safetensors.numpy
 
     try:
@@ -76,15 +76,22 @@ def convert_weights(content: bytes, channels: int, origin: str) -> dict[str, np.
             f"{origin} is not a safetensors file of float32 or float16 weights ({error}).\n"
             f"Give model.encoder_weights timm's {HUB_FILE}."
         ) from error
-    weights = {}
+    weights, tensors = {}, encoder.adapt({key: tensor.astype(np.float32) for key, tensor in tensors.items()})
     for key, tensor in tensors.items():
         layer, _, kind = key.rpartition(".")
-        name, tensor = layer.replace(".", "_"), tensor.astype(np.float32)
-        if tensor.ndim == 4:
-            kernel = tensor.transpose(2, 3, 1, 0)  # -> [height, width, in, out]
-            weights[f"{name}-kernel"] = _for_channels(kernel, channels) if layer == "conv1" else kernel
-        elif tensor.ndim == 1 and kind in _NORM_NAMES and layer != "fc":
-            weights[f"{name}-{_NORM_NAMES[kind]}"] = tensor
+        name = layer.replace(".", "_")
+        if kind == "weight" and tensor.ndim == 4:
+            kind, tensor = "kernel", tensor.transpose(2, 3, 1, 0)  # -> [height, width, in, out]
+            if name == encoder.first_layer:
+                tensor = _for_channels(tensor, channels)
+            elif tensor.shape[2] == 1:  # depthwise
+                tensor = tensor.swapaxes(2, 3)
+        elif kind == "weight" and tensor.ndim == 2:
+            kind, tensor = "kernel", tensor.T
+        elif np.ndim(tensors.get(f"{layer}.weight")) == 1:  # a normalisation
+            kind = _NORM_NAMES.get(kind, kind)
+        if tensor.ndim:  # not a count of batches
+            weights[f"{PREFIX}{name}-{kind}"] = tensor.astype(np.float32, copy=False)
     return weights
 
 

@@ -1,0 +1,126 @@
+"""Chooses the encoder, and how much of it is trained."""
+
+import math
+
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import Description
+from maskline.modules.models.encoders import encoder_named
+from maskline.modules.models.pretrained import RANDOM
+from maskline.modules.planning.costs import affordable_operations, encoding_cost, training_cost
+from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, image_count
+from maskline.modules.planning.network import SHAPE_KEYS, has_few_labels, is_photographs
+from maskline.modules.planning.plan import Draft
+from maskline.modules.planning.situation import Option, Situation
+from maskline.modules.preprocessing.detail import least_area
+from maskline.modules.wording import counted
+
+STRONG, USUAL, QUICK = "dinov2-small", "resnet18", "mobilenetv4-small"
+# A larger ResNet is taken where the run still affords it this many pixels: 20,000 and 100,000 samples of 256x256.
+_PIXELS_FOR = {"resnet50": 6.5e9, "resnet34": 1.3e9, USUAL: 0}
+_SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 160x160
+_LEAST_AREA = 160 * 160  # at which the strong encoder, with one feature for 16x16 pixels, has enough to work on
+_SHRINKS = (1.0, 0.87, 0.75, 0.65, 0.56, 0.45, 0.35, 0.25)
+_STEPS_BEFORE_THE_NEXT = {STRONG: 5, USUAL: 3}  # of those; then a quicker encoder is the better way to save time
+
+
+def ranked_options(config: Config, situation: Situation) -> list[Option]:
+    """The best first, and the quickest last. `config` has its budget."""
+    names = _ranked_encoders(config, situation)
+    steps = [_STEPS_BEFORE_THE_NEXT.get(name, 1) for name in names[:-1]] + [len(_SHRINKS)]
+    return [
+        Option(encoder=name, shrink=shrink) for name, own in zip(names, steps, strict=True) for shrink in _SHRINKS[:own]
+    ]
+
+
+def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
+    model, inherited = config.model, situation.inherited.get("encoder")
+    if model.encoder:
+        return [model.encoder]
+    if model.architecture != "unet" or model.depth:
+        return ["none"]
+    if inherited or model.encoder_weights:
+        return [inherited or USUAL]
+    has_fixed_length = config.train.steps or config.train.epochs
+    operations = 0 if has_fixed_length else affordable_operations(config, situation) or 0
+    names = [
+        name
+        for name, pixels in _PIXELS_FOR.items()
+        if operations / training_cost(model.model_copy(update={"encoder": name})) >= pixels
+    ]
+    if not model.asks_for_encoder and _suits_the_strong_encoder(situation, operations):
+        names.insert(0, STRONG)
+    names = [name for name in names if name not in situation.unavailable]
+    return [*names, QUICK] if names and QUICK not in situation.unavailable else names or ["none"]
+
+
+def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
+    data = situation.data
+    if data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
+        return False
+    pixels = image_count(situation) * max(_LEAST_AREA, least_area(data))
+    is_affordable = pixels * encoding_cost(STRONG) <= FIRST_VIEW_SHARE * operations
+    return is_affordable and (is_photographs(data) or has_few_labels(data))
+
+
+def choose_encoder(draft: Draft, situation: Situation) -> None:
+    model, inherited = draft.config.model, situation.inherited
+    if model.depth is None and inherited and inherited.get("encoder") == (model.encoder or inherited.get("encoder")):
+        shape = {"pixel_path": False} if inherited.get("encoder") != "none" else {}  # the first release had none
+        shape |= {key: inherited[key] for key in sorted(SHAPE_KEYS) if key in inherited}
+        draft.choose(
+            "the network must match the one in train.initial_weights", {f"model.{key}": shape[key] for key in shape}
+        )
+    best = _ranked_encoders(draft.config, situation)[0]
+    name = situation.speed.option.encoder if situation.speed else best
+    reason = "the best encoder that is quick enough" if name != best else _why(name, draft.config, situation.data)
+    draft.choose(reason, {"model.encoder": name})
+    if draft.config.model.has_encoder and not draft.config.train.initial_weights:
+        draft.choose("", {"model.encoder_weights": encoder_named(draft.config.model.encoder).weights})
+
+
+def _why(name: str, config: Config, data: Description) -> str:
+    if config.model.architecture != "unet" or config.model.depth:
+        return ""
+    if config.model.encoder_weights:
+        return "assumed; if model.encoder_weights is for another network, set model.encoder"
+    labels = counted(data.splits["train"], "training image")
+    reasons = {
+        "none": "no pretrained weights could be downloaded, so the network learns from scratch",
+        STRONG: f"its features need few labels, and the time budget allows running it on your {labels}",
+        USUAL: "already trained on photos (ImageNet), and small enough to learn quickly",
+    }
+    return reasons.get(name, "already trained on photos (ImageNet), and the time budget allows this larger one")
+
+
+def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
+    """`pixels` is how many the run could take through the whole network."""
+    model = draft.config.model
+    if not model.has_encoder:
+        return
+    # Those without a stem are the large ones, which are worth their time for their features as they are.
+    is_large = not encoder_named(model.encoder).has_stem
+    if pixels < _SHORT_RUN and data.is_sparse and not is_large:
+        draft.choose(
+            "the labelled regions are small, so the encoder's last stage is left out to save time",
+            {"model.encoder_stages": 3},
+        )
+    draft.choose(
+        "the whole encoder is used, so that the network sees more around each pixel", {"model.encoder_stages": 4}
+    )
+    if draft.config.train.views:
+        reason, frozen = "train.views is for an encoder that is not trained", 4
+    elif model.encoder_weights == RANDOM and not draft.config.train.initial_weights:
+        reason, frozen = "the whole encoder is trained, because it starts from random weights", 0
+    elif data.channels not in (1, 3):
+        reason, frozen = f"the whole encoder is trained, because it has never seen {data.channels} channels", 0
+    elif is_large and has_few_labels(data):
+        reason, frozen = "the encoder is not trained, because with so few labels it would forget more than it learns", 4
+    elif pixels >= _SHORT_RUN:
+        reason, frozen = "there is enough time to train the whole encoder on your images", 0
+    elif is_large:
+        reason, frozen = "the encoder is not trained, because that would need a much longer time budget", 4
+    elif is_photographs(data):
+        reason, frozen = "the encoder already suits colour photos, so it is not trained, which saves time", 4
+    else:
+        reason, frozen = "the encoder's first stage suits any image; the others are trained on yours", 1
+    draft.choose(reason, {"model.frozen_stages": frozen})

@@ -1,0 +1,91 @@
+"""Finds the best plan that is quick enough: by model.max_latency, or else by the live model."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from maskline.modules.config.schema import Config
+from maskline.modules.errors import InputError
+from maskline.modules.planning.encoders import ranked_options
+from maskline.modules.planning.planner import is_timed, make_plan, with_budget
+from maskline.modules.planning.situation import Option, Situation, Speed
+from maskline.modules.wording import format_milliseconds
+
+MOST_SLOWDOWN = 1.5  # against the live model
+_MARGIN = 0.95  # of a limit, since no two measurements are the same
+_OFFER_MARGIN = 1.2
+
+
+def choose_speed(
+    config: Config, situation: Situation, measure: Callable[[Config], float], measure_live: Callable[[], float] | None
+) -> Speed | None:
+    """Both callbacks give milliseconds. None if nothing had to be measured."""
+    plans, stated = dict(_distinct_plans(config, situation)), config.model.max_milliseconds
+    live = situation.live
+    # To name another network than the live one is to allow its latency.
+    same_kind = live and live.architecture == config.model.architecture and config.model.encoder in (None, live.encoder)
+    held_to_live = bool(same_kind and not stated and len(plans) > 1)
+    if not (stated or held_to_live or is_timed(config)):
+        return None
+    live_milliseconds = measure_live() if measure_live and held_to_live else None
+    limit = stated or MOST_SLOWDOWN * (live_milliseconds or math.inf)
+
+    measured: dict[Option, float] = {}
+    for option, plan in plans.items():
+        measured[option] = measure(plan)
+        if measured[option] <= _MARGIN * limit:
+            break
+    else:
+        option = min(measured, key=measured.__getitem__)
+        if stated and measured[option] > stated:
+            raise InputError(_out_of_reach(config, measured[option]))
+        if live and not stated:  # the user's other settings are what makes it slow
+            option = next((own for own in plans if own.encoder == live.encoder), option)
+    best = next(iter(plans))
+    return Speed(
+        option=option,
+        milliseconds=measured[option],
+        live_milliseconds=live_milliseconds,
+        best=None if best == option else (best, measured[best]),
+    )
+
+
+def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[str]:
+    """Sentences for the plan."""
+    latency = (
+        f"Latency: about {format_milliseconds(speed.milliseconds)} for a {size[1]}x{size[0]} image on this machine"
+    )
+    if config.model.max_latency:
+        latency += f", within your model.max_latency of {config.model.max_latency}"
+    if speed.live_milliseconds:
+        latency += f"; the live model takes {format_milliseconds(speed.live_milliseconds)}"
+    if not speed.best:
+        return [f"{latency}."]
+    best, milliseconds = speed.best
+    kind = "larger images" if best.encoder == speed.option.encoder else best.encoder
+    offer = (
+        f"A better but slower model is on offer: with {kind} it takes about {format_milliseconds(milliseconds)}. "
+        f"To get it, use --set model.max_latency={math.ceil(_OFFER_MARGIN * milliseconds)}ms"
+    )
+    rule = f" Unless a setting allows it, no plan is over {MOST_SLOWDOWN} times as slow as the live model."
+    return [f"{latency}.{rule if speed.live_milliseconds else ''}", offer]
+
+
+def _distinct_plans(config: Config, situation: Situation) -> Iterator[tuple[Option, Config]]:
+    """Best first. What the user stated may leave only one."""
+    seen = []
+    for option in ranked_options(with_budget(config, situation).config, situation):
+        plan = make_plan(config, replace(situation, speed=Speed(option=option, milliseconds=0))).config
+        if plan.model not in seen:
+            seen.append(plan.model)
+            yield option, plan
+
+
+def _out_of_reach(config: Config, quickest: float) -> str:
+    fixed = [key for key in ("encoder", "input_size", "scale", "depth", "width") if getattr(config.model, key)]
+    other_way = f" Or leave out model.{', model.'.join(fixed)}, so that the plan can choose." if fixed else ""
+    return (
+        f"model.max_latency is {config.model.max_latency}, but the quickest model that can be planned for these images "
+        f"takes {format_milliseconds(quickest)} on this machine.\n"
+        f"Use --set model.max_latency={math.ceil(_OFFER_MARGIN * quickest)}ms or more.{other_way}"
+    )

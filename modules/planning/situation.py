@@ -1,0 +1,43 @@
+"""All that a plan rests on, besides the config."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from maskline.modules.data.description import Description, Stored
+from maskline.modules.planning.machine import Machine
+from maskline.modules.preprocessing.geometry import Geometry
+
+
+class Option(Stored):
+    """One of the networks among which latency decides."""
+
+    encoder: str
+    shrink: float = 1.0  # of the sides that the plan would otherwise work at
+
+
+class Speed(Stored):
+    """The option that was chosen, with the latencies that were measured for that."""
+
+    option: Option
+    milliseconds: float
+    live_milliseconds: float | None = None  # if that set the limit
+    best: tuple[Option, float] | None = None  # a better option that was too slow
+
+
+class LiveNetwork(Stored):
+    architecture: str
+    encoder: str
+    geometry: Geometry
+    views: int
+
+
+@dataclass(frozen=True)
+class Situation:
+    data: Description
+    train_records: int
+    machine: Machine | None = None  # only for a run that is timed
+    unavailable: Collection[str] = ()  # encoders whose weights can't be had
+    inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
+    live: LiveNetwork | None = None
+    speed: Speed | None = None  # without it, the best option is taken
