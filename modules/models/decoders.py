@@ -1,7 +1,5 @@
 """Decoders for a pretrained encoder. They are light, so that a short budget goes into steps."""
 
-import os
-
 from keras import KerasTensor, layers
 
 from maskline.modules.models.parts import Parts
@@ -54,14 +52,7 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         name, joined = _level_name(stride), [path[stride]] if stride in path else []
         if stride in encoded:
             joined.append(block(encoded[stride], stride, 1, f"{name}_side"))
-        if os.environ.get("UP") == "t":
-            coarse = parts.conv(features, filters_at(stride), 2, f"{name}_grow", transposed=True, strides=2)
-        else:
-            coarse = parts.enlarge(
-                parts.conv(features, filters_at(stride), 1, f"{name}_narrow"),
-                f"{name}_grow",
-                os.environ.get("UP", "nearest"),
-            )
+        coarse = parts.enlarge(parts.conv(features, filters_at(stride), 1, f"{name}_narrow"), f"{name}_grow")
         features = layers.Add(name=f"{name}_join")([parts.crop(coarse, joined[0], name), *joined])
         features = block(features, stride, 3, name)
     return features

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.models.layers import BatchNorm
+from maskline.modules.models.transformer import Linear, linear
 
 
 def can_fold(conv: keras.layers.Layer, norm: keras.layers.Layer) -> bool:
@@ -46,6 +47,19 @@ class _FixedConv(keras.layers.Layer):
         return (shape[0], filters, None, None) if self._layout == "NCHW" else (shape[0], None, None, filters)
 
 
+class _FixedLinear(keras.layers.Layer):
+    def __init__(self, layer: Linear) -> None:
+        super().__init__(name=layer.name, dtype=layer.dtype_policy)
+        self._arrays, self._gelu = layer.get_weights(), layer.gelu
+
+    def call(self, tokens: tf.Tensor) -> tf.Tensor:
+        kernel, bias = (array.astype(tokens.dtype.as_numpy_dtype) for array in self._arrays)
+        return linear(tokens, kernel, bias, self._gelu)
+
+    def compute_output_shape(self, shape: tuple) -> tuple:
+        return (*shape[:2], len(self._arrays[1]))
+
+
 def fold_frozen(network: keras.Model) -> keras.Model:
     """Takes the frozen weights as they are now, and shares every other layer."""
     if all(layer.trainable for layer in network.layers):
@@ -57,6 +71,8 @@ def fold_frozen(network: keras.Model) -> keras.Model:
             conv, features = made_by[inputs.name]
             if can_fold(conv, layer):
                 return _FixedConv(conv, layer)(features)
+        if isinstance(layer, Linear) and not layer.trainable:
+            return _FixedLinear(layer)(inputs)
         outputs = layer(inputs, **options)
         if isinstance(layer, keras.layers.Conv2D) and not layer.trainable:
             made_by[outputs.name] = (layer, inputs)

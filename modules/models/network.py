@@ -20,6 +20,7 @@ from maskline.modules.models.unet import unet
 from maskline.modules.preprocessing.geometry import PADDING, Padding
 
 Weights = dict[str, np.ndarray]
+FEATURES_TYPE = "bfloat16"  # of an encoder that runs only once: half the disk, and the range of float32
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ def build_network(
         features = _in_own_layout(features, parts, "to_channels_first")
         if encoded:
             widths = encoder_named(config.encoder).channels_by_stride(config.encoder_stages or 4)
-            given = {own: keras.Input((None, None, width), name=features_name(own)) for own, width in widths.items()}
+            given = {
+                own: keras.Input((None, None, width), dtype=FEATURES_TYPE, name=features_name(own))
+                for own, width in widths.items()
+            }
             inputs = {"image": image} | {tensor.name: tensor for tensor in given.values()}
             by_stride = {own: _in_own_layout(tensor, parts, f"{tensor.name}_first") for own, tensor in given.items()}
             features = pixel_path_decoder(features, by_stride, parts)

@@ -112,10 +112,14 @@ class Scale(keras.layers.Layer):
         return shape
 
 
+def linear(tokens: tf.Tensor, kernel: Any, bias: Any, gelu: bool) -> tf.Tensor:
+    """Keras's Dense, as one product of two matrices."""
+    rows = tf.nn.bias_add(tf.matmul(tf.reshape(tokens, [-1, tokens.shape[-1]]), kernel), bias)
+    return tf.reshape(tf.nn.gelu(rows) if gelu else rows, [tf.shape(tokens)[0], -1, kernel.shape[-1]])
+
+
 @keras.saving.register_keras_serializable("maskline")
 class Linear(keras.layers.Layer):
-    """Keras's Dense, as one product of two matrices."""
-
     def __init__(self, width: int, gelu: bool, initialiser: str, **options: Any) -> None:
         super().__init__(**options)
         self.width, self.gelu, self.initialiser = width, gelu, initialiser
@@ -125,8 +129,7 @@ class Linear(keras.layers.Layer):
         self.bias = self.add_weight((self.width,), "zeros", name="bias")
 
     def call(self, tokens: tf.Tensor) -> tf.Tensor:
-        rows = tf.nn.bias_add(tf.matmul(tf.reshape(tokens, [-1, tokens.shape[-1]]), self.kernel), self.bias)
-        return tf.reshape(tf.nn.gelu(rows) if self.gelu else rows, [tf.shape(tokens)[0], -1, self.width])
+        return linear(tokens, self.kernel, self.bias, self.gelu)
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (*shape[:2], self.width)

@@ -7,8 +7,8 @@ from maskline.modules.planning.situation import Situation
 
 _PUBLISHED = {"xception": 5e5, "nvidia-tiny": 6e5, "nvidia-original": 4e6}
 _USERS_NETWORK = 5e5  # a guess
-_DECODER = 6e4
-_TRAINING, _ENCODING = 3.4, 1.3  # times the operations of a prediction
+_DECODER, _PIXEL_PATH_DECODER = 6e4, 1.2e5
+_TRAINING, _ENCODING = 3.4, 2.0  # times the operations of a prediction
 
 
 def affordable_operations(config: Config, situation: Situation) -> float | None:
@@ -27,7 +27,7 @@ def training_cost(model: ModelConfig, encoded: bool = False) -> float:
     if model.encoder == "none":
         return 300 * (model.width or 16) ** 2 * (model.depth or 4)  # each level is about as much work as the first
     if encoded:
-        return _DECODER
+        return _PIXEL_PATH_DECODER
     stages = model.encoder_stages or 4
     trained = max(0, stages - (model.frozen_stages or 0))
     # Stages are about equal work, and one that trains is twice a frozen one. The stem and the decoder are as two.

@@ -55,7 +55,8 @@ def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
 
 def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
     data = situation.data
-    if data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
+    # Defects are told by their texture, which a small encoder learns better than a frozen one shows it.
+    if data.is_sparse or data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
         return False
     pixels = image_count(situation) * max(_LEAST_AREA, least_area(data))
     is_affordable = pixels * encoding_cost(STRONG) <= FIRST_VIEW_SHARE * operations

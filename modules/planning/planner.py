@@ -141,8 +141,8 @@ def _choose_validation_use(draft: Draft, data: Description) -> None:
     if has_few_labels(data) and not (train.steps or train.epochs or is_relied_on or train.best_metric != "miou"):
         held_out = counted(data.splits["validation"], "validation image")
         draft.choose(
-            f"with so few labels, the {held_out} can't choose a checkpoint or a threshold; so they are scored once, "
-            "half-way, and are then trained on too",
+            f"{held_out} can't choose a checkpoint or a threshold; so the validation split is scored once, half-way, "
+            "and is then trained on too",
             {"train.validation_until": 0.5},
         )
     draft.choose("", {"train.validation_until": 1.0})

@@ -24,8 +24,9 @@ from maskline.modules.preprocessing.geometry import (
 # A run that affords this many pixels works best in windows of these areas. They grow with the cube root of what it
 # affords, so most of a larger budget goes into more steps.
 _REFERENCE_PIXELS, _WHOLE_AREA, _PATCH_AREA = 1e8, 176.0**2, 136.0**2
-# Behind a small frozen encoder the resolution stops growing: more gains little, and every prediction would pay for it.
+# Behind a frozen encoder the resolution stops growing: more gains little, and every prediction would pay for it.
 _FROZEN_AREA, _FROZEN_SCALE = 190.0**2, 5 / 8
+_LARGE_ENCODERS_AREA = 256.0**2  # unless model.max_latency says how much may be spent
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _TILE, _TRANSFORMER_TILE = 768, 512
@@ -70,9 +71,14 @@ def _affordable(draft: Draft, situation: Situation, is_whole: bool, runs_once: b
         area = min(max((_WHOLE_AREA if is_whole else _PATCH_AREA) * growth, _AREAS[0]), _AREAS[1])
         scale = int(math.sqrt(area) / 32) * 32 / _CONTEXT
         too_short = too_short if is_whole else "in a short run, seeing more of each image helps more than detail"
-    if is_frozen(model) and encoder_named(model.encoder).has_stem and (area > _FROZEN_AREA or scale > _FROZEN_SCALE):
-        reason = "a larger size would gain little with this encoder, and slow every prediction"
-        return min(area, _FROZEN_AREA), min(scale, _FROZEN_SCALE), reason
+    if is_frozen(model) and encoder_named(model.encoder).has_stem:
+        most = _FROZEN_AREA, _FROZEN_SCALE
+    elif is_frozen(model) and not model.max_latency:
+        most = _LARGE_ENCODERS_AREA, math.sqrt(_LARGE_ENCODERS_AREA / math.prod(situation.data.median_size))
+    else:
+        most = area, scale
+    if area > most[0] if is_whole else scale > most[1]:
+        return min(area, most[0]), min(scale, most[1]), "a larger size would gain little, and slow every prediction"
     return area, scale, too_short
 
 

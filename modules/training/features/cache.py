@@ -15,7 +15,7 @@ from maskline.modules import methods
 from maskline.modules.digests import digest
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.models.encoders import encoder_named
-from maskline.modules.models.network import Weights, features_name
+from maskline.modules.models.network import FEATURES_TYPE, Weights, features_name
 from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.training.job import FEATURES_FOLDER, Job
 
@@ -46,7 +46,9 @@ class FeatureCache:
         self.folder = Path(job.folder).with_name(FEATURES_FOLDER) / digest(about)[:16]
         widths = encoder_named(model.encoder).channels_by_stride(model.encoder_stages or 4)
         self.planes = [Plane("image", 1, job.card.channels, tf.float16)]
-        self.planes += [Plane(features_name(stride), stride, width, tf.bfloat16) for stride, width in widths.items()]
+        self.planes += [
+            Plane(features_name(stride), stride, width, tf.as_dtype(FEATURES_TYPE)) for stride, width in widths.items()
+        ]
 
     def mark_as_used(self) -> None:
         """`maskline clean` keeps the folder that was used last."""

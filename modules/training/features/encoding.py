@@ -84,7 +84,10 @@ class Encoding:
         data, pieces = self._job.description, records.dataset()
         if records.is_for_training:  # so that if time runs out, those encoded are a fair sample
             pieces = pieces.shuffle(records.shuffle_buffer, seed=1, reshuffle_each_iteration=False)
-        for piece, (image, mask) in pieces.map(as_written(lambda own: (own, records.load(own)))).as_numpy_iterator():
+        options = tf.data.Options()
+        options.autotune.enabled = False  # or freeing the iterator waits for its thread, for seconds
+        loaded = pieces.map(as_written(lambda own: (own, records.load(own)))).with_options(options)
+        for piece, (image, mask) in loaded.as_numpy_iterator():
             # Where the foreground is rare, there is background enough without variants of it.
             if not (number and data.is_sparse) or np.delete(piece["pixels"], data.background).any():
                 yield _Piece(image, mask, int(piece["source"]), tuple(piece.get("place", np.zeros(3, int)).tolist()))
