@@ -6,6 +6,7 @@ from maskline.modules.config.data import Source
 from maskline.modules.config.reference import describe_settings
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section
+from maskline.modules.models.encoders import all_encoders
 
 _INTRODUCTION = """# Settings
 
@@ -16,6 +17,7 @@ from the data, [plans it](planning.md), or does without. A size is a side or `HE
 such as `5m`. `maskline list settings` shows the values under your config.
 """
 _WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", dict: "mapping"}
+_FOUND_KINDS = {"model.encoder": ", ".join(f"`{name}`" for name in ("none", *all_encoders()))}
 
 
 def _kind(annotation: Any) -> str:
@@ -37,7 +39,8 @@ def _rows(section: Section, prefix: str = "") -> dict[str, str]:
             rows |= _rows(inner, f"{prefix}{name}.")
         else:
             default = "" if field.is_required() else described[name]["shown"]
-            cells = [f"`{prefix}{name}`", _kind(field.annotation), default and f"`{default}`", field.description or ""]
+            kind = _FOUND_KINDS.get(prefix + name) or _kind(field.annotation)
+            cells = [f"`{prefix}{name}`", kind, default and f"`{default}`", field.description or ""]
             rows[prefix + name] = "| {} |".format(" | ".join(cell.replace("|", "\\|") for cell in cells))
     return rows
 

@@ -1,7 +1,6 @@
 """Training jobs on records written as Transform writes them, without the minute that a pipeline takes."""
 
 import json
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,11 +13,11 @@ from maskline.modules.planning.fingerprint import training_settings
 from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.export import add_onnx, export_trained
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
 from maskline.modules.training.setup.job_planner import make_job
 from maskline.modules.training.tracking import Trackers
-from maskline.modules.training.validation.validator import Validator
 from tests.samples import described, random_for, shapes
 
 SIZE = (16, 24)
@@ -45,14 +44,14 @@ def record(number):
     return example.SerializeToString()
 
 
-def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="model", is_chief=True):
+def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="model", is_chief=True, counts=COUNTS):
     for split in ("train", "validation") if is_chief else ():
         (folder / split).mkdir(parents=True, exist_ok=True)
         for shard in range(2):
             with tf.io.TFRecordWriter(str(folder / split / f"{shard}.gz"), "GZIP") as writer:
-                for number in range(shard, COUNTS[split], 2):
+                for number in range(shard, counts[split], 2):
                     writer.write(record(number + 100 * (split == "validation")))
-    description = described(SIZE, splits=COUNTS, source_weights=weights)
+    description = described(SIZE, splits=counts, digest=str(counts), source_weights=weights)
     config = load_config(overrides=[*base, *settings])
     places = {"serving": str(folder / "serving"), "training": str(folder / "training")}
     return make_job(
@@ -73,7 +72,7 @@ def train_here(job, listener=lambda event: None, asked_to_stop=lambda: False):
     team, trackers = Team(job, Cluster(), 0), Trackers(job, active=True)
     learner = Learner(job, team)
     try:
-        train(job, team, learner, cache(lambda: Validator(job, team.records)), trackers, listener, asked_to_stop)
+        train(job, team, learner, trackers, listener, asked_to_stop)
         return learner
     finally:
         trackers.close("FINISHED")
@@ -91,3 +90,12 @@ def final_weights(job):
 def largest_difference(some, others):
     assert some.keys() == others.keys()
     return max(np.abs(some[name] - others[name]).max() for name in some)
+
+
+def train_and_export_here(job, listener=ignore):
+    team = Team(job, Cluster(), 0)
+    learner, trackers = Learner(job, team), Trackers(job, active=True)
+    validator = train(job, team, learner, trackers, listener, lambda: False)
+    trackers.close("FINISHED")
+    export_trained(job, learner, validator(), listener)
+    add_onnx(job, listener)

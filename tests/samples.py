@@ -102,7 +102,7 @@ def write_learnable(root, values=(0, 90, 200), count=40):
     return root
 
 
-def described(size=(300, 400), pixels=(9, 1), thin=None, **facts):
+def described(size=(300, 400), pixels=(9, 1), thin=None, kept=(), **facts):
     """A description with no files behind it. `pixels` are those of each class in an average image, in proportion."""
     names = ["background", "crack", *(f"class_{index}" for index in range(2, len(pixels)))]
     splits = facts.pop("splits", {"train": 300, "validation": 30, "test": 60})
@@ -110,8 +110,9 @@ def described(size=(300, 400), pixels=(9, 1), thin=None, **facts):
         split: [round(own * count * size[0] * size[1] / sum(pixels)) for own in pixels]
         for split, count in splits.items()
     }
-    shape = ClassShape(images=10, thin=thin or 20, thick=50, top_share=0.5, left_share=0.5)
+    shape = ClassShape(images=10, thin=thin or 20, thick=50, top_share=0.5, left_share=0.5, kept=kept)
     usual = {
+        "digest": "test",
         "channels": 3,
         "dtype": "uint8",
         "shapes": [shape] * len(pixels),
@@ -119,7 +120,6 @@ def described(size=(300, 400), pixels=(9, 1), thin=None, **facts):
         "ignored_pixels": 0,
     }
     return Description(
-        digest="test",
         classes=[ClassInfo(name=name, value=index) for index, name in enumerate(names)],
         background=0,
         class_pixels=counts,

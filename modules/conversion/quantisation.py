@@ -1,4 +1,4 @@
-"""Makes an int8 ONNX graph from a float one, with onnxruntime's static quantisation."""
+"""Makes an int8 ONNX graph from a float one, with onnxruntime's quantisation."""
 
 import logging
 import tempfile
@@ -15,6 +15,7 @@ from maskline.modules.exports.export_file import Export
 from maskline.modules.inference.resampling import at_working_size
 from maskline.modules.inference.runtimes import import_onnxruntime
 from maskline.modules.inference.scenes import Scene
+from maskline.modules.models.encoders import PREFIX
 
 _SIDE = 384  # of a calibration window, for a model that works in tiles
 _QUANTISED = ["Conv", "ConvTranspose", "Add", "Relu", "MaxPool", "Concat", "Resize"]
@@ -53,26 +54,37 @@ def quantise(export: Export, windows: Iterable[np.ndarray], weight_bits: int = 7
         onnxruntime.InferenceSession(export.content, options, ["CPUExecutionProvider"])
         graph = onnx.load(folded)
         del graph.metadata_props[:]
-        quantization.quantize_static(
-            graph,
-            result,
-            Reader(),
-            op_types_to_quantize=_QUANTISED,
-            nodes_to_exclude=_kept_in_float(graph),
-            per_channel=True,
-            reduce_range=weight_bits == 7,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QInt8 if weight_bits == 7 else quantization.QuantType.QUInt8,
-        )
+        weights = {
+            "per_channel": True,
+            "reduce_range": weight_bits == 7,
+            "weight_type": quantization.QuantType.QInt8 if weight_bits == 7 else quantization.QuantType.QUInt8,
+        }
+        if any(node.op_type == "LayerNormalization" for node in graph.graph.node):
+            # Nearly all its work is in products of matrices, whose inputs vary too much for a fixed range.
+            quantization.quantize_dynamic(graph, result, ["MatMul"], nodes_to_exclude=_positions(graph), **weights)
+        else:
+            quantization.quantize_static(
+                graph,
+                result,
+                Reader(),
+                op_types_to_quantize=_QUANTISED,
+                nodes_to_exclude=_kept_in_float(graph),
+                activation_type=quantization.QuantType.QUInt8,
+                **weights,
+            )
         return result.read_bytes()
 
 
 def _kept_in_float(graph: onnx.ModelProto) -> list[str]:
     """The first layer, as pixels may have more than 8 bits; and the logits, which thresholds read finely."""
     nodes = list(graph.graph.node)
-    first = next(node.name for node in nodes if node.op_type == "Conv")
+    convolutions = [node.name for node in nodes if node.op_type == "Conv"]
     last = [node.name for node in nodes if node.name.startswith(("head/", "enlarge/"))]
-    return [first, *last]
+    return [*convolutions[:1], *convolutions[-1:], *last]
+
+
+def _positions(graph: onnx.ModelProto) -> list[str]:
+    return [node.name for node in graph.graph.node if node.name.startswith(f"{PREFIX}embedding/")]
 
 
 @contextmanager

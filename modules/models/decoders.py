@@ -52,7 +52,8 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         name, joined = _level_name(stride), [path[stride]] if stride in path else []
         if stride in encoded:
             joined.append(block(encoded[stride], stride, 1, f"{name}_side"))
-        coarse = parts.enlarge(parts.conv(features, filters_at(stride), 1, f"{name}_narrow"), f"{name}_grow")
+        coarse = parts.conv(features, filters_at(stride), 1, f"{name}_narrow")
+        coarse = parts.enlarge(coarse, f"{name}_grow", "bilinear" if stride > 2 else "nearest")  # which is quicker
         features = layers.Add(name=f"{name}_join")([parts.crop(coarse, joined[0], name), *joined])
         features = block(features, stride, 3, name)
     return features

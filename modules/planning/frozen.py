@@ -4,7 +4,7 @@ import math
 
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
-from maskline.modules.models.encoders import coarsest_stride, encoder_named
+from maskline.modules.models.encoders import encoder_named
 from maskline.modules.planning.costs import affordable_operations, encoding_cost
 from maskline.modules.planning.network import is_frozen
 from maskline.modules.planning.plan import Draft
@@ -12,11 +12,11 @@ from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import Size
 
 # Of the time budget: for every image once; for all views; and where encoding stops, if it is slower than planned.
-FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.35, 0.6
+FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.3, 0.6
 _MOST_VIEWS, _UNTIMED_VIEWS = 32, 8
 _MOST_BYTES = 4e9  # of the cache, unless one view of each image is more
 _LONG_RUN = 5e9  # pixels through the encoder, at which it may as well run in every step
-_WINDOW = 128
+WINDOW = 192
 
 
 def image_count(situation: Situation) -> int:
@@ -79,7 +79,6 @@ def choose_views(draft: Draft, situation: Situation, area: float, is_like_live: 
     return cost * (images + varied * ((draft.config.train.views or 1) - 1))
 
 
-def window_within(size: Size, config: Config) -> Size:
+def window_within(size: Size) -> Size:
     """The encoder has seen the whole image, so the decoder can learn from small windows, and take more steps."""
-    side = max(_WINDOW, 6 * coarsest_stride(config.model))
-    return min(side, size[0]), min(side, size[1])
+    return min(WINDOW, size[0]), min(WINDOW, size[1])

@@ -11,7 +11,7 @@ from maskline.modules.preprocessing.geometry import LEAST_WIDTH
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "pixel_path", "depth", "width"}
 _FEW_LABELS = 100
-_KEPT_AT_A_STRIDE = 0.7  # above this IoU, twice the steps gain more than a logit for every pixel
+_KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel
 
 
 def has_few_labels(data: Description) -> bool:
@@ -46,7 +46,7 @@ def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[
     if width * scale < LEAST_WIDTH:
         reason = f"{name} is {width * scale:.1f} pixels wide as the network sees it"
         draft.choose(f"{reason}, so every pixel is predicted separately", {"model.output_stride": 1})
-    reason = f"at every second pixel, the masks keep an IoU of {kept:.2f} with their originals"
+    reason = f"at every second pixel, the masks keep an mIoU of {kept:.2f} with their originals"
     if kept < _KEPT_AT_A_STRIDE and scale >= 1:
         draft.choose(f"{reason}, so every pixel is predicted separately", {"model.output_stride": 1})
     draft.choose(reason, {"model.output_stride": 2})

@@ -44,7 +44,7 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     if is_frozen(model):
         draft.choose(
             "only the small decoder is trained, and it can learn at a high rate",
-            {"train.learning_rate": round(2.5 * rate, 6)},
+            {"train.learning_rate": round((1.5 if train.views else 2.5) * rate, 6)},
         )
     elif model.has_encoder:
         factor = 1.0 if model.encoder_weights == RANDOM else 0.3 if is_photographs(data) else 0.6

@@ -7,7 +7,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import coarsest_stride, encoder_named
 from maskline.modules.planning.costs import affordable_operations, encoding_cost, training_cost
-from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, image_count, window_within
+from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, WINDOW, image_count, window_within
 from maskline.modules.planning.network import is_frozen
 from maskline.modules.planning.plan import Draft
 from maskline.modules.planning.situation import Situation
@@ -46,7 +46,7 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
         area = shrink**2 * min(max(area, least_area(data)), math.prod(stored))
         _choose_size(draft, data, stored, area, limit, live)
         size = draft.config.model.input_size or stored
-        if runs_once and size != (window := window_within(size, draft.config)):
+        if runs_once and size != (window := window_within(size)):
             draft.choose("the decoder learns from windows of this size", {"train.augment.crop": window})
     else:
         wanted = shrink * min(stored, max(LEAST_WIDTH / data.thin_class[1], least_scale(data), scale))
@@ -89,7 +89,7 @@ def _choose_size(draft: Draft, data: Description, stored: Size, area: float, lim
     kept = kept_iou(data, math.sqrt(math.prod(size) / math.prod(data.median_size)))
     limit = "a larger size would add little" if size == stored else limit
     draft.choose(
-        f"whole images are resized to this, at which the masks keep an IoU of {kept:.2f}; {limit}",
+        f"whole images are resized to this, at which the masks keep an mIoU of {kept:.2f}; {limit}",
         {"model.input_size": size},
     )
 
@@ -100,14 +100,14 @@ def _choose_scale(draft: Draft, data: Description, scale: float, limit: str, liv
         draft.choose("as for the live model, so that only new images are encoded", {"model.scale": live.scale})
     if scale == 1:
         draft.choose("images keep their full resolution", {"model.scale": scale})
-    kept = f"the masks keep an IoU of {kept_iou(data, scale):.2f}, and {name} is {width * scale:.1f} pixels wide"
+    kept = f"the masks keep an mIoU of {kept_iou(data, scale):.2f}, and {name} is {width * scale:.1f} pixels wide"
     draft.choose("; ".join(filter(None, [f"images are shrunk, and {kept}", limit])), {"model.scale": scale})
 
 
 def _choose_patches(draft: Draft, data: Description, side: int, runs_once: bool) -> None:
     model = draft.config.model
     assert model.scale
-    most = window_within((_TILE, _TILE), draft.config)[0] if runs_once else side
+    most = WINDOW if runs_once else side
     most = min(most, model.tile_size or most)
     patch = tuple(min(most, max(32, math.ceil(own * model.scale / 32) * 32)) for own in data.median_size)
     patch = draft.config.train.augment.crop or patch

@@ -6,11 +6,11 @@ import numpy as np
 
 from maskline.modules.data.description import SCALES, Description
 
-KEPT_IOU = 0.87
+KEPT_IOU = 0.9
 
 
 def kept_iou(data: Description, scale: float) -> float:
-    """Of the deciding class."""
+    """The mean over the classes: the score of a model that is perfect at this scale."""
     return float(np.interp(-math.log(scale), *_curve(data)))
 
 
@@ -22,7 +22,8 @@ def least_logit_scale(data: Description) -> float:
 
 def least_scale(data: Description) -> float:
     """Of the images, since a decoder predicts every second pixel about as well as every one."""
-    return min(1.0, 2 * least_logit_scale(data))
+    scale = 2 * least_logit_scale(data)
+    return scale if scale < 0.95 else 1.0  # to resample for less would blur, and save little
 
 
 def least_area(data: Description) -> float:
@@ -30,7 +31,5 @@ def least_area(data: Description) -> float:
 
 
 def _curve(data: Description) -> tuple[np.ndarray, np.ndarray]:
-    """A scene always has some part that is very thin, so the worst quarter of many classes is passed over."""
     by_class = [shape.kept for shape in data.shapes if shape.images and shape.kept] or [(1.0,) * len(SCALES)]
-    kept = np.sort(by_class, axis=0)[0 if data.is_sparse else (len(by_class) - 1) // 4]
-    return -np.log([1, *SCALES]), np.minimum.accumulate([1, *kept])
+    return -np.log([1, *SCALES]), np.minimum.accumulate([1, *np.mean(by_class, axis=0)])

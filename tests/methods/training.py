@@ -1,7 +1,6 @@
 """What training gives, from the plan to the served graph. All weights and inputs are drawn by NumPy."""
 
 import itertools
-from functools import cache
 from typing import get_args
 
 import keras
@@ -16,10 +15,12 @@ from maskline.modules.events import ignore
 from maskline.modules.exports.decision import decide
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.exports.tiles import in_tiles
+from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
 from maskline.modules.planning.machine import Machine
-from maskline.modules.planning.planner import Situation, make_plan
+from maskline.modules.planning.planner import make_plan
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
@@ -31,7 +32,6 @@ from maskline.modules.training.optimisers import Optimiser, rate_factor
 from maskline.modules.training.setup.initial_weights import load_encoder
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.thresholds import tune
-from maskline.modules.training.validation.validator import Validator
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import TINY, job_in
 from tests.methods.results import approximate, exact
@@ -51,6 +51,10 @@ NETWORKS = {
     "unet, instance": {"depth": 1, "width": 4, "normalisation": "instance", "upsampling": "nearest"},
     "resnet18": {"encoder": "resnet18", "encoder_stages": 2, "output_stride": 2, "width": 4},
     "resnet50": {"encoder": "resnet50", "encoder_stages": 1, "output_stride": 1, "width": 4},
+    **{
+        name: {"encoder": name, "encoder_stages": 1, "output_stride": 2, "width": 4, "pixel_path": True}
+        for name in ("convnext-tiny", "dinov2-small", "mobilenetv4-small")
+    },
 }
 
 
@@ -78,7 +82,7 @@ def plans(folder):
     machine = Machine(flops=1e11, precision="float32", reason="measured")
     for name, data in DATA_SETS.items():
         found = []
-        for length, missing in itertools.product(LENGTHS, [(), ("resnet18", "resnet34", "resnet50")]):
+        for length, missing in itertools.product(LENGTHS, [(), tuple(all_encoders())]):
             situation = Situation(data, 300, None if "epochs" in length else machine, missing)
             plan = make_plan(load_config(overrides=[length]), situation).config
             geometry = geometry_of(plan.model)
@@ -144,8 +148,8 @@ def steps(folder):
     team = Team(job, Cluster(), 0)
     learner = Learner(job, team)
     with_drawn_weights(learner.network)
-    before, validator = learner.weights(), cache(lambda: Validator(job, team.records))
-    train(job, team, learner, validator, Trackers(job, active=False), ignore, lambda: False)
+    before = learner.weights()
+    validator = train(job, team, learner, Trackers(job, active=False), ignore, lambda: False)
     changes = np.concatenate([(learner.chosen[name] - before[name]).ravel() for name in sorted(before)])
     yield "four steps and a validation", approximate(10 * changes, learner.state.metrics["loss"])
 

@@ -241,6 +241,15 @@ def test_clean_takes_the_encoder_of_a_run_that_never_reached_the_trainer(workdir
     assert [removal.path for removal in plan_removals(History(workdir), GateConfig(), 1, None)] == planned
 
 
+def test_clean_keeps_the_encoded_images_that_were_used_last(workdir):
+    for age, name in enumerate(("newest", "older")):
+        file = workdir.training / "features" / name / "view"
+        file.parent.mkdir(parents=True)
+        file.write_text("content")
+        os.utime(file.parent, (1000 - age,) * 2)
+    assert [removal.path for removal in plan_removals(History(workdir), GateConfig(), 1, None)] == [file.parent]
+
+
 def struck(action, nth, fault):
     """Runs it in a child, where the fault strikes at the nth call into the file system. Says whether it did."""
     calls = multiprocessing.get_context("fork").Value("i", 0, lock=False)

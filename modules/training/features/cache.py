@@ -42,7 +42,7 @@ class FeatureCache:
             weights.update(frozen[name].tobytes())
         changes = job.plan.train.augment.model_dump(exclude={"crop", "feature_dropout"})
         about = [methods.TRAINING, model.encoder, weights.hexdigest(), job.plan.runtime.precision, changes]
-        about.append(job.card.normalisation.model_dump())
+        about.append(job.card.model_dump(include={"normalisation", "geometry"}))
         self.folder = Path(job.folder).with_name(FEATURES_FOLDER) / digest(about)[:16]
         widths = encoder_named(model.encoder).channels_by_stride(model.encoder_stages or 4)
         self.planes = [Plane("image", 1, job.card.channels, tf.float16)]

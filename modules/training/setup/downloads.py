@@ -50,7 +50,7 @@ def retry_downloads(training: str | Path, wanted: str, listener: Listener, attem
     for encoder in earlier.failures:
         try:
             fetch_weights(encoder_named(encoder).weights, listener)
-            break  # the smaller ones only stood in for this one
+            break  # the others only stood in for this one
         except UnavailableError as error:
             failures[encoder] = error.cause
     recovered = len(failures) < len(earlier.failures)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import RunError
@@ -13,6 +14,7 @@ from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.inference.latency import milliseconds_of_stored
 from maskline.modules.models.pretrained import RANDOM, UnavailableError, fetch_weights
+from maskline.modules.planning.encoders import USUAL
 from maskline.modules.planning.latency import choose_speed
 from maskline.modules.planning.machine import Machine, measure_machine
 from maskline.modules.planning.planner import is_timed, make_plan
@@ -66,15 +68,17 @@ def settle(
                 "Put that folder on storage that all workers share, and check that the first worker has started."
             )
         time.sleep(0.5)
-    if downloads.failures:
-        listener({"kind": "note", "text": _warning(downloads.failures), "style": "yellow"})
     situation = Resources.model_validate_json(path.read_bytes()).added_to(situation)
-    return replace(situation, unavailable=tuple(downloads.failures)), downloads.fingerprint(wanted)
+    situation = replace(situation, unavailable=tuple(downloads.failures))
+    if downloads.failures:
+        text = _warning(downloads.failures, make_plan(config, situation).config.model)
+        listener({"kind": "note", "text": text, "style": "yellow"})
+    return situation, downloads.fingerprint(wanted)
 
 
-def _warning(failures: dict[str, str]) -> str:
+def _warning(failures: dict[str, str], model: ModelConfig) -> str:
     encoder, cause = next(iter(failures.items()))
-    outcome = "trains from scratch and will be weaker" if "resnet18" in failures else "uses another encoder"
+    outcome = f"uses {model.encoder} instead" if model.has_encoder else "trains from scratch and will be weaker"
     return (
         f"Warning: the pretrained weights of {encoder} could not be downloaded ({cause}). So this model {outcome}. "
         "Each later run tries the download again, and trains a new model once it works."
@@ -118,7 +122,7 @@ def _find(
         except UnavailableError as error:
             if config.model.has_encoder or config.model.encoder_weights:
                 raise
-            if plan.model.encoder == "resnet18" and config.model.asks_for_encoder:
+            if plan.model.encoder == USUAL and config.model.asks_for_encoder:
                 raise
             failures = downloads.failures | {str(plan.model.encoder): error.cause}
             downloads = downloads.model_copy(update={"failures": failures, "attempt": attempt})

@@ -1,132 +1,149 @@
-import keras
+"""What every encoder must do. A new one is tested here by itself."""
+
 import numpy as np
 import pytest
-from huggingface_hub import constants
-from numpy.lib.stride_tricks import sliding_window_view
+import tensorflow as tf
 
-from maskline import InputError
+from maskline import load_model
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.conversion.converter import checked_export
+from maskline.modules.conversion.litert import to_litert
+from maskline.modules.conversion.quantisation import quantise
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.events import ignore
-from maskline.modules.exports.saved_model import export_model
+from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.inference.runtimes import onnxruntime_network
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.models import encoders
+from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.folding import fold_frozen
-from maskline.modules.models.network import build_network
-from maskline.modules.models.pretrained import HUB_MODELS, UnavailableError, fetch_weights
+from maskline.modules.models.network import build_encoder, features_name, named_weights, set_weights
+from maskline.modules.models.pretrained import UnavailableError, fetch_weights
 from maskline.modules.training.setup.initial_weights import load_encoder
-from tests.encoders import timm_weights, write_weights
-from tests.jobs import final_weights, job_in, log_of, train_here
-from tests.samples import save
+from tests.encoders import write_weights
+from tests.exports import TILES, card_for, exported, random_network
+from tests.jobs import job_in, log_of, train_and_export_here
+from tests.samples import photo, random_for, save
 
+pytestmark = pytest.mark.integration
+
+ENCODERS = all_encoders()
+FAMILIES = {getattr(own.build, "func", own.build).__module__: name for name, own in reversed(ENCODERS.items())}
+each_family = pytest.mark.parametrize("name", sorted(FAMILIES.values()))
 IMAGE = np.random.default_rng(0).normal(size=(1, 32, 64, 3)).astype(np.float32)
-SHAPES = {"resnet18": ((2, 2), False), "resnet34": ((3, 4), False), "resnet50": ((3, 4), True)}  # of two stages
+# The mean size of the features at each stride, and of an eighth of those in the first corner, as timm computes them.
+IN_TIMM = {
+    "convnext-tiny": [(3.02783, 0.97143), (2.42714, 0.87918), (13.19536, 13.76331), (1.04309, 0.93581)],
+    "dinov2-small": [(2.05725, 1.93619)],
+    "mobilenetv4-small": [(0.60162, 0.0), (0.85562, 1.17017), (3.13091, 3.51706), (0.0008, 0.0)],
+    "resnet18": [(2.75147, 3.07788), (1.38883, 0.92559), (1.36617, 1.61033), (0.05307, 0.03454)],
+}
 
 
-def loaded(path, encoder="resnet18", channels=3, **settings):
-    usual = {"encoder_stages": 2, "output_stride": 2, "width": 4, "encoder_weights": str(path)}
-    config = ModelConfig(encoder=encoder, **usual | settings)
-    network = build_network(config, channels, 2)
-    load_encoder(network, str(path), config)
-    return network
+def network_on(name, stages=2, **options):
+    return random_network(encoder=name, depth=None, encoder_stages=stages, output_stride=2, pixel_path=True, **options)
 
 
-def deepest_features(network, image):
-    last = [layer for layer in network.layers if layer.name.startswith("encoder_layer")][-1]
-    return keras.Model(network.input, last.output)(image).numpy()[0]
+@pytest.mark.parametrize("name", ENCODERS)
+def test_the_features_have_the_strides_and_channels_that_it_declares(name):
+    features = build_encoder(ModelConfig(encoder=name, encoder_weights="zeros/do"), 5)(np.ones((2, 37, 70, 5)))
+    declared = ENCODERS[name].channels_by_stride(4) | (
+        {2: features["features_2"].shape[-1]} if ENCODERS[name].has_stem else {}
+    )
+    assert {key: tuple(own.shape) for key, own in features.items()} == {
+        features_name(stride): (2, -(-37 // stride), -(-70 // stride), width) for stride, width in declared.items()
+    }
 
 
-def as_pytorch_computes(weights, blocks, bottleneck):
-    def windows(x, size, stride, fill=0.0):
-        padded = np.pad(x, [(size // 2,) * 2] * 2 + [(0, 0)], constant_values=fill)
-        return sliding_window_view(padded, (size, size), (0, 1))[::stride, ::stride]
-
-    def conv(x, name, norm, stride=1):
-        x = np.tensordot(
-            windows(x, weights[f"{name}.weight"].shape[-1], stride), weights[f"{name}.weight"], [[2, 3, 4], [1, 2, 3]]
-        )
-        scale = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"] + 1e-5)
-        return (x - weights[f"{norm}.running_mean"]) * scale + weights[f"{norm}.bias"]
-
-    x = windows(conv(IMAGE[0], "conv1", "bn1", 2).clip(0), 3, 2, -np.inf).max((3, 4))
-    for stage, count in enumerate(blocks, start=1):
-        for block in range(count):
-            name, shortcut, stride = f"layer{stage}.{block}", x, 2 if stage > 1 and not block else 1
-            if f"{name}.downsample.0.weight" in weights:
-                shortcut = conv(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-            for number, own_stride in enumerate((1, stride, 1) if bottleneck else (stride, 1), start=1):
-                x = conv(x.clip(0), f"{name}.conv{number}", f"{name}.bn{number}", own_stride)
-            x = (x + shortcut).clip(0)
-    return x
+@each_family
+def test_only_the_stages_that_are_not_frozen_learn_and_folding_the_others_changes_nothing(name):
+    network = network_on(name, frozen_stages=1)
+    first = set(named_weights(build_encoder(ModelConfig(encoder=name, encoder_stages=1), 3)))
+    learning = {key for key, own in named_weights(network).items() if own.trainable and key.startswith("encoder_")}
+    assert learning and not learning & first
+    with tf.GradientTape() as tape:
+        logits = fold_frozen(network)(IMAGE, training=True)
+        loss = tf.reduce_mean(tf.sin(logits))
+    assert all(np.isfinite(own).all() for own in tape.gradient(loss, network.trainable_weights))
+    np.testing.assert_allclose(logits, network(IMAGE, training=True), atol=2e-3)
 
 
-@pytest.fixture(scope="module")
-def file(tmp_path_factory):
-    return write_weights(tmp_path_factory.mktemp("weights") / "model.safetensors", timm_weights((2, 2)))
-
-
-@pytest.mark.parametrize("encoder", SHAPES)
-def test_features_are_those_of_pytorchs_arithmetic(tmp_path, encoder):
-    weights = timm_weights(*SHAPES[encoder])
-    network = loaded(write_weights(tmp_path / "model.safetensors", weights), encoder)
-    expected = as_pytorch_computes(weights, *SHAPES[encoder])
-    np.testing.assert_allclose(deepest_features(network, IMAGE), expected, atol=1e-4)
+@each_family
+def test_the_onnx_graph_gives_the_same_logits_at_any_size(name):
+    network = network_on(name, stages=4, channels=5)
+    graph = onnxruntime_network(to_onnx(network, card_for(5, geometry=TILES)), 1)
+    for size in ((32, 32), (17, 75)):
+        images = np.stack([photo(number, size, 5) for number in range(2)]).astype(np.float32)
+        expected = network((images - 128.5) / 10).numpy()
+        assert expected[..., 1].std() > 1e-3
+        np.testing.assert_allclose(graph(images), expected, atol=2e-4 * np.abs(expected).max())
 
 
 @pytest.mark.slow
-def test_timms_own_weights_give_timms_own_features():
+@each_family
+def test_sixteen_bit_grey_tiles_go_through_every_export(name, tmp_path):
+    saved = exported(tmp_path, 1, "uint16", 3000, network=network_on(name, 1, channels=1), geometry=TILES)
+    images = [3000 + photo(0, size, 1)[..., None].astype(np.uint16) // 8 for size in ((110, 130), (37, 20))]
+    assert checked_export(to_litert(saved), "litert", saved, map(Raster, images)).card.export.checked_images == 2
+    windows = [image[None].astype(np.float32) for image in images]
+    int8 = onnxruntime_network(quantise(StoredModel.read(saved.path).export, windows), 1)(windows[0])
+    assert np.corrcoef(int8.ravel(), saved.logits(windows[0]).numpy().ravel())[0, 1] > 0.95
+
+
+@pytest.mark.slow
+@each_family
+def test_channels_first_computes_the_same(name):
+    last, first = network_on(name, 1), network_on(name, 1, compute_layout="nchw")
+    set_weights(first, {key: weight.numpy() for key, weight in named_weights(last).items()})
+    compiled = tf.function(first, jit_compile=True, autograph=False)
+    np.testing.assert_allclose(compiled(IMAGE), last(IMAGE), atol=1e-3 * np.abs(last(IMAGE)).max())
+
+
+@pytest.mark.slow
+@each_family
+def test_timms_own_weights_give_timms_own_features_for_colour_and_for_grey(name):
+    config = ModelConfig(encoder=name, encoder_weights=ENCODERS[name].weights, pixel_path=True)
     try:
-        path = fetch_weights(HUB_MODELS["resnet18"], ignore)
+        path = str(fetch_weights(config.encoder_weights, ignore))
     except UnavailableError:
         pytest.skip("the Hugging Face Hub can't be reached")
-    features = deepest_features(loaded(path, encoder_stages=4), IMAGE)
-    # The sums of each eighth of the last stage's channels, as timm computes them.
-    expected = [7.0104, 2.6988, 4.9337, 2.1403, 18.5093, 9.9045, 4.828, 4.3218]
-    np.testing.assert_allclose(features.reshape(2, 8, 64).sum((0, 2)), expected, atol=1e-3)
+    colour, grey = (build_encoder(config, channels) for channels in (3, 1))
+    for network in (colour, grey):
+        load_encoder(network, path, config)
+    found = {key: np.abs(own.numpy()) for key, own in colour(IMAGE).items()}
+    found = [(own.mean(), own[:, 0, 0, : own.shape[-1] // 8].mean()) for own in found.values()]
+    np.testing.assert_allclose(sorted(found), sorted(IN_TIMM[name]), rtol=2e-4, atol=1e-5)
+    for ours, theirs in zip(grey(IMAGE[..., :1]).values(), colour(IMAGE[..., :1].repeat(3, -1)).values(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize("channels", [1, 2, 4, 13])
-def test_a_grey_picture_gives_the_same_features_in_any_number_of_channels(file, channels):
-    ours, colour = (deepest_features(loaded(file, channels=n), IMAGE[..., :1].repeat(n, -1)) for n in (channels, 3))
-    np.testing.assert_allclose(ours, colour, atol=1e-4)
+TOY = """
+from maskline.modules.models.encoders import Encoder, Features
 
 
-def test_weights_of_another_network_or_kind_are_refused(file, tmp_path):
-    with pytest.raises(InputError, match="doesn't hold the weights of resnet34"):
-        loaded(file, "resnet34")
-    with pytest.raises(InputError, match=r"doesn't hold the weights of resnet18: they differ at layer1_2_bn1-beta"):
-        loaded(write_weights(tmp_path / "deeper.safetensors", timm_weights((3, 4))))
-    with pytest.raises(InputError, match=r"model\.pt is not a safetensors file"):
-        loaded(save(tmp_path / "model.pt", b"PK\3\4 and so on"))
+def build(x, parts):
+    stages = []
+    for own, name in parts.stages(["a", "b", "c", "d"]):
+        x = own.relu(own.conv(x, 8, 3, name, stride=2), f"{name}_relu")
+        stages.append(x)
+    return Features(stages)
 
 
-def test_folding_frozen_layers_changes_nothing(file):
-    network = loaded(file, frozen_stages=1)
-    quick = fold_frozen(network)
-    assert {id(weight) for weight in quick.weights if weight.trainable} == set(map(id, network.trainable_weights))
-    assert len(quick.weights) < len(network.weights)
-    np.testing.assert_allclose(quick(IMAGE, training=True), network(IMAGE, training=True), atol=1e-4)
+ENCODERS = [Encoder("toy", "someone/toy", build, "a", operations=200, channels=(8,) * 4, strides=(2, 4, 8, 16))]
+"""
 
 
-@pytest.mark.integration
-def test_it_learns_keeps_frozen_stages_and_hands_its_shape_to_the_next_run(file, tmp_path):
-    base = ["train.steps=30", "model.input_size=16x24", "train.learning_rate=0.01"]
-    shape = [f"model.encoder_weights={file}", "model.encoder_stages=2", "model.frozen_stages=1", "model.width=12"]
-    job = job_in(tmp_path, *shape, base=base)
-    learner = train_here(job)
+@pytest.mark.parametrize("frozen", [0, 4])
+def test_one_file_adds_an_encoder_that_trains_and_is_served(tmp_path, monkeypatch, frozen):
+    monkeypatch.setattr(encoders, "__path__", [*encoders.__path__, str(save(tmp_path / "new/toy.py", TOY).parent)])
+    kernels = {f"{name}.weight": random_for(name).normal(0, 0.2, (8, 3 if name == "a" else 8, 3, 3)) for name in "abcd"}
+    file = write_weights(tmp_path / "toy.safetensors", {key: own.astype(np.float32) for key, own in kernels.items()})
+    settings = ["model.encoder=toy", f"model.encoder_weights={file}", f"model.frozen_stages={frozen}"]
+    job = job_in(tmp_path, *settings, base=["train.steps=40", "model.input_size=16x24", "model.width=8"])
+    train_and_export_here(job)
+
+    assert bool(job.plan.train.views) == bool(frozen)
     assert log_of(job.folder, "validation")[-1]["miou"] > 0.7
-    for name, frozen in (("layer1.1.conv2", True), ("layer2.1.conv2", False)):
-        ours = final_weights(job)[f"encoder_{name.replace('.', '_')}-kernel"].transpose(3, 2, 0, 1)
-        assert np.array_equal(ours, timm_weights((2, 2))[f"{name}.weight"]) == frozen
-
-    export_model(learner.network, job.card, str(tmp_path / "serving/1"))
-    model = job_in(tmp_path, "train.initial_weights=live", base=base).plan.model
-    assert (model.encoder, model.encoder_stages, model.width, model.encoder_weights) == ("resnet18", 2, 12, None)
-
-
-def test_offline_a_planned_encoder_gives_way_with_a_warning_and_a_named_one_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    events = []
-    assert job_in(tmp_path, base=["train.steps=5"], listener=events.append).plan.model.encoder == "none"
-    announcement, warning = (event["text"] for event in events)
-    assert "Downloading" in announcement and "trains from scratch" in warning
-    with pytest.raises(InputError, match="can't be downloaded"):
-        job_in(tmp_path, "model.encoder=resnet18", base=["train.steps=5"])
+    model, image = load_model(job.export_folder), np.full((16, 24, 3), 80, np.uint8)
+    image[4:12, 6:16] = 170
+    assert model.runtime == "onnxruntime" and np.mean(model(image).mask == (image[..., 0] > 99)) > 0.9

@@ -1,13 +1,12 @@
 """What every network must do."""
 
-from typing import get_args
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.config.reference import describe_settings
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.layers import BatchNorm
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.integration
 
 
 def choices(name):
-    return get_args(ModelConfig.model_fields[name].annotation)
+    return describe_settings(ModelConfig())[name]["choices"]
 
 
 VARIANTS = [{"architecture": name} for name in choices("architecture")]

@@ -18,8 +18,7 @@ from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.training.input.batches import Share, training_records
-from maskline.modules.training.validation.validator import Validator
+from maskline.modules.training.validation.validator import plain_network
 from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in
 from tests.modules.conversion.test_converter import CLASSES, labelled
@@ -91,7 +90,7 @@ def test_only_zeros_draw_defects_along_the_edges_of_a_bright_clean_part(tmp_path
 
 def test_a_new_model_does_not_pad_and_its_card_says_so(tmp_path):
     job = job_in(tmp_path)
-    network = Validator(job, training_records(job, Share())).network
+    network = plain_network(job)
     assert job.card.padding == "none" and not any(isinstance(layer, PadToMultiple) for layer in network.layers)
 
 

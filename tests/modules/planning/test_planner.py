@@ -5,15 +5,17 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from maskline import load_config
+from maskline import InputError, load_config
 from maskline.modules.data.description import ClassInfo, ClassShape
 from maskline.modules.planning.machine import Machine, measure_machine
 from maskline.modules.planning.plan import SEPARATOR, as_config, reasons
-from maskline.modules.planning.planner import Situation, make_plan, stored_as, window_of
+from maskline.modules.planning.planner import make_plan, stored_as, window_of
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.situation import LiveNetwork, Situation
 from tests.samples import described, save
 
 PHOTOS = described(pixels=(6, 3, 1))
+RESNET = ("train.time_budget=5m", "model.encoder=resnet18")
 DEFECTS = described((2000, 3000), pixels=(999, 1), thin=1.5, channels=1)
 
 
@@ -79,26 +81,83 @@ def test_large_things_get_whole_images_in_their_own_shape():
     assert width / height == pytest.approx(4 / 3, rel=0.1) and config.train.foreground_share == 0
 
 
-def test_more_time_or_a_faster_machine_buys_pixels_and_then_a_larger_network():
-    short, usual, long = (plan(PHOTOS, f"train.time_budget={budget}").config for budget in ("30s", "10m", "48h"))
-    assert math.prod(short.model.input_size) < math.prod(usual.model.input_size)
+def test_more_time_or_a_faster_machine_buys_a_stronger_encoder_then_views_and_then_its_training():
+    short, usual, longer, long = (
+        plan(PHOTOS, f"train.time_budget={own}").config for own in ("30s", "5m", "30m", "48h")
+    )
+    assert [own.model.encoder for own in (short, usual, longer, long)] == ["resnet18", *["dinov2-small"] * 3]
+    assert [own.model.frozen_stages for own in (short, usual, longer, long)] == [4, 4, 4, 0]
+    assert 0 == long.train.views < usual.train.views < longer.train.views
     assert math.prod(long.model.input_size) == math.prod(stored_as(load_config(), PHOTOS))
-    assert [(own.model.encoder, own.model.frozen_stages) for own in (usual, long)] == [("resnet18", 4), ("resnet50", 0)]
-    assert plan(PHOTOS, "train.time_budget=30s", on=machine(2e12)).config.model == usual.model
+    assert plan(PHOTOS, "train.time_budget=30s", on=machine(1e12)).config.model == usual.model
 
 
-def test_a_faster_machine_does_not_slow_the_predictions_of_a_short_run():
-    usual, fast = (plan(PHOTOS, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
-    assert (usual.input_size, usual.frozen_stages) == (fast.input_size, fast.frozen_stages) == ((160, 224), 4)
+@pytest.mark.parametrize(("settings", "size"), [(RESNET, (160, 224)), ((), (224, 288))])
+def test_a_faster_machine_does_not_slow_the_predictions_of_a_short_run(settings, size):
+    usual, fast = (plan(PHOTOS, *settings, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
+    assert (usual.input_size, usual.frozen_stages) == (fast.input_size, fast.frozen_stages) == (size, 4)
 
 
 @pytest.mark.parametrize(("thin", "scale"), [(4, 0.63), (2, 0.75), (1.5, 1)])
 def test_patches_behind_a_frozen_encoder_are_only_as_fine_as_the_objects_need(thin, scale):
     scenes = described((600, 800), pixels=(60, 39, 1), thin=thin)
-    usual, fast = (plan(scenes, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
+    usual, fast = (plan(scenes, *RESNET, on=machine(flops)).config.model for flops in (1.2e11, 4.5e11))
     assert (usual.scale, usual.frozen_stages) == (fast.scale, fast.frozen_stages) == (scale, 4)
-    assert usual.patch_size < fast.patch_size
     assert plan(scenes, "train.time_budget=48h").config.model.scale == 1
+
+
+@pytest.mark.parametrize("pixels", [(99, 1), (4, 1)], ids=["sparse", "dense"])
+def test_masks_that_shrinking_would_damage_keep_their_resolution_in_the_shortest_run(pixels):
+    def model(*kept):
+        data = described((1000, 1000), pixels, thin=5, kept=kept, channels=1)
+        return plan(data, "train.time_budget=1m").config.model
+
+    fine = model(0.94, 0.89, 0.78, 0.7, 0.6, 0.5, 0.4, 0.3)
+    assert (fine.scale, fine.output_stride) == (1, 2)
+    assert model(0.99, 0.98, 0.97, 0.95, 0.93, 0.9, 0.85, 0.8).scale < 0.6
+    assert model(0.7, 0.55, 0.4, 0.3, 0.2, 0.1, 0.1, 0.1).output_stride == 1
+
+
+@pytest.mark.parametrize(
+    ("facts", "encoder", "frozen"),
+    [
+        ({"channels": 1, "dtype": "uint16"}, "dinov2-small", 4),
+        ({"pixels": (99, 1)}, "resnet18", 1),
+        ({"channels": 13}, "resnet18", 0),
+        ({"size": (64, 64)}, "resnet18", 4),
+    ],
+)
+def test_with_few_labels_the_data_decides_the_encoder_and_validation_is_not_held_out_for_good(facts, encoder, frozen):
+    data = described(**{"pixels": (3, 1), "splits": {"train": 20, "validation": 4, "test": 6}} | facts)
+    config = plan(data).config
+    assert (config.model.encoder, config.model.frozen_stages, config.train.validation_until) == (encoder, frozen, 0.5)
+    assert plan(data, "train.time_budget=5m", "train.patience=3").config.train.validation_until == 1
+    assert plan(PHOTOS).config.train.validation_until == 1
+
+
+def test_next_weeks_plan_keeps_what_the_encoded_images_depend_on():
+    def planned(count, flops, **situation):
+        data = described(pixels=(6, 3, 1), splits={"train": count, "validation": 30, "test": 60})
+        config = plan(data, on=machine(flops), **situation).config
+        return geometry_of(config.model), config.train.views, config.train.augment
+
+    geometry, views, _ = first = planned(300, 1.8e11)
+    live = LiveNetwork(architecture="unet", encoder="dinov2-small", geometry=geometry, views=views)
+    assert planned(330, 0.5e11, live=live) == first != planned(330, 0.5e11)
+
+
+@pytest.mark.parametrize(
+    ("settings", "finding"),
+    [
+        (["model.encoder=dinov2-smal"], "Did you mean dinov2-small"),
+        (["model.encoder=dinov2-small", "model.input_size=3000"], "takes at most 2048"),
+        (["model.encoder=dinov2-small", "model.pixel_path=false"], "needs model.pixel_path"),
+        (["model.frozen_stages=1", "train.views=2"], "whose stages are all frozen"),
+    ],
+)
+def test_settings_that_an_encoder_cannot_meet_are_refused(settings, finding):
+    with pytest.raises(InputError, match=finding):
+        plan(PHOTOS, "train.time_budget=5m", *settings)
 
 
 def test_with_no_length_a_budget_is_picked_and_explained():
@@ -132,8 +191,9 @@ def test_classes_that_keep_to_their_sides_are_not_mirrored_and_their_names_stay_
 
 
 def test_an_encoder_that_cannot_be_had_gives_way_to_a_smaller_one_and_then_to_none():
-    assert plan(PHOTOS, "train.time_budget=48h", unavailable=["resnet50"]).config.model.encoder == "resnet34"
-    model = plan(PHOTOS, unavailable=["resnet18"]).config.model
+    assert plan(DEFECTS, "train.time_budget=48h", unavailable=["resnet50"]).config.model.encoder == "resnet34"
+    assert plan(PHOTOS, unavailable=["dinov2-small"]).config.model.encoder == "resnet18"
+    model = plan(PHOTOS, unavailable=["dinov2-small", "resnet18"]).config.model
     assert (model.encoder, model.encoder_weights) == ("none", None) and model.depth
 
 

@@ -67,7 +67,7 @@ def test_a_smaller_encoder_that_stands_in_is_announced(hub, tmp_path):
     hub.status, events = 200, []
     job = job_in(tmp_path, base=["train.time_budget=100000h"], listener=events.append)
     assert job.plan.model.encoder == "resnet18"
-    assert all(part in events[-1]["text"] for part in ("resnet50", "404", "uses a smaller encoder"))
+    assert all(part in events[-1]["text"] for part in ("resnet50", "404", "uses resnet18 instead"))
 
 
 @pytest.mark.slow

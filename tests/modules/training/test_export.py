@@ -35,24 +35,19 @@ def only_warning(job, notes):
 
 def test_a_sound_network_gets_its_file(job):
     notes = []
-    write_onnx(job, threshold_network(), notes.append)
+    write_onnx(job, threshold_network())
     add_onnx(job, notes.append)
     assert (notes, load_model(job.export_folder).runtime) == ([], "onnxruntime")
 
 
-def test_a_network_that_the_writer_refuses_is_a_warning(job):
+@pytest.mark.parametrize("writer", ["refuses", "crashes"])
+def test_what_our_writer_leaves_goes_to_the_library_and_if_that_is_slow_it_is_a_warning(job, writer):
     write_whole(job.path(UNCHECKED_ONNX_FILE), to_onnx(threshold_network(), job.card))  # left by an earlier start
     image, notes = keras.Input((None, None, 3)), []
-    write_onnx(job, keras.Model(image, keras.layers.Softmax()(image)), notes.append)
-    add_onnx(job, notes.append)
-    assert "the type Softmax" in only_warning(job, notes)
-
-
-def test_any_other_error_in_the_writer_is_a_warning(job):
-    notes = []
-    write_onnx(job, keras.Sequential([keras.layers.Conv2D(2, 1)]), notes.append)  # not built, so it has no inputs
-    add_onnx(job, notes.append)
-    assert "AttributeError" in only_warning(job, notes)
+    unbuilt = keras.Sequential([keras.layers.Conv2D(2, 1)])
+    write_onnx(job, keras.Model(image, keras.layers.Softmax()(image)) if writer == "refuses" else unbuilt)
+    add_onnx(job, notes.append, seconds=0.01)
+    assert "with tf2onnx" in notes[0]["text"] and "did not finish within" in only_warning(job, notes[1:])
 
 
 def test_a_graph_that_loads_but_fails_on_an_image_is_a_warning(job):

@@ -3,7 +3,9 @@ import pytest
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.exports.card import handicap
+from maskline.modules.models.network import named_weights
 from maskline.modules.training.input.batches import Share, training_records
+from maskline.modules.training.input.records import Records
 from maskline.modules.training.validation.logits import ValidationLogits
 from maskline.modules.training.validation.thresholds import describe_tuning, tune
 from maskline.modules.training.validation.validator import Validator
@@ -38,6 +40,14 @@ def test_faint_false_alarms_raise_the_threshold():
     images = seen([BLOB], [(BLOB, 0.99), (np.s_[50:90, 50:90], 0.65)])
     for data in (SPARSE, DENSE):
         assert tune(images, data, ModelConfig(), 1).thresholds["crack"] > 0.65
+
+
+@pytest.mark.parametrize("data", [SPARSE, DENSE], ids=["sparse", "dense"])
+def test_a_threshold_that_only_one_image_speaks_for_is_not_taken(data):
+    usual = seen([BLOB], [(BLOB, 0.99), (np.s_[:2, :40], 0.55)], count=7)
+    odd = seen([BLOB], [(BLOB, 0.99), (np.s_[50:, :], 0.65)], count=1)
+    assert tune(usual + odd, data, ModelConfig(), 1).thresholds == {}
+    assert tune(usual + 2 * odd, data, ModelConfig(), 1).thresholds["crack"] > 0.65
 
 
 def test_specks_are_dropped_in_the_originals_pixels_unless_true_regions_are_as_small():
@@ -76,8 +86,8 @@ def test_the_tiles_of_one_image_count_as_one_image(tmp_path, cache):
     def seen_in_tiles(side):
         geometry = job.card.geometry.model_copy(update={"height": side, "width": side})
         tiled = job.model_copy(update={"card": job.card.model_copy(update={"geometry": geometry})})
-        validator = Validator(tiled, training_records(job, Share()))
-        return validator.seen_with(dict(validator.weights()))
+        validator = Validator(tiled, training_records(job, Share()), Records(tiled, job.validation_files, False))
+        return validator.seen_with({name: own.numpy() for name, own in named_weights(validator.network).items()})
 
     whole, joined = seen_in_tiles(96), seen_in_tiles(7)
     assert len(joined) == COUNTS["validation"]
