@@ -20,7 +20,7 @@ def convert_with_library(model: Path, seconds: float | None = None) -> bytes:
     """The graph has the input and the output that `to_onnx` gives."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "model.onnx")
-        command = [sys.executable, "-m", __name__, model.absolute(), result]
+        command = [sys.executable, "-m", __name__, str(model.absolute()), str(result)]
         variables = os.environ | child_environment() | {"CUDA_VISIBLE_DEVICES": "-1"}
         try:
             done = subprocess.run(command, cwd=scratch, env=variables, capture_output=True, timeout=seconds)

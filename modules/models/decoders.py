@@ -1,5 +1,7 @@
 """Decoders for a pretrained encoder. They are light, so that a short budget goes into steps."""
 
+from typing import Any
+
 from keras import KerasTensor, layers
 
 from maskline.modules.models.parts import Parts
@@ -35,7 +37,7 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
     def filters_at(stride: int) -> int:
         return max(4, width * min(stride, 2 * _WIDEST) // 2)
 
-    def block(x: KerasTensor, stride: int, size: int, name: str, **options: object) -> KerasTensor:
+    def block(x: KerasTensor, stride: int, size: int, name: str, **options: Any) -> KerasTensor:
         x = parts.conv(x, filters_at(stride), size, f"{name}_conv", use_bias=config.normalisation == "none", **options)
         return parts.activate(parts.normalise(x, f"{name}_norm"), f"{name}_activation")
 
@@ -52,7 +54,7 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         name, joined = _level_name(stride), [path[stride]] if stride in path else []
         if stride in encoded:
             joined.append(block(encoded[stride], stride, 1, f"{name}_side"))
-        coarse = parts.conv(features, filters_at(stride), 1, f"{name}_narrow")
+        coarse = parts.conv(features, filters_at(stride), 1, f"{name}_narrow", use_bias=False)
         coarse = parts.enlarge(coarse, f"{name}_grow", "bilinear" if stride > 2 else "nearest")  # which is quicker
         features = layers.Add(name=f"{name}_join")([parts.crop(coarse, joined[0], name), *joined])
         features = block(features, stride, 3, name)

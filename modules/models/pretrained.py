@@ -88,7 +88,7 @@ def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str
                 tensor = tensor.swapaxes(2, 3)
         elif kind == "weight" and tensor.ndim == 2:
             kind, tensor = "kernel", tensor.T
-        elif np.ndim(tensors.get(f"{layer}.weight")) == 1:  # a normalisation
+        elif np.ndim(tensors.get(f"{layer}.weight", 0)) == 1:  # a normalisation
             kind = _NORM_NAMES.get(kind, kind)
         if tensor.ndim:  # not a count of batches
             weights[f"{PREFIX}{name}-{kind}"] = tensor.astype(np.float32, copy=False)

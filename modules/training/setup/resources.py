@@ -93,7 +93,7 @@ def _with_speed(resources: Resources, config: Config, situation: Situation, live
             "encoder": card.network.get("encoder", "none"),
         }
         resources = resources.model_copy(update={"live": LiveNetwork(**kind, geometry=card.geometry, views=card.views)})
-    time_live = live and partial(milliseconds_of_stored, live, situation.data.median_size)
+    time_live = partial(milliseconds_of_stored, live, situation.data.median_size) if live else None
     speed = choose_speed(config, resources.added_to(situation), Stopwatch(situation.data), time_live)
     return resources.model_copy(update={"speed": speed})
 

@@ -1,7 +1,7 @@
 """Scores weights on the validation split, in a plain float32 copy of the network."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -19,7 +19,7 @@ from maskline.modules.training.losses import make_loss
 from maskline.modules.training.validation.logits import Seen, ValidationLogits
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
-Inputs = tf.Tensor | Planes
+Inputs: TypeAlias = tf.Tensor | Planes
 _BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
 
 

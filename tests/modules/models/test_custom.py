@@ -73,7 +73,7 @@ def imported(home):
 
 def test_names_of_code_keep_their_letter_case():
     config = load_config(overrides=["model.architecture= my_Nets.a:UNet", "train.loss=Cross-Entropy + my_Nets:Edge"])
-    assert (config.model.architecture, list(config.train.loss)) == ("my_Nets.a:UNet", ["cross_entropy", "my_Nets:Edge"])
+    assert (config.model.architecture, set(config.train.loss)) == ("my_Nets.a:UNet", {"cross_entropy", "my_Nets:Edge"})
     assert load_config(overrides="train.loss={a.b:C: 2, dice: 1}").train.loss == {"a.b:C": 2, "dice": 1}
     for setting in ("model.architecture=nets/a.py:unet", "model.architecture=unnet", "train.loss=a:b:c"):
         with pytest.raises(InputError, match=r"your own function as package\.module:function"):

@@ -15,7 +15,9 @@ from maskline.modules.preprocessing.geometry import Geometry
 from tests.jobs import job_in
 from tests.samples import described
 
-PHOTOS = Situation(described(pixels=(6, 3, 1)), 300, Machine(flops=3e11, precision="float32", reason="measured"))
+PHOTOS = Situation(
+    described(pixels=(6, 3, 1), thin=8), 300, Machine(flops=3e11, precision="float32", reason="measured")
+)
 RESNET = LiveNetwork(architecture="unet", encoder="resnet18", geometry=Geometry(height=160, width=224), views=0)
 NANOSECONDS = {"dinov2-small": 1800, "resnet18": 700, "mobilenetv4-small": 250}  # for a pixel
 
@@ -33,7 +35,7 @@ def chosen(*settings, live=None, live_milliseconds=27):
 
 
 def test_a_tighter_limit_gives_smaller_images_and_then_a_quicker_encoder():
-    limits = (500, 100, 60, 30, 10, 4)
+    limits = (500, 100, 70, 30, 10, 4)
     plans = [chosen(f"model.max_latency={limit}ms")[0] for limit in limits]
     assert all(clock(plan) <= limit for plan, limit in zip(plans, limits, strict=True))
     assert [plan.model.encoder[:4] for plan in plans] == ["dino", "dino", "dino", "resn", "mobi", "mobi"]

@@ -51,11 +51,11 @@ def encoded(job):
 
 def test_a_later_run_encodes_only_what_is_new_or_damaged(tmp_path, base):
     encode(first := job_in(tmp_path, base=base))
-    assert encoded(first) == (30, 2 * 20 + 10)
+    assert encoded(first) == (30, 20 + 15 + 10)  # the data is sparse, and 15 training images have foreground
 
     more = COUNTS | {"train": 22}
     encode(second := job_in(tmp_path, "seed=7", base=base, counts=more))
-    assert second.folder != first.folder and encoded(second) == (2, 4)
+    assert second.folder != first.folder and encoded(second) == (2, 3)
 
     largest = max((tmp_path / "training" / FEATURES_FOLDER).glob("*/*"), key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-2])
@@ -73,7 +73,7 @@ def test_a_window_holds_the_features_and_the_mask_of_its_own_pixels(tmp_path, ba
     learner, data = encode(job)
     views = data.training()
     whole = [views.load(piece) for piece in views.dataset()]
-    assert len({planes["image"].numpy().tobytes() for planes, _ in whole}) == 80
+    assert len({planes["image"].numpy().tobytes() for planes, _ in whole}) == 20 + 3 * 15
     for planes, _ in whole[::9]:
         expected = learner.encoder(tf.cast(planes["image"][None], tf.float32))["features_8"][0]
         np.testing.assert_allclose(tf.cast(planes["features_8"], tf.float32), expected, rtol=0.01, atol=0.01)
@@ -93,7 +93,7 @@ def test_encoding_counts_in_the_budget_and_stops_when_its_share_is_spent(tmp_pat
     learner, data = encode(job, notes.append)
     assert learner.state.seconds == learner.state.encoding_seconds > 0.001
     assert (data.training().count, data.validation().count) == (1, 10)
-    assert "allowed only 1 of the 40 views" in notes[-1]["text"]
+    assert "allowed only 1 of the 35 views" in notes[-1]["text"]
 
 
 def test_a_stopped_run_resumes_to_the_same_weights_and_its_checkpoints_start_other_runs(tmp_path, base):
