@@ -30,6 +30,18 @@ class PadToMultiple(keras.layers.Layer):
 
 
 @keras.saving.register_keras_serializable("maskline")
+class ChannelsFirst(keras.layers.Layer):
+    """It also hides the width. Where that equals the channels, Keras would add a bias along it."""
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:  # [batch, height, width, channels]
+        planes = tf.transpose(images, [0, 3, 1, 2])
+        return tf.compat.v1.placeholder_with_default(planes, [*planes.shape[:3], None])
+
+    def compute_output_shape(self, shape: tuple) -> tuple:
+        return (shape[0], shape[3], shape[1], None)
+
+
+@keras.saving.register_keras_serializable("maskline")
 class CropLike(keras.layers.Layer):
     """Cuts the first input back to the height and width of the second. `axis` is that of the channels."""
 

@@ -13,7 +13,7 @@ from maskline.modules.models.custom import users_network
 from maskline.modules.models.decoders import ByStride, light_decoder, pixel_path_decoder
 from maskline.modules.models.encoder_parts import EncoderParts
 from maskline.modules.models.encoders import PREFIX, coarsest_stride, encoder_named
-from maskline.modules.models.layers import CropLike, Enlarge, FromOneLogit, PadToMultiple
+from maskline.modules.models.layers import ChannelsFirst, CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.models.parts import Parts
 from maskline.modules.models.published import ORIGINAL, TINY, nvidia, xception
 from maskline.modules.models.unet import unet
@@ -110,7 +110,7 @@ def _encode(image: keras.KerasTensor, parts: Parts) -> ByStride:
 
 
 def _in_own_layout(x: keras.KerasTensor, parts: Parts, name: str) -> keras.KerasTensor:
-    return keras.layers.Permute((3, 1, 2), name=name)(x) if parts.axis == 1 else x
+    return ChannelsFirst(name=name)(x) if parts.axis == 1 else x
 
 
 @contextmanager

@@ -20,7 +20,7 @@ _PIXELS_FOR = {"resnet50": 6.5e9, "resnet34": 1.3e9, USUAL: 0}
 _SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 160x160
 _LEAST_AREA = 160 * 160  # at which the strong encoder, with one feature for 16x16 pixels, has enough to work on
 _SHRINKS = (1.0, 0.87, 0.75, 0.65, 0.56, 0.45, 0.35, 0.25)
-_STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 3}  # of those; then a quicker encoder is the better way to save time
+_STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 5}  # of those; then a quicker encoder is the better way to save time
 
 
 def ranked_options(config: Config, situation: Situation) -> list[Option]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from maskline.modules.data.description import SCALES, Description
 
-KEPT_IOU = 0.9
+KEPT_IOU = 0.92
 
 
 def kept_iou(data: Description, scale: float) -> float:

@@ -74,9 +74,16 @@ def test_the_config_offers_every_architecture():
     assert set(choices("architecture")) == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("options", [{"activation": "prelu"}, {"activation": "crelu", "normalisation": "group"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "prelu"},
+        {"activation": "crelu", "normalisation": "group"},
+        {"width": 20, "normalisation": "none"},
+    ],
+)  # the last has as many channels as columns
 def test_channels_first_computes_the_same_from_the_same_weights(options):
-    last, first = build(**options), build(compute_layout="nchw", **options)
+    last, first = with_random_weights(build(**options)), build(compute_layout="nchw", **options)
     set_weights(first, {name: weight.numpy() for name, weight in named_weights(last).items()})
     compiled = tf.function(lambda batch: first(batch, training=True), jit_compile=True, autograph=False)
     np.testing.assert_allclose(compiled(images(2, 9, 20, 3)), last(images(2, 9, 20, 3), training=True), atol=1e-4)
