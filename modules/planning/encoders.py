@@ -7,25 +7,30 @@ from maskline.modules.data.description import Description
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.costs import affordable_operations, encoding_cost, training_cost
-from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, image_count
+from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, LEAST_LARGE_AREA
 from maskline.modules.planning.network import SHAPE_KEYS, has_few_labels, is_photographs
 from maskline.modules.planning.plan import Draft
 from maskline.modules.planning.situation import Option, Situation
 from maskline.modules.preprocessing.detail import least_area
-from maskline.modules.wording import counted
 
 STRONG, USUAL, QUICK = "dinov2-small", "resnet18", "mobilenetv4-small"
 # A larger ResNet is taken where the run still affords it this many pixels: 20,000 and 100,000 samples of 256x256.
 _PIXELS_FOR = {"resnet50": 6.5e9, "resnet34": 1.3e9, USUAL: 0}
 _SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 160x160
 _LEAST_AREA = 160 * 160  # at which the strong encoder, with one feature for 16x16 pixels, has enough to work on
+_ENOUGH_IMAGES = 100  # from so many, it learns more than a ResNet does from all in the same time
 _SHRINKS = (1.0, 0.87, 0.75, 0.65, 0.56, 0.45, 0.35, 0.25)
 _STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 5}  # of those; then a quicker encoder is the better way to save time
 
 
-def ranked_options(config: Config, situation: Situation) -> list[Option]:
-    """The best first, and the quickest last. `config` has its budget."""
+def ranked_options(config: Config, situation: Situation, last: str | None = None) -> list[Option]:
+    """The best first, and the quickest last. `config` has its budget. No encoder comes after the `last` one."""
     names = _ranked_encoders(config, situation)
+    is_possible = last not in situation.unavailable and (last != "none" or not config.model.asks_for_encoder)
+    if last in names:
+        names = names[: names.index(last) + 1]
+    elif last and is_possible and len(names) > 1:
+        names.append(last)
     steps = [_STEPS_BEFORE_THE_NEXT.get(name, 1) for name in names[:-1]] + [len(_SHRINKS)]
     return [
         Option(encoder=name, shrink=shrink) for name, own in zip(names, steps, strict=True) for shrink in _SHRINKS[:own]
@@ -58,8 +63,11 @@ def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
     # Defects are told by their texture, which a small encoder learns better than a frozen one shows it.
     if data.is_sparse or data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
         return False
-    pixels = image_count(situation) * max(_LEAST_AREA, least_area(data))
-    is_affordable = pixels * encoding_cost(STRONG) <= FIRST_VIEW_SHARE * operations
+    images = data.splits["validation"] + min(data.splits["train"], _ENOUGH_IMAGES)
+    if situation.live and situation.live.encoder == STRONG:  # most are encoded already
+        images //= 2
+    cost = images * max(LEAST_LARGE_AREA, least_area(data)) * encoding_cost(STRONG)
+    is_affordable = cost <= FIRST_VIEW_SHARE * operations
     return is_affordable and (is_photographs(data) or has_few_labels(data))
 
 
@@ -73,21 +81,20 @@ def choose_encoder(draft: Draft, situation: Situation) -> None:
         )
     best = _ranked_encoders(draft.config, situation)[0]
     name = situation.speed.option.encoder if situation.speed else best
-    reason = "the best encoder that is quick enough" if name != best else _why(name, draft.config, situation.data)
+    reason = "the best encoder that is quick enough" if name != best else _why(name, draft.config)
     draft.choose(reason, {"model.encoder": name})
     if draft.config.model.has_encoder and not draft.config.train.initial_weights:
         draft.choose("", {"model.encoder_weights": encoder_named(draft.config.model.encoder).weights})
 
 
-def _why(name: str, config: Config, data: Description) -> str:
+def _why(name: str, config: Config) -> str:
     if config.model.architecture != "unet" or config.model.depth:
         return ""
     if config.model.encoder_weights:
         return "assumed; if model.encoder_weights is for another network, set model.encoder"
-    labels = counted(data.splits["train"], "training image")
     reasons = {
         "none": "no pretrained weights could be downloaded, so the network learns from scratch",
-        STRONG: f"its features need few labels, and the time budget allows running it on your {labels}",
+        STRONG: "it has the strongest features, which need few labels, and the time budget allows it",
         USUAL: "already trained on photos (ImageNet), and small enough to learn quickly",
     }
     return reasons.get(name, "already trained on photos (ImageNet), and the time budget allows this larger one")

@@ -17,6 +17,7 @@ _MOST_VIEWS, _UNTIMED_VIEWS = 32, 8
 _MOST_BYTES = 4e9  # of the cache, unless one view of each image is more
 _LONG_RUN = 5e9  # pixels through the encoder, at which it may as well run in every step
 WINDOW = 192
+LEAST_LARGE_AREA = 192 * 192  # for a large encoder; rather than go below it, fewer images are encoded
 
 
 def image_count(situation: Situation) -> int:
@@ -58,10 +59,8 @@ def choose_views(draft: Draft, situation: Situation, area: float, is_like_live: 
     varied = images
     if data.is_sparse and (counts := data.class_images.get("train")):  # only those with foreground get more views
         varied = min(images, sum(count for at, count in enumerate(counts) if at != data.background))
-    cost, operations = (
-        area * encoding_cost(model.encoder, model.encoder_stages),
-        affordable_operations(draft.config, situation),
-    )
+    cost = area * encoding_cost(model.encoder, model.encoder_stages)
+    operations = affordable_operations(draft.config, situation)
     widths = encoder_named(model.encoder).channels_by_stride(model.encoder_stages or 4)
     view_bytes = 2 * area * (data.channels + sum(width / stride**2 for stride, width in widths.items()))
     most = min(_MOST_BYTES / view_bytes, _VIEWS_SHARE * operations / cost if operations else _UNTIMED_VIEWS * images)

@@ -8,6 +8,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.planning.encoders import ranked_options
 from maskline.modules.planning.planner import is_timed, make_plan, with_budget
+from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.planning.situation import Option, Situation, Speed
 from maskline.modules.wording import format_milliseconds
 
@@ -20,11 +21,15 @@ def choose_speed(
     config: Config, situation: Situation, measure: Callable[[Config], float], measure_live: Callable[[], float] | None
 ) -> Speed | None:
     """Both callbacks give milliseconds. None if nothing had to be measured."""
-    plans, stated = dict(_distinct_plans(config, situation)), config.model.max_milliseconds
-    live = situation.live
-    # To name another network than the live one is to allow its latency.
-    same_kind = live and live.architecture == config.model.architecture and config.model.encoder in (None, live.encoder)
-    held_to_live = bool(same_kind and not stated and len(plans) > 1)
+    stated = config.model.max_milliseconds
+    # To ask for another network than the live one is to allow its latency.
+    live = situation.live if situation.live and situation.live.agrees_with(config.model) and not stated else None
+    plans = dict(_distinct_plans(config, situation, live and live.encoder))
+
+    def is_live(plan: Config) -> bool:
+        return bool(live and live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model))
+
+    held_to_live = live and len(plans) > 1 and not is_live(next(iter(plans.values())))
     if not (stated or held_to_live or is_timed(config)):
         return None
     live_milliseconds = measure_live() if measure_live and held_to_live else None
@@ -33,14 +38,12 @@ def choose_speed(
     measured: dict[Option, float] = {}
     for option, plan in plans.items():
         measured[option] = measure(plan)
-        if measured[option] <= _MARGIN * limit:
+        if measured[option] <= _MARGIN * limit or is_live(plan):
             break
     else:
         option = min(measured, key=measured.__getitem__)
         if stated and measured[option] > stated:
             raise InputError(_out_of_reach(config, measured[option]))
-        if live and not stated:  # the user's other settings are what makes it slow
-            option = next((own for own in plans if own.encoder == live.encoder), option)
     best = next(iter(plans))
     return Speed(
         option=option,
@@ -52,9 +55,8 @@ def choose_speed(
 
 def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[str]:
     """Sentences for the plan."""
-    latency = (
-        f"Latency: about {format_milliseconds(speed.milliseconds)} for a {size[1]}x{size[0]} image on this machine"
-    )
+    image = f"a {size[1]}x{size[0]} image"
+    latency = f"Latency: about {format_milliseconds(speed.milliseconds)} for {image} on this machine"
     if config.model.max_latency:
         latency += f", within your model.max_latency of {config.model.max_latency}"
     if speed.live_milliseconds:
@@ -71,10 +73,10 @@ def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[
     return [f"{latency}.{rule if speed.live_milliseconds else ''}", offer]
 
 
-def _distinct_plans(config: Config, situation: Situation) -> Iterator[tuple[Option, Config]]:
+def _distinct_plans(config: Config, situation: Situation, last: str | None) -> Iterator[tuple[Option, Config]]:
     """Best first. What the user stated may leave only one."""
     seen = []
-    for option in ranked_options(with_budget(config, situation).config, situation):
+    for option in ranked_options(with_budget(config, situation).config, situation, last):
         plan = make_plan(config, replace(situation, speed=Speed(option=option, milliseconds=0))).config
         if plan.model not in seen:
             seen.append(plan.model)

@@ -7,7 +7,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import coarsest_stride, encoder_named
 from maskline.modules.planning.costs import affordable_operations, encoding_cost, training_cost
-from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, WINDOW, image_count, window_within
+from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, LEAST_LARGE_AREA, WINDOW, image_count, window_within
 from maskline.modules.planning.network import is_frozen
 from maskline.modules.planning.plan import Draft
 from maskline.modules.planning.situation import Situation
@@ -64,7 +64,8 @@ def _affordable(draft: Draft, situation: Situation, is_whole: bool, runs_once: b
         return math.inf, 1.0, ""
     if runs_once:
         cost = image_count(situation) * encoding_cost(model.encoder, model.encoder_stages)
-        area = max(_AREAS[0], FIRST_VIEW_SHARE * operations / cost)
+        least = _AREAS[0] if encoder_named(model.encoder).has_stem else LEAST_LARGE_AREA
+        area = max(least, FIRST_VIEW_SHARE * operations / cost)
         scale = math.sqrt(area / math.prod(situation.data.median_size))
     else:
         growth = (operations / training_cost(model) / _REFERENCE_PIXELS) ** (1 / 3)
@@ -142,8 +143,7 @@ def geometry_of(model: ModelConfig) -> Geometry:
         return Geometry(height=model.input_size[0], width=model.input_size[1])
     assert model.tile_size and model.scale
     overlap = min(192, model.tile_size // 96 * 32)
-    multiple = (
-        1 if model.scale == 1 else min(coarsest_stride(model), TILE_ALIGNMENT)
-    )  # full resolution is never resampled
+    # Full resolution is never resampled.
+    multiple = 1 if model.scale == 1 else min(coarsest_stride(model), TILE_ALIGNMENT)
     size = {"height": model.tile_size, "width": model.tile_size}
     return Geometry(mode="tiles", **size, scale=model.scale, overlap=overlap, multiple=multiple)

@@ -4,8 +4,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description, Stored
 from maskline.modules.planning.machine import Machine
+from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.preprocessing.geometry import Geometry
 
 
@@ -26,10 +28,21 @@ class Speed(Stored):
 
 
 class LiveNetwork(Stored):
-    architecture: str
-    encoder: str
+    """From the live model's card."""
+
+    network: dict[str, Any]
     geometry: Geometry
     views: int
+
+    @property
+    def encoder(self) -> str:
+        return self.network.get("encoder", "none")
+
+    def agrees_with(self, model: ModelConfig) -> bool:
+        """In every setting of the network's shape that is not open."""
+        own = {"architecture": "unet", "encoder": "none", "pixel_path": False} | self.network
+        stated = model.model_dump(include={"architecture", *SHAPE_KEYS}, exclude_none=True)
+        return all(own.get(key) == value for key, value in stated.items())
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,8 @@ def from_views(
     started = time.monotonic()
 
     def goes_on() -> bool:
-        listener(
-            {"kind": "progress", "task": "Encoding", "done": 0, "total": 0, "note": counted(encoding.new_views, "view")}
-        )
+        note = counted(encoding.new_views, "view")
+        listener({"kind": "progress", "task": "Encoding", "done": 0, "total": 0, "note": note})
         return time.monotonic() - started < allowed and not asked_to_stop()
 
     validation = encoding.encode(validation_records, 0)

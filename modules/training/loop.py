@@ -78,9 +78,10 @@ def train(
         if note := learner.load_starting_weights():
             listener({"kind": "note", "text": note})
         learner.save()
-    data = (
-        from_views(job, team, learner, trackers, listener, asked_to_stop) if config.views else from_records(job, team)
-    )
+    if config.views:
+        data = from_views(job, team, learner, trackers, listener, asked_to_stop)
+    else:
+        data = from_records(job, team)
     validator = cache(lambda: Validator(job, data.training(), data.validation(), team.rank, team.members))
 
     def batches_from(state: State) -> object:

@@ -85,17 +85,14 @@ def _warning(failures: dict[str, str], model: ModelConfig) -> str:
     )
 
 
-def _with_speed(resources: Resources, config: Config, situation: Situation, live: Path | None) -> Resources:
-    if live:
-        card = read_card(live)
-        kind = {
-            "architecture": card.network.get("architecture", "unet"),
-            "encoder": card.network.get("encoder", "none"),
-        }
-        resources = resources.model_copy(update={"live": LiveNetwork(**kind, geometry=card.geometry, views=card.views)})
+def _measure(config: Config, situation: Situation, machine: Machine | None, live: Path | None) -> Resources:
+    card = read_card(live) if live else None
+    network = LiveNetwork(network=card.network, geometry=card.geometry, views=card.views) if card else None
     time_live = partial(milliseconds_of_stored, live, situation.data.median_size) if live else None
-    speed = choose_speed(config, resources.added_to(situation), Stopwatch(situation.data), time_live)
-    return resources.model_copy(update={"speed": speed})
+    speed = choose_speed(
+        config, replace(situation, machine=machine, live=network), Stopwatch(situation.data), time_live
+    )
+    return Resources(machine=machine, live=network, speed=speed)
 
 
 def _find(
@@ -112,7 +109,7 @@ def _find(
     while not (path := training_folder(training, downloads.fingerprint(wanted)) / _FILE).exists():
         machine = machine or (measure_machine(config.runtime) if is_timed(config) else None)
         situation = replace(situation, unavailable=tuple(downloads.failures))
-        resources = _with_speed(Resources(machine=machine), config, situation, live)
+        resources = _measure(config, situation, machine, live)
         plan = make_plan(config, resources.added_to(situation)).config
         source = plan.model.encoder_weights
         try:

@@ -18,8 +18,16 @@ from tests.samples import described
 PHOTOS = Situation(
     described(pixels=(6, 3, 1), thin=8), 300, Machine(flops=3e11, precision="float32", reason="measured")
 )
-RESNET = LiveNetwork(architecture="unet", encoder="resnet18", geometry=Geometry(height=160, width=224), views=0)
-NANOSECONDS = {"dinov2-small": 1800, "resnet18": 700, "mobilenetv4-small": 250}  # for a pixel
+SHAPE = {"encoder": "resnet18", "encoder_stages": 4, "output_stride": 2, "width": 16, "pixel_path": True}
+RESNET = LiveNetwork(network=SHAPE, geometry=Geometry(height=160, width=224), views=0)
+NANOSECONDS = {
+    "dinov2-small": 1800,
+    "resnet50": 1500,
+    "resnet34": 1200,
+    "resnet18": 700,
+    "mobilenetv4-small": 250,
+    "none": 100,
+}  # for a pixel
 
 
 def clock(plan):
@@ -63,6 +71,19 @@ def test_naming_another_encoder_allows_its_latency_and_naming_a_size_does_not():
     assert plan.model.input_size == chosen()[0].model.input_size and "offer" not in said
     assert chosen("model.input_size=160x224", live=RESNET)[0].model.encoder == "resnet18"
     assert chosen("model.input_size=1024", live=RESNET)[0].model.encoder == "resnet18"
+
+
+def test_a_slow_moment_does_not_shrink_the_live_network_itself():
+    plan, _ = chosen(live=RESNET, live_milliseconds=3)
+    assert (plan.model.encoder, plan.model.input_size) == ("resnet18", (160, 224))
+
+
+@pytest.mark.parametrize("budget", ["5m", "48h"])
+def test_the_limit_holds_for_any_budget_and_any_live_encoder(budget):
+    scratch = LiveNetwork(network={"encoder": "none"}, geometry=Geometry(height=64, width=64), views=0)
+    for live, milliseconds in ((RESNET, 27), (scratch, 2)):
+        plan, _ = chosen(f"train.time_budget={budget}", live=live, live_milliseconds=milliseconds)
+        assert clock(plan) <= 1.5 * milliseconds
 
 
 def test_a_run_of_fixed_length_measures_nothing_unless_it_has_a_limit():

@@ -142,7 +142,7 @@ def test_next_weeks_plan_keeps_what_the_encoded_images_depend_on():
         return geometry_of(config.model), config.train.views, config.train.augment
 
     geometry, views, _ = first = planned(300, 1.8e11)
-    live = LiveNetwork(architecture="unet", encoder="dinov2-small", geometry=geometry, views=views)
+    live = LiveNetwork(network={"encoder": "dinov2-small"}, geometry=geometry, views=views)
     assert planned(330, 0.5e11, live=live) == first != planned(330, 0.5e11)
 
 

@@ -75,6 +75,7 @@ def test_a_run_is_unchanged_while_the_download_fails_and_trains_again_once_it_wo
     data, variables = write_learnable(tmp_path / "data"), {"HF_ENDPOINT": hub.address, "HF_HUB_OFFLINE": "0"}
     variables["HF_HUB_CACHE"] = str(tmp_path / "hub")
     settings = sets("train.steps=60", "model.input_size=32", "model.width=8", "train.learning_rate=0.01")
+    settings += sets("model.max_latency=10s")  # or the pretrained network might be too slow to follow the first
 
     def run():
         done = command("run", "--data", data, "--json", *settings, cwd=tmp_path, env=os.environ | variables)
