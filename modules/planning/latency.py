@@ -24,7 +24,7 @@ def choose_speed(
     stated = config.model.max_milliseconds
     # To ask for another network than the live one is to allow its latency.
     live = situation.live if situation.live and situation.live.agrees_with(config.model) and not stated else None
-    plans = dict(_distinct_plans(config, situation, live and live.encoder))
+    plans = dict(_distinct_plans(config, situation, live.encoder if live else None))
 
     def is_live(plan: Config) -> bool:
         return bool(live and live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model))
