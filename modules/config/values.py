@@ -126,7 +126,7 @@ def _name_or_code(names: tuple[str, ...], typed: Any) -> Any:
     for name in names:
         if key_name(name) == key_name(text):
             return name
-    raise ValueError(f"should be {', '.join(names)}, or your own function as package.module:function")
+    raise ValueError(f"should be {', '.join(map(repr, names))}, or your own function as package.module:function")
 
 
 def or_code(names: Any) -> BeforeValidator:

@@ -53,9 +53,9 @@ def test_a_later_run_encodes_only_what_is_new_or_damaged(tmp_path, base):
     encode(first := job_in(tmp_path, base=base))
     assert encoded(first) == (30, 20 + 15 + 10)  # the data is sparse, and 15 training images have foreground
 
-    more = COUNTS | {"train": 22}
+    more = COUNTS | {"train": 25}
     encode(second := job_in(tmp_path, "seed=7", base=base, counts=more))
-    assert second.folder != first.folder and encoded(second) == (2, 3)
+    assert second.folder != first.folder and encoded(second) == (5, 5 + 3)
 
     largest = max((tmp_path / "training" / FEATURES_FOLDER).glob("*/*"), key=lambda file: file.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:-2])
