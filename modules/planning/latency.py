@@ -13,6 +13,7 @@ from maskline.modules.planning.situation import Option, Situation, Speed
 from maskline.modules.wording import format_milliseconds
 
 MOST_SLOWDOWN = 1.5  # against the live model
+_TOO_FINE_TO_TIME = 2.0  # milliseconds; or noise would choose among tiny networks
 _MARGIN = 0.95  # of a limit, since no two measurements are the same
 _OFFER_MARGIN = 1.2
 
@@ -33,7 +34,8 @@ def choose_speed(
     if not (stated or held_to_live or is_timed(config)):
         return None
     live_milliseconds = measure_live() if measure_live and held_to_live else None
-    limit = stated or MOST_SLOWDOWN * (live_milliseconds or math.inf)
+    base = live_milliseconds or math.inf
+    limit = stated or max(MOST_SLOWDOWN * base, base + _TOO_FINE_TO_TIME)
 
     measured: dict[Option, float] = {}
     for option, plan in plans.items():

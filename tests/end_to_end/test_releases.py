@@ -30,6 +30,7 @@ CLASSES = ["background", "<script>", "=1+1 [red]\x1b[2J"]
 WEEKLY = sets(
     "model.depth=2",
     "model.width=8",
+    "model.max_latency=10s",  # so that no plan depends on how busy this machine is
     "train.steps=80",
     "train.learning_rate=0.01",
     f"data.classes={json.dumps(CLASSES)}",

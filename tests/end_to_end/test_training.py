@@ -88,7 +88,8 @@ def test_a_signal_saves_first(task, home, number):
 
 @pytest.mark.slow
 def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(task, home):
-    settings = ["train.time_budget=30s", "seed=1"]  # the watcher must load TensorFlow in this time
+    # The watcher must load TensorFlow in this time.
+    settings = ["train.time_budget=30s", "seed=1", "train.validation_until=1"]
     training = task.start("train", *settings)
     wait_until(lambda: task.log("start"))
     watched = command_json("evaluate", "--watch", "--timeout", "2m", cwd=home)["checkpoints"]
@@ -98,6 +99,7 @@ def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(tas
     assert not list(home.glob("maskline-work/serving/*"))
     assert len(watched) > 1
     assert watched[-1]["step"] == task.log("train")[-1]["step"]
+    assert not any(own["trained_on"] for own in watched)
     assert watched[-1]["metrics"]["miou"] == pytest.approx(task.log("validation")[-1]["miou"], abs=1e-3)
 
     pushed = finish(task.start("run", *settings)).json()

@@ -47,7 +47,8 @@ def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
             if checkpoint and checkpoint.state.step:
                 metrics = validate(read_frozen(job.path("checkpoints")) | checkpoint.current_weights)
                 trackers.record("continuous", checkpoint.state.step, metrics, validate.sample)
-                yield {"step": checkpoint.state.step, "metrics": metrics}
+                trained_on = checkpoint.state.trains_on_validation(job.plan.train)
+                yield {"step": checkpoint.state.step, "metrics": metrics, "trained_on": trained_on}
                 deadline = time.monotonic() + timeout
             if finished:
                 return

@@ -99,8 +99,9 @@ def _watch(shared: Shared, timeout: str) -> int:
     for result in score_checkpoints(wait_for_job(workdir.training, seconds, workdir.is_busy), seconds):
         scored.append(result)
         metrics = result["metrics"]
+        caution = " (the run now trains on these images too, which flatters the score)" * result["trained_on"]
         say(
-            f"step {result['step']}: mIoU {figure(metrics['miou'])}, loss {figure(metrics['loss'])}",
+            f"step {result['step']}: mIoU {figure(metrics['miou'])}, loss {figure(metrics['loss'])}{caution}",
             stderr=shared.as_json,
         )
     if shared.as_json:

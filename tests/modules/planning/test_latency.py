@@ -73,6 +73,11 @@ def test_naming_another_encoder_allows_its_latency_and_naming_a_size_does_not():
     assert chosen("model.input_size=1024", live=RESNET)[0].model.encoder == "resnet18"
 
 
+def test_a_difference_too_fine_to_time_changes_no_plan():
+    config, situation = load_config(overrides="train.time_budget=5m"), replace(PHOTOS, live=RESNET)
+    assert choose_speed(config, situation, lambda plan: 1.9, lambda: 0.5).best is None
+
+
 def test_a_slow_moment_does_not_shrink_the_live_network_itself():
     plan, _ = chosen(live=RESNET, live_milliseconds=3)
     assert (plan.model.encoder, plan.model.input_size) == ("resnet18", (160, 224))
@@ -81,7 +86,7 @@ def test_a_slow_moment_does_not_shrink_the_live_network_itself():
 @pytest.mark.parametrize("budget", ["5m", "48h"])
 def test_the_limit_holds_for_any_budget_and_any_live_encoder(budget):
     scratch = LiveNetwork(network={"encoder": "none"}, geometry=Geometry(height=64, width=64), views=0)
-    for live, milliseconds in ((RESNET, 27), (scratch, 2)):
+    for live, milliseconds in ((RESNET, 27), (scratch, 4)):
         plan, _ = chosen(f"train.time_budget={budget}", live=live, live_milliseconds=milliseconds)
         assert clock(plan) <= 1.5 * milliseconds
 
