@@ -54,6 +54,7 @@ class Description(Stored):
     median_size: tuple[int, int]  # height, width
     smallest_size: tuple[int, int]
     largest_size: tuple[int, int]
+    mixed_orientation: bool = False  # many images are portrait, and many are landscape
     source_weights: tuple[float, ...] = ()  # empty: every training pair is as likely as any other
     skipped: tuple[SkippedPair, ...] = ()
     slice_keys: tuple[str, ...] = ()  # those that divide the test images

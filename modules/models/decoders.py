@@ -4,6 +4,7 @@ from typing import Any
 
 from keras import KerasTensor, layers
 
+from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.parts import Parts
 
 ByStride = dict[int, KerasTensor]
@@ -48,7 +49,9 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         path[own] = fine = block(fine, own, 3, f"path{own}", strides=2, padding="valid")
 
     name = _level_name(stride)
-    features = block(block(parts.drop(encoded[stride]), stride, 1, f"{name}_side"), stride, 3, name)
+    # A transformer's features already hold their surroundings; mixing neighbours again only overfits.
+    size = 1 if encoder_named(config.encoder).largest_side else 3
+    features = block(block(parts.drop(encoded[stride]), stride, 1, f"{name}_side"), stride, size, name)
     while stride > config.output_stride:
         stride //= 2
         name, joined = _level_name(stride), [path[stride]] if stride in path else []

@@ -12,7 +12,7 @@ from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import Size
 
 # Of the time budget: for every image once; for all views; and where encoding stops, if it is slower than planned.
-FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.3, 0.6
+FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.55, 0.6
 _MOST_VIEWS, _UNTIMED_VIEWS = 32, 8
 _MOST_BYTES = 4e9  # of the cache, unless one view of each image is more
 _LONG_RUN = 5e9  # pixels through the encoder, at which it may as well run in every step

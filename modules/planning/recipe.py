@@ -28,14 +28,13 @@ def choose_loss(draft: Draft, data: Description) -> None:
     name, share = data.rarest_class
     rarest = f"the rarest class, {name}, is {share:.2%} of the pixels"
     if share >= RARE_SHARE:
-        draft.choose(
-            f"{rarest}, so no class needs to be shown more often",
-            {"train.foreground_share": 0.0, "train.class_balance": 0.0},
-        )
-    aimed, balance = 0.7 if data.is_sparse else 0.5, 0.5 if len(data.classes) > 2 else 0.0
-    draft.choose(
-        f"{rarest}, so training favours rare classes", {"train.foreground_share": aimed, "train.class_balance": balance}
-    )
+        draft.choose(f"{rarest}, so no class needs to be shown more often", {"train.foreground_share": 0.0})
+    aimed = 0.7 if data.is_sparse else 0.5
+    draft.choose(f"{rarest}, so rare classes are shown more often", {"train.foreground_share": aimed})
+    if len(data.classes) > 2:
+        reason = "small classes weigh more in the loss, because every class counts alike in the score"
+        draft.choose(reason, {"train.class_balance": 0.5})
+    draft.choose("", {"train.class_balance": 0.0})
 
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:

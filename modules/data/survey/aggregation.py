@@ -205,6 +205,7 @@ def describe(
     settings = ascii((classes.infos, classes.background, channels, dtype, weights)).encode()
     sizes = sorted(((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1])
     height, width = np.median(sizes, axis=0).astype(int).tolist()
+    portrait, landscape = sum(rows > columns for rows, columns in sizes), sum(rows < columns for rows, columns in sizes)
     return Description(
         digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
         classes=classes.infos,
@@ -219,6 +220,7 @@ def describe(
         median_size=(height, width),
         smallest_size=sizes[0],
         largest_size=sizes[-1],
+        mixed_orientation=min(portrait, landscape) >= len(sizes) / 5,
         source_weights=tuple(weight or 1.0 for weight in weights) if any(weights) else (),
         skipped=tuple(skipped),
         slice_keys=telling_keys(slices_of(s.pair, s.facts) for s in survey.samples if s.split == "test"),

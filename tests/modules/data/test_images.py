@@ -130,6 +130,15 @@ def test_any_size_is_read(tmp_path):
     assert_reads(survey_of(tmp_path, "data.background=0"), truth)
 
 
+@pytest.mark.parametrize(("portraits", "is_mixed"), [(1, False), (2, True), (8, True), (10, False)])
+def test_orientations_are_mixed_if_a_fifth_of_the_images_differ(tmp_path, portraits, is_mixed):
+    for number in range(10):
+        size = (40, 32) if number < portraits else (32, 40)
+        save(tmp_path / f"images/{number}.png", photo(number, size))
+        save(tmp_path / f"masks/{number}.png", shapes(number, size=size) * 255)
+    assert survey_of(tmp_path).require_sound().mixed_orientation == is_mixed
+
+
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     png = bytearray(save(tmp_path / "a.png", photo(0)).read_bytes())
     png[16:24] = struct.pack(">II", 100_000, 100_000)

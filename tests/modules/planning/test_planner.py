@@ -54,6 +54,17 @@ def test_a_strip_is_not_blown_up(size):
     assert math.prod(window_of(plan(described(size, pixels=(1, 1))).config)) <= 1.3 * 4069 + 16 * 8  # and rounding
 
 
+def test_portrait_and_landscape_images_together_are_resized_to_a_square():
+    assert plan(PHOTOS).config.model.input_size == (224, 288)
+    assert plan(PHOTOS.model_copy(update={"mixed_orientation": True})).config.model.input_size == (256, 256)
+
+
+def test_small_classes_weigh_more_even_if_none_is_rare():
+    train = plan(PHOTOS).config.train
+    assert (train.class_balance, train.foreground_share) == (0.5, 0)
+    assert plan(described(pixels=(6, 4))).config.train.class_balance == 0
+
+
 def test_what_is_printed_can_be_typed():
     draft = plan(DEFECTS)
     typed = [setting for choice, _ in reasons(draft) for setting in choice.split(SEPARATOR)]
