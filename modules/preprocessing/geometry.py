@@ -68,7 +68,7 @@ def why_patches(data: Description) -> str | None:
 
 def size_with_area(data: Description, area: float) -> Size:
     """About the median image's shape, in sides that halve evenly."""
-    # A wide shape would distort portrait images twice as much as a square does.
+    # Where orientations are mixed, a square distorts the worst-fitting images least.
     height, width = (1, 1) if data.mixed_orientation else data.median_size
     step = 32 if area >= 96 * 96 else 16
     rows = max(step, round(min(math.sqrt(area * height / width), area / step) / step) * step)
