@@ -1,6 +1,6 @@
 """Reads text, JSON and YAML the same however an editor or an operating system saved them."""
 
-import codecs
+import itertools
 import json
 import re
 from pathlib import Path
@@ -10,40 +10,59 @@ import yaml
 
 from maskline.modules.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 MAX_NESTING = 32
+MAX_TEXT_BYTES = 2 * 2**30
+# A JSON text's strings, and all else but its brackets.
+_NO_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+')
+
+
+def require_within_limit(path: Path) -> None:
+    if path.is_file() and path.stat().st_size > MAX_TEXT_BYTES:
+        raise InputError(
+            f"{path} is past the limit of {MAX_TEXT_BYTES >> 30} GiB for a text file.\nExport it in several parts."
+        )
 
 
 def read_bytes(path: Path) -> bytes:
     try:
+        require_within_limit(path)
         return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}.\nCheck its path and permissions.") from error
 
 
+def _decoded(path: Path) -> tuple[str, str]:
+    """The text, and its encoding: that of a byte order mark, or UTF-8, or what Windows calls ANSI."""
+    from bs4 import UnicodeDammit  # detectors that go by statistics misread some short UTF-8 files
+
+    decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "cp1252"])
+    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+
+
 def read_text(path: Path) -> str:
-    data = read_bytes(path)
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:64]:  # UTF-16 with no byte order mark
-        encoding = "utf-16-le" if data[1:64:2].count(0) > data[:64:2].count(0) else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # what Windows calls ANSI
-    return re.sub(r"\r+\n?", "\n", text.replace("\ufeff", "").replace("\0", "")).rstrip("\x1a")
+    return re.sub(r"\r+\n?", "\n", _decoded(path)[0].replace("\ufeff", "").replace("\0", "")).rstrip("\x1a")
+
+
+def legacy_encoding(path: Path) -> tuple[str, str] | None:
+    """If the file's letters depend on a guess at its encoding: that encoding, and a word as it was read."""
+    text, encoding = _decoded(path)
+    if encoding.startswith("utf") and "\0" not in text:
+        return None
+    text = text.replace("\0", "")
+    word = re.search(r"\w{0,20}[^\t-\r -~][^\s,;:\"']{0,20}", text)
+    return (encoding, word[0]) if word else None
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in _NO_BRACKET.sub("", text))
+    if max(depths, default=0) > MAX_NESTING:
+        raise InputError(f"{path} is nested too deeply: past the limit of {MAX_NESTING} levels.\nExport it again.")
     try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        return json.loads(text)
+    except ValueError as error:
         raise InputError(
-            f"{path} is not valid JSON: {error}.\nCorrect it at that place, or export it again."
+            f"{path} is not valid JSON: {error}.\nCorrect it at that place, or export it again in UTF-8."
         ) from error
 
 
@@ -96,5 +115,5 @@ def _plain(node: yaml.Node | None, depth: int, budget: list[int]) -> Any:
 
 def mentions(path: Path, *words: str) -> bool:
     """A quick look at what kind of file this is, without parsing it."""
-    text = read_text(path)
-    return all(word in text for word in words)
+    data = read_bytes(path).replace(b"\0", b"")  # the words are ASCII, which UTF-16 only pads
+    return all(word.encode() in data for word in words)

@@ -23,6 +23,12 @@ class LayoutSettings(Section):
     image_pattern: Pattern | None = Field(None, description="Pairs an image by its name's first group.")
     mask_pattern: Pattern | None = Field(None, description="Pairs a mask by its name's first group.")
     group_pattern: Pattern | None = Field(None, description="Its first group names an image's scene.")
+    class_table: str | None = Field(None, description="The file that names the classes, where several could.")
+    class_field: str | None = Field(
+        None, description="The property or column that gives a shape's class, or `none` for one class."
+    )
+    annotator: str | None = Field(None, description="Whose Label Studio annotations count, or `latest`.")
+    run_order: Literal["columns", "rows"] | None = Field(None, description="How a run-length CSV counts pixels.")
     missing_masks: Literal["error", "empty", "skip"] | None = Field(
         None, description="What an image with no mask is; by default, what the layout says."
     )
@@ -59,6 +65,9 @@ class DataConfig(LayoutSettings):
     palette: Literal["indices", "colours"] | None = Field(None, description="How palette masks are read.")
     blended_edges: Literal["error", "nearest", "ignore"] = Field(
         "error", description="What becomes of pixels blended from several classes."
+    )
+    other_values: Literal["background", "ignore"] | None = Field(
+        None, description="What becomes of mask values that belong to no class; by default they are an error."
     )
     on_error: Literal["stop", "skip"] = Field("stop", description="Whether a bad pair stops a run.")
     splits: dict[str, Split] = Field({}, description="Maps the data's own split or folder names to ours.")

@@ -55,8 +55,13 @@ class Encoder:
         if file := changed_file(pair, sample.facts, image, mask):
             raise InputError(f"{file} changed while Maskline was reading the data.\n{_CHANGED_FIX}")
         if mask is None:
-            return image, np.full(image.pixels.shape[:2], self.description.background, np.uint8)
-        indices = self.labels[pair.source].apply(mask)
+            indices = np.full(image.pixels.shape[:2], self.description.background, np.uint8)
+        else:
+            indices = self.labels[pair.source].apply(mask)
+        if image.missing is not None:
+            indices[image.missing] = IGNORE
+        if mask is None:
+            return image, indices
         if indices.min() == UNKNOWN:
             raise InputError(
                 f"The mask of {pair.image} has values that belong to no class.\n"
@@ -101,7 +106,11 @@ class Encoder:
 
 def _moments(image: Raster, description: Description) -> list[float]:
     rows, columns = (-(-side // _MEASURED_SIDE) for side in image.pixels.shape[:2])
-    sample = conform(replace(image, pixels=image.pixels[::rows, ::columns]), description.channels, description.dtype)
+    pixels = image.pixels[::rows, ::columns]
+    if image.missing is not None:
+        pixels = image.pixels[~image.missing][None]
+        pixels = pixels[:, :: -(-pixels.shape[1] // _MEASURED_SIDE**2)]
+    sample = conform(replace(image, pixels=pixels, missing=None), description.channels, description.dtype)
     planes = np.array(sample.reshape(-1, description.channels).T, np.float64, order="C")
     return [*planes.mean(axis=1).tolist(), *planes.var(axis=1).tolist()]
 

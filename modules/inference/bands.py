@@ -87,7 +87,16 @@ def logits_of(model: Segmenter, scene: Scene, threads: int = 0) -> Iterator[np.n
     """Bands of [classes, rows, width] at the scene's own size, from the top down."""
     working = at_working_size(scene, model.card.geometry)
     bands = logits_in_bands(model.network, working, model.card.geometry, threads)
-    return at_own_size(bands, working.size, scene.size)
+    bands = at_own_size(bands, working.size, scene.size)
+    return bands if scene.missing is None else _background_on_nodata(bands, scene, model.card.background)
+
+
+def _background_on_nodata(bands: Iterable[np.ndarray], scene: Scene, background: int) -> Iterator[np.ndarray]:
+    top = 0
+    for logits in bands:
+        certain = np.where(np.arange(len(logits)) == background, 0, -1e4).astype(np.float32)[:, None, None]
+        yield np.where(scene.missing_in(top, top + logits.shape[1]), certain, logits)
+        top += logits.shape[1]
 
 
 def segment_in_bands(

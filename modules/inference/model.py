@@ -60,8 +60,8 @@ class Model:
             raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
 
     def segment(self, raster: Raster) -> Prediction:
-        # The signature has the model's own thresholds inside.
-        if self._saved_model and self._saved_model.card == self.card:
+        # The signature has the model's own thresholds inside, and knows nothing of nodata.
+        if self._saved_model and self._saved_model.card == self.card and raster.missing is None:
             return self._saved_model.segment(raster)
         return segment_whole(self, raster)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import as_image, conform, read_image
 from maskline.modules.data.decoding.rasters import (
     ORIENTATION_TAG,
@@ -17,13 +18,16 @@ from maskline.modules.data.decoding.rasters import (
     channels_last,
     decoding,
     from_tiff,
+    main_series,
     needs_pillow,
+    nodata_of,
     only_series,
 )
 from maskline.modules.exports.card import Card
 from maskline.modules.preprocessing.geometry import Size
 
 HUGE_PIXELS = 50_000_000
+_ROWS_AT_ONCE = 256
 # GeoTIFF's scale, tie points, matrix and keys, and the coefficients of a satellite's camera.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 Rows = Callable[[int, int], np.ndarray]  # top, bottom -> [rows, width, channels]
@@ -33,11 +37,17 @@ Rows = Callable[[int, int], np.ndarray]  # top, bottom -> [rows, width, channels
 class Scene:
     size: Size
     rows: Rows  # in the model's channels and pixel type; quickest from the top down
+    missing: np.ndarray | None = None  # [height, width / 8]: a bit for each pixel, set where it is nodata
 
     @classmethod
     def of(cls, raster: Raster, card: Card) -> "Scene":
         pixels = conform(raster, card.channels, card.dtype)
-        return cls((pixels.shape[0], pixels.shape[1]), lambda top, bottom: pixels[top:bottom])
+        missing = None if raster.missing is None else np.packbits(raster.missing, axis=1)
+        return cls((pixels.shape[0], pixels.shape[1]), lambda top, bottom: pixels[top:bottom], missing)
+
+    def missing_in(self, top: int, bottom: int) -> np.ndarray:  # -> [rows, width] bool
+        assert self.missing is not None
+        return np.unpackbits(self.missing[top:bottom], axis=1, count=self.size[1]).view(bool)
 
 
 @dataclass(frozen=True)
@@ -54,7 +64,7 @@ def tiff_facts(path: Path) -> TiffFacts:
             import tifffile
 
             with decoding(), tifffile.TiffFile(path) as file:
-                tags, (height, width) = file.series[0].keyframe.tags, _size_of(file.series[0])
+                tags, (height, width) = main_series(file).keyframe.tags, _size_of(main_series(file))
                 found = (tags[code] for code in _GEO_TAGS if code in tags)
                 georeferencing = tuple(map(_as_written, found))
                 return TiffFacts(height * width > HUGE_PIXELS, georeferencing, tags.valueof(ORIENTATION_TAG, 1) != 1)
@@ -112,11 +122,31 @@ def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
     else:
         return None
 
-    def rows(top: int, bottom: int) -> np.ndarray:
+    def part(top: int, bottom: int) -> Raster:
         with decoding():
-            return conform(as_image(from_tiff(file, stored(top, bottom))), card.channels, card.dtype)
+            return as_image(from_tiff(file, stored(top, bottom)))
 
-    return Scene(size, rows)
+    mean, missing = (None, None) if nodata_of(page) is None else _survey_nodata(part, size)
+
+    def rows(top: int, bottom: int) -> np.ndarray:
+        own = part(top, bottom)
+        return conform(replace(own, pixels=nodata.filled(own, mean), missing=None), card.channels, card.dtype)
+
+    return Scene(size, rows, missing)
+
+
+def _survey_nodata(part: Callable[[int, int], Raster], size: Size) -> tuple[np.ndarray, np.ndarray | None]:
+    """A first pass, for the mean that fills the gaps and for where they are."""
+    missing = np.zeros((size[0], -(-size[1] // 8)), np.uint8)
+
+    def parts() -> Iterator[Raster]:
+        for top in range(0, size[0], _ROWS_AT_ONCE):
+            own = part(top, min(size[0], top + _ROWS_AT_ONCE))
+            if own.missing is not None:
+                missing[top : top + _ROWS_AT_ONCE] = np.packbits(own.missing, axis=1)
+            yield own
+
+    return nodata.mean_of_measured(parts()), missing if missing.any() else None
 
 
 class _Segments:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
 
 LUMA = (0.299, 0.587, 0.114)
@@ -16,24 +17,30 @@ def read_image(path: Path, more_channels: Sequence[Path] = ()) -> Raster:
     raster = as_image(read_raster(path))
     if not more_channels:
         return raster
-    planes = [raster.pixels, *(as_image(read_raster(other)).pixels for other in more_channels)]
-    if len({plane.shape[:2] for plane in planes}) > 1:
+    planes = [raster, *(as_image(read_raster(other)) for other in more_channels)]
+    if len({plane.pixels.shape[:2] for plane in planes}) > 1:
         raise UnreadableError("differs in size from the files that hold its other channels")
-    return as_image(Raster(np.concatenate(planes, axis=2)))
+    gaps = [plane.missing for plane in planes if plane.missing is not None]
+    stacked = np.concatenate([plane.pixels for plane in planes], axis=2)
+    return as_image(Raster(stacked, missing=np.any(gaps, axis=0) if gaps else None))
 
 
 def as_image(raster: Raster) -> Raster:
-    """Resolves a palette, and narrows the pixel type to one of DEPTH_NAMES."""
-    pixels = raster.pixels
+    """Resolves a palette, finds the nodata, and narrows the pixel type to one of DEPTH_NAMES."""
+    pixels, missing = raster.pixels, nodata.missing_in_image(raster)
     if raster.palette is not None:
         pixels = raster.palette[:, :3][pixels[..., 0]]
         pixels = pixels[..., :1] if (pixels == pixels[..., :1]).all() else pixels
     if pixels.dtype.name not in DEPTH_NAMES or not pixels.dtype.isnative:
-        pixels = pixels.astype(pixels.dtype.name if pixels.dtype.name in DEPTH_NAMES else np.float32)
+        with np.errstate(over="ignore"):  # the lowest float64 is a usual nodata
+            pixels = pixels.astype(pixels.dtype.name if pixels.dtype.name in DEPTH_NAMES else np.float32)
     if pixels.dtype.kind == "f" and not np.isfinite(pixels).all():
-        count = np.count_nonzero(~np.isfinite(pixels))
-        raise UnreadableError(f"has {count:,} NaN or infinite values; replace them with a number, such as 0")
-    return replace(raster, pixels=pixels, palette=None)
+        count = np.count_nonzero(~np.isfinite(pixels if missing is None else pixels[~missing]))
+        if count:
+            raise UnreadableError(
+                f"has {count:,} NaN or infinite values; replace them with a number, or tag them as nodata in a TIFF"
+            )
+    return replace(raster, pixels=pixels, palette=None, missing=missing)
 
 
 def needed_channels(raster: Raster) -> int:
@@ -49,7 +56,7 @@ def convertible(have: int, alpha: bool, wanted: int) -> bool:
 
 def conform(raster: Raster, channels: int, dtype: str) -> np.ndarray:
     """The pixels with that many channels. Grey, colour and alpha convert; other differences are refused."""
-    pixels = raster.pixels
+    pixels = nodata.filled(raster)
     if pixels.dtype.name != dtype:
         raise UnreadableError(f"is {DEPTH_NAMES[pixels.dtype.name]}, but {DEPTH_NAMES[dtype]} is needed")
     have = pixels.shape[2]

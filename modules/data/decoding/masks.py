@@ -1,13 +1,14 @@
 """Reads one mask into codes. What the codes mean is a fact of the whole set: see data/labels/."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
-from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding import codes, nodata
+from maskline.modules.data.decoding.one_hot import has_planes, merge_planes
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
+from maskline.modules.data.decoding.transparency import without_alpha
 
 _CHROMA_NOISE = 24  # how far lossy compression pulls a grey pixel's channels apart
 
@@ -18,20 +19,31 @@ class RawMask:
     palette: np.ndarray | None = None  # [256] codes
     lossy: bool = False
     note: str = ""  # an inference to tell the user of
+    covered: int = 0  # pixels that a class lost to another, which lies on top
+    nodata: int | None = None  # the code that the file calls nodata
+    planes: int = 0  # if the file has one for each class
 
 
-class Annotation(Protocol):
+class Annotation:
     """Whatever gives an image its mask: a file of pixels, or shapes to draw."""
 
-    @property
-    def path(self) -> str: ...
+    __slots__ = ()
+    path: str
 
     def read(self, height: int, width: int) -> RawMask:
         """Takes the upright image's size. Raises UnreadableError."""
+        raise NotImplementedError
+
+    def files(self) -> tuple[str, ...]:
+        return (self.path,)
+
+    def count(self) -> int:
+        """Of its shapes, or of its mask files."""
+        return len(self.files())
 
 
 @dataclass(frozen=True, slots=True)
-class MaskFile:
+class MaskFile(Annotation):
     path: str
 
     def read(self, height: int, width: int) -> RawMask:
@@ -39,6 +51,23 @@ class MaskFile:
 
 
 def as_mask(raster: Raster) -> RawMask:
+    """The stored values decide, and not how a viewer would show them."""
+    if raster.white:
+        mask = as_mask(replace(raster, pixels=raster.white - raster.pixels, white=0))
+        return replace(mask, note="Some masks are tagged to be shown inverted. Their stored values are used.")
+    if raster.nodata is None or raster.pixels.shape[2] > 1:
+        return _as_codes(raster)
+    if not (raster.nodata.is_integer() and abs(raster.nodata) < codes.COLOUR):  # NaN, or the lowest float
+        pixels = np.where(nodata.marked(raster.pixels, raster.nodata), np.int8(-1), raster.pixels)
+        raster = replace(raster, pixels=pixels, nodata=-1) if pixels.min() < 0 else replace(raster, nodata=None)
+    return replace(_as_codes(raster), nodata=None if raster.nodata is None else int(raster.nodata))
+
+
+def _as_codes(raster: Raster) -> RawMask:
+    if has_planes(raster):
+        values, covered = merge_planes(raster.pixels)
+        note = "The masks' channels are read as one for each class. The first has the value 1, the second 2, and so on."
+        return RawMask(values, note=note, covered=covered, planes=raster.pixels.shape[2])
     pixels, alpha = raster.pixels, raster.alpha
     if raster.palette is not None:
         indices = pixels[..., 0]
@@ -49,40 +78,20 @@ def as_mask(raster: Raster) -> RawMask:
 
     note = ""
     if alpha:
-        pixels, note = _without_alpha(pixels)
+        pixels, note = without_alpha(pixels)
     if pixels.shape[2] == 1 or (pixels == pixels[..., :1]).all():
         values, rounding = _whole_numbers(pixels[..., 0])
         return RawMask(values, lossy=raster.lossy, note=note or rounding)
     if pixels.shape[2] != 3 or pixels.dtype.name not in ("uint8", "uint16"):
         raise UnreadableError(
-            f"has {pixels.shape[2]} different {pixels.dtype} channels, but a mask is grey or RGB, "
-            "with one value for each class"
+            f"has {pixels.shape[2]} different {pixels.dtype} channels, but a mask has one value or colour "
+            "for each class, or one channel for each class that is either on or off"
         )
     if pixels.dtype.itemsize == 2:
         pixels = (pixels >> 8 if pixels.max() > 255 else pixels).astype(np.uint8)
     if raster.lossy and np.ptp(pixels, axis=2).max() <= _CHROMA_NOISE:
         return RawMask(np.ascontiguousarray(pixels[..., 1]), lossy=True)
     return RawMask(codes.from_rgb_array(pixels), lossy=raster.lossy, note=note)
-
-
-def _without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
-    colour, alpha = pixels[..., :-1], pixels[..., -1:]
-    opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
-    one_colour = (colour == colour[0, 0]).all()
-    if (alpha == alpha[0, 0]).all() and (alpha[0, 0] > 0 or not one_colour):
-        return colour, ""
-    visible = alpha > alpha.max() / 2
-    if one_colour or not (colour * visible).any():
-        drawn = (visible * opaque).astype(alpha.dtype)
-        return (
-            drawn,
-            "Some masks are drawn only in their transparency (alpha). Their visible pixels are the foreground.",
-        )
-    if (visible & ~colour.any(axis=2, keepdims=True)).any() and not visible.all():
-        raise UnreadableError(
-            "has both black and transparent areas, and either could be the background; save it without transparency"
-        )
-    return colour * visible, "Transparent mask pixels are read as 0."
 
 
 def _whole_numbers(values: np.ndarray) -> tuple[np.ndarray, str]:

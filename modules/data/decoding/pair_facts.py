@@ -1,12 +1,13 @@
 """Decodes one pair in full, and keeps only the few facts that the survey of the whole set needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from PIL import Image
 
+from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import needed_channels, read_image
 from maskline.modules.data.decoding.masks import RawMask
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
@@ -17,6 +18,7 @@ from maskline.modules.errors import InputError
 THUMBNAIL_SIDE = 32
 MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
 _REPLACE_FIX = f"Correct or replace the file, {SKIP_FIX}"
+_MISSING = np.iinfo(np.int32).min  # below every code
 
 # Columns of a tally. FLAT: like its four neighbours. BETWEEN: on a slope between two other values.
 VALUE, COLOUR, PIXELS, FLAT, BETWEEN, BORDER = range(6)
@@ -39,6 +41,11 @@ class Facts:
     lossy: bool = False
     objects: int = 0  # N, if the mask's values are 0..N and each of 1..N is one blob
     note: str = ""
+    blobs: bool = False  # the mask has 0 and two or more other values, each of which is one blob
+    covered: int = 0
+    nodata: int | None = None  # of the mask
+    planes: int = 0
+    missing: int = 0  # pixels that are nodata in the image, and so in no row of the tally
 
     @property
     def tally(self) -> np.ndarray:  # [values, 6]
@@ -79,17 +86,27 @@ def inspect(pair: Pair) -> Facts | Problem:
     image, mask = read
     height, width, channels = image.pixels.shape
     needed = needed_channels(image)
+    missing = 0 if image.missing is None else int(np.count_nonzero(image.missing))
+    if missing == height * width:
+        finding = f"{pair.image} is all nodata, and is left out."
+        return Problem("image of nodata", pair.image, finding, "Nothing needs to be done.", "warning")
     of_mask: dict = {"mask_digest": b""}
     if mask is not None:
         starts = _run_starts(mask.values)
+        digest = _mask_digest(mask, starts)
+        if image.missing is not None:
+            mask = replace(mask, values=np.where(image.missing, _MISSING, mask.values.astype(np.int32)))
+            starts = _run_starts(mask.values)
         tally = _tally(mask, starts)
-        of_mask = {
-            "mask_digest": _mask_digest(mask, starts),
+        found = tally[:, VALUE]
+        blobs = _are_blobs(mask.values, found)
+        numbered = found[0] == 0 and found[-1] == len(found) - 1 and (blobs or len(found) == 2)
+        of_mask = {name: getattr(mask, name) for name in ("lossy", "note", "covered", "nodata", "planes")} | {
+            "mask_digest": digest,
             "packed_tally": tally.tobytes(),
             "palette": mask.palette is not None,
-            "lossy": mask.lossy,
-            "objects": _count_objects(mask.values, tally[:, VALUE]),
-            "note": mask.note,
+            "objects": int(found[-1]) if numbered else 0,
+            "blobs": blobs,
         }
     return Facts(
         height,
@@ -100,7 +117,8 @@ def inspect(pair: Pair) -> Facts | Problem:
         image.pixels.dtype.name,
         image.turned,
         image_digest=_digest(image.pixels[..., :needed]),
-        thumbnail=_thumbnail(image.pixels[..., :needed]),
+        thumbnail=_thumbnail(nodata.filled(image)[..., :needed]),
+        missing=missing,
         **of_mask,
     )
 
@@ -166,22 +184,24 @@ def _tally(mask: RawMask, starts: np.ndarray) -> np.ndarray:
     for before, after in ((left, right), (above, below)):
         between |= (before != own) & (own != after) & (before != after)
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
-    colours = found if mask.palette is None else mask.palette[found]
+    colours = found if mask.palette is None else mask.palette.take(found, mode="clip")
     tally = np.stack([found, colours, pixels, pixels - count(own), count(own[between]), count(border)], axis=1)
+    tally = tally[found != _MISSING]
     if len(tally) > MOST_VALUES:
         tally = tally[np.sort(np.argsort(-pixels, kind="stable")[:MOST_VALUES])]
     return tally.astype(np.int32)
 
 
-def _count_objects(values: np.ndarray, found: np.ndarray) -> int:
+def _are_blobs(values: np.ndarray, found: np.ndarray) -> bool:
     last = len(found) - 1
-    if found[0] != 0 or found[-1] != last or last < 2:
-        return int(last == 1 and found[0] == 0 and found[-1] == 1)
+    if found[0] != 0 or last < 2:
+        return False
     from scipy import ndimage
 
+    ranks = values if found[-1] == last else np.searchsorted(found, values)
     split_allowed = last // 5  # an object that another covers in part is in two pieces
-    for value, box in enumerate(ndimage.find_objects(values), start=1):
-        split_allowed -= ndimage.label(values[box] == value, np.ones((3, 3)))[1] > 1
+    for rank, box in enumerate(ndimage.find_objects(ranks, last), start=1):
+        split_allowed -= ndimage.label(ranks[box] == rank, np.ones((3, 3)))[1] > 1
         if split_allowed < 0:
-            return 0
-    return last
+            return False
+    return True

@@ -1,15 +1,16 @@
-"""Draws polygons and run-length masks as the COCO tools do, in time that follows the shapes' size."""
+"""Draws outlines as each tool's own library does, in time that follows the shapes' size."""
 
-from collections.abc import Iterable
+import math
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_masks
 
 from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.decoding.runs import Runs, runs_of, union
 from maskline.modules.data.limits import MAX_IMAGE_OUTLINE, MAX_SHAPE_OUTLINE, MAX_SHAPE_POINTS
 
-Runs = np.ndarray  # [runs, 2]: where each starts and ends, with pixels counted down each column in turn
+_WIDE = 11  # pixels; the two rules differ by one, which is less than a tenth of this
 _SIMPLIFY = "export the shapes with fewer points, or as mask images"
 
 
@@ -17,7 +18,7 @@ class Outlines:
     """Checks the shapes of one image against the limits. Call it for all of them before any is drawn."""
 
     def __init__(self, height: int, width: int, most_points: int = MAX_SHAPE_POINTS) -> None:
-        self._height, self._width, self._most_points = height, width, most_points
+        self.height, self.width, self._most_points = height, width, most_points
         self._length = 0.0
 
     def checked(self, numbers: Any) -> np.ndarray:  # -> [points, 2] as x, y
@@ -29,8 +30,8 @@ class Outlines:
             raise UnreadableError(
                 f"has a shape of {len(points):,} points, past the limit of {self._most_points:,}; {_SIMPLIFY}"
             )
-        if not (np.abs(points) <= 4 * max(self._height, self._width) + 100).all():
-            raise UnreadableError(f"has a shape that lies far outside its {self._width}x{self._height} image")
+        if not (np.abs(points) <= 4 * max(self.height, self.width) + 100).all():
+            raise UnreadableError(f"has a shape that lies far outside its {self.width}x{self.height} image")
         length = np.abs(np.diff(points, axis=0, append=points[:1])).max(axis=1).sum()
         if length > MAX_SHAPE_OUTLINE:
             raise UnreadableError(
@@ -47,18 +48,42 @@ class Outlines:
 
 
 def polygon_runs(polygons: list[np.ndarray], height: int, width: int) -> Runs:
-    """The pixels that lie in any of these checked polygons."""
+    """The pixels whose centres lie in any of these checked polygons, by the COCO tools' rule."""
     outlines = [points.ravel().tolist() for points in polygons if len(points) >= 3]  # fewer enclose nothing
     encoded = coco_masks.frPyObjects(outlines, height, width) if outlines else []
-    parts = [_runs(_counts(own["counts"].decode())) for own in encoded]
-    if len(parts) == 1:
-        return parts[0]
     # The COCO tools' own merge takes time in the square of the polygons' number.
-    runs = np.concatenate([np.empty((0, 2), np.int64), *parts])
-    runs = runs[runs[:, 0].argsort()]
-    runs[:, 1] = np.maximum.accumulate(runs[:, 1])
-    runs[1:, 0] = np.maximum(runs[1:, 0], runs[:-1, 1])
-    return runs
+    return union([_runs(_counts(own["counts"].decode())) for own in encoded])
+
+
+def outlined_runs(points: np.ndarray, height: int, width: int) -> Runs:
+    """Thin parts go by Ultralytics' rule: the corners are whole pixels, and the outline's own pixels are inside.
+
+    Wide parts go by the pixels' centres. Many tools write true outlines in this format, and those must not grow.
+    """
+    import cv2
+
+    corners = points.astype(np.int32)
+    (left, top), (right, bottom) = (np.clip(end, 0, (width, height)) for end in (corners.min(0), corners.max(0) + 1))
+    patch = np.zeros((max(1, bottom - top), max(1, right - left)), np.uint8)
+    cv2.fillPoly(patch, [corners - np.array([left, top], np.int32)], (1,))
+    wide = cv2.morphologyEx(patch, cv2.MORPH_OPEN, np.ones((_WIDE, _WIDE)), borderValue=(0,))
+    thin = runs_of(patch > cv2.dilate(wide, np.ones((5, 5))), height, width, top, left)
+    return union([thin, polygon_runs([points], height, width)]) if wide.any() else thin
+
+
+def turned(points: np.ndarray, centre: Any, degrees: float) -> np.ndarray:  # [points, 2]
+    """Clockwise, as an image is shown."""
+    cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return (points - centre) @ np.array([[cosine, sine], [-sine, cosine]]) + centre
+
+
+def ellipse(centre: Any, radii: Any, degrees: float = 0) -> np.ndarray:  # -> [points, 2]
+    angles = np.linspace(0, 2 * np.pi, 180, endpoint=False)
+    return turned(np.stack([np.cos(angles), np.sin(angles)], axis=1) * radii + centre, centre, degrees)
+
+
+def rectangle(left: float, top: float, right: float, bottom: float) -> np.ndarray:  # -> [4, 2]
+    return np.array([(left, top), (right, top), (right, bottom), (left, bottom)], float)
 
 
 def encoded_runs(encoded: dict[str, Any], height: int, width: int) -> Runs:
@@ -97,12 +122,3 @@ def _counts(text: str) -> list[int]:
 def _runs(counts: list[int]) -> Runs:
     """Counts alternate between pixels outside and inside, and start outside."""
     return np.cumsum(counts[: len(counts) // 2 * 2], dtype=np.int64).reshape(-1, 2)
-
-
-def paint(regions: Iterable[tuple[int, Runs]], height: int, width: int) -> np.ndarray:  # -> [height, width]
-    """Takes values with their regions. Where they overlap the smaller wins, as a cup does over its table."""
-    columns = np.zeros(height * width, np.int32)
-    for value, runs in sorted(regions, key=lambda region: -np.diff(region[1]).sum()):
-        for start, end in runs.tolist():
-            columns[start:end] = value
-    return np.ascontiguousarray(columns.reshape(width, height).T)

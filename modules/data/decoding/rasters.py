@@ -3,23 +3,31 @@
 import io
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO
 
 import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from maskline.modules.data.decoding import jpeg2000, npy
 from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_IMAGE_FILE_BYTES, MAX_PIXELS
 
-EXTENSIONS = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
+# Often a copy or a cache of another image in the same data, so they are used only where they add something.
+SECOND_CHOICES = ("avif", "jp2", "j2k", "jpx", "npy")
+_USUAL = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
+EXTENSIONS = (*_USUAL, *SECOND_CHOICES)
+FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF or .npy"
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
+_ARRAY_FORMATS = (jpeg2000, npy)  # each has MARKS, `header` and `decode`
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-ORIENTATION_TAG = 274
+ORIENTATION_TAG, NODATA_TAG = 274, 42113
 _SMALL_FILE = 2**24  # bytes; reading such a file whole costs less than parsing its header twice
 
 Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
@@ -42,6 +50,10 @@ class Raster:
     turned: bool = False  # an orientation tag was applied
     plain: bool = False  # a JPEG or PNG that TensorFlow decodes to these same pixels
     content: bytes = field(default=b"", repr=False)  # the file's bytes, where it is plain
+    rgb: bool = True  # the file calls its first three channels red, green and blue
+    white: int = 0  # if the file is shown inverted: the pixels are this, less the stored values
+    nodata: float | None = None  # the value with which the file says that nothing was measured
+    missing: np.ndarray | None = None  # [height, width] bool: where an image has it, if anywhere
 
 
 def read_raster(path: Path) -> Raster:
@@ -72,6 +84,8 @@ def _check_header(stream: BinaryIO) -> None:
 
         with tifffile.TiffFile(stream) as file:
             _check_tiff(file)
+    elif own := next((own for own in _ARRAY_FORMATS if start.startswith(own.MARKS)), None):
+        _check_array(own, stream)
     elif start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
         _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
     else:
@@ -83,7 +97,23 @@ def decode_raster(data: bytes) -> Raster:
     if not data:
         raise UnreadableError("is an empty file")
     with decoding():
+        if own := next((own for own in _ARRAY_FORMATS if data.startswith(own.MARKS)), None):
+            _check_array(own, io.BytesIO(data))
+            pixels = _array_channels_last(own, own.decode(data))
+            return Raster(np.ascontiguousarray(pixels, np.uint8 if pixels.dtype == bool else None), rgb=own is not npy)
         return _decode_tiff(data) if data.startswith(TIFF_MARKS) else _decode_with_pillow(data)
+
+
+def _check_array(own: ModuleType, stream: BinaryIO) -> None:
+    shape, dtype = own.header(stream)
+    if dtype.kind not in "buif":
+        raise UnreadableError("holds Python objects or text, which are never loaded; save a plain array of numbers")
+    height, width, channels = _array_channels_last(own, np.broadcast_to(0, shape)).shape
+    _check_size(height, width, channels * dtype.itemsize)
+
+
+def _array_channels_last(own: ModuleType, pixels: np.ndarray) -> np.ndarray:
+    return channels_last(pixels, "Q" * pixels.ndim if own is npy else "YXS")
 
 
 @contextmanager
@@ -93,7 +123,7 @@ def decoding() -> Iterator[None]:
     except UnreadableError:
         raise
     except UnidentifiedImageError as error:
-        raise UnreadableError("is not a PNG, JPEG, BMP, GIF, WebP or TIFF image") from error
+        raise UnreadableError(f"is not a {FORMAT_NAMES} image") from error
     except Exception as error:  # decoders raise every kind of exception on damaged bytes
         raise UnreadableError(f"is damaged or cut short ({str(error).rstrip('.')})") from error
 
@@ -112,7 +142,7 @@ def _decode_with_pillow(data: bytes) -> Raster:
     image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_size(image.height, image.width)
     jpeg, png = image.format in ("JPEG", "MPO"), image.format == "PNG"
-    lossy = jpeg or (image.format == "WEBP" and b"VP8L" not in data[:64])
+    lossy = jpeg or image.format == "AVIF" or (image.format == "WEBP" and b"VP8L" not in data[:64])
     # Pillow forgives a JPEG's missing end marker, but TensorFlow doesn't.
     whole = png or (jpeg and data.endswith(b"\xff\xd9"))
     plain = whole and image.mode in ("L", "RGB", "I;16") and "transparency" not in image.info
@@ -169,9 +199,15 @@ def _upright(raster: Raster, orientation: Any) -> Raster:
     return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False, content=b"")
 
 
+def main_series(file: Any) -> Any:
+    """Not a preview, which may come first."""
+    return min(file.series, key=lambda series: bool(series.keyframe.is_reduced))
+
+
 def _check_tiff(file: Any) -> None:
     """Refuses all that the tags alone can show."""
-    series, page = file.series[0], file.series[0].keyframe
+    series = main_series(file)
+    page = series.keyframe
     _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
     if not needs_pillow(page):
         _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
@@ -182,7 +218,8 @@ def _decode_tiff(data: bytes) -> Raster:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
-        series, page = file.series[0], file.series[0].keyframe
+        series = main_series(file)
+        page = series.keyframe
         _check_tiff(file)
         if needs_pillow(page):
             return _decode_with_pillow(data)  # which converts CMYK, and turns TIFFs upright itself
@@ -196,7 +233,7 @@ def needs_pillow(page: Any) -> bool:
 
 
 def only_series(file: Any) -> Any:
-    series = file.series[0]
+    series = main_series(file)
     if sum(other.shape == series.shape for other in file.series) > 1:
         raise UnreadableError("holds several images; save each as a file of its own")
     # tifffile fills what is missing with zeros.
@@ -208,7 +245,7 @@ def only_series(file: Any) -> Any:
 
 def from_tiff(file: Any, pixels: np.ndarray) -> Raster:
     """Reads the stored values, or some rows of them, as the file's tags say."""
-    page, palette = file.series[0].keyframe, None
+    page, palette, white = main_series(file).keyframe, None, 0
     photometric = getattr(page.photometric, "name", "")
     if photometric == "PALETTE" and pixels.dtype.itemsize == 1 and page.colormap is not None:
         colours = page.colormap.T[:256]
@@ -220,11 +257,18 @@ def from_tiff(file: Any, pixels: np.ndarray) -> Raster:
         inverted = photometric == "MINISWHITE" and not file.is_shaped
         pixels = (pixels ^ inverted).astype(np.uint8) * 255
     elif photometric == "MINISWHITE" and pixels.dtype.kind == "u":
-        pixels = (2**page.bitspersample - 1) - pixels
+        white = 2**page.bitspersample - 1
+        pixels = white - pixels
     if pixels.dtype.kind not in "uif":
         raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels; save it as 8-bit, 16-bit or float")
     alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
-    return Raster(pixels, palette, alpha, lossy=page.compression in (6, 7))
+    lossy, rgb = page.compression in (6, 7), photometric in ("RGB", "YCBCR")
+    return Raster(pixels, palette, alpha, lossy, rgb=rgb, white=white, nodata=nodata_of(page))
+
+
+def nodata_of(page: Any) -> float | None:
+    text = str(page.tags.valueof(NODATA_TAG, "")).strip().replace(",", ".")
+    return float(text) if re.fullmatch(r"[-+]?(nan|inf|[\d.]+(e[-+]?\d+)?)", text, re.IGNORECASE) else None
 
 
 def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from maskline.modules.data.authority import Decisions
 from maskline.modules.data.decoding.masks import RawMask
 from maskline.modules.data.labels import value_counts
 from maskline.modules.data.labels.value_counts import ValueHistogram
@@ -26,7 +27,7 @@ class Labels:
     ignored: tuple[int, ...] = ()
     background: int = 0  # a position in `classes`
     # What becomes of any other code.
-    others: Literal["error", "nearest", "ignore", "foreground"] = "error"
+    others: Literal["error", "nearest", "ignore", "foreground", "background"] = "error"
     blended: bool = False
     by_index: bool = False
     coloured: bool = False
@@ -36,7 +37,8 @@ class Labels:
         """The class index of each code, or IGNORE, or UNKNOWN."""
         known = {code: index for index, item in enumerate(self.classes) for code in item.codes}
         known |= dict.fromkeys(self.ignored, IGNORE)
-        fallback = {"ignore": IGNORE, "foreground": 1 - self.background}.get(self.others, UNKNOWN)
+        fallbacks = {"ignore": IGNORE, "foreground": 1 - self.background, "background": self.background}
+        fallback = fallbacks.get(self.others, UNKNOWN)
         indices = np.array([known.get(code, fallback) for code in found], np.int16)
         if self.others == "nearest" and (indices == UNKNOWN).any():
             targets = sorted(known)
@@ -53,10 +55,8 @@ class Labels:
 
 
 @dataclass
-class Reading:
-    """The labels, what was inferred on the way, and the questions that only the user can answer."""
+class Reading(Decisions):
+    """The labels, and what was decided on the way."""
 
     labels: Labels
     histogram: ValueHistogram
-    inferences: list[str] = field(default_factory=list)
-    questions: list[tuple[str, str]] = field(default_factory=list)  # finding, fix

@@ -1,16 +1,18 @@
 """Gives mask values the names that a class table or `data.classes` lists."""
 
+import math
 import re
+from dataclasses import replace
+
+import yaml
 
 from maskline.modules.config.data import DataConfig
+from maskline.modules.data.authority import offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.labels.mapping import LabelClass, Reading
 from maskline.modules.data.labels.value_counts import ValueHistogram
-from maskline.modules.data.pairing.pairs import ClassTable
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, TableEntry
 from maskline.modules.errors import InputError, suggestion
-
-VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)_*", re.IGNORECASE)
-BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 
 
 def table_covers(table: ClassTable | None, histogram: ValueHistogram) -> bool:
@@ -21,9 +23,59 @@ def table_covers(table: ClassTable | None, histogram: ValueHistogram) -> bool:
 def table_classes(
     table: ClassTable | None, histogram: ValueHistogram, drawn: list[int], reading: Reading
 ) -> tuple[list[LabelClass], list[LabelClass]]:
-    """The table's classes, and those of its entries that mark ignored pixels."""
+    """The table's classes, and those of its entries that it declares to be ignored."""
     if table is None:
         return [], []
+    table = _fitted(table, histogram, drawn)
+    listed = _codes_of(table, histogram, drawn, reading)
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for entry, code in zip(table.entries, listed, strict=False):
+        if code is not None:
+            groups.setdefault((entry.name, entry.ignored), []).append(code)
+    classes = [LabelClass(name, tuple(own)) for (name, ignored), own in groups.items() if not ignored]
+    voids = [LabelClass(name, tuple(own)) for (name, ignored), own in groups.items() if ignored]
+    if not classes:
+        return [], voids
+    reading.inferences.append(f"Class names come from {table.origin}.")
+    if 0 in drawn and not any(BACKGROUND_NAME.fullmatch(item.name) for item in classes):
+        if 0 not in listed and 0 not in histogram.nodata:
+            classes.insert(0, LabelClass("background", (0,)))
+            reading.inferences.append(
+                f"{table.origin} has no class for the value 0, which is on {histogram.counts[0].pixels:,} pixels. "
+                f"They are read as background. {offer('If they are not labelled', 'data.ignore_value=0')}"
+            )
+        elif table.in_order and 0 in classes[0].codes and max(drawn) < len(listed):
+            shifted = as_mapping({"background": 0} | {item.name: at for at, item in enumerate(classes, start=1)})
+            reading.inferences.append(
+                f"{table.origin} lists no background, so its first name, {classes[0].name}, goes to the value 0. "
+                + offer("If its names start at 1", f"data.classes={shifted}")
+            )
+    return classes, voids
+
+
+def as_mapping(values: dict[str, object]) -> str:
+    """As `--set data.classes` takes it, whatever the names hold."""
+    return yaml.safe_dump(values, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf).strip()
+
+
+def _fitted(table: ClassTable, histogram: ValueHistogram, drawn: list[int]) -> ClassTable:
+    """Of the ways to read a table's lines, the one that the masks' values bear out."""
+    wanted, values = set(drawn) - {255}, {entry.value for entry in table.entries}
+    merges = len({entry.name for entry in table.entries}) < len(table.entries)
+    if table.lines and wanted - values - (set() if merges else {0}) and wanted <= set(range(len(table.lines) + 1)):
+        entries = tuple(TableEntry(name, value) for value, name in enumerate(table.lines))  # names such as `2 euro`
+        table = replace(table, entries=entries, in_order=True)
+    count = len(table.entries)
+    has_background = any(BACKGROUND_NAME.fullmatch(entry.name) for entry in table.entries)
+    one_short = 0 in wanted and max(wanted) == count and len(wanted) > 2 and not has_background
+    if table.in_order and (one_short or histogram.planes == count):
+        entries = tuple(replace(entry, value=value) for value, entry in enumerate(table.entries, start=1))
+        table = replace(table, entries=entries)
+    return table
+
+
+def _codes_of(table: ClassTable, histogram: ValueHistogram, drawn: list[int], reading: Reading) -> list[int | None]:
+    """The code in the masks of each of the table's entries."""
     values = [entry.value for entry in table.entries]
     colours = [entry.colour for entry in table.entries]
     if (
@@ -38,6 +90,9 @@ def table_classes(
     by_colour = histogram.coloured or len(set(colours) & set(drawn)) > len(set(values) & set(drawn))
     listed = colours if (by_colour and None not in colours) or None in values else values
     fits = set(listed) >= set(drawn) - {255} and (len(listed), drawn) != (2, [0, 255])
+    if not fits and histogram.coloured and None not in values and (spread := _in_one_channel(values, drawn)):
+        reading.inferences.append("The masks hold their class numbers in one colour channel.")
+        return spread
     if not fits and listed == list(range(len(listed))):
         if len(drawn) == len(listed) and drawn[:2] != [0, 1] and (len(drawn) == 2 or not histogram.coloured):
             listed = list(drawn)  # names in order, for values such as 0 and 255, or 1, 2 and 3
@@ -45,21 +100,20 @@ def table_classes(
             reading.inferences.append(
                 f"The masks are coloured, but {table.origin} gives no colours, so its names can't be used."
             )
-            return [], []
+            return []
     elif not fits and None not in colours and max(set(drawn) - {255}, default=0) < len(colours):
         listed = list(range(len(colours)))  # a colour table beside masks of its row numbers
         reading.inferences.append(f"The masks' values are read as row numbers in {table.origin}.")
-    groups: dict[tuple[str, bool], list[int]] = {}
-    for entry, code in zip(table.entries, listed, strict=True):
-        if code is not None:
-            void = entry.ignored or bool(VOID_NAME.fullmatch(entry.name))
-            groups.setdefault((entry.name, void), []).append(code)
-    classes = [LabelClass(name, tuple(own)) for (name, void), own in groups.items() if not void]
-    voids = [LabelClass(name, tuple(own)) for (name, void), own in groups.items() if void]
-    reading.inferences += [f"Class names come from {table.origin}."] if classes else []
-    if len(classes) == 1 and len(voids) == 1:  # ignoring it would leave nothing to tell apart
-        return sorted(classes + voids, key=lambda item: item.codes), []
-    return classes, voids
+    return listed
+
+
+def _in_one_channel(values: list[int | None], drawn: list[int]) -> list[int | None]:
+    """The values as colours such as (3, 0, 0), if the masks hold only those."""
+    for shift in (16, 8, 0):
+        spread = [value and codes.COLOUR | value << shift for value in values]
+        if set(drawn) <= {0, *spread}:
+            return spread
+    return []
 
 
 def resolve(texts: tuple[str, ...], named: list[LabelClass], histogram: ValueHistogram, key: str) -> list[int]:
@@ -91,7 +145,7 @@ def declared_classes(
             for item in config.classes
         ]
     names = [item.name for item in config.classes]
-    known = {item.name.casefold(): item.codes for item in named}
+    known: dict[str, tuple[int, ...]] = {item.name.casefold(): item.codes for item in named}
     if all(name.casefold() in known for name in names):
         return [LabelClass(name, known[name.casefold()]) for name in names]
     if any(name.casefold() in known and not BACKGROUND_NAME.fullmatch(name) for name in names):

@@ -5,14 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from maskline.modules.config.data import DataConfig
+from maskline.modules.data.authority import Authority, Claim, Decisions, Question, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.labels import value_counts
-from maskline.modules.data.labels.ignored_values import ignored_codes
+from maskline.modules.data.labels.ignored_values import ignored_by_name, ignored_codes, ignores_nothing
 from maskline.modules.data.labels.mapping import LabelClass, Labels, Reading
 from maskline.modules.data.labels.named_classes import (
-    BACKGROUND_NAME,
-    VOID_NAME,
     declared_classes,
     resolve,
     table_classes,
@@ -20,52 +19,42 @@ from maskline.modules.data.labels.named_classes import (
 )
 from maskline.modules.data.labels.value_counts import ValueHistogram, reads_by_index
 from maskline.modules.data.limits import MAX_CLASSES
-from maskline.modules.data.pairing.pairs import ClassTable
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable
 from maskline.modules.errors import InputError
 
 
 def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig) -> Reading:
-    by_index = reads_by_index(facts) if config.palette is None else config.palette == "indices"
-    if table and by_index is None and all(entry.colour is not None for entry in table.entries):
-        by_index = False
-    histogram = ValueHistogram.of(facts, bool(by_index))
-    reading = Reading(Labels((), by_index=histogram.by_index, palette=histogram.palette), histogram)
-    if by_index is None:
-        reading.questions.append(
-            (
-                "The masks' palettes disagree: one stored number (index) has different colours in different files.",
-                "If the indices are the classes, use --set data.palette=indices\n"
-                "If the colours are the classes, use --set data.palette=colours",
-            )
-        )
-    elif by_index:
-        reading.inferences.append(
-            "The masks have a colour palette. The classes are the stored numbers (indices), not the colours."
-        )
+    decisions = Decisions()
+    histogram = ValueHistogram.of(facts, _by_index(facts, table, config, decisions))
+    reading = Reading(Labels((), by_index=histogram.by_index, palette=histogram.palette), histogram, **vars(decisions))
 
     # Many tiny numbered objects look like blends, but a soft binary mask reaches the top of its range.
     numbered = config.binary and not histogram.lossy and max(histogram.found, default=0) not in (255, 65535)
     stated = {codes.parse(text) for item in config.classes for text in item.value}
     listed = table_covers(table, histogram) or stated >= set(histogram.found)
-    blended = not numbered and not listed and value_counts.has_blends(histogram)
-    if not listed and config.blended_edges == "error" and (doubt := value_counts.doubt_about(histogram)):
-        reading.questions.append(doubt)
+    doubt = None if listed or config.other_values else value_counts.doubt_about(histogram)
+    if doubt and config.blended_edges == "error":
+        raise doubt.error()  # each later question would be about values that mean nothing
+    painted = bool(doubt) and value_counts.is_painted(histogram)
+    blended = not (numbered or listed or config.other_values) and (painted or value_counts.has_blends(histogram))
     drawn = value_counts.drawn_values(histogram) if blended else histogram.found
+    if config.other_values and not listed:
+        drawn = _kept_values(config, table, histogram)
     named, void = table_classes(table, histogram, drawn, reading)
+    if ignores_nothing(config) and named:
+        named, void = named + [item for item in void if item.codes[0] >= 0 or item.codes[0] in drawn], []
+    every_name = named + void
     ignored = ignored_codes(config, named, void, drawn, facts, reading)
-    drawn = [code for code in drawn if code not in ignored]
+    found, drawn = drawn, [code for code in drawn if code not in ignored]
     named = [item for item in named if not set(item.codes) <= set(ignored)]
 
     binary = config.binary or bool(table and table.binary and not config.classes)
     if config.classes and not binary:
-        classes = declared_classes(config, named + void, drawn, histogram, reading)
-        void = [item for item in classes if VOID_NAME.fullmatch(item.name)]
+        classes = declared_classes(config, every_name, drawn, histogram, reading)
         if config.ignore_value is None:
-            # Only by its name is a declared class ever ignored.
+            # Only by its name is a class in the settings ever ignored.
             ignored = [code for code in ignored if all(code not in item.codes for item in classes)]
-            if void and len(classes) - len(void) > 1:
-                ignored += [code for item in void for code in item.codes]
-                reading.inferences.append(f"Pixels labelled {', '.join(c.name for c in void)} are ignored.")
+            ignored += ignored_by_name(config, classes, [], found, reading)
         classes = [item for item in classes if not set(item.codes) <= set(ignored)]
     elif named:
         classes = named
@@ -73,8 +62,9 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         if drawn in ([], [0]):
             drawn = [0, 255]  # nothing but background: the survey says so, where it matters
         classes = [LabelClass(f"class_{codes.show(c).lstrip('#')}", (c,), named=False) for c in drawn]
-        if config.binary is None:
-            _ask_about_instances(facts, reading)
+        if config.binary is None and (question := _about_objects(facts, histogram, table)):
+            reading.questions.append(question)
+            binary = len(classes) > MAX_CLASSES  # so that the question is asked, and not the limit stated
 
     if not classes:
         raise InputError(
@@ -89,70 +79,112 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
             classes[1 - background] = replace(classes[1 - background], name="foreground")
     _check_values(classes)
 
-    others = config.blended_edges if blended or histogram.lossy else "error"
+    if table and table.shapes and len(set(classes[background].codes) & set(drawn)) > 1 and 0 in drawn:
+        reading.inferences.append(
+            f"Some shapes are labelled {classes[background].name}. So are all pixels that no shape covers. "
+            + offer("If those are not labelled, as between scribbles", "data.ignore_value=0")
+        )
+
+    others = config.other_values or (config.blended_edges if blended or histogram.lossy else "error")
     if blended and len(drawn) == 2 == len(classes) and others == "error":
         others = "nearest"
         first, second = (codes.show(item.codes[0]) for item in classes)
         reading.inferences.append(
-            f"The masks have two classes with soft edges. They are thresholded halfway between {first} and {second}."
+            f"The masks have two classes with soft edges. They are thresholded halfway between {first} and {second}. "
+            + offer("To leave the soft pixels out", "data.blended_edges=ignore")
         )
     reading.labels = replace(
         reading.labels,
         classes=tuple(classes),
         ignored=tuple(ignored),
         background=background,
-        others="foreground" if binary and others == "error" else others,
+        others="foreground" if binary and others == "error" else others,  # type: ignore[arg-type]
         blended=blended,
         coloured=any(codes.is_colour(item.codes[0]) for item in classes),
     )
     return reading
 
 
-def _ask_about_instances(facts: list[Facts], reading: Reading) -> None:
-    counts = [item.objects for item in facts if len(item.tally) > 1]
-    numbered = [count for count in counts if count]
+def _by_index(facts: list[Facts], table: ClassTable | None, config: DataConfig, decisions: Decisions) -> bool:
+    """Whether palette masks are read by their stored numbers, or by their colours."""
+    agreed = reads_by_index(facts)
+    has_colours = table and all(entry.colour is not None for entry in table.entries)
+    by_colour = {"If the colours are the classes": "data.palette=colours"}
+    question = Question(
+        "The masks' palettes disagree: one stored number (index) has different colours in different files.",
+        {"If the indices are the classes": "data.palette=indices"} | by_colour,
+    )
+    shown = "The masks have a palette. The classes are the stored numbers (indices). " + offer(*by_colour.popitem())
+    return decisions.settle(
+        Claim(Authority.SETTING, config.palette and config.palette == "indices"),
+        Claim(Authority.DECLARATION, False if has_colours and agreed is None else None),
+        Claim(Authority.CONVENTION, agreed, shown if agreed else ""),
+        Claim(Authority.GUESS, False, loss=question),
+    )
+
+
+def _kept_values(config: DataConfig, table: ClassTable | None, histogram: ValueHistogram) -> list[int]:
+    """Those that data.other_values leaves alone: what the table lists, or else what fills flat areas."""
+    listed = {code for entry in table.entries for code in (entry.value, entry.colour)} if table else set()
+    kept = {code for code in histogram.found if code in listed}
+    if len(kept) < 2:
+        kept = {*value_counts.solid_values(histogram)}
+    return sorted(kept | {0} if config.other_values == "background" else kept)
+
+
+def _about_objects(facts: list[Facts], histogram: ValueHistogram, table: ClassTable | None) -> Question | None:
+    """A question, if the values seem to number objects."""
+    drawn = [item for item in facts if len(item.tally) > 1]
+    numbered = [item.objects for item in drawn if item.objects]
     most = max(numbered, default=0)
     # Classes that happen to be one blob each come in the same number every time, or skip values.
     varied = len(set(numbered)) > 1 and numbered.count(most) < 0.8 * len(numbered)
-    if len(numbered) >= 0.9 * len(counts) and most >= (3 if varied else 10):
-        reading.questions.append(
-            (
-                f"The masks seem to number objects, not classes: each of the values 1 to {most} marks a single region.",
-                "If all objects are one class, use --set data.binary=true\n"
-                "If each number is a class, use --set data.binary=false",
-            )
+    files = [count.files for code, count in histogram.counts.items() if code]
+    several = [item for item in drawn if len(item.tally) > 2]
+    if table and table.maybe_objects:
+        finding = f"The masks' files are numbered, such as {table.origin}. The numbers may be objects or classes."
+    elif len(numbered) >= 0.9 * len(drawn) and most >= (3 if varied else 10):
+        finding = f"The masks seem to number objects, not classes: each of the values 1 to {most} marks one region."
+    elif len(files) >= 10 and np.mean(files) < 1.5 and sum(item.blobs for item in several) > 0.8 * len(several):
+        finding = (
+            f"The masks seem to number objects, not classes: each of {len(files):,} values marks about one region."
         )
+    else:
+        return None
+    answers = {"If all objects are one class": "data.binary=true", "If each number is a class": "data.binary=false"}
+    return Question(finding, answers)
 
 
 def _background(config: DataConfig, classes: list[LabelClass], histogram: ValueHistogram, reading: Reading) -> int:
+    chosen = None
     if config.background is not None:
         code = resolve((config.background,), classes, histogram, "data.background")[0]
-        for index, item in enumerate(classes):
-            if code in item.codes:
-                return index
-        values = codes.show_some([item.codes[0] for item in classes])
-        raise InputError(
-            f"data.background is {config.background}, which is not one of the classes.\nUse one of {values}."
-        )
+        if (chosen := next((index for index, item in enumerate(classes) if code in item.codes), None)) is None:
+            values = codes.show_some([item.codes[0] for item in classes])
+            raise InputError(
+                f"data.background is {config.background}, which is not one of the classes.\nUse one of {values}."
+            )
 
     def shares(column: str) -> np.ndarray:
         counts = [[histogram.counts[c] for c in item.codes if c in histogram.counts] for item in classes]
         totals = np.array([sum(getattr(count, column) for count in own) for own in counts], float)
         return totals / max(totals.sum(), 1)
 
-    called = [index for index, item in enumerate(classes) if BACKGROUND_NAME.fullmatch(item.name)]
-    zero = [index for index, item in enumerate(classes) if 0 in item.codes]
+    def claim(authority: Authority, index: int | None, reason: str) -> Claim[int]:
+        value = codes.show(classes[index or 0].codes[0])
+        return Claim(authority, index, f"The background is {value}{reason}. To choose another, set data.background.")
+
+    called = next((index for index, item in enumerate(classes) if BACKGROUND_NAME.fullmatch(item.name)), None)
+    zero = next((index for index, item in enumerate(classes) if 0 in item.codes), None)
     border = shares("border")
     widest = int(border.argmax())
-    if called:
-        index, reason = called[0], ", because of its name"
-    elif zero and (widest == zero[0] or border[widest] < 0.6 or shares("pixels")[widest] < 0.6):
-        index, reason = zero[0], ""
-    else:
-        index, reason = widest, f", which fills {border[widest]:.0%} of the images' borders"
-    value = codes.show(classes[index].codes[0])
-    reading.inferences.append(f"The background is {value}{reason}. To choose another, set data.background.")
-    return index
+    surrounds = widest != zero and min(border[widest], shares("pixels")[widest]) >= 0.6
+    return reading.settle(
+        Claim(Authority.SETTING, chosen),
+        claim(Authority.DECLARATION, called, ", because of its name"),
+        claim(Authority.CONVENTION, None if surrounds else zero, ""),
+        claim(Authority.GUESS, widest, f", which fills {border[widest]:.0%} of the images' borders"),
+    )
 
 
 def _two_classes(config: DataConfig, classes: list[LabelClass], background: int, reading: Reading) -> list[LabelClass]:

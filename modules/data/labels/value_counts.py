@@ -1,5 +1,6 @@
 """The mask values of a whole set, and which of them people drew, as against those that resizing or JPEG blended."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import BETWEEN, BORDER, COLOUR, FLAT, PIXELS, VALUE, Facts
 
@@ -28,6 +30,9 @@ class ValueHistogram:
     counts: dict[int, Count] = field(default_factory=lambda: defaultdict(Count))
     palette: dict[int, int] = field(default_factory=dict)  # index -> colour code
     lossy: int = 0
+    pixels: int = 0  # with those of the rare values that a tally leaves out
+    planes: int = 0
+    nodata: set[int] = field(default_factory=set)  # codes that masks hold, and call nodata
 
     @classmethod
     def of(cls, facts: Iterable[Facts], by_index: bool) -> "ValueHistogram":
@@ -38,8 +43,13 @@ class ValueHistogram:
 
     def add(self, facts: Facts) -> None:
         self.lossy += facts.lossy
+        self.pixels += facts.height * facts.width - facts.missing if facts.mask_digest else 0
+        self.planes = max(self.planes, facts.planes)
         for row in facts.tally.tolist():
-            count = self.counts[row[VALUE if self.by_index else COLOUR]]
+            code = row[VALUE if self.by_index else COLOUR]
+            if row[VALUE] == facts.nodata:
+                self.nodata.add(code)
+            count = self.counts[code]
             count.files += 1
             count.pixels += row[PIXELS]
             count.flat += row[FLAT]
@@ -57,8 +67,8 @@ class ValueHistogram:
         return any(codes.is_colour(code) for code in self.counts)
 
 
-def reads_by_index(facts: Iterable[Facts]) -> bool | None:
-    """Colour palettes are read by index, and grey ones by value. None if the files disagree."""
+def reads_by_index(facts: Sequence[Facts]) -> bool | None:
+    """Colour palettes are read by index, and grey ones by value unless that merges indices. None if files disagree."""
     uses: set[tuple[int, int]] = set()  # (index, colour)
     shared_colours: set[int] = set()  # those that one file gives to two indices
     for item in facts:
@@ -69,11 +79,17 @@ def reads_by_index(facts: Iterable[Facts]) -> bool | None:
                 shared_colours.update(colour for colour in colours if colours.count(colour) > 1)
         elif colours and codes.is_colour(max(colours)):
             return False  # beside RGB masks, only colours can be compared
-    if not any(codes.is_colour(colour) for _, colour in uses):
-        return False
+    if not shared_colours and not any(codes.is_colour(colour) for _, colour in uses):
+        return None if uses and _some_are_inverted(facts) else False
     telling = [colour for _, colour in uses if colour not in shared_colours]
     consistent = len({index for index, _ in uses}) == len(uses) and len(set(telling)) == len(telling)
     return True if consistent else None
+
+
+def _some_are_inverted(facts: Sequence[Facts]) -> bool:
+    """Whether all masks store one number at their borders, but some palettes show it as black and others as white."""
+    rims = [item.tally[item.tally[:, BORDER].argmax()] for item in facts if item.packed_tally]
+    return len({rim[VALUE] for rim in rims}) == 1 < len({rim[COLOUR] for rim in rims})
 
 
 def _is_solid(count: Count) -> bool:
@@ -100,23 +116,58 @@ def has_blends(histogram: ValueHistogram) -> bool:
     return len(loose) >= max(3, solid) and (len(loose) > 64 or on_slopes)
 
 
-def doubt_about(histogram: ValueHistogram) -> tuple[str, str] | None:
-    """A finding and its fix, for files from which no rule could recover the classes."""
+def solid_values(histogram: ValueHistogram) -> list[int]:
+    return [code for code in histogram.found if _is_solid(histogram.counts[code])]
+
+
+def is_painted(histogram: ValueHistogram) -> bool:
+    """Whether flat areas lie on a photograph: much of the rest is no blend of them."""
+    solid = solid_values(histogram)
+    if not solid or len(histogram.found) <= max(32, 2 * len(solid)):
+        return False
+    drawn = drawn_values(histogram)[:16]
+    targets = np.array([codes.to_rgb(code) for code in drawn], float)
+    if histogram.coloured:  # any grey lies between black and white, so there only its amount can tell
+        steps = np.linspace(0, 1, 9)[:, None]
+        targets = np.concatenate([one + steps * (other - one) for one, other in itertools.combinations(targets, 2)])
+    tolerance = _NOISE if histogram.coloured or histogram.found[-1] <= 255 else _NOISE * 257
+    explained = sum(
+        count.pixels
+        for code, count in histogram.counts.items()
+        if _is_solid(count) or np.square(targets - codes.to_rgb(code)).mean(axis=1).min() <= tolerance**2
+    )
+    return explained < (0.95 if histogram.coloured else 0.6) * histogram.pixels
+
+
+def doubt_about(histogram: ValueHistogram) -> Question | None:
+    """For files from which no rule could recover the classes."""
+    if is_painted(histogram):
+        return Question(
+            f"The masks seem to be painted over photographs: {codes.show_some(solid_values(histogram))} "
+            f"fill flat areas, but the rest has {len(histogram.found):,} values. "
+            "If these files are not the masks, name the right folder with data.masks.",
+            {
+                "If what is not painted is the background": "data.other_values=background",
+                "If it is not labelled": "data.other_values=ignore",
+                "If the other values are only very soft edges": "data.blended_edges=nearest",
+            },
+        )
     found, counts = histogram.found, histogram.counts
     pixels = sum(count.pixels for count in counts.values())
     middling = sum(
         count.pixels for code, count in counts.items() if code > 2 * _NOISE and not 255 - 2 * _NOISE < code <= 255
     )
     if len(found) > 32 and 4 * sum(count.flat for count in counts.values()) < pixels < 3 * middling:
-        return (
-            f"These files may not be masks: they have {len(found):,} values and no flat areas, as photographs do.",
+        return Question(
+            f"These files may not be masks: they have {len(found):,} values and no flat areas, as photographs do. "
             "Name the folder of the real masks with data.masks.",
+            {"If they are masks with very soft edges": "data.blended_edges=nearest"},
         )
     if histogram.lossy and len(found) > 2 and found[-1] <= 2 * _NOISE:
-        return (
-            "The masks were saved as JPEG, which has changed their class numbers. "
-            f"They now hold {codes.show_some(found)}.",
-            "Export them as PNG. Or list the true values in data.classes, and use --set data.blended_edges=nearest",
+        return Question(
+            "The masks were saved as JPEG or in another lossy format, which has changed their class numbers. "
+            f"They now hold {codes.show_some(found)}. It is best to export them again, as PNG.",
+            {"If you can't, and have listed the true values in data.classes": "data.blended_edges=nearest"},
         )
     return None
 

@@ -18,7 +18,9 @@ class Rank(IntEnum):
 
     STATED = 0  # a file lists the pairs
     PUBLISHED = 1  # the folders of one tool or data set, which a general layout would also match
-    GENERAL = 2
+    MERGED = 2  # several masks for one image, which a general layout would take for rivals
+    GENERAL = 3
+    DRAWN = 4  # a labelling tool's own file. Masks that were made from it come first, and it is named in a warning.
 
 
 class Layout(Protocol):

@@ -7,7 +7,13 @@ from pathlib import Path
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing.by_name import has_mask_mark, loose_image_key, loose_mask_key, pair_files
+from maskline.modules.data.pairing.by_name import (
+    has_letter_mark,
+    has_mask_mark,
+    loose_image_key,
+    loose_mask_key,
+    pair_files,
+)
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.sources.folder_names import role_of
 from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, stem
@@ -52,9 +58,9 @@ def _masks_among(tree: Tree, files: list[str], settings: LayoutSettings) -> set[
         return masks if len(masks) < len(files) else set()
 
     marked = set(filter(has_mask_mark, files))
-    plain = [file for file in files if file not in marked]
-    if {*map(loose_mask_key, marked)} & {*map(loose_image_key, plain)}:
-        return marked
+    for masks in ({file for file in marked if not has_letter_mark(file)}, marked):
+        if {*map(loose_mask_key, masks)} & {loose_image_key(file) for file in files if file not in masks}:
+            return masks
     return _by_extension(tree, files)
 
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import numpy as np
+
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
@@ -38,20 +40,28 @@ _TABLE = ClassTable(
     "the Cityscapes benchmark",
     tuple(TableEntry(_NAMES.get(value, "void"), value, ignored=value not in _NAMES) for value in range(34)),
 )
+_TRAIN_IDS = ClassTable(
+    "the Cityscapes benchmark's training ids",
+    (*(TableEntry(name, value) for value, name in enumerate(_NAMES.values())), TableEntry("void", 255, ignored=True)),
+)
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     own_classes = bool(tree.matching(r"label_colors\.txt"))  # CVAT writes this layout too
-    kind = "color" if own_classes else "labelIds"
+    kinds = {"color": None} if own_classes else {"labelIds": _TABLE, "labelTrainIds": _TRAIN_IDS}
     images = tree.matching(r"[^/]+_leftImg8bit\.\w+")
-    masks = tree.matching(rf"[^/]+_gtFine_{kind}\.png") or tree.matching(rf"[^/]+_gtCoarse_{kind}\.png")
+    choices = (
+        (tree.matching(rf"[^/]+_gt{own}_{kind}\.png"), kinds[kind]) for kind in kinds for own in ("Fine", "Coarse")
+    )
+    masks, table = next((choice for choice in choices if images and choice[0]), ([], None))
     if not images or not masks:
         return None
     patterns = {"image_pattern": r"(.+)_leftImg8bit\.", "mask_pattern": r"(.+)_gt(?:Fine|Coarse)_"}
-    found = pair_files(tree, images, masks, LayoutSettings(**patterns), Discovery([], None if own_classes else _TABLE))
+    found = pair_files(tree, images, masks, LayoutSettings(**patterns), Discovery([], table))
     found.pairs = [_by_sequence(pair) for pair in found.pairs]
     tests = [pair for pair in found.pairs if pair.split == "test"]
-    if tests and not own_classes and all(map(_is_withheld, tests[:5])):
+    if tests and table and all(_is_withheld(pair, table) for pair in tests[:5]):
+        found.leave_out(tests, "Cityscapes doesn't publish its labels")
         found.pairs = [pair for pair in found.pairs if pair.split != "test"]
         found.inferences.append(
             f"The {len(tests)} test images are left out, because Cityscapes doesn't publish their labels."
@@ -66,9 +76,10 @@ def _by_sequence(pair: Pair) -> Pair:
     return replace(pair, group=f"{pair.split}/{named[1]}_{named[2]}", slices=(f"city={named[1]}",))
 
 
-def _is_withheld(pair: Pair) -> bool:
+def _is_withheld(pair: Pair, table: ClassTable) -> bool:
     """The published test masks mark only the car's bonnet and the image's border."""
     try:
-        return pair.mask is not None and int(pair.mask.read(0, 0).values.max()) < min(_NAMES)
+        ignored = [entry.value or 0 for entry in table.entries if entry.ignored]
+        return pair.mask is not None and bool(np.isin(pair.mask.read(0, 0).values, ignored).all())
     except UnreadableError:
         return False

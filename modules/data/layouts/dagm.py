@@ -32,6 +32,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     defective = set()
     for listing in listings:  # rows of: number, 1 if defective, file, ...
         rows = (line.split() for line in read_text(Path(tree.path(listing))).split("\n"))
+        found.used[tree.path(listing)] = "list of defects"
         folder = posixpath.dirname(posixpath.dirname(listing))
         defective |= {tree.locate(row[2], folder) for row in rows if len(row) > 2 and row[1] == "1"}
     found.require_masks(lambda pair: pair.image in defective, "its Labels.txt lists it as defective")

@@ -1,35 +1,42 @@
 """Images and masks in parallel folders, with or without split folders."""
 
 import posixpath
-import shlex
 from collections import Counter
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_folder import FolderMatcher, Keys, linked_groups
-from maskline.modules.data.pairing.by_name import make_pair, pair_files, rules_for
+from maskline.modules.data.pairing.by_name import has_letter_mark, make_pair, pair_files, rules_for
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.folder_names import role_of
 from maskline.modules.data.sources.tree import Tree, lies_in
-from maskline.modules.errors import InputError
 
 NAME = "folders"
 RANK = Rank.GENERAL
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
+    return read_folders(tree, settings, Discovery([]))
+
+
+def read_folders(tree: Tree, settings: LayoutSettings, found: Discovery) -> Discovery | None:
     image_key, mask_key = rules_for(settings)[-1]
     roles = {folder: _role(tree, folder, settings) for folder in tree.images}
     images: Keys = {f: {*filter(None, map(image_key, tree.images[f]))} for f in roles if roles[f] == "image"}
-    masks: Keys = {f: {*filter(None, map(mask_key, tree.images[f]))} for f in roles if roles[f] == "mask"}
+    names = set() if settings.mask_pattern else set().union(*images.values())
+
+    def key(mask: str) -> str | None:
+        return own if (own := image_key(mask)) in names and has_letter_mark(mask) else mask_key(mask)
+
+    masks: Keys = {f: {*filter(None, map(key, tree.images[f]))} for f in roles if roles[f] == "mask"}
     partners = FolderMatcher(images, masks).partners()
     if not partners:
         return None
 
-    found = Discovery([])
     clusters = linked_groups(partners)
     for image_folders, mask_folders in clusters:
         _ask_if_rivals(tree, mask_folders, masks, "masks")
@@ -74,7 +81,6 @@ def _ask_if_rivals(tree: Tree, folders: list[str], keys: Keys, setting: str) -> 
     # Without the part in common, the setting holds for every split.
     common = posixpath.commonpath(rivals)
     names = [posixpath.relpath(folder, common or ".") if folder != common else folder for folder in rivals]
-    choices = "\n".join(f"For {name}, use --set {shlex.quote(f'data.{setting}={name}')}" for name in names)
-    raise InputError(
-        f"In {tree.path(common)}, {' and '.join(names)} could each be the {setting}. Choose one.\n{choices}"
-    )
+    answers = {f"For {name}": f"data.{setting}={name}" for name in names}
+    answers |= {"If each holds the masks of one class": "data.layout=class-masks"} if setting == "masks" else {}
+    raise Question(f"In {tree.path(common)}, {' and '.join(names)} could each be the {setting}.", answers).error()

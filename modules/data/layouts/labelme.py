@@ -14,18 +14,19 @@ from PIL import Image, ImageDraw
 
 from maskline.modules.cache import cached_bytes
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.decoding.masks import RawMask
-from maskline.modules.data.decoding.polygons import Outlines
+from maskline.modules.data.decoding.masks import Annotation, RawMask
+from maskline.modules.data.decoding.polygons import Outlines, ellipse
 from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.limits import MAX_LABELME_POINTS
 from maskline.modules.data.pairing.by_name import make_pair
 from maskline.modules.data.pairing.class_tables import find_class_table
+from maskline.modules.data.pairing.listed import require_size
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.tree import Tree, fold, stem
+from maskline.modules.data.sources.tree import Tree, extension, fold, stem
 from maskline.modules.errors import InputError
-from maskline.modules.text_files import mentions, read_json
+from maskline.modules.text_files import read_json
 
 NAME = "labelme"
 RANK = Rank.GENERAL
@@ -35,22 +36,31 @@ _IGNORED = -1
 
 
 @dataclass(frozen=True, slots=True)
-class LabelMeShapes:
+class LabelMeShapes(Annotation):
     path: str
     values: dict[str, int]
+    number: int
+
+    def count(self) -> int:
+        return self.number
 
     def read(self, height: int, width: int) -> RawMask:
         content = read_json(Path(self.path))
         if not isinstance(content, dict) or not isinstance(content.get("shapes"), list):
             raise UnreadableError("is not a LabelMe file")
-        stated = (content.get("imageHeight") or height, content.get("imageWidth") or width)
-        if stated != (height, width):
-            raise UnreadableError(f"was drawn on a {stated[1]}x{stated[0]} image, but its image is {width}x{height}")
         outlines = Outlines(height, width, MAX_LABELME_POINTS)
         try:
+            require_size((content.get("imageHeight"), content.get("imageWidth")), height, width)
             shapes = [(shape, _label(shape), outlines.checked(shape["points"])) for shape in content["shapes"]]
-        except (KeyError, TypeError) as error:
-            raise UnreadableError("has a shape with no label or no points") from error
+        except (KeyError, TypeError, ValueError) as error:
+            raise UnreadableError("has a shape with no label or no points, or a size that is no number") from error
+        values = self._drawn(shapes, height, width)
+        # Where classes overlap, the order decides.
+        several = len({label for _, label, _ in shapes}) > 1
+        covered = np.count_nonzero(values != self._drawn(shapes[::-1], height, width)) if several else 0
+        return RawMask(values, covered=int(covered))
+
+    def _drawn(self, shapes: list[tuple[dict[str, Any], str, np.ndarray]], height: int, width: int) -> np.ndarray:
         canvas = Image.new("I", (width, height))
         for shape, label, points in shapes:  # later shapes lie on top
             if label not in self.values:
@@ -59,7 +69,7 @@ class LabelMeShapes:
                 _draw(canvas, shape, points, self.values[label])
             except (ValueError, KeyError, TypeError, IndexError) as error:
                 raise UnreadableError(f"has a {label!r} shape that can't be drawn ({error})") from error
-        return RawMask(np.asarray(canvas))
+        return np.asarray(canvas)
 
 
 def _label(shape: dict[str, Any]) -> str:
@@ -69,8 +79,14 @@ def _label(shape: dict[str, Any]) -> str:
 def _draw(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: int) -> None:
     draw, kind = ImageDraw.Draw(canvas), shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in array.tolist()]
-    if kind in ("polygon", "rotation", "oriented_rectangle"):
+    if kind in ("polygon", "rotation", "oriented_rectangle", "quadrilateral"):
         draw.polygon(points, fill=value, outline=value)
+    elif kind == "ellipse" and len(points) == 4 and (array[0] != array[1]).all():  # the corners of a turned frame
+        across, down = array[1] - array[0], array[3] - array[0]
+        radii, degrees = np.hypot(*np.transpose([across, down])) / 2, math.degrees(math.atan2(across[1], across[0]))
+        draw.polygon(ellipse(array.mean(axis=0), radii, degrees).ravel().tolist(), fill=value, outline=value)
+    elif kind == "ellipse":
+        draw.ellipse([*array.min(axis=0), *array.max(axis=0)], fill=value)
     elif kind == "rectangle":
         draw.rectangle([*array.min(axis=0), *array.max(axis=0)], fill=value)
     elif kind in ("line", "linestrip"):
@@ -87,35 +103,40 @@ def _draw(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     files = tree.named_by(settings.masks or "*", ("json",))
-    ours = {file for file in files if mentions(Path(tree.path(file)), '"shapes"')}
+    ours = set(tree.mentioning(files, '"shapes"'))
     if not ours:
         return None
     found, labels = Discovery([]), set[str]()
     values: dict[str, int] = {}  # shared by the pairs, and filled once every label is known
-    by_stem = {fold(posixpath.splitext(image)[0]): tree.path(image) for image in tree.images_in("")}
+    by_stem = defaultdict(list)
+    for own in tree.images_in(""):
+        by_stem[fold(posixpath.splitext(own)[0])].append(tree.path(own))
     for file in files:
-        path, twin = tree.path(file), by_stem.get(fold(posixpath.splitext(file)[0]))
-        if file not in ours and not twin:
+        path, twins = tree.path(file), by_stem.get(fold(posixpath.splitext(file)[0]), [])
+        if file not in ours and not twins:
             continue
         try:
             content = read_json(Path(path))
             labels.update(map(_label, content["shapes"]))
+            twin = _twin(path, twins, content.get("imagePath") or "")
             # A file renamed after labelling still holds the old name, so its twin comes first.
             image = twin or tree.locate(content.get("imagePath") or "", posixpath.dirname(file), "image")
             name = tree.name_of(image) if image else file
             image = image or str(cached_bytes(base64.b64decode(content.get("imageData") or ""), stem(file)) or "")
             if not image:
                 raise InputError(f"{path} names the image {content.get('imagePath')}, which can't be found.")
-            found.pairs.append(replace(make_pair(tree, name, LabelMeShapes(path, values)), image=image))
+            found.pairs.append(
+                replace(make_pair(tree, name, LabelMeShapes(path, values, len(content["shapes"]))), image=image)
+            )
         except (InputError, KeyError, TypeError, ValueError) as error:
             finding = str(error).split("\n")[0] if isinstance(error, InputError) else f"{path} is not a LabelMe file."
             found.problems.append(Problem("unreadable file", path, finding, f"Save it again in LabelMe, {SKIP_FIX}"))
-            by_stem.pop(fold(posixpath.splitext(file)[0]), None)
+            found.left_out |= dict.fromkeys(by_stem.pop(fold(posixpath.splitext(file)[0]), ()), "unreadable file")
 
-    found.table = _table(tree, labels, values)
+    found.table = _table(find_class_table(tree, settings), labels, values)
     used = {pair.image for pair in found.pairs}
     folders = {posixpath.dirname(pair.name) for pair in found.pairs}
-    unmasked = [tree.name_of(image) for image in by_stem.values() if image not in used]
+    unmasked = [tree.name_of(image) for twins in by_stem.values() if used.isdisjoint(twins) for image in twins[-1:]]
     # Not the pictures that LabelMe's converter leaves in folders of their own.
     unmasked = [n for n in unmasked if posixpath.dirname(n) in folders or not re.search(r"_json/|Visualization/", n)]
     found.unmasked = [make_pair(tree, name, None) for name in unmasked]
@@ -130,9 +151,17 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     return found
 
 
-def _table(tree: Tree, labels: set[str], values: dict[str, int]) -> ClassTable:
-    table = find_class_table(tree)
+def _twin(path: str, twins: list[str], written: str) -> str | None:
+    """Of the images with a file's name, the one that it was drawn on. Another may be a mask that was made from it."""
+    if len(twins) > 1 and len(twins := [own for own in twins if extension(own) == extension(written)]) != 1:
+        raise InputError(f"{path} has the name of several images, and its `imagePath` doesn't say which it is for.")
+    return next(iter(twins), None)
+
+
+def _table(table: ClassTable | None, labels: set[str], values: dict[str, int]) -> ClassTable:
     listed = [entry.name for entry in table.entries] if table else sorted(labels, key=lambda name: (fold(name), name))
+    if table and not table.in_order and labels - set(listed) and labels <= {*table.lines, "__ignore__"}:
+        listed = list(table.lines)  # names such as `2 euro`
     background = next((name for name in listed if fold(name).strip("_") == "background"), "background")
     names: dict[str, str] = {}
     for name in (background, *listed):
@@ -144,4 +173,5 @@ def _table(tree: Tree, labels: set[str], values: dict[str, int]) -> ClassTable:
     }
     values.update({label: by_folded[fold(label)] for label in labels if fold(label) in by_folded})
     entries = [TableEntry(name, value) for value, name in enumerate(names.values())]
-    return ClassTable(table.origin if table else "the shapes' labels", (*entries, TableEntry("__ignore__", _IGNORED)))
+    entries.append(TableEntry("__ignore__", _IGNORED, ignored=True))
+    return ClassTable(table.origin if table else "the shapes' labels", tuple(entries), shapes=True)

@@ -2,14 +2,15 @@
 
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding.masks import MaskFile
-from maskline.modules.data.layouts import Rank
+from maskline.modules.data.layouts import Rank, run_lengths
+from maskline.modules.data.pairing.listed import Locator
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
 from maskline.modules.data.problems import SKIP_FIX, Problem
@@ -41,20 +42,23 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     files = named or _candidates(tree)
     tables = {file: table for file in files if (table := _read(tree, file, bool(named)))}
     if len(tables) > 1 and len({split_of(stem(file)) for file in tables} - {None}) < len(tables):
-        choices = "\n".join(f"For {file}, use --set {shlex.quote(f'data.masks={file}')}" for file in tables)
-        raise InputError(f"{tree.root} has more than one manifest (a table of pairs). Choose one.\n{choices}")
+        finding = f"{tree.root} has more than one manifest (a table of pairs)."
+        raise Question(finding, {f"For {file}": f"data.masks={file}" for file in tables}).error()
     if not tables:
         return None
 
-    found = Discovery([], listing=True)
+    found, locator = Discovery([], listing=True), Locator(tree)
     seen: dict[str, str] = {}
     for file, (header, columns, rows) in tables.items():
         found.inferences.append(f"The pairs are those listed in {tree.path(file)}.")
+        found.used[tree.path(file)] = "manifest"
         for row in rows:
-            _add_row(tree, file, row, header, columns, seen, found)
+            _add_row(tree, file, row, header, columns, seen, locator, found)
+    locator.report(found)
     used = {*seen, *(pair.mask.path for pair in found.pairs if pair.mask)}
-    if unlisted := sum(tree.path(file) not in used for file in tree.images_in("")):
-        found.inferences.append(f"Left out: {counted(unlisted, 'image file')} that the manifest doesn't list.")
+    if unlisted := [path for path in map(tree.path, tree.images_in("")) if path not in used]:
+        found.left_out |= dict.fromkeys(unlisted, "it is in no usable row of the manifest")
+        found.inferences.append(f"Left out: {counted(len(unlisted), 'image file')} that the manifest doesn't list.")
     return found
 
 
@@ -90,7 +94,7 @@ def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int]
     at, columns = _find_header(rows)
     required = (named and extension(file) != "txt") or stem(file).lower() == "manifest"
     likely = not rows and extension(file) != "txt" and bool(_USUAL_NAME.fullmatch(stem(file)) or split_of(stem(file)))
-    if not (columns or required or likely):
+    if not columns and (not (required or likely) or run_lengths.find_columns(rows)):
         return None
     if error:
         raise error
@@ -131,6 +135,7 @@ def _add_row(
     header: list[str],
     columns: dict[str, int],
     seen: dict[str, str],
+    locator: Locator,
     found: Discovery,
 ) -> None:
     line, cells = row[0], row[1] + [""] * len(header)
@@ -144,7 +149,7 @@ def _add_row(
 
     if any(cells[len(header) :]):
         return refuse("bad row", tree.path(file), "has more cells than the header; put quotes around text with a comma")
-    paths = {role: tree.locate(given[role], folder, role) for role in ("image", "mask")}
+    paths = {role: locator.find(given[role], folder, role) for role in ("image", "mask")}
     image, mask = paths.values()
     if missing := [role for role, path in paths.items() if not path and (given[role] or role == "image")]:
         written = given[missing[0]]

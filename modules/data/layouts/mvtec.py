@@ -1,4 +1,7 @@
-"""MVTec AD: train/good/, test/<kind>/ and ground_truth/<kind>/, for one product or for several."""
+"""MVTec AD: train/good/, test/<kind>/ and ground_truth/<kind>/, for one product or for several.
+
+MVTec AD 2 has test_public/<kind>/ and test_public/ground_truth/<kind>/.
+"""
 
 import re
 from dataclasses import replace
@@ -13,10 +16,12 @@ NAME = "mvtec"
 RANK = Rank.PUBLISHED
 
 _FOLDER = re.compile(r"(.*/|)(train|validation|test|ground_truth)/([^/]+)")
+_SECOND_SET = {"test_public/ground_truth/": "ground_truth/", "test_public/": "test/"}
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
-    folders = {match.groups(): files for f, files in tree.images.items() if (match := _FOLDER.fullmatch(fold(f)))}
+    names = ((re.sub("|".join(_SECOND_SET), lambda own: _SECOND_SET[own[0]], fold(f)), f) for f in tree.images)
+    folders = {match.groups(): tree.images[folder] for name, folder in names if (match := _FOLDER.fullmatch(name))}
     if not any(part == "ground_truth" and (product, "test", kind) in folders for product, part, kind in folders):
         return None
 

@@ -43,6 +43,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         found.pairs += [replace(pair, split=split) for pair in part.pairs]
         found.unmasked += [replace(pair, split=split) for pair in part.unmasked]
         found.problems += part.problems
+        found.left_out |= part.left_out
 
     usual = Counter(map(len, channels.values())).most_common(1)[0][0]
     pairs, found.pairs = found.pairs, []
@@ -65,7 +66,7 @@ def _table(content: Any, origin: str) -> ClassTable | None:
     if all(name.isdigit() for name in labels) and not all(str(value).isdigit() for value in labels.values()):
         labels = {name: value for value, name in labels.items()}  # version 1 has them the other way round
     if not all(str(value).isdigit() for value in labels.values()):
-        return None  # regions overlap, so their names fit no single value
-    return ClassTable(
-        origin, tuple(sorted((TableEntry(n, int(v)) for n, v in labels.items()), key=lambda e: e.value or 0))
-    )
+        # Regions overlap, so their names fit no single value.
+        labels = {name: value for name, value in labels.items() if name == "ignore" and str(value).isdigit()}
+    entries = (TableEntry(name, int(value), ignored=name == "ignore") for name, value in labels.items())
+    return ClassTable(origin, tuple(sorted(entries, key=lambda entry: entry.value or 0))) if labels else None

@@ -33,6 +33,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     found = Discovery([], _TABLE, listing=True)
     for file in files:
         path = Path(tree.path(file))
+        found.used[tree.path(file)] = "records"
         folder = cached_folder("records", file_digest(path) + path.name, partial(_unpack, path))
         for number in range(len(os.listdir(folder)) // 3):
             record = folder / _record_name(path, number)

@@ -25,7 +25,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     found = read_voc_folders(tree, settings)
     # Many tools borrow the layout, so the challenge's names go only with its own file names.
     if found and all(re.search(r"/20(0[7-9]|1[0-2])_\d{6}\.jpg$", pair.name) for pair in found.pairs):
-        found.table = find_class_table(tree) or ClassTable("Pascal VOC", tuple(numbered(_CLASSES.split())))
+        found.table = find_class_table(tree, settings) or ClassTable("Pascal VOC", tuple(numbered(_CLASSES.split())))
     return found
 
 

@@ -33,6 +33,11 @@ def has_mask_mark(file: str) -> bool:
     return _unmarked(file) != fold(stem(file))
 
 
+def has_letter_mark(file: str) -> bool:
+    """`_L` and `_M` mark masks in some sets, but are the left side or a size in others."""
+    return bool(re.search(r"[-_. ][lm]$", fold(stem(file))))
+
+
 def _unmarked(mask: str) -> str:
     return _MASK_MARK.sub("", _NUMBERED_MASK.sub("", fold(stem(mask))), count=1)
 
@@ -103,6 +108,8 @@ def pair_files(
     image_key, mask_key = rules[-1]
     free_images = {image for image in images if image_key(image) is not None}
     free_masks = {mask for mask in masks if mask_key(mask) is not None}
+    unfit = ({*images} - free_images) | ({*masks} - free_masks)
+    found.left_out |= dict.fromkeys(map(tree.path, unfit), "its name does not fit the pattern")
     partners: dict[str, str] = {}
     for of_image, of_mask in rules:
         candidates = _by_key(free_masks, of_mask)
@@ -118,7 +125,11 @@ def pair_files(
         unsettled = {mask_key(mask) for mask in free_masks}
         unsettled |= {image_key(image) for image in free_images if image_key(image) in all_masks}
         for key in sorted(key for key in unsettled if key is not None):
-            found.problems += _problems(tree, all_images.get(key, []), all_masks[key])
+            problems = _problems(tree, all_images.get(key, []), all_masks[key])
+            found.problems += problems
+            found.left_out |= dict.fromkeys(
+                map(tree.path, [*all_images.get(key, []), *all_masks[key]]), problems[0].kind
+            )
             for image in all_images.get(key, []):
                 partners.pop(image, None)
                 free_images.discard(image)

@@ -5,8 +5,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, TableEntry
 from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
 from maskline.modules.data.sources.tree import Tree, extension
 from maskline.modules.errors import InputError
@@ -14,7 +16,7 @@ from maskline.modules.text_files import read_json, read_text
 
 _FILE_NAMES = (
     r"_?(classes|class[-_ ]?(names|dict|list|map|labels|colou?rs)(_seg)?|label[-_ ]?(map|names|colou?rs)"
-    r"|colou?r[-_ ]?(map|table)|colou?rs|palette|id2label|codes)\.(txt|csv|tsv|json|names)"
+    r"|(mask_)?(colou?r|grayscale)[-_ ]?(map|table)|colou?rs|palette|id2label|codes)\.(txt|csv|tsv|json|names)"
 )
 _NAME = {
     "name",
@@ -40,8 +42,10 @@ _FIX = (
 )
 
 
-def find_class_table(tree: Tree) -> ClassTable | None:
+def find_class_table(tree: Tree, settings: LayoutSettings) -> ClassTable | None:
     files = tree.matching(_FILE_NAMES) or [f for f in tree.matching(r"labels\.txt") if "/" not in f]
+    if settings.class_table:
+        files = [file for file in [chosen_table(tree, settings)] if extension(file) not in ("yaml", "yml")]
     top = min((file.count("/") for file in files), default=0)
     tables = [read_class_table(Path(tree.path(file))) for file in files if file.count("/") == top]
     if not tables:
@@ -56,16 +60,28 @@ def find_class_table(tree: Tree) -> ClassTable | None:
             for e in table.entries
             if fullest.entries[0].value is not None
         ):
-            raise InputError(
-                f"{table.origin} and {fullest.origin} list different classes.\n"
-                "Make them agree, or give each part of the data as a source of its own."
-            )
+            names = (tree.name_of(own.origin) for own in (table, fullest))
+            finding = f"{table.origin} and {fullest.origin} list different classes. If each is right for its own "
+            finding += "part of the data, give each part as a source of its own."
+            raise Question(finding, {f"For {name}": f"data.class_table={name}" for name in names}).error()
     return fullest
 
 
+def chosen_table(tree: Tree, settings: LayoutSettings) -> str:
+    if not (path := tree.locate(settings.class_table or "")):
+        raise InputError(
+            f"data.class_table is {settings.class_table}, but {tree.root} has no such file.\n"
+            "Give the file's path inside the data."
+        )
+    return tree.name_of(path)
+
+
 def read_class_table(path: Path) -> ClassTable:
+    lines: list[str] = []
     if extension(path.name) == "json":
-        entries = _from_json(read_json(path), path)
+        content = _classes_in(read_json(path))
+        entries = _from_json(content, path)
+        lines = content if isinstance(content, list) and all(isinstance(item, str) for item in content) else []
     else:
         try:
             rows = read_rows(path)
@@ -73,10 +89,11 @@ def read_class_table(path: Path) -> ClassTable:
             if any(heading(cell) in _NAME for _, cells in error.rows[:20] if len(cells) > 1 for cell in cells):
                 raise
             rows = []  # with no header it is read line by line, where a quote can do no harm
-        entries = _under_header(rows, path) or _from_lines(read_text(path), path)
+        if not (entries := _under_header(rows, path)):
+            entries, lines = _from_lines(read_text(path), path)
     if not entries:
         raise InputError(f"{path} lists no classes.\n{_FIX}")
-    return ClassTable(str(path), tuple(entries))
+    return ClassTable(str(path), tuple(entries), in_order=entries == numbered(lines), lines=tuple(lines))
 
 
 def numbered(names: list[str]) -> list[TableEntry]:
@@ -124,7 +141,8 @@ def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Pat
     return TableEntry(cells[name], number, colour)
 
 
-def _from_lines(text: str, path: Path) -> list[TableEntry]:
+def _from_lines(text: str, path: Path) -> tuple[list[TableEntry], list[str]]:
+    """The entries, and the lines if each could be a name as it stands."""
     lines = [line.strip(_PADDING) for line in text.split("\n")]
     lines = [line for line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=?$", line)]
     if too_long := next((line for line in lines if len(line) > _LONGEST_LINE), None):
@@ -133,30 +151,33 @@ def _from_lines(text: str, path: Path) -> list[TableEntry]:
             f"it has more than {_LONGEST_LINE:,} characters.\n{_FIX}"
         )
     parsed = [_parse_line(line) for line in lines]
-    if 2 * sum(entry is not None for entry in parsed) <= len(parsed) or _one_series(parsed):
-        names = [line.strip('"') for line in lines]
+    names = [line.strip('"') for line in lines]
+    if 2 * sum(entry is not None for entry in parsed) <= len(parsed) or _are_names(parsed, names):
         headers = [
             at
             for at, name in enumerate(names[:3])
             if heading(name) in {"name", "names", "class", "classes", "classname", "classnames"}
         ]
-        return numbered(names[headers[-1] + 1 :] if headers else names)
+        names = names[headers[-1] + 1 :] if headers else names
+        return numbered(names), names
     first = next(at for at, entry in enumerate(parsed) if entry)  # anything above is a title
     for line, entry in zip(lines[first:], parsed[first:], strict=True):
         if entry is None:
             raise InputError(f"{path}, line {_line_number(text, line)}, is not a class: {line}\n{_FIX}")
     entries = [entry for entry in parsed if entry]
-    return [e for e in entries if e.colour is not None] or entries
+    coloured = [entry for entry in entries if entry.colour is not None]
+    return coloured or entries, [] if coloured or re.search(r"[,;:=|\t]", "".join(names[first:])) else names
 
 
 def _line_number(text: str, line: str) -> int:
     return [own.strip(_PADDING) for own in text.split("\n")].index(line) + 1
 
 
-def _one_series(parsed: list[TableEntry | None]) -> bool:
-    """`grade 1`, `grade 2` are names, not one name with values."""
+def _are_names(parsed: list[TableEntry | None], lines: list[str]) -> bool:
+    """`grade 1`, `grade 2` are names, not one name with values. So is all that follows a lone `background`."""
     entries = [entry for entry in parsed if entry]
-    return len({entry.name for entry in entries}) == 1 and entries[0].colour is None
+    one_series = len({entry.name for entry in entries}) == 1
+    return entries[0].colour is None and (one_series or bool(BACKGROUND_NAME.fullmatch(lines[0])))
 
 
 def _parse_line(line: str) -> TableEntry | None:
@@ -180,12 +201,12 @@ def _parse_line(line: str) -> TableEntry | None:
     return None
 
 
+def _classes_in(content: Any) -> Any:
+    inner = (content.get(key) for key in ("classes", "labels", "id2label", "colors") if isinstance(content, dict))
+    return next((own for own in inner if isinstance(own, list | dict)), content)
+
+
 def _from_json(content: Any, path: Path) -> list[TableEntry]:
-    if isinstance(content, dict):
-        content = next(
-            (content[k] for k in ("classes", "labels", "id2label") if isinstance(content.get(k), list | dict)),
-            content,
-        )
     if isinstance(content, list) and all(isinstance(item, str) for item in content):
         return numbered(content)
     if isinstance(content, list) and all(isinstance(item, dict) for item in content):

@@ -1,10 +1,15 @@
 """What a layout finds: pairs of image and annotation, and what the data says of its classes."""
 
+import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from maskline.modules.data.authority import Decisions
 from maskline.modules.data.decoding.masks import Annotation
 from maskline.modules.data.problems import SKIP_FIX, Problem
+
+BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,21 +43,32 @@ class ClassTable:
     origin: str
     entries: tuple[TableEntry, ...]
     binary: bool = False  # whatever isn't 0 is the second class
+    in_order: bool = False  # it gives no values, so the entries have those of their positions
+    lines: tuple[str, ...] = ()  # of a file with no header, each of which may be a name as it stands
+    shapes: bool = False  # the masks are drawn from shapes, and 0 is what none covers
+    maybe_objects: bool = False  # the values come from file names, and may number objects
 
 
 DEFECTS = ClassTable("the layout", (TableEntry("background", 0), TableEntry("defect", 255)), binary=True)
 
 
 @dataclass
-class Discovery:
+class Discovery(Decisions):
     pairs: list[Pair]
     table: ClassTable | None = None
-    unmasked: list[Pair] = field(default_factory=list)  # images for which no mask was found
+    unmasked: list[Pair] = field(default_factory=list)  # images for which no mask or shape was found
     unmasked_are_empty: bool = False  # the layout says that those have no foreground
     unlabelled: list[Pair] = field(default_factory=list)  # as unmasked, but never empty by the layout
     listing: bool = False  # data.masks, if given, named the file that lists the pairs
     problems: list[Problem] = field(default_factory=list)
-    inferences: list[str] = field(default_factory=list)
+    # For the ledger, by full path. It knows of the pairs' own files, and of those in problems.
+    used: dict[str, str] = field(default_factory=dict)  # as what
+    left_out: dict[str, str] = field(default_factory=dict)  # why
+    unused_annotations: Counter[str] = field(default_factory=Counter)  # by reason
+
+    def leave_out(self, pairs: list[Pair], reason: str) -> None:
+        self.left_out |= dict.fromkeys((path for pair in pairs for path in (pair.image, *pair.more_channels)), reason)
+        self.unused_annotations[reason] += sum(pair.mask.count() for pair in pairs if pair.mask)
 
     def require_masks(self, needs_one: Callable[[Pair], bool], reason: str) -> None:
         """Keeps a lost mask from turning a defective part into a good one."""

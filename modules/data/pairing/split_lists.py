@@ -12,6 +12,11 @@ from maskline.modules.data.sources.tree import Tree, fold, is_image, stem
 from maskline.modules.text_files import read_text
 from maskline.modules.wording import counted
 
+_WORD = r"(list|files|ids|images|imgs|names|set|split|pairs)"
+LIST_NAMES = (
+    rf"((autosplit|{_WORD})[-_ ])?(trainval|train(ing)?|val(id(ation)?)?|test(ing)?)([-_ ]?{_WORD})?\.(txt|lst)"
+)
+
 
 def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     """Gives each listed pair its list's split. Images that have no mask and are in no list are dropped."""
@@ -26,11 +31,14 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     known = set(map(key, everything))
     splits: dict[str, str] = {}
     # trainval repeats train and val, so those two overrule it.
-    for file in sorted(lists, key=lambda file: (fold(stem(file)) != "trainval", split_of(stem(file)) != "train")):
+    for file in sorted(
+        lists, key=lambda file: ("trainval" not in fold(stem(file)), split_of(_split_in(file)) != "train")
+    ):
         path = tree.path(file)
         names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
         missing = [name for name in names if name and name not in known]
-        splits |= {name: stem(file) for name in names if name in known}
+        found.used |= {path: "list of a split"} if len(missing) < sum(map(bool, names)) else {}
+        splits |= {name: _split_in(file) for name in names if name in known}
         if not any(names):
             finding = f"{path} is empty, so it puts no image in that split."
             fix = "List the images' names in it, one on each line. Or remove the file."
@@ -43,9 +51,16 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
         return
     found.pairs = [replace(pair, split=splits.get(key(pair))) for pair in found.pairs]
     listed = [pair for pair in found.unmasked if key(pair) in splits]
+    found.leave_out([pair for pair in found.unmasked if key(pair) not in splits], "it has no mask and is in no list")
     if dropped := len(found.unmasked) - len(listed):
         found.inferences.append(f"Left out: {counted(dropped, 'image')} with no mask and in no split's list.")
     found.unmasked = [replace(pair, split=splits[key(pair)]) for pair in listed]
+
+
+def _split_in(file: str) -> str:
+    return (
+        stem(file) if split_of(stem(file)) else re.sub(f"{_WORD}$", "", stem(file), flags=re.IGNORECASE) or stem(file)
+    )
 
 
 def _listed_name(line: str, known: set[str]) -> str:

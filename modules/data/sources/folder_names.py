@@ -52,6 +52,11 @@ def split_of(path: str) -> Split | None:
     return None
 
 
+def subject_words(name: str) -> list[str]:
+    """Those that say neither a role nor a split."""
+    return [word for word in _words(name) if not _role(word) and word not in _SPLIT_WORDS]
+
+
 def subject_of(folder: str) -> set[str]:
-    """The words that are left: those that parallel folders of images and masks have in common."""
-    return {word for name in folder.split("/") for word in _words(name) if not _role(word)} - set(_SPLIT_WORDS)
+    """The words that parallel folders of images and masks have in common."""
+    return {word for name in folder.split("/") for word in subject_words(name)}

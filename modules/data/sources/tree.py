@@ -13,6 +13,7 @@ from maskline.modules.data.decoding.rasters import EXTENSIONS
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH
 from maskline.modules.data.sources.folder_names import role_of, split_of
 from maskline.modules.errors import InputError
+from maskline.modules.text_files import mentions
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
@@ -22,12 +23,14 @@ def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
-def list_files(root: Path, names_per_folder: int = 1) -> tuple[list[str], bool]:
+def list_files(root: Path, names_per_folder: int = 1, skipped: list[str] | None = None) -> tuple[list[str], bool]:
     """The files' sorted paths, and whether a folder was passed over because it had been listed that often.
 
-    Links are followed last, so a folder is listed under its own name before any link's.
+    Links are followed last, so a folder is listed under its own name before any link's. The litter's paths are added to
+    `skipped`; those of folders end in a slash.
     """
     files: list[str] = []
+    skipped = [] if skipped is None else skipped
     visits, passed_over = Counter[str](), False
     # Each folder's path, with the real paths of the folders on the way to it.
     waiting: deque[tuple[str, tuple[str, ...]]] = deque([("", (os.path.realpath(root),))])
@@ -45,9 +48,12 @@ def list_files(root: Path, names_per_folder: int = 1) -> tuple[list[str], bool]:
             )
         entries = _entries(here)
         if folder and {"format.json", "runs"} <= {entry.name for entry in entries}:
-            continue  # a workdir of ours, kept inside the data
-        for entry in (entry for entry in entries if not is_litter(entry.name)):
-            if entry.is_dir(follow_symlinks=False):
+            skipped.append(folder)  # a workdir of ours, kept inside the data
+            continue
+        for entry in entries:
+            if is_litter(entry.name):
+                skipped.append(folder + entry.name + "/" * entry.is_dir(follow_symlinks=False))
+            elif entry.is_dir(follow_symlinks=False):
                 waiting.appendleft((f"{folder}{entry.name}/", (*way, os.path.join(way[-1], entry.name))))
             elif entry.is_symlink() and os.path.isdir(entry):
                 target = os.path.realpath(entry)
@@ -130,6 +136,10 @@ class Tree:
         ending = re.compile(f"(?:^|/)(?:{pattern})$", re.IGNORECASE)
         return [file for file in self.files if ending.search(file)]
 
+    def mentioning(self, files: list[str], *words: str) -> list[str]:
+        """Those that hold all these words: a quick look at what kind of file each is."""
+        return [file for file in files if mentions(Path(self.path(file)), *words)]
+
     def named_by(self, setting: str | None, extensions: tuple[str, ...]) -> list[str]:
         """The files of those kinds that a setting names, or that lie in the folder that it names."""
         files = (file for file in self.files if setting and extension(file) in extensions)
@@ -176,6 +186,19 @@ class Tree:
         ending = "/" + fold(posixpath.normpath(written)).replace("../", "")
         fits = fits or self._by_path.get(ending) or self._ending_alike(ending, role, split)
         return self.path(fits[0]) if len(fits) == 1 else None
+
+    def by_name(self, written: str, role: str | None = None, split: str | None = None) -> str | None:
+        """For a path through folders that the data doesn't have: the only file of that name."""
+        folder, name = posixpath.split(fold(written.strip().replace("\\", "/")))
+        if "/".join(folder.split("/")[-2:]) in self._folder_endings:
+            return None  # the folder is here, so the file is missing
+        fits = self._ending_alike(f"/{name}", role, split)
+        return self.path(fits[0]) if len(fits) == 1 else None
+
+    @cached_property
+    def _folder_endings(self) -> set[str]:
+        folders = {fold(posixpath.dirname(file)) for file in self.files}
+        return {"/".join(folder.split("/")[-parts:]) for folder in folders for parts in (1, 2)}
 
     def _ending_alike(self, ending: str, role: str | None, split: str | None) -> list[str]:
         """The files whose path ends in this one, or is the end of it. Kept, as every row may give one name."""

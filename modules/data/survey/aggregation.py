@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.data.authority import TWO_READINGS, Decisions, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
@@ -34,7 +35,7 @@ def aggregate(
     """`findings` has one item for each pair of each source. Without `training`, splits may be empty."""
     survey = Survey([source.layout for source in sources])
     for source in sources:
-        survey.inferences += source.found.inferences
+        _report(survey, source.found, source.settings.path)
         survey.problems += source.found.problems
     pairs = (pair for source in sources for pair in source.found.pairs)
     for pair, finding in zip(pairs, findings, strict=True):
@@ -56,10 +57,15 @@ def aggregate(
 
     _settle_splits(survey, config, history, training)
     survey.description = describe(survey, sources, channels, dtype, skipped)
-    if training:
+    if training and not any(problem.kind == TWO_READINGS for problem in survey.problems):  # the classes may change
         survey.problems += training_problems(survey.description, place)
     survey.inferences = list(dict.fromkeys(survey.inferences))
     return survey
+
+
+def _report(survey: Survey, decisions: Decisions, place: str) -> None:
+    survey.inferences += decisions.inferences
+    survey.problems += [set_problem(own.kind, place, own.finding, own.fix) for own in decisions.questions]
 
 
 def _reject(survey: Survey, problems: list[Problem | None]) -> None:
@@ -84,6 +90,10 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
         survey.inferences.append(f"Converted to {'RGB' if channels == 3 else 'grey'}: {counted(converted, 'image')}.")
     if turned := sum(item.turned for item in facts):
         survey.inferences.append(f"Turned upright by EXIF orientation: {counted(turned, 'image')}.")
+    if gaps := [item.missing for item in facts if item.missing]:
+        survey.inferences.append(
+            f"Tagged as nodata: {counted(sum(gaps), 'pixel')} in {counted(len(gaps), 'image')}. They count nowhere."
+        )
 
     def problem(sample: Sample) -> Problem | None:
         own, file = sample.facts, sample.pair.image
@@ -112,9 +122,13 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
         if not facts:
             continue
         reading = read_labels(facts, first.found.table, config)
-        survey.inferences += [item.note for item in facts if item.note] + reading.inferences
-        for finding, fix in reading.questions:
-            survey.problems.append(set_problem("masks with two readings", first.settings.path, finding, fix))
+        survey.inferences += [item.note for item in facts if item.note]
+        if covered := [item.covered for item in facts if item.covered]:
+            survey.inferences.append(
+                f"Classes overlap on {counted(sum(covered), 'pixel')} of {counted(len(covered), 'mask')}. "
+                "Each pixel gets the class on top: the later shape if the format has an order, or else the smaller."
+            )
+        _report(survey, reading, first.settings.path)
         readings |= dict.fromkeys(indices, reading)
     survey.labels = {index: reading.labels for index, reading in readings.items()}
     survey.class_list = ClassList.merging(survey.labels)
@@ -153,7 +167,8 @@ def _label_problem(sample: Sample, labels: Labels, table: ClassTable | None) -> 
         file,
         f"{file} has the value {codes.show_some(strangers)} on {pixels:,} pixels, which is not one of the "
         f"classes ({codes.show_some([item.codes[0] for item in labels.classes])}).",
-        f"Add it to {f'{table.origin} or ' if table else ''}data.classes, ignore it with data.ignore_value, {SKIP_FIX}",
+        f"Add it to {f'{table.origin} or ' if table else ''}data.classes, ignore it with data.ignore_value, {SKIP_FIX}"
+        f"\n{offer('To read all such values as the background', 'data.other_values=background')}",
     )
 
 
@@ -195,10 +210,12 @@ def describe(
         np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
         images[sample.split][list(survey.classes_in(sample))] += 1
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
-        rest = facts.height * facts.width - facts.tally[:, PIXELS].sum()
+        rest = facts.height * facts.width - facts.missing - facts.tally[:, PIXELS].sum()
+        pixels[sample.split][IGNORE] += facts.missing
         pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
+        about += f"{facts.missing or ''}"
         digests.append(
             hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
         )

@@ -15,7 +15,7 @@ from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey.aggregation import aggregate
-from maskline.modules.data.survey.discovery import FoundSource, discover
+from maskline.modules.data.survey.discovery import FoundSource, fetch_sources, read_sources
 from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.samples import Survey
 from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
@@ -31,15 +31,18 @@ def check(
     known: FactsCache | None = None,
 ) -> Survey:
     """Bad data raises nothing: it is among the survey's problems."""
-    sources = []
+    places, sources = [], []
     try:
-        sources = discover(config, listener)
-        return aggregate(sources, inspect_all(sources, listener, known), config, history)
+        places = fetch_sources(config, listener)
+        sources = read_sources(places, config)
+        survey = aggregate(sources, inspect_all(sources, listener, known), config, history)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]
         problems.append(set_problem("the data can't be read as it is", config.sources[0].path, finding, fix))
-        return Survey([source.layout for source in sources], problems=problems)
+        survey = Survey([source.layout for source in sources], problems=problems)
+    survey.roots, survey.discoveries = [root for _, root in places], [source.found for source in sources]
+    return survey
 
 
 def inspect_all(

@@ -4,24 +4,26 @@ import os
 import posixpath
 import re
 import sys
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 
 from maskline.modules.config.data import DataConfig, Source
+from maskline.modules.data.authority import Authority, Claim, offer
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.layouts import all_layouts, manifest
+from maskline.modules.data.decoding.rasters import SECOND_CHOICES
+from maskline.modules.data.layouts import manifest
 from maskline.modules.data.pairing.class_tables import find_class_table
 from maskline.modules.data.pairing.pairs import Discovery, Pair
-from maskline.modules.data.pairing.split_lists import apply_split_lists
+from maskline.modules.data.pairing.split_lists import LIST_NAMES, apply_split_lists
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
 from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, fold, lies_in, list_files
-from maskline.modules.errors import InputError, suggestion
+from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, list_files
+from maskline.modules.data.survey.detection import detect
+from maskline.modules.data.survey.name_problems import name_problems
+from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.wording import counted
 
@@ -36,15 +38,26 @@ class FoundSource:
 
 
 def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSource]:
-    sources = []
-    for index, given in enumerate(config.sources):
+    return read_sources(fetch_sources(config, listener), config)
+
+
+def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, Path]]:
+    """Each source's settings, and its folder on this machine."""
+    places = []
+    for given in config.sources:
         settings = config.settings_for(given)
         location = fetch(settings, listener)
         if settings.path.startswith(TFDS_PREFIX):  # there, these two settings named features
             settings = settings.model_copy(update={"images": None, "masks": None})
         elif location.is_file():  # a manifest or an annotation file
             location, settings = location.parent, settings.model_copy(update={"masks": location.name})
-        settings = _with_inner_paths(settings, location)
+        places.append((_with_inner_paths(settings, location), location))
+    return places
+
+
+def read_sources(places: list[tuple[Source, Path]], config: DataConfig) -> list[FoundSource]:
+    sources = []
+    for index, (settings, location) in enumerate(places):
         layout, found = _read_folder(location, settings, config)
         if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
             examples = ", ".join(pair.name for pair in found.pairs[:3])
@@ -94,19 +107,36 @@ def _has_repeats(found: Discovery) -> bool:
 
 def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
     tree = tree if settings.images or settings.masks else tree.unwrapped()
-    layout, found = _detect(tree, settings)
+    layout, found = _detect_without_copies(tree, settings)
     if layout != manifest.NAME and not (settings.layout or settings.masks):
         found.problems += manifest.unused_tables(tree)
     # Classes stated by their values need no table, and so get round one that can't be read.
     stated = [codes.parse(text) for item in config.classes for text in item.value]
     if found.table is None and (not stated or None in stated):
-        found.table = find_class_table(tree)
+        found.table = find_class_table(tree, settings)
+    if found.table and os.path.isfile(found.table.origin) and not found.table.maybe_objects:
+        found.used.setdefault(found.table.origin, "class table")
     if not any(pair.split for pair in found.pairs) and not found.listing:
-        apply_split_lists(tree, tree.matching(r"(autosplit_)?(trainval|train|val|valid|validation|test)\.txt"), found)
-    by_layout = "empty" if found.unmasked_are_empty else "error"
-    _settle_unmasked(found, found.unmasked, settings.missing_masks or by_layout)
-    _settle_unmasked(found, found.unlabelled, settings.missing_masks or "error")
+        labels = {pair.mask.path for pair in found.pairs if pair.mask}
+        apply_split_lists(tree, [file for file in tree.matching(LIST_NAMES) if tree.path(file) not in labels], found)
+    _settle_unmasked(found, found.unmasked, settings, found.unmasked_are_empty)
+    _settle_unmasked(found, found.unlabelled, settings, False)
+    found.problems += list(name_problems(found, str(tree.root)))
     return layout, found
+
+
+def _detect_without_copies(tree: Tree, settings: Source) -> tuple[str, Discovery]:
+    """Files such as a.npy are often a cache of a.png. They are used only if they give more pairs."""
+    usual = [file for file in tree.files if extension(file) not in SECOND_CHOICES]
+    if len(usual) == len(tree.files):
+        return detect(tree, settings)
+    try:
+        best = detect(Tree(tree.root, usual), settings)
+    except InputError:
+        return detect(tree, settings)
+    with suppress(InputError):
+        return max(best, detect(tree, settings), key=lambda reading: len(reading[1].pairs))
+    return best
 
 
 def _with_inner_paths(settings: Source, root: Path) -> Source:
@@ -124,72 +154,33 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
     return settings.model_copy(update=inner)
 
 
-def _detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
-    if not tree.files:
-        raise InputError(f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/.")
-    for key in ("images", "masks"):
-        wanted = getattr(settings, key)
-        places = {posixpath.dirname(file) for file in tree.files} if wanted else set()
-        if wanted and not any(lies_in(path, wanted) for path in (*places, *tree.files)):
-            hint = suggestion(wanted, sorted(places - {""})[:50])
-            raise InputError(f"data.{key} is {wanted}, but {tree.root} has no such folder or file.\n{hint}")
-
-    layouts = all_layouts()
-    if settings.layout:
-        if fold(settings.layout) not in layouts:
-            raise InputError(
-                f"data.layout is {settings.layout}, which is not a known layout. {suggestion(settings.layout, layouts)}"
-            )
-        layouts = {fold(settings.layout): layouts[fold(settings.layout)]}
-    names = sorted(layouts, key=lambda name: layouts[name].RANK)
-    for _, rivals in groupby(names, key=lambda name: layouts[name].RANK):
-        tried = {name: layouts[name].discover(tree, settings) for name in rivals}
-        matches = {name: found for name, found in tried.items() if found and _honours(found, tree, settings)}
-        if len(matches) > 1:
-            choices = "\n".join(
-                f"For {name} ({len(found.pairs)} pairs), use --set data.layout={name}"
-                for name, found in matches.items()
-            )
-            raise InputError(f"{tree.root} can be read in more than one layout. Choose one.\n{choices}")
-        if matches:
-            return matches.popitem()
-
-    counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
-    seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))
-    kind = f"in the {settings.layout} layout" if settings.layout else "of image and mask"
-    raise InputError(
-        f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).\n"
-        "Put the images in images/, and masks of the same names in masks/.\n"
-        "If the folders have other names, give them with data.images and data.masks.\n"
-        "If the files' names differ, say how they match with data.image_pattern and data.mask_pattern."
+def _settle_unmasked(found: Discovery, unmasked: list[Pair], settings: Source, empty_by_layout: bool) -> None:
+    if not unmasked:
+        return
+    lack, not_yet = (
+        "shape" if unmasked[0].mask else "mask",
+        offer("If they are not labelled yet", "data.missing_masks=skip"),
     )
-
-
-def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
-    """A layout that takes its masks from elsewhere than data.masks is not the one meant."""
-    if not settings.masks or settings.layout or found.listing:
-        return True
-    paths = (pair.mask.path.removeprefix(tree.path("")) for pair in found.pairs if pair.mask)
-    return all(lies_in(path, settings.masks) or settings.masks == "." for path in paths)
-
-
-def _settle_unmasked(found: Discovery, unmasked: list[Pair], policy: str) -> None:
+    kept = f"Kept as all background: {counted(len(unmasked), 'image')} with no {lack}."
+    policy = found.settle(
+        Claim(Authority.SETTING, settings.missing_masks, kept if settings.missing_masks == "empty" else ""),
+        Claim(Authority.CONVENTION, "empty" if empty_by_layout else None, f"{kept} {not_yet}"),
+        Claim(Authority.GUESS, "error"),
+    )
+    if policy == "empty":
+        found.pairs += unmasked
+        return
+    found.leave_out(unmasked, f"it has no {lack}")
     labelled = {split_of(pair.split or "") for pair in found.pairs}
     withheld = [pair for pair in unmasked if split_of(pair.split or "") == "test" and "test" not in labelled]
-    if withheld and policy != "empty":  # as in competitions
+    if withheld:  # as in competitions
         found.inferences.append(f"The {len(withheld)} test images have no masks at all, and are left out.")
         unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
-    if unmasked and policy == "empty":
-        found.pairs += unmasked
-        found.inferences.append(f"Kept as all background: {counted(len(unmasked), 'image')} with no mask.")
-    elif unmasked and policy == "skip":
-        found.inferences.append(f"Left out: {counted(len(unmasked), 'image')} with no mask.")
+    if unmasked and policy == "skip":
+        found.inferences.append(f"Left out: {counted(len(unmasked), 'image')} with no {lack}.")
     else:
-        fix = (
-            "If they show only background, use --set data.missing_masks=empty\n"
-            "If they are not labelled yet, use --set data.missing_masks=skip"
-        )
-        found.problems += [Problem("image with no mask", p.image, f"{p.image} has no mask.", fix) for p in unmasked]
+        fix = f"{offer('If they show only background', 'data.missing_masks=empty')}\n{not_yet}"
+        found.problems += [Problem("image with no mask", p.image, f"{p.image} has no {lack}.", fix) for p in unmasked]
 
 
 def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pair:

@@ -1,6 +1,7 @@
 """What a check has found in a data set: its usable pairs, classes, splits and problems."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.class_list import ClassList
 from maskline.modules.data.labels.mapping import IGNORE, Labels
-from maskline.modules.data.pairing.pairs import Pair
+from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem, summarise
 from maskline.modules.errors import InputError
 
@@ -33,6 +34,9 @@ class Survey:
     inferences: list[str] = field(default_factory=list)
     split_inferences: list[str] = field(default_factory=list)  # those of them that are about the splits
     problems: list[Problem] = field(default_factory=list)
+    # For the ledger, by source. Only `check` fills them.
+    roots: list[Path] = field(default_factory=list)
+    discoveries: list[Discovery] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Problem]:

@@ -3,14 +3,16 @@
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.data.decoding.rasters import NODATA_TAG
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.batch.stamps import STAMP_KEY
+from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Size
 
 _TILE = 256
@@ -24,6 +26,7 @@ class Picture:
     bands: Iterable[np.ndarray]  # [rows, width, channels]
     palette: np.ndarray | None = None  # [256, 3]
     is_colour: bool = False
+    nodata: float | None = None
 
 
 def in_own_values(size: Size, masks: Iterable[np.ndarray], classes: Sequence[ClassInfo]) -> Picture:
@@ -35,6 +38,23 @@ def in_own_values(size: Size, masks: Iterable[np.ndarray], classes: Sequence[Cla
         palette[values[:, 0]] = [item.palette_colour or (0, 0, 0) for item in classes]
     channels = values.shape[1]
     return Picture(size, channels, values.dtype, (values.take(mask, 0) for mask in masks), palette, channels == 3)
+
+
+def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) -> Picture:
+    """With the scene's gaps in a value that is not `taken`. Only a TIFF can say that it is nodata."""
+    if scene.missing is None:
+        return picture
+    top = np.iinfo(picture.dtype).max if picture.dtype.kind == "u" else 0
+    used = {np.max(value) for value in taken if np.ptp(value) == 0}  # type: ignore[call-overload]
+    value = next(own for own in range(top, -1, -1) if own not in used) if top else np.nan
+
+    def bands() -> Iterator[np.ndarray]:
+        row = 0
+        for band in picture.bands:
+            yield np.where(scene.missing_in(row, row + len(band))[..., None], picture.dtype.type(value), band)
+            row += len(band)
+
+    return replace(picture, bands=bands(), nodata=value)
 
 
 def write_png(path: Path, picture: Picture, stamp: str) -> None:
@@ -70,6 +90,7 @@ def write_tiff(path: Path, picture: Picture, stamp: str, georeferencing: Sequenc
             yield from (rows[:, left : left + _TILE] for left in range(0, picture.size[1], _TILE))
 
     shape, palette = (*picture.size, picture.channels), picture.palette
+    nodata = [] if picture.nodata is None else [(NODATA_TAG, "s", 0, str(picture.nodata), True)]
     with whole_or_not_at_all(path) as partial:
         tifffile.imwrite(
             partial,
@@ -85,7 +106,7 @@ def write_tiff(path: Path, picture: Picture, stamp: str, georeferencing: Sequenc
             compressionargs={"level": 1},
             description=f"{STAMP_KEY} {stamp}",
             metadata=None,
-            extratags=georeferencing,
+            extratags=[*georeferencing, *nodata],
             maxworkers=1,  # more would gather half a gigabyte of tiles first
         )
 

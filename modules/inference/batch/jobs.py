@@ -9,14 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from maskline.modules.data.decoding.images import read_image
-from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.data.sources.tree import Tree, fold, is_image, is_litter
+from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError
+from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
 from maskline.modules.inference.batch.stamps import read_stamp
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
-
-_FORMATS = "PNG, JPEG, BMP, GIF, WebP or TIFF"
 
 
 @dataclass(frozen=True)
@@ -24,11 +22,17 @@ class Job:
     image: Path
     more_channels: tuple[Path, ...] = ()
     tiff: TiffFacts = field(default_factory=TiffFacts)
-    outputs: dict[str, Path] = field(default_factory=dict)  # `mask`; and any of `tiff`, `overlay` and `probabilities`
+    # `mask`; and any of `tiff`, `overlay`, `geojson` and `probabilities`
+    outputs: dict[str, Path] = field(default_factory=dict)
 
 
 def plan_jobs(
-    inputs: Sequence[str], out: Path, channels: int = 1, overlays: bool = False, probabilities: bool = False
+    inputs: Sequence[str],
+    out: Path,
+    channels: int = 1,
+    overlays: bool = False,
+    probabilities: bool = False,
+    geojson: bool = False,
 ) -> list[Job]:
     require_writable(out)
     named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out)}
@@ -39,6 +43,8 @@ def plan_jobs(
             outputs["tiff"] = out / f"{name}.tif"
         if overlays:
             outputs["overlay"] = out / "overlays" / f"{name}.png"
+        if geojson:
+            outputs["geojson"] = out / f"{name}.geojson"
         if probabilities:
             outputs["probabilities"] = out / "probabilities" / f"{name}.tif"
         jobs.append(Job(image, (), tiff, outputs))
@@ -110,14 +116,26 @@ def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
         )
     if out.resolve().is_relative_to(root.resolve()):  # what an earlier call wrote there is no input
         images = [own for own in images if not (own.resolve().is_relative_to(out.resolve()) and read_stamp(own))]
+    images = _without_copies(images)
     if not images:
-        raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {_FORMATS} files.")
+        raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {FORMAT_NAMES} files.")
     names = [Path(os.path.relpath(image, root)).with_suffix("") for image in images]
     if any(".." in name.parts for name in names):
         raise InputError(
             f"{given} has `..` after a wildcard, so some masks would be written outside {out}.\nWrite it without `..`."
         )
     return list(zip(images, names, strict=True))
+
+
+def _without_copies(images: list[Path]) -> list[Path]:
+    """Among ordinary images, an array is a cache or something else, and a.avif is a copy of a.jpg."""
+    usual = {image.with_suffix("") for image in images if extension(image.name) not in SECOND_CHOICES}
+
+    def is_extra(image: Path) -> bool:
+        kind = extension(image.name)
+        return bool(usual) if kind == "npy" else kind in SECOND_CHOICES and image.with_suffix("") in usual
+
+    return [image for image in images if not is_extra(image)]
 
 
 def _matches(pattern: Path) -> set[Path]:

@@ -11,8 +11,9 @@ from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.batch.image_writers import Picture, in_own_values, write_png, write_tiff
+from maskline.modules.inference.batch.image_writers import Picture, in_own_values, with_nodata, write_png, write_tiff
 from maskline.modules.inference.batch.jobs import Job
+from maskline.modules.inference.batch.region_outlines import write_geojson
 from maskline.modules.inference.batch.region_table import RegionTable
 from maskline.modules.inference.batch.stamps import content_digest, read_stamp
 from maskline.modules.inference.decision import MaskBuilder, Region, softmax
@@ -89,13 +90,17 @@ class Predictor:
 
         if path := outputs.get("probabilities"):
             bands = (softmax(logits).transpose(1, 2, 0) for logits in drawn())
-            write_tiff(path, Picture(scene.size, len(card.classes), np.dtype(np.float32), bands), stamp, place)
+            picture = Picture(scene.size, len(card.classes), np.dtype(np.float32), bands)
+            write_tiff(path, with_nodata(picture, scene), stamp, place)
         else:
             deque(drawn(), maxlen=0)
         if path := outputs.get("overlay"):
             write_png(path, _overlay(scene, drawing.bands(), card), stamp)
         if path := outputs.get("tiff"):
-            write_tiff(path, in_own_values(scene.size, drawing.bands(), card.classes), stamp, place)
+            picture = in_own_values(scene.size, drawing.bands(), card.classes)
+            write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
+        if path := outputs.get("geojson"):
+            write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
         write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp)
         return drawing.regions() if self._table else None
 

@@ -1,5 +1,6 @@
 """Each file that `predict` writes says which model made it, and from what content."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from PIL import Image
 
 from maskline.modules.data.decoding.rasters import UnreadableError, decoding
 
-STAMP_KEY = "maskline"  # a PNG's text field; in a TIFF, the first word of its description
+STAMP_KEY = "maskline"  # a PNG's text field; the first word of a TIFF's description; a GeoJSON file's first member
 
 
 def content_digest(files: Sequence[Path]) -> str:
@@ -27,6 +28,10 @@ def content_digest(files: Sequence[Path]) -> str:
 def read_stamp(path: Path, whole: bool = False) -> str | None:
     """None if the file is not one of ours; with `whole`, also if it is damaged."""
     with suppress(UnreadableError), decoding():
+        if path.suffix == ".geojson":
+            text = path.read_text("ascii")
+            found = re.match(rf'{{"{STAMP_KEY}": "([^"]+)"', text)
+            return found[1] if found and (not whole or text.endswith("\n]}\n")) else None
         if path.suffix == ".tif":
             import tifffile
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from maskline.modules.errors import InputError
+from maskline.modules.errors import InputError, one_line
 from maskline.pipeline.cli.options import Shared, data_option, shared_options
 
 if TYPE_CHECKING:
+    from maskline.modules.data.survey.ledger import Ledger
     from maskline.modules.data.survey.samples import Survey
 
 
@@ -27,6 +28,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
         raise InputError("No data is named.\nUse: maskline check FOLDER")
 
     from maskline.modules.data.survey.check import check as survey_data
+    from maskline.modules.data.survey.ledger import ledger_of
     from maskline.modules.releases.held_out import data_history
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -40,15 +42,15 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
 
         write_preview(survey, Path(preview).expanduser())
     if shared.as_json:
-        print_json(_as_json(survey))
+        print_json(_as_json(survey, ledger_of(survey)))
     else:
-        _print_survey(survey)
+        _print_survey(survey, ledger_of(survey))
     if preview and survey.description:
         say(f"The preview is {preview}", stderr=shared.as_json)
     return 2 if survey.errors else 0
 
 
-def _as_json(survey: "Survey") -> dict[str, Any]:
+def _as_json(survey: "Survey", ledger: "Ledger") -> dict[str, Any]:
     data = survey.description
     classes = zip(data.classes, data.pixels, strict=True) if data else ()
     return {
@@ -74,10 +76,25 @@ def _as_json(survey: "Survey") -> dict[str, Any]:
             }
             for problem in survey.problems
         ],
+        "ledger": {name: vars(account) for name, account in ledger.accounts.items()},
+        "files": [{"file": own.file, "used_as": own.used_as, "left_out": own.left_out} for own in ledger.files],
     }
 
 
-def _print_survey(survey: "Survey") -> None:
+def _describe_ledger(ledger: "Ledger") -> str:
+    lines = []
+    for name, account in ledger.accounts.items():
+        used, left_out = account.used.total(), account.left_out.total()
+        uses = ", ".join(f"{use}: {count:,}" for use, count in account.used.most_common() if name == "files")
+        if used or left_out:
+            lines.append(f"{name.capitalize()}: {used:,} used{uses and f' ({uses})'}, and {left_out:,} left out.")
+        reasons = account.left_out.most_common()
+        lines += [f"  {count:,} left out: {one_line(reason)}" for reason, count in reasons[:8]]
+        lines += ["  ... `maskline check --json` lists the other reasons."] if reasons[8:] else []
+    return "\n".join(lines)
+
+
+def _print_survey(survey: "Survey", ledger: "Ledger") -> None:
     from maskline.modules.data.decoding import codes
     from maskline.modules.data.problems import summarise
     from maskline.pipeline.cli.display import describe_pairs, print_table, say
@@ -107,6 +124,8 @@ def _print_survey(survey: "Survey") -> None:
         )
         if absent := [name for name, _, pixels, _ in rows[:-1] if not pixels]:
             say(f"Named, but in no mask: {', '.join(absent)}\n")
+    if ledger.files:
+        say(_describe_ledger(ledger) + "\n")
     if survey.inferences:
         say("\n  ".join(["Inferred:", *survey.inferences]) + "\n")
     if survey.problems:

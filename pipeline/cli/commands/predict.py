@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 @click.option(
     "--regions", is_flag=True, help="Also list the regions found, and each image's verdict, in DIR/regions.csv."
 )
+@click.option("--geojson", is_flag=True, help="Also write each image's regions as GeoJSON, in its own coordinates.")
 @model_option
 @runtime_option("the fastest")
 @shared_options
@@ -32,6 +33,7 @@ def predict(
     overlays: bool,
     probabilities: bool,
     regions: bool,
+    geojson: bool,
     model: str | None,
     runtime: "Runtime | None",
 ) -> int:
@@ -56,7 +58,7 @@ def predict(
     from maskline.pipeline.workdir import find_model
 
     stored, folder = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
-    jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities)
+    jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities, geojson)
     table, lanes = RegionTable(folder, stored.digest) if regions else None, lanes_for(jobs)
     if stored.warning and not runtime:
         say(stored.warning, "yellow", stderr=True)

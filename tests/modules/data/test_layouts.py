@@ -359,7 +359,7 @@ def test_a_bad_coco_shape_is_named(tmp_path, segmentation, finding):
     content = write_coco(tmp_path)
     content["annotations"][2]["segmentation"] = segmentation
     save(tmp_path / "annotations/instances.json", json.dumps(content))
-    assert finding in messages(survey_of(tmp_path)) and "for 1.jpg" in messages(survey_of(tmp_path))
+    assert finding in messages(survey_of(tmp_path)) and "for pictures/1.jpg" in messages(survey_of(tmp_path))
 
 
 def test_two_layouts_in_one_folder_are_a_question(tmp_path):
@@ -400,11 +400,11 @@ def test_yolo(tmp_path):
     write(tmp_path, "images/train/{}.jpg", None, numbers=range(3))
     write(tmp_path, "images/val/{}.jpg", None, numbers=[3])
     for name, index in (("train/0", 0), ("train/1", 1), ("val/3", 0)):
-        save(tmp_path / f"labels/{name}.txt", f"{index} 0.1 0.25 0.5 0.25 0.5 0.5 0.1 0.5\r\n\r\n")
+        save(tmp_path / f"labels/{name}.txt", f"{index} 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75\r\n\r\n")
     save(tmp_path / "data.yaml", "train: images/train\nnames:\n  0: crack\n  1: no\n")
     survey = surveyed(tmp_path, "yolo")
     assert classes_of(survey) == [("background", 0), ("crack", 1), ("no", 2)]
-    assert_reads(survey, {name: box((8, 16), (4, 20), value) for name, value in zip("0123", (1, 2, 0, 1), strict=True)})
+    assert_reads(survey, {name: box((8, 24), (4, 20), value) for name, value in zip("0123", (1, 2, 0, 1), strict=True)})
     assert splits_of(survey)["3.jpg"] == "test"
     save(tmp_path / "labels/train/1.txt", "0 0.5 0.5 0.2 0.2")
     assert "1.txt has a box, not a polygon, on line 1" in messages(survey_of(tmp_path))

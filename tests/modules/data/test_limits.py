@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_masks
 
 from maskline.modules.data.decoding.pair_facts import inspect
-from maskline.modules.data.decoding.polygons import paint, polygon_runs
+from maskline.modules.data.decoding.polygons import polygon_runs
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
+from maskline.modules.data.decoding.runs import paint, smaller_on_top
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.survey.facts_cache import FactsCache
 from tests.samples import messages, photo, read_back, save, survey_of
@@ -140,4 +141,4 @@ def test_polygons_cover_the_same_pixels_as_in_the_coco_tools(objects):
     for value, region in sorted(enumerate(map(coco_masks.decode, encoded), 1), key=lambda item: -int(item[1].sum())):
         expected[region > 0] = value
     regions = [(value, polygon_runs(own, 32, 40)) for value, own in enumerate(objects, 1)]
-    np.testing.assert_array_equal(paint(regions, 32, 40), expected)
+    np.testing.assert_array_equal(paint(smaller_on_top(regions), 32, 40)[0], expected)

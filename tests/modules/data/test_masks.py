@@ -259,7 +259,7 @@ def test_a_void_class_is_ignored(tmp_path, name):
     ):
         survey = survey_of(tmp_path, *stated)
         assert_reads(survey, {key: np.where(mask == 2, 255, mask) for key, mask in truth.items()})
-        assert f"Pixels labelled {name} are ignored." in survey.inferences
+        assert f"Pixels labelled {name} are ignored." in "".join(survey.inferences)
 
 
 def test_the_background_is_inferred_and_can_be_set(tmp_path):

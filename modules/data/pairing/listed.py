@@ -1,0 +1,198 @@
+"""What is common to the layouts in which one file lists many images."""
+
+import json
+import posixpath
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import Question
+from maskline.modules.data.decoding.masks import Annotation, RawMask
+from maskline.modules.data.decoding.polygons import Outlines
+from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.decoding.runs import Runs, paint, smaller_on_top
+from maskline.modules.data.pairing.by_name import make_pair
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, Discovery, TableEntry
+from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
+from maskline.modules.data.sources.folder_names import split_of
+from maskline.modules.data.sources.tree import Tree, fold
+from maskline.modules.errors import InputError
+from maskline.modules.wording import counted
+
+Shape = tuple[str, Any]  # its label, and what the format says of its outline
+_MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+@dataclass(frozen=True, slots=True)
+class Shapes(Annotation):
+    """One image's shapes. A format's subclass says how one is drawn."""
+
+    in_order: ClassVar[bool] = True  # later shapes lie on top; otherwise smaller ones do
+    empty_is_stated: ClassVar[bool] = False  # the format tells an image with no objects from an unfinished one
+    path: str
+    image: str
+    size: tuple[Any, Any]  # height and width, as the file states them
+    shapes: str  # JSON: as objects, a large set's polygons take ten times the memory
+    number: int
+    values: dict[str, int]  # by label; shared by the pairs, and filled once every label is known
+
+    def measure(self, shape: Any, outlines: Outlines) -> Callable[[], Runs]:
+        """Checks the shape against the limits, and gives the function that draws it."""
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return self.number
+
+    def read(self, height: int, width: int) -> RawMask:
+        try:
+            require_size(self.size, height, width)
+            outlines = Outlines(height, width)
+            shapes = [(self.values[label], self.measure(shape, outlines)) for label, shape in json.loads(self.shapes)]
+            regions = ((value, draw()) for value, draw in shapes)
+            values, covered = paint(regions if self.in_order else smaller_on_top(regions), height, width)
+            return RawMask(values, covered=covered)
+        except UnreadableError as error:
+            raise UnreadableError(f"{error} (in the annotations for {self.image})") from error
+        except _MALFORMED as error:
+            raise UnreadableError(f"has a shape for {self.image} that can't be drawn: {_cause(error)}") from error
+
+
+def require_size(stated: tuple[Any, Any], height: int, width: int) -> None:
+    if not all(stated) or (size := tuple(map(float, stated))) == (height, width):
+        return
+    finding = f"gives the size {stated[1]}x{stated[0]}, but the image is {width}x{height}"
+    if size == (width, height):
+        finding += (
+            ". The usual cause is an EXIF tag that turns the photo. If the shapes were drawn on the upright photo, "
+            "swap the stated width and height; if not, remove the photo's EXIF tag"
+        )
+    raise UnreadableError(finding)
+
+
+def _cause(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
+
+
+@contextmanager
+def in_format(path: str, name: str, fix: str = "Export it again.") -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        raise InputError(f"{path} is not in {name}: {_cause(error)}.\n{fix}") from error
+
+
+class Locator:
+    """Finds the files that a list names. A path from another machine is known by its file's name, if that is unique."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self._by_name = tree, dict[str, str]()
+        self._spellings: dict[str, set[str]] = defaultdict(set)
+
+    def find(self, written: str, folder: str, role: str, split: str | None = None) -> str | None:
+        path = self._tree.locate(written, folder, role, split)
+        if path is None and (path := self._tree.by_name(written, role, split)):
+            self._by_name[path] = written
+        if path:
+            self._spellings[path].add(written)
+        return path
+
+    def report(self, found: Discovery) -> None:
+        for path in self._by_name:
+            if len(self._spellings[path]) > 1:
+                finding = f"{' and '.join(sorted(self._spellings[path]))} are both listed, but only {path} is here."
+                found.problems.append(set_problem("listed but missing", path, finding, "Add the missing file."))
+        for path, written in list(self._by_name.items())[:1]:
+            found.inferences.append(
+                f"Found by name alone, as the listed folders are not here: {counted(len(self._by_name), 'file')}. "
+                f"For example, {written} is taken to be {path}."
+            )
+
+
+class Listing:
+    """Gathers the images of annotation files, each with its shapes."""
+
+    def __init__(self, tree: Tree, settings: LayoutSettings, kind: type[Shapes]) -> None:
+        self.found = Discovery([], unmasked_are_empty=True, listing=bool(settings.masks))
+        self.values: dict[str, int] = {}
+        self._tree, self._settings, self._kind, self._locator = tree, settings, kind, Locator(tree)
+        self._files: dict[str, str] = {}  # by image
+        self._labels: set[str] = set()
+        self._no_area: dict[str, Counter[str]] = defaultdict(Counter)  # by file
+
+    def locate(self, file: str, *spellings: str, split: str | None = None, shapes: int = 0) -> str | None:
+        """The image that a file lists. If it is missing, that is noted as a problem."""
+        folder, path = self._settings.images or posixpath.dirname(file), self._tree.path(file)
+        self.found.used[path] = "annotations"
+        places = (self._locator.find(written, folder, "image", split or split_of(file)) for written in spellings)
+        if image := next(filter(None, places), None):
+            return image
+        finding = f"{path} lists {spellings[0]}, which can't be found, or fits more than one file."
+        missing = self._tree.path(spellings[0])
+        self.found.problems.append(Problem("listed but missing", missing, finding, f"Add it, {SKIP_FIX}"))
+        self.found.unused_annotations["the image is missing"] += shapes
+        return None
+
+    def add(
+        self,
+        file: str,
+        image: str,
+        shapes: Sequence[Shape] | None,
+        size: tuple[Any, Any] = (None, None),
+        split: str | None = None,
+        no_area: Sequence[str] = (),
+    ) -> None:
+        """`shapes` is None if the file says that nobody has labelled the image. `no_area` has the kinds of the rest."""
+        if image in self._files:
+            rivals = dict.fromkeys((self._files[image], file))
+            finding = f"{image} is listed twice, in {' and in '.join(rivals)}."
+            question = Question(finding, {f"For {own}": f"data.masks={own}" for own in rivals})
+            raise question.error() if len(rivals) > 1 else InputError(f"{finding}\nList each image once.")
+        self._files[image], path, name = file, self._tree.path(file), self._tree.name_of(image)
+        self.found.used[path] = "annotations"
+        self.note_no_area(file, no_area)
+        pair = make_pair(self._tree, name, None)
+        pair = replace(pair, image=image, split=split or split_of(file) or pair.split)
+        if shapes is None or (no_area and not shapes):  # a point on a defect doesn't make the image clean
+            self.found.unlabelled.append(pair)
+            return
+        self._labels.update(label for label, _ in shapes)
+        pair = replace(pair, mask=self._kind(path, name, size, json.dumps(shapes), len(shapes), self.values))
+        (self.found.pairs if shapes or self._kind.empty_is_stated else self.found.unmasked).append(pair)
+
+    def note_no_area(self, file: str, kinds: Sequence[str]) -> None:
+        self._no_area[self._tree.path(file)].update(kinds)
+
+    def finish(self, origin: str, declared: Iterable[str] = ()) -> Discovery:
+        """Numbers the classes, if the format doesn't: in the declared order, and then by the alphabet."""
+        found = self.found
+        if found.table is None:
+            found.table = number_labels(origin, [*declared, *sorted(self._labels, key=by_alphabet)], self.values)
+        self._locator.report(found)
+        for path, kinds in ((path, kinds) for path, kinds in self._no_area.items() if kinds):
+            found.unused_annotations.update({f"it is no outline ({kind})": count for kind, count in kinds.items()})
+            counts = ", ".join(f"{count:,} of the kind {kind}" for kind, count in kinds.items())
+            finding = f"{path} has shapes that are no outlines, and are left out: {counts}."
+            fix = "If they mark things to find, draw those again as polygons or with a brush."
+            found.problems.append(Problem("shape that is no outline", path, finding, fix, "warning"))
+        pairs = (*found.pairs, *found.unlabelled)
+        taken = {*self._files, *(path for pair in pairs for path in (pair.image, pair.mask and pair.mask.path))}
+        taken |= found.left_out.keys()
+        if unlisted := [path for path in map(self._tree.path, self._tree.images_in("")) if path not in taken]:
+            found.left_out |= dict.fromkeys(unlisted, "it is in no annotation file")
+            found.inferences.append(f"Left out: {counted(len(unlisted), 'image file')} in no annotation file.")
+        return found
+
+
+def by_alphabet(label: str) -> tuple[int, str, str]:
+    """Numbers go by their value."""
+    return len(label) if label.isdigit() else 10**9, fold(label), label
+
+
+def number_labels(origin: str, labels: Iterable[str], values: dict[str, int]) -> ClassTable:
+    """Fills `values`. Shapes labelled as background get their own, so that what no shape covers can be ignored."""
+    values.update({label: value for value, label in enumerate(dict.fromkeys(labels), start=1)})
+    entries = (TableEntry("background" if BACKGROUND_NAME.fullmatch(name) else name, values[name]) for name in values)
+    return ClassTable(origin, (TableEntry("background", 0), *entries), shapes=True)

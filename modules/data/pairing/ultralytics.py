@@ -1,0 +1,111 @@
+"""What Ultralytics' data.yaml declares: class names and splits."""
+
+import posixpath
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import Authority, Claim, Question
+from maskline.modules.data.pairing.class_tables import chosen_table
+from maskline.modules.data.pairing.pairs import Discovery, Pair
+from maskline.modules.data.problems import Problem
+from maskline.modules.data.sources.tree import Tree, extension, fold
+from maskline.modules.errors import InputError
+from maskline.modules.text_files import read_text, read_yaml
+
+_SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
+
+
+@dataclass(frozen=True)
+class DataYaml:
+    path: str
+    content: dict[str, Any]  # its keys are in lower case
+
+    @property
+    def names(self) -> dict[int, str]:
+        names = self.content["names"]
+        try:
+            indexed = enumerate(names) if isinstance(names, list) else names.items()
+            return dict(sorted((int(index), str(name)) for index, name in indexed))
+        except ValueError as error:
+            raise InputError(
+                f"In {self.path}, the keys under `names` are not class numbers.\n"
+                "Write `names: [crack, spot]`, or `names: {0: crack, 1: spot}`."
+            ) from error
+
+
+def find_yaml(tree: Tree, settings: LayoutSettings, found: Discovery) -> DataYaml | None:
+    files = [chosen_table(tree, settings)] if settings.class_table else tree.files
+    rivals = {}
+    for file in (file for file in files if extension(file) in ("yaml", "yml")):
+        content = read_yaml(Path(tree.path(file)))
+        content = {fold(key): value for key, value in content.items()} if isinstance(content, dict) else {}
+        if isinstance(content.get("names"), list | dict):
+            rivals[file] = DataYaml(tree.path(file), content)
+    if not rivals:
+        return None
+    usual = [file for file in rivals if fold(posixpath.basename(file)) in ("data.yaml", "dataset.yaml")]
+    question = Question(
+        f"{' and '.join(rivals)} in {tree.root} describe the data differently.",
+        {f"For {file}": f"data.class_table={file}" for file in rivals},
+        "rival files",
+    )
+    first = next(iter(rivals))
+    agree = all(_meaning(own) == _meaning(rivals[first]) for own in rivals.values())
+    file = found.settle(
+        Claim(Authority.DECLARATION, [*usual, first][0] if agree else None),
+        Claim(Authority.CONVENTION, usual[0] if len(usual) == 1 else None),
+        Claim(Authority.GUESS, first, loss=question),
+    )
+    if not agree and len(usual) == 1:
+        finding = f"{question.finding} {file} is used, as that is the usual name."
+        found.problems.append(Problem(question.kind, tree.path(file), finding, question.fix, "warning"))
+    found.left_out |= {own.path: "another file describes the data" for own in rivals.values()}
+    found.used[rivals[file].path] = "class table"
+    return rivals[file]
+
+
+def _meaning(own: DataYaml) -> list[Any]:
+    return [own.names, *(own.content.get(key) for key in ("label_mapping", "masks_dir", "val", "test"))]
+
+
+def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
+    """Each split is one or more folders, or text files that list images. The nearest to an image decides."""
+    known = {fold(path) for image in tree.images_in("") for path in _paths_to(image)}
+    splits: dict[str, set[str]] = {}
+    for key, split in _SPLITS.items():
+        given = data.content.get(key) or []
+        for place in map(str, given if isinstance(given, list) else [given]):
+            listing = tree.locate(place) if extension(place) == "txt" else None
+            places = read_text(Path(listing)).split("\n") if listing else [place]
+            inside = [path for own in places if (path := _inside(own, known))]
+            for path in inside:
+                splits.setdefault(path, set()).add(split)
+            if listing:
+                found.used[listing] = "list of a split"
+            if not inside and split != "test":  # many exports name a test folder that they don't have
+                finding = f"{data.path} puts {place} in `{key}`, but there are no such images."
+                fix = "Correct the path. Until then, the folders' names give the splits."
+                found.problems.append(Problem("listed but missing", data.path, finding, fix, "warning"))
+
+    def with_split(pair: Pair) -> Pair:
+        own = next((splits[path] for path in map(fold, _paths_to(pair.name)) if path in splits), set())
+        if not own or ("train" in own and len(own) > 1):  # validating on the training images declares no split
+            return pair
+        return replace(pair, split="test" if "test" in own else min(own))
+
+    for pairs in (found.pairs, found.unmasked, found.unlabelled):
+        pairs[:] = map(with_split, pairs)
+
+
+def _paths_to(file: str) -> list[str]:
+    """Of a/b/c: itself, a/b and a."""
+    parts = file.split("/")
+    return ["/".join(parts[:end]) for end in range(len(parts), 0, -1)]
+
+
+def _inside(written: str, known: set[str]) -> str | None:
+    """The longest end of a path that is here. The start is often another machine's."""
+    parts = fold(written.strip().replace("\\", "/")).strip("/").split("/")
+    return next((path for at in range(len(parts)) if (path := "/".join(parts[at:])) in known), None)
