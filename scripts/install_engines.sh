@@ -1,12 +1,24 @@
 #!/bin/sh
-# Installs the Debian packages that `make test-engines` needs. That takes root rights, unless they are all there.
+# Installs what `make test-engines` needs. The Debian packages take root rights, unless they are all there.
 set -eu
 missing=
-for package in openmpi-bin openssh-client openssh-server postgresql chromium; do
+for package in openmpi-bin openssh-client openssh-server postgresql chromium libgl1; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
 done
 if [ -n "$missing" ]; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
 fi
+# The labelling tools' own libraries. Their versions fit neither TFX's nor each other's.
+environment() {
+    folder=${TOOLS:-$(dirname "$0")/../.tools}/$1
+    shift
+    [ -e "$folder/.ready" ] && return
+    python3 -m venv --clear "$folder"
+    "$folder/bin/pip" install --quiet "$@"
+    touch "$folder/.ready"
+}
+environment label_studio label-studio-sdk
+environment labelme 'labelme<7'
+environment datumaro datumaro==1.5.2 'numpy<2' 'opencv-python-headless<4.12'  # with NumPy 2 it writes broken masks
 [ -d /run/sshd ] || mkdir -p /run/sshd

@@ -1,6 +1,8 @@
 """Small generated inputs, and the ways in which tests call Maskline."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 import zlib
@@ -148,6 +150,11 @@ def assert_reads(survey, truth):
 
 def classes_of(survey):
     return [(item.name, item.value) for item in survey.description.classes]
+
+
+def offered(survey):
+    """The settings that the survey's errors suggest, as a shell would pass them on."""
+    return [shlex.split(text)[0] for text in re.findall(r"use --set (.+)", messages(survey))]
 
 
 def messages(survey, severity="error"):

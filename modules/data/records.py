@@ -8,6 +8,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import changed_file, read_pair
 from maskline.modules.data.decoding.rasters import Raster
@@ -59,7 +60,7 @@ class Encoder:
         else:
             indices = self.labels[pair.source].apply(mask)
         if image.missing is not None:
-            indices[image.missing] = IGNORE
+            image, indices[image.missing] = replace(image, pixels=nodata.filled(image)), IGNORE
         if mask is None:
             return image, indices
         if indices.min() == UNKNOWN:

@@ -1,6 +1,7 @@
 """`predict`, as a user calls it."""
 
 import csv
+import json
 import os
 import shutil
 import subprocess
@@ -8,9 +9,12 @@ import sys
 
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from PIL import Image
+from rasterio import features
 
+from maskline.modules.data.decoding.rasters import NODATA_TAG
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.inference.scenes import HUGE_PIXELS
 from tests.exports import TILES, exported
@@ -109,6 +113,41 @@ def test_a_geotiff_keeps_its_place_on_the_map(predict, tmp_path, byteorder):
         assert (geo["ProjectedCSTypeGeoKey"], geo["ModelTiepoint"][3]) == (32633, 500000)
     for kind in ("tiff", "mask"):
         np.testing.assert_array_equal(Image.open(tmp_path / written[kind]), with_box()[..., 0])
+
+
+def test_regions_as_geojson_lie_on_the_map_or_in_pixels(predict, tmp_path):
+    image = with_box()
+    image[8:10, 12:15], image[15:18, 28:31], image[30:35, 2:6] = 0, 255, 255  # a hole, a corner that touches, another
+    source = save(tmp_path / "in/field.tif", image, extratags=GEO_TAGS)
+    save(tmp_path / "in/slide.png", image)
+    with rasterio.open(source) as opened:
+        places = (opened.transform, rasterio.Affine.identity())
+    for written, place in zip(predict("--geojson")["masks"], places, strict=True):
+        content = json.loads((tmp_path / written["geojson"]).read_text())
+        assert [(own["properties"]["class"], own["properties"]["area"]) for own in content["features"]] == [
+            ("=1+1", 203),
+            ("=1+1", 20),
+        ]
+        drawn = features.rasterize([own["geometry"] for own in content["features"]], (40, 50), transform=place)
+        np.testing.assert_array_equal(drawn * 255, image[..., 0])
+    with (tmp_path / "out/field.geojson").open() as file:
+        assert rasterio.CRS.from_string(json.load(file)["crs"]["properties"]["name"]).to_epsg() == 32633
+    assert done_anew(predict("--geojson")) == []
+
+
+def test_nodata_is_in_no_region_and_stays_nodata(predict, tmp_path):
+    image = with_box()
+    image[:8] = 250  # bright, so it would be a region
+    save(tmp_path / "in/field.tif", image, extratags=[*GEO_TAGS, (NODATA_TAG, "s", 0, "250")])
+    (written,) = predict("--probabilities", "--regions")["masks"]
+    image[:8] = 0
+    np.testing.assert_array_equal(Image.open(tmp_path / written["mask"]), image[..., 0])
+    assert (tmp_path / "out/regions.csv").read_text().splitlines()[1:] == [
+        "in/field.tif,flagged,'=1+1,140,8,8,20,7,1.0"
+    ]
+    for kind in ("tiff", "probabilities"):
+        with rasterio.open(tmp_path / written[kind]) as opened:
+            np.testing.assert_array_equal(opened.read_masks(1) == 0, np.indices((40, 50))[0] < 8)
 
 
 def test_a_huge_tiff_is_read_and_written_in_tiles(predict, tmp_path):

@@ -18,7 +18,7 @@ WGS84 = "OGC:CRS84"  # longitude, then latitude
 # Named, since GDAL would otherwise also open files that point to other files or to servers.
 _DRIVERS = {b"II": "GTiff", b"MM": "GTiff", b"\0\0": "JP2OpenJPEG", b"\x89P": "PNG", b"\xff\xd8": "JPEG"}
 
-warnings.filterwarnings("ignore", "Dataset has no geotransform")  # then it has no placement
+warnings.filterwarnings("ignore", "Dataset has no geotransform|The given matrix is equal")  # true of any pixel grid
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ def has_planes(raster: Raster) -> bool:
         return False
     if raster.alpha:
         # Writers call a fourth plane alpha unasked. But no drawing has colour only where it is transparent.
-        return bool(planes == 4 and on[..., :3].any() and on.sum(axis=2, dtype=np.uint8).max() == 1)
+        count = on.sum(axis=2, dtype=np.uint8)
+        unlike_rgb = count.all() or on[..., 3].any() or pixels.dtype.kind != "u"  # RGB may have an unused alpha of 0
+        return bool(planes == 4 and on[..., :3].any() and count.max() == 1 and unlike_rgb)
     return not (on == on[..., :1]).all()  # a grey mask, repeated
 
 

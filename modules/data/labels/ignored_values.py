@@ -14,7 +14,10 @@ from maskline.modules.data.labels.value_counts import ValueHistogram
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME
 
 VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)[_*]*", re.IGNORECASE)
-_A_CLASS = offer("If it is a class", "data.ignore_value=none")
+
+
+def _unless_a_class(code: int) -> str:
+    return "" if code < 0 else f" {offer('If it is a class', 'data.ignore_value=none')}"
 
 
 def ignores_nothing(config: DataConfig) -> bool:
@@ -31,13 +34,19 @@ def ignored_codes(
 ) -> list[int]:
     """`void` are the entries that the data declares to be ignored."""
     if ignores_nothing(config):
-        return []
+        return [code for code in drawn if code < 0]  # no predicted mask could hold them
     stated = {codes.parse(text) for item in config.classes for text in item.value}
     chosen = resolve(config.ignore_value or (), named + void, reading.histogram, "data.ignore_value")
     ignored = [code for item in void for code in item.codes]
-    if met := [item.name for item in void if set(item.codes) & set(drawn)]:
-        reading.inferences.append(f"Pixels labelled {', '.join(met)} are ignored. {_A_CLASS}")
-    ignored += ignored_by_name(config, named, chosen, drawn, reading)
+    reading.inferences += [
+        f"Pixels labelled {item.name} are ignored.{_unless_a_class(item.codes[0])}"
+        for item in void
+        if set(item.codes) & set(drawn)
+    ]
+    # Of a class that data.classes takes over, its name there decides.
+    typed = {text.casefold() for item in config.classes for text in item.value or (item.name,)}
+    left = [item for item in named if item.name.casefold() not in typed and stated.isdisjoint(item.codes)]
+    ignored += ignored_by_name(config, named, left, chosen, drawn, reading)
 
     listed = {code for item in named for code in item.codes}
     for code in sorted(reading.histogram.nodata - set(ignored)):
@@ -50,7 +59,7 @@ def ignored_codes(
     known = listed | set(ignored) | stated | reading.histogram.nodata
     marks = [code for code in drawn if code < 0 and code not in known]
     top = drawn[-1] if drawn else 0
-    if top in (255, 65535) and top not in known and not config.binary and not config.other_values:
+    if top in (255, 65535) and top not in known and not config.binary:
         rest = [code for code in drawn[:-1] if code >= 0]
         if named or stated:
             # The list lacks it. Beside a lone background and two names, it is more likely a mistake.
@@ -61,30 +70,40 @@ def ignored_codes(
         elif len(config.classes) != len(drawn) and reading.settle(_of_top(top, rest, facts, reading)):
             marks.append(top)
     reading.inferences += [
-        f"{code} marks pixels to ignore: they count neither in training nor in scores. {_A_CLASS}" for code in marks
+        f"{code} marks pixels to ignore: they count neither in training nor in scores.{_unless_a_class(code)}"
+        for code in marks
     ]
     return ignored + marks
 
 
 def ignored_by_name(
-    config: DataConfig, classes: list[LabelClass], chosen: list[int], drawn: list[int], reading: Reading
+    config: DataConfig,
+    classes: list[LabelClass],
+    among: list[LabelClass],
+    chosen: list[int],
+    drawn: list[int],
+    reading: Reading,
 ) -> list[int]:
-    """`chosen` are the codes in data.ignore_value."""
+    """Only classes that are `among` these. `chosen` are the codes in data.ignore_value."""
     void = [item for item in classes if VOID_NAME.fullmatch(item.name)]
     if len(classes) - len(void) == 1 == len(void):  # ignoring it would leave nothing to tell apart
         return []
     has_background = any(BACKGROUND_NAME.fullmatch(item.name) for item in classes)
     ignored: list[int] = []
-    for item in void:
+    top = [255] if 255 in drawn and all(255 not in item.codes for item in classes) else []  # it stays ignored
+    for item in (item for item in void if item in among):
         met = not set(item.codes).isdisjoint(drawn)
         # Beside a background, `void` is not the rest of the picture. In solder and in welds it is a defect.
         doubtful = item.name.casefold() == "void" and has_background and 255 not in item.codes
         question = Question(
             f"The class {item.name} could be a kind of defect, or could mark pixels that nobody labelled.",
-            {"If it is a class": "data.ignore_value=none", "To ignore its pixels": f"data.ignore_value={item.name}"},
+            {
+                "If it is a class": f"data.ignore_value={255 if top else 'none'}",
+                "To ignore its pixels": f"data.ignore_value={f'[{item.name}, 255]' if top else item.name}",
+            },
         )
         answered = doubtful and config.ignore_value is not None
-        shown = f"Pixels labelled {item.name} are ignored. {_A_CLASS}" if met else ""
+        shown = f"Pixels labelled {item.name} are ignored.{_unless_a_class(item.codes[0])}" if met else ""
         if reading.settle(
             Claim(Authority.SETTING, item.codes[0] in chosen if answered else None),
             Claim(Authority.GUESS, True, shown, question if doubtful and met else None),
@@ -108,7 +127,10 @@ def _by_nodata_tag(code: int, listed: set[int], drawn: list[int], histogram: Val
     )
     like_background = code == 0 and 3 * histogram.counts[code].pixels > histogram.pixels
     return Claim(
-        Authority.DECLARATION, True, f"{tagged}, so it is ignored. {_A_CLASS}", question if like_background else None
+        Authority.DECLARATION,
+        True,
+        f"{tagged}, so it is ignored.{_unless_a_class(code)}",
+        question if like_background else None,
     )
 
 

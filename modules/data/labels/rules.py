@@ -39,10 +39,10 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     blended = not (numbered or listed or config.other_values) and (painted or value_counts.has_blends(histogram))
     drawn = value_counts.drawn_values(histogram) if blended else histogram.found
     if config.other_values and not listed:
-        drawn = _kept_values(config, table, histogram)
+        drawn = _kept_values(config, table, stated, histogram)
     named, void = table_classes(table, histogram, drawn, reading)
     if ignores_nothing(config) and named:
-        named, void = named + [item for item in void if item.codes[0] >= 0 or item.codes[0] in drawn], []
+        named, void = named + [item for item in void if item.codes[0] >= 0], []
     every_name = named + void
     ignored = ignored_codes(config, named, void, drawn, facts, reading)
     found, drawn = drawn, [code for code in drawn if code not in ignored]
@@ -54,7 +54,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         if config.ignore_value is None:
             # Only by its name is a class in the settings ever ignored.
             ignored = [code for code in ignored if all(code not in item.codes for item in classes)]
-            ignored += ignored_by_name(config, classes, [], found, reading)
+            ignored += ignored_by_name(config, classes, classes, [], found, reading)
         classes = [item for item in classes if not set(item.codes) <= set(ignored)]
     elif named:
         classes = named
@@ -123,12 +123,13 @@ def _by_index(facts: list[Facts], table: ClassTable | None, config: DataConfig, 
     )
 
 
-def _kept_values(config: DataConfig, table: ClassTable | None, histogram: ValueHistogram) -> list[int]:
-    """Those that data.other_values leaves alone: what the table lists, or else what fills flat areas."""
-    listed = {code for entry in table.entries for code in (entry.value, entry.colour)} if table else set()
+def _kept_values(
+    config: DataConfig, table: ClassTable | None, stated: set[int | None], histogram: ValueHistogram
+) -> list[int]:
+    """Those that data.other_values leaves alone: what is listed, or else what fills flat areas."""
+    listed = stated | {code for entry in (table.entries if table else ()) for code in (entry.value, entry.colour)}
     kept = {code for code in histogram.found if code in listed}
-    if len(kept) < 2:
-        kept = {*value_counts.solid_values(histogram)}
+    kept |= {*value_counts.solid_values(histogram)} if len(kept) < 2 else {255} & {*histogram.found}
     return sorted(kept | {0} if config.other_values == "background" else kept)
 
 

@@ -88,7 +88,10 @@ def reads_by_index(facts: Sequence[Facts]) -> bool | None:
 
 def _some_are_inverted(facts: Sequence[Facts]) -> bool:
     """Whether all masks store one number at their borders, but some palettes show it as black and others as white."""
-    rims = [item.tally[item.tally[:, BORDER].argmax()] for item in facts if item.packed_tally]
+    tallies = [item.tally for item in facts if len(item.tally) > 1]
+    if not any((own[:, VALUE] + own[:, COLOUR] == 255).all() for own in tallies):
+        return False
+    rims = [own[own[:, BORDER].argmax()] for own in tallies]
     return len({rim[VALUE] for rim in rims}) == 1 < len({rim[COLOUR] for rim in rims})
 
 

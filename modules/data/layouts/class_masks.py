@@ -14,7 +14,7 @@ from maskline.modules.data.decoding.masks import Annotation, RawMask, as_mask, l
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.decoding.runs import area, paint, runs_of, smaller_on_top, union
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark, make_pair
+from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark, loose_mask_key, make_pair
 from maskline.modules.data.pairing.listed import by_alphabet, number_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.problems import Problem
@@ -69,7 +69,11 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     for mask, (image, _) in owners.items():
         by_image[image].append(mask)
     several = [own for own in by_image.values() if len(own) > 1]
-    if not owners or not (stated or (several and _are_parts(tree, several[:: 1 + len(several) // 8]))):
+    # A few masks whose images are gone, such as a_flipped.png beside a.png, are not this layout.
+    meant = 5 * len(several) > max(5, len(by_image)) or any(
+        len({*map(loose_mask_key, own)}) < len(own) for own in several
+    )
+    if not owners or not (stated or (meant and _are_parts(tree, several[:: 1 + len(several) // 8]))):
         return None
 
     found, names = Discovery([]), {mask: _name(mask, *owner) for mask, owner in owners.items()}

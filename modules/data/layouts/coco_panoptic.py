@@ -55,7 +55,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         ).error()
 
     contents = {file: read_json(Path(tree.path(file))) for file in files}
-    listing = Listing(tree, settings, Shapes)
+    # The pictures of segments may have their images' very names.
+    folders = tuple(f"{posixpath.splitext(file)[0]}/" for file in files)
+    listing = Listing(Tree(tree.root, [file for file in tree.files if not file.startswith(folders)]), settings, Shapes)
     with in_format(" or ".join(map(tree.path, files)), "COCO's panoptic format", coco.FORMAT_FIX):
         used = [
             {int(segment["category_id"]) for own in content["annotations"] for segment in own["segments_info"]}

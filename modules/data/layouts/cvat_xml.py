@@ -50,7 +50,7 @@ class CvatShapes(Shapes):
             corners = rectangle(*numbers("xtl", "ytl", "xbr", "ybr"))
             points = turned(corners, corners.mean(axis=0), degrees) if degrees else corners
         else:
-            points = own["points"].replace(";", ",").split(",")
+            points = np.array(own["points"].replace(";", ",").split(","), np.float32)  # Datumaro's precision
         return partial(polygon_runs, [outlines.checked(points)], *size)
 
 

@@ -17,7 +17,7 @@ from maskline.modules.data.decoding.polygons import Outlines
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.decoding.runs import Runs, runs_of
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing.by_name import make_pair, pair_files
+from maskline.modules.data.pairing.by_name import pair_files
 from maskline.modules.data.pairing.class_fields import labels_of
 from maskline.modules.data.pairing.listed import Listing, Shape, Shapes, in_format
 from maskline.modules.data.pairing.pairs import Discovery, Pair
@@ -84,16 +84,16 @@ class Layer:
         """GeoJSON is in longitude and latitude unless it says otherwise. Numbers too large for that are the image's."""
         return crs_named(self.crs or WGS84) if self.crs or (np.abs(self.boxes) <= (360, 90, 360, 90)).all() else None
 
-    def on_map(self, placement: Placement) -> list[Shape]:
-        """The shapes that reach the image, in its pixels."""
+    def on_map(self, placement: Placement) -> dict[int, Shape]:
+        """The shapes that reach the image, in its pixels, by their positions in the file."""
         bounds = np.array(placement.bounds(self.system))
         near = np.flatnonzero(((self.boxes[:, :2] <= bounds[2:]) & (self.boxes[:, 2:] >= bounds[:2])).all(axis=1))
         rings = [ring for at in near for rings in self.shapes[at] for ring in rings]
         if not rings:
-            return []
+            return {}
         points = placement.in_pixels(np.concatenate(rings), self.system)
         moved = (_near(own, placement).tolist() for own in np.split(points, np.cumsum([len(ring) for ring in rings])))
-        return [(self.labels[at], [[next(moved) for _ in rings] for rings in self.shapes[at]]) for at in near]
+        return {at: (self.labels[at], [[next(moved) for _ in rings] for rings in self.shapes[at]]) for at in near}
 
     def in_pixels(self) -> list[Shape]:
         lists = ([[ring.tolist() for ring in rings] for rings in polygons] for polygons in self.shapes)
@@ -181,7 +181,7 @@ def _add_named(pair: Pair, file: str, layers: dict[str, Layer], listing: Listing
     layer, path = layers[file], pair.mask.path
     placement = placement_of(pair.image) if layer.shapes and not layer.is_qupath else None
     try:
-        shapes = layer.on_map(placement) if placement else layer.in_pixels()
+        shapes = list(layer.on_map(placement).values()) if placement else layer.in_pixels()
         if placement and not shapes:
             raise UnreadableError(f"has no shape that lies on {pair.image}; state the right reference system in it")
         if layer.shapes and not placement and (layer.crs or np.ptp(layer.boxes.reshape(-1, 2), axis=0).max() < 1):
@@ -200,16 +200,17 @@ def _add_by_place(tree: Tree, images: list[str], layers: dict[str, Layer], listi
     if len(layers) > 1 or not any(placements.values()):
         _refuse_unmatched(tree, list(layers), any(placements.values()))
     ((file, layer),) = layers.items()
-    reached = 0
+    reached: set[int] = set()
     for image, placement in placements.items():
         try:
-            shapes = layer.on_map(placement) if placement else []
+            shapes = layer.on_map(placement) if placement else {}
         except UnreadableError as error:
             raise InputError(f"{tree.path(file)} {error}.\nSave it again in WGS 84.") from error
-        listing.add(file, tree.path(image), shapes or None, split=make_pair(tree, image, None).split)
-        reached += len(shapes)
+        listing.add(file, tree.path(image), list(shapes.values()) or None)
+        reached.update(shapes)
     if not reached:
         raise InputError(f"No shape in {tree.path(file)} lies on any image.\nState the right reference system in it.")
+    listing.found.unused_annotations["it lies on no image"] += len(layer.shapes) - len(reached)
     listing.note_no_area(file, layer.no_area)
     listing.found.inferences.append(f"The shapes in {tree.path(file)} go to the images by their place on the map.")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ def find_class_table(tree: Tree, settings: LayoutSettings) -> ClassTable | None:
             finding = f"{table.origin} and {fullest.origin} list different classes. If each is right for its own "
             finding += "part of the data, give each part as a source of its own."
             raise Question(finding, {f"For {name}": f"data.class_table={name}" for name in names}).error()
-    return fullest
+    return replace(fullest, copies=tuple(table.origin for table in tables))
 
 
 def chosen_table(tree: Tree, settings: LayoutSettings) -> str:

@@ -188,7 +188,7 @@ class Listing:
 
 def by_alphabet(label: str) -> tuple[int, str, str]:
     """Numbers go by their value."""
-    return len(label) if label.isdigit() else 10**9, fold(label), label
+    return len(label) if label.isdigit() or not label else 10**9, fold(label), label
 
 
 def number_labels(origin: str, labels: Iterable[str], values: dict[str, int]) -> ClassTable:

@@ -46,6 +46,7 @@ class ClassTable:
     in_order: bool = False  # it gives no values, so the entries have those of their positions
     lines: tuple[str, ...] = ()  # of a file with no header, each of which may be a name as it stands
     shapes: bool = False  # the masks are drawn from shapes, and 0 is what none covers
+    copies: tuple[str, ...] = ()  # other files that list the same classes
     maybe_objects: bool = False  # the values come from file names, and may number objects
 
 

@@ -47,6 +47,7 @@ def aggregate(
 
     if survey.samples:
         channels, dtype = _settle_pixel_format(survey)
+        _require_like_planes(survey)
         _settle_labels(survey, sources, config)
         _follow_live_classes(survey, history, config)
     skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
@@ -107,6 +108,28 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
 
     _reject(survey, [problem(sample) for sample in survey.samples])
     return channels, dtype
+
+
+def _require_like_planes(survey: Survey) -> None:
+    """Where most masks have a channel for each class, the values of any other would mean something else."""
+    if not any(sample.facts.planes for sample in survey.samples):
+        return
+    drawn = [sample for sample in survey.samples if any(sample.facts.codes(by_index=True))]
+    counts = Counter((sample.pair.source, sample.facts.planes) for sample in drawn)
+    usual = dict(sorted(counts, key=counts.__getitem__))  # by source
+
+    def problem(sample: Sample) -> Problem | None:
+        mask, own = sample.pair.mask, sample.facts
+        if not mask or not any(own.codes(by_index=True)) or own.planes == usual[sample.pair.source]:
+            return None
+        kinds = [
+            f"{count} classes in channels" if count else "values" for count in (own.planes, usual[sample.pair.source])
+        ]
+        finding = "{} is read as {}, but most masks as {}.".format(mask.path, *kinds)
+        fix = f"Save all masks alike, best with one value for each class, {SKIP_FIX}"
+        return Problem("mask unlike the others", mask.path, finding, fix)
+
+    _reject(survey, list(map(problem, survey.samples)))
 
 
 def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfig) -> None:

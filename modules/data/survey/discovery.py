@@ -14,7 +14,7 @@ from maskline.modules.data.authority import Authority, Claim, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.rasters import SECOND_CHOICES
 from maskline.modules.data.layouts import manifest
-from maskline.modules.data.pairing.class_tables import find_class_table
+from maskline.modules.data.pairing.class_tables import chosen_table, find_class_table
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.pairing.split_lists import LIST_NAMES, apply_split_lists
 from maskline.modules.data.problems import Problem
@@ -115,7 +115,12 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
     if found.table is None and (not stated or None in stated):
         found.table = find_class_table(tree, settings)
     if found.table and os.path.isfile(found.table.origin) and not found.table.maybe_objects:
-        found.used.setdefault(found.table.origin, "class table")
+        found.used |= dict.fromkeys({found.table.origin, *found.table.copies} - found.used.keys(), "class table")
+    if settings.class_table and not stated and tree.path(chosen_table(tree, settings)) not in found.used:
+        raise InputError(
+            f"data.class_table is {settings.class_table}, but the {layout} layout can't take classes from it.\n"
+            "Remove the setting. To rename or merge classes, use data.classes."
+        )
     if not any(pair.split for pair in found.pairs) and not found.listing:
         labels = {pair.mask.path for pair in found.pairs if pair.mask}
         apply_split_lists(tree, [file for file in tree.matching(LIST_NAMES) if tree.path(file) not in labels], found)

@@ -92,7 +92,7 @@ def _why_unused(path: str, survey: Survey) -> str:
         return _UNREAD
     if is_image(path):
         return "it is an image file that belongs to no pair"
-    return f"this layout has no use for it (.{extension(path)})" if extension(path) else "it has no file ending"
+    return "this layout has no use for it" + (f" (.{extension(path)})" if extension(path) else "")
 
 
 def _all_files(root: Path) -> Iterator[tuple[str, bool]]:

@@ -3,9 +3,9 @@ import pytest
 import tifffile
 
 from maskline.modules.data.decoding.images import read_image
-from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError
 from maskline.modules.inference import scenes
-from maskline.modules.inference.scenes import open_scene, tiff_facts
+from maskline.modules.inference.scenes import Scene, open_scene, tiff_facts
 from tests.exports import card_for
 from tests.samples import photo, save
 
@@ -42,6 +42,19 @@ def test_rows_read_in_parts_are_those_of_the_whole_file(tmp_path, layout):
         assert scene.size == (101, 83)
         for top, bottom in ((0, 40), (30, 64), (64, 65), (60, 101), (5, 6)):
             np.testing.assert_array_equal(scene.rows(top, bottom), whole[top:bottom])
+
+
+def test_nodata_is_filled_alike_in_parts_and_whole(tmp_path):
+    pixels = photo(0, (600, 21), 1).astype(np.int16)
+    pixels[250:300, 3:] = -9999
+    path = save(
+        tmp_path / "a.tif", pixels, compression="zlib", rowsperstrip=16, extratags=[(NODATA_TAG, "s", 0, "-9999")]
+    )
+    whole = Scene.of(read_image(path), card := card_for(1, "int16"))
+    with open_scene(path, (), tiff_facts(path), card) as scene:
+        np.testing.assert_array_equal(scene.rows(240, 310), whole.rows(240, 310))
+        np.testing.assert_array_equal(scene.missing_in(0, 600), pixels == -9999)
+        assert scene.rows(250, 251)[0, -1, 0] == round(pixels[pixels >= 0].mean())
 
 
 @pytest.mark.parametrize("options", [{}, {"tile": (32, 32)}, {"tile": (32, 32), "compression": "zlib"}])
