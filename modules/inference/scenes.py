@@ -19,6 +19,7 @@ from maskline.modules.data.decoding.rasters import (
     decoding,
     from_tiff,
     main_series,
+    mask_band,
     needs_pillow,
     nodata_of,
     only_series,
@@ -108,7 +109,7 @@ def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
         series = only_series(file)
     page, size = series.keyframe, _size_of(series)
     stored: Rows
-    if needs_pillow(page):
+    if needs_pillow(page) or mask_band(file) is not None:
         return None
     if series.dataoffset is not None:
 

@@ -22,6 +22,7 @@ def missing_in_image(raster: Raster) -> np.ndarray | None:  # -> [height, width]
     # A real colour may have one band at 0 or at 255, but none has a band at -9999.
     plausible = raster.nodata == 0 or raster.pixels.dtype.kind == "u"
     missing = found[..., : found.shape[2] - raster.alpha].all(axis=2) if plausible else found.any(axis=2)
+    missing = missing if raster.missing is None else missing | raster.missing
     return missing if missing.any() else None
 
 

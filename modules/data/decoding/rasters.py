@@ -193,10 +193,14 @@ def _exif_orientation(block: bytes | None) -> Any:
 def _upright(raster: Raster, orientation: Any) -> Raster:
     if orientation not in range(2, 9):
         return raster
-    pixels = raster.pixels.swapaxes(0, 1) if orientation >= 5 else raster.pixels
-    pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
-    pixels = pixels[::-1] if orientation in (3, 4, 7, 8) else pixels
-    return replace(raster, pixels=np.ascontiguousarray(pixels), turned=True, plain=False, content=b"")
+
+    def turn(pixels: np.ndarray) -> np.ndarray:
+        pixels = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+        pixels = pixels[:, ::-1] if orientation in (2, 3, 6, 7) else pixels
+        return np.ascontiguousarray(pixels[::-1] if orientation in (3, 4, 7, 8) else pixels)
+
+    missing = None if raster.missing is None else turn(raster.missing)
+    return replace(raster, pixels=turn(raster.pixels), missing=missing, turned=True, plain=False, content=b"")
 
 
 def main_series(file: Any) -> Any:
@@ -224,7 +228,17 @@ def _decode_tiff(data: bytes) -> Raster:
         if needs_pillow(page):
             return _decode_with_pillow(data)  # which converts CMYK, and turns TIFFs upright itself
         pixels = np.ascontiguousarray(channels_last(series.asarray(), series.axes))
-        return _upright(from_tiff(file, pixels), page.tags.valueof(ORIENTATION_TAG, 1))
+        raster = from_tiff(file, pixels)
+        if (band := mask_band(file)) is not None and not (measured := band.asarray()).all():
+            raster = replace(raster, missing=measured == 0)
+        return _upright(raster, page.tags.valueof(ORIENTATION_TAG, 1))
+
+
+def mask_band(file: Any) -> Any:
+    """The page with which GDAL marks nodata where no value can, as in JPEG tiles."""
+    main = main_series(file).keyframe
+    masks = (page for page in file.pages if getattr(page, "is_mask", False))
+    return next((page for page in masks if page.shape == (main.imagelength, main.imagewidth)), None)
 
 
 def needs_pillow(page: Any) -> bool:
@@ -234,7 +248,7 @@ def needs_pillow(page: Any) -> bool:
 
 def only_series(file: Any) -> Any:
     series = main_series(file)
-    if sum(other.shape == series.shape for other in file.series) > 1:
+    if sum(other.shape == series.shape and not other.keyframe.is_mask for other in file.series) > 1:
         raise UnreadableError("holds several images; save each as a file of its own")
     # tifffile fills what is missing with zeros.
     ends = (max(np.add(page.dataoffsets, page.databytecounts)) if page is not None else np.inf for page in series.pages)

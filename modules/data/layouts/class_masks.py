@@ -18,7 +18,7 @@ from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark
 from maskline.modules.data.pairing.listed import by_alphabet, number_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.folder_names import role_of, split_of, subject_words
+from maskline.modules.data.sources.folder_names import role_of, split_of, words_without_splits
 from maskline.modules.data.sources.tree import Tree, fold, lies_in, stem
 
 NAME = "class-masks"
@@ -89,7 +89,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     example = " and ".join(max(by_image.values(), key=len)[:2])
     found.inferences.append(
         f"Each image's mask files are merged into one mask, such as {example}. "
-        "To use only some of them, set data.masks or data.mask_pattern."
+        "To use only one kind, set data.masks or data.mask_pattern."
     )
     return found
 
@@ -157,9 +157,9 @@ def _are_parts(tree: Tree, samples: list[list[str]]) -> bool:
 def _name(mask: str, image: str, rest: str) -> tuple[list[str], str]:
     """The words that say what a mask shows, and the number at the end of its file's name."""
     own = [f for f in mask.split("/")[:-1] if f not in image.split("/") and fold(f) != fold(stem(image))]
-    words = subject_words(rest)
+    words = words_without_splits(rest)
     number = words.pop() if words and words[-1].isdigit() else ""
-    return [word for folder in own for word in subject_words(folder)] + words, number
+    return [word for folder in own for word in words_without_splits(folder)] + words, number
 
 
 def _number(names: dict[str, tuple[list[str], str]], found: Discovery) -> dict[str, int]:

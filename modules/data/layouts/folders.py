@@ -9,7 +9,7 @@ from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_folder import FolderMatcher, Keys, linked_groups
-from maskline.modules.data.pairing.by_name import has_letter_mark, make_pair, pair_files, rules_for
+from maskline.modules.data.pairing.by_name import make_pair, pair_files, rules_for
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.folder_names import role_of
@@ -29,8 +29,8 @@ def read_folders(tree: Tree, settings: LayoutSettings, found: Discovery) -> Disc
     images: Keys = {f: {*filter(None, map(image_key, tree.images[f]))} for f in roles if roles[f] == "image"}
     names = set() if settings.mask_pattern else set().union(*images.values())
 
-    def key(mask: str) -> str | None:
-        return own if (own := image_key(mask)) in names and has_letter_mark(mask) else mask_key(mask)
+    def key(mask: str) -> str | None:  # an image's own name may look marked, as in eye_L or mask_01
+        return own if (own := image_key(mask)) in names else mask_key(mask)
 
     masks: Keys = {f: {*filter(None, map(key, tree.images[f]))} for f in roles if roles[f] == "mask"}
     partners = FolderMatcher(images, masks).partners()

@@ -21,12 +21,13 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.limits import MAX_LABELME_POINTS
 from maskline.modules.data.pairing.by_name import make_pair
 from maskline.modules.data.pairing.class_tables import find_class_table
-from maskline.modules.data.pairing.listed import require_size
+from maskline.modules.data.pairing.listed import Locator, require_size
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.sources.tree import Tree, extension, fold, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json
+from maskline.modules.wording import counted
 
 NAME = "labelme"
 RANK = Rank.GENERAL
@@ -108,7 +109,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         return None
     found, labels = Discovery([]), set[str]()
     values: dict[str, int] = {}  # shared by the pairs, and filled once every label is known
-    by_stem = defaultdict(list)
+    by_stem, locator = defaultdict(list), Locator(tree)
     for own in tree.images_in(""):
         by_stem[fold(posixpath.splitext(own)[0])].append(tree.path(own))
     for file in files:
@@ -120,7 +121,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             labels.update(map(_label, content["shapes"]))
             twin = _twin(path, twins, content.get("imagePath") or "")
             # A file renamed after labelling still holds the old name, so its twin comes first.
-            image = twin or tree.locate(content.get("imagePath") or "", posixpath.dirname(file), "image")
+            image = twin or locator.find(content.get("imagePath") or "", posixpath.dirname(file), "image")
             name = tree.name_of(image) if image else file
             image = image or str(cached_bytes(base64.b64decode(content.get("imageData") or ""), stem(file)) or "")
             if not image:
@@ -134,6 +135,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             found.left_out |= dict.fromkeys(by_stem.pop(fold(posixpath.splitext(file)[0]), ()), "unreadable file")
 
     found.table = _table(find_class_table(tree, settings), labels, values)
+    locator.report(found)
+    if empty := sum(not pair.mask.count() for pair in found.pairs if pair.mask):
+        found.inferences.append(f"Kept as all background: {counted(empty, 'image')} whose LabelMe file has no shape.")
     used = {pair.image for pair in found.pairs}
     folders = {posixpath.dirname(pair.name) for pair in found.pairs}
     unmasked = [tree.name_of(image) for twins in by_stem.values() if used.isdisjoint(twins) for image in twins[-1:]]

@@ -4,12 +4,14 @@ import itertools
 import posixpath
 import re
 from collections import defaultdict
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
+from maskline.modules.data.authority import offer
 from maskline.modules.data.decoding.masks import Annotation, RawMask
 from maskline.modules.data.decoding.polygons import Outlines, outlined_runs
 from maskline.modules.data.decoding.rasters import UnreadableError
@@ -18,7 +20,8 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
 from maskline.modules.data.pairing.class_tables import find_class_table
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.pairing.ultralytics import apply_splits, find_yaml
+from maskline.modules.data.pairing.ultralytics import DataYaml, apply_splits, find_yaml
+from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.tree import Tree, fold, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text
@@ -103,11 +106,22 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
                 f"{data.path} has `kpt_shape`, so the labels are boxes with key points, and not outlines.\n"
                 "Export the data for segmentation."
             )
-        found.table = _shifted(data.path, data.names)
         apply_splits(tree, data, found)
-    elif table := find_class_table(tree, settings):
-        found.table = _shifted(table.origin, dict(enumerate(_names_in(table))))
+    found.table = _table(tree, settings, data, found)
     return found
+
+
+def _table(tree: Tree, settings: LayoutSettings, data: DataYaml | None, found: Discovery) -> ClassTable | None:
+    declared, listed = _shifted(data.path, data.names) if data and data.names else None, None
+    with suppress(InputError) if declared and not settings.class_table else nullcontext():
+        table = find_class_table(tree, settings)
+        listed = table and _shifted(table.origin, dict(enumerate(_names_in(table))))
+    if declared and listed and declared.entries != listed.entries and not settings.class_table:
+        names = [tree.name_of(own.origin) for own in (declared, listed)]
+        finding = f"{' and '.join(names)} in {tree.root} list different classes. {names[0]} is used, as in Ultralytics."
+        fix = "\n".join(offer(f"For {name}", f"data.class_table={name}") for name in names)
+        found.problems.append(Problem("rival files", listed.origin, finding, fix, "warning"))
+    return (listed or declared) if settings.class_table else (declared or listed)
 
 
 def _names_in(table: ClassTable) -> list[str]:

@@ -24,7 +24,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     if not folders.read_folders(tree, settings.model_copy(update={"masks": masks and str(masks)}), found):
         return None
     with in_format(data.path, "Ultralytics' format", "In `label_mapping`, map each mask value to a number in `names`."):
-        found.table = _table(data)
+        found.table = _table(data) if data.names else None
     apply_splits(tree, data, found)
     return found
 

@@ -145,7 +145,8 @@ def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
             "data.image_pattern and data.mask_pattern."
         )
         paths = map(tree.path, masks)
-        return [Problem("mask with no image", p, f"{p} has no image, and is left out.", fix, "warning") for p in paths]
+        findings = {path: f"{path} has no image, and is left out.{tree.unread_twin(path)}" for path in paths}
+        return [Problem("mask with no image", path, finding, fix, "warning") for path, finding in findings.items()]
     finding = f"{' and '.join(map(tree.path, images))} can't be paired with {' and '.join(masks)}: "
     finding += "each image needs exactly one mask of its name."
     fix = f"Remove the extra file, choose the right files with data.image_pattern or data.mask_pattern, {SKIP_FIX}"

@@ -44,7 +44,9 @@ def _by_data(values: dict[str, set[str]], shapes: int) -> list[Claim[str]]:
 
     # Not those that differ in nearly every shape, such as an id or an area.
     dividing = [key for key, own in values.items() if 1 < len(own) <= min(MAX_CLASSES, max(2, shapes // 3))]
-    dividing = [key for key in dividing if heading(key) not in ("id", "fid", "osmid", "objectid", "objecttype")]
+    dividing = [
+        key for key in dividing if heading(key) not in ("id", "fid", "osmid", "objectid", "objecttype", "islocked")
+    ]
     usual = next((key for name in _USUAL for key in values if heading(key) == name), None)
     only = next(iter(values)) if len(values) == 1 else None
     is_word = only and not any(name[0].isdigit() for name in values[only]) and len(values[only]) <= MAX_CLASSES

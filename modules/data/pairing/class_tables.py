@@ -54,18 +54,23 @@ def find_class_table(tree: Tree, settings: LayoutSettings) -> ClassTable | None:
     # One table may list the names and another their colours too.
     fullest = max(tables, key=lambda table: (table.entries[0].colour is not None, len(table.entries)))
     for table in tables:
-        meanings = {(entry.name.casefold(), entry.value) for entry in fullest.entries}
-        meanings |= {(name, None) for name, _ in meanings}
-        if any(
-            {(e.name.casefold(), e.value)}.isdisjoint(meanings)
-            for e in table.entries
-            if fullest.entries[0].value is not None
-        ):
+        if _disagrees(table, fullest):
             names = (tree.name_of(own.origin) for own in (table, fullest))
             finding = f"{table.origin} and {fullest.origin} list different classes. If each is right for its own "
             finding += "part of the data, give each part as a source of its own."
             raise Question(finding, {f"For {name}": f"data.class_table={name}" for name in names}).error()
     return replace(fullest, copies=tuple(table.origin for table in tables))
+
+
+def _disagrees(table: ClassTable, fullest: ClassTable) -> bool:
+    meanings = {(entry.name.casefold(), value) for entry in fullest.entries for value in (entry.value, None)}
+    if fullest.entries[0].value is not None and any(
+        (e.name.casefold(), e.value) not in meanings for e in table.entries
+    ):
+        return True
+    names = {entry.colour: entry.name.casefold() for entry in fullest.entries if entry.colour is not None}
+    own = {entry.colour: entry.name.casefold() for entry in table.entries if entry.colour is not None}
+    return any(own[colour] != names[colour] for colour in own.keys() & names.keys())
 
 
 def chosen_table(tree: Tree, settings: LayoutSettings) -> str:

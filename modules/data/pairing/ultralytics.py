@@ -24,7 +24,7 @@ class DataYaml:
 
     @property
     def names(self) -> dict[int, str]:
-        names = self.content["names"]
+        names = self.content.get("names") or []
         try:
             indexed = enumerate(names) if isinstance(names, list) else names.items()
             return dict(sorted((int(index), str(name)) for index, name in indexed))
@@ -36,12 +36,12 @@ class DataYaml:
 
 
 def find_yaml(tree: Tree, settings: LayoutSettings, found: Discovery) -> DataYaml | None:
-    files = [chosen_table(tree, settings)] if settings.class_table else tree.files
+    files = [chosen_table(tree, settings)] if extension(settings.class_table or "") in ("yaml", "yml") else tree.files
     rivals = {}
     for file in (file for file in files if extension(file) in ("yaml", "yml")):
         content = read_yaml(Path(tree.path(file)))
         content = {fold(key): value for key, value in content.items()} if isinstance(content, dict) else {}
-        if isinstance(content.get("names"), list | dict):
+        if isinstance(content.get("names"), list | dict) or {"nc", "train"} <= content.keys():
             rivals[file] = DataYaml(tree.path(file), content)
     if not rivals:
         return None

@@ -52,11 +52,10 @@ def split_of(path: str) -> Split | None:
     return None
 
 
-def subject_words(name: str) -> list[str]:
-    """Those that say neither a role nor a split."""
-    return [word for word in _words(name) if not _role(word) and word not in _SPLIT_WORDS]
+def words_without_splits(name: str) -> list[str]:
+    return [word for word in _words(name) if word not in _SPLIT_WORDS]
 
 
 def subject_of(folder: str) -> set[str]:
-    """The words that parallel folders of images and masks have in common."""
-    return {word for name in folder.split("/") for word in subject_words(name)}
+    """The words that are left: those that parallel folders of images and masks have in common."""
+    return {word for name in folder.split("/") for word in words_without_splits(name) if not _role(word)}

@@ -16,6 +16,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
+TEXT_EXTENSIONS = ("txt", "csv", "tsv", "json", "geojson", "yaml", "yml", "xml", "names", "lst")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
 
 
@@ -144,6 +145,19 @@ class Tree:
         """The files of those kinds that a setting names, or that lie in the folder that it names."""
         files = (file for file in self.files if setting and extension(file) in extensions)
         return [file for file in files if lies_in(file, setting or "")]
+
+    def unread_twin(self, file: str) -> str:
+        """A sentence about a file of the same name whose format is not read, if there is one."""
+        twin = self._unread.get(fold(stem(file)))
+        return f" {twin} has its name, but is in a format that Maskline doesn't read." if twin else ""
+
+    @cached_property
+    def _unread(self) -> dict[str, str]:
+        return {
+            fold(stem(file)): file
+            for file in self.files
+            if not is_image(file) and extension(file) not in TEXT_EXTENSIONS
+        }
 
     def name_of(self, path: str) -> str:
         return path.removeprefix(self.path(""))

@@ -124,8 +124,8 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
     if not any(pair.split for pair in found.pairs) and not found.listing:
         labels = {pair.mask.path for pair in found.pairs if pair.mask}
         apply_split_lists(tree, [file for file in tree.matching(LIST_NAMES) if tree.path(file) not in labels], found)
-    _settle_unmasked(found, found.unmasked, settings, found.unmasked_are_empty)
-    _settle_unmasked(found, found.unlabelled, settings, False)
+    _settle_unmasked(tree, found, found.unmasked, settings, found.unmasked_are_empty)
+    _settle_unmasked(tree, found, found.unlabelled, settings, False)
     found.problems += list(name_problems(found, str(tree.root)))
     return layout, found
 
@@ -159,7 +159,9 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
     return settings.model_copy(update=inner)
 
 
-def _settle_unmasked(found: Discovery, unmasked: list[Pair], settings: Source, empty_by_layout: bool) -> None:
+def _settle_unmasked(
+    tree: Tree, found: Discovery, unmasked: list[Pair], settings: Source, empty_by_layout: bool
+) -> None:
     if not unmasked:
         return
     lack, not_yet = (
@@ -185,7 +187,9 @@ def _settle_unmasked(found: Discovery, unmasked: list[Pair], settings: Source, e
         found.inferences.append(f"Left out: {counted(len(unmasked), 'image')} with no {lack}.")
     else:
         fix = f"{offer('If they show only background', 'data.missing_masks=empty')}\n{not_yet}"
-        found.problems += [Problem("image with no mask", p.image, f"{p.image} has no {lack}.", fix) for p in unmasked]
+        for image in (pair.image for pair in unmasked):
+            finding = f"{image} has no {lack}.{tree.unread_twin(image)}"
+            found.problems.append(Problem("image with no mask", image, finding, fix))
 
 
 def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pair:

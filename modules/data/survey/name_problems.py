@@ -1,5 +1,6 @@
 """Warnings about names that may not be what their author meant."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from maskline.modules.data.authority import offer
 from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.tree import extension
+from maskline.modules.data.sources.tree import TEXT_EXTENSIONS, extension
 from maskline.modules.text_files import legacy_encoding
 
 
@@ -34,12 +35,12 @@ def _legacy_text(found: Discovery) -> Iterator[Problem]:
     """Bytes alone can't tell one code page from another, but a person sees at once if a word is garbled."""
     names = [entry.name for entry in found.table.entries] if found.table else []
     names += [text for pair in found.pairs for text in (pair.group or "", *pair.slices)]
-    if all(text.isascii() and text.isprintable() for text in (*names, *(own.finding for own in found.problems))):
-        return
-    for path in dict.fromkeys([*found.used, *(pair.mask.path for pair in found.pairs if pair.mask)]):
-        if extension(path) in ("txt", "csv", "tsv", "json", "geojson", "yaml", "yml", "names", "lst") and (
-            legacy := legacy_encoding(Path(path))
-        ):
+    files = [problem.file for problem in found.problems if problem.kind == "unreadable file"]
+    if not all(text.isascii() and text.isprintable() for text in (*names, *(own.finding for own in found.problems))):
+        files += [*found.used, *(pair.mask.path for pair in found.pairs if pair.mask)]
+    for path in dict.fromkeys(files):
+        is_guessed = extension(path) in TEXT_EXTENSIONS and extension(path) != "xml"  # which states its own
+        if is_guessed and os.access(path, os.R_OK) and (legacy := legacy_encoding(Path(path))):
             finding = "{} is not in UTF-8. It is read as {}, which gives words such as {}.".format(path, *legacy)
             fix = "If that looks wrong, the file has another encoding, such as GBK or Shift-JIS. Save it as UTF-8."
             yield Problem("text encoding", path, finding, fix, "warning")

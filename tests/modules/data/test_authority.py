@@ -6,11 +6,13 @@ import shlex
 import imagecodecs
 import numpy as np
 import pytest
+import rasterio
 import tifffile
 from PIL import Image
 
 from benchmarks.label_files import NAMES, corners, put, put_images, scenes
 from maskline.modules.data.authority import Authority, Claim, Decisions, Question
+from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, read_raster
 from maskline.modules.data.records import Encoder, decode_raw_image
 from maskline.modules.data.survey.ledger import ledger_of
@@ -124,6 +126,35 @@ def test_nodata_in_images_reaches_neither_labels_nor_records(tmp_path, nodata):
     np.testing.assert_allclose(record["moments"], [*measured.mean((0, 1)), *measured.var((0, 1))], rtol=1e-5)
     pixels = decode_raw_image(record["image"][0], 32, 40, "float32")
     np.testing.assert_allclose(pixels[0, 0], measured.mean((0, 1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_mask_band_marks_nodata(tmp_path, bands):
+    measured = np.indices((32, 40))[1] > 4
+    with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 40, 32, bands, dtype="uint8") as file:
+        file.write(ITEMS[0].image.transpose(2, 0, 1)[:bands]), file.write_mask(measured)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif").missing, ~measured)
+
+
+def test_a_file_in_an_unknown_format_is_named_as_the_cause(tmp_path):
+    write_masks(tmp_path)
+    (tmp_path / "images/part00.png").rename(tmp_path / "images/part00.heic")
+    (tmp_path / "masks/part01.png").rename(tmp_path / "masks/part01.npz")
+    survey = survey_of(tmp_path)
+    assert "images/part00.heic has its name" in messages(survey, "warning")
+    assert "masks/part01.npz has its name" in messages(survey)
+
+
+def test_class_tables_that_disagree_are_both_named(tmp_path):
+    write_masks(tmp_path / "colours", lambda item: in_values(item.mask, [(0, 0, 0), (9, 0, 0), (0, 9, 0)]))
+    save(tmp_path / "colours/colors.txt", "0 0 0 background\n9 0 0 crack\n0 9 0 spot")
+    save(tmp_path / "colours/palette.txt", "0 0 0 background\n9 0 0 dent\n0 9 0 spot")
+    settings = offered(survey_of(tmp_path / "colours"))
+    assert {names_of(survey_of(tmp_path / "colours", own))[1] for own in settings} == {"crack", "dent"}
+    write_yolo(tmp_path / "yolo")
+    save(tmp_path / "yolo/data.yaml", "names: [crack, spot]"), save(tmp_path / "yolo/classes.txt", "spot\ncrack")
+    assert "data.class_table=classes.txt" in messages(survey_of(tmp_path / "yolo"), "warning")
+    assert names_of(survey_of(tmp_path / "yolo", "data.class_table=classes.txt"))[1] == "spot"
 
 
 def test_nnunet_ignores_its_label_beside_regions(tmp_path):

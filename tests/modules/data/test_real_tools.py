@@ -16,7 +16,9 @@ TOOLS = Path(os.environ.get("TOOLS") or ROOT / ".tools")
 
 @pytest.mark.parametrize("tool", ["label_studio", "datumaro", "labelme"])
 def test_masks_come_back_the_same(tmp_path, tool):
-    subprocess.run([TOOLS / tool / "bin/python", Path(__file__).with_name("written_by_tools.py"), tool, tmp_path], check=True)
+    subprocess.run(
+        [TOOLS / tool / "bin/python", Path(__file__).with_name("written_by_tools.py"), tool, tmp_path], check=True
+    )
     truth = {path.stem: np.asarray(Image.open(path)) for path in tmp_path.glob("answers/*")}
     assert len(truth) == 8
     assert_reads(survey_of(tmp_path / "data"), truth)
