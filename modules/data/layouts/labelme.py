@@ -21,7 +21,7 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.limits import MAX_LABELME_POINTS
 from maskline.modules.data.pairing.by_name import make_pair
 from maskline.modules.data.pairing.class_tables import find_class_table
-from maskline.modules.data.pairing.listed import Locator, require_size
+from maskline.modules.data.pairing.listed import Locator, require_size, spelled_two_ways
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.sources.tree import Tree, extension, fold, stem
@@ -147,11 +147,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     spellings = defaultdict(list)
     for label in sorted(labels):
         spellings[fold(label)].append(label)
-    for alike in (alike for alike in spellings.values() if len(alike) > 1):
-        finding = f"The labels {' and '.join(alike)} differ only in letter case, and are read as one class."
-        found.problems.append(
-            Problem("label spelled two ways", str(tree.root), finding, "Spell them alike.", "warning")
-        )
+    found.problems += [spelled_two_ways(alike, str(tree.root)) for alike in spellings.values() if len(alike) > 1]
     return found
 
 

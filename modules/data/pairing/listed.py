@@ -119,7 +119,7 @@ class Listing:
         self.values: dict[str, int] = {}
         self._tree, self._settings, self._kind, self._locator = tree, settings, kind, Locator(tree)
         self._files: dict[str, str] = {}  # by image
-        self._labels: set[str] = set()
+        self._labels: Counter[str] = Counter()
         self._no_area: dict[str, Counter[str]] = defaultdict(Counter)  # by file
 
     def locate(self, file: str, *spellings: str, split: str | None = None, shapes: int = 0) -> str | None:
@@ -169,7 +169,7 @@ class Listing:
         """Numbers the classes, if the format doesn't: in the declared order, and then by the alphabet."""
         found = self.found
         if found.table is None:
-            found.table = number_labels(origin, [*declared, *sorted(self._labels, key=by_alphabet)], self.values)
+            found.table = self._number(origin, list(declared))
         self._locator.report(found)
         for path, kinds in ((path, kinds) for path, kinds in self._no_area.items() if kinds):
             found.unused_annotations.update({f"it is no outline ({kind})": count for kind, count in kinds.items()})
@@ -184,6 +184,24 @@ class Listing:
             found.left_out |= dict.fromkeys(unlisted, "it is in no annotation file")
             found.inferences.append(f"Left out: {counted(len(unlisted), 'image file')} in no annotation file.")
         return found
+
+    def _number(self, origin: str, declared: list[str]) -> ClassTable:
+        """A label that was typed in another letter case is the declared one, or else the commonest."""
+        usual = {fold(label): label for label in reversed([*declared, *dict(self._labels.most_common())])}
+        strays = {own: usual[fold(own)] for own in self._labels if own not in (*declared, usual[fold(own)])}
+        table = number_labels(
+            origin, [*declared, *sorted(self._labels.keys() - strays.keys(), key=by_alphabet)], self.values
+        )
+        for stray, label in strays.items():
+            self.values[stray] = self.values[label]
+            self.found.problems.append(spelled_two_ways([label, stray], origin))
+        return table
+
+
+def spelled_two_ways(labels: list[str], place: str) -> Problem:
+    finding = f"The labels {' and '.join(labels)} differ only in letter case or in how accents are stored."
+    fix = "They are read as one class. If they are two, rename one."
+    return Problem("label spelled two ways", place, finding, fix, "warning")
 
 
 def by_alphabet(label: str) -> tuple[int, str, str]:

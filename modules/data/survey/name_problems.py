@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,20 +16,21 @@ from maskline.modules.text_files import legacy_encoding
 
 
 def name_problems(found: Discovery, place: str) -> Iterator[Problem]:
-    yield from _numbered_objects(found, place)
+    yield from _similar_labels(found, place)
     yield from _legacy_text(found)
 
 
-def _numbered_objects(found: Discovery, place: str) -> Iterator[Problem]:
+def _similar_labels(found: Discovery, place: str) -> Iterator[Problem]:
     if not (found.table and found.table.shapes):
         return
     series = defaultdict(list)
     for name in dict.fromkeys(entry.name for entry in found.table.entries if entry.name != "__ignore__"):
-        series[re.sub(r"(?<=[^\W\d_])[-_ ]?\d+$", "", name)].append(name)
-    if numbered := next((names for names in series.values() if len(names) > 1), None):
-        finding = f"The labels {', '.join(numbered[:3])} differ only in a number. Each is read as a class of its own."
-        fix = offer("If the numbers count objects", f"data.classes={as_mapping(dict(series))}")
-        yield Problem("numbered labels", place, finding, fix, "warning")
+        series[re.sub(r"(?<=[^\W\d_])[-_ ]?\d+$|(?<=\w)[.,;:]+$", "", unicodedata.normalize("NFKC", name))].append(name)
+    if alike := next((names for names in series.values() if len(names) > 1), None):
+        finding = f"The labels {', '.join(alike[:3])} are nearly the same, but each is read as a class of its own."
+        merged = as_mapping({names[0] if len(names) == 1 else stem: names for stem, names in series.items()})
+        fix = offer("If they are one class, as where numbers count objects", f"data.classes={merged}")
+        yield Problem("similar labels", place, finding, fix, "warning")
 
 
 def _legacy_text(found: Discovery) -> Iterator[Problem]:

@@ -226,7 +226,7 @@ def test_objects_numbered_across_images_are_a_question(tmp_path):
 def test_numbered_labels_get_a_warning_with_a_setting_that_merges_them(tmp_path):
     write_yolo(tmp_path)
     save(tmp_path / "classes.txt", "crack-1\ncrack-2")
-    (warning,) = (own for own in survey_of(tmp_path).problems if own.kind == "numbered labels")
+    (warning,) = (own for own in survey_of(tmp_path).problems if own.kind == "similar labels")
     assert names_of(survey_of(tmp_path, shlex.split(warning.fix)[-1])) == ["background", "crack"]
 
 

@@ -193,6 +193,14 @@ def test_what_no_panoptic_segment_covers_is_ignored_where_whole_scenes_are_label
     assert "part00.png has the segment 300" in messages(survey_of(tmp_path))
 
 
+def test_a_label_in_another_letter_case_is_the_same_class(tmp_path):
+    files.run_lengths(tmp_path, ITEMS)
+    edit(tmp_path / "labels.csv", "crack", "CRACK")
+    survey = survey_of(tmp_path)
+    assert names_of(survey) == list(NAMES) and "crack and CRACK" in messages(survey, "warning")
+    assert_reads(survey, TRUTH)
+
+
 def test_runs_along_the_rows_are_noticed(tmp_path):
     files.put_images(tmp_path / "images", ITEMS)
     rows = [
