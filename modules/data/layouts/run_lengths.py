@@ -78,7 +78,7 @@ def find_columns(rows: list[Row]) -> tuple[int, int, int] | None:
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     files = [file for file in tree.named_by(settings.masks or "*", ("csv", "tsv")) if "submission" not in fold(file)]
-    endings = {fold(stem(image)): posixpath.splitext(image)[1] for image in tree.images_in("")}
+    endings = {fold(stem(image)): posixpath.splitext(image)[1] for image in tree.images_in("") if files}
     rows = [(file, *row) for file in files for row in _rows(tree.path(file), endings)]
     if not rows:
         return None

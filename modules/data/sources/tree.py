@@ -79,11 +79,13 @@ def fold(text: str) -> str:
 
 
 def extension(path: str) -> str:
-    return posixpath.splitext(path)[1][1:].lower()
+    name, _, ending = path.rpartition("/")[2].rpartition(".")  # splitext takes four times as long
+    return ending.lower() if name.strip(".") else ""
 
 
 def stem(path: str) -> str:
-    return posixpath.splitext(posixpath.basename(path))[0]
+    name, dot, ending = path.rpartition("/")[2].rpartition(".")
+    return name if name.strip(".") else name + dot + ending
 
 
 def is_image(path: str) -> bool:
@@ -143,8 +145,15 @@ class Tree:
 
     def named_by(self, setting: str | None, extensions: tuple[str, ...]) -> list[str]:
         """The files of those kinds that a setting names, or that lie in the folder that it names."""
-        files = (file for file in self.files if setting and extension(file) in extensions)
+        files = sorted(file for kind in extensions for file in self._by_extension.get(kind, ()) if setting)
         return [file for file in files if lies_in(file, setting or "")]
+
+    @cached_property
+    def _by_extension(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            files[extension(file)].append(file)
+        return dict(files)
 
     def unread_twin(self, file: str) -> str:
         """A sentence about a file of the same name whose format is not read, if there is one."""

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import PIXELS
-from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.sources.tree import extension, is_image, list_files
 from maskline.modules.data.survey.samples import Survey
@@ -49,9 +48,10 @@ class Ledger:
 def ledger_of(survey: Survey) -> Ledger:
     real_folder = cache(os.path.realpath)
 
-    def place(path: str) -> str:
+    def place(path: str) -> tuple[str, str]:
         """One for all the names that links give a file."""
-        return os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path))
+        folder, _, name = path.rpartition("/")
+        return real_folder(folder), name
 
     uses, reasons, annotations = dict[str, str](), dict[str, str](), Account()
     kept = {(sample.pair.source, sample.pair.image) for sample in survey.samples}
@@ -69,15 +69,12 @@ def ledger_of(survey: Survey) -> Ledger:
                 reason = next((faults[path] for path in roles if path in faults), _UNREAD)
                 reasons |= dict.fromkeys(roles, reason)
                 annotations.left_out[reason] += count
-    uses, reasons = ({place(path): text for path, text in own.items()} for own in (uses, faults | reasons))
+    use_at, reason_at = ({place(path): text for path, text in own.items()} for own in (uses, faults | reasons))
 
     entries = {}
     for path, is_litter in (item for root in survey.roots for item in _all_files(root)):
-        use, reason = (
-            uses.get(key := place(path)),
-            _LITTER if is_litter else reasons.get(key) or _why_unused(path, survey),
-        )
-        entries[key] = FileEntry(path, use, None if use else reason)
+        use, reason = use_at.get(key := place(path)), _LITTER if is_litter else reason_at.get(key)
+        entries[key] = FileEntry(path, use, None if use else reason or _why_unused(path, survey))
     return Ledger(list(entries.values()), Account(+annotations.used, +annotations.left_out), _pixels(survey))
 
 
@@ -119,10 +116,10 @@ def _pixels(survey: Survey) -> Account:
         facts, labels = sample.facts, survey.labels[sample.pair.source]
         account.left_out["the image has nodata there"] += facts.missing
         account.left_out["another class lies on top"] += facts.covered
-        rows = zip(facts.codes(labels.by_index), survey.class_indices(sample), facts.tally[:, PIXELS], strict=True)
         ignored += facts.missing
-        for code, _, pixels in (row for row in rows if row[1] == IGNORE and row[0] in labels.ignored):
-            account.left_out[f"the value {codes.show(code)} is ignored"] += int(pixels)
-            ignored += int(pixels)
+        for code, pixels in zip(facts.codes(labels.by_index), facts.tally[:, PIXELS].tolist(), strict=True):
+            if code in labels.ignored:
+                account.left_out[f"the value {codes.show(code)} is ignored"] += pixels
+                ignored += pixels
     account.left_out["the value belongs to no class"] += data.ignored_pixels - ignored
     return Account(+account.used, +account.left_out)
