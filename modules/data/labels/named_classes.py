@@ -68,6 +68,10 @@ def _fitted(table: ClassTable, histogram: ValueHistogram, drawn: list[int]) -> C
     count = len(table.entries)
     has_background = any(BACKGROUND_NAME.fullmatch(entry.name) for entry in table.entries)
     one_short = 0 in wanted and max(wanted) == count and len(wanted) > 2 and not has_background
+    # A value in few files is more likely a new class or a slip, which the list lacks.
+    one_short = one_short and 4 * histogram.counts[count].files >= max(
+        histogram.counts[own].files for own in wanted - {0}
+    )
     if table.in_order and (one_short or histogram.planes == count):
         entries = tuple(replace(entry, value=value) for value, entry in enumerate(table.entries, start=1))
         table = replace(table, entries=entries)

@@ -32,7 +32,8 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     numbered = config.binary and not histogram.lossy and max(histogram.found, default=0) not in (255, 65535)
     stated = {codes.parse(text) for item in config.classes for text in item.value}
     listed = table_covers(table, histogram) or stated >= set(histogram.found)
-    doubt = None if listed or config.other_values else value_counts.doubt_about(histogram)
+    in_blobs = 2 * sum(item.blobs for item in facts) > len(facts)  # as no photograph's values are
+    doubt = None if listed or in_blobs or config.other_values else value_counts.doubt_about(histogram)
     if doubt and config.blended_edges == "error":
         raise doubt.error()  # each later question would be about values that mean nothing
     painted = bool(doubt) and value_counts.is_painted(histogram)

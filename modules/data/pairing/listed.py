@@ -2,6 +2,7 @@
 
 import json
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -211,6 +212,8 @@ def by_alphabet(label: str) -> tuple[int, str, str]:
 
 def number_labels(origin: str, labels: Iterable[str], values: dict[str, int]) -> ClassTable:
     """Fills `values`. Shapes labelled as background get their own, so that what no shape covers can be ignored."""
-    values.update({label: value for value, label in enumerate(dict.fromkeys(labels), start=1)})
+    names = list(dict.fromkeys(labels))
+    are_numbers = all(re.fullmatch(r"[1-9]\d?", name, re.ASCII) for name in names)
+    values.update({name: int(name) if are_numbers else value for value, name in enumerate(names, start=1)})
     entries = (TableEntry("background" if BACKGROUND_NAME.fullmatch(name) else name, values[name]) for name in values)
     return ClassTable(origin, (TableEntry("background", 0), *entries), shapes=True)

@@ -191,6 +191,12 @@ def test_a_list_with_no_background_says_so_with_a_setting_that_works(tmp_path):
     assert names_of(survey_of(tmp_path, setting)) == ["background", "crack: deep", "no", "it's {bent}"]
 
 
+def test_one_mask_with_a_new_value_does_not_shift_the_names(tmp_path):
+    write_masks(tmp_path, lambda item: np.minimum(item.mask, 1 if item.number else 2))
+    save(tmp_path / "classes.txt", "good\ncrack")
+    assert "part00.png has the value 2" in messages(survey_of(tmp_path))
+
+
 def test_void_beside_a_background_is_a_question(tmp_path):
     write_masks(tmp_path)
     save(tmp_path / "classes.txt", "background\ncrack\nvoid")

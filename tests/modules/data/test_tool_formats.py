@@ -204,7 +204,7 @@ def test_a_label_in_another_letter_case_is_the_same_class(tmp_path):
 def test_runs_along_the_rows_are_noticed(tmp_path):
     files.put_images(tmp_path / "images", ITEMS)
     rows = [
-        f"{item.name};{value};" + " ".join(f"{y * WIDTH + left + 1} {right - left}" for y in range(top, bottom))
+        f"{item.name};{3 * value};" + " ".join(f"{y * WIDTH + left + 1} {right - left}" for y in range(top, bottom))
         for item in ITEMS[1:]
         for value, left, top, right, bottom in item.boxes
     ]
@@ -213,6 +213,7 @@ def test_runs_along_the_rows_are_noticed(tmp_path):
     assert "--set data.run_order=rows" in text and "part00.png has no mask" in text
     survey = survey_of(tmp_path / "labels.csv", "data.run_order=rows", "data.missing_masks=empty")
     assert_reads(survey, TRUTH | {"part00": 0 * TRUTH["part00"]})
+    assert classes_of(survey) == [("background", 0), ("3", 3), ("6", 6)]
 
 
 @pytest.mark.parametrize(
