@@ -73,8 +73,8 @@ def ledger_of(survey: Survey) -> Ledger:
 
     entries = {}
     for path, is_litter in (item for root in survey.roots for item in _all_files(root)):
-        use, reason = use_at.get(key := place(path)), _LITTER if is_litter else reason_at.get(key)
-        entries[key] = FileEntry(path, use, None if use else reason or _why_unused(path, survey))
+        use, why = use_at.get(key := place(path)), _LITTER if is_litter else reason_at.get(key)
+        entries[key] = FileEntry(path, use, None if use else why or _why_unused(path, survey))
     return Ledger(list(entries.values()), Account(+annotations.used, +annotations.left_out), _pixels(survey))
 
 
