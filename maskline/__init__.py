@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from maskline.pipeline.comparison import compare
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.local.runner import run
+    from maskline.pipeline.serving import serve
     from maskline.pipeline.workdir import load_model
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "load_config",
     "load_model",
     "run",
+    "serve",
 ]
 
 # Imported on first use, since TFX alone takes over ten seconds.
@@ -37,6 +39,7 @@ _HOMES = {
     "load_config": "maskline.modules.config.loading",
     "load_model": "maskline.pipeline.workdir",
     "run": "maskline.pipeline.local.runner",
+    "serve": "maskline.pipeline.serving",
 }
 
 

@@ -30,6 +30,7 @@ from maskline.pipeline.cli.commands.report import report
 from maskline.pipeline.cli.commands.rollback import rollback
 from maskline.pipeline.cli.commands.run import run
 from maskline.pipeline.cli.commands.runs import runs
+from maskline.pipeline.cli.commands.serve import serve
 from maskline.pipeline.cli.commands.train import train
 from maskline.pipeline.cli.text import printable
 
@@ -42,6 +43,7 @@ CRASHED, BAD_INPUT = 1, 2
         check,
         train,
         predict,
+        serve,
         evaluate,
         compare,
         export,

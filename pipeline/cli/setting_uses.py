@@ -43,6 +43,7 @@ USES = {
     "kubeflow": Uses((*_TRAINING, "gate", "cloud"), but_not=(_STORE,)),
     "check": Uses(("data",)),
     "predict": Uses(_DECISIONS, built_in=_GEOMETRY),
+    "serve": Uses(_DECISIONS, built_in=_GEOMETRY),
     "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
     "evaluate --watch": Uses(()),
     "compare": Uses(("data", "gate", _STORE), refused=dict.fromkeys(_DECISIONS, _COMPARE_MASKS)),

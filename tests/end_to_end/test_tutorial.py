@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from tests.samples import MASKLINE, ROOT, command_json
+from tests.servers import serving, upload
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 STORY, _ = PAGE.split("## Use your own photos")  # the commands after this heading need the reader's data
@@ -26,6 +27,8 @@ def follow(home):
         program, argument, *_ = line.split()
         if program == "cd":
             folder = home / argument.removeprefix("~/")
+            continue
+        if argument == "serve":  # it runs until it is stopped; the test calls it below
             continue
         done = subprocess.run(line, shell=True, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
         print(f"$ {line}\n{done.stdout}")
@@ -73,3 +76,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
         ("rollback", 1, False),
         ("promote", 2, True),
     ]
+    assert blocks("sh")[-1] == "maskline serve\n"
+    with serving("--workdir", folder / "maskline-work") as client:
+        reply = upload(client, (folder / "new-photos/dark.png").read_bytes(), headers={"Accept": "application/json"})
+    assert (reply.json()["model_version"], reply.json()["verdict"]) == ("4", "flagged")

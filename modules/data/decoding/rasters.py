@@ -41,6 +41,10 @@ class UnreadableError(Exception):
     """Says what is wrong with a file, in words that follow its name."""
 
 
+class TooLargeError(UnreadableError):
+    pass
+
+
 @dataclass(frozen=True, slots=True)
 class Raster:
     pixels: np.ndarray  # [height, width, channels]; indices where there is a palette
@@ -76,21 +80,26 @@ def read_image_file(path: Path) -> bytes:
         raise UnreadableError(f"can't be read: {error.strerror}") from error
 
 
-def _check_header(stream: BinaryIO) -> None:
+def pixels_in_header(data: bytes) -> int:
+    with decoding():
+        return _check_header(io.BytesIO(data))
+
+
+def _check_header(stream: BinaryIO) -> int:
+    """Gives the number of pixels. Where they are wider than 8-bit RGBA, it is as many of those as fill their bytes."""
     start = stream.read(30)
     stream.seek(0)
     if start.startswith(TIFF_MARKS):
         import tifffile
 
         with tifffile.TiffFile(stream) as file:
-            _check_tiff(file)
-    elif own := next((own for own in _ARRAY_FORMATS if start.startswith(own.MARKS)), None):
-        _check_array(own, stream)
-    elif start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
-        _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
-    else:
-        image = Image.open(stream, formats=_FORMATS)
-        _check_size(image.height, image.width)
+            return _check_tiff(file)
+    if own := next((own for own in _ARRAY_FORMATS if start.startswith(own.MARKS)), None):
+        return _check_array(own, stream)
+    if start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
+        return _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
+    image = Image.open(stream, formats=_FORMATS)
+    return _check_size(image.height, image.width)
 
 
 def decode_raster(data: bytes) -> Raster:
@@ -104,12 +113,12 @@ def decode_raster(data: bytes) -> Raster:
         return _decode_tiff(data) if data.startswith(TIFF_MARKS) else _decode_with_pillow(data)
 
 
-def _check_array(own: ModuleType, stream: BinaryIO) -> None:
+def _check_array(own: ModuleType, stream: BinaryIO) -> int:
     shape, dtype = own.header(stream)
     if dtype.kind not in "buif":
         raise UnreadableError("holds Python objects or text, which are never loaded; save a plain array of numbers")
     height, width, channels = _array_channels_last(own, np.broadcast_to(0, shape)).shape
-    _check_size(height, width, channels * dtype.itemsize)
+    return _check_size(height, width, channels * dtype.itemsize)
 
 
 def _array_channels_last(own: ModuleType, pixels: np.ndarray) -> np.ndarray:
@@ -128,14 +137,15 @@ def decoding() -> Iterator[None]:
         raise UnreadableError(f"is damaged or cut short ({str(error).rstrip('.')})") from error
 
 
-def _check_size(height: int, width: int, pixel_bytes: int = 1) -> None:
+def _check_size(height: int, width: int, pixel_bytes: int = 1) -> int:
     if height * width <= 0:
         raise UnreadableError(f"is {width}x{height}, so it has no pixels")
     if height * width > MAX_PIXELS or height * width * pixel_bytes > MAX_IMAGE_BYTES:
-        raise UnreadableError(
+        raise TooLargeError(
             f"is {width}x{height}, which is past the limit for one image ({MAX_PIXELS:,} pixels, "
             f"or {MAX_IMAGE_BYTES >> 30} GiB in memory); cut it into tiles"
         )
+    return height * width * max(4, pixel_bytes) // 4
 
 
 def _decode_with_pillow(data: bytes) -> Raster:
@@ -208,14 +218,15 @@ def main_series(file: Any) -> Any:
     return min(file.series, key=lambda series: bool(series.keyframe.is_reduced))
 
 
-def _check_tiff(file: Any) -> None:
+def _check_tiff(file: Any) -> int:
     """Refuses all that the tags alone can show."""
     series = main_series(file)
     page = series.keyframe
-    _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
+    pixels = _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
     if not needs_pillow(page):
         _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
         only_series(file)
+    return pixels
 
 
 def _decode_tiff(data: bytes) -> Raster:

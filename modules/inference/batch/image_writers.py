@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -58,28 +59,32 @@ def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) ->
 
 
 def write_png(path: Path, picture: Picture, stamp: str) -> None:
+    with whole_or_not_at_all(path) as partial, partial.open("wb") as file:
+        encode_png(file, picture, stamp)
+
+
+def encode_png(file: BinaryIO, picture: Picture, stamp: str) -> None:
     """Pillow can write a PNG only from memory."""
     (height, width), pixel_bytes = picture.size, picture.channels * picture.dtype.itemsize
     kind = 2 if picture.is_colour else 0 if picture.palette is None else 3
     packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
-    with whole_or_not_at_all(path) as partial, partial.open("wb") as file:
 
-        def chunk(name: bytes, content: bytes) -> None:
-            file.write(struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content)))
+    def chunk(name: bytes, content: bytes) -> None:
+        file.write(struct.pack(">I", len(content)) + name + content + struct.pack(">I", zlib.crc32(name + content)))
 
-        file.write(b"\x89PNG\r\n\x1a\n")
-        chunk(b"IHDR", struct.pack(">II5B", width, height, 8 * picture.dtype.itemsize, kind, 0, 0, 0))
-        if picture.palette is not None:
-            chunk(b"PLTE", picture.palette.tobytes())
-        chunk(b"tEXt", f"{STAMP_KEY}\0{stamp}".encode())
-        for band in picture.bands:
-            plain = np.ascontiguousarray(band, picture.dtype.newbyteorder(">")).view(np.uint8).reshape(len(band), -1)
-            lines = np.hstack([np.ones((len(band), 1), np.uint8), plain])  # filter 1: each pixel less the one before
-            lines[:, 1 + pixel_bytes :] -= plain[:, :-pixel_bytes]
-            if packed := packer.compress(lines.data):
-                chunk(b"IDAT", packed)
-        chunk(b"IDAT", packer.flush())
-        chunk(b"IEND", b"")
+    file.write(b"\x89PNG\r\n\x1a\n")
+    chunk(b"IHDR", struct.pack(">II5B", width, height, 8 * picture.dtype.itemsize, kind, 0, 0, 0))
+    if picture.palette is not None:
+        chunk(b"PLTE", picture.palette.tobytes())
+    chunk(b"tEXt", f"{STAMP_KEY}\0{stamp}".encode())
+    for band in picture.bands:
+        plain = np.ascontiguousarray(band, picture.dtype.newbyteorder(">")).view(np.uint8).reshape(len(band), -1)
+        lines = np.hstack([np.ones((len(band), 1), np.uint8), plain])  # filter 1: each pixel less the one before
+        lines[:, 1 + pixel_bytes :] -= plain[:, :-pixel_bytes]
+        if packed := packer.compress(lines.data):
+            chunk(b"IDAT", packed)
+    chunk(b"IDAT", packer.flush())
+    chunk(b"IEND", b"")
 
 
 def write_tiff(path: Path, picture: Picture, stamp: str, georeferencing: Sequence[tuple] = ()) -> None:

@@ -95,7 +95,7 @@ class Predictor:
         else:
             deque(drawn(), maxlen=0)
         if path := outputs.get("overlay"):
-            write_png(path, _overlay(scene, drawing.bands(), card), stamp)
+            write_png(path, overlay_of(scene, drawing.bands(), card), stamp)
         if path := outputs.get("tiff"):
             picture = in_own_values(scene.size, drawing.bands(), card.classes)
             write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
@@ -105,8 +105,8 @@ class Predictor:
         return drawing.regions() if self._table else None
 
 
-def _overlay(scene: Scene, masks: Iterable[np.ndarray], card: Card) -> Picture:
-    step, top, parts = -(-max(scene.size) // _OVERLAY_SIDE), 0, []
+def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:
+    step, top, parts = -(-max(scene.size) // side), 0, []
     for mask in masks:
         kept = np.s_[-top % step :: step, ::step]
         parts.append((scene.rows(top, top + len(mask))[kept][..., :3].copy(), mask[kept].copy()))

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 from maskline.modules.cache import cache_folder
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
@@ -14,7 +15,7 @@ from maskline.modules.files import whole_or_not_at_all
 from maskline.modules.inference.agreement import MOST_DIFFERING, compare
 from maskline.modules.inference.batch.jobs import Job
 from maskline.modules.inference.model import Model
-from maskline.modules.inference.runtimes import has_openvino
+from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.threads import in_threads, usable_cores
@@ -34,14 +35,27 @@ def _amount(jobs: list[Job]) -> int:
     return sum(_WORTH_A_TRIAL if job.tiff.huge else 1 for job in jobs)
 
 
-def fastest_model(stored: StoredModel, jobs: list[Job], lanes: int) -> Model:
-    is_float_onnx = stored.export and stored.export.card.export.format == "onnx"
-    if not (is_float_onnx and _amount(jobs) >= _WORTH_A_TRIAL and has_openvino()):
-        return Model(stored, lanes=lanes)
+def _verdict_file(stored: StoredModel) -> Path | None:
+    """None where there is no choice."""
+    if not (stored.export and stored.export.card.export.format == "onnx" and has_openvino()):
+        return None
     setting = [stored.digest, platform.node(), usable_cores(), *map(metadata.version, ("onnxruntime", "openvino"))]
-    verdict = cache_folder("runtimes", repr(setting))
+    return cache_folder("runtimes", repr(setting))
+
+
+def known_fastest(stored: StoredModel) -> Runtime | None:
+    """From an earlier trial on this machine."""
     with suppress(OSError):
-        return Model(stored, "openvino" if verdict.read_text() == "openvino" else "onnxruntime", lanes)
+        if verdict := _verdict_file(stored):
+            return "openvino" if verdict.read_text() == "openvino" else "onnxruntime"
+    return None
+
+
+def fastest_model(stored: StoredModel, jobs: list[Job], lanes: int) -> Model:
+    if _amount(jobs) < _WORTH_A_TRIAL or not (verdict := _verdict_file(stored)):
+        return Model(stored, lanes=lanes)
+    if runtime := known_fastest(stored):
+        return Model(stored, runtime, lanes)
 
     winner = usual = Model(stored, "onnxruntime", lanes)
     if not (images := list(_trial_images(usual, jobs))):

@@ -91,7 +91,7 @@ def test_the_requests_for_tensorflow_serving(model, expected):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         names = {}
-        for word in ("localhost:8501", "signature_name"):
+        for word in ("urlopen\n", "signature_name"):
             exec(example(word).replace("localhost:8501", f"127.0.0.1:{server.server_port}"), names)
             np.testing.assert_array_equal(names.pop("mask"), expected)
         server.shutdown()

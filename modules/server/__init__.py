@@ -1,0 +1,1 @@
+"""`maskline serve`: the live model behind HTTP."""

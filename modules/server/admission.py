@@ -1,0 +1,74 @@
+"""Which requests are let in, and how many are worked on at once."""
+
+import asyncio
+import hmac
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_REQUESTS = 32  # being received, waiting or worked on
+_UPLOAD_SECONDS = 60  # or stalled clients would keep every place
+
+
+class Admission:
+    def __init__(self, workers: int, token: str | None) -> None:
+        self._pool, self._turns, self._token = ThreadPoolExecutor(workers), asyncio.Semaphore(workers), token
+        self.admitted = 0
+
+    def require_token(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if self._token and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), self._token.encode())
+        ):
+            reason = "This server needs its token, in the header `Authorization: Bearer TOKEN`."
+            raise HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+
+    @contextmanager
+    def place_for(self, request: Request) -> Iterator[Request]:
+        """Gives the same request, with limits on its body. Refuses from the headers alone where it can."""
+        self.require_token(request)
+        _require_small(int(request.headers.get("content-length", 0)))
+        if request.headers.get("content-encoding", "identity") != "identity":
+            raise HTTPException(415, "Compressed requests are not read. Send it as it is.")
+        if self.admitted >= MAX_REQUESTS:
+            reason = f"The server is busy with {MAX_REQUESTS} requests. Try again in a moment."
+            raise HTTPException(429, reason, {"Retry-After": "1"})
+        self.admitted += 1
+        try:
+            yield _limited(request)
+        finally:
+            self.admitted -= 1
+
+    async def work(self, request: Request, answer: Callable[[], Response]) -> Response:
+        async with self._turns:
+            if await request.is_disconnected():  # after an overload, most of those who wait have given up
+                raise ClientDisconnect
+            return await asyncio.get_running_loop().run_in_executor(self._pool, answer)
+
+
+def _require_small(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        reason = f"The request is past the limit of {MAX_BODY_BYTES >> 20} MiB. For such files, use `maskline predict`."
+        raise HTTPException(413, reason)
+
+
+def _limited(request: Request) -> Request:
+    loop, size = asyncio.get_running_loop(), 0
+    deadline = loop.time() + _UPLOAD_SECONDS
+
+    async def receive() -> Message:
+        nonlocal size
+        try:
+            message = await asyncio.wait_for(request.receive(), deadline - loop.time())
+        except asyncio.TimeoutError as error:
+            raise HTTPException(408, f"The request did not arrive within {_UPLOAD_SECONDS} seconds.") from error
+        _require_small(size := size + len(message.get("body", b"")))
+        return message
+
+    return Request(request.scope, receive)

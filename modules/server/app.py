@@ -1,0 +1,135 @@
+"""The server's routes."""
+
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+
+from maskline.modules.data.decoding.rasters import TooLargeError, UnreadableError
+from maskline.modules.server import open_inference, tensorflow_serving, uploads
+from maskline.modules.server.admission import Admission
+from maskline.modules.server.answers import bad_request
+from maskline.modules.server.live_model import LiveModel, Served
+from maskline.modules.server.metrics import Metrics
+
+VERSION_HEADER = "Maskline-Version"
+_FRONT_PAGE = Path(__file__).with_name("front_page.html")
+Handler = Callable[[Request], Awaitable[Response]]
+Reader = Callable[[Request], Awaitable[Callable[[Served], Response]]]  # receives a request, and gives the work to do
+
+
+class Routes:
+    def __init__(self, live: LiveModel, name: str, admission: Admission) -> None:
+        self._live, self._name, self._admission, self._metrics = live, name, admission, Metrics(live, admission)
+
+    def app(self, environment: Mapping[str, str]) -> Starlette:
+        live, name, healthy = self._live, self._name, self._about(lambda _: {"live": True, "ready": True}, public=True)
+        predict, upload = self._masks("tensorflow-serving", _read_json), self._masks("upload", _read_upload)
+        get: dict[str, Handler] = {
+            "/": _front_page,
+            "/metrics": self._metrics_page,
+            "/v2": self._about(lambda _: open_inference.server_metadata()),
+            **dict.fromkeys(("/health", "/v2/health/live", "/v2/health/ready"), healthy),
+        }
+        post = {"/": upload, "/predict": upload}
+        for model in ("models/{name}", "models/{name}/versions/{version}"):
+            get[f"/v1/{model}"] = self._about(lambda served: tensorflow_serving.status(served, live.skipped))
+            get[f"/v1/{model}/metadata"] = self._about(partial(tensorflow_serving.metadata, name=name))
+            post[f"/v1/{model}:predict"] = predict
+            get[f"/v2/{model}"] = self._about(partial(open_inference.metadata, name=name))
+            get[f"/v2/{model}/ready"] = self._about(lambda _: {"name": name, "ready": True}, public=True)
+            post[f"/v2/{model}/infer"] = self._masks("open-inference", _read_tensors)
+        # Vertex AI chooses its own paths, which may look like those above.
+        vertex = (("AIP_HEALTH_ROUTE", healthy, "GET"), ("AIP_PREDICT_ROUTE", predict, "POST"))
+        routes = [Route(environment[key], own, methods=[method]) for key, own, method in vertex if environment.get(key)]
+        routes += [Route(path, own, methods=["GET"]) for path, own in get.items()]
+        routes += [Route(path, own, methods=["POST"]) for path, own in post.items()]
+        return Starlette(routes=routes, exception_handlers={HTTPException: lambda _, error: self._refusal(error)})
+
+    def _served_for(self, request: Request) -> Served:
+        served, named = self._live.served, request.path_params
+        if named.get("name", self._name) != self._name:
+            raise HTTPException(404, f"The model here is called {self._name}. To call it otherwise, start with --name.")
+        if named.get("version", str(served.version)) != str(served.version):
+            raise HTTPException(404, f"Only the live version is served, which is {served.version}.")
+        return served
+
+    def _refusal(self, error: Any) -> Response:
+        headers = {**(error.headers or {}), VERSION_HEADER: str(self._live.served.version)}
+        return JSONResponse({"error": error.detail}, error.status_code, headers)
+
+    def _about(self, describe: Callable[[Served], dict[str, Any]], public: bool = False) -> Handler:
+        async def handle(request: Request) -> Response:
+            if not public:
+                self._admission.require_token(request)
+            served = self._served_for(request)
+            return JSONResponse(describe(served), headers={VERSION_HEADER: str(served.version)})
+
+        return handle
+
+    async def _metrics_page(self, request: Request) -> Response:
+        self._admission.require_token(request)
+        return self._metrics.page()
+
+    def _masks(self, protocol: str, read: Reader) -> Handler:
+        async def handle(request: Request) -> Response:
+            started = time.perf_counter()
+            try:
+                with self._admission.place_for(request) as limited:
+                    served, answer = self._served_for(request), await read(limited)
+                    response = await self._admission.work(request, partial(answer, served))
+                response.headers[VERSION_HEADER] = str(served.version)
+            except Exception as error:
+                response = self._refusal(_as_http(error))
+            self._metrics.count(protocol, response.status_code, time.perf_counter() - started)
+            return response
+
+        return handle
+
+
+def _as_http(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
+        return error
+    if isinstance(error, UnreadableError):
+        return HTTPException(413 if isinstance(error, TooLargeError) else 400, f"The image {error}.")
+    if isinstance(error, ClientDisconnect):
+        return HTTPException(499, "The client has gone.")
+    logging.getLogger(__name__).error("A request failed.", exc_info=error)
+    return HTTPException(500, "The server failed. Its log has the cause.")
+
+
+async def _read_json(request: Request) -> Callable[[Served], Response]:
+    return partial(tensorflow_serving.predict, body=await request.body())
+
+
+async def _read_tensors(request: Request) -> Callable[[Served], Response]:
+    length = request.headers.get(open_inference.LENGTH_HEADER)
+    return partial(open_inference.infer, body=await request.body(), name=request.path_params["name"], length=length)
+
+
+async def _read_upload(request: Request) -> Callable[[Served], Response]:
+    how = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
+    try:
+        async with request.form(max_files=1, max_fields=8) as form:
+            if not isinstance(upload := form.get("image"), UploadFile):
+                raise bad_request(how)
+            file = await upload.read()
+    except ValueError as error:  # the form's parser
+        raise bad_request(how) from error
+    return partial(uploads.predict, file=file, as_json="application/json" in request.headers.get("accept", ""))
+
+
+async def _front_page(_: Request) -> Response:
+    policy = (
+        "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+    )
+    return HTMLResponse(_FRONT_PAGE.read_bytes(), headers={"Content-Security-Policy": policy})

@@ -1,0 +1,57 @@
+"""Runs the server until it is told to stop."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import uvicorn
+
+from maskline.modules.errors import InputError
+from maskline.modules.server.admission import Admission
+from maskline.modules.server.app import Routes
+from maskline.modules.server.live_model import LiveModel
+
+TOKEN_VARIABLE = "MASKLINE_TOKEN"
+_LOOK_SECONDS = 0.5  # between looks at the serving folder
+_STOP_SECONDS = 25  # for requests under way; Kubernetes and Vertex AI wait 30
+
+
+def listen(live: LiveModel, name: str, host: str, port: int, workers: int, ready: Callable[[str], None]) -> None:
+    """`ready` gets the address, once connections are accepted."""
+    app = Routes(live, name, Admission(workers, os.environ.get(TOKEN_VARIABLE))).app(os.environ)
+    config = uvicorn.Config(
+        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_STOP_SECONDS
+    )
+    stopped = threading.Event()
+
+    def follow() -> None:
+        while not stopped.wait(_LOOK_SECONDS):
+            with suppress(OSError):  # a network disk may come back
+                live.refresh()
+
+    with _socket(host, port) as listener:
+        follower = threading.Thread(target=follow)
+        follower.start()
+        try:
+            ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+            uvicorn.Server(config).run([listener])
+        finally:
+            stopped.set()
+            follower.join()
+
+
+def _socket(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (while")[0]
+        raise InputError(
+            f"The server can't listen on {host}, port {port}: {cause}.\n"
+            "Choose another --port or --host, or stop the program that uses it."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms for its head
+    return listener

@@ -1,0 +1,69 @@
+"""`serve`: finds the model, and starts the server."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from maskline.modules.errors import InputError
+from maskline.modules.inference.runtimes import Runtime
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.serving_folder import live_version
+from maskline.modules.server.listening import TOKEN_VARIABLE, listen
+from maskline.modules.server.live_model import LiveModel, Loader
+from maskline.modules.threads import usable_cores
+from maskline.pipeline.workdir import find_model
+
+_MOST_LANES = 8
+
+
+def _tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def serve(
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    host: str | None = None,
+    port: int | None = None,
+    name: str = "maskline",
+    model: str | os.PathLike[str] | None = None,
+    runtime: Runtime | None = None,
+    on_ready: Callable[[dict[str, Any]], None] = lambda _: None,
+    read: Callable[[Path], StoredModel] = StoredModel.read,
+) -> None:
+    """Serves the workdir's live model, and follows its releases, until the process gets SIGTERM or Ctrl-C.
+
+    `on_ready` gets the `url`, `name` and `version`. `read` opens each version, and may change its thresholds.
+    """
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
+        raise InputError(f"The name {name!r} can't be part of a URL.\nUse letters, digits, `-`, `_` and `.`.")
+    on_vertex = os.environ.get("AIP_HTTP_PORT")
+    host = host or ("0.0.0.0" if on_vertex else "127.0.0.1")
+    port = int(on_vertex or 8501) if port is None else port
+    if not (model or workdir) and (address := os.environ.get("AIP_STORAGE_URI")):
+        from maskline.modules.cloud.model_files import fetched
+
+        model = fetched(address)
+    lanes = min(usable_cores(), _MOST_LANES)
+    live = LiveModel(_source(model, workdir), Loader(lanes, runtime, read), _tell)
+
+    def ready(url: str) -> None:
+        _tell(f"Version {live.served.version} is served at {url}. Press Ctrl-C to stop.")
+        if not (on_vertex or os.environ.get(TOKEN_VARIABLE) or re.fullmatch(r"127\..*|localhost|::1", host)):
+            _tell(f"Anyone who can reach this machine can use the model. To ask for a token, set {TOKEN_VARIABLE}.")
+        on_ready({"url": url, "name": name, "version": live.served.version})
+
+    # One worker more than the network has lanes, for the time that each spends on decoding.
+    listen(live, name, host, port, lanes + 1, ready)
+
+
+def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:
+    """The serving folder, unless one version or one file was named."""
+    path = find_model(model, workdir)
+    named = model is not None and (
+        os.fspath(model).isdigit() or Path(model).resolve() in (path.resolve(), *path.glob("*"))
+    )
+    return path if named or not live_version(path.parent) else path.parent

@@ -1,0 +1,297 @@
+"""`maskline serve`, as a real process with real clients."""
+
+import base64
+import io
+import json
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+import time
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from PIL import Image
+
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.releases.integrity import checksums_of
+from maskline.modules.releases.serving_folder import RELEASE_FILE, WEIGHTS_FILE, Release, Withdrawal
+from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_REQUESTS
+from tests.exports import TILES, exported, random_network
+from tests.modules.data.test_limits import huge_header
+from tests.modules.exports.test_requests import example
+from tests.samples import command, command_json, photo, save
+from tests.servers import serving, upload
+
+pytestmark = pytest.mark.integration
+
+NAME = "<img src=x onerror=alert(1)>"
+VALUES = np.array([0, 90, 200])
+CLASSES = [ClassInfo(name=name, value=value) for name, value in zip(("a", NAME, "c"), VALUES.tolist(), strict=True)]
+V1, V2 = "/v1/models/parts", "/v2/models/parts"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Two models, a photo, and the masks that `predict` gives it."""
+    home = tmp_path_factory.mktemp("serve")
+    save(home / "photo.jpg", photo(0, (110, 130)))
+    for name, thresholds in (("first", {}), ("second", {NAME: 0.3})):
+        options = {"classes": CLASSES, "geometry": TILES, "thresholds": thresholds, "fingerprint": name}
+        exported(home / name, network=random_network(classes=3), **options)
+        command_json("predict", home / "photo.jpg", "--model", home / name, "--out", home / f"{name}-masks")
+    assert len(np.unique(mask_of(home, "first"))) > 1 and (mask_of(home, "first") != mask_of(home, "second")).any()
+    return home
+
+
+def mask_of(home, model):
+    return np.asarray(Image.open(home / f"{model}-masks/photo.png"))
+
+
+def opened(png):
+    return np.asarray(Image.open(io.BytesIO(png)))
+
+
+def release(home, serving, model, version, damaged=False, withdraws=None):
+    staged = shutil.copytree(home / model, serving / ".staged")
+    withdrawn = [Withdrawal(fingerprint=withdraws, version=version - 1, run_id=None, reason=None)] if withdraws else []
+    record = Release(fingerprint=model, version=version, checksums=checksums_of(staged), withdrawn=withdrawn)
+    save(staged / RELEASE_FILE, record.model_dump_json())
+    if damaged:
+        save(staged / WEIGHTS_FILE, "?")
+    staged.rename(serving / str(version))
+
+
+@pytest.fixture(scope="module")
+def server(home):
+    release(home, home / "serving", "first", 1)
+    with serving("--model", home / "serving") as client:
+        yield client
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_it_listens_on_loopback_and_loads_no_tensorflow(server):
+    assert server.base_url.host == "127.0.0.1"
+    libraries = Path(f"/proc/{server.process.pid}/maps").read_text()
+    assert "onnxruntime" in libraries and "tensorflow" not in libraries
+
+
+def test_curl_gets_the_mask_of_predict(server, home):
+    words = ["curl", "-sSf", "--noproxy", "*", "-F", "image=@photo.jpg", f"{server.base_url}/predict"]
+    np.testing.assert_array_equal(opened(subprocess.check_output(words, cwd=home)), mask_of(home, "first"))
+    reply = upload(server, (home / "photo.jpg").read_bytes(), headers={"Accept": "application/json"})
+    assert reply.headers["Maskline-Version"] == reply.json()["model_version"] == "1"
+    assert opened(base64.b64decode(reply.json()["overlay"])).shape == (110, 130, 3)
+    assert reply.json()["region_count"] >= len(reply.json()["regions"]) > 0
+
+
+def test_the_documented_requests_for_tensorflow_serving(server, home, monkeypatch):
+    monkeypatch.chdir(home)
+    names = {}
+    for word in ("urlopen\n", "signature_name"):
+        exec(example(word).replace("localhost:8501", server.base_url.netloc.decode()), names)
+        np.testing.assert_array_equal(VALUES[names.pop("mask")], mask_of(home, "first"))
+    assert names["probabilities"].shape == (110, 130, 3)
+    file = {"b64": base64.urlsafe_b64encode((home / "photo.jpg").read_bytes()).decode()}
+    outputs = server.post(f"{V1}/versions/1:predict", json={"inputs": {"image_bytes": [file] * 2}}).json()["outputs"]
+    assert len(outputs) == 2
+    assert server.get(V1).json()["model_version_status"][0]["state"] == "AVAILABLE"
+    assert "pixels" in server.get(f"{V1}/metadata").json()["metadata"]["signature_def"]["signature_def"]
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_tritonclient_gets_the_mask_of_predict(server, home, binary):
+    client = triton.InferenceServerClient(server.base_url.netloc.decode())
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("parts")
+    assert client.get_model_metadata("parts")["versions"] == ["1"]
+    pixels, content = np.asarray(Image.open(home / "photo.jpg"), np.float32), (home / "photo.jpg").read_bytes()
+    image = triton.InferInput("image", pixels.shape, "FP32").set_data_from_numpy(pixels, binary)
+    result = client.infer("parts", [image], outputs=[triton.InferRequestedOutput("mask", binary)], request_id="7")
+    np.testing.assert_array_equal(VALUES[result.as_numpy("mask")], mask_of(home, "first"))
+    assert (result.get_response()["id"], result.get_response()["model_version"]) == ("7", "1")
+    files = np.array([content if binary else base64.b64encode(content)] * 2, object)
+    result = client.infer("parts", [triton.InferInput("image_bytes", [2], "BYTES").set_data_from_numpy(files, binary)])
+    np.testing.assert_array_equal(VALUES[opened(result.as_numpy("mask_bytes")[1])], mask_of(home, "first"))
+    client.close()
+
+
+def tensor(**fields):
+    return {"inputs": [{"name": "image", "datatype": "FP32", "shape": [1, 1, 3], "data": [1, 2, 3]} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("path", "request_", "status", "reason"),
+    [
+        ("/predict", {"files": {"image": ("a.jpg", b"no photo")}}, 400, "is not a PNG"),
+        ("/predict", {"data": {"image": "photo.jpg"}}, 400, "curl -F"),
+        (f"{V1}:predict", {"content": "[" * 100_000}, 400, "not valid JSON"),
+        (f"{V1}:predict", {"json": {"instances": ["photo.jpg"]}}, 400, "b64"),
+        (f"{V1}:predict", {"json": {"instances": [{"b64": "./photo.jpg"}]}}, 400, "not opened"),
+        (f"{V1}:predict", {"json": {"instances": [{"b64": "AAAA"}] * 65}}, 413, "limit of 64"),
+        (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[[0.5] * 3]]}}, 400, "raw 8-bit"),
+        (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[[1] * 5]]}}, 400, "has 5 channels"),
+        (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[1], [1, 2]]}}, 400, "differ in length"),
+        (f"{V1}:predict", {"content": "{}", "headers": {"Content-Encoding": "gzip"}}, 415, "Compressed"),
+        (f"{V1}/versions/9:predict", {"json": {}}, 404, "which is 1"),
+        ("/v1/models/other:predict", {"json": {}}, 404, "called parts"),
+        (f"{V2}/infer", {"json": tensor(shape=[9, 9, 3])}, 400, "shape"),
+        (f"{V2}/infer", {"json": tensor(name="photo")}, 400, "image_bytes"),
+        (f"{V2}/infer", {"json": tensor(parameters={"binary_data_size": 12})}, 400, "binary_data_size"),
+        (f"{V2}/infer", {"json": tensor() | {"outputs": [{"name": "logits"}]}}, 400, "only these outputs"),
+    ],
+)
+def test_a_bad_request_gets_its_reason(server, path, request_, status, reason):
+    reply = server.post(path, **request_)
+    assert (reply.status_code, reply.headers["Maskline-Version"]) == (status, "1")
+    assert reason in reply.json()["error"]
+
+
+def test_too_much_is_refused_before_it_is_read(server, tmp_path):
+    Image.new("1", (8000, 8000)).save(tmp_path / "flat.png")
+    for content in ((tmp_path / "flat.png").read_bytes(), huge_header(tmp_path / "a.png")):
+        assert upload(server, content).status_code == 413
+    with begun(server, MAX_BODY_BYTES + 1) as connection:
+        assert b" 413 " in connection.recv(100)
+    assert server.post(f"{V1}:predict", content=iter([b" " * 2**20] * 65)).status_code == 413  # of no stated length
+
+
+def begun(client, length):
+    connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
+    connection.sendall(f"POST {V1}:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode())
+    return connection
+
+
+def test_overload_gets_429_and_passes_by_itself(server, home):
+    content = (home / "photo.jpg").read_bytes()
+    with ExitStack() as connections:
+        for _ in range(MAX_REQUESTS):
+            connections.enter_context(begun(server, 10))
+        until(lambda: f"maskline_requests_in_progress {MAX_REQUESTS}" in server.get("/metrics").text)
+        reply = upload(server, content)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
+        assert server.get("/v2/health/ready").status_code == 200
+    until(lambda: upload(server, content).status_code == 200)
+    assert 'maskline_requests_total{protocol="upload",status="429"}' in server.get("/metrics").text
+
+
+def test_it_follows_releases_and_rollbacks_and_skips_what_is_damaged(home, tmp_path):
+    content, replies, stop = (home / "photo.jpg").read_bytes(), [], threading.Event()
+    release(home, tmp_path, "first", 1)
+    with serving("--model", tmp_path) as client:
+
+        def ask():
+            while not stop.is_set():
+                replies.append(upload(client, content))
+
+        def served_is(version):
+            until(lambda: replies and replies[-1].headers["Maskline-Version"] == str(version))
+
+        (asker := threading.Thread(target=ask)).start()
+        try:
+            served_is(1)
+            release(home, tmp_path, "second", 2)
+            served_is(2)
+            release(home, tmp_path, "first", 3, damaged=True, withdraws="second")
+            served_is(1)  # and not the withdrawn one
+            skipped = [own["status"]["error_message"] for own in client.get(V1).json()["model_version_status"][1:]]
+            assert "not the file that was published" in skipped[0] and "withdrew" in skipped[1]
+            shutil.copy(home / "first" / WEIGHTS_FILE, tmp_path / "3" / WEIGHTS_FILE)
+            served_is(3)
+        finally:
+            stop.set(), asker.join()
+    for reply in replies:
+        model = "second" if reply.headers["Maskline-Version"] == "2" else "first"
+        np.testing.assert_array_equal(opened(reply.content), mask_of(home, model))
+
+
+def test_a_token_and_a_clean_stop(home):
+    body = json.dumps({"instances": [{"b64": base64.b64encode((home / "photo.jpg").read_bytes()).decode()}]}).encode()
+    with serving("--model", home / "first", MASKLINE_TOKEN="s3cret") as client:
+        for path in ("/metrics", V1, V2):
+            assert client.get(path, headers={"Authorization": "Bearer other"}).status_code == 401
+        assert (upload(client, b"").status_code, client.get("/health").status_code) == (401, 200)
+        client.headers["Authorization"] = "Bearer s3cret"
+
+        def interrupted():
+            yield body[:10]
+            until(lambda: "maskline_requests_in_progress 1" in client.get("/metrics").text)
+            client.process.send_signal(signal.SIGTERM)
+            time.sleep(0.5)
+            yield body[10:]
+
+        assert client.post(f"{V1}:predict", content=interrupted()).status_code == 200
+        assert client.process.wait(60) == 0
+
+
+def test_as_a_vertex_container_with_its_model_in_a_bucket(home, tmp_path):
+    files = {f"m/{path.relative_to(home / 'first')}": path for path in (home / "first").rglob("*") if path.is_file()}
+
+    class Bucket(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = unquote(urlsplit(self.path).path.partition("/o/")[2])
+            listing = {"items": [{"name": own, "generation": "1"} for own in files]}
+            content = files[name].read_bytes() if name else json.dumps(listing).encode()
+            self.send_response(200), self.send_header("Content-Length", len(content)), self.end_headers()
+            self.wfile.write(content)
+
+    route = "/v1/endpoints/1/deployedModels/2"
+    with HTTPServer(("127.0.0.1", 0), Bucket) as bucket:
+        threading.Thread(target=bucket.serve_forever, daemon=True).start()
+        environment = {
+            "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{bucket.server_port}",
+            "MASKLINE_CACHE": str(tmp_path),
+            "AIP_STORAGE_URI": "gs://models/m",
+            "AIP_HEALTH_ROUTE": route,
+            "AIP_PREDICT_ROUTE": f"{route}:predict",
+        }
+        with serving(**environment) as client:
+            file = {"b64": base64.b64encode((home / "photo.jpg").read_bytes()).decode()}
+            (mask,) = client.post(f"{route}:predict", json={"instances": [file]}).json()["predictions"]
+            assert client.get(route).status_code == 200
+        bucket.shutdown()
+    np.testing.assert_array_equal(VALUES[opened(base64.b64decode(mask["b64"]))], mask_of(home, "first"))
+
+
+def test_a_port_that_is_taken_is_named(server, home):
+    done = command("serve", "--model", home / "first", "--port", server.base_url.port)
+    assert done.returncode == 2 and "Choose another --port" in done.stderr
+
+
+@pytest.mark.engines
+def test_in_chromium_a_photo_shows_its_regions_and_names_stay_text(server, home):
+    from playwright.sync_api import sync_playwright
+
+    events, address = [], str(server.base_url)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        tab = browser.new_page(viewport={"width": 375, "height": 700})
+        for kind in ("dialog", "console", "pageerror"):
+            tab.on(kind, lambda event: events.append(event))
+        tab.on("request", lambda request: request.url.startswith(address) or events.append(request.url))
+        tab.goto(address)
+        drop = """([bytes, name]) => {
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+            document.dispatchEvent(new DragEvent("drop", {dataTransfer}));
+        }"""
+        tab.evaluate(drop, [list((home / "photo.jpg").read_bytes()), f"{NAME}.jpg"])
+        tab.wait_for_selector("#overlay")
+        assert tab.inner_text("#status").startswith(f"{NAME}.jpg: version 1 found") and NAME in tab.inner_text(
+            "#regions"
+        )
+        assert tab.evaluate("[...document.images].map(image => image.naturalWidth)") == [130]
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 375
+        browser.close()
+    assert events == []
