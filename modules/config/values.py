@@ -102,6 +102,13 @@ def as_list(typed: Any) -> Any:
     return typed if isinstance(typed, list | tuple) else [typed]
 
 
+def _length(typed: Any) -> Any:
+    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(nm|[uµμ]m|mm|cm|m)", str(typed).strip().lower())
+    if not found or not 0 < float(found[1]) < 1e9:
+        raise ValueError("should be a length with a decimal point and a unit (nm, um, mm, cm or m), such as 0.05mm")
+    return found[1] + re.sub("[µμ]", "u", found[2])
+
+
 def _latency(typed: Any) -> Any:
     """To text in milliseconds. A bare number could be seconds or milliseconds, so it is refused."""
     found = re.fullmatch(
@@ -148,4 +155,5 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration)]
 Latency = Annotated[str, BeforeValidator(_latency)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_size)]  # height, width
+Length = Annotated[str, BeforeValidator(_length)]
 Pattern = Annotated[str, AfterValidator(_pattern)]

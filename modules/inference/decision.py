@@ -9,6 +9,8 @@ import numpy as np
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.exports.card import Card
 
+_MOST_MEASURED_PIXELS = 2**24  # in a region's box
+
 
 @dataclass(frozen=True)
 class Region:
@@ -19,6 +21,11 @@ class Region:
     width: int
     height: int
     confidence: float  # the mean probability of its class
+    # In pixels. None if the region's box is too large.
+    length: float | None  # along its skeleton
+    mean_thickness: float | None
+    max_thickness: float | None
+    perimeter: float | None
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
@@ -69,10 +76,32 @@ class MaskBuilder:
                 mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
             yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
 
-    def regions(self) -> list[Region]:
+    def count(self) -> int:
+        assert self._tracker and self._with_regions
+        return len(self._tracker.kept())
+
+    def regions(self, most: int | None = None) -> list[Region]:
         """The largest first."""
         assert self._tracker and self._with_regions
+        regions = self._tracker.kept()[:most]
+        mask = np.concatenate(list(self.bands())) if regions else self._last
         return [
-            Region(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4))
-            for index, area, left, top, right, bottom, confidence in self._tracker.kept()
+            Region(
+                *(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4)),
+                *_measured(mask[top:bottom, left:right], index, area),
+            )
+            for index, area, left, top, right, bottom, confidence in regions
         ]
+
+
+def _measured(box: np.ndarray, index: int, area: int) -> tuple[float | None, float | None, float | None, float | None]:
+    if box.size > _MOST_MEASURED_PIXELS:
+        return None, None, None, None
+    from scipy import ndimage
+
+    from maskline.modules.inference.measurements import measure_region
+
+    labels = ndimage.label(box == index, np.ones((3, 3)))[0]  # other regions may reach into the box
+    own = 1 + np.flatnonzero(np.bincount(labels.ravel())[1:] == area)[0]
+    length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(labels == own))
+    return length, mean, greatest, perimeter

@@ -31,13 +31,13 @@ def predict(served: Served, file: bytes, as_json: bool) -> Response:
     mask = png(in_own_values(scene.size, drawing.bands(), card.classes))
     if not as_json:
         return Response(mask, media_type="image/png")
-    regions = [asdict(region) for region in drawing.regions()]
+    found = drawing.regions(_MOST_REGIONS)
     return JSONResponse(
         {
             "model_version": str(served.version),
-            "verdict": verdict_of(drawing.regions()),
-            "region_count": len(regions),
-            "regions": [{"class": own.pop("name"), **own} for own in regions[:_MOST_REGIONS]],
+            "verdict": verdict_of(found),
+            "region_count": drawing.count(),
+            "regions": [{"class": own.pop("name"), **own} for own in map(asdict, found)],
             "mask": answers.to_base64(mask),
             "overlay": answers.to_base64(png(overlay_of(scene, drawing.bands(), card, _OVERLAY_SIDE))),
         }

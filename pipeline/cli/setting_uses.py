@@ -42,7 +42,7 @@ USES = {
     "train": Uses((*_TRAINING, *_FOR_DATAFLOW)),
     "kubeflow": Uses((*_TRAINING, "gate", "cloud"), but_not=(_STORE,)),
     "check": Uses(("data",)),
-    "predict": Uses(_DECISIONS, built_in=_GEOMETRY),
+    "predict": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
     "serve": Uses(_DECISIONS, built_in=_GEOMETRY),
     "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
     "evaluate --watch": Uses(()),

@@ -84,7 +84,7 @@ def test_overlays_probabilities_and_the_table(model, tmp_path):
         done = command("predict", *arguments, "--out", "out", "--model", model, cwd=tmp_path)
         assert (done.returncode, done.stderr.split(" ")[0]) == (2, "broken.png")
         with (tmp_path / "out/regions.csv").open(newline="") as file:
-            assert list(csv.reader(file)) == [
+            assert [row[:9] for row in csv.reader(file)] == [
                 ["file", "verdict", "class", "area", "left", "top", "width", "height", "confidence"],
                 ["'@cmd.png", "flagged", "'=1+1", "200", "8", "5", "20", "10", "1.0"],
                 ["clean.png", "clean", *[""] * 7],
@@ -135,6 +135,30 @@ def test_regions_as_geojson_lie_on_the_map_or_in_pixels(predict, tmp_path):
     assert done_anew(predict("--geojson")) == []
 
 
+def test_regions_are_measured_in_pixels_and_in_real_units(predict, tmp_path):
+    save(tmp_path / "in/a.png", with_box()), save(tmp_path / "in/b.tif", with_box(), extratags=GEO_TAGS)
+    save(tmp_path / "in/c.tif", with_box(), imagej=True, resolution=(4, 4), metadata={"unit": "micron"})
+    save(tmp_path / "in/d.tif", with_box(), ome=True, metadata={"PhysicalSizeX": 2, "PhysicalSizeY": 2})
+    save(tmp_path / "in/e.tif", with_box(), resolution=(72, 72))
+    save(tmp_path / "out/regions.csv", "file,verdict,class,area,left,top,width,height,confidence\r\n")
+
+    def measured(*settings):
+        predict("--regions", *settings)
+        with (tmp_path / "out/regions.csv").open(newline="") as file:
+            return [(own["length"], own["unit"], own["real_length"], own["real_area"]) for own in csv.DictReader(file)]
+
+    plain = ("20.0", "", "", "")
+    assert measured() == [
+        plain,
+        ("20.0", "m", "10", "50"),
+        ("20.0", "um", "5", "12.5"),
+        ("20.0", "um", "40", "800"),
+        plain,
+    ]
+    assert measured("--set", "data.pixel_size=0.05 mm") == [("20.0", "mm", "1", "0.5")] * 5
+    assert "such as 0.05mm" in predict("--set", "data.pixel_size=0.05", status=2)["error"]
+
+
 def test_nodata_is_in_no_region_and_stays_nodata(predict, tmp_path):
     image = with_box()
     image[:8] = 250  # bright, so it would be a region
@@ -142,9 +166,8 @@ def test_nodata_is_in_no_region_and_stays_nodata(predict, tmp_path):
     (written,) = predict("--probabilities", "--regions")["masks"]
     image[:8] = 0
     np.testing.assert_array_equal(Image.open(tmp_path / written["mask"]), image[..., 0])
-    assert (tmp_path / "out/regions.csv").read_text().splitlines()[1:] == [
-        "in/field.tif,flagged,'=1+1,140,8,8,20,7,1.0"
-    ]
+    (row,) = (tmp_path / "out/regions.csv").read_text().splitlines()[1:]
+    assert row.startswith("in/field.tif,flagged,'=1+1,140,8,8,20,7,1.0,")
     for kind in ("tiff", "probabilities"):
         with rasterio.open(tmp_path / written[kind]) as opened:
             np.testing.assert_array_equal(opened.read_masks(1) == 0, np.indices((40, 50))[0] < 8)
@@ -163,7 +186,7 @@ def test_a_huge_tiff_is_read_and_written_in_tiles(predict, tmp_path):
     assert np.array_equal(Image.open(tmp_path / written["mask"]), image)
     assert Image.open(tmp_path / written["overlay"]).size == (-(-side // 2),) * 2
     assert (tmp_path / "out/regions.csv").read_text().splitlines()[1:] == [
-        f"in/scene.tif,flagged,'=1+1,{side},0,0,{side},{side},1.0"
+        f"in/scene.tif,flagged,'=1+1,{side},0,0,{side},{side},1.0" + "," * 10  # too large to be measured
     ]
 
 

@@ -9,10 +9,13 @@ from pathlib import Path
 
 from maskline.modules.errors import InputError
 from maskline.modules.files import whole_or_not_at_all, write_atomically
+from maskline.modules.inference.batch.pixel_size import PixelSize, pixel_size_of
 from maskline.modules.inference.decision import Region
 
 TABLE_FILE = "regions.csv"
 _HEADINGS = ("file", "verdict", "class", "area", "left", "top", "width", "height", "confidence")
+_MEASURES = ("length", "mean_thickness", "max_thickness", "perimeter")
+_ALL_HEADINGS = (*_HEADINGS, *_MEASURES, "unit", *(f"real_{name}" for name in ("area", *_MEASURES)))
 _MEMORY_FILE = ".regions.jsonl"
 
 
@@ -23,9 +26,10 @@ def verdict_of(regions: list[Region] | None) -> str:
 class RegionTable:
     """It remembers each image's regions by its stamp, so that an image which is skipped keeps its rows."""
 
-    def __init__(self, out: Path, model_digest: str) -> None:
+    def __init__(self, out: Path, model_digest: str, pixel_size: str | None = None) -> None:
+        self._pixel_size = pixel_size
         self.path, self._memory = out / TABLE_FILE, out / _MEMORY_FILE
-        if self.path.exists() and not self.path.read_bytes().startswith(",".join(_HEADINGS).encode() + b"\r\n"):
+        if self.path.exists() and not self.path.read_bytes().startswith(",".join(_HEADINGS).encode()):
             raise InputError(
                 f"{self.path} exists, and is not a table that Maskline wrote.\nMove it, or choose another --out."
             )
@@ -35,7 +39,7 @@ class RegionTable:
         if len(own) < len([line for line in lines if line]):  # another model's would only pile up
             write_atomically(self._memory, "\n".join(own))
         for line in own:
-            with suppress(ValueError, TypeError):  # a kill may have cut it short
+            with suppress(ValueError, TypeError):  # a kill may have cut it short, or it has no measurements
                 stamp, regions = json.loads(line)
                 self.known[stamp] = [Region(*fields) for fields in regions]
 
@@ -49,11 +53,20 @@ class RegionTable:
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             table = csv.writer(file)
-            table.writerow(_HEADINGS)
+            table.writerow(_ALL_HEADINGS)
             for image, regions in images:
                 start = [_as_text(str(image)), verdict_of(regions)]
-                rows = [[_as_text(region.name), *astuple(region)[1:]] for region in regions or ()]
-                table.writerows([*start, *row] for row in rows or [[""] * (len(_HEADINGS) - len(start))])
+                size = pixel_size_of(image, self._pixel_size) if regions else None
+                rows = [[_as_text(own.name), *astuple(own)[1:], *_in_units(own, size)] for own in regions or ()]
+                table.writerows([*start, *row] for row in rows or [[""] * (len(_ALL_HEADINGS) - len(start))])
+
+
+def _in_units(region: Region, size: PixelSize | None) -> list[str]:
+    if size is None:
+        return [""] * (2 + len(_MEASURES))
+    lengths = (getattr(region, name) for name in _MEASURES)
+    values = (region.area * size[0] ** 2, *(own and own * size[0] for own in lengths))
+    return [_as_text(size[1]), *(f"{value:.6g}" if value else "" for value in values)]
 
 
 def _as_text(name: str) -> str:

@@ -44,8 +44,8 @@ def predict(
 
     To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
     """
-    if shared.files or shared.overrides:
-        shared.config()  # a mistyped setting is refused before anything is loaded
+    # A mistyped setting is refused before anything is loaded.
+    pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
 
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.batch.jobs import plan_jobs
@@ -59,7 +59,7 @@ def predict(
 
     stored, folder = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
     jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities, geojson)
-    table, lanes = RegionTable(folder, stored.digest) if regions else None, lanes_for(jobs)
+    table, lanes = RegionTable(folder, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
     if stored.warning and not runtime:
         say(stored.warning, "yellow", stderr=True)
     with ProgressDisplay() as progress, tensorflow_silenced():
