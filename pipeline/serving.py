@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
+from maskline.modules.inference.batch.runtime_choice import MOST_LANES
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.serving_folder import live_version
@@ -15,8 +16,6 @@ from maskline.modules.server.listening import TOKEN_VARIABLE, listen
 from maskline.modules.server.live_model import LiveModel, Loader
 from maskline.modules.threads import usable_cores
 from maskline.pipeline.workdir import find_model
-
-_MOST_LANES = 8
 
 
 def _tell(message: str) -> None:
@@ -47,7 +46,7 @@ def serve(
         from maskline.modules.cloud.model_files import fetched
 
         model = fetched(address)
-    lanes = min(usable_cores(), _MOST_LANES)
+    lanes = min(usable_cores(), MOST_LANES)
     live = LiveModel(_source(model, workdir), Loader(lanes, runtime, read), _tell)
 
     def ready(url: str) -> None:

@@ -35,7 +35,8 @@ def parse_json(body: bytes) -> dict[str, Any]:
 
 def from_base64(text: Any) -> bytes:
     try:
-        return base64.b64decode("".join(text.split()) + "=" * (-len("".join(text.split())) % 4), b"-_", validate=True)
+        letters = "".join(text.split())
+        return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
     except (AttributeError, ValueError) as error:
         raise bad_request("An image must be the file's own bytes in base64. Paths and URLs are not opened.") from error
 

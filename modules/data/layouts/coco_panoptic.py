@@ -13,7 +13,6 @@ from maskline.modules.data.decoding.images import as_image
 from maskline.modules.data.decoding.masks import Annotation, RawMask
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.layouts import Rank, coco
-from maskline.modules.data.pairing.by_name import make_pair
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
@@ -89,8 +88,7 @@ def _add_file(tree: Tree, file: str, content: Any, values: dict[str, int], listi
         )
         if not (image := listing.locate(file, entry["file_name"], shapes=len(segments))):
             continue
-        pair = make_pair(tree, tree.name_of(image), None)
-        pair = replace(pair, image=image, split=split_of(file) or pair.split)
+        pair = listing.pair_of(file, image)
         if own is None:
             found.unlabelled.append(pair)
         elif (mask := tree.locate(own["file_name"], posixpath.splitext(file)[0], "mask", split_of(file))) in (

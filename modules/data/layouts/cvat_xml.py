@@ -1,6 +1,5 @@
 """CVAT's own format, "CVAT for images": annotations.xml, with shapes drawn as CVAT's mask export draws them."""
 
-import posixpath
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, fold, is_image, stem
+from maskline.modules.data.sources.tree import Tree
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import MAX_NESTING, require_within_limit
 
@@ -77,7 +76,6 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     if not (files := tree.mentioning(tree.named_by(settings.masks or "*", ("xml",)), "<annotations")):
         return None
     listing, declared = Listing(tree, settings, CvatShapes), []
-    by_stem = {fold(stem(image)): posixpath.splitext(image)[1] for image in tree.images_in("")}
     for file in files:
         path = tree.path(file)
         with in_format(path, "CVAT's format", _EXPORT):
@@ -86,14 +84,12 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
                     raise InputError(f"{path} is in CVAT's format for video, which leaves frames out.\n{_EXPORT}")
                 declared += [name.text for name in element.iterfind(".//labels/label/name") if name.text]
                 if element.tag == "image":
-                    _add_image(file, element, by_stem, listing)
+                    _add_image(tree, file, element, listing)
     return listing.finish(tree.path(files[0]), declared)
 
 
-def _add_image(file: str, element: Element, endings: dict[str, str], listing: Listing) -> None:
-    name, subset = element.attrib["name"], element.get("subset", "default")
-    if not is_image(name):  # a video's frames are listed with no ending
-        name += endings.get(fold(posixpath.basename(name)), "")
+def _add_image(tree: Tree, file: str, element: Element, listing: Listing) -> None:
+    name, subset = tree.with_ending(element.attrib["name"]), element.get("subset", "default")
     drawn = sorted((own for own in element if own.tag in _AREAS), key=lambda own: int(own.get("z_order", 0)))
     shapes = [(own.attrib["label"], (own.tag, own.attrib)) for own in drawn]
     spellings = (name, f"images/{subset}/{name}")

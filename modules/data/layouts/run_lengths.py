@@ -21,7 +21,7 @@ from maskline.modules.data.pairing.class_fields import labels_of
 from maskline.modules.data.pairing.listed import Listing, Shape, Shapes
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
-from maskline.modules.data.sources.tree import Tree, fold, is_image, stem
+from maskline.modules.data.sources.tree import Tree, fold, is_image
 from maskline.modules.errors import InputError
 
 NAME = "run-lengths"
@@ -78,8 +78,7 @@ def find_columns(rows: list[Row]) -> tuple[int, int, int] | None:
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     files = [file for file in tree.named_by(settings.masks or "*", ("csv", "tsv")) if "submission" not in fold(file)]
-    endings = {fold(stem(image)): posixpath.splitext(image)[1] for image in tree.images_in("") if files}
-    rows = [(file, *row) for file in files for row in _rows(tree.path(file), endings)]
+    rows = [(file, *row) for file in files for row in _rows(tree, tree.path(file))]
     if not rows:
         return None
     listing, origin = Listing(tree, settings, RunLengths), tree.path(rows[0][0])
@@ -104,7 +103,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     return listing.finish(origin)
 
 
-def _rows(path: str, endings: dict[str, str]) -> list[tuple[int, str, str, dict[str, str]]]:
+def _rows(tree: Tree, path: str) -> list[tuple[int, str, str, dict[str, str]]]:
     """Each row's line, image, runs and other cells. Nothing for a table of something else."""
     try:
         rows = read_rows(Path(path))
@@ -123,7 +122,5 @@ def _rows(path: str, endings: dict[str, str]) -> list[tuple[int, str, str, dict[
         name, about = cells[image], {title: cells[c] for c, title in enumerate(header) if c not in (image, runs)}
         if not is_image(name) and is_image(name.rpartition("_")[0]):  # a.jpg_3
             name, _, about["class"] = name.rpartition("_")
-        elif not is_image(name):
-            name += endings.get(fold(posixpath.basename(name)), "")
-        found.append((line, name, "" if cells[runs].lower() in _NOTHING else cells[runs], about))
+        found.append((line, tree.with_ending(name), "" if cells[runs].lower() in _NOTHING else cells[runs], about))
     return found

@@ -16,7 +16,7 @@ from maskline.modules.data.decoding.polygons import Outlines
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.decoding.runs import Runs, paint, smaller_on_top
 from maskline.modules.data.pairing.by_name import make_pair
-from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, Discovery, TableEntry
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, Discovery, Pair, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
 from maskline.modules.data.sources.folder_names import split_of
 from maskline.modules.data.sources.tree import Tree, fold
@@ -136,6 +136,11 @@ class Listing:
         self.found.unused_annotations["the image is missing"] += shapes
         return None
 
+    def pair_of(self, file: str, image: str, split: str | None = None) -> Pair:
+        """With no mask yet. Its split is the stated one, or that of the annotation file, or that of its folders."""
+        pair = make_pair(self._tree, self._tree.name_of(image), None)
+        return replace(pair, image=image, split=split or split_of(file) or pair.split)
+
     def add(
         self,
         file: str,
@@ -154,8 +159,7 @@ class Listing:
         self._files[image], path, name = file, self._tree.path(file), self._tree.name_of(image)
         self.found.used[path] = "annotations"
         self.note_no_area(file, no_area)
-        pair = make_pair(self._tree, name, None)
-        pair = replace(pair, image=image, split=split or split_of(file) or pair.split)
+        pair = self.pair_of(file, image, split)
         if shapes is None or (no_area and not shapes):  # a point on a defect doesn't make the image clean
             self.found.unlabelled.append(pair)
             return
@@ -175,7 +179,7 @@ class Listing:
         for path, kinds in ((path, kinds) for path, kinds in self._no_area.items() if kinds):
             found.unused_annotations.update({f"it is no outline ({kind})": count for kind, count in kinds.items()})
             counts = ", ".join(f"{count:,} of the kind {kind}" for kind, count in kinds.items())
-            finding = f"{path} has shapes that are no outlines, and are left out: {counts}."
+            finding = f"{path} has shapes that do not enclose an object. They are left out: {counts}."
             fix = "If they mark things to find, draw those again as polygons or with a brush."
             found.problems.append(Problem("shape that is no outline", path, finding, fix, "warning"))
         pairs = (*found.pairs, *found.unlabelled)

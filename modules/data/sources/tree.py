@@ -155,6 +155,14 @@ class Tree:
             files[extension(file)].append(file)
         return dict(files)
 
+    def with_ending(self, name: str) -> str:
+        """For lists that name images with no file ending."""
+        return name if is_image(name) else name + self._endings.get(fold(posixpath.basename(name)), "")
+
+    @cached_property
+    def _endings(self) -> dict[str, str]:
+        return {fold(stem(image)): posixpath.splitext(image)[1] for image in self.images_in("")}
+
     def unread_twin(self, file: str) -> str:
         """A sentence about a file of the same name whose format is not read, if there is one."""
         twin = self._unread.get(fold(stem(file)))

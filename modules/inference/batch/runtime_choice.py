@@ -20,7 +20,7 @@ from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.threads import in_threads, usable_cores
 
-_MOST_LANES = 8  # each holds an image
+MOST_LANES = 8  # each holds an image
 _WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than it can save
 _TRIAL_IMAGES, _TRIAL_SIDE = 6, 768
 _CLEAR_LEAD = 0.95
@@ -28,7 +28,7 @@ _CLEAR_LEAD = 0.95
 
 def lanes_for(jobs: list[Job]) -> int:
     """A core for each image is quicker than all cores for one image after another."""
-    return min(usable_cores(), _MOST_LANES, _amount(jobs))
+    return min(usable_cores(), MOST_LANES, _amount(jobs))
 
 
 def _amount(jobs: list[Job]) -> int:
