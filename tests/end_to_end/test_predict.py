@@ -157,6 +157,8 @@ def test_regions_are_measured_in_pixels_and_in_real_units(predict, tmp_path):
     ]
     assert measured("--set", "data.pixel_size=0.05 mm") == [("20.0", "mm", "1", "0.5")] * 5
     assert "such as 0.05mm" in predict("--set", "data.pixel_size=0.05", status=2)["error"]
+    save(tmp_path / "out/regions.csv", "file,verdict,class,area,left,top,width,height,confidence,my notes\r\n")
+    assert "not a table that Maskline" in predict("--regions", status=2)["error"]
 
 
 def test_nodata_is_in_no_region_and_stays_nodata(predict, tmp_path):

@@ -29,7 +29,8 @@ class RegionTable:
     def __init__(self, out: Path, model_digest: str, pixel_size: str | None = None) -> None:
         self._pixel_size = pixel_size
         self.path, self._memory = out / TABLE_FILE, out / _MEMORY_FILE
-        if self.path.exists() and not self.path.read_bytes().startswith(",".join(_HEADINGS).encode()):
+        ours = tuple(",".join(headings).encode() + b"\r\n" for headings in (_HEADINGS, _ALL_HEADINGS))
+        if self.path.exists() and not self.path.read_bytes().startswith(ours):
             raise InputError(
                 f"{self.path} exists, and is not a table that Maskline wrote.\nMove it, or choose another --out."
             )
