@@ -20,6 +20,8 @@ from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_sink import write_records
 from maskline.modules import methods
 from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.data.appearance import Appearance, appearance_of, usual_ranges
+from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
@@ -89,11 +91,14 @@ def _inspect(batch: list[tuple[int, Pair, Facts | None]]) -> Iterator[tuple[int,
 
 def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
     def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
-        (record, mask), classes = encoder.encode(sample), len(encoder.description.classes)
-        outputs: dict[str, Any] = {sample.split: _serialise(record)}
+        (image, mask), data = encoder.read(sample), encoder.description
+        outputs: dict[str, Any] = {sample.split: _serialise(encoder.record_of(sample, image, mask))}
+        if sample.split != "test":
+            pixels = conform(image, data.channels, data.dtype)
+            outputs["appearance"] = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
         if sample.split == "train":
             outputs["counts"] = tuple(
-                count(mask, classes) for count in (blind.votes, thickness_counts, shrinking_counts)
+                count(mask, len(data.classes)) for count in (blind.votes, thickness_counts, shrinking_counts)
             )
         return [beam.pvalue.TaggedOutput(*output) for output in outputs.items()]
 
@@ -105,11 +110,11 @@ def _add_counts(counts: Iterable[Counts]) -> Counts:
     return tuple(np.sum(kind, axis=0) for kind in zip(*counts, strict=True))
 
 
-def _describe(counts: Counts, encoder: Encoder) -> str:
+def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -> str:
     votes, thickness, shrinking = counts
     commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
     of_masks = {"blind_prediction": commonest, "shapes": class_shapes(thickness, votes, shrinking)}
-    return encoder.description.model_copy(update=of_masks).model_dump_json()
+    return encoder.description.model_copy(update=of_masks | {"appearance": usual_ranges(appearances)}).model_dump_json()
 
 
 class IngestExecutor(BaseBeamExecutor):
@@ -139,7 +144,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Samples" >> beam.FlatMap(_mixed)
                 | "Spread" >> beam.Reshuffle()
                 | "Batch samples" >> beam.BatchElements(_BATCH, _BATCH)
-                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "counts")
+                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "counts", "appearance")
             )
             for split in SPLITS:
                 folder = artifact_utils.get_split_uri([records], split)
@@ -147,7 +152,7 @@ class IngestExecutor(BaseBeamExecutor):
             (
                 encoded["counts"]
                 | "Add counts" >> beam.CombineGlobally(_add_counts).without_defaults()
-                | "Describe" >> beam.Map(_describe, encoder)
+                | "Describe" >> beam.Map(_describe, encoder, beam.pvalue.AsList(encoded["appearance"]))
                 | "Write description"
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")
             )

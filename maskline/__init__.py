@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.local.runner import run
     from maskline.pipeline.serving import serve
+    from maskline.pipeline.tuning import tune
     from maskline.pipeline.workdir import load_model
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "load_model",
     "run",
     "serve",
+    "tune",
 ]
 
 # Imported on first use, since TFX alone takes over ten seconds.
@@ -40,6 +42,7 @@ _HOMES = {
     "load_model": "maskline.pipeline.workdir",
     "run": "maskline.pipeline.local.runner",
     "serve": "maskline.pipeline.serving",
+    "tune": "maskline.pipeline.tuning",
 }
 
 

@@ -1,12 +1,10 @@
 """Judges one model against another by the gate's rules, and changes nothing."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.inventory import inventory
 from maskline.modules.data.survey.samples import Sample, Survey
@@ -30,9 +28,9 @@ from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.metadata.history import History
+from maskline.pipeline.model_data import Location, config_with
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
 
-Location = str | os.PathLike[str]
 Side = StoredModel | Path  # a model, or a folder of masks
 
 
@@ -65,7 +63,9 @@ def compare(
     >>> compare("their-masks", 3, data="my-parts").decision
     'undecided'
     """
-    config = _with_data(config or load_config(), data)
+    config = config_with(config, data)
+    if not config.data.sources:
+        raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")
     names = {CANDIDATE: str(a), BASELINE: str(b)}
     sides = {role: _find(name, workdir, config) for role, name in names.items()}
     models = {role: side for role, side in sides.items() if isinstance(side, StoredModel)}
@@ -99,16 +99,6 @@ def compare(
     fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
     fields["warnings"] = [*filter(None, flattered), *verdict.warnings]
     return Comparison(split=split, pairs=len(samples), **fields)
-
-
-def _with_data(config: Config, data: Location | Sequence[Location] | None) -> Config:
-    if data:
-        paths = [data] if isinstance(data, str | os.PathLike) else data
-        sources = load_config(overrides={"data.sources": list(map(str, paths))}).data.sources
-        config = config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
-    if not config.data.sources:
-        raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")
-    return config
 
 
 def _find(name: str, workdir: Location | None, config: Config) -> Side:

@@ -1,7 +1,10 @@
 """Finds the data and the gate's rules that belong to a model."""
 
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 
+from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
 from maskline.modules.conversion.labelled_images import LabelledData
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
@@ -13,9 +16,21 @@ from maskline.modules.releases.held_out import data_history
 from maskline.pipeline.metadata.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of
 
+Location = str | os.PathLike[str]
+
+
+def config_with(config: Config | None, data: Location | Sequence[Location] | None) -> Config:
+    """For the functions of `import maskline`, which take their data as an argument too."""
+    config = config or load_config()
+    if not data:
+        return config
+    paths = [data] if isinstance(data, str | os.PathLike) else data
+    sources = load_config(overrides={"data.sources": list(map(str, paths))}).data.sources
+    return config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
+
 
 def data_and_rules(
-    model: StoredModel, config: Config, workdir: str | None, listener: Listener
+    model: StoredModel, config: Config, workdir: Location | None, listener: Listener
 ) -> tuple[LabelledData, Config]:
     """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read."""
     place = workdir_of(model.path, workdir)
@@ -35,7 +50,7 @@ def data_and_rules(
     try:
         survey, _ = survey_for(model.card, data, listener, data_history(place.root, model))
     except InputError as error:
-        raise InputError(f"{error}\nAn export is checked on the model's data; --data says where that is.") from error
+        raise InputError(f"{error}\nThis needs the model's own data; --data says where that is.") from error
     return LabelledData.of_survey(survey), config
 
 

@@ -7,15 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.config.loading import load_config
 from maskline.modules.errors import InputError
 from maskline.modules.inference.batch.runtime_choice import MOST_LANES
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.serving_folder import live_version
-from maskline.modules.server.listening import TOKEN_VARIABLE, listen
+from maskline.modules.server.admission import Admission
+from maskline.modules.server.app import Routes
+from maskline.modules.server.listening import listen
 from maskline.modules.server.live_model import LiveModel, Loader
 from maskline.modules.threads import usable_cores
 from maskline.pipeline.workdir import find_model
+
+TOKEN_VARIABLE = "MASKLINE_TOKEN"
 
 
 def _tell(message: str) -> None:
@@ -30,6 +35,7 @@ def serve(
     name: str = "maskline",
     model: str | os.PathLike[str] | None = None,
     runtime: Runtime | None = None,
+    pixel_size: str | None = None,
     on_ready: Callable[[dict[str, Any]], None] = lambda _: None,
     read: Callable[[Path], StoredModel] = StoredModel.read,
 ) -> None:
@@ -39,6 +45,7 @@ def serve(
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise InputError(f"The name {name!r} can't be part of a URL.\nUse letters, digits, `-`, `_` and `.`.")
+    data = load_config(overrides=[{"data.pixel_size": pixel_size}]).data
     on_vertex = os.environ.get("AIP_HTTP_PORT")
     host = host or ("0.0.0.0" if on_vertex else "127.0.0.1")
     port = int(on_vertex or 8501) if port is None else port
@@ -56,7 +63,8 @@ def serve(
         on_ready({"url": url, "name": name, "version": live.served.version})
 
     # One worker more than the network has lanes, for the time that each spends on decoding.
-    listen(live, name, host, port, lanes + 1, ready)
+    admission = Admission(lanes + 1, os.environ.get(TOKEN_VARIABLE))
+    listen(live, Routes(live, name, admission, data.pixel_size).app(os.environ), host, port, ready)
 
 
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:

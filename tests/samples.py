@@ -141,6 +141,11 @@ def read_back(survey):
     return {Path(sample.pair.image).stem: Encoder.of(survey).read(sample)[1] for sample in survey.samples}
 
 
+def record_of(survey, sample):
+    encoder = Encoder.of(survey)
+    return encoder.record_of(sample, *encoder.read(sample))
+
+
 def assert_reads(survey, truth):
     found = read_back(survey)
     assert sorted(found) == sorted(truth)

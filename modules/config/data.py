@@ -69,7 +69,7 @@ class DataConfig(LayoutSettings):
     other_values: Literal["background", "ignore"] | None = Field(
         None, description="What becomes of mask values that belong to no class; by default they are an error."
     )
-    pixel_size: Length | None = Field(None, description="A pixel's side, such as `0.05mm`, for `predict --regions`.")
+    pixel_size: Length | None = Field(None, description="A pixel's side, such as `0.05mm`, for measuring regions.")
     on_error: Literal["stop", "skip"] = Field("stop", description="Whether a bad pair stops a run.")
     splits: dict[str, Split] = Field({}, description="Maps the data's own split or folder names to ours.")
     resplit: bool = Field(False, description="Disregards the splits that the data gives.")

@@ -40,6 +40,16 @@ class ClassShape(Stored):
     kept: tuple[float, ...] = ()  # its IoU after the masks are shrunk to each of SCALES, and enlarged again
 
 
+class UsualRange(Stored):
+    low: float
+    typical: float
+    high: float
+
+    def place_of(self, value: float) -> float:
+        """0 at the typical value, -1 at the low end and 1 at the high one."""
+        return (value - self.typical) / abs((self.high if value > self.typical else self.low) - self.typical)
+
+
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
     classes: tuple[ClassInfo, ...]
@@ -61,6 +71,7 @@ class Description(Stored):
     # The commonest training class at each cell of a square grid laid over the image.
     blind_prediction: tuple[tuple[int, ...], ...] = ()
     shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest
+    appearance: dict[str, UsualRange] = {}  # of the training and validation images; also known only then
 
     @property
     def foreground_share(self) -> float:

@@ -70,10 +70,8 @@ class Encoder:
             )
         return image, self.class_list.lookup(pair.source).take(indices)
 
-    def encode(self, sample: Sample) -> tuple[Record, np.ndarray]:
-        """The record, and the class indices in it."""
+    def record_of(self, sample: Sample, image: Raster, mask: np.ndarray) -> Record:
         pair, description = sample.pair, self.description
-        image, mask = self.read(sample)
         is_file = image.plain and image.pixels.shape[2] <= description.channels
         if is_file:
             content = image.content  # a second read of the file might give other bytes than those checked
@@ -86,7 +84,7 @@ class Encoder:
                 "Cut it and its mask into smaller tiles."
             )
         ignored = float(np.count_nonzero(mask == IGNORE) / mask.size)
-        record: Record = {
+        return {
             "image": [content],
             "is_file": [int(is_file)],
             "mask": [encode_mask(mask)],
@@ -102,7 +100,6 @@ class Encoder:
             "foreground_share": [float(np.count_nonzero(mask != description.background) / mask.size - ignored)],
             "ignored_share": [ignored],
         }
-        return record, mask
 
 
 def _moments(image: Raster, description: Description) -> list[float]:

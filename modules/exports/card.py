@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from maskline.modules.data.decoding.codes import MaskValue
 from maskline.modules.data.description import ClassInfo, Description, Stored
 from maskline.modules.errors import InputError
+from maskline.modules.exports.training_summary import TrainingSummary
 from maskline.modules.preprocessing.geometry import Geometry, Padding
 
 CARD_FILE = "assets.extra/maskline.json"
@@ -43,6 +44,14 @@ class Card(Stored):
     padding: Padding = "zeros"  # a card without this field is of a model that pads with zeros
     fingerprint: str
     data_digest: str
+    weights_fingerprint: str | None = None  # the same for models that differ only in thresholds and smallest regions
+    trained_on_validation: bool = False
+    training_summary: TrainingSummary | None = None
+
+    @property
+    def keeps_features(self) -> bool:
+        """Whether the network's features are needed, to hold them against those of the training images."""
+        return bool(self.training_summary and self.training_summary.neighbours)
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from maskline.modules.exports.card import Card, parse_card
 Format = Literal["onnx", "onnx-int8", "litert"]
 ONNX_FILE = "assets.extra/model.onnx"  # in a SavedModel's folder
 ONNX_OPSET = 17  # which runtimes have read since 2022
+FEATURES_NAME = "maskline_features"  # a value inside an ONNX graph; the only output is the logits
 _CARD_START = b'{"format_version":'  # no text inside the card can look like this, as its quotes would be escaped
 _CHECKSUM_BYTES = 32
 

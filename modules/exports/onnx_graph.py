@@ -14,11 +14,12 @@ from keras import layers
 from onnx import TensorProto, helper, numpy_helper
 
 from maskline.modules.exports.card import Card
-from maskline.modules.exports.export_file import ONNX_OPSET, ExportError
+from maskline.modules.exports.export_file import FEATURES_NAME, ONNX_OPSET, ExportError
 from maskline.modules.exports.onnx_support import refusal, require_translatable
 from maskline.modules.exports.onnx_tokens import translate_for_tokens
 from maskline.modules.models.folding import can_fold, folded
 from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
+from maskline.modules.models.network import deepest_features
 
 _IR_VERSION = 8  # that of the opset
 _ACTIVATIONS = {keras.activations.relu: "Relu", keras.activations.selu: "Selu", keras.activations.elu: "Elu"}
@@ -74,6 +75,8 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
                 weights = [weight.numpy() for weight in layer.weights]
                 results[layer.output.name] = _translate(add, layer, weights, *inputs)
     add.nodes.append(helper.make_node("Transpose", [result_of(network.outputs[0])], ["logits"], perm=[0, 2, 3, 1]))
+    if card.keeps_features and (features := deepest_features(network)) is not None:
+        add.nodes.append(helper.make_node("Identity", [result_of(features)], [FEATURES_NAME]))
 
     size = card.geometry.size if card.geometry.mode == "resize" else ("height", "width")
     image, logits = (

@@ -15,7 +15,14 @@ from maskline.modules.exports.card import CARD_FILE, Card, read_card
 from maskline.modules.exports.decision import decide
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.tiles import in_tiles
-from maskline.modules.models.network import ARCHITECTURES, Weights, build_network, named_weights, set_weights
+from maskline.modules.models.network import (
+    ARCHITECTURES,
+    Weights,
+    build_network,
+    deepest_features,
+    named_weights,
+    set_weights,
+)
 from maskline.modules.preprocessing.orientation import exif_orientation, upright
 from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
 
@@ -46,14 +53,24 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
     image_spec = tf.TensorSpec([None, None, card.channels], tf.float32, name="image")
     tiled = card.geometry.mode == "tiles"
 
-    @tf.function(input_signature=[tf.TensorSpec([None, None, None, card.channels])], autograph=False)
-    def run_network(images: tf.Tensor) -> tf.Tensor:
-        return network(images, training=False)
+    features = deepest_features(network) if card.keeps_features else None
+    whole = network if features is None else keras.Model(network.input, [network.output, features])
 
-    @tf.function(input_signature=run_network.input_signature, autograph=False)
+    @tf.function(input_signature=[tf.TensorSpec([None, None, None, card.channels])], autograph=False)
+    def logits_and_features(images: tf.Tensor) -> list[tf.Tensor]:
+        return tf.nest.flatten(whole(images, training=False))
+
+    def run_network(images: tf.Tensor) -> tf.Tensor:
+        return logits_and_features(images)[0]
+
+    @tf.function(input_signature=logits_and_features.input_signature, autograph=False)
+    def raw_to_outputs(images: tf.Tensor) -> list[tf.Tensor]:
+        return logits_and_features(normalise(images, card.normalisation.mean, card.normalisation.deviation))
+
+    @tf.function(input_signature=logits_and_features.input_signature, autograph=False)
     def raw_to_logits(images: tf.Tensor) -> tf.Tensor:
         """At the working size. No signature, but the part that other formats and runtimes take."""
-        return run_network(normalise(images, card.normalisation.mean, card.normalisation.deviation))
+        return raw_to_outputs(images)[0]
 
     def logits_of(image: tf.Tensor) -> tf.Tensor:
         return run_network(image[None])[0]
@@ -96,7 +113,7 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
     # Only the variables are tracked: Keras's own objects would need Keras to load.
     module = tf.Module()
     module.weights = {name: weight.value for name, weight in named_weights(network).items()}
-    module.logits = raw_to_logits
+    module.logits, module.outputs = raw_to_logits, raw_to_outputs
     tf.saved_model.save(
         module,
         folder,

@@ -34,7 +34,7 @@ def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
     return powers
 
 
-def _likeliest(logits: np.ndarray, handicaps: list[float]) -> np.ndarray:
+def likeliest(logits: np.ndarray, handicaps: list[float]) -> np.ndarray:
     """Plane by plane, which is several times as quick as argmax."""
     planes = (plane - np.float32(shift) if shift else plane for plane, shift in zip(logits, handicaps, strict=True))
     best = next(planes).copy()
@@ -63,7 +63,7 @@ class MaskBuilder:
     def add(self, logits: np.ndarray) -> None:
         if self._last.size:
             self._packed.append(zlib.compress(self._last.data, 1))
-        self._last = mask = _likeliest(logits, self._card.handicaps)
+        self._last = mask = likeliest(logits, self._card.handicaps)
         if self._tracker:
             confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
             self._tracker.add(mask, confidence)

@@ -14,7 +14,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.bands import logits_of, segment_whole
 from maskline.modules.inference.prediction import Prediction
-from maskline.modules.inference.runtimes import Network, Runtime, load_network
+from maskline.modules.inference.runtimes import Outputs, Runtime, load_network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.inference.tensorflow_runtime import SavedModel
@@ -29,12 +29,12 @@ class Model:
         self.class_names: tuple[str, ...] = stored.card.class_names
         self.runtime: Runtime = stored.runtime_for(runtime)
         self._saved_model = saved_model = SavedModel(stored.path) if self.runtime == "tensorflow" else None
-        self.network: Network
+        self.outputs: Outputs
         if saved_model:
-            self.network = saved_model.network
+            self.outputs = saved_model.outputs
         else:
             assert stored.export
-            self.network = load_network(stored.export, self.runtime, lanes)
+            self.outputs = load_network(stored.export, self.runtime, lanes)
 
     @classmethod
     def load(cls, path: Path, runtime: Runtime | None = None) -> "Model":
@@ -58,6 +58,9 @@ class Model:
         except UnreadableError as error:
             name = image if isinstance(image, str | os.PathLike) else "The image"
             raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
+
+    def network(self, images: np.ndarray) -> np.ndarray:
+        return self.outputs(images)[0]
 
     def segment(self, raster: Raster) -> Prediction:
         # The signature has the model's own thresholds inside, and knows nothing of nodata.

@@ -12,27 +12,40 @@ import numpy as np
 
 from maskline.modules.environment import tensorflow_environment
 from maskline.modules.errors import InputError
-from maskline.modules.exports.export_file import Export
+from maskline.modules.exports.card import Card
+from maskline.modules.exports.export_file import FEATURES_NAME, Export
 from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
 # Threads may share one.
 Network = Callable[[np.ndarray], np.ndarray]
+# The same, but the logits are followed by the deepest features, [1, rows, columns, channels], if the model keeps them.
+Outputs = Callable[[np.ndarray], list[np.ndarray]]
+# Appended to an ONNX file, this makes its features an output too. It is the protocol buffer for a model whose graph
+# has an output of that name, spelled out because the onnx package is slow to import.
+_FEATURES_AS_OUTPUT = b"\x3a\x15\x62\x13\x0a\x11" + FEATURES_NAME.encode()
 
 
 def has_openvino() -> bool:
     return importlib.util.find_spec("openvino") is not None
 
 
-def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Network:
+def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Outputs:
     """`lanes` is how many calls will be made at once; they share the cores."""
-    threads = max(1, usable_cores() // lanes)
-    if runtime == "openvino":
-        return first_call_alone(_openvino(export, lanes))
-    return first_call_alone(
-        _litert(export, threads) if runtime == "litert" else onnxruntime_network(export.content, threads)
-    )
+    threads, graph = max(1, usable_cores() // lanes), export.content
+    if runtime == "litert":
+        return first_call_alone(_litert(export, threads))
+    # Quantised features would not be those that the card knows.
+    if export.card.keeps_features and export.card.export.format == "onnx" and FEATURES_NAME.encode() in graph:
+        graph += _FEATURES_AS_OUTPUT
+    run = _openvino(graph, export.card, lanes) if runtime == "openvino" else _onnxruntime(graph, threads)
+
+    def outputs(images: np.ndarray) -> list[np.ndarray]:
+        logits, *features = run(images)
+        return [logits, *(own.transpose(0, 2, 3, 1) for own in features)]
+
+    return first_call_alone(outputs)
 
 
 def import_onnxruntime() -> Any:
@@ -44,12 +57,17 @@ def import_onnxruntime() -> Any:
 
 
 def onnxruntime_network(graph: bytes, threads: int) -> Network:
+    run = _onnxruntime(graph, threads)
+    return lambda images: run(images)[0]
+
+
+def _onnxruntime(graph: bytes, threads: int) -> Outputs:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4  # errors are raised, too
     options.add_session_config_entry("session.force_spinning_stop", "1")  # other threads need the cores between calls
     session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-    return lambda images: session.run(None, {"image": images})[0]
+    return lambda images: session.run(None, {"image": images})
 
 
 def _import_openvino() -> Any:
@@ -63,14 +81,14 @@ def _import_openvino() -> Any:
     return importlib.import_module("openvino")
 
 
-def _openvino(export: Export, lanes: int) -> Network:
+def _openvino(content: bytes, card: Card, lanes: int) -> Outputs:
     if not has_openvino():
         raise InputError(
             "OpenVINO is not installed.\nInstall Maskline with its `openvino` extra, or use --runtime onnxruntime."
         )
     openvino = _import_openvino()
-    core, card = openvino.Core(), export.card
-    graph = core.read_model(export.content)
+    core = openvino.Core()
+    graph = core.read_model(content)
     if card.geometry.mode == "resize":  # known sizes get quicker kernels
         graph.reshape([1, *card.geometry.size, card.channels])
     # Left alone, it computes in bfloat16 where it can, and then gives other masks.
@@ -78,10 +96,10 @@ def _openvino(export: Export, lanes: int) -> Network:
     request = _for_each_thread(
         core.compile_model(graph, "CPU", options | {"ENABLE_CPU_PINNING": False}).create_infer_request
     )
-    return lambda images: request().infer([images], share_inputs=True)[0]
+    return lambda images: list(request().infer([images], share_inputs=True).to_tuple())
 
 
-def _litert(export: Export, threads: int) -> Network:
+def _litert(export: Export, threads: int) -> Outputs:
     if importlib.util.find_spec("ai_edge_litert"):
         from ai_edge_litert.interpreter import Interpreter
     else:
@@ -98,7 +116,7 @@ def _litert(export: Export, threads: int) -> Network:
     interpreter = _for_each_thread(make)
     interpreter()  # so that a faulty file fails now
 
-    def run(images: np.ndarray) -> np.ndarray:
+    def run(images: np.ndarray) -> list[np.ndarray]:
         own = interpreter()
         (entry,), (result,) = own.get_input_details(), own.get_output_details()
         if tuple(entry["shape"]) != images.shape:
@@ -106,7 +124,7 @@ def _litert(export: Export, threads: int) -> Network:
         own.allocate_tensors()
         own.set_tensor(entry["index"], images)
         own.invoke()
-        return own.get_tensor(result["index"])
+        return [own.get_tensor(result["index"])]
 
     return run
 

@@ -35,6 +35,11 @@ class SavedModel:
         """A method, so that whoever holds it keeps the model's variables alive."""
         return self.logits(images).numpy()
 
+    def outputs(self, images: np.ndarray) -> list[np.ndarray]:
+        if not self.card.keeps_features:
+            return [self.network(images)]
+        return [own.numpy() for own in self._loaded.outputs(images)]
+
     def segment(self, raster: Raster) -> Prediction:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
         outputs = self._loaded.signatures["pixels"](image=pixels)

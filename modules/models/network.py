@@ -95,6 +95,12 @@ def build_encoder(config: ModelConfig, channels: int, precision: str = "float32"
         return keras.Model(image, {features_name(stride): features for stride, features in by_stride.items()})
 
 
+def deepest_features(network: keras.Model) -> keras.KerasTensor | None:
+    """Of one of our own networks: the last output of its encoder, or of its bottleneck."""
+    layers = [layer for layer in network.layers if layer.name.startswith((PREFIX, "bottleneck"))]
+    return layers[-1].output if layers else None
+
+
 def features_name(stride: int) -> str:
     return f"features_{stride}"
 

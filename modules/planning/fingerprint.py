@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules import methods
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import code_digests
@@ -24,6 +25,7 @@ def training_settings(config: Config) -> dict[str, Any]:
 
     runtime = set(RuntimeConfig.model_fields) - {"metadata_store", "beam_options"}
     parts: dict[str, Any] = {"model": True, "train": True, "runtime": runtime, "seed": True}
+    parts["gate"] = set(_floors_tuned_for(config))
     return pruned(config.model_dump(mode="json", include=parts, exclude_defaults=True))
 
 
@@ -42,8 +44,16 @@ def resolved_settings(config: Config) -> dict[str, Any]:
         **dict(values_in(config.model, "model.")),
         **dict(values_in(config.train, "train.")),
         **{f"runtime.{name}": value for name, value in runtime.items() if value is not None},
+        **{f"gate.{name}": value for name, value in _floors_tuned_for(config).items()},
         "seed": config.seed,
     }
+
+
+def _floors_tuned_for(config: Config) -> dict[str, float]:
+    """Those of the gate's rules that tuning aims at, unless the settings leave it nothing to tune."""
+    if all(isinstance(own, float | int) for own in (config.model.thresholds, config.model.min_region)):
+        return {}
+    return config.gate.model_dump(include={"min_region_recall", "max_false_alarm_rate"}, exclude_defaults=True)
 
 
 def initial_weights_digest(config: Config) -> str | None:
@@ -71,3 +81,9 @@ def recipe_digest(config: Config) -> str:
 
 def fingerprint(data_digest: str, config: Config) -> str:
     return digest([data_digest, recipe_digest(config)])
+
+
+def weights_fingerprint(data_digest: str, config: Config) -> str:
+    """Without the settings that only turn the network's answers into masks."""
+    model = config.model.model_copy(update={"thresholds": None, "min_region": None})
+    return fingerprint(data_digest, config.model_copy(update={"model": model, "gate": GateConfig()}))

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import yaml
 
 from maskline.modules import wording
@@ -19,6 +17,7 @@ from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.curves import charts_of
 from maskline.modules.report.findings import region_bars, slices_by_key
 from maskline.modules.report.galleries import Row
+from maskline.modules.report.rendering import rendered
 
 
 @dataclass(frozen=True)
@@ -37,16 +36,10 @@ def render(
     log: list[dict[str, Any]] | None = None,
     galleries: Mapping[str, list[Row]] | None = None,
 ) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"figure": wording.figure, "counted": wording.counted, "number": "{:,}".format}
     metrics, live, config = verdict.metrics or {}, verdict.baseline_metrics, verdict.provenance.get("config")
     colours = class_colours(len(data.classes), data.background)[: len(data.classes)]
-    return environment.get_template("report.html").render(
+    return rendered(
+        "report.html",
         outcome=outcome,
         verdict=verdict,
         metrics=metrics,

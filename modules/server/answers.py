@@ -11,9 +11,13 @@ from maskline.modules.data.decoding.images import DEPTH_NAMES, as_image
 from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode_raster, pixels_in_header
 from maskline.modules.data.records import encode_mask
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.bands import fits_whole, segment_in_bands, segment_whole
-from maskline.modules.inference.model import Model
+from maskline.modules.inference.bands import fits_whole, logits_of
+from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.prediction import Prediction
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.unfamiliarity.drift import drift_warnings
+from maskline.modules.inference.unfamiliarity.examination import Examination, Unfamiliarity, fields_of
+from maskline.modules.server.live_model import Served
 
 MAX_PIXELS = 50_000_000  # in all the images of one request
 MAX_IMAGES = 64
@@ -61,15 +65,39 @@ def image_in(file: bytes) -> Raster:
     return as_image(decode_raster(file))
 
 
-def masks_of_files(model: Model, files: list[bytes]) -> list[bytes]:
-    """As the signature `serving_default`: PNGs of class indices."""
-    require_within_limits(files)
-    return [encode_mask(segment_in_bands(model, image_in(file))) for file in files]
+class Answers:
+    """For one request. It notes how unfamiliar each image is."""
 
+    def __init__(self, served: Served) -> None:
+        self.served, self.card = served, served.model.card
+        self.unfamiliarity: list[Unfamiliarity | None] = []
 
-def prediction_of_pixels(model: Model, values: Any) -> Prediction:
-    """As the signature `pixels`."""
-    return segment_whole(model, Raster(_as_pixels(values, model.card)))
+    def draw(self, scene: Scene, with_regions: bool = False) -> MaskBuilder:
+        examination, drawing = Examination(self.served.model), MaskBuilder(self.card, with_regions)
+        for logits in logits_of(examination, scene):
+            drawing.add(logits)
+        self.unfamiliarity.append(examination.result(scene))
+        return drawing
+
+    def masks_of_files(self, files: list[bytes]) -> list[bytes]:
+        """As the signature `serving_default`: PNGs of class indices."""
+        require_within_limits(files)
+        drawings = (self.draw(Scene.of(image_in(file), self.card)) for file in files)
+        return [encode_mask(np.concatenate(list(drawing.bands()))) for drawing in drawings]
+
+    def prediction_of_pixels(self, values: Any) -> Prediction:
+        """As the signature `pixels`."""
+        examination, raster = Examination(self.served.model), Raster(_as_pixels(values, self.card))
+        prediction = examination.segment(raster)
+        self.unfamiliarity.append(examination.result(Scene.of(raster, self.card)))
+        return prediction
+
+    def doubts(self) -> dict[str, Any]:
+        """For a reply's JSON, with an item for each image."""
+        images = [fields_of(own) for own in self.unfamiliarity]
+        return {key: [own[key] for own in images] for key in fields_of(None)} | {
+            "warnings": drift_warnings(self.unfamiliarity)
+        }
 
 
 def _as_pixels(values: Any, card: Card) -> np.ndarray:

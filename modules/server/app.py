@@ -17,23 +17,25 @@ from starlette.routing import Route
 from maskline.modules.data.decoding.rasters import TooLargeError, UnreadableError
 from maskline.modules.server import open_inference, tensorflow_serving, uploads
 from maskline.modules.server.admission import Admission
-from maskline.modules.server.answers import bad_request
+from maskline.modules.server.answers import Answers, bad_request
 from maskline.modules.server.live_model import LiveModel, Served
 from maskline.modules.server.metrics import Metrics
 
-VERSION_HEADER = "Maskline-Version"
+VERSION_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Unfamiliarity"
 _FRONT_PAGE = Path(__file__).with_name("front_page.html")
 Handler = Callable[[Request], Awaitable[Response]]
-Reader = Callable[[Request], Awaitable[Callable[[Served], Response]]]  # receives a request, and gives the work to do
+Reader = Callable[[Request], Awaitable[Callable[[Answers], Response]]]  # receives a request, and gives the work to do
 
 
 class Routes:
-    def __init__(self, live: LiveModel, name: str, admission: Admission) -> None:
+    def __init__(self, live: LiveModel, name: str, admission: Admission, pixel_size: str | None = None) -> None:
+        self._pixel_size = pixel_size
         self._live, self._name, self._admission, self._metrics = live, name, admission, Metrics(live, admission)
 
     def app(self, environment: Mapping[str, str]) -> Starlette:
         live, name, healthy = self._live, self._name, self._about(lambda _: {"live": True, "ready": True}, public=True)
-        predict, upload = self._masks("tensorflow-serving", _read_json), self._masks("upload", _read_upload)
+        predict = self._masks("tensorflow-serving", _read_json)
+        upload = self._masks("upload", partial(_read_upload, pixel_size=self._pixel_size))
         get: dict[str, Handler] = {
             "/": _front_page,
             "/metrics": self._metrics_page,
@@ -85,9 +87,12 @@ class Routes:
             started = time.perf_counter()
             try:
                 with self._admission.place_for(request) as limited:
-                    served, answer = self._served_for(request), await read(limited)
-                    response = await self._admission.work(request, partial(answer, served))
-                response.headers[VERSION_HEADER] = str(served.version)
+                    model, answer = Answers(self._served_for(request)), await read(limited)
+                    response = await self._admission.work(request, partial(answer, model))
+                response.headers[VERSION_HEADER] = str(model.served.version)
+                if scores := [own for own in model.unfamiliarity if own]:
+                    response.headers[UNFAMILIARITY_HEADER] = ", ".join(str(own.score) for own in scores)
+                    self._metrics.count_images(model.served.version, scores)
             except Exception as error:
                 response = self._refusal(_as_http(error))
             self._metrics.count(protocol, response.status_code, time.perf_counter() - started)
@@ -107,16 +112,16 @@ def _as_http(error: Exception) -> HTTPException:
     return HTTPException(500, "The server failed. Its log has the cause.")
 
 
-async def _read_json(request: Request) -> Callable[[Served], Response]:
+async def _read_json(request: Request) -> Callable[[Answers], Response]:
     return partial(tensorflow_serving.predict, body=await request.body())
 
 
-async def _read_tensors(request: Request) -> Callable[[Served], Response]:
+async def _read_tensors(request: Request) -> Callable[[Answers], Response]:
     length = request.headers.get(open_inference.LENGTH_HEADER)
     return partial(open_inference.infer, body=await request.body(), name=request.path_params["name"], length=length)
 
 
-async def _read_upload(request: Request) -> Callable[[Served], Response]:
+async def _read_upload(request: Request, pixel_size: str | None) -> Callable[[Answers], Response]:
     how = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
     try:
         async with request.form(max_files=1, max_fields=8) as form:
@@ -125,7 +130,8 @@ async def _read_upload(request: Request) -> Callable[[Served], Response]:
             file = await upload.read()
     except ValueError as error:  # the form's parser
         raise bad_request(how) from error
-    return partial(uploads.predict, file=file, as_json="application/json" in request.headers.get("accept", ""))
+    as_json = "application/json" in request.headers.get("accept", "")
+    return partial(uploads.predict, file=file, as_json=as_json, pixel_size=pixel_size)
 
 
 async def _front_page(_: Request) -> Response:

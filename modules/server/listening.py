@@ -1,26 +1,22 @@
 """Runs the server until it is told to stop."""
 
-import os
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
 import uvicorn
+from starlette.applications import Starlette
 
 from maskline.modules.errors import InputError
-from maskline.modules.server.admission import Admission
-from maskline.modules.server.app import Routes
 from maskline.modules.server.live_model import LiveModel
 
-TOKEN_VARIABLE = "MASKLINE_TOKEN"
 _LOOK_SECONDS = 0.5  # between looks at the serving folder
 _STOP_SECONDS = 25  # for requests under way; Kubernetes and Vertex AI wait 30
 
 
-def listen(live: LiveModel, name: str, host: str, port: int, workers: int, ready: Callable[[str], None]) -> None:
+def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callable[[str], None]) -> None:
     """`ready` gets the address, once connections are accepted."""
-    app = Routes(live, name, Admission(workers, os.environ.get(TOKEN_VARIABLE))).app(os.environ)
     config = uvicorn.Config(
         app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_STOP_SECONDS
     )

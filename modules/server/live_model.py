@@ -41,7 +41,7 @@ class Loader:
 class LiveModel:
     def __init__(self, path: Path, load: Loader, tell: Callable[[str], None]) -> None:
         """`path` is a serving folder to follow, or one model to keep."""
-        self._path, self._load, self._tell = path, load, tell
+        self._path, self._load, self.tell = path, load, tell
         self._states: dict[int, object] = {}  # of the skipped versions' files, so that a repair is noticed
         self.skipped: dict[int, str] = {}  # why each version above the served one is not served
         self._follows = bool(versions(path))
@@ -55,7 +55,7 @@ class LiveModel:
     def refresh(self) -> None:
         if self._follows and (served := self._newest_sound(self.served)) and served is not self.served:
             self.served = served
-            self._tell(f"Version {served.version} is live.")
+            self.tell(f"Version {served.version} is live.")
 
     def _newest_sound(self, current: Served | None) -> Served | None:
         live, skipped = None, {}
@@ -72,7 +72,7 @@ class LiveModel:
             except Exception as error:  # the runtimes raise every kind, and none may stop the server
                 skipped[version], self._states[version] = str(error).partition("\n")[0], state
                 if self.skipped.get(version) != skipped[version]:
-                    self._tell(f"Version {version} is skipped: {skipped[version].rstrip('.')}.")
+                    self.tell(f"Version {version} is skipped: {skipped[version].rstrip('.')}.")
                 continue
             self.skipped = skipped
             return served

@@ -1,4 +1,7 @@
-"""What the server tells Prometheus."""
+"""What the server tells Prometheus, and its log, of the requests."""
+
+import math
+from collections import deque
 
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
@@ -11,8 +14,12 @@ from prometheus_client import (
 )
 from starlette.responses import Response
 
+from maskline.modules.inference.unfamiliarity.drift import drift_warnings
+from maskline.modules.inference.unfamiliarity.examination import Unfamiliarity
 from maskline.modules.server.admission import Admission
 from maskline.modules.server.live_model import LiveModel
+
+_RECENT, _ENOUGH = 100, 20  # images
 
 
 class Metrics:
@@ -22,7 +29,11 @@ class Metrics:
         labels = ("protocol", "status")
         self._requests = Counter("maskline_requests", "Requests for masks.", labels, registry=registry)
         self._seconds = Histogram("maskline_request_seconds", "Time to a mask, with waiting.", registry=registry)
+        self._images = Counter("maskline_images", "Images that got a mask.", ("unfamiliar",), registry=registry)
+        self._recent, self._tell = deque[Unfamiliarity](maxlen=_RECENT), live.tell
+        self._version, self._since_warning = live.served.version, math.inf
         for name, about, value in (
+            ("unfamiliar_share", f"Of the last {_RECENT} images: unlike the training images.", self._unfamiliar_share),
             ("model_version", "The version that is served.", lambda: live.served.version),
             ("skipped_versions", "Later versions that are damaged or withdrawn.", lambda: len(live.skipped)),
             ("requests_in_progress", "Requests that are waiting or worked on.", lambda: admission.admitted),
@@ -33,6 +44,22 @@ class Metrics:
         self._requests.labels(protocol, status).inc()
         if status == 200:
             self._seconds.observe(seconds)
+
+    def count_images(self, version: int, images: list[Unfamiliarity]) -> None:
+        if version != self._version:  # another model finds other images familiar
+            self._version, self._since_warning = version, math.inf
+            self._recent.clear()
+        self._recent.extend(images)
+        for image in images:
+            self._images.labels(str(image.is_unfamiliar).lower()).inc()
+        self._since_warning += len(images)
+        if len(self._recent) >= _ENOUGH and self._since_warning >= 10 * _RECENT:
+            for warning in drift_warnings(self._recent):
+                self._tell(f"Of the latest images, {warning}")
+                self._since_warning = 0
+
+    def _unfamiliar_share(self) -> float:
+        return sum(own.is_unfamiliar for own in self._recent) / len(self._recent) if self._recent else math.nan
 
     def page(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

@@ -9,7 +9,7 @@ import numpy as np
 from starlette.responses import JSONResponse, Response
 
 from maskline.modules.server import answers
-from maskline.modules.server.answers import bad_request
+from maskline.modules.server.answers import Answers, bad_request
 from maskline.modules.server.live_model import Served
 
 LENGTH_HEADER = "Inference-Header-Content-Length"  # of the JSON, after which the binary tensors follow
@@ -36,7 +36,7 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
     }
 
 
-def infer(served: Served, body: bytes, name: str, length: str | None) -> Response:
+def infer(model: Answers, body: bytes, name: str, length: str | None) -> Response:
     try:
         end = len(body) if length is None else int(length)
         request = answers.parse_json(body[:end])
@@ -59,12 +59,14 @@ def infer(served: Served, body: bytes, name: str, length: str | None) -> Respons
         raise bad_request(f"The input {tensor['name']} has only these outputs: {', '.join(offered)}.")
     results: dict[str, Any]
     if isinstance(values, list):
-        results = {"mask_bytes": answers.masks_of_files(served.model, values)}
+        results = {"mask_bytes": model.masks_of_files(values)}
     else:
-        prediction = answers.prediction_of_pixels(served.model, values)
+        prediction = model.prediction_of_pixels(values)
         results = {"mask": prediction.mask.astype("<i4"), "probabilities": prediction.probabilities.astype("<f4")}
     outputs = [_output(key, results[key], binary) for key, binary in (asked or dict.fromkeys(offered, usually)).items()]
-    reply = {"model_name": name, "model_version": str(served.version), "outputs": [entry for entry, _ in outputs]}
+    reply: dict[str, Any] = {"model_name": name, "model_version": str(model.served.version)}
+    reply["outputs"] = [entry for entry, _ in outputs]
+    reply["parameters"] = {key: json.dumps(own) for key, own in model.doubts().items()}  # the protocol allows no lists
     reply |= {"id": request["id"]} if "id" in request else {}
     head, tail = json.dumps(reply).encode(), b"".join(content for _, content in outputs)
     if not tail:

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 
 from maskline.modules.server import answers
-from maskline.modules.server.answers import bad_request
+from maskline.modules.server.answers import Answers, bad_request
 from maskline.modules.server.live_model import Served
 
 
@@ -37,7 +37,7 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
     return {"model_spec": spec, "metadata": {"signature_def": {"signature_def": signatures}}}
 
 
-def predict(served: Served, body: bytes) -> Response:
+def predict(model: Answers, body: bytes) -> Response:
     """`instances` has a row for each item, and is answered in rows. `inputs` has whole tensors."""
     request = answers.parse_json(body)
     if (in_rows := "instances" in request) == ("inputs" in request):
@@ -53,7 +53,7 @@ def predict(served: Served, body: bytes) -> Response:
 
     outputs: Any
     if signature == "pixels":
-        prediction = answers.prediction_of_pixels(served.model, tensor)
+        prediction = model.prediction_of_pixels(tensor)
         outputs = {
             "mask": prediction.mask.tolist(),
             "probabilities": prediction.probabilities.astype(float).round(7).tolist(),
@@ -64,11 +64,12 @@ def predict(served: Served, body: bytes) -> Response:
             else outputs
         )
     elif all(isinstance(item, dict) and "b64" in item for item in tensor):
-        masks = answers.masks_of_files(served.model, [answers.from_base64(item["b64"]) for item in tensor])
+        masks = model.masks_of_files([answers.from_base64(item["b64"]) for item in tensor])
         outputs = [{"b64": answers.to_base64(mask)} for mask in masks]
     else:
         raise bad_request('Send each image file as {"b64": "…"}. For pixel values, use the signature `pixels`.')
-    return JSONResponse({"predictions" if in_rows else "outputs": outputs, "model_version": str(served.version)})
+    about = {"model_version": str(model.served.version), **model.doubts()}
+    return JSONResponse({"predictions" if in_rows else "outputs": outputs, **about})
 
 
 def _named(value: Any, name: str) -> Any:

@@ -13,7 +13,9 @@ import tensorflow as tf
 from maskline.modules.conversion.converter import checked_export
 from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.events import Listener
+from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model
@@ -25,6 +27,9 @@ from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.input import records
 from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
 from maskline.modules.training.learner import Learner
+from maskline.modules.training.summary import summarise
+from maskline.modules.training.validation.floors import aimed_at
+from maskline.modules.training.validation.logits import Seen
 from maskline.modules.training.validation.thresholds import describe_tuning, tune
 from maskline.modules.training.validation.validator import Validator, plain_network
 
@@ -33,20 +38,14 @@ _SECONDS_TO_CONVERT = 180
 
 
 def export_trained(job: Job, learner: Learner, validator: Validator, listener: Listener) -> None:
-    """On the chief. The thresholds are tuned first, as they go inside the model."""
-    geometry, state = job.card.geometry, learner.state
-    area_ratio = math.prod(job.description.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
-    area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
-    # Images that were trained on would make any threshold look good.
+    """On the chief."""
+    assert validator.training
+    state = learner.state
     seen = [] if job.plan.train.trains_on_validation else validator.seen_with(learner.chosen)
-    tuning = tune(seen, job.description, job.plan.model, area_ratio)
-    for line in describe_tuning(tuning):
-        listener({"kind": "note", "text": line})
-    card = job.card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
     network = plain_network(job) if learner.encoder else validator.network
     set_weights(network, learner.frozen | learner.chosen)
-    export_model(network, card, job.export_folder)
-    write_onnx(job, network)
+    summary = summarise(job, network, validator.training, validator.validation)
+    export_tuned(job, network, job.card.model_copy(update={"training_summary": summary}), seen, listener)
     outcome = {
         "steps": state.step,
         "seconds": state.seconds,
@@ -56,6 +55,22 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
         "metrics": state.metrics,
     }
     write_whole(job.path(FINISHED_FILE), json.dumps(outcome).encode())
+
+
+def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listener: Listener) -> None:
+    """The thresholds are tuned first, as they go inside the model."""
+    geometry, data = card.geometry, job.description
+    area_ratio = math.prod(data.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
+    area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
+    seen = [] if card.trained_on_validation else seen  # images that were trained on would make any threshold look good
+    tuning = tune(seen, data, job.plan.model, area_ratio)
+    if seen and (aim := Aim.of(job.plan.gate)):
+        tuning = aimed_at(aim, tuning, seen, data, job.plan.model, area_ratio)
+    for line in describe_tuning(tuning):
+        listener({"kind": "note", "text": line})
+    card = card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
+    export_model(network, card, job.export_folder)
+    write_onnx(job.model_copy(update={"card": card}), network)
 
 
 def write_onnx(job: Job, network: keras.Model) -> None:

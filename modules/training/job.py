@@ -31,6 +31,7 @@ class Job(Stored):
     folder: str  # for checkpoints and logs; the same whenever this fingerprint trains
     export_folder: str
     token: str  # tells this start from any other
+    reused_model: str | None = None  # whose weights are exported again, with no training
 
     def path(self, *names: str) -> str:
         return os.path.join(self.folder, *names)

@@ -12,6 +12,7 @@ from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.export import add_onnx
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE
+from maskline.modules.training.reuse import export_again, job_with_earlier_weights
 from maskline.modules.training.setup.job_planner import make_job
 
 
@@ -24,18 +25,21 @@ def run_fn(arguments: Any) -> None:
 
     member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
     is_chief = not member or member.rank == 0
-    job = make_job(arguments, is_chief, relay)
+    job = job_with_earlier_weights(arguments) or make_job(arguments, is_chief, relay)
     place = (member.cluster, member.rank) if member and member.cluster else None
     if not is_chief:
-        launch(job, relay, place)
+        if not job.reused_model:
+            launch(job, relay, place)
         return
     if tf.io.gfile.exists(job.path(FINISHED_FILE)):
         tf.io.gfile.remove(job.path(FINISHED_FILE))
     write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons, job.remarks).encode())
     write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
-    events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
-
-    launch(job, relay, place)
+    if job.reused_model:
+        export_again(job, relay)
+    else:
+        events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
+        launch(job, relay, place)
     add_onnx(job, relay)
     for name in (PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)

@@ -32,6 +32,7 @@ from maskline.pipeline.cli.commands.run import run
 from maskline.pipeline.cli.commands.runs import runs
 from maskline.pipeline.cli.commands.serve import serve
 from maskline.pipeline.cli.commands.train import train
+from maskline.pipeline.cli.commands.tune import tune
 from maskline.pipeline.cli.text import printable
 
 CRASHED, BAD_INPUT = 1, 2
@@ -44,6 +45,7 @@ CRASHED, BAD_INPUT = 1, 2
         train,
         predict,
         serve,
+        tune,
         evaluate,
         compare,
         export,

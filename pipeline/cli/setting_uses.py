@@ -18,6 +18,7 @@ _STORE = "runtime.metadata_store"
 _TRAINING = ("data", "model", "train", "runtime", "seed")
 _FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account")
 _DECISIONS = ("model.thresholds", "model.min_region")
+_FLOORS = ("gate.min_region_recall", "gate.max_false_alarm_rate")  # that tuning aims at
 _GEOMETRY = ("model.input_size", "model.tile_size", "model.scale")
 _SET_BY_BENCHMARK = (
     *("train.steps", "train.epochs", "train.time_budget", "train.patience"),
@@ -39,11 +40,12 @@ class Uses:
 _COMPARE_MASKS = "To compare other values, write masks with `maskline predict --set ...`, and compare that folder."
 USES = {
     "run": Uses((*_TRAINING, "gate", *_FOR_DATAFLOW)),
-    "train": Uses((*_TRAINING, *_FOR_DATAFLOW)),
+    "train": Uses((*_TRAINING, *_FLOORS, *_FOR_DATAFLOW)),
     "kubeflow": Uses((*_TRAINING, "gate", "cloud"), but_not=(_STORE,)),
     "check": Uses(("data",)),
     "predict": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
-    "serve": Uses(_DECISIONS, built_in=_GEOMETRY),
+    "serve": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
+    "tune": Uses(("data", *_FLOORS, _STORE)),
     "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
     "evaluate --watch": Uses(()),
     "compare": Uses(("data", "gate", _STORE), refused=dict.fromkeys(_DECISIONS, _COMPARE_MASKS)),

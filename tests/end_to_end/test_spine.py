@@ -16,9 +16,11 @@ import pytest
 from ml_metadata.proto import metadata_store_pb2 as schema
 from PIL import Image
 
-from maskline import load_model
+from maskline import load_model, tune
 from maskline.modules.evaluation.metrics import headline
+from maskline.modules.exports.card import read_card
 from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
+from maskline.modules.releases.serving_folder import WEIGHTS_FILE
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of
@@ -211,6 +213,28 @@ def test_the_same_command_again_is_unchanged(task):
     assert "Trainer" not in again["seconds"]
     assert again["report"] == task.first["report"]
     assert statuses(task) == ["pushed", "unchanged"]
+
+
+def test_tuned_settings_are_applied_without_training_even_after_a_clean(task):
+    tuned = command_json("tune", "--min-recall", 0.9, "--workdir", task.workdir)
+    assert tuned["chosen"] in tuned["curve"] and tuned["chosen"]["recall"] >= 0.9
+    assert "suggested" in Path(tuned["plot"]).read_text()
+    assert tune(0.9, workdir=task.workdir).settings == tuned["settings"]
+    assert (
+        command_json("tune", "--max-false-alarms", 0.1, "--workdir", task.workdir)["settings"] is None
+    )  # none is clean
+    command_json("clean", "--keep-runs", 0, "--workdir", task.workdir)
+
+    second = task.run(*sets(*(f"{key}={value}" for key, value in tuned["settings"].items()), "gate.max_drop=0.2"))
+    assert (second["status"], second["baseline"]) == ("pushed", 1)
+    first, now = (read_card(task.workdir / "serving" / version) for version in "12")
+    assert (now.training_summary, now.keeps_features) == (first.training_summary, True)
+    assert len({(task.workdir / "serving" / version / WEIGHTS_FILE).read_bytes() for version in "12"}) == 1
+    assert json.loads((task.workdir / "training" / now.fingerprint[:16] / "finished.json").read_text())["steps"] == 0
+    scored = command_json("evaluate", "--data", task.data, "--split", "validation", "--workdir", task.workdir)[
+        "metrics"
+    ]
+    assert np.mean(list(scored["iou"].values())[1:]) == pytest.approx(tuned["chosen"]["iou"], abs=1e-3)
 
 
 def test_a_model_that_learned_nothing_is_rejected_each_time(task):

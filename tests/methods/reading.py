@@ -9,7 +9,7 @@ from PIL import Image
 
 from maskline.modules.data.records import Encoder, decode_mask, decode_raw_image
 from tests.methods.results import approximate, exact
-from tests.samples import in_values, photo, save, shapes, survey_of, with_palette
+from tests.samples import in_values, photo, record_of, save, shapes, survey_of, with_palette
 
 COLOURS = [(0, 0, 0), (200, 30, 30), (30, 30, 200)]
 TRIANGLE = [[4.3, 5.6], [30.2, 9.1], [12.7, 25.4]]
@@ -75,7 +75,7 @@ def results(folder):
         survey = survey_of(folder / write.__name__)
         data, encoder = survey.require_sound(), Encoder.of(survey)
         samples = sorted(survey.samples, key=lambda sample: sample.pair.name)
-        records = [encoder.encode(sample)[0] for sample in samples]
+        records = [record_of(survey, sample) for sample in samples]
 
         yield f"{kind}: pixels", exact([encoder.read(sample)[0].pixels for sample in samples[:2]])
         yield f"{kind}: classes", exact([(own.name, own.value) for own in data.classes], data.ignored_values)

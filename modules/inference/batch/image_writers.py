@@ -1,9 +1,10 @@
 """Writes images that come in bands of rows, so that none has to be in memory whole."""
 
+import json
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,8 +13,9 @@ import numpy as np
 from maskline.modules.data.decoding.rasters import NODATA_TAG
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.batch.stamps import STAMP_KEY
+from maskline.modules.inference.batch.stamps import STAMP_KEY, UNFAMILIARITY_KEY
 from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.unfamiliarity.examination import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
 
 _TILE = 256
@@ -58,12 +60,12 @@ def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) ->
     return replace(picture, bands=bands(), nodata=value)
 
 
-def write_png(path: Path, picture: Picture, stamp: str) -> None:
+def write_png(path: Path, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
     with whole_or_not_at_all(path) as partial, partial.open("wb") as file:
-        encode_png(file, picture, stamp)
+        encode_png(file, picture, stamp, found)
 
 
-def encode_png(file: BinaryIO, picture: Picture, stamp: str) -> None:
+def encode_png(file: BinaryIO, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
     """Pillow can write a PNG only from memory."""
     (height, width), pixel_bytes = picture.size, picture.channels * picture.dtype.itemsize
     kind = 2 if picture.is_colour else 0 if picture.palette is None else 3
@@ -77,6 +79,8 @@ def encode_png(file: BinaryIO, picture: Picture, stamp: str) -> None:
     if picture.palette is not None:
         chunk(b"PLTE", picture.palette.tobytes())
     chunk(b"tEXt", f"{STAMP_KEY}\0{stamp}".encode())
+    if found:
+        chunk(b"tEXt", f"{UNFAMILIARITY_KEY}\0{json.dumps(astuple(found))}".encode())
     for band in picture.bands:
         plain = np.ascontiguousarray(band, picture.dtype.newbyteorder(">")).view(np.uint8).reshape(len(band), -1)
         lines = np.hstack([np.ones((len(band), 1), np.uint8), plain])  # filter 1: each pixel less the one before

@@ -11,14 +11,16 @@ from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
+from maskline.modules.inference.bands import logits_of
 from maskline.modules.inference.batch.image_writers import Picture, in_own_values, with_nodata, write_png, write_tiff
 from maskline.modules.inference.batch.jobs import Job
 from maskline.modules.inference.batch.region_outlines import write_geojson
 from maskline.modules.inference.batch.region_table import RegionTable
-from maskline.modules.inference.batch.stamps import content_digest, read_stamp
+from maskline.modules.inference.batch.stamps import content_digest, read_stamp, read_unfamiliarity
 from maskline.modules.inference.decision import MaskBuilder, Region, softmax
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.scenes import Scene, open_scene
+from maskline.modules.inference.unfamiliarity.examination import Examination, Unfamiliarity
 from maskline.modules.threads import in_threads
 
 _OVERLAY_SIDE = 6000  # at most; a larger image is thinned
@@ -31,6 +33,7 @@ class Outcome:
     skipped: bool = False
     problem: str | None = None
     regions: list[Region] | None = None  # if they were asked for
+    unfamiliarity: Unfamiliarity | None = None
 
 
 class Predictor:
@@ -66,9 +69,10 @@ class Predictor:
             regions = self._table.known.get(stamp) if self._table else None
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
-                return Outcome(job, stamp, skipped=True, regions=regions)
+                found = read_unfamiliarity(job.outputs["mask"])
+                return Outcome(job, stamp, skipped=True, regions=regions, unfamiliarity=found)
             with open_scene(job.image, job.more_channels, job.tiff, self._model.card) as scene:
-                return Outcome(job, stamp, regions=self._segment(job, scene, stamp, show))
+                return self._segment(job, scene, stamp, show)
         except UnreadableError as error:
             for path in job.outputs.values() if stamp else ():
                 # A mask of what the file held before would pass for this one's.
@@ -76,13 +80,13 @@ class Predictor:
                     path.unlink()
             return Outcome(job, problem=f"{job.image} {error}.")
 
-    def _segment(self, job: Job, scene: Scene, stamp: str, show: Callable[[float], None]) -> list[Region] | None:
+    def _segment(self, job: Job, scene: Scene, stamp: str, show: Callable[[float], None]) -> Outcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
-        drawing = MaskBuilder(card, with_regions=bool(self._table))
+        drawing, examination = MaskBuilder(card, with_regions=bool(self._table)), Examination(self._model)
 
         def drawn() -> Iterator[np.ndarray]:
             rows = 0
-            for logits in self._model.logits(scene, self._lanes if job.tiff.huge else 0):
+            for logits in logits_of(examination, scene, self._lanes if job.tiff.huge else 0):
                 drawing.add(logits)
                 rows += logits.shape[1]
                 show(rows / scene.size[0])
@@ -101,8 +105,9 @@ class Predictor:
             write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
         if path := outputs.get("geojson"):
             write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
-        write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp)
-        return drawing.regions() if self._table else None
+        found = examination.result(scene)
+        write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, found)
+        return Outcome(job, stamp, regions=drawing.regions() if self._table else None, unfamiliarity=found)
 
 
 def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:

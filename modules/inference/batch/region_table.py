@@ -9,13 +9,12 @@ from pathlib import Path
 
 from maskline.modules.errors import InputError
 from maskline.modules.files import whole_or_not_at_all, write_atomically
-from maskline.modules.inference.batch.pixel_size import PixelSize, pixel_size_of
+from maskline.modules.inference.batch.pixel_size import MEASURES, PixelSize, pixel_size_of, real_measures
 from maskline.modules.inference.decision import Region
 
 TABLE_FILE = "regions.csv"
 _HEADINGS = ("file", "verdict", "class", "area", "left", "top", "width", "height", "confidence")
-_MEASURES = ("length", "mean_thickness", "max_thickness", "perimeter")
-_ALL_HEADINGS = (*_HEADINGS, *_MEASURES, "unit", *(f"real_{name}" for name in ("area", *_MEASURES)))
+_ALL_HEADINGS = (*_HEADINGS, *MEASURES, "unit", *(f"real_{name}" for name in ("area", *MEASURES)))
 _MEMORY_FILE = ".regions.jsonl"
 
 
@@ -63,11 +62,8 @@ class RegionTable:
 
 
 def _in_units(region: Region, size: PixelSize | None) -> list[str]:
-    if size is None:
-        return [""] * (2 + len(_MEASURES))
-    lengths = (getattr(region, name) for name in _MEASURES)
-    values = (region.area * size[0] ** 2, *(own and own * size[0] for own in lengths))
-    return [_as_text(size[1]), *(f"{value:.6g}" if value else "" for value in values)]
+    values = real_measures(region, size).values()
+    return [_as_text(size[1]) if size else "", *(f"{value:.6g}" if value else "" for value in values)]
 
 
 def _as_text(name: str) -> str:

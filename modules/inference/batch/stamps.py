@@ -1,5 +1,6 @@
 """Each file that `predict` writes says which model made it, and from what content."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +10,10 @@ import xxhash
 from PIL import Image
 
 from maskline.modules.data.decoding.rasters import UnreadableError, decoding
+from maskline.modules.inference.unfamiliarity.examination import Unfamiliarity
 
 STAMP_KEY = "maskline"  # a PNG's text field; the first word of a TIFF's description; a GeoJSON file's first member
+UNFAMILIARITY_KEY = "maskline-unfamiliarity"  # in a mask, so that an image which is skipped keeps its score
 
 
 def content_digest(files: Sequence[Path]) -> str:
@@ -23,6 +26,12 @@ def content_digest(files: Sequence[Path]) -> str:
         except OSError as error:
             raise UnreadableError(f"can't be read: {error.strerror}") from error
     return digest.hexdigest()
+
+
+def read_unfamiliarity(mask: Path) -> Unfamiliarity | None:
+    with decoding(), Image.open(mask, formats=["PNG"]) as image:
+        score, ways = json.loads(image.info.get(UNFAMILIARITY_KEY, "[null, []]"))
+    return None if score is None else Unfamiliarity(score, tuple(ways))
 
 
 def read_stamp(path: Path, whole: bool = False) -> str | None:

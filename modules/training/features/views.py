@@ -49,6 +49,9 @@ class Views:
         planes = self._cache.read_planes(piece["planes"], piece["size"], tf.constant(0), piece["size"][0])
         return planes, self.mask(piece)
 
+    def deepest_features(self, piece: Piece) -> tf.Tensor:
+        return self.load(piece)[0][self._cache.planes[-1].name]
+
     def window(
         self, piece: Piece, mask: tf.Tensor, place: tf.Tensor, seed: tf.Tensor, dropout: float | None
     ) -> tuple[Planes, tf.Tensor]:

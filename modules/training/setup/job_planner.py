@@ -17,7 +17,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.models.custom import require_sound_network
 from maskline.modules.models.encoders import encoder_named
-from maskline.modules.planning.fingerprint import fingerprint
+from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.planning.latency import describe_speed
 from maskline.modules.planning.network import SHAPE_KEYS, is_photographs
 from maskline.modules.planning.plan import reasons
@@ -46,6 +46,7 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
             "train.input.images is with_foreground, but every training mask holds only background.\n"
             "Add images with something marked in their masks, or use --set train.input.images=all."
         )
+    of_weights = weights_fingerprint(description.digest, config)
     import_functions(config)
     if names_code(config.model.architecture):
         require_sound_network(config.model.architecture, description.channels, len(description.classes))
@@ -71,6 +72,8 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
+        weights_fingerprint=of_weights if stamp == wanted else None,  # not if a download has failed
+        trained_on_validation=plan.train.trains_on_validation,
     )
     return Job(
         plan=plan,

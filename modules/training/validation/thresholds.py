@@ -8,6 +8,7 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation.confusion import count_confusion, score
+from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.evaluation.regions import Regions
 from maskline.modules.exports.card import handicap
 from maskline.modules.training.validation.logits import Seen
@@ -29,14 +30,14 @@ class Tuning:
     validation_images: int
     tuned: tuple[str, ...]  # the classes for which anything was tuned
     too_rare: dict[str, int]  # those for which nothing could be, and how many of the images show each
+    aim: Aim | None = None  # the gate's floors
+    meets_aim: bool = False
 
 
 def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
     """Only what `stated` leaves open. `area_ratio` is original pixels for each one in `seen`."""
     names = {index: name for index, name in enumerate(data.class_names) if index != data.background}
-    thresholds, min_region = (
-        _by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region)
-    )
+    thresholds, min_region = (by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region))
     handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
     samples = None if data.is_sparse or len(seen) < _LEAST_IMAGES else [_sample(half) for half in _halves(seen)]
     tuned, too_rare = [], {}
@@ -85,6 +86,10 @@ def describe_tuning(tuning: Tuning) -> list[str]:
             f"Maskline looked at {images}, and {rare}. "
             "Label more images, or set model.thresholds and model.min_region yourself."
         )
+    if tuning.aim and tuning.meets_aim:
+        lines.append(f"On those images, the values below meet the gate's floors: {tuning.aim}.")
+    elif tuning.aim:
+        lines.append(f"No values give {tuning.aim} on the validation images. `maskline tune` shows what they can give.")
     if not lines:
         lines.append("Nothing was tuned, because your settings give every class its threshold.")
     thresholds = [f"{name} {value:g}" for name, value in tuning.thresholds.items()]
@@ -95,7 +100,7 @@ def describe_tuning(tuning: Tuning) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _by_class(stated: float | dict | None, names: list[str]) -> dict:
+def by_class(stated: float | dict | None, names: list[str]) -> dict:
     return dict(stated) if isinstance(stated, dict) else {} if stated is None else dict.fromkeys(names, stated)
 
 

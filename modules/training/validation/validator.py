@@ -43,7 +43,11 @@ def _calibration_images(job: Job, training: Samples) -> list[Inputs]:
 
 
 class Validator:
-    def __init__(self, job: Job, training: Samples, validation: Samples, worker: int = 0, workers: int = 1) -> None:
+    def __init__(
+        self, job: Job, training: Samples | None, validation: Samples, worker: int = 0, workers: int = 1
+    ) -> None:
+        """Without `training`, weights are scored as they are given."""
+        self.training, self.validation = training, validation
         data, train, self._names = job.description, job.plan.train, job.description.class_names
         self._encoded, self._normalisation = isinstance(validation, Views), job.card.normalisation
         self.network = plain_network(job, self._encoded)
@@ -72,7 +76,7 @@ class Validator:
         self._predict = predict
         norms = (own for own in all_layers(self.network) if isinstance(own, BatchNormalization) and own.trainable)
         self._moving = [(weight, own.momentum) for own in norms for weight in (own.moving_mean, own.moving_variance)]
-        self._calibration = _calibration_images(job, training) if self._moving else []
+        self._calibration = _calibration_images(job, training) if self._moving and training else []
         self._observe = tf.function(lambda images: self.network(images, training=True), autograph=False)
 
     def calibrated(self, weights: Weights) -> Weights:

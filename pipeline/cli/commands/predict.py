@@ -53,6 +53,7 @@ def predict(
     from maskline.modules.inference.batch.region_table import RegionTable
     from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
     from maskline.modules.inference.model import Model
+    from maskline.modules.inference.unfamiliarity.drift import drift_warnings
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
@@ -69,6 +70,7 @@ def predict(
     seconds = time.perf_counter() - started
 
     problems = [own for own in outcomes if own.problem]
+    warnings = drift_warnings(own.unfamiliarity for own in outcomes)
     if shared.as_json:
         print_json(
             {
@@ -78,12 +80,15 @@ def predict(
                 "problems": [
                     {"severity": "error", "file": str(own.job.image), "message": own.problem} for own in problems
                 ],
+                "warnings": warnings,
                 "regions": table and str(table.path),
                 "seconds": round(seconds, 3),
             }
         )
     else:
         _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table.path if table else None)
+    for warning in warnings:
+        say(warning, "yellow", stderr=True)
     if problems:
         say(
             "\n".join(
@@ -100,14 +105,17 @@ def predict(
 
 def _entry(outcome: "Outcome") -> dict[str, Any]:
     from maskline.modules.inference.batch.region_table import verdict_of
+    from maskline.modules.inference.unfamiliarity.examination import fields_of
 
     files = {kind: str(path) for kind, path in outcome.job.outputs.items()}
     verdict = {} if outcome.regions is None else {"verdict": verdict_of(outcome.regions)}
-    return {"image": str(outcome.job.image), **files, "skipped": outcome.skipped, **verdict}
+    return {"image": str(outcome.job.image), **files, "skipped": outcome.skipped, **verdict} | fields_of(
+        outcome.unfamiliarity
+    )
 
 
 def _summarise(outcomes: "list[Outcome]", where: str, table: Path | None) -> None:
-    from maskline.modules.wording import counted
+    from maskline.modules.wording import counted, listed
     from maskline.pipeline.cli.display import say
 
     skipped, failed = sum(own.skipped for own in outcomes), sum(bool(own.problem) for own in outcomes)
@@ -116,6 +124,8 @@ def _summarise(outcomes: "list[Outcome]", where: str, table: Path | None) -> Non
     if skipped < len(outcomes):
         share = f"{len(outcomes) - skipped - failed:,} of " if failed else ""
         say(f"Wrote {share}{counted(len(outcomes) - skipped, 'mask')} to {where}.")
+    if strange := [own.job.image.name for own in outcomes if own.unfamiliarity and own.unfamiliarity.is_unfamiliar]:
+        say(f"Unlike the training images, so look at their masks: {one_line(listed(strange, 5))}")
     if table:
         flagged = sum(bool(own.regions) for own in outcomes)
         clean = len(outcomes) - failed - flagged

@@ -28,8 +28,7 @@ def serve(
 
     To ask clients for a token, set MASKLINE_TOKEN.
     """
-    if shared.files or shared.overrides:
-        shared.config()  # a mistyped setting is refused before anything is loaded
+    pixel_size = shared.config().data.pixel_size  # a mistyped setting is refused before anything is loaded
 
     from maskline.pipeline import serving
     from maskline.pipeline.cli.display import print_json
@@ -41,5 +40,5 @@ def serve(
 
     with suppress(SystemExit, KeyboardInterrupt):  # for a server, SIGTERM and Ctrl-C are the usual end
         options: dict[str, Any] = {"host": host, "port": port, "name": name, "model": model, "runtime": runtime}
-        serving.serve(shared.workdir, on_ready=ready, read=shared.stored_model, **options)
+        serving.serve(shared.workdir, pixel_size=pixel_size, on_ready=ready, read=shared.stored_model, **options)
     return 0

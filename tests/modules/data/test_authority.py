@@ -14,9 +14,20 @@ from benchmarks.label_files import NAMES, corners, put, put_images, scenes
 from maskline.modules.data.authority import Authority, Claim, Decisions, Question
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, read_raster
-from maskline.modules.data.records import Encoder, decode_raw_image
+from maskline.modules.data.records import decode_raw_image
 from maskline.modules.data.survey.ledger import ledger_of
-from tests.samples import assert_reads, classes_of, in_values, messages, offered, photo, save, survey_of, with_palette
+from tests.samples import (
+    assert_reads,
+    classes_of,
+    in_values,
+    messages,
+    offered,
+    photo,
+    record_of,
+    save,
+    survey_of,
+    with_palette,
+)
 
 ITEMS = scenes()
 TRUTH = {item.name: item.mask for item in ITEMS}
@@ -122,7 +133,7 @@ def test_nodata_in_images_reaches_neither_labels_nor_records(tmp_path, nodata):
     assert "part07.tif is all nodata" in messages(survey, "warning")
     assert_reads(survey, {item.name: np.where(np.arange(32)[:, None] < 6, 255, item.mask) for item in ITEMS[:7]})
     assert ledger_of(survey).pixels.left_out == {"the image has nodata there": 7 * 6 * 40}
-    record, measured = Encoder.of(survey).encode(survey.samples[0])[0], ITEMS[0].image[6:] / 255
+    record, measured = record_of(survey, survey.samples[0]), ITEMS[0].image[6:] / 255
     np.testing.assert_allclose(record["moments"], [*measured.mean((0, 1)), *measured.var((0, 1))], rtol=1e-5)
     pixels = decode_raw_image(record["image"][0], 32, 40, "float32")
     np.testing.assert_allclose(pixels[0, 0], measured.mean((0, 1)), rtol=1e-5)

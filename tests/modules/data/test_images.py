@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
-from maskline.modules.data.records import Encoder, decode_raw_image
-from tests.samples import assert_reads, messages, photo, save, shapes, survey_of, write_pairs
+from maskline.modules.data.records import decode_raw_image
+from tests.samples import assert_reads, messages, photo, record_of, save, shapes, survey_of, write_pairs
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
@@ -33,7 +33,7 @@ def test_a_record_holds_the_upright_image(tmp_path):
     exif[274] = 3
     save(tmp_path / "images/part0.png", photo(0), exif=exif)
     survey = survey_of(tmp_path)
-    turned, plain = (Encoder.of(survey).encode(sample)[0] for sample in survey.samples[:2])
+    turned, plain = (record_of(survey, sample) for sample in survey.samples[:2])
     np.testing.assert_array_equal(decode_raw_image(turned["image"][0], 32, 40, "uint8"), photo(0)[::-1, ::-1])
     assert plain["image"] == [(tmp_path / "images/part1.png").read_bytes()]
 
@@ -56,7 +56,7 @@ def test_content_decides_and_ordinary_modes_convert(tmp_path):
     assert_reads(survey, truth)
     assert survey.description.channels == 3
     for sample in survey.samples:
-        record = Encoder.of(survey).encode(sample)[0]
+        record = record_of(survey, sample)
         if not record["is_file"][0]:
             stored = decode_raw_image(record["image"][0], 32, 40, "uint8")
             np.testing.assert_array_equal(stored, Image.open(sample.pair.image).convert("RGB"))

@@ -9,15 +9,14 @@ from maskline.modules.data import records
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.facts_cache import FactsCache
-from tests.samples import photo, save, shapes, survey_of, with_palette, write_pairs
+from tests.samples import photo, record_of, save, shapes, survey_of, with_palette, write_pairs
 
 
 def assert_refuses_only_the_first(survey, file):
     encoder = Encoder.of(survey)
-    for use in (encoder.read, encoder.encode):
-        with pytest.raises(InputError, match=f"{file}.* changed while"):
-            use(survey.samples[0])
-        use(survey.samples[1])
+    with pytest.raises(InputError, match=f"{file}.* changed while"):
+        encoder.read(survey.samples[0])
+    encoder.read(survey.samples[1])
 
 
 @pytest.mark.parametrize(
@@ -83,4 +82,4 @@ def test_a_record_holds_the_very_bytes_that_were_checked(tmp_path, monkeypatch):
         return read
 
     monkeypatch.setattr(records, "read_pair", read_and_replace)
-    assert Encoder.of(survey).encode(survey.samples[0])[0]["image"] == [checked]
+    assert record_of(survey, survey.samples[0])["image"] == [checked]

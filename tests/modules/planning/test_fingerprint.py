@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from maskline import load_config
-from maskline.modules.planning.fingerprint import fingerprint
+from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from tests.samples import ROOT
 
 
@@ -46,3 +46,13 @@ def of_a_copy(folder, file, old, new):
 )
 def test_a_default_or_a_method_changes_it_and_a_comment_does_not(tmp_path, file, old, new, changes):
     assert (of_a_copy(tmp_path, file, old, new) != of()) == changes
+
+
+def test_decisions_and_the_floors_that_tuning_aims_at_change_the_model_but_not_its_weights():
+    settings = [[], ["model.thresholds=0.3"], ["model.min_region=9"], ["gate.min_region_recall=0.9"]]
+    configs = [load_config(overrides=own) for own in settings]
+    assert len({fingerprint("data", own) for own in configs}) == 4
+    assert len({weights_fingerprint("data", own) for own in configs}) == 1
+    assert weights_fingerprint("data", load_config(overrides=["seed=1"])) != weights_fingerprint("data", configs[0])
+    fixed = ["model.thresholds=0.3", "model.min_region=9"]
+    assert len({fingerprint("data", load_config(overrides=fixed + own)) for own in (settings[0], settings[3])}) == 1

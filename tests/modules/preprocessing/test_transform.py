@@ -9,7 +9,7 @@ from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.exports.saved_model import prepare
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.preprocessing.transform import preprocessing_fn
-from tests.samples import in_values, photo, save, shapes, survey_of
+from tests.samples import in_values, photo, record_of, save, shapes, survey_of
 
 KINDS = {
     "jpeg": ("jpg", lambda key, size: photo(key, size)),
@@ -31,7 +31,7 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geom
         save(tmp_path / f"data/masks/{index}.png", in_values(shapes(index, 2, size), (0, 200)))
     survey = survey_of(tmp_path / "data")
     data, encoder = survey.require_sound(), Encoder.of(survey)
-    records = [encoder.encode(sample)[0] for sample in survey.samples]
+    records = [record_of(survey, sample) for sample in survey.samples]
     types = {bytes: tf.string, int: tf.int64, float: tf.float32}
     spec = {name: tf.io.FixedLenFeature([len(own)], types[type(own[0])]) for name, own in records[0].items()}
     settings = {

@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.exports.card import handicap
 from maskline.modules.models.network import named_weights
 from maskline.modules.training.input.batches import Share, training_records
 from maskline.modules.training.input.records import Records
+from maskline.modules.training.validation.floors import aimed_at
 from maskline.modules.training.validation.logits import ValidationLogits
 from maskline.modules.training.validation.thresholds import describe_tuning, tune
 from maskline.modules.training.validation.validator import Validator
@@ -27,6 +29,19 @@ def seen(true, predicted, count=8):
     for place, probability in predicted:
         logits[(*place, 1)] = handicap(probability)
     return [(logits, truth)] * count
+
+
+def test_tuning_aims_at_the_floors_and_keeps_what_was_stated():
+    images = seen([BLOB, CRACK], [(BLOB, 0.99), (CRACK, 0.07)]) + seen([], [(SPECK, 0.99)])
+
+    def aimed(aim, **stated):
+        config = ModelConfig(**stated)
+        return aimed_at(aim, tune(images, SPARSE, config, 1), images, SPARSE, config, 1)
+
+    both = aimed(Aim(0.9, 0.1))
+    assert both.meets_aim and both.thresholds["crack"] < 0.07 and 2 < both.min_region["crack"] <= 20
+    stuck = aimed(Aim(0.9), thresholds=0.6)
+    assert stuck.thresholds == {"crack": 0.6} and "No values give a region recall" in "".join(describe_tuning(stuck))
 
 
 def test_faint_cracks_are_kept_though_pooled_iou_would_give_them_up():

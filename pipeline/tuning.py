@@ -1,0 +1,134 @@
+"""`tune`: what thresholds and smallest regions trade, on the validation split."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.config.schema import Config
+from maskline.modules.conversion.labelled_images import Labelled
+from maskline.modules.data.description import Description
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation.confusion import translation
+from maskline.modules.evaluation.operating_points import REGION_SIZES, THRESHOLDS, Aim, Curve, Point
+from maskline.modules.events import Listener, ignore
+from maskline.modules.files import write_atomically
+from maskline.modules.inference.decision import MaskBuilder
+from maskline.modules.inference.model import Model
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.stored_model import StoredModel, with_decisions
+from maskline.modules.releases.serving_folder import live_version
+from maskline.modules.report.trade_off import draw_trade_off
+from maskline.modules.threads import in_threads, usable_cores
+from maskline.modules.wording import counted
+from maskline.pipeline.metadata.history import History
+from maskline.pipeline.model_data import Location, config_with, data_and_rules
+from maskline.pipeline.workdir import Workdir, find_model, workdir_of
+
+_PLOT_FILE = "tune.svg"
+_FEW = 20  # regions or clean images
+
+
+@dataclass(frozen=True)
+class TuneResult:
+    model: str
+    images: int
+    aim: dict[str, float | None]
+    curve: list[dict[str, Any]]  # a point for each threshold and smallest region
+    current: dict[str, Any]  # the point of the model's own settings
+    chosen: dict[str, Any] | None
+    settings: dict[str, Any] | None  # of that point, for `run`; None if no point meets the aim
+    plot: str
+    warnings: list[str]
+
+
+def tune(
+    min_recall: float | None = None,
+    max_false_alarms: float | None = None,
+    *,
+    model: Location | int | None = None,
+    data: Location | Sequence[Location] | None = None,
+    config: Config | None = None,
+    workdir: Location | None = None,
+    plot: Location | None = None,
+    listener: Listener = ignore,
+) -> TuneResult:
+    """Both aims are shares: of the true regions that are found, and of the clean images with anything marked.
+
+    With neither, it aims at the gate's floors. With none of those, it gives the settings with the best masks.
+    """
+    for name, share in (("min_recall", min_recall), ("max_false_alarms", max_false_alarms)):
+        if share is not None and not 0 <= share <= 1:
+            raise InputError(f"{name} is {share}, but it is a share.\nGive a number from 0 to 1, such as 0.9 for 90%.")
+    config = config_with(config, data)
+    stored = StoredModel.read(_newest_model(workdir, config) if model is None else find_model(str(model), workdir))
+    labelled, config = data_and_rules(stored, config, workdir, listener)
+    aim, images = Aim(min_recall, max_false_alarms) or Aim.of(config.gate), labelled.description.splits["validation"]
+    points, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
+    chosen = aim.best_of(points)
+
+    home = workdir_of(stored.path, workdir).root
+    path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
+    write_atomically(path, draw_trade_off(points, current, chosen))
+    return TuneResult(
+        model=str(stored.path),
+        images=images,
+        aim=asdict(aim),
+        curve=[asdict(point) for point in points],
+        current=asdict(current),
+        chosen=asdict(chosen) if chosen else None,
+        settings={"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None,
+        plot=os.fspath(path),
+        warnings=_warnings(stored, aim, current),
+    )
+
+
+def _newest_model(workdir: Location | None, config: Config) -> Path:
+    """The live one. A first model that the gate rejected may need only other settings, so that will do too."""
+    place = Workdir.existing(workdir)
+    if not (live_version(place.serving) or place.cloud()):
+        for run in reversed(History(place, config.runtime.metadata_store).runs()):
+            if run.candidate and run.candidate.is_dir():
+                return run.candidate
+    return place.model_path()
+
+
+def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[list[Point], Point]:
+    lanes = min(usable_cores(), 4)
+    model, columns = Model(stored, lanes=lanes), translation(stored.card.classes, data.classes)
+    cards = [stored.card, *(with_decisions(stored.card, threshold, 0) for threshold in THRESHOLDS)]
+
+    def predict(pair: Labelled) -> tuple[np.ndarray, list[MaskBuilder]]:
+        builders = [MaskBuilder(card) for card in cards]
+        for logits in model.logits(Scene.of(pair.image, model.card)):
+            for builder in builders:
+                builder.add(logits)
+        return pair.mask, builders
+
+    current = Curve(len(data.classes), data.background, [None], [None])
+    curve = Curve(len(data.classes), data.background, THRESHOLDS, REGION_SIZES)
+    for truth, builders in in_threads(predict, pairs, lanes):
+        masks = (columns[np.concatenate(list(builder.bands()))] for builder in builders)
+        current.add(truth, [next(masks)])
+        curve.add(truth, masks)
+    return curve.points(), current.points()[0]
+
+
+def _warnings(stored: StoredModel, aim: Aim, point: Point) -> list[str]:
+    warnings = []
+    if stored.card.trained_on_validation:
+        warnings.append(
+            "This model was trained on the validation images too, so these figures are too good. "
+            "For honest ones, train with --set train.validation_until=1"
+        )
+    if aim.max_false_alarms is not None and not point.clean_images:
+        warnings.append("No validation image is clean, so false alarms can't be counted. Add images with no region.")
+    elif point.regions < _FEW or (aim.max_false_alarms is not None and point.clean_images < _FEW):
+        warnings.append(
+            f"The figures rest on only {counted(point.regions, 'region')} and "
+            f"{counted(point.clean_images, 'clean image')}, so new images may score quite differently."
+        )
+    return warnings
