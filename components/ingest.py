@@ -1,12 +1,11 @@
 """Ingest: users' files to canonical records, as a Beam job."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
 import tensorflow as tf
 from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
@@ -26,7 +25,6 @@ from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
-from maskline.modules.data.shapes import class_shapes, shrinking_counts, thickness_counts
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.discovery import FoundSource, discover
 from maskline.modules.data.survey.facts_cache import FactsCache
@@ -34,11 +32,10 @@ from maskline.modules.data.survey.inventory import INVENTORY_FILE, inventory_lin
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation import blind
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.modules.threads import in_threads, usable_cores
+from maskline.modules.training.setup.mask_counts import Counts, add_counts, count_mask, with_shapes
 
-Counts = tuple[np.ndarray, ...]  # of classes by place, by thickness, and after shrinking
 _BATCH = 64  # pairs that a Beam worker spreads over its threads
 
 
@@ -97,24 +94,16 @@ def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
             pixels = conform(image, data.channels, data.dtype)
             outputs["appearance"] = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
         if sample.split == "train":
-            outputs["counts"] = tuple(
-                count(mask, len(data.classes)) for count in (blind.votes, thickness_counts, shrinking_counts)
-            )
+            outputs["counts"] = count_mask(mask, data)
         return [beam.pvalue.TaggedOutput(*output) for output in outputs.items()]
 
     for outputs in in_threads(outputs_of, batch, _threads()):
         yield from outputs
 
 
-def _add_counts(counts: Iterable[Counts]) -> Counts:
-    return tuple(np.sum(kind, axis=0) for kind in zip(*counts, strict=True))
-
-
 def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -> str:
-    votes, thickness, shrinking = counts
-    commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
-    of_masks = {"blind_prediction": commonest, "shapes": class_shapes(thickness, votes, shrinking)}
-    return encoder.description.model_copy(update=of_masks | {"appearance": usual_ranges(appearances)}).model_dump_json()
+    data = with_shapes(encoder.description, counts)
+    return data.model_copy(update={"appearance": usual_ranges(appearances)}).model_dump_json()
 
 
 class IngestExecutor(BaseBeamExecutor):
@@ -151,7 +140,7 @@ class IngestExecutor(BaseBeamExecutor):
                 encoded[split] | f"Write {split}" >> write_records(os.path.join(folder, "records"))
             (
                 encoded["counts"]
-                | "Add counts" >> beam.CombineGlobally(_add_counts).without_defaults()
+                | "Add counts" >> beam.CombineGlobally(add_counts).without_defaults()
                 | "Describe" >> beam.Map(_describe, encoder, beam.pvalue.AsList(encoded["appearance"]))
                 | "Write description"
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")

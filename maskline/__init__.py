@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from maskline.modules.inference.prediction import Prediction
     from maskline.pipeline.comparison import compare
     from maskline.pipeline.graph import create_pipeline
+    from maskline.pipeline.labelling.audit import audit
+    from maskline.pipeline.labelling.cross_validation import cross_validate
+    from maskline.pipeline.labelling.suggestions import suggest
     from maskline.pipeline.local.runner import run
     from maskline.pipeline.serving import serve
     from maskline.pipeline.tuning import tune
@@ -20,13 +23,16 @@ __all__ = [
     "InputError",
     "Model",
     "Prediction",
+    "audit",
     "compare",
     "create_pipeline",
     "create_vertex_training",
+    "cross_validate",
     "load_config",
     "load_model",
     "run",
     "serve",
+    "suggest",
     "tune",
 ]
 
@@ -35,13 +41,16 @@ _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
     "Prediction": "maskline.modules.inference.prediction",
+    "audit": "maskline.pipeline.labelling.audit",
     "compare": "maskline.pipeline.comparison",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",
+    "cross_validate": "maskline.pipeline.labelling.cross_validation",
     "load_config": "maskline.modules.config.loading",
     "load_model": "maskline.pipeline.workdir",
     "run": "maskline.pipeline.local.runner",
     "serve": "maskline.pipeline.serving",
+    "suggest": "maskline.pipeline.labelling.suggestions",
     "tune": "maskline.pipeline.tuning",
 }
 

@@ -52,9 +52,9 @@ def worker_environment() -> dict[str, str]:
 
 
 @contextmanager
-def tensorflow_silenced() -> Iterator[None]:
+def tensorflow_silenced(to_train: bool = False) -> Iterator[None]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.update(tensorflow_environment())
+    os.environ.update(worker_environment() if to_train else tensorflow_environment())
     with native_output_silenced():
         yield
 

@@ -12,6 +12,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def describe_interval(interval: Sequence[float] | None) -> str:
+    return "n/a" if interval is None else f"{interval[0]:.3f} to {interval[1]:.3f}"
+
+
 def describe_difference(difference: dict[str, Any], other: int | str) -> str:
     """`other` is a version, or a name."""
     name = f"version {other}" if isinstance(other, int) else other

@@ -11,6 +11,7 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.releases.publishing import holding
 from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets
+from maskline.modules.training.folds.predictions import FOLDS_FOLDER
 from maskline.modules.training.job import FEATURES_FOLDER
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
@@ -38,6 +39,7 @@ def plan_removals(history: History, rules: GateConfig, keep_runs: int, keep_vers
     """The caller holds the workdir, so that no run is under way."""
     workdir = history.workdir
     found = [*_outputs(history, keep_runs), *_training(workdir), (workdir.root / _TRASH, "leftovers")]
+    found.append((workdir.root / FOLDS_FOLDER, "cross-validation"))
     found += [(path, _VERSIONS) for path in _old_versions(workdir, rules, keep_versions)]
     removals = [Removal(path, kind, _size(path)) for path, kind in found if path.exists()]
     return [removal for removal in removals if removal.size]

@@ -48,6 +48,12 @@ class Comparison:
     not_judged: list[str] = field(default_factory=list)
     checks: list[dict[str, Any]] = field(default_factory=list)
 
+    def _repr_html_(self) -> str:
+        from maskline.modules.report.notebook import scores_view
+
+        notes = [*self.reasons, *self.advice, *self.warnings]
+        return scores_view(f"The decision: {self.decision}", self.metrics, notes, self.baseline_metrics)
+
 
 def compare(
     a: Location | int,

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
@@ -13,6 +14,7 @@ from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.held_out import data_history
+from maskline.modules.releases.serving_folder import live_version
 from maskline.pipeline.metadata.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of
 
@@ -29,13 +31,36 @@ def config_with(config: Config | None, data: Location | Sequence[Location] | Non
     return config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
 
 
+def newest_model(workdir: Location | None, config: Config) -> Path | None:
+    """The live one; or else the latest that the gate rejected, which may need only other settings or more labels."""
+    try:
+        place = Workdir.existing(workdir)
+    except InputError:
+        return None
+    if live_version(place.serving):
+        return place.model_path()
+    runs = (
+        [] if place.cloud() or not any(place.runs.iterdir()) else History(place, config.runtime.metadata_store).runs()
+    )
+    return next((run.candidate for run in reversed(runs) if run.candidate and run.candidate.is_dir()), None)
+
+
+def training_config(model: StoredModel, workdir: Workdir, config: Config) -> Config:
+    """That of the run which made the model, or else an empty one."""
+    return _config_of(_run_of(model, workdir, config))
+
+
+def _config_of(run: RunRecord | None) -> Config:
+    return Config.model_validate(run.verdict.get("provenance", {}).get("config", {}) if run else {})
+
+
 def data_and_rules(
     model: StoredModel, config: Config, workdir: Location | None, listener: Listener
 ) -> tuple[LabelledData, Config]:
     """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read."""
     place = workdir_of(model.path, workdir)
     run = _run_of(model, place, config)
-    trained = Config.model_validate(run.verdict.get("provenance", {}).get("config", {}) if run else {})
+    trained = _config_of(run)
     stated = {key: getattr(config.gate, key) for key in config.gate.model_fields_set}
     config = config.model_copy(update={"gate": trained.gate.model_copy(update=stated)})
 

@@ -15,10 +15,11 @@ from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.server.admission import Admission
 from maskline.modules.server.app import Routes
+from maskline.modules.server.label_studio import KEY_VARIABLE, Backend
 from maskline.modules.server.listening import listen
 from maskline.modules.server.live_model import LiveModel, Loader
 from maskline.modules.threads import usable_cores
-from maskline.pipeline.workdir import find_model
+from maskline.pipeline.workdir import find_model, workdir_of
 
 TOKEN_VARIABLE = "MASKLINE_TOKEN"
 
@@ -36,6 +37,7 @@ def serve(
     model: str | os.PathLike[str] | None = None,
     runtime: Runtime | None = None,
     pixel_size: str | None = None,
+    label_studio: str | None = None,
     on_ready: Callable[[dict[str, Any]], None] = lambda _: None,
     read: Callable[[Path], StoredModel] = StoredModel.read,
 ) -> None:
@@ -54,7 +56,10 @@ def serve(
 
         model = fetched(address)
     lanes = min(usable_cores(), MOST_LANES)
-    live = LiveModel(_source(model, workdir), Loader(lanes, runtime, read), _tell)
+    source, backend = _source(model, workdir), None
+    if label_studio:
+        backend = Backend(label_studio, os.environ.get(KEY_VARIABLE), workdir_of(source, workdir).create().root)
+    live = LiveModel(source, Loader(lanes, runtime, read), _tell)
 
     def ready(url: str) -> None:
         _tell(f"Version {live.served.version} is served at {url}. Press Ctrl-C to stop.")
@@ -64,7 +69,7 @@ def serve(
 
     # One worker more than the network has lanes, for the time that each spends on decoding.
     admission = Admission(lanes + 1, os.environ.get(TOKEN_VARIABLE))
-    listen(live, Routes(live, name, admission, data.pixel_size).app(os.environ), host, port, ready)
+    listen(live, Routes(live, name, admission, data.pixel_size, backend).app(os.environ), host, port, ready)
 
 
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:

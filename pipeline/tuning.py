@@ -20,13 +20,11 @@ from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.stored_model import StoredModel, with_decisions
-from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.report.trade_off import draw_trade_off
 from maskline.modules.threads import in_threads, usable_cores
 from maskline.modules.wording import counted
-from maskline.pipeline.metadata.history import History
-from maskline.pipeline.model_data import Location, config_with, data_and_rules
-from maskline.pipeline.workdir import Workdir, find_model, workdir_of
+from maskline.pipeline.model_data import Location, config_with, data_and_rules, newest_model
+from maskline.pipeline.workdir import find_model, workdir_of
 
 _PLOT_FILE = "tune.svg"
 _FEW = 20  # regions or clean images
@@ -43,6 +41,12 @@ class TuneResult:
     settings: dict[str, Any] | None  # of that point, for `run`; None if no point meets the aim
     plot: str
     warnings: list[str]
+
+    def _repr_html_(self) -> str:
+        from maskline.modules.report.notebook import plot_view
+
+        title = "Suggested settings" if self.settings else "No settings meet the aim"
+        return plot_view(title, self.settings or {}, Path(self.plot), self.warnings)
 
 
 def tune(
@@ -64,7 +68,8 @@ def tune(
         if share is not None and not 0 <= share <= 1:
             raise InputError(f"{name} is {share}, but it is a share.\nGive a number from 0 to 1, such as 0.9 for 90%.")
     config = config_with(config, data)
-    stored = StoredModel.read(_newest_model(workdir, config) if model is None else find_model(str(model), workdir))
+    newest = newest_model(workdir, config) if model is None else None
+    stored = StoredModel.read(newest or find_model(None if model is None else str(model), workdir))
     labelled, config = data_and_rules(stored, config, workdir, listener)
     aim, images = Aim(min_recall, max_false_alarms) or Aim.of(config.gate), labelled.description.splits["validation"]
     points, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
@@ -84,16 +89,6 @@ def tune(
         plot=os.fspath(path),
         warnings=_warnings(stored, aim, current),
     )
-
-
-def _newest_model(workdir: Location | None, config: Config) -> Path:
-    """The live one. A first model that the gate rejected may need only other settings, so that will do too."""
-    place = Workdir.existing(workdir)
-    if not (live_version(place.serving) or place.cloud()):
-        for run in reversed(History(place, config.runtime.metadata_store).runs()):
-            if run.candidate and run.candidate.is_dir():
-                return run.candidate
-    return place.model_path()
 
 
 def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[list[Point], Point]:

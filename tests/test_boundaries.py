@@ -23,6 +23,7 @@ ORDER = [
     "conversion",
     "releases",
     "training",
+    "labelling",
     "report",
     "cloud",
     "server",

@@ -7,7 +7,7 @@ from maskline.modules.data.decoding.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
 SCALES = tuple(2 ** (-step / 2) for step in range(1, 9))
-_SPARSE_SHARE = 0.1  # of the pixels
+_SPARSE_SHARE, _SCRIBBLED_SHARE = 0.1, 0.3  # of the pixels
 
 
 class Stored(BaseModel):
@@ -58,6 +58,7 @@ class Description(Stored):
     class_pixels: dict[str, tuple[int, ...]]  # by split
     class_images: dict[str, tuple[int, ...]] = {}  # by split: how many images have each class
     ignored_pixels: int
+    labelled_share: dict[str, float] = {}  # by split: of the pixels, apart from nodata
     splits: dict[str, int]
     channels: int
     dtype: str
@@ -82,6 +83,10 @@ class Description(Stored):
     def is_sparse(self) -> bool:
         """Whether the foreground is things to be found, such as defects, and not the parts of a scene."""
         return self.foreground_share < _SPARSE_SHARE
+
+    def is_scribbled(self, split: str) -> bool:
+        """Whether its masks are strokes, with most pixels left unlabelled."""
+        return self.labelled_share.get(split, 1) < _SCRIBBLED_SHARE
 
     @property
     def rarest_class(self) -> tuple[str, float]:

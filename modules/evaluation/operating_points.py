@@ -74,7 +74,7 @@ class Aim:
         best = max((point.quality for point in meeting), default=0)
         return max(
             (point for point in meeting if point.quality >= best / 2),  # room is not worth useless masks
-            key=lambda own: (min(self.slack(own), 1), own.quality, -abs((own.threshold or 0.5) - 0.5)),
+            key=lambda own: (min(self.slack(own), 1), own.quality - _caution(own)),
             default=None,
         )
 
@@ -135,6 +135,11 @@ class Curve:
             )
 
         return [point(*place) for place in np.ndindex(self._counts.shape[:2])]
+
+
+def _caution(point: Point) -> float:
+    """New images may hold smaller regions than these, so a larger minimum must earn its place."""
+    return 0.01 * math.log2(1 + (point.min_region or 0) / 4) + 0.01 * abs((point.threshold or 0.5) - 0.5)
 
 
 def frontier(points: Iterable[Point]) -> list[Point]:

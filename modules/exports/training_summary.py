@@ -31,8 +31,12 @@ class Neighbours(Stored):
     typical: float  # the distance of an image that the model has not seen
     limit: float
 
+    @property
+    def matrix(self) -> np.ndarray:
+        return _unpacked(self.embeddings, self.channels)
+
     def distance(self, embedding: np.ndarray) -> float:
-        return 1 - float(np.einsum("ic,c->i", _unpacked(self.embeddings, self.channels), embedding).max())
+        return 1 - float(np.einsum("ic,c->i", self.matrix, embedding).max())
 
     @classmethod
     def of(cls, training: np.ndarray, validation: np.ndarray) -> "Neighbours":  # [images, channels] each

@@ -9,6 +9,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.releases.model_labels import suggestions_in
 from maskline.modules.releases.serving_folder import live_version, read_seen
 from maskline.modules.releases.stored_runs import training_record
 
@@ -17,15 +18,16 @@ _FILE = "held-out.json"
 
 def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory:
     """As of this model, or else of the live one."""
-    tested, serving = _held_out_pictures(workdir), workdir / "serving"
+    tested, suggested, serving = _held_out_pictures(workdir), suggestions_in(workdir), workdir / "serving"
     path = model.path if model else serving / str(live_version(serving))
     try:
         card = model.card if model else read_card(path)
     except InputError:  # none is live; or it is damaged, which is reported where it is used
-        return DataHistory(tested)
+        return DataHistory(tested, suggested=suggested)
     record = training_record(workdir, path, card.fingerprint)
     splits = {bytes.fromhex(pair.image): pair.split for pair in record.pairs} if record else {}
-    return DataHistory(tested | {image for image, split in splits.items() if split == "test"}, splits, card.classes)
+    tested |= {image for image, split in splits.items() if split == "test"}
+    return DataHistory(tested, splits, card.classes, suggested)
 
 
 def pictures_seen_by(model: StoredModel, workdir: Path) -> frozenset[str]:

@@ -32,7 +32,7 @@ class Row:
     detail: bool  # whether only a part of the image is shown
 
 
-def _image_scores(results: ImageResults, model: str) -> np.ndarray:
+def image_scores(results: ImageResults, model: str) -> np.ndarray:
     """mIoU over the classes in the truth or in the prediction, so that a false alarm counts."""
     hits, union, _ = results.overlaps(model)
     classes = (union > 0).sum(axis=1)
@@ -49,10 +49,10 @@ def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
         chosen = sorted(ranked, key=lambda at: leaders[results.groups[at]] != at)[:_ROWS]
         return sorted(chosen, key=lambda at: -badness[at])
 
-    ours, doubted = _image_scores(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
+    ours, doubted = image_scores(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
     chosen = {"worst": {at: f"mIoU {ours[at]:.3f}" for at in first(1 - ours, 0)}}
     if results.has(BASELINE):
-        theirs = _image_scores(results, BASELINE)
+        theirs = image_scores(results, BASELINE)
         losers = first(theirs - ours, _LEAST_LOSS)
         chosen["regressions"] = {at: f"mIoU {ours[at]:.3f}, down from {theirs[at]:.3f}" for at in losers}
     chosen["mistakes"] = {
@@ -77,6 +77,12 @@ def draw_galleries(
     }
 
 
+def legend_of(data: Description) -> dict[str, str]:
+    """The colour of each foreground class."""
+    colours = class_colours(len(data.classes), data.background)
+    return {name: f"#{bytes(colours[at]).hex()}" for at, name in enumerate(data.class_names) if at != data.background}
+
+
 def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) -> tuple[list[str], bool]:
     """`masks` begins with the truth and the candidate's. Also says whether it has zoomed in."""
     window = _window((masks[0] != masks[1]) & (masks[0] != IGNORE)) if data.is_sparse else np.s_[:, :]
@@ -86,7 +92,7 @@ def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) 
     plain = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
     colours = class_colours(len(data.classes), data.background)
     pictures = [plain, *(thumbnail_overlay(plain, mask[window], colours, data.background) for mask in masks)]
-    return [_as_uri(Image.fromarray(picture)) for picture in pictures], detail
+    return [as_uri(Image.fromarray(picture)) for picture in pictures], detail
 
 
 def _window(wrong: np.ndarray) -> tuple[slice, slice]:
@@ -103,7 +109,7 @@ def _window(wrong: np.ndarray) -> tuple[slice, slice]:
     return np.s_[rows : rows + side, columns : columns + side]
 
 
-def _as_uri(picture: Image.Image) -> str:
+def as_uri(picture: Image.Image) -> str:
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=80, subsampling=0)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -10,13 +10,12 @@ import yaml
 from maskline.modules import wording
 from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
-from maskline.modules.data.overlays import class_colours
 from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.metrics import leading_classes
 from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.curves import charts_of
 from maskline.modules.report.findings import region_bars, slices_by_key
-from maskline.modules.report.galleries import Row
+from maskline.modules.report.galleries import Row, legend_of
 from maskline.modules.report.rendering import rendered
 
 
@@ -37,7 +36,6 @@ def render(
     galleries: Mapping[str, list[Row]] | None = None,
 ) -> str:
     metrics, live, config = verdict.metrics or {}, verdict.baseline_metrics, verdict.provenance.get("config")
-    colours = class_colours(len(data.classes), data.background)[: len(data.classes)]
     return rendered(
         "report.html",
         outcome=outcome,
@@ -54,7 +52,7 @@ def render(
         slices=slices_by_key(metrics),
         charts=charts_of(log or []),
         depth=DEPTH_NAMES[data.dtype],
-        colours=[f"#{bytes(colour).hex()}" for colour in colours],
+        legend=legend_of(data),
         plan=[(choice.split(SEPARATOR), reason) for choice, reason in plan],
         config=config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         galleries=galleries or {},

@@ -1,10 +1,11 @@
 """Which requests are let in, and how many are worked on at once."""
 
 import asyncio
+import base64
 import hmac
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -23,6 +24,9 @@ class Admission:
 
     def require_token(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "basic":  # all that Label Studio can send; the token is the password
+            with suppress(ValueError):
+                scheme, given = "bearer", base64.b64decode(given).decode("latin-1").partition(":")[2]
         if self._token and not (
             scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), self._token.encode())
         ):

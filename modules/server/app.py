@@ -18,22 +18,35 @@ from maskline.modules.data.decoding.rasters import TooLargeError, UnreadableErro
 from maskline.modules.server import open_inference, tensorflow_serving, uploads
 from maskline.modules.server.admission import Admission
 from maskline.modules.server.answers import Answers, bad_request
+from maskline.modules.server.label_studio import Backend
 from maskline.modules.server.live_model import LiveModel, Served
 from maskline.modules.server.metrics import Metrics
 
 VERSION_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Unfamiliarity"
+_HOW_TO_UPLOAD = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
 _FRONT_PAGE = Path(__file__).with_name("front_page.html")
 Handler = Callable[[Request], Awaitable[Response]]
 Reader = Callable[[Request], Awaitable[Callable[[Answers], Response]]]  # receives a request, and gives the work to do
 
 
 class Routes:
-    def __init__(self, live: LiveModel, name: str, admission: Admission, pixel_size: str | None = None) -> None:
-        self._pixel_size = pixel_size
+    def __init__(
+        self,
+        live: LiveModel,
+        name: str,
+        admission: Admission,
+        pixel_size: str | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        self._pixel_size, self._backend = pixel_size, backend
         self._live, self._name, self._admission, self._metrics = live, name, admission, Metrics(live, admission)
 
     def app(self, environment: Mapping[str, str]) -> Starlette:
-        live, name, healthy = self._live, self._name, self._about(lambda _: {"live": True, "ready": True}, public=True)
+        live, name, healthy = (
+            self._live,
+            self._name,
+            self._about(lambda _: {"live": True, "ready": True, "status": "UP"}, public=True),
+        )
         predict = self._masks("tensorflow-serving", _read_json)
         upload = self._masks("upload", partial(_read_upload, pixel_size=self._pixel_size))
         get: dict[str, Handler] = {
@@ -42,7 +55,16 @@ class Routes:
             "/v2": self._about(lambda _: open_inference.server_metadata()),
             **dict.fromkeys(("/health", "/v2/health/live", "/v2/health/ready"), healthy),
         }
-        post = {"/": upload, "/predict": upload}
+        tasks = self._masks("label-studio", partial(self._read_for_backend, Backend.predict))
+
+        async def upload_or_tasks(request: Request) -> Response:
+            return await (tasks if request.headers.get("content-type", "").startswith("application/json") else upload)(
+                request
+            )
+
+        post = {"/": upload, "/predict": upload_or_tasks}
+        post["/setup"] = self._masks("label-studio", partial(self._read_for_backend, Backend.setup))
+        post["/webhook"] = self._about(lambda _: {})  # Label Studio tells its backends of each new annotation
         for model in ("models/{name}", "models/{name}/versions/{version}"):
             get[f"/v1/{model}"] = self._about(lambda served: tensorflow_serving.status(served, live.skipped))
             get[f"/v1/{model}/metadata"] = self._about(partial(tensorflow_serving.metadata, name=name))
@@ -56,6 +78,14 @@ class Routes:
         routes += [Route(path, own, methods=["GET"]) for path, own in get.items()]
         routes += [Route(path, own, methods=["POST"]) for path, own in post.items()]
         return Starlette(routes=routes, exception_handlers={HTTPException: lambda _, error: self._refusal(error)})
+
+    async def _read_for_backend(
+        self, answer: Callable[[Backend, Answers, bytes], Response], request: Request
+    ) -> Callable[[Answers], Response]:
+        if not (backend := self._backend):
+            raise bad_request(f"{_HOW_TO_UPLOAD}. For Label Studio, start the server with --label-studio ADDRESS.")
+        body = await request.body()
+        return lambda model: answer(backend, model, body)
 
     def _served_for(self, request: Request) -> Served:
         served, named = self._live.served, request.path_params
@@ -122,14 +152,13 @@ async def _read_tensors(request: Request) -> Callable[[Answers], Response]:
 
 
 async def _read_upload(request: Request, pixel_size: str | None) -> Callable[[Answers], Response]:
-    how = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
     try:
         async with request.form(max_files=1, max_fields=8) as form:
             if not isinstance(upload := form.get("image"), UploadFile):
-                raise bad_request(how)
+                raise bad_request(_HOW_TO_UPLOAD)
             file = await upload.read()
     except ValueError as error:  # the form's parser
-        raise bad_request(how) from error
+        raise bad_request(_HOW_TO_UPLOAD) from error
     as_json = "application/json" in request.headers.get("accept", "")
     return partial(uploads.predict, file=file, as_json=as_json, pixel_size=pixel_size)
 

@@ -95,7 +95,7 @@ def train(
     while state.share_done(config) < 1:
         trackers.profile(state.step + 1)
         count = min(runtime.steps_per_loop, (config.steps or math.inf) - state.step) if clock_zero else 1
-        rates = [_rate(config, replace(state, step=state.step + ahead)) for ahead in range(int(count))]
+        rates = [learning_rate(config, replace(state, step=state.step + ahead)) for ahead in range(int(count))]
         started = time.monotonic()
         loss, overflowed, waited = run_steps(batches, rates, state.step, state.loss_scale)
         speed = len(rates) * job.batch_size / (time.monotonic() - started)
@@ -141,7 +141,7 @@ def train(
     return validator
 
 
-def _rate(config: TrainConfig, state: State) -> float:
+def learning_rate(config: TrainConfig, state: State) -> float:
     factor = rate_factor(config, state.step, state.share_done(config), state.plateaus)
     return (config.learning_rate or 0) * factor * RECOVERY_RATE_FACTOR**state.recoveries
 

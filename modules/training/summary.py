@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.exports.training_summary import Neighbours, TrainingSummary, embedding_of
 from maskline.modules.models.network import ARCHITECTURES, deepest_features
 from maskline.modules.preprocessing.pixels import as_written, normalise
@@ -27,7 +28,8 @@ def summarise(job: Job, network: keras.Model, training: Samples, validation: Sam
 
         @tf.function(input_signature=[tf.TensorSpec([None, None, job.card.channels])], autograph=False)
         def encode(image: tf.Tensor) -> tf.Tensor:
-            return encoder(normalise(image, scaling.mean, scaling.deviation)[None], training=False)[0]
+            images = [normalise(image, scaling.mean, scaling.deviation)] * (2 if lone_images_are_slow() else 1)
+            return encoder(tf.stack(images), training=False)[0]
 
         embeddings = [np.array(list(_embeddings(own, encode))) for own in (training, validation)]
         if all(own.size and np.isfinite(own).all() for own in embeddings):

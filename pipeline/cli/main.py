@@ -15,10 +15,12 @@ import click
 
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
+from maskline.pipeline.cli.commands.audit import audit
 from maskline.pipeline.cli.commands.benchmark import benchmark
 from maskline.pipeline.cli.commands.check import check
 from maskline.pipeline.cli.commands.clean import clean
 from maskline.pipeline.cli.commands.compare import compare
+from maskline.pipeline.cli.commands.cross_validate import cross_validate
 from maskline.pipeline.cli.commands.evaluate import evaluate
 from maskline.pipeline.cli.commands.export import export
 from maskline.pipeline.cli.commands.kubeflow import kubeflow
@@ -31,6 +33,7 @@ from maskline.pipeline.cli.commands.rollback import rollback
 from maskline.pipeline.cli.commands.run import run
 from maskline.pipeline.cli.commands.runs import runs
 from maskline.pipeline.cli.commands.serve import serve
+from maskline.pipeline.cli.commands.suggest import suggest
 from maskline.pipeline.cli.commands.train import train
 from maskline.pipeline.cli.commands.tune import tune
 from maskline.pipeline.cli.text import printable
@@ -46,6 +49,9 @@ CRASHED, BAD_INPUT = 1, 2
         predict,
         serve,
         tune,
+        suggest,
+        audit,
+        cross_validate,
         evaluate,
         compare,
         export,

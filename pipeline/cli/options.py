@@ -117,4 +117,7 @@ data_option = click.option("--data", metavar="PATH", multiple=True, help="A fold
 model_option = click.option(
     "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
 )
+folds_option = click.option(
+    "--folds", type=click.IntRange(2), default=5, show_default=True, help="How many parts the data is divided into."
+)
 time_budget_option = click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")

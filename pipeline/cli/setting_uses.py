@@ -20,6 +20,11 @@ _FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account")
 _DECISIONS = ("model.thresholds", "model.min_region")
 _FLOORS = ("gate.min_region_recall", "gate.max_false_alarm_rate")  # that tuning aims at
 _GEOMETRY = ("model.input_size", "model.tile_size", "model.scale")
+_IN_FOLDS = ("data", "model", "train", "seed", "runtime.precision", "runtime.xla", "runtime.code_folders")
+_NOT_IN_FOLDS = (
+    *("train.initial_weights", "train.patience", "train.keep", "train.best_metric", "data.leave_out"),
+    *("train.validations", "train.validate_every", "train.validation_steps", "train.validation_until"),
+)
 _SET_BY_BENCHMARK = (
     *("train.steps", "train.epochs", "train.time_budget", "train.patience"),
     *("train.validations", "train.validate_every", "train.validation_steps"),
@@ -48,6 +53,9 @@ USES = {
     "tune": Uses(("data", *_FLOORS, _STORE)),
     "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
     "evaluate --watch": Uses(()),
+    "suggest": Uses(("data", *_DECISIONS, "model.encoder", "model.encoder_weights", _STORE)),
+    "audit": Uses(_IN_FOLDS, but_not=_NOT_IN_FOLDS),
+    "cross-validate": Uses((*_IN_FOLDS, "gate.confidence"), but_not=_NOT_IN_FOLDS),
     "compare": Uses(("data", "gate", _STORE), refused=dict.fromkeys(_DECISIONS, _COMPARE_MASKS)),
     "export": Uses(("data", "export", "gate", _STORE), built_in=(*_GEOMETRY, *_DECISIONS)),
     "benchmark": Uses(_TRAINING, but_not=_SET_BY_BENCHMARK),

@@ -32,6 +32,7 @@ class RunResult:
     warnings: list[str] = field(default_factory=list)
     not_judged: list[str] = field(default_factory=list)  # measures that rest on too few test images
     withdrawn_files: list[str] = field(default_factory=list)  # that a withdrawn release brought, and are still there
+    model_labelled: list[str] = field(default_factory=list)  # pairs that came back as `suggest` drew them
     metrics: dict[str, Any] | None = None  # on `test`; without the gate, on `validation`
     baseline: int | None = None  # the version that was live, and that the candidate was compared with
     baseline_metrics: dict[str, Any] | None = None
@@ -40,6 +41,13 @@ class RunResult:
     checks: list[dict[str, Any]] = field(default_factory=list)
     cached_steps: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+
+    def _repr_html_(self) -> str:
+        from maskline.modules.report.notebook import page_view, scores_view
+
+        if self.report and Path(self.report).exists():
+            return page_view(Path(self.report))
+        return scores_view(f"Run {self.run_id}: {self.status}", self.metrics or {"iou": {}, "miou": None}, self.reasons)
 
 
 def result_of(history: History, run_id: str, config: Config, seconds: dict[str, float]) -> RunResult:

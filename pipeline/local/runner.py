@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
@@ -51,7 +52,7 @@ def run(
 ) -> RunResult:
     """Runs the pipeline; with no data, on the demo. A rejection is a result, not an exception."""
     started = time.monotonic()
-    config = _with_full_paths(config or load_config())
+    config = with_full_paths(config or load_config())
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
     if uses_dataflow(config.runtime.beam_options):
         require_reachable([str(place.root), *(source.path for source in config.data.sources)])
@@ -98,7 +99,8 @@ def run(
             seconds["total"] = round(time.monotonic() - started, 2)
             # So that the plan gives the same splits in another workdir.
             hold_out = tuple(dict.fromkeys((*config.data.hold_out, *survey.borrowed)))
-            return result_of(history, run_id, _with_data(config, hold_out=hold_out), seconds)
+            result = result_of(history, run_id, _with_data(config, hold_out=hold_out), seconds)
+            return replace(result, model_labelled=survey.model_labelled)
 
 
 def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str) -> dict[str, float]:
@@ -124,7 +126,7 @@ def _require_named_encoder(config: Config, listener: Listener) -> None:
         fetch_weights(source, listener)
 
 
-def _with_full_paths(config: Config) -> Config:
+def with_full_paths(config: Config) -> Config:
     """The pipeline and its workers run in other folders."""
 
     def full(path: str | None) -> str | None:

@@ -116,8 +116,8 @@ def inspect(pair: Pair) -> Facts | Problem:
         image.alpha,
         image.pixels.dtype.name,
         image.turned,
-        image_digest=_digest(image.pixels[..., :needed]),
-        thumbnail=_thumbnail(nodata.filled(image)[..., :needed]),
+        image_digest=picture_digest(image, needed),
+        thumbnail=thumbnail_of(image, needed),
         missing=missing,
         **of_mask,
     )
@@ -126,7 +126,7 @@ def inspect(pair: Pair) -> Facts | Problem:
 def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) -> str | None:
     """The file, if any, that no longer holds what the facts were taken from."""
     pixels = image.pixels
-    if pixels.shape[2] != facts.channels or _digest(pixels[..., : needed_channels(image)]) != facts.image_digest:
+    if pixels.shape[2] != facts.channels or picture_digest(image) != facts.image_digest:
         return " or ".join((pair.image, *pair.more_channels))
     if pair.mask is None or mask is None:
         return None
@@ -148,7 +148,13 @@ def _digest(array: np.ndarray) -> bytes:
     return digest.digest()
 
 
-def _thumbnail(pixels: np.ndarray) -> bytes:
+def picture_digest(image: Raster, needed: int | None = None) -> bytes:
+    """`needed` saves finding the needed channels again."""
+    return _digest(image.pixels[..., : needed or needed_channels(image)])
+
+
+def thumbnail_of(image: Raster, needed: int | None = None) -> bytes:
+    pixels = nodata.filled(image)[..., : needed or needed_channels(image)]
     stride = max(1, min(pixels.shape[:2]) // (4 * THUMBNAIL_SIDE))
     grey = np.zeros(pixels[::stride, ::stride, 0].shape, np.float32)
     for channel in range(pixels.shape[2]):

@@ -67,7 +67,7 @@ class LabelMeShapes(Annotation):
             if label not in self.values:
                 raise UnreadableError(f"has the label {label!r}, which the list of classes lacks")
             try:
-                _draw(canvas, shape, points, self.values[label])
+                draw_shape(canvas, shape, points, self.values[label])
             except (ValueError, KeyError, TypeError, IndexError) as error:
                 raise UnreadableError(f"has a {label!r} shape that can't be drawn ({error})") from error
         return np.asarray(canvas)
@@ -77,7 +77,7 @@ def _label(shape: dict[str, Any]) -> str:
     return str(shape["label"]).strip()
 
 
-def _draw(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: int) -> None:
+def draw_shape(canvas: Image.Image, shape: dict[str, Any], array: np.ndarray, value: int) -> None:
     draw, kind = ImageDraw.Draw(canvas), shape.get("shape_type") or "polygon"
     points = [(x, y) for x, y in array.tolist()]
     if kind in ("polygon", "rotation", "oriented_rectangle", "quadrilateral"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.config.data import SPLITS, DataConfig, Split
 from maskline.modules.data.authority import TWO_READINGS, Decisions, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
@@ -15,13 +15,13 @@ from maskline.modules.data.description import Description, SkippedPair
 from maskline.modules.data.labels.class_list import ClassList
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, Labels
 from maskline.modules.data.labels.rules import Reading, read_labels
-from maskline.modules.data.pairing.pairs import ClassTable
+from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
 from maskline.modules.data.slices import slices_of, telling_keys
 from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.set_problems import duplicate_problems, training_problems
-from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory, assign_splits
+from maskline.modules.data.survey.splits import NO_HISTORY, Assignment, DataHistory, areas_of, assign_splits
 from maskline.modules.wording import counted, listed
 
 
@@ -58,6 +58,11 @@ def aggregate(
 
     _settle_splits(survey, config, history, training)
     survey.description = describe(survey, sources, channels, dtype, skipped)
+    if survey.description.is_scribbled("train"):
+        survey.inferences.append(
+            f"The training masks are scribbles: {survey.description.labelled_share['train']:.1%} of their pixels are "
+            "labelled. The model learns from those alone, and still predicts every pixel."
+        )
     if training and not any(problem.kind == TWO_READINGS for problem in survey.problems):  # the classes may change
         survey.problems += training_problems(survey.description, place)
     survey.inferences = list(dict.fromkeys(survey.inferences))
@@ -208,7 +213,17 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
     samples = survey.samples
     pairs, pictures = [s.pair for s in samples], [s.facts.image_digest for s in samples]
     classes = [survey.classes_in(sample) - {survey.class_list.background} for sample in samples]
-    assignment = assign_splits(pairs, pictures, config, history, classes)
+    drawn_by_model = frozenset(at for at, sample in enumerate(samples) if _is_model_labelled(sample, survey, history))
+    assignment = assign_splits(pairs, pictures, config, history, classes, drawn_by_model)
+    assignment.inferences += _leave_out(pairs, assignment, config)
+    survey.model_labelled = [pairs[at].file_name(len(config.sources)) for at in sorted(drawn_by_model)]
+    if drawn_by_model:
+        unused = sum(not assignment.splits[at] for at in drawn_by_model)
+        assignment.inferences.append(
+            f"Still model-labelled: {counted(len(drawn_by_model), 'mask')} came back just as suggested. They never "
+            "count in `test`, where a model would be judged by its own answers."
+            + (f" {unused:,} of them are not trained on either." if unused else "")
+        )
     survey.samples = [
         Sample(s.pair, s.facts, split) for s, split in zip(samples, assignment.splits, strict=True) if split
     ]
@@ -219,6 +234,30 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
         survey.problems += assignment.problems + duplicate_problems(survey.samples)
 
 
+def _is_model_labelled(sample: Sample, survey: Survey, history: DataHistory) -> bool:
+    if not (suggested := history.suggested.get(sample.facts.image_digest)):
+        return False
+    pixels = np.bincount(survey.class_indices(sample), sample.facts.tally[:, PIXELS])
+    return areas_of(pixels, survey.class_list.background) in suggested
+
+
+def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) -> list[str]:
+    """Never from `test`: without the images that a model disagrees with, it would flatter every model."""
+    stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.sources))} for pair in pairs]
+    named = [at for at, own in enumerate(names) if own & stated]
+    tested = [pairs[at].name for at in named if assignment.splits[at] == "test"]
+    for at in (at for at in named if assignment.splits[at] != "test"):
+        assignment.splits[at] = None
+    if unknown := sorted(stated.difference(*names)):
+        finding = f"data.leave_out names {listed(unknown, 3)}, which the data doesn't have."
+        fix = f"Give each image's path inside its source, such as {pairs[0].name}"
+        assignment.problems.append(Problem("unknown pair", unknown[0], finding, fix, "warning"))
+    text = f"Left out by data.leave_out: {counted(len(named) - len(tested), 'pair')}."
+    return [
+        text + (f" These stay, as they are in `test`, so correct them: {listed(tested, 3)}." if tested else "")
+    ] * bool(named)
+
+
 def describe(
     survey: Survey, sources: list[FoundSource], channels: int, dtype: str, skipped: list[SkippedPair]
 ) -> Description:
@@ -226,7 +265,7 @@ def describe(
     weights = [source.settings.weight for source in sources]
     pixels = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
     images = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
-    digests = []
+    digests, measured = [], Counter[Split]()
     for sample in survey.samples:
         pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
         indices = survey.class_indices(sample)
@@ -235,6 +274,7 @@ def describe(
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
         rest = facts.height * facts.width - facts.missing - facts.tally[:, PIXELS].sum()
         pixels[sample.split][IGNORE] += facts.missing
+        measured[sample.split] += facts.height * facts.width - facts.missing
         pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
@@ -254,6 +294,9 @@ def describe(
         class_pixels={split: tuple(pixels[split][: len(classes.infos)].tolist()) for split in SPLITS},
         class_images={split: tuple(counts.tolist()) for split, counts in images.items()},
         ignored_pixels=sum(int(counts[IGNORE]) for counts in pixels.values()),
+        labelled_share={
+            split: round(float(pixels[split][:IGNORE].sum()) / area, 4) for split, area in measured.items()
+        },
         splits={split: sum(sample.split == split for sample in survey.samples) for split in SPLITS},
         channels=channels,
         dtype=dtype,

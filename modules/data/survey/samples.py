@@ -31,6 +31,7 @@ class Survey:
     class_list: ClassList = field(default_factory=ClassList)
     splits_given: bool = False
     borrowed: list[str] = field(default_factory=list)
+    model_labelled: list[str] = field(default_factory=list)  # pairs whose masks are still as a model suggested them
     inferences: list[str] = field(default_factory=list)
     split_inferences: list[str] = field(default_factory=list)  # those of them that are about the splits
     problems: list[Problem] = field(default_factory=list)

@@ -28,11 +28,17 @@ _CONSEQUENCES = {
 }
 
 
-def near_duplicates(some: Sequence[bytes], others: Sequence[bytes]) -> Iterator[tuple[int, int]]:
-    """For each thumbnail in `some` that has one, the position of its closest look-alike in `others`."""
+def near_duplicates(
+    some: Sequence[bytes], others: Sequence[bytes], shared: np.ndarray | None = None
+) -> Iterator[tuple[int, int]]:
+    """For each thumbnail in `some` that has one, the position of its closest look-alike in `others`.
+
+    With the `shared` detail of a whole set, only detail beyond that counts. So a fixed camera makes no duplicates.
+    """
     if not some or not others:
         return
-    usual = _usual_detail([*some, *others])
+    usual = usual_detail([*some, *others]) if shared is None else shared
+    enough = _SAME_DETAIL if shared is None or not shared.any() else 1.1
     compositions = [_composition(_pixels(others[at : at + _BLOCK])) for at in range(0, len(others), _BLOCK)]
     for start in range(0, len(some), _BLOCK):
         block = _pixels(some[start : start + _BLOCK])
@@ -44,7 +50,7 @@ def near_duplicates(some: Sequence[bytes], others: Sequence[bytes]) -> Iterator[
             rows, columns = np.flatnonzero(alike.any(axis=1)), np.flatnonzero(alike.any(axis=0))
             if len(rows):
                 candidates = _pixels([others[offset + column] for column in columns])
-                likeness = likeness[np.ix_(rows, columns)] * _share_detail(block[rows], candidates, usual)
+                likeness = likeness[np.ix_(rows, columns)] * _share_detail(block[rows], candidates, usual, enough)
                 closer = likeness.max(axis=1) > best[rows]
                 best[rows[closer]] = likeness.max(axis=1)[closer]
                 partners[rows[closer]] = offset + columns[likeness.argmax(axis=1)[closer]]
@@ -69,17 +75,18 @@ def _detail(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side -
     return np.sign(laplacian) * np.sqrt(np.maximum(np.abs(laplacian) - _ROUNDING, 0))
 
 
-def _usual_detail(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [side - 2, side - 2]
+def usual_detail(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [side - 2, side - 2]
     """What the camera or the fixture puts in most pictures."""
     details = _detail(_pixels(thumbnails[:: 1 + len(thumbnails) // _BLOCK]))
     return np.median(details, axis=0) if len(details) >= _FEWEST_FOR_USUAL else np.zeros_like(details[0])
 
 
-def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray) -> np.ndarray:  # -> [some, others] bool
+def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, enough: float) -> np.ndarray:
+    """[some, others] bool"""
     (first, first_lit), (second, second_lit) = ((_detail(side), _away_from_black(side)) for side in (some, others))
     whole = _unit(first * first_lit) @ _unit(second * second_lit).T
     own = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T
-    return (whole > _SAME_DETAIL) | (own > _SAME_OWN_DETAIL)
+    return (whole > enough) | (own > _SAME_OWN_DETAIL)
 
 
 def _away_from_black(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2] bool
@@ -105,7 +112,7 @@ def duplicate_problems(samples: list[Sample]) -> list[Problem]:
         "Or group the images by their file names, such as with --set 'data.group_pattern=(.+)_frame'"
     )
     problems = []
-    for one, other in near_duplicates(*([s.facts.thumbnail for s in side] for side in (tests, others))):
+    for one, other in near_duplicates([s.facts.thumbnail for s in tests], [s.facts.thumbnail for s in others]):
         file, twin = tests[one].pair.image, others[other]
         finding = f"{file} (test) is a near-duplicate of {twin.pair.image} ({twin.split})."
         problems.append(Problem("near-duplicates across splits", file, finding, fix, "warning"))

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from maskline.modules.config.data import SPLITS, DataConfig, Split
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.pairing.pairs import Pair
@@ -16,6 +18,13 @@ from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed
 
 _NAMED = 3  # files in a message
+# Stands for a mask however a tool numbers its classes: the foreground classes' pixels, sorted. Any edit changes them.
+Areas = tuple[int, ...]
+
+
+def areas_of(pixels: np.ndarray, background: int) -> Areas:
+    """From the pixels of each class index."""
+    return tuple(sorted(int(count) for at, count in enumerate(pixels) if count and at != background))
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class DataHistory:
     tested: frozenset[bytes] = frozenset()  # the digest of each picture that has been in `test`
     splits: Mapping[bytes, str] = field(default_factory=dict)  # of the live model's pictures
     classes: tuple[ClassInfo, ...] = ()  # the live model's
+    suggested: Mapping[bytes, set[Areas]] = field(default_factory=dict)  # the masks that models drew, by picture
 
 
 NO_HISTORY = DataHistory()
@@ -49,8 +59,12 @@ def assign_splits(
     config: DataConfig,
     history: DataHistory = NO_HISTORY,
     classes: Sequence[frozenset[int]] = (),
+    model_labelled: frozenset[int] = frozenset(),
 ) -> Assignment:
-    """`pictures` are digests of the images, and `classes` each pair's foreground classes."""
+    """`pictures` are digests of the images, and `classes` each pair's foreground classes.
+
+    `model_labelled` are the positions of the pairs whose masks are still as a model drew them.
+    """
     result = Assignment([])
     given = _given_splits(pairs, config, result)
     carve = "validation" not in given
@@ -64,7 +78,7 @@ def assign_splits(
         return stated
 
     result.splits = [own_split(pair, stated) for pair, stated in zip(pairs, given, strict=True)]
-    families = _families(pairs, pictures)
+    families = families_of(pairs, pictures)
     for family in families:
         _keep_together(family, pairs, given, carve, result)
     families = [[index for index in family if result.splits[index]] for family in families]
@@ -74,16 +88,36 @@ def assign_splits(
     for family in (family for family in families if not held.isdisjoint(family)):
         for index in family:
             result.splits[index] = "test"
+    # Once trained on, such a pair stays out of `test` even if its mask is corrected later.
+    learned = {at for at, own in enumerate(pictures) if own in history.suggested and history.splits.get(own) == "train"}
+    barred = model_labelled | (set() if result.given else learned - held)
+    families = _keep_out_of_test(barred, families, held, result)
     free = [family for family in families if held.isdisjoint(family)]
     if classes:
         open_to: set[Split] = set(SPLITS) if not result.given else {"train", "validation"} if carve else set()
-        with_classes = [_family(own, pairs, pictures, classes, history, held, open_to, result) for own in families]
+        with_classes = [
+            _family(
+                own, pairs, pictures, classes, history, held, open_to - ({"test"} if barred & {*own} else set()), result
+            )
+            for own in families
+        ]
         _spread_rare_classes(with_classes, names, config, result)
     for split in reversed(SPLITS):
         if split not in result.splits:
-            _borrow(split, families, free, pairs, result)
+            _borrow(split, families, [own for own in free if split != "test" or barred.isdisjoint(own)], pairs, result)
     result.borrowed = [name for name, old, new in zip(names, usual, result.splits, strict=True) if old != new == "test"]
     return result
+
+
+def _keep_out_of_test(
+    barred: frozenset[int], families: list[list[int]], held: set[int], result: Assignment
+) -> list[list[int]]:
+    """They are trained on, unless that would show a test scene or picture to the model. Gives the families left."""
+    for family in (own for own in families if own and result.splits[own[0]] == "test"):
+        may_train = barred.issuperset(family) and held.isdisjoint(family) and not result.given
+        for index in barred.intersection(family):
+            result.splits[index] = "train" if may_train else None
+    return [kept for family in families if (kept := [index for index in family if result.splits[index]])]
 
 
 def _held_out(
@@ -203,7 +237,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
     return renamed
 
 
-def _families(pairs: Sequence[Pair], pictures: Sequence[bytes]) -> list[list[int]]:
+def families_of(pairs: Sequence[Pair], pictures: Sequence[bytes]) -> list[list[int]]:
     """Positions of the pairs that share a group or a picture, directly or through others."""
     parents = list(range(len(pairs)))
 

@@ -68,6 +68,15 @@ def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimat
     return Estimate(ours.value - theirs.value, error, supporting, bool((sums[:, 0, 0] >= sums[:, 1, 0]).all()))
 
 
+def own_interval(ours: Ratios, groups: np.ndarray, confidence: float) -> list[float] | None:
+    """Of one model's score. None if it rests on under two groups."""
+    if not ours.support.any():
+        return None
+    nothing = Ratios(0 * ours.numerators, ours.denominators, ours.support)
+    interval = paired_estimate(ours, nothing, groups).interval(confidence)
+    return [max(0.0, interval[0]), interval[1]] if interval else None
+
+
 def _spread(sums: np.ndarray) -> float:  # [groups, 2, 3, ratios]
     random, differences = np.random.default_rng(0), []
     at_once = max(1, _MOST_NUMBERS // (len(sums) + sums[0].size))

@@ -46,6 +46,13 @@ def decide(
         warnings.append(support.describe_not_judged(unjudged))
     if not (rivals or below):
         warnings.append(support.describe_first_verdict(metrics[CANDIDATE], results, data))
+    if data.is_scribbled("test"):
+        warnings.append(
+            f"The test masks are scribbles, on {data.labelled_share['test']:.1%} of the pixels. "
+            "A score on strokes can't show whether outlines are right, or whether anything is marked falsely between "
+            "the strokes, so it is too high. "
+            "Label a few test images in full, and give them as a source with `split: test`."
+        )
     kept = next_references(rivals, measures, rules, MOST_REFERENCES)
     return Verdict(
         fingerprint="",

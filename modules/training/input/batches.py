@@ -110,6 +110,7 @@ def _through_service(dataset: tf.data.Dataset, job: Job, step: int, attempt: int
 def _options(job: Job) -> tf.data.Options:
     config, options = job.plan.train.input, tf.data.Options()
     options.deterministic = config.deterministic
+    options.autotune.enabled = -1 in (config.parallelism, config.prefetch)  # its thread makes an iterator slow to free
     options.autotune.autotune_algorithm = tf.data.experimental.AutotuneAlgorithm[config.autotune.upper()]
     if job.plan.runtime.data_threads:
         options.threading.private_threadpool_size = job.plan.runtime.data_threads

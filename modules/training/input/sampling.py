@@ -5,6 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.preprocessing.pixels import as_written
 from maskline.modules.training.features.views import Views
 from maskline.modules.training.input.records import Piece, Records
@@ -30,6 +31,8 @@ def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data
         pieces = records.dataset()
         if aimed or train.input.images == "with_foreground":
             pieces = pieces.filter(as_written(lambda piece: tf.reduce_any((piece["pixels"] > 0) & (odds > 0))))
+        elif job.description.is_scribbled("train"):
+            pieces = pieces.filter(as_written(lambda piece: tf.reduce_any(piece["pixels"] > 0)))
         if source is not None:
             pieces = pieces.filter(as_written(lambda piece: piece["source"] == source))
         return pieces.map(as_written(lambda piece: piece | {"aimed": aimed}))
@@ -71,15 +74,26 @@ def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data
 
 
 def aim(job: Job, piece: Piece, mask: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The (x, y) near which a window should lie: on a foreground class if the piece is `aimed`, or else anywhere."""
+    """The (x, y) near which a window should lie: on a foreground class if the piece is `aimed`, or else anywhere.
+
+    Between scribbles there is nothing to learn, so there it lies on a stroke.
+    """
     draws = tf.random.stateless_uniform([2], seed)
 
-    def on_foreground() -> tf.Tensor:
-        odds = tf.cumsum(tf.where(piece["pixels"] > 0, _class_odds(job), 0))
-        chosen = tf.argmax(odds > draws[0] * odds[-1], output_type=tf.int32)
-        places = tf.where(mask == chosen)  # [pixels, 2]
+    def among(wanted: tf.Tensor) -> tf.Tensor:
+        places = tf.where(wanted)  # [pixels, 2]
         count = tf.shape(places)[0]
         index = tf.minimum(tf.cast(draws[1] * tf.cast(count, tf.float32), tf.int32), count - 1)
         return tf.cast(places[index, ::-1], tf.float32)
 
-    return tf.cond(piece["aimed"], on_foreground, lambda: draws * tf.cast(tf.shape(mask)[::-1], tf.float32))
+    def on_foreground() -> tf.Tensor:
+        odds = tf.cumsum(tf.where(piece["pixels"] > 0, _class_odds(job), 0))
+        return among(mask == tf.argmax(odds > draws[0] * odds[-1], output_type=tf.int32))
+
+    def anywhere() -> tf.Tensor:
+        return draws * tf.cast(tf.shape(mask)[::-1], tf.float32)
+
+    def on_a_stroke() -> tf.Tensor:
+        return among(mask != IGNORE)
+
+    return tf.cond(piece["aimed"], on_foreground, on_a_stroke if job.description.is_scribbled("train") else anywhere)

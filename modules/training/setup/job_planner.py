@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,34 @@ from maskline.modules.training.setup.resources import ENCODER_FILE, settle
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
 
+@dataclass(frozen=True)
+class Places:
+    train_files: tuple[str, ...]
+    validation_files: tuple[str, ...]
+    serving: str | None
+    training: str
+    export: str
+
+
 def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
     """`arguments` are those of TFX's run_fn."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
-    train_files = records.list_files(arguments.train_files)
-    config = Config.model_validate(settings["settings"])
+    files = records.list_files(arguments.train_files), records.list_files(arguments.eval_files)
+    places = Places(*files, settings["serving"], settings["training"], arguments.serving_model_dir)
+    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
+    attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
+    return plan_job(Config.model_validate(settings["settings"]), description, places, attempt, is_chief, listener)
+
+
+def plan_job(
+    config: Config,
+    description: Description,
+    places: Places,
+    attempt: str | None,
+    is_chief: bool,
+    listener: events.Listener,
+) -> Job:
+    train_files = places.train_files
     wanted, count = fingerprint(description.digest, config), description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
         raise InputError(
@@ -50,17 +74,15 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
     import_functions(config)
     if names_code(config.model.architecture):
         require_sound_network(config.model.architecture, description.channels, len(description.classes))
-    version, initial = live_version(Path(settings["serving"])), config.train.initial_weights
-    live = Path(settings["serving"], str(version)) if version else None
+    version, initial = places.serving and live_version(Path(places.serving)), config.train.initial_weights
+    live = Path(places.serving or "", str(version)) if version else None
     if initial == "live":  # a first run has none, and starts as any other
         initial = str(live) if live else None
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
     situation = Situation(description, count, inherited=network_of(initial) if initial else {})
-    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
-    attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
-    situation, stamp = settle(config, situation, live, settings["training"], wanted, attempt, is_chief, listener)
-    folder = str(training_folder(settings["training"], stamp))
+    situation, stamp = settle(config, situation, live, places.training, wanted, attempt, is_chief, listener)
+    folder = str(training_folder(places.training, stamp))
     draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
     plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
@@ -83,13 +105,13 @@ def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = 
         card=card,
         statistics=statistics,
         train_files=train_files,
-        validation_files=records.list_files(arguments.eval_files),
+        validation_files=places.validation_files,
         train_records=count,
         epoch_size=epoch_size(plan, situation),
         stored=stored_as(config, description),
         encoder_weights=encoder_weights if tf.io.gfile.exists(encoder_weights) else None,
         folder=folder,
-        export_folder=arguments.serving_model_dir,
+        export_folder=places.export,
         token=secrets.token_hex(4),
     )
 

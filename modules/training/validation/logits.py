@@ -40,11 +40,11 @@ class ValidationLogits:
         seen = []
         while self._images:
             (rows, columns), pieces = self._images.pop(0)
-            seen.append(_joined(pieces, columns) if len(pieces) == rows * columns else _stacked(pieces))
+            seen.append(joined(pieces, columns) if len(pieces) == rows * columns else _stacked(pieces))
         return seen
 
 
-def _joined(pieces: list[Prediction], columns: int) -> Prediction:
+def joined(pieces: list[Prediction], columns: int) -> Prediction:
     rows = [pieces[start : start + columns] for start in range(0, len(pieces), columns)]
     return (
         np.block([[[logits] for logits, _ in row] for row in rows]),
@@ -60,4 +60,4 @@ def _stacked(pieces: list[Prediction]) -> Prediction:
         (np.pad(logits, (*margin, (0, 0))), np.pad(truth, margin, constant_values=IGNORE))
         for (logits, truth), margin in zip(pieces, margins, strict=True)
     ]
-    return _joined(padded, columns=1)
+    return joined(padded, columns=1)

@@ -1,6 +1,6 @@
 """Scores weights on the validation split, in a plain float32 copy of the network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -16,7 +16,7 @@ from maskline.modules.training.features.views import Planes, Views
 from maskline.modules.training.input.batches import Samples, Share, training_batches
 from maskline.modules.training.job import Job
 from maskline.modules.training.losses import make_loss
-from maskline.modules.training.validation.logits import Seen, ValidationLogits
+from maskline.modules.training.validation.logits import Seen, ValidationLogits, joined
 
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
 Inputs: TypeAlias = tf.Tensor | Planes
@@ -54,11 +54,10 @@ class Validator:
         self.sample: Sample | None = None
         loss_of = make_loss(train, data)
 
-        pieces = validation.dataset().take(
-            train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
-        )
         batch_size = min(_BATCH_SIZE, job.batch_size) if job.card.geometry.mode == "resize" else 1  # sizes differ
-        self._batches = pieces.map(as_written(lambda own: (*validation.load(own), own["place"]))).batch(batch_size)
+        pieces = validation.dataset().map(as_written(lambda own: (*validation.load(own), own["place"])))
+        limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
+        self._batches, self._all_batches = pieces.take(limit).batch(batch_size), pieces.batch(batch_size)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
         self._image_count = data.splits["validation"]
 
@@ -101,6 +100,18 @@ class Validator:
             set_weights(self.network, weights)
             self._run(self._batches)
         return self._seen
+
+    def logits_of_each_image(self, weights: Weights) -> Iterator[np.ndarray]:  # -> [height, width, classes]
+        self.calibrated(weights)
+        pieces = []
+        for images, masks, places in self._all_batches.as_numpy_iterator():
+            for logits, mask, (_, rows, columns) in zip(
+                self._predict(images, masks)[0].numpy(), masks, places, strict=True
+            ):
+                pieces.append((logits, mask))
+                if len(pieces) == rows * columns:
+                    yield joined(pieces, columns)[0]
+                    pieces = []
 
     def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
         """`add_up` sums an array over the workers, each of which scores its own batches."""

@@ -66,6 +66,8 @@ def _as_json(survey: "Survey", ledger: "Ledger") -> dict[str, Any]:
         "background": data and data.class_names[data.background],
         "ignored_pixels": data.ignored_pixels if data else 0,
         "skipped": [item.file for item in data.skipped] if data else [],
+        "scribbles": bool(data and data.is_scribbled("train")),
+        "model_labelled": survey.model_labelled,
         "inferences": survey.inferences,
         "problems": [
             {

@@ -16,11 +16,18 @@ if TYPE_CHECKING:
 @click.option("--host", metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.  [default: 127.0.0.1]")
 @click.option("--port", type=click.IntRange(0, 65535), help="The port; 0 takes a free one.  [default: 8501]")
 @click.option("--name", default="maskline", show_default=True, help="The model's name in URLs.")
+@click.option("--label-studio", metavar="ADDRESS", help="Also draw masks inside the Label Studio at this address.")
 @model_option
 @runtime_option("the one that `predict` chose")
 @shared_options
 def serve(
-    shared: Shared, host: str | None, port: int | None, name: str, model: str | None, runtime: "Runtime | None"
+    shared: Shared,
+    host: str | None,
+    port: int | None,
+    name: str,
+    label_studio: str | None,
+    model: str | None,
+    runtime: "Runtime | None",
 ) -> int:
     """Serve the live model over HTTP, and follow its releases.
 
@@ -40,5 +47,12 @@ def serve(
 
     with suppress(SystemExit, KeyboardInterrupt):  # for a server, SIGTERM and Ctrl-C are the usual end
         options: dict[str, Any] = {"host": host, "port": port, "name": name, "model": model, "runtime": runtime}
-        serving.serve(shared.workdir, pixel_size=pixel_size, on_ready=ready, read=shared.stored_model, **options)
+        serving.serve(
+            shared.workdir,
+            pixel_size=pixel_size,
+            label_studio=label_studio,
+            on_ready=ready,
+            read=shared.stored_model,
+            **options,
+        )
     return 0

@@ -1,0 +1,109 @@
+"""Picks the images that are most worth labelling."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from maskline.modules.data.survey.set_problems import near_duplicates, usual_detail
+
+UNLIKE, UNCERTAIN = "unlike anything labelled", "the model is uncertain"
+_COMPARED = 2000  # images, among which the most typical are looked for
+_ALIKE = 0.1  # of the usual distance between images; two that are closer count as duplicates
+_RARE_TURNS = 4  # for each turn of the other reasons
+
+
+@dataclass(frozen=True, slots=True)
+class Impression:
+    """The little that is kept of an image, so that memory stays level."""
+
+    digest: bytes
+    thumbnail: bytes
+    embedding: np.ndarray  # float16, of length 1
+    uncertainty: float = 0.0
+    presence: np.ndarray | None = None  # [classes]: how far each leads the others, where it does so most
+
+
+@dataclass(frozen=True)
+class Labelled:
+    digests: frozenset[bytes]
+    thumbnails: Sequence[bytes]
+    embeddings: np.ndarray | None  # [images, channels], of some of them
+
+
+def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str], count: int) -> list[tuple[int, str]]:
+    """Positions in the pool, each with its reason. The reasons take turns. `rare` names the rare classes."""
+    thumbnails = [own.thumbnail for own in pool]
+    usual = usual_detail([*thumbnails, *labelled.thumbnails])
+    copies = {at for at, _ in near_duplicates(thumbnails, labelled.thumbnails, usual)}
+    firsts = {own.digest: at for at, own in reversed(list(enumerate(pool)))}
+    free = np.zeros(len(pool), bool)
+    free[[at for digest, at in firsts.items() if digest not in labelled.digests and at not in copies]] = True
+    if not free.any():
+        return []
+    coverage = _Coverage(np.array([own.embedding for own in pool], np.float32), labelled.embeddings, free)
+
+    def highest(scores: Sequence[float]) -> Callable[[], int]:
+        values = np.array(scores)
+        return lambda: int(np.where(free, values, -np.inf).argmax())
+
+    by_class = [
+        (
+            f"likely to hold the rare class {name}",
+            highest([own.presence[index] for own in pool if own.presence is not None]),
+        )
+        for index, name in rare.items()
+    ]
+    others = [(UNLIKE, lambda: coverage.most_typical_uncovered(free))]
+    if pool[0].presence is not None:
+        others.append((UNCERTAIN, highest([own.uncertainty for own in pool])))
+
+    chosen: list[tuple[int, str]] = []
+    turns = _turns(by_class, others)
+    reason, pick = next(turns)
+    while len(chosen) < count and free.any():
+        free[at := pick()] = False
+        earlier = [thumbnails[own] for own, _ in chosen]
+        if not (coverage.is_repeat(at) or any(near_duplicates([thumbnails[at]], earlier, usual))):
+            chosen.append((at, reason))
+            coverage.add(at)
+            reason, pick = next(turns)
+    return chosen
+
+
+Turn = tuple[str, Callable[[], int]]
+
+
+def _turns(by_class: list[Turn], others: list[Turn]) -> Iterator[Turn]:
+    rare = itertools.cycle(by_class)
+    for other in itertools.cycle(others):
+        yield from itertools.islice(rare, _RARE_TURNS)
+        yield other
+
+
+class _Coverage:
+    """How far each image is from all that is labelled or chosen."""
+
+    def __init__(self, embeddings: np.ndarray, known: np.ndarray | None, free: np.ndarray) -> None:
+        self._embeddings, candidates = embeddings, np.flatnonzero(free)
+        self._some = np.sort(np.random.default_rng(0).permutation(candidates)[:_COMPARED])
+        self._between = 1 - embeddings[self._some] @ embeddings[self._some].T
+        self._distances = np.full(len(embeddings), 2.0) if known is None else 1 - (embeddings @ known.T).max(1)
+        self._to_chosen = np.full(len(embeddings), 2.0)
+        nearest = np.where(np.eye(len(self._some), dtype=bool), 2, self._between).min(1)
+        self._alike = _ALIKE * float(np.median(nearest)) if len(nearest) > 1 else 0.0
+
+    def most_typical_uncovered(self, free: np.ndarray) -> int:
+        """The one that brings the others nearest. The furthest image would be an oddity, and teach little."""
+        if not free[self._some].any():
+            return int(np.where(free, self._distances, -np.inf).argmax())
+        gains = np.maximum(self._distances[self._some].astype(np.float32) - self._between, 0).sum(1)
+        return int(self._some[np.where(free[self._some], gains, -np.inf).argmax()])
+
+    def is_repeat(self, at: int) -> bool:
+        return bool(self._to_chosen[at] < self._alike)
+
+    def add(self, at: int) -> None:
+        self._to_chosen = np.minimum(self._to_chosen, 1 - self._embeddings @ self._embeddings[at])
+        self._distances = np.minimum(self._distances, self._to_chosen)

@@ -1,0 +1,134 @@
+"""Label Studio's ML backend. This is the one place where the server fetches an image, and only from one address."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+from xml.etree.ElementTree import ParseError
+
+import numpy as np
+import urllib3
+from defusedxml import ElementTree
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+
+from maskline.modules.data.decoding.pair_facts import picture_digest
+from maskline.modules.errors import InputError
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.labelling.formats import Classes
+from maskline.modules.labelling.formats.label_studio import brush_results
+from maskline.modules.releases.model_labels import remember_suggestion
+from maskline.modules.server import answers
+from maskline.modules.server.admission import MAX_BODY_BYTES
+from maskline.modules.server.answers import Answers, bad_request
+
+KEY_VARIABLE = "LABEL_STUDIO_API_KEY"
+_SECONDS = 20
+_FILE_PATHS = re.compile(r"/(data/(upload|local-files)|storage-data/uploaded)/(?!.*(\.|%2e){2}).*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Control:
+    """From a project's labelling config."""
+
+    name: str
+    picture: str
+    field: str  # of a task's data, which holds the image's address
+    labels: frozenset[str]
+
+    @classmethod
+    def of(cls, config: Any) -> "Control":
+        fix = "The labelling config needs an Image, and BrushLabels for it. `maskline suggest` writes such a config."
+        try:
+            view = ElementTree.fromstring(config, forbid_dtd=True)
+            brush = next(view.iter("BrushLabels"))
+            image = next(own for own in view.iter("Image") if own.get("name") == brush.get("toName"))
+            labels = frozenset(own.attrib["value"] for own in brush.iter("Label"))
+            return cls(brush.attrib["name"], image.attrib["name"], image.attrib["value"].removeprefix("$"), labels)
+        except (ParseError, ValueError, TypeError, KeyError, StopIteration) as error:
+            raise bad_request(fix) from error
+
+
+class Backend:
+    def __init__(self, address: str, key: str | None, workdir: Path) -> None:
+        """`workdir` is where suggested masks are remembered."""
+        if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", address):
+            raise InputError("--label-studio is not a plain web address.\nGive one such as http://localhost:8080")
+        self._address, self._key, self._workdir = address.rstrip("/"), key, workdir
+        self._client = urllib3.PoolManager(retries=False, timeout=_SECONDS)  # which follows no redirect
+
+    def setup(self, model: Answers, body: bytes) -> Response:
+        _require_labels(Control.of(answers.parse_json(body).get("schema")), model)
+        return JSONResponse({"model_version": _version_of(model)})
+
+    def predict(self, model: Answers, body: bytes) -> Response:
+        request, card = answers.parse_json(body), model.card
+        control, tasks = Control.of(request.get("label_config")), request.get("tasks")
+        _require_labels(control, model)
+        try:
+            paths = [self._path_of(task["data"][control.field]) for task in tasks or ()]
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise bad_request(f"Each of the `tasks` needs its image's address in `data.{control.field}`.") from error
+        if len(paths) > answers.MAX_IMAGES:
+            raise HTTPException(413, f"The request has more than {answers.MAX_IMAGES} tasks. Select fewer.")
+        results, headers = [], self._authorisation()
+        for path in paths:
+            answers.require_within_limits([file := self._fetch("GET", path, headers=headers)])
+            image = answers.image_in(file)
+            mask = np.concatenate(list(model.draw(Scene.of(image, card)).bands()))
+            try:
+                remember_suggestion(self._workdir, picture_digest(image), mask, card.background)
+            except OSError as error:
+                logging.getLogger(__name__).error("A suggested mask can't be recorded: %s", error)
+                raise HTTPException(
+                    500, "The workdir can't be written, so no mask can be marked as model-labelled."
+                ) from error
+            regions = brush_results(mask, Classes(card.classes, card.background), control.name, control.picture)
+            results.append({"model_version": _version_of(model), "result": regions})
+        return JSONResponse({"results": results})
+
+    def _path_of(self, address: str) -> str:
+        """Only Label Studio's own files, and none of its other routes."""
+        path = address.removeprefix(self._address if urlsplit(address).netloc else urlsplit(self._address).path)
+        if not _FILE_PATHS.fullmatch(path):
+            raise bad_request(f"Images are read only from the uploads and local files of {self._address}.")
+        return quote(path, safe="/?=&%+")
+
+    def _authorisation(self) -> dict[str, str]:
+        if not self._key:
+            return {}
+        if self._key.count(".") != 2:  # a legacy token; a personal one must be exchanged for a short-lived one
+            return {"Authorization": f"Token {self._key}"}
+        reply = self._fetch("POST", "/api/token/refresh/", fields={"refresh": self._key})
+        return {"Authorization": f"Bearer {json.loads(reply)['access']}"}
+
+    def _fetch(self, method: str, path: str, **options: Any) -> bytes:
+        try:
+            with self._client.request(
+                method, self._address + path, redirect=False, preload_content=False, **options
+            ) as reply:
+                content = reply.read(MAX_BODY_BYTES + 1)
+        except urllib3.exceptions.HTTPError as error:
+            raise HTTPException(502, f"Label Studio does not answer at {self._address}.") from error
+        if reply.status != 200:
+            fix = f"Start the server with your token in {KEY_VARIABLE}, and check that the image opens there."
+            raise HTTPException(502, f"Label Studio answered {reply.status} for {path}. {fix}")
+        if len(content) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"The image is past the limit of {MAX_BODY_BYTES >> 20} MiB.")
+        return content
+
+
+def _require_labels(control: Control, model: Answers) -> None:
+    if missing := [
+        own for own in Classes(model.card.classes, model.card.background).colours if own not in control.labels
+    ]:
+        raise bad_request(
+            f"The labelling config has no Label for {', '.join(missing)}. Add one for each of these classes."
+        )
+
+
+def _version_of(model: Answers) -> str:
+    return f"maskline-{model.served.version}"

@@ -1,0 +1,41 @@
+"""What the planner needs to know of the training masks, in counts that add up."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.shapes import class_shapes, shrinking_counts, thickness_counts
+from maskline.modules.evaluation import blind
+
+Counts = tuple[np.ndarray, ...]  # of classes by place, by thickness, and after shrinking
+
+
+def count_mask(mask: np.ndarray, data: Description) -> Counts:
+    regions = _grown(mask) if data.is_scribbled("train") else mask
+    classes = len(data.classes)
+    return blind.votes(mask, classes), thickness_counts(regions, classes), shrinking_counts(regions, classes)
+
+
+def _grown(strokes: np.ndarray) -> np.ndarray:
+    """Each pixel gets the nearest stroke's class. Or the plan would be for regions as thin as a brush."""
+    import cv2
+
+    unlabelled = strokes == IGNORE
+    if unlabelled.all():
+        return strokes
+    _, nearest = cv2.distanceTransformWithLabels(
+        unlabelled.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
+    )
+    return strokes[~unlabelled][nearest - 1]
+
+
+def add_counts(counts: Iterable[Counts]) -> Counts:
+    return tuple(np.sum(kind, axis=0) for kind in zip(*counts, strict=True))
+
+
+def with_shapes(data: Description, counts: Counts) -> Description:
+    votes, thickness, shrinking = counts
+    commonest = tuple(map(tuple, votes.argmax(axis=-1).tolist()))
+    return data.model_copy(update={"blind_prediction": commonest, "shapes": class_shapes(thickness, votes, shrinking)})

@@ -1,0 +1,1 @@
+"""`suggest`, `audit` and `cross-validate`."""

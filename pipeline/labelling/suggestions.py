@@ -1,0 +1,207 @@
+"""`suggest`: what to label next, with the model's masks as a start."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maskline.modules.config.schema import Config
+from maskline.modules.data.decoding.images import read_image
+from maskline.modules.data.decoding.pair_facts import picture_digest
+from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.samples import Survey
+from maskline.modules.errors import InputError
+from maskline.modules.events import Listener, ignore, with_progress
+from maskline.modules.inference.bands import segment_in_bands
+from maskline.modules.inference.batch.jobs import Job, plan_jobs
+from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
+from maskline.modules.inference.model import Model
+from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.labelling import impressions
+from maskline.modules.labelling.formats import IMAGES_FOLDER, Classes, Draft
+from maskline.modules.labelling.selection import Impression, Labelled, select
+from maskline.modules.models.pretrained import UnavailableError
+from maskline.modules.preprocessing.geometry import RARE_SHARE
+from maskline.modules.releases.held_out import data_history, pictures_seen_by
+from maskline.modules.releases.model_labels import remember_suggestion
+from maskline.modules.threads import in_threads
+from maskline.modules.wording import counted, listed
+from maskline.pipeline.model_data import Location, config_with, newest_model, training_config
+from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
+
+FORMATS = ("masks", "label-studio", "cvat", "labelme", "coco")
+_LABELLED_LOOKED_AT = 200
+_SHOWN = 24  # in a notebook
+
+
+@dataclass(frozen=True)
+class Suggestions:
+    images: list[dict[str, Any]]  # best first
+    out: str
+    format: str
+    model: str | None
+    how: list[str]
+    warnings: list[str]
+
+    def _repr_html_(self) -> str:
+        from maskline.modules.report.notebook import images_view
+
+        shown = [(Path(own["image"]), own["reason"]) for own in self.images[:_SHOWN]]
+        return images_view(
+            f"{counted(len(self.images), 'image')} to label, in {self.out}", shown, self.how + self.warnings
+        )
+
+
+def suggest(
+    images: Location | Sequence[Location],
+    count: int,
+    out: Location,
+    format: str = "masks",
+    *,
+    model: Location | int | None = None,
+    data: Location | Sequence[Location] | None = None,
+    config: Config | None = None,
+    workdir: Location | None = None,
+    listener: Listener = ignore,
+) -> Suggestions:
+    """`data` is what is labelled already; by default, what the model was trained on."""
+    config, folder = config_with(config, data), Path(out).expanduser()
+    if format not in FORMATS or count < 1:
+        raise InputError(f"The count is {count}, and the format {format!r}.\nUse 1 or more, and {', '.join(FORMATS)}.")
+    if folder.is_dir() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty, and may hold someone's corrections.\nChoose a new --out.")
+    path = newest_model(workdir, config) if model is None else find_model(str(model), workdir)
+    stored = StoredModel.read(path).deciding_by(config.model) if path else None
+    home = workdir_of(path, workdir) if path else Workdir(workdir or DEFAULT_WORKDIR)
+    inputs = [os.fspath(own) for own in ([images] if isinstance(images, str | os.PathLike) else images)]
+    jobs = plan_jobs(inputs, folder, stored.card.channels if stored else 1)
+    if stored:
+        home.create()
+    survey, warnings = _labelled_data(config, stored, home, listener), list[str]()
+
+    lanes = lanes_for(jobs)
+    loaded = fastest_model(stored, jobs, lanes) if stored else None
+    look = impressions.by_model(loaded) if loaded else _without_a_model(config, listener, warnings)
+    seen = _look_at(jobs, look, lanes + 1, "Looking", listener)
+    if problems := [own for own in seen if isinstance(own, str)]:
+        warnings.append(
+            f"Left out, as they can't be used: {counted(len(problems), 'image')}. {listed(problems, 3, ' ')}"
+        )
+    jobs = [job for job, own in zip(jobs, seen, strict=True) if isinstance(own, Impression)]
+    if not (pool := [own for own in seen if isinstance(own, Impression)]):
+        raise InputError(f"{problems[0]}\nNone of the images can be used. Give images like the training images.")
+    labelled = _known(survey, stored, home, look, len(pool[0].embedding), listener)
+    chosen = select(pool, labelled, _rare_classes(loaded, survey, pool), count)
+    if len(chosen) < count:
+        warnings.append(f"Only {counted(len(chosen), 'image')} are neither labelled nor a duplicate of another.")
+
+    writer = import_module(f"maskline.modules.labelling.formats.{format.replace('-', '_')}")
+    picks = [(jobs[at], reason) for at, reason in chosen]
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = with_progress(_drafts(picks, folder, loaded, home), "Writing", len(picks), listener)
+    writer.write(folder, drafts, _classes(loaded, survey, config))
+    (folder / "README.md").write_text("\n\n".join(writer.HOW) + "\n")
+    entries = [{"image": str(job.image), "reason": reason, "copy": str(_copy_of(job, folder))} for job, reason in picks]
+    return Suggestions(entries, str(folder), format, str(path) if path else None, list(writer.HOW), warnings)
+
+
+def _labelled_data(config: Config, stored: StoredModel | None, home: Workdir, listener: Listener) -> Survey | None:
+    if config.data.sources:
+        survey = check(config.data, listener, known=FactsCache(home.known_facts))
+        if not survey.samples:
+            survey.require_sound()
+        return survey
+    data = training_config(stored, home, config).data if stored else config.data
+    is_here = data.sources and all(os.path.exists(source.path) for source in data.sources)
+    return check(data, listener, known=FactsCache(home.known_facts)) if is_here else None
+
+
+def _without_a_model(config: Config, listener: Listener, warnings: list[str]) -> impressions.Look:
+    if config.model.encoder != "none":
+        try:
+            return impressions.by_encoder(config.model, listener)
+        except UnavailableError as error:
+            warnings.append(
+                f"No pretrained weights could be downloaded ({error.cause}), so only thumbnails were compared."
+            )
+    return impressions.by_thumbnail
+
+
+def _look_at(
+    jobs: list[Job], look: impressions.Look, threads: int, task: str, listener: Listener
+) -> list[Impression | str]:
+    def attempt(job: Job) -> Impression | str:
+        try:
+            return look(read_image(job.image, job.more_channels))
+        except UnreadableError as error:
+            return f"{job.image} {error}."
+
+    is_huge = any(job.tiff.huge for job in jobs)
+    return list(with_progress(in_threads(attempt, jobs, 1 if is_huge else threads), task, len(jobs), listener))
+
+
+def _known(
+    survey: Survey | None,
+    stored: StoredModel | None,
+    home: Workdir,
+    look: impressions.Look,
+    width: int,
+    listener: Listener,
+) -> Labelled:
+    samples, history = survey.samples if survey else [], data_history(home.root, stored)
+    digests = {own.facts.image_digest for own in samples} | history.tested | history.splits.keys()
+    digests |= set(map(bytes.fromhex, pictures_seen_by(stored, home.root) if stored else ()))
+    summary = stored.card.training_summary if stored else None
+    if summary and summary.neighbours and summary.neighbours.channels == width:
+        embeddings = summary.neighbours.matrix
+    else:
+        some = samples[:: 1 + len(samples) // _LABELLED_LOOKED_AT]
+        jobs = [Job(Path(own.pair.image), tuple(map(Path, own.pair.more_channels))) for own in some]
+        seen = _look_at(jobs, look, 2, "Looking at the labelled images", listener)
+        embeddings = np.array([own.embedding for own in seen if isinstance(own, Impression)], np.float32)
+    thumbnails = [own.facts.thumbnail for own in samples]
+    return Labelled(frozenset(digests), thumbnails, embeddings if len(embeddings) else None)
+
+
+def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impression]) -> dict[int, str]:
+    """Those that most images lack. Without the labelled data, the model's own predictions say which."""
+    if not model:
+        return {}
+    card, data = model.card, survey.description if survey else None
+    if data and data.class_names == list(card.class_names):
+        images = np.sum(list(data.class_images.values()), axis=0) / sum(data.splits.values())
+        is_rare = (images < 2 / 3) & (np.array(data.pixels) < RARE_SHARE * sum(data.pixels))
+    else:
+        is_rare = np.mean([own.presence > 0 for own in pool if own.presence is not None], axis=0) < 0.5
+    return {at: name for at, name in enumerate(card.class_names) if is_rare[at] and at != card.background}
+
+
+def _classes(model: Model | None, survey: Survey | None, config: Config) -> Classes:
+    if known := model.card if model else survey and survey.description:
+        return Classes(known.classes, known.background)
+    return Classes(tuple(ClassInfo(name=own.name, value=at) for at, own in enumerate(config.data.classes)), 0)
+
+
+def _copy_of(job: Job, folder: Path) -> Path:
+    return (folder / IMAGES_FOLDER / job.outputs["mask"].relative_to(folder)).with_suffix(job.image.suffix)
+
+
+def _drafts(picks: list[tuple[Job, str]], folder: Path, model: Model | None, home: Workdir) -> Iterator[Draft]:
+    for job, reason in picks:
+        image, copy = read_image(job.image, job.more_channels), _copy_of(job, folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        for file in (job.image, *job.more_channels):
+            shutil.copyfile(file, copy.with_name(file.name))
+        size, mask = (len(image.pixels), image.pixels.shape[1]), segment_in_bands(model, image) if model else None
+        yield (draft := Draft(copy.relative_to(folder / IMAGES_FOLDER).as_posix(), size, reason, mask))
+        if model and draft.mask is not None:  # as it was written
+            counted_pixels = draft.mask if image.missing is None else draft.mask[~image.missing]
+            remember_suggestion(home.root, picture_digest(image), counted_pixels, model.card.background)
