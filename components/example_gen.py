@@ -12,6 +12,7 @@ from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts
+from maskline.components.record_sharing import share_records
 from maskline.modules.config.data import SPLITS
 
 
@@ -33,6 +34,7 @@ class ImportExampleGenExecutor(executor.Executor):
         }
         with tfx_internals.streamed_records():
             super().Do({}, outputs, stock_properties)
+        share_records(outputs["examples"][0].uri, copy_of=inputs["records"][0].uri)
 
 
 class ImportExampleGen(BaseBeamComponent):

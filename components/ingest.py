@@ -16,6 +16,7 @@ from tfx.types.experimental.simple_artifacts import Dataset
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
+from maskline.components.record_sharing import share_records
 from maskline.components.record_sink import write_records
 from maskline.modules import methods
 from maskline.modules.config.data import SPLITS, DataConfig
@@ -146,6 +147,7 @@ class IngestExecutor(BaseBeamExecutor):
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")
             )
 
+        share_records(records.uri)
         digest = read_description(description).digest
         if properties.get("data_digest") not in (None, digest):  # or the cache would file it wrongly
             raise InputError(

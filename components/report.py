@@ -21,13 +21,19 @@ from tfx.types.standard_artifacts import (
 from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder, read_description, read_image_results, read_verdict
+from maskline.modules import events
+from maskline.modules.config.schema import Config
+from maskline.modules.errors import InputError
 from maskline.modules.evaluation.examples import Example
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.evaluation.image_results import BASELINE
+from maskline.modules.evaluation.metrics import headline
 from maskline.modules.evaluation.predicted_masks import PredictedMasks
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.report.galleries import draw_galleries
 from maskline.modules.report.page import Outcome, render
-from maskline.modules.training.job import JOB_FILE, LOG_FILE
+from maskline.modules.training.job import JOB_FILE, LOG_FILE, Job
+from maskline.modules.training.tracking import MlflowRun
 
 
 @component
@@ -60,3 +66,20 @@ def Report(
     plan = json.loads(Path(model_run.uri, JOB_FILE).read_bytes())["reasons"]
     page = render(outcome, verdict, data, plan, log, draw_galleries(results, records, masks, data))
     io_utils.write_string_file(os.path.join(report.uri, REPORT_FILE), page)
+    files = [Path(report.uri, REPORT_FILE), Path(blessing.uri, VERDICT_FILE)]
+    _tell_mlflow(Path(model_run.uri, JOB_FILE), outcome, verdict, files, model_folder(model))
+
+
+def _tell_mlflow(job_file: Path, outcome: Outcome, verdict: Verdict, files: list[Path], model: Path) -> None:
+    runtime = Config.model_validate(verdict.provenance.get("config", {})).runtime  # the Trainer may have been cached
+    if not runtime.mlflow:
+        return
+    job = Job.model_validate_json(job_file.read_bytes())
+    status = "pushed" if outcome.version else "unchanged" if verdict.unchanged else "rejected"
+    tags = {"status": status, "decision": verdict.decision, "version": outcome.version or "", "run_id": outcome.run_id}
+    try:
+        run = MlflowRun(job.model_copy(update={"plan": job.plan.model_copy(update={"runtime": runtime})}))
+    except InputError as error:  # the release has happened, and stands
+        events.emit("note", text=str(error), style="yellow")
+        return
+    run.record_release({key: str(value) for key, value in tags.items()}, headline(verdict.metrics) or {}, files, model)

@@ -16,6 +16,7 @@ from tfx.utils import io_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
+from maskline.components.record_sharing import share_records
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.records import BYTES_FEATURES
 from maskline.modules.preprocessing.geometry import stored_form
@@ -39,6 +40,7 @@ class TransformExecutor(executor.Executor):
                 outputs,
                 {**properties, "custom_config": custom_config},
             )
+        share_records(outputs["transformed_examples"][0].uri, stated_once=("mean", "deviation"))
 
     def _with_pixels(self, inferred: Artifact, channels: int) -> Artifact:
         """StatisticsGen skips the large features, so the inferred schema lacks them."""

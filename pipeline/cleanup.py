@@ -90,7 +90,9 @@ def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list
 
 
 def _size(path: Path) -> int:
-    return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if not file.is_dir())
+    """A file that several runs share counts in part for each."""
+    files = (file.lstat() for file in (path, *path.rglob("*")) if not file.is_dir())
+    return sum(file.st_size // file.st_nlink for file in files)
 
 
 def remove(history: History, removals: list[Removal], rules: GateConfig, keep_versions: int | None) -> list[Removal]:

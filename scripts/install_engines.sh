@@ -19,6 +19,7 @@ environment() {
     touch "$folder/.ready"
 }
 environment label_studio label-studio-sdk
+environment label_studio_server label-studio
 environment labelme 'labelme<7'
 environment datumaro datumaro==1.5.2 'numpy<2' 'opencv-python-headless<4.12'  # with NumPy 2 it writes broken masks
 [ -d /run/sshd ] || mkdir -p /run/sshd

@@ -52,7 +52,7 @@ class InputConfig(Section):
     interleave_block: Items = Field(1, description="Records taken from one file at a time.")
     deterministic: bool = Field(True, description="False lets records overtake each other.")
     sharding: Literal["record", "file"] = Field(
-        "record", description="How workers divide the data. With too few files, it is by record."
+        "record", description="How workers divide the data. If the files can't be shared evenly, it is by record."
     )
     autotune: Literal["default", "hill_climb", "gradient_descent", "max_parallelism", "stage_based"] = Field(
         "default", description="tf.data's tuning algorithm."

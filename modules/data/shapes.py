@@ -6,6 +6,7 @@ from PIL import Image
 from maskline.modules.data.description import SCALES, ClassShape
 
 _BINS_AN_OCTAVE, _BINS = 4, 56
+_MOSTLY = 0.6
 _MOST_PIXELS = 2**20  # that are looked at in one mask
 
 
@@ -35,6 +36,11 @@ def shrinking_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
         lost, gained = (np.bincount(values[differ], minlength=256) for values in (own, restored))
         counts[:, at] = np.stack([area - lost, area + gained], 1)
     return step * counts[:classes]
+
+
+def looks_inverted(foreground: np.ndarray) -> np.ndarray:
+    """From each mask's share of foreground: those that are mostly foreground, in a set where that is little."""
+    return (foreground > _MOSTLY) & (np.quantile(foreground, 0.9) < _MOSTLY / 2)
 
 
 def _there_and_back(side: int, scale: float) -> np.ndarray:

@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.data.decoding.pair_facts import picture_digest
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.survey.splits import Areas, areas_of
 from maskline.modules.evaluation.confusion import count_values
 
 _FILE = "model-labelled.jsonl"
 
 
-def remember_suggestion(workdir: Path, picture: bytes, mask: np.ndarray, background: int) -> None:
-    areas = areas_of(count_values(mask, 256), background)
+def remember_suggestion(workdir: Path, image: Raster, mask: np.ndarray) -> None:
+    areas = areas_of(count_values(mask if image.missing is None else mask[~image.missing], 256))
     with (workdir / _FILE).open("a") as file:  # one short write, so that a server and a command can share the file
-        file.write(f"\n{json.dumps([picture.hex(), areas])}")
+        file.write(f"\n{json.dumps([picture_digest(image).hex(), areas])}")
 
 
 def suggestions_in(workdir: Path) -> dict[bytes, set[Areas]]:

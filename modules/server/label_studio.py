@@ -15,7 +15,6 @@ from defusedxml import ElementTree
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
-from maskline.modules.data.decoding.pair_facts import picture_digest
 from maskline.modules.errors import InputError
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.labelling.formats import Classes
@@ -80,13 +79,13 @@ class Backend:
             image = answers.image_in(file)
             mask = np.concatenate(list(model.draw(Scene.of(image, card)).bands()))
             try:
-                remember_suggestion(self._workdir, picture_digest(image), mask, card.background)
+                remember_suggestion(self._workdir, image, mask)
             except OSError as error:
                 logging.getLogger(__name__).error("A suggested mask can't be recorded: %s", error)
                 raise HTTPException(
                     500, "The workdir can't be written, so no mask can be marked as model-labelled."
                 ) from error
-            regions = brush_results(mask, Classes(card.classes, card.background), control.name, control.picture)
+            regions = brush_results(mask, Classes.of(card.classes, card.background), control.name, control.picture)
             results.append({"model_version": _version_of(model), "result": regions})
         return JSONResponse({"results": results})
 
@@ -123,7 +122,7 @@ class Backend:
 
 def _require_labels(control: Control, model: Answers) -> None:
     if missing := [
-        own for own in Classes(model.card.classes, model.card.background).colours if own not in control.labels
+        own for own in Classes.of(model.card.classes, model.card.background).colours if own not in control.labels
     ]:
         raise bad_request(
             f"The labelling config has no Label for {', '.join(missing)}. Add one for each of these classes."

@@ -5,6 +5,8 @@ import logging
 import math
 import re
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,7 +40,7 @@ class Trackers:
         if active and runtime.tensorboard:
             self._board = tf.summary.create_file_writer(job.path("tensorboard"), flush_millis=10_000)
         if active and runtime.mlflow and log_file == LOG_FILE:
-            self._mlflow = _MlflowRun(job)
+            self._mlflow = MlflowRun(job)
 
     def record(self, kind: str, step: int, values: dict[str, Any], sample: Sample | None = None) -> None:
         if not self._active:
@@ -81,7 +83,7 @@ class Trackers:
             self._mlflow.close(status)
 
 
-class _MlflowRun:
+class MlflowRun:
     """One run for each fingerprint, so that a resumed run goes on with its own curves."""
 
     def __init__(self, job: Job) -> None:
@@ -92,7 +94,18 @@ class _MlflowRun:
         try:
             self._client = client = MlflowClient(reveal(runtime.mlflow or ""))
             known = client.get_experiment_by_name(runtime.experiment)
-            experiment = known.experiment_id if known else client.create_experiment(runtime.experiment)
+            # Beside a local store; MLflow's default is whichever folder a process happens to run in.
+            store = runtime.mlflow or ""
+            files = (
+                Path(store.removeprefix("sqlite:///")).with_name("mlflow-artifacts")
+                if store.startswith("sqlite:///")
+                else None
+            )
+            experiment = (
+                known.experiment_id
+                if known
+                else client.create_experiment(runtime.experiment, files and files.absolute().as_uri())
+            )
             earlier = client.search_runs([experiment], f"tags.fingerprint = '{fingerprint}'")
             run = earlier[0] if earlier else client.create_run(experiment, tags={"fingerprint": fingerprint})
             self._id = run.info.run_id
@@ -111,6 +124,15 @@ class _MlflowRun:
         # Class names are users' text, and MLflow takes few characters.
         metrics = [Metric(re.sub(r"[^\w/ -]", "_", name), value, now, step) for name, value in numbers.items()]
         self._attempt(self._client.log_batch, metrics=metrics)
+
+    def record_release(self, tags: dict[str, str], metrics: dict[str, Any], files: Sequence[Path], model: Path) -> None:
+        self.record(0, _numbers(metrics, "test"))
+        for key, value in tags.items():
+            self._attempt(self._client.set_tag, key=key, value=value)
+        for file in files:
+            self._attempt(self._client.log_artifact, local_path=str(file))
+        self._attempt(self._client.log_artifacts, local_dir=str(model), artifact_path="model")
+        self.close("FINISHED")
 
     def close(self, status: str) -> None:
         self._attempt(self._client.set_terminated, status=status)

@@ -14,7 +14,8 @@ from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey.samples import Sample
 from maskline.modules.events import Listener, ignore, with_progress
 from maskline.modules.files import require_writable, write_atomically
-from maskline.modules.labelling.findings import Evidence, evidence_of, judged
+from maskline.modules.labelling.evidence import Evidence, evidence_of
+from maskline.modules.labelling.findings import judged
 from maskline.modules.report.galleries import Row, draw_panels
 from maskline.modules.report.suspects import render_suspects
 from maskline.modules.threads import in_threads, usable_cores
@@ -22,7 +23,7 @@ from maskline.pipeline.labelling.out_of_fold import out_of_fold
 from maskline.pipeline.model_data import Location, config_with
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
-_SUSPECT = 0.8  # a score
+_SUSPECT = 0.7  # a score
 _SHOWN = (12, 200)  # pairs in the report
 _LIST_HEADING = (
     "# Pairs whose labels may be wrong. Delete the lines of those that are right.\n"

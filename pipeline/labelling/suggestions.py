@@ -12,9 +12,9 @@ import numpy as np
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import read_image
-from maskline.modules.data.decoding.pair_facts import picture_digest
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.samples import Survey
@@ -176,9 +176,9 @@ def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impress
     if not model:
         return {}
     card, data = model.card, survey.description if survey else None
-    if data and data.class_names == list(card.class_names):
+    if data and None not in (matches := match_classes(card.classes, data.classes)):
         images = np.sum(list(data.class_images.values()), axis=0) / sum(data.splits.values())
-        is_rare = (images < 2 / 3) & (np.array(data.pixels) < RARE_SHARE * sum(data.pixels))
+        is_rare = ((images < 2 / 3) & (np.array(data.pixels) < RARE_SHARE * sum(data.pixels)))[np.array(matches)]
     else:
         is_rare = np.mean([own.presence > 0 for own in pool if own.presence is not None], axis=0) < 0.5
     return {at: name for at, name in enumerate(card.class_names) if is_rare[at] and at != card.background}
@@ -186,7 +186,7 @@ def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impress
 
 def _classes(model: Model | None, survey: Survey | None, config: Config) -> Classes:
     if known := model.card if model else survey and survey.description:
-        return Classes(known.classes, known.background)
+        return Classes.of(known.classes, known.background)
     return Classes(tuple(ClassInfo(name=own.name, value=at) for at, own in enumerate(config.data.classes)), 0)
 
 
@@ -202,6 +202,5 @@ def _drafts(picks: list[tuple[Job, str]], folder: Path, model: Model | None, hom
             shutil.copyfile(file, copy.with_name(file.name))
         size, mask = (len(image.pixels), image.pixels.shape[1]), segment_in_bands(model, image) if model else None
         yield (draft := Draft(copy.relative_to(folder / IMAGES_FOLDER).as_posix(), size, reason, mask))
-        if model and draft.mask is not None:  # as it was written
-            counted_pixels = draft.mask if image.missing is None else draft.mask[~image.missing]
-            remember_suggestion(home.root, picture_digest(image), counted_pixels, model.card.background)
+        if draft.mask is not None:  # as it was written
+            remember_suggestion(home.root, image, draft.mask)

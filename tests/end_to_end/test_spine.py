@@ -21,6 +21,7 @@ from maskline.modules.evaluation.metrics import headline
 from maskline.modules.exports.card import read_card
 from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
 from maskline.modules.releases.serving_folder import WEIGHTS_FILE
+from maskline.pipeline.local.result import RunResult
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of
@@ -235,6 +236,36 @@ def test_tuned_settings_are_applied_without_training_even_after_a_clean(task):
         "metrics"
     ]
     assert np.mean(list(scored["iou"].values())[1:]) == pytest.approx(tuned["chosen"]["iou"], abs=1e-3)
+
+
+def test_a_run_with_one_more_pair_shares_its_records_and_tells_mlflow(task, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
+
+    for kind, name in (("images", "part0.jpg"), ("masks", "part0.png")):
+        save(
+            task.data / kind / f"more-{name}", Image.open(task.data / kind / name).transpose(Image.Transpose.ROTATE_180)
+        )
+    second = task.run(*sets("gate.max_drop=0.2", "runtime.mlflow=tracking"))
+    for step in ("Ingest/records", "ImportExampleGen/examples", "Transform/transformed_examples"):
+        newest = max((task.workdir / "artifacts" / step).iterdir(), key=lambda path: int(path.name))
+        earlier = {
+            file.stat().st_ino
+            for file in task.workdir.glob("artifacts/*/*/*/*/*.gz")
+            if int(file.parts[-3]) < len(STEPS)
+        }
+        files = [file.stat() for file in newest.glob("*/*")]
+        assert (
+            0
+            < sum(own.st_size for own in files if own.st_ino not in earlier)
+            < 0.15 * sum(own.st_size for own in files)
+        )
+
+    client = MlflowClient(f"sqlite:///{task.home}/tracking/mlflow.db")
+    (run,) = client.search_runs([client.get_experiment_by_name("maskline").experiment_id])
+    assert (run.data.tags["status"], run.data.metrics["test/miou"]) == ("pushed", second["metrics"]["miou"])
+    assert {own.path for own in client.list_artifacts(run.info.run_id)} == {"model", "report.html", "verdict.json"}
+    assert "Pushed as version 2" in RunResult(**second)._repr_html_()
 
 
 def test_a_model_that_learned_nothing_is_rejected_each_time(task):

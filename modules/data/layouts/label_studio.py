@@ -28,6 +28,7 @@ NAME = "label-studio"
 RANK = Rank.DRAWN
 
 _AREAS = ("polygon", "ellipse", "brush", "magicwand", "bitmask")
+_LABELS = ('"annotations"', '"completions"')
 _EXPORT = "In Label Studio, export the project in the format `JSON`, and put that file beside the images."
 
 
@@ -87,6 +88,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         if lesser:
             raise InputError(f"{tree.path(lesser[0])} is from an export of Label Studio that is not read.\n{_EXPORT}")
         return None
+    # Not the tasks that were imported, where they lie beside their export.
+    files = [file for file in files if _has_tasks(tree, file, _LABELS)] or files
     listing = Listing(tree, settings, StudioShapes)
     for file in files:
         content = read_json(Path(tree.path(file)))
@@ -98,8 +101,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     return listing.finish(tree.path(files[0]))
 
 
-def _has_tasks(tree: Tree, file: str) -> bool:
-    return any(tree.mentioning([file], key) for key in ('"annotations"', '"completions"', '"predictions"'))
+def _has_tasks(tree: Tree, file: str, keys: tuple[str, ...] = (*_LABELS, '"predictions"')) -> bool:
+    return any(tree.mentioning([file], key) for key in keys)
 
 
 def _finished(task: dict[str, Any]) -> list[dict[str, Any]]:

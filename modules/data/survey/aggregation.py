@@ -237,8 +237,7 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
 def _is_model_labelled(sample: Sample, survey: Survey, history: DataHistory) -> bool:
     if not (suggested := history.suggested.get(sample.facts.image_digest)):
         return False
-    pixels = np.bincount(survey.class_indices(sample), sample.facts.tally[:, PIXELS])
-    return areas_of(pixels, survey.class_list.background) in suggested
+    return areas_of(survey.class_pixels(sample)) in suggested
 
 
 def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) -> list[str]:

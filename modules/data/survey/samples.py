@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.config.data import Split
-from maskline.modules.data.decoding.pair_facts import Facts
+from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.class_list import ClassList
 from maskline.modules.data.labels.mapping import IGNORE, Labels
@@ -47,6 +47,12 @@ class Survey:
         """The class of each row of the sample's tally."""
         labels = self.labels[sample.pair.source]
         return self.class_list.lookup(sample.pair.source)[labels.indices_of(sample.facts.codes(labels.by_index))]
+
+    def class_pixels(self, sample: Sample) -> np.ndarray:  # -> [classes]
+        facts = sample.facts
+        pixels = np.bincount(self.class_indices(sample), facts.tally[:, PIXELS], IGNORE + 1).astype(np.int64)
+        pixels[self.class_list.background] += 0 if sample.pair.mask else facts.height * facts.width - facts.missing
+        return pixels[: len(self.class_list.infos)]
 
     def classes_in(self, sample: Sample) -> frozenset[int]:
         found = frozenset(self.class_indices(sample).tolist()) - {IGNORE}

@@ -18,13 +18,13 @@ from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed
 
 _NAMED = 3  # files in a message
-# Stands for a mask however a tool numbers its classes: the foreground classes' pixels, sorted. Any edit changes them.
+# Stands for a mask however a tool numbers its classes: the classes' pixels, sorted. Any edit changes them.
 Areas = tuple[int, ...]
 
 
-def areas_of(pixels: np.ndarray, background: int) -> Areas:
+def areas_of(pixels: np.ndarray) -> Areas:
     """From the pixels of each class index."""
-    return tuple(sorted(int(count) for at, count in enumerate(pixels) if count and at != background))
+    return tuple(sorted(pixels[pixels > 0].tolist()))
 
 
 @dataclass(frozen=True)

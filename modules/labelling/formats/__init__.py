@@ -8,7 +8,9 @@ import numpy as np
 from scipy import ndimage
 
 from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours
+from maskline.modules.data.pairing.pairs import BACKGROUND_NAME
 
 IMAGES_FOLDER = "images"
 MARK = "model-labelled"
@@ -18,12 +20,18 @@ _MOST_REGIONS = 100  # of one class in one image; more are one shape, as no tool
 @dataclass(frozen=True)
 class Classes:
     infos: tuple[ClassInfo, ...]
-    background: int
+    background: int  # which gets no shapes; IGNORE if there is none
+
+    @classmethod
+    def of(cls, infos: tuple[ClassInfo, ...], background: int) -> "Classes":
+        """A scene's `sky` may be its background, but a tool would not know that."""
+        is_plain = not infos[background].named or BACKGROUND_NAME.fullmatch(infos[background].name)
+        return cls(infos, background if is_plain else IGNORE)
 
     @property
     def colours(self) -> dict[str, str]:
         """Of the foreground classes, by name."""
-        table = class_colours(len(self.infos), self.background)
+        table = class_colours(len(self.infos) or 1, self.background)
         return {own.name: f"#{bytes(table[at]).hex()}" for at, own in enumerate(self.infos) if at != self.background}
 
 

@@ -23,7 +23,7 @@ _KEPT_IOU = 0.99
 
 
 def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
-    names = ["__ignore__", "_background_", *classes.colours]
+    names = ["__ignore__", "background", *classes.colours]
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
     for draft in drafts:
         if draft.mask is None:
@@ -52,7 +52,7 @@ def _faithful_shapes(mask: np.ndarray, classes: Classes) -> tuple[list[dict[str,
                 "flags": {},
             }
             shapes.append(about | shape)
-        drawn = np.asarray(canvas, np.uint8)
+        drawn = np.asarray(canvas).astype(np.uint8)
         pairs = ((mask == index, drawn == index) for index in np.unique(mask))
         if all((ours & theirs).sum() >= _KEPT_IOU * (ours | theirs).sum() for ours, theirs in pairs):
             break

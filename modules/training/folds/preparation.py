@@ -1,5 +1,6 @@
 """Makes the records and the plan that all folds share. No model of theirs is released, so this needs no pipeline."""
 
+import math
 import secrets
 from pathlib import Path
 
@@ -10,8 +11,10 @@ from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.records import Encoder
-from maskline.modules.data.survey.samples import Survey
+from maskline.modules.data.shapes import looks_inverted
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.planning.machine import measure_machine
 from maskline.modules.planning.planner import make_plan, stored_as
@@ -21,6 +24,7 @@ from maskline.modules.threads import in_threads, usable_cores
 from maskline.modules.training.job import Job
 from maskline.modules.training.setup.job_planner import Places, plan_job
 from maskline.modules.training.setup.mask_counts import add_counts, count_mask, with_shapes
+from maskline.modules.wording import counted
 
 _MEASURED = 200  # pairs, for the shapes and the normalisation
 _ENCODING_RUN = 0.6  # of the budget: a frozen encoder runs once for all folds, so it is planned as for this long a run
@@ -28,13 +32,20 @@ _ENCODING_RUN = 0.6  # of the budget: a frozen encoder runs once for all folds, 
 
 def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path, listener: Listener) -> Job:
     """The job's `validation_files` are the folds, one each, and it has no others."""
-    data, statistics = _measured(survey, folds)
+    inverted = _inverted(survey)
+    if inverted:
+        text = f"  No fold trains on {counted(len(inverted), 'mask')} that may be inverted."
+        listener({"kind": "note", "text": text})
+    data, statistics = _measured(
+        survey, [own for at, own in enumerate(survey.samples) if at not in inverted], len(folds)
+    )
     config = _for_a_fold(config, data, len(folds))
     encoder, form = Encoder.of(survey), stored_as(config, data)
 
     def record(index: int) -> bytes:
         sample = survey.samples[index]
         raster, mask = encoder.read(sample)
+        mask = np.full_like(mask, IGNORE) if index in inverted else mask
         image = to_working_form(tf.cast(conform(raster, data.channels, data.dtype), tf.float32), form, data.dtype)
         tensors = {"image": tf.cast(image, data.dtype), "mask": resize_mask(mask[..., None], tf.shape(image)[:2])}
         example = tf.train.Example()
@@ -59,18 +70,28 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
     return job.model_copy(update={"train_files": ()})
 
 
-def _measured(survey: Survey, folds: list[list[int]]) -> tuple[Description, dict[str, list[float]]]:
+def _inverted(survey: Survey) -> set[int]:
+    """Where foreground is rare, a few masks with the classes swapped hold most of it, and would ruin every fold."""
+    pixels, background = np.array(list(map(survey.class_pixels, survey.samples))), survey.class_list.background
+    shares = (pixels.sum(1) - pixels[:, background]) / np.maximum(pixels.sum(1), 1)
+    return set(np.flatnonzero(looks_inverted(shares)).tolist())
+
+
+def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Description, dict[str, list[float]]]:
     """As if one fold were the validation split. Also gives the pixels' mean and deviation."""
     encoder, data, count = Encoder.of(survey), survey.require_sound(), len(survey.samples)
-    shares = {"train": 1 - 1 / len(folds), "validation": 1 / len(folds)}
+    by_pair, shares = (
+        np.array(list(map(survey.class_pixels, samples))),
+        {"train": 1 - 1 / folds, "validation": 1 / folds},
+    )
     changes = {
-        "splits": {"train": count - len(folds[0]), "validation": len(folds[0]), "test": 0},
-        "class_pixels": {split: tuple(round(own * share) for own in data.pixels) for split, share in shares.items()},
-        "class_images": {"train": tuple(map(sum, zip(*data.class_images.values(), strict=True)))},
+        "splits": {"train": count - count // folds, "validation": count // folds, "test": 0},
+        "class_pixels": {split: tuple(map(math.ceil, by_pair.sum(0) * share)) for split, share in shares.items()},
+        "class_images": {"train": tuple((by_pair > 0).sum(0).tolist())},
     }
     data, counts, pixels = data.model_copy(update=changes), [], []
     # Pairs with foreground come first, as it may be rare.
-    ranked = sorted(survey.samples, key=lambda own: (len(survey.classes_in(own)) < 2, own.facts.image_digest))
+    ranked = sorted(samples, key=lambda own: (len(survey.classes_in(own)) < 2, own.facts.image_digest))
     for sample in ranked[:_MEASURED]:
         raster, mask = encoder.read(sample)
         counts.append(count_mask(mask, data))

@@ -36,7 +36,12 @@ class Share:
 def shards_by_file(job: Job, share: Share) -> bool:
     train = job.plan.train
     wanted = train.input.sharding == "file" and not (train.input.service or train.views or train.trains_on_validation)
-    return wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)
+    if not (wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)):
+        return False
+    # Each worker fills as much of a batch, so unequal shares would weigh some images more.
+    sizes = [tf.io.gfile.stat(file).length for file in job.train_files]
+    shares = [sum(sizes[worker :: share.workers]) for worker in range(share.workers)]
+    return max(shares) <= 1.25 * min(shares)
 
 
 def training_records(job: Job, share: Share) -> Records:

@@ -47,7 +47,7 @@ def first_images(files: Sequence[str], dtype: str, count: int) -> Iterator[tf.Te
 
 
 def read_statistics(files: Sequence[str]) -> Normalisation:
-    """The mean and deviation that Transform's analyzers found, which it puts in every record."""
+    """The mean and deviation that Transform's analyzers found, which the first record holds."""
     record = next(tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator())
     features = tf.train.Example.FromString(record).features.feature
     return Normalisation(**{name: tuple(features[name].float_list.value) for name in ("mean", "deviation")})

@@ -186,3 +186,13 @@ def test_near_duplicates_across_splits_get_a_warning_that_a_group_pattern_mends(
     assert warnings and "data.group_pattern" in warnings[0].fix
     assert all(w.finding.count(w.file.rpartition("_frame")[0] + "_") == 2 for w in warnings)
     assert survey_of(tmp_path, "data.group_pattern=(.+)_frame").problems == []
+
+
+def test_leave_out_never_takes_a_pair_from_test(tmp_path):
+    write_pairs(tmp_path, count=30)
+    names = {sample.split: sample.pair.name for sample in survey_of(tmp_path).samples}
+    survey = survey_of(tmp_path, {"data.leave_out": [names["train"], names["test"], "images/gone.png"]})
+    left = {sample.pair.name for sample in survey.samples}
+    assert len(left) == 29 and names["train"] not in left
+    assert f"so correct them: {names['test']}" in "".join(survey.inferences)
+    assert "images/gone.png" in "".join(problem.finding for problem in survey.problems)

@@ -332,3 +332,9 @@ def test_starting_anew_skips_only_a_comparison_that_is_impossible():
     ).verdict
     assert (verdict.reasons, verdict.baseline, verdict.started_anew) == ([], 7, "new camera")
     assert evaluate(sloppy, baseline=perfect, rules=anew).verdict.reasons
+
+
+def test_the_verdict_says_what_a_score_on_strokes_can_not_show():
+    for share, told in ((0.04, True), (0.9, False)):
+        verdict = evaluate(perfect, data=DATA.model_copy(update={"labelled_share": {"test": share}})).verdict
+        assert ("can't show whether outlines are right" in "".join(verdict.warnings)) == told
