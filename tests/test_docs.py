@@ -47,7 +47,7 @@ def test_every_command_in_an_example_parses_and_its_settings_load():
 @each_page
 def test_every_command_and_option_in_the_prose_exists(page):
     prose = re.sub(r"(?s)```python.*?```", "", page.read_text())
-    for name, rest in re.findall(r"`maskline ([a-z]+)([^`]*)`", prose):
+    for name, rest in re.findall(r"`maskline ([a-z][a-z-]*)([^`]*)`", prose):
         options = {word for option in maskline.commands[name].params for word in option.opts}
         assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= options | {"--help"}
 

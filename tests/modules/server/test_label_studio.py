@@ -14,7 +14,7 @@ from tests.servers import serving
 
 pytestmark = pytest.mark.integration
 CONFIG = (
-    '<View><Image name="p" value="$photo"/><BrushLabels name="b" toName="p"><Label value="light"/></BrushLabels></View>'
+    '<View><Image name="p" value="$photo"/><BrushLabels name="b" toName="p"><Label value="light"/><Label value="dark"/></BrushLabels></View>'
 )
 
 
@@ -60,7 +60,7 @@ def test_it_draws_and_reads_images_from_the_given_address_alone(tmp_path):
             assert client.post("/setup", json={"schema": CONFIG}).json() == {"model_version": "maskline-1"}
             assert "no Label for light" in client.post("/setup", json={"schema": CONFIG.replace("light", "x")}).text
             for path in ("/data/upload/1/a.png", f"{address}/data/local-files/?d=a.png"):
-                (region,) = predict(path).json()["results"][0]["result"]
+                _, region = predict(path).json()["results"][0]["result"]
                 assert (region["from_name"], region["to_name"], region["value"]["brushlabels"]) == ("b", "p", ["light"])
             assert list(suggestions_in(tmp_path / "work").values()) == [{(60, 1220)}]
             assert predict("/data/upload/moved.png").status_code == 502 and "/elsewhere" not in asked
