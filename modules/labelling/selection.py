@@ -11,7 +11,8 @@ from maskline.modules.data.survey.set_problems import near_duplicates, usual_det
 UNLIKE, UNCERTAIN = "unlike anything labelled", "the model is uncertain"
 _COMPARED = 2000  # images, among which the most typical are looked for
 _ALIKE = 0.1  # of the usual distance between images; two that are closer count as duplicates
-_RARE_TURNS = 4  # for each turn of the other reasons
+_SHORTLIST, _SHORTLIST_SHARE = 3, 0.15  # times the count, and of the images at most
+_RARE_TURNS = 2  # for each turn of the other reasons
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +46,15 @@ def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str],
     coverage = _Coverage(np.array([own.embedding for own in pool], np.float32), labelled.embeddings, free)
 
     def highest(scores: Sequence[float]) -> Callable[[], int]:
-        values = np.array(scores)
-        return lambda: int(np.where(free, values, -np.inf).argmax())
+        """The very highest are often one scene over and over, so it takes the most novel of a shortlist."""
+        ranked = np.argsort(-np.array(scores), kind="stable")
+        length = max(1, min(_SHORTLIST * count, round(_SHORTLIST_SHARE * len(pool))))
+
+        def pick() -> int:
+            shortlist = ranked[free[ranked]][:length]
+            return int(shortlist[(coverage.distances[shortlist] * np.linspace(1, 0.5, len(shortlist))).argmax()])
+
+        return pick
 
     by_class = [
         (
@@ -89,7 +97,7 @@ class _Coverage:
         self._embeddings, candidates = embeddings, np.flatnonzero(free)
         self._some = np.sort(np.random.default_rng(0).permutation(candidates)[:_COMPARED])
         self._between = 1 - embeddings[self._some] @ embeddings[self._some].T
-        self._distances = np.full(len(embeddings), 2.0) if known is None else 1 - (embeddings @ known.T).max(1)
+        self.distances = np.full(len(embeddings), 2.0) if known is None else 1 - (embeddings @ known.T).max(1)
         self._to_chosen = np.full(len(embeddings), 2.0)
         nearest = np.where(np.eye(len(self._some), dtype=bool), 2, self._between).min(1)
         self._alike = _ALIKE * float(np.median(nearest)) if len(nearest) > 1 else 0.0
@@ -97,8 +105,8 @@ class _Coverage:
     def most_typical_uncovered(self, free: np.ndarray) -> int:
         """The one that brings the others nearest. The furthest image would be an oddity, and teach little."""
         if not free[self._some].any():
-            return int(np.where(free, self._distances, -np.inf).argmax())
-        gains = np.maximum(self._distances[self._some].astype(np.float32) - self._between, 0).sum(1)
+            return int(np.where(free, self.distances, -np.inf).argmax())
+        gains = np.maximum(self.distances[self._some].astype(np.float32) - self._between, 0).sum(1)
         return int(self._some[np.where(free[self._some], gains, -np.inf).argmax()])
 
     def is_repeat(self, at: int) -> bool:
@@ -106,4 +114,4 @@ class _Coverage:
 
     def add(self, at: int) -> None:
         self._to_chosen = np.minimum(self._to_chosen, 1 - self._embeddings @ self._embeddings[at])
-        self._distances = np.minimum(self._distances, self._to_chosen)
+        self.distances = np.minimum(self.distances, self._to_chosen)
