@@ -139,10 +139,11 @@ def _require_like_planes(survey: Survey) -> None:
 
 def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfig) -> None:
     # Sources with the same table, or with none, are read together, as one may lack a class.
+    # But drawn shapes get values of our own, which say nothing of those in mask files.
     alike: dict[tuple | None, list[int]] = {}
     for index, source in enumerate(sources):
         table = source.found.table
-        alike.setdefault((table.entries, table.binary) if table else None, []).append(index)
+        alike.setdefault((table.entries, table.binary, table.shapes) if table else None, []).append(index)
     readings: dict[int, Reading] = {}
     for indices in alike.values():
         first = sources[indices[0]]

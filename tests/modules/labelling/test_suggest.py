@@ -59,6 +59,8 @@ def test_each_format_comes_back_as_the_models_mask_and_stays_out_of_test(home, t
         tasks = json.loads((out / "tasks.json").read_text())
         save(out / "project-1.json", json.dumps([own | {"annotations": own["predictions"]} for own in tasks]))
     write_pairs(labelled := tmp_path / "labelled", count=20, prefix="old")
+    if form in ("cvat", "labelme"):  # the same list as the shapes have, but for the values 0 and 255
+        save(labelled / "classes.txt", f"background\n{NAME}\n")
     survey, model = survey_in(work, labelled, out), load_model(home / "model")
     assert survey.errors == [] and survey.description.class_names == ["background", NAME]
     returned = [own for own in survey.samples if own.pair.source == 1]

@@ -13,7 +13,8 @@ from tests.samples import save
 from tests.servers import serving
 
 pytestmark = pytest.mark.integration
-CONFIG = '<View><Image name="p" value="$photo"/><BrushLabels name="b" toName="p"><Label value="light"/><Label value="dark"/></BrushLabels></View>'
+CONFIG = """<View><Image name="p" value="$photo"/>
+<BrushLabels name="b" toName="p"><Label value="light"/><Label value="dark"/></BrushLabels></View>"""
 
 
 def test_it_draws_and_reads_images_from_the_given_address_alone(tmp_path):
