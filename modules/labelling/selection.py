@@ -47,7 +47,7 @@ def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str],
 
     def highest(scores: Sequence[float]) -> Callable[[], int]:
         """The very highest are often one scene over and over, so it takes the most novel of a shortlist."""
-        ranked = np.argsort(-np.array(scores), kind="stable")
+        ranked = np.argsort(-np.array(scores, float), kind="stable")
         length = max(1, min(_SHORTLIST * count, round(_SHORTLIST_SHARE * len(pool))))
 
         def pick() -> int:

@@ -238,11 +238,11 @@ def test_tuned_settings_are_applied_without_training_even_after_a_clean(task):
     assert np.mean(list(scored["iou"].values())[1:]) == pytest.approx(tuned["chosen"]["iou"], abs=1e-3)
 
 
-def test_a_run_with_one_more_pair_shares_its_records_and_tells_mlflow(task, monkeypatch):
+def test_a_run_with_two_more_pairs_shares_its_records_and_tells_mlflow(task, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
-    for kind, name in (("images", "part0.jpg"), ("masks", "part0.png")):
+    for kind, name in [(own.parent.name, own.name) for own in task.data.glob("*/part[01].*")]:  # the median size stays
         save(
             task.data / kind / f"more-{name}", Image.open(task.data / kind / name).transpose(Image.Transpose.ROTATE_180)
         )
@@ -258,7 +258,7 @@ def test_a_run_with_one_more_pair_shares_its_records_and_tells_mlflow(task, monk
         assert (
             0
             < sum(own.st_size for own in files if own.st_ino not in earlier)
-            < 0.15 * sum(own.st_size for own in files)
+            < 0.25 * sum(own.st_size for own in files)
         )
 
     client = MlflowClient(f"sqlite:///{task.home}/tracking/mlflow.db")

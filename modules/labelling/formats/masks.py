@@ -19,7 +19,8 @@ def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
             picture = in_own_values(draft.size, [draft.mask], classes.infos)
             write_png((folder / "masks" / draft.name).with_suffix(".png"), picture, MARK)
     if any(own.named for own in classes.infos):
-        with (folder / "classes.csv").open("w", encoding="utf-8", newline="") as file:
+        # Not a .csv file, in which a spreadsheet would run a name as a formula.
+        with (folder / "classes.txt").open("w", encoding="utf-8", newline="") as file:
             is_grey = isinstance(classes.infos[0].value, int)
             rows = ([own.name, *([own.value] if isinstance(own.value, int) else own.value)] for own in classes.infos)
             csv.writer(file).writerows([["name", *(["value"] if is_grey else "rgb")], *rows])
