@@ -15,7 +15,7 @@ from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.features.cache import FeatureCache
 from maskline.modules.training.features.encoding import Encoding
 from maskline.modules.training.features.views import View
-from maskline.modules.training.input.batches import Samples
+from maskline.modules.training.input.batches import Samples, Share, training_batches
 from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
@@ -29,11 +29,11 @@ class FoldTrainer:
     def __init__(self, job: Job, listener: Listener, more_views_until: float) -> None:
         """The job's `validation_files` are the folds. A frozen encoder runs now, once for all of them."""
         self._job, self._listener = job, listener
-        self._team = Team(job, Cluster(), 0)
-        self._learner = learner = Learner(job, self._team)
+        team = Team(job, Cluster(), 0)
+        self._learner = learner = Learner(job, team)
         learner.load_starting_weights()
         self._start = {name: own.numpy() for name, own in learner.optimiser.variables.items()}
-        self._run_steps = step_runner(job, self._team, learner)
+        self._run_steps = step_runner(job, team, learner)
         self._encoding: Encoding | None = None
         if learner.encoder:
             self._encoding = Encoding(job, learner.encoder, FeatureCache(job, learner.frozen))
@@ -74,7 +74,8 @@ class FoldTrainer:
         config, state = self._job.plan.train.model_copy(update={"time_budget": seconds}), replace(self._learner.state)
         for name, variable in self._learner.optimiser.variables.items():
             variable.assign(self._start[name])
-        batches, started = self._team.batches(samples, 0, 0), None
+        # Not through the strategy, whose iterator can take most of a minute to free.
+        batches, started = iter(training_batches(self._job, samples, Share(), step=0, attempt=0)), None
         while (done := state.share_done(config)) < 1:
             loss, overflowed, _ = self._run_steps(batches, [learning_rate(config, state)], state.step, state.loss_scale)
             if not math.isfinite(loss):

@@ -116,11 +116,16 @@ def test_the_reasons_take_turns_and_unlabelled_kinds_are_covered():
     def impression(at):
         embedding = np.eye(8)[at % 4] + random_for(at).normal(0, 0.05, 8)
         return Impression(
-            b"%d" % at, photo(at, (32, 32), 1).tobytes(), embedding / np.linalg.norm(embedding), at == 8, np.zeros(2)
+            b"%d" % at,
+            photo(at, (32, 32), 1).tobytes(),
+            embedding / np.linalg.norm(embedding),
+            8 <= at <= 11,
+            np.zeros(2),
         )
 
     chosen = select([impression(at) for at in range(40)], Labelled(frozenset(), [], np.eye(8)[:1]), {}, 5)
-    assert chosen[1] == (8, UNCERTAIN) and {1, 2, 3} <= {at % 4 for at, _ in chosen} and chosen[0][1] == UNLIKE
+    assert [reason for _, reason in chosen[:3]] == [UNLIKE, UNCERTAIN, UNLIKE] and 9 <= chosen[1][0] <= 11
+    assert {at % 4 for at, _ in chosen[:3]} == {1, 2, 3}  # the first kind is labelled
 
 
 def test_with_no_model_the_first_batch_is_varied(tmp_path):
