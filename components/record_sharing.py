@@ -35,13 +35,15 @@ def share_records(artifact: str, copy_of: str | None = None, stated_once: Collec
 
 def _regroup(split: Path, candidates: list[Path], stated_once: Collection[str]) -> None:
     written, names = sorted(split.glob("*.gz")), (split / f"{_PREFIX}{number:06}.gz" for number in range(10**6))
-    wanted = Counter(_digest(_without(stated_once, record)) for record in _read(written))
-    if not wanted:
+    wanted, first = Counter[bytes](), None
+    for record in _read(written):
+        wanted[digest := _digest(_without(stated_once, record))] += 1
+        first = min(first or (digest, record), (digest, record))  # by digest, so that it seldom changes
+    if first is None:
         return
     if stated_once:
-        first = min(_read(written), key=lambda record: _digest(_without(stated_once, record)))
-        _write([first], names)
-        wanted[_digest(_without(stated_once, first))] -= 1
+        _write([first[1]], names)
+        wanted[first[0]] -= 1
     for file in candidates:
         with suppress(tf.errors.OpError, OSError, EOFError, zlib.error):  # damage, or a disk with no hard links
             gzip.decompress(file.read_bytes())  # TensorFlow reads a file that is cut short without a word

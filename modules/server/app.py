@@ -42,11 +42,8 @@ class Routes:
         self._live, self._name, self._admission, self._metrics = live, name, admission, Metrics(live, admission)
 
     def app(self, environment: Mapping[str, str]) -> Starlette:
-        live, name, healthy = (
-            self._live,
-            self._name,
-            self._about(lambda _: {"live": True, "ready": True, "status": "UP"}, public=True),
-        )
+        live, name = self._live, self._name
+        healthy = self._about(lambda _: {"live": True, "ready": True, "status": "UP"}, public=True)
         predict = self._masks("tensorflow-serving", _read_json)
         upload = self._masks("upload", partial(_read_upload, pixel_size=self._pixel_size))
         get: dict[str, Handler] = {
@@ -58,9 +55,8 @@ class Routes:
         tasks = self._masks("label-studio", partial(self._read_for_backend, Backend.predict))
 
         async def upload_or_tasks(request: Request) -> Response:
-            return await (tasks if request.headers.get("content-type", "").startswith("application/json") else upload)(
-                request
-            )
+            is_json = request.headers.get("content-type", "").startswith("application/json")
+            return await (tasks if is_json else upload)(request)
 
         post = {"/": upload, "/predict": upload_or_tasks}
         post["/setup"] = self._masks("label-studio", partial(self._read_for_backend, Backend.setup))

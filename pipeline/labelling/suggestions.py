@@ -101,7 +101,9 @@ def suggest(
     labelled = _known(survey, stored, home, look, len(pool[0].embedding), listener)
     chosen = select(pool, labelled, _rare_classes(loaded, survey, pool), count)
     if len(chosen) < count:
-        warnings.append(f"Only {counted(len(chosen), 'image')} are neither labelled nor a duplicate of another.")
+        warnings.append(
+            f"Only {counted(len(chosen), 'image')} could be picked. The others are labelled, or duplicates."
+        )
 
     writer = import_module(f"maskline.modules.labelling.formats.{format.replace('-', '_')}")
     picks = [(jobs[at], reason) for at, reason in chosen]

@@ -243,6 +243,8 @@ def _is_model_labelled(sample: Sample, survey: Survey, history: DataHistory) -> 
 
 def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) -> list[str]:
     """Never from `test`: without the images that a model disagrees with, it would flatter every model."""
+    if not config.leave_out:
+        return []
     stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.sources))} for pair in pairs]
     named = [at for at, own in enumerate(names) if own & stated]
     tested = [pairs[at].name for at in named if assignment.splits[at] == "test"]
@@ -253,9 +255,9 @@ def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) ->
         fix = f"Give each image's path inside its source, such as {pairs[0].name}"
         assignment.problems.append(Problem("unknown pair", unknown[0], finding, fix, "warning"))
     text = f"Left out by data.leave_out: {counted(len(named) - len(tested), 'pair')}."
-    return [
-        text + (f" These stay, as they are in `test`, so correct them: {listed(tested, 3)}." if tested else "")
-    ] * bool(named)
+    if tested:
+        text += f" These stay, as they are in `test`, so correct them: {listed(tested, 3)}."
+    return [text] if named else []
 
 
 def describe(

@@ -38,7 +38,7 @@ def near_duplicates(
     if not some or not others:
         return
     usual = usual_detail([*some, *others]) if shared is None else shared
-    enough = _SAME_DETAIL if shared is None or not shared.any() else 1.1
+    only_own = shared is not None and bool(shared.any())
     compositions = [_composition(_pixels(others[at : at + _BLOCK])) for at in range(0, len(others), _BLOCK)]
     for start in range(0, len(some), _BLOCK):
         block = _pixels(some[start : start + _BLOCK])
@@ -50,7 +50,7 @@ def near_duplicates(
             rows, columns = np.flatnonzero(alike.any(axis=1)), np.flatnonzero(alike.any(axis=0))
             if len(rows):
                 candidates = _pixels([others[offset + column] for column in columns])
-                likeness = likeness[np.ix_(rows, columns)] * _share_detail(block[rows], candidates, usual, enough)
+                likeness = likeness[np.ix_(rows, columns)] * _share_detail(block[rows], candidates, usual, only_own)
                 closer = likeness.max(axis=1) > best[rows]
                 best[rows[closer]] = likeness.max(axis=1)[closer]
                 partners[rows[closer]] = offset + columns[likeness.argmax(axis=1)[closer]]
@@ -81,12 +81,12 @@ def usual_detail(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [side - 2, si
     return np.median(details, axis=0) if len(details) >= _FEWEST_FOR_USUAL else np.zeros_like(details[0])
 
 
-def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, enough: float) -> np.ndarray:
+def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, only_own: bool) -> np.ndarray:
     """[some, others] bool"""
     (first, first_lit), (second, second_lit) = ((_detail(side), _away_from_black(side)) for side in (some, others))
     whole = _unit(first * first_lit) @ _unit(second * second_lit).T
     own = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T
-    return (whole > enough) | (own > _SAME_OWN_DETAIL)
+    return ((whole > _SAME_DETAIL) & (not only_own)) | (own > _SAME_OWN_DETAIL)
 
 
 def _away_from_black(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2] bool

@@ -9,7 +9,7 @@ import numpy as np
 
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
-from maskline.modules.training.checkpoints import State, part_of
+from maskline.modules.training.checkpoints import State
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.features.cache import FeatureCache
@@ -33,6 +33,7 @@ class FoldTrainer:
         self._learner = learner = Learner(job, team)
         learner.load_starting_weights()
         self._start = {name: own.numpy() for name, own in learner.optimiser.variables.items()}
+        self._first_state = learner.state
         self._run_steps = step_runner(job, team, learner)
         self._encoding: Encoding | None = None
         if learner.encoder:
@@ -71,7 +72,8 @@ class FoldTrainer:
         return Records(self._job, rest, training=True), Records(self._job, [files[fold]], training=False)
 
     def train(self, samples: Samples, seconds: float | None, task: str) -> State:
-        config, state = self._job.plan.train.model_copy(update={"time_budget": seconds}), replace(self._learner.state)
+        config = self._job.plan.train.model_copy(update={"time_budget": seconds})
+        state = self._learner.state = replace(self._first_state)
         for name, variable in self._learner.optimiser.variables.items():
             variable.assign(self._start[name])
         # Not through the strategy, whose iterator can take most of a minute to free.
@@ -93,6 +95,4 @@ class FoldTrainer:
 
     def predict(self, training: Samples, held_out: Samples) -> Iterator[np.ndarray]:
         """Each image's logits at the working size, [height, width, classes], in the records' order."""
-        prefix = "average" if self._job.plan.train.average_decay else "weights"
-        weights = {name: own.numpy() for name, own in part_of(self._learner.optimiser.variables, prefix).items()}
-        return Validator(self._job, training, held_out).logits_of_each_image(weights)
+        return Validator(self._job, training, held_out).logits_of_each_image(self._learner.weights())
