@@ -18,7 +18,7 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_sharing import share_records
 from maskline.components.record_sink import write_records
-from maskline.modules import methods
+from maskline.modules import events, methods
 from maskline.modules.config.data import SPLITS, DataConfig
 from maskline.modules.data.appearance import Appearance, appearance_of, usual_ranges
 from maskline.modules.data.decoding.images import conform
@@ -27,10 +27,17 @@ from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
 from maskline.modules.data.survey.aggregation import aggregate
-from maskline.modules.data.survey.discovery import FoundSource, discover
+from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.facts_cache import FactsCache
-from maskline.modules.data.survey.inventory import INVENTORY_FILE, inventory_lines, read_inventory
+from maskline.modules.data.survey.inventory import (
+    FINDINGS_FILE,
+    INVENTORY_FILE,
+    Findings,
+    inventory_lines,
+    read_inventory,
+)
 from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.shared_sources import discovered_for_workers
 from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
@@ -48,6 +55,7 @@ class IngestSpec(ComponentSpec):
         "method": ExecutionParameter(type=int),
         "serving": ExecutionParameter(type=str),  # earlier releases bear on the splits and the classes
         "known_facts": ExecutionParameter(type=str, optional=True),  # a local file that saves a decoding
+        "shared_folder": ExecutionParameter(type=str, optional=True),  # only if Beam's workers are on other machines
     }
     INPUTS: dict[str, ChannelParameter] = {}
     OUTPUTS = {
@@ -110,9 +118,15 @@ def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -
 class IngestExecutor(BaseBeamExecutor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         config = DataConfig.model_validate_json(properties["settings"])
+        with discovered_for_workers(config, properties.get("shared_folder"), events.relay) as sources:
+            self._ingest(sources, config, outputs, properties)
+
+    def _ingest(
+        self, sources: list[FoundSource], config: DataConfig, outputs: Artifacts, properties: dict[str, Any]
+    ) -> None:
         records, description, inventory = (outputs[key][0] for key in ("records", "description", "inventory"))
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
-        sources, workdir = discover(config), Path(properties["serving"]).parent
+        workdir = Path(properties["serving"]).parent
         pairs = [pair for source in sources for pair in source.found.pairs]
         known = FactsCache(Path(properties.get("known_facts") or os.devnull))
 
@@ -128,6 +142,12 @@ class IngestExecutor(BaseBeamExecutor):
             lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
             path = os.path.join(inventory.uri, INVENTORY_FILE)
             lines | "Write inventory" >> beam.io.WriteToText(path, shard_name_template="")
+            (
+                survey
+                | "Findings" >> beam.Map(lambda own: Findings.of(own).as_json())
+                | "Write findings"
+                >> beam.io.WriteToText(os.path.join(inventory.uri, FINDINGS_FILE), shard_name_template="")
+            )
             encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(Encoder.of))
             encoded = (
                 survey
@@ -163,13 +183,21 @@ class Ingest(BaseBeamComponent):
     SPEC_CLASS = IngestSpec
     EXECUTOR_SPEC = BeamExecutorSpec(IngestExecutor)
 
-    def __init__(self, config: DataConfig, data_digest: str | None, serving: str, known_facts: str | None) -> None:
+    def __init__(
+        self,
+        config: DataConfig,
+        data_digest: str | None,
+        serving: str,
+        known_facts: str | None,
+        shared_folder: str | None,
+    ) -> None:
         spec = IngestSpec(
             settings=config.model_dump_json(exclude_defaults=True),
             data_digest=data_digest,
             method=methods.READING,
             serving=serving,
             known_facts=known_facts,
+            shared_folder=shared_folder,
             records=Channel(standard_artifacts.Examples),
             description=Channel(standard_artifacts.HyperParameters),
             inventory=Channel(Dataset),

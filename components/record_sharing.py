@@ -15,6 +15,8 @@ from pathlib import Path
 import tensorflow as tf
 import xxhash
 
+from maskline.modules.mounts import bucket_driver
+
 _MOST_RECORDS, _MOST_BYTES = 128, 2**23  # in a file, all of which one changed pair makes a run write again
 _PREFIX = "shared-"
 
@@ -25,7 +27,7 @@ def share_records(artifact: str, copy_of: str | None = None, stated_once: Collec
     The features `stated_once` are alike in all records, but differ between runs, so only the first record keeps them.
     """
     home = Path(artifact)
-    if not home.is_dir():
+    if not home.is_dir() or bucket_driver(home):
         return
     earlier = [own for own in home.parent.iterdir() if own != home and any(own.glob(f"Split-*/{_PREFIX}*"))]
     source = Path(copy_of) if copy_of else max(earlier, key=lambda own: own.stat().st_mtime, default=home)

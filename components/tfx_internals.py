@@ -10,9 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import apache_beam as beam
+import tensorflow_transform.beam as tft_beam
+from tensorflow_transform import TFTransformOutput
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.base_executor import BaseExecutor
+from tfx.utils import io_utils
 from tfx_bsl.coders import batch_util
 
 from maskline.components.record_sink import write_records
@@ -61,6 +64,27 @@ def bounded_batches() -> Iterator[None]:
 
     with _replaced(batch_util, "GetBatchElementsKwargs", by_bytes):
         yield
+
+
+@contextmanager
+def graph_copied_into_place() -> Iterator[None]:
+    """Mends a fault. Transform would rename its graph's folders into place, which a mounted bucket may refuse."""
+
+    class WriteTransformFn(tft_beam.WriteTransformFn):
+        def expand(self, transform_fn: Any) -> beam.PCollection:
+            (folder, metadata), path = transform_fn, self._path
+            written = metadata | tft_beam.WriteMetadata(
+                os.path.join(path, TFTransformOutput.TRANSFORMED_METADATA_DIR), folder.pipeline
+            )
+            target = os.path.join(path, TFTransformOutput.TRANSFORM_FN_DIR)
+            return folder | beam.Map(_copy_after, target, beam.pvalue.AsIter(written))
+
+    with _replaced(tft_beam, "WriteTransformFn", WriteTransformFn):
+        yield
+
+
+def _copy_after(folder: str, target: str, _: Any) -> None:
+    io_utils.copy_dir(folder, target)
 
 
 @contextmanager

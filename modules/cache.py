@@ -11,11 +11,14 @@ from pathlib import Path
 from maskline.modules.errors import InputError
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskline"
+    return Path(os.environ.get("MASKLINE_CACHE") or default).absolute()
+
+
 def cache_folder(kind: str, key: str) -> Path:
     """A path for one thing of a kind. It is not created."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskline"
-    root = Path(os.environ.get("MASKLINE_CACHE") or default).absolute()
-    return root / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+    return cache_root() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
 
 
 def plain_path(folder: Path) -> Path:

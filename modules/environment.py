@@ -1,5 +1,6 @@
 """The environment in which TensorFlow is loaded."""
 
+import math
 import os
 import platform
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+from maskline.modules.threads import cpu_quota, usable_cores
 
 RUN_VARIABLE = "MASKLINE_RUN_ID"
 _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
@@ -32,6 +35,8 @@ def tensorflow_environment() -> dict[str, str]:
     defaults["MLFLOW_DISABLE_TELEMETRY"] = "true"
     defaults["HF_HUB_DISABLE_TELEMETRY"] = "1"
     defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # or the pipeline's process would leave the workers no memory
+    if math.isfinite(cpu_quota()):  # TensorFlow sees only which cores it is pinned to
+        defaults["TF_NUM_INTRAOP_THREADS"] = str(usable_cores())
     if cpu_has("avx512f"):
         defaults[_ONEDNN] = "1"  # off by default on the older of these, yet faster there too
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {"KERAS_BACKEND": "tensorflow"}

@@ -42,6 +42,12 @@ def path_fault(error: OSError) -> str | None:
     return f"{one_line(error.filename)} can't be used: {finding}.\n{fix}"
 
 
+def described(error: Exception) -> str:
+    """What a step failed with, for people. Beam appends the name of its stage to a message."""
+    message = re.sub(r" \[while running '.*'\]$", "", str(error))
+    return message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message[:2000]}"
+
+
 def suggestion(typed: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or all of them if none is near."""
     choices = list(choices)

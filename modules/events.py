@@ -13,10 +13,16 @@ Listener = Callable[[Event], None]
 
 
 def emit(kind: str, **fields: Any) -> None:
-    """Does nothing where nobody listens, as on a cluster."""
+    """Does nothing where nobody listens."""
     if path := os.environ.get(EVENTS_VARIABLE):
         with open(path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"kind": kind, **fields}) + "\n")
+
+
+def relay(event: Event) -> None:
+    """The listener for code inside a step."""
+    if event["kind"] != "tick":
+        emit(**event)
 
 
 def ignore(event: Event) -> None:

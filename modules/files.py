@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,6 +44,13 @@ def whole_or_not_at_all(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def copy_folder(folder: Path, copy: Path) -> None:
+    """Only the files' content, since a mounted bucket may refuse to set their modes and times."""
+    for file in (own for own in folder.rglob("*") if own.is_file()):
+        (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, target)
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.cache import cached_folder
+from maskline.modules.cloud.dataflow import BRING_CODE
 from maskline.modules.config.passwords import REFERENCE, redacted, reveal
 from maskline.modules.digests import code_version
 
 IN_PROCESS = "apache_beam.runners.portability.fn_api_runner.FnApiRunner"  # Beam's default may download a binary
-_BRING_CODE = {"--sdk_container_image", "--extra_package", "--setup_file", "--requirements_file"}
 
 
 def beam_options(stated: Sequence[str] = ()) -> list[Any]:
@@ -42,17 +42,19 @@ def revealed_options(options: Sequence[Any], stated: Sequence[str]) -> list[str]
     return [option if isinstance(option, str) else next(hidden) for option in options]
 
 
+def runs_here(stated: Sequence[str]) -> bool:
+    runner = dict(option.partition("=")[::2] for option in stated).get("--runner", IN_PROCESS)
+    return runner == IN_PROCESS or runner.lower() in ("direct", "directrunner")
+
+
 def _completed(stated: Sequence[str]) -> list[str]:
     given = dict(option.partition("=")[::2] for option in stated)
     # The type check costs a second in each step, for a graph that never changes.
     options = [*stated, "--no_pipeline_type_check"]
-    is_local = given.get("--runner", IN_PROCESS) == IN_PROCESS or given["--runner"].lower() in (
-        "direct",
-        "directrunner",
-    )
+    is_local = runs_here(stated)
     if is_local:
         options = [f"--runner={IN_PROCESS}", *(option for option in options if not option.startswith("--runner="))]
-    if _BRING_CODE & given.keys():
+    if BRING_CODE & given.keys():
         return options
     # With neither, each step would build a source package of TFX.
     return [*options, "--sdk_container_image=unused" if is_local else f"--extra_package={source_package()}"]

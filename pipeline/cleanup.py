@@ -2,17 +2,20 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ml_metadata.proto import metadata_store_pb2 as schema
-
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.data.survey.shared_sources import SOURCES_FOLDER
+from maskline.modules.releases.claims import uses_claims
 from maskline.modules.releases.publishing import holding
-from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets
+from maskline.modules.releases.serving_folder import GRAPH_FILE, live_release, releases_in, rollback_targets
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER
 from maskline.modules.training.job import FEATURES_FOLDER
+from maskline.pipeline.local.ranks import RANKS_FOLDER
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
@@ -26,6 +29,7 @@ _LARGE_OUTPUTS = {
 _COPIES = (("LiveModel", "model"), ("LiveModel", "reference"), ("Pusher", "pushed_model"))
 _VERSIONS = "served versions"
 _TRASH = ".trash"
+_DAY = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,10 @@ def plan_removals(history: History, rules: GateConfig, keep_runs: int, keep_vers
     """The caller holds the workdir, so that no run is under way."""
     workdir = history.workdir
     found = [*_outputs(history, keep_runs), *_training(workdir), (workdir.root / _TRASH, "leftovers")]
+    found.append((workdir.root / SOURCES_FOLDER, "leftovers"))
+    # A launch that is waiting for its turn keeps its files fresh.
+    launches = (workdir.root / RANKS_FOLDER).glob("*")
+    found += [(path, "leftovers") for path in launches if path.stat().st_mtime < time.time() - _DAY]
     found.append((workdir.root / FOLDS_FOLDER, "cross-validation"))
     found += [(path, _VERSIONS) for path in _old_versions(workdir, rules, keep_versions)]
     removals = [Removal(path, kind, _size(path)) for path, kind in found if path.exists()]
@@ -52,15 +60,24 @@ def _outputs(history: History, keep_runs: int) -> Iterator[tuple[Path, str]]:
     first_kept = (trained[-keep_runs:] or [0])[0] if keep_runs else len(runs)
     kept = {path for run in runs[first_kept:] for path in run.outputs.values()}
     known = {path for run in runs for path in run.outputs.values()}
-    for step in STEPS:
-        for path in sorted(history.workdir.artifacts.glob(f"{step}/*/*")):
-            place = step, path.parent.name
-            if path not in known:
-                yield path, "leftovers"
-            elif place in _COPIES:
-                yield path, "copies of served models"
-            elif place in _LARGE_OUTPUTS and path not in kept:
-                yield path, _LARGE_OUTPUTS[place]
+    root = history.workdir.root
+    places = {
+        path: (step, path.parent.name) for step in STEPS for path in history.workdir.artifacts.glob(f"{step}/*/*")
+    }
+    # A cluster chooses its own places. Those outside the workdir are the platform's to clear.
+    places |= {
+        path: place
+        for run in runs
+        for place, path in run.outputs.items()
+        if place[0] in STEPS and path.is_relative_to(root)
+    }
+    for path, place in sorted(places.items(), key=lambda item: (STEPS.index(item[1][0]), item[0])):
+        if path not in known:
+            yield path, "leftovers"
+        elif place in _COPIES:
+            yield path, "copies of served models"
+        elif place in _LARGE_OUTPUTS and path not in kept:
+            yield path, _LARGE_OUTPUTS[place]
 
 
 def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
@@ -92,38 +109,39 @@ def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list
 def _size(path: Path) -> int:
     """A file that several runs share counts in part for each."""
     files = (file.lstat() for file in (path, *path.rglob("*")) if not file.is_dir())
-    return sum(file.st_size // file.st_nlink for file in files)
+    return sum(file.st_size // max(1, file.st_nlink) for file in files)
 
 
 def remove(history: History, removals: list[Removal], rules: GateConfig, keep_versions: int | None) -> list[Removal]:
     """Gives what it removed. Files go before the store is written to, so that this works on a full disk."""
     workdir = history.workdir
     done = [removal for removal in removals if removal.kind != _VERSIONS]
+    if is_shared := uses_claims(workdir.serving):  # there a folder goes file by file, and the cache must not find half
+        history.log.mark_removed({removal.path for removal in done})
     for removal in done:
-        _discard(removal.path, workdir.root / _TRASH)
+        _discard(removal.path, None if is_shared else workdir.root / _TRASH)
     history.releases.catch_up()
     if len(done) < len(removals):
-        with holding(workdir.serving) as scratch:
+        with nullcontext() if is_shared else holding(workdir.serving) as scratch:
             still_old = _old_versions(workdir, rules, keep_versions)  # a rollback may have come in between
             for removal in (removal for removal in removals if removal.path in still_old):
-                _discard(removal.path, scratch / _TRASH)
+                _discard(removal.path, scratch and scratch / _TRASH)
                 done.append(removal)
-
-    paths = {removal.path for removal in done}
-    gone = [own for own in history.store.get_artifacts() if workdir.own_path(own.uri) in paths]
-    for artifact in gone:
-        artifact.state = schema.Artifact.DELETED
-    if gone:
-        history.store.put_artifacts(gone)
+    history.log.mark_removed({removal.path for removal in done})
     return done
 
 
-def _discard(path: Path, trash: Path) -> None:
-    """It is renamed first, so that no cache or server finds half a folder."""
-    shutil.rmtree(trash, ignore_errors=True)
+def _discard(path: Path, trash: Path | None) -> None:
+    """It is renamed first, so that no cache or server finds half a folder. With no trash, the graph goes first."""
+    if trash:
+        shutil.rmtree(trash, ignore_errors=True)
     if path.is_symlink() or path.is_file():
         path.unlink()
-    elif path.exists():
+    elif path.exists() and not trash:
+        for graph in list(path.rglob(GRAPH_FILE)):
+            graph.unlink()
+        shutil.rmtree(path)
+    elif path.exists() and trash:
         if os.stat(path).st_dev != os.stat(trash.parent).st_dev:  # a folder that is linked to another disk
             trash = path.with_name(_TRASH)
             shutil.rmtree(trash, ignore_errors=True)

@@ -21,12 +21,11 @@ from maskline.modules.events import Listener, ignore
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.mounts import mounted
+from maskline.modules.mounts import is_remote, mounted
 from maskline.modules.releases.held_out import data_history, pictures_seen_by
 from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
-from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.model_data import Location, config_with
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
@@ -109,13 +108,13 @@ def compare(
 
 def _find(name: str, workdir: Location | None, config: Config) -> Side:
     given = Path(mounted(name)).expanduser()
-    if name.isdigit() or given.exists():
+    if name.isdigit() or given.exists() or is_remote(name):
         path = find_model(name, workdir)
         is_model = name.isdigit() or path.is_file() or any((path / own).exists() for own in (CARD_FILE, GRAPH_FILE))
         return StoredModel.read(path) if is_model else given
     try:
         place = Workdir.existing(workdir)
-        run = read_record(place, name) if place.cloud() else History(place, config.runtime.metadata_store).run(name)
+        run = History(place, config.runtime.metadata_store).run(name)
     except InputError as error:
         raise InputError(f"{name} is not a file or a folder, and no run of that name was found.\n{error}") from error
     if run.candidate and run.candidate.is_dir():

@@ -20,11 +20,12 @@ from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
 from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
 from maskline.modules.config.schema import Config
+from maskline.modules.data.survey.shared_sources import SOURCES_FOLDER
 from maskline.modules.errors import InputError
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, training_settings
 from maskline.modules.training.setup.downloads import read_downloads
-from maskline.pipeline.beam_options import beam_options
+from maskline.pipeline.beam_options import beam_options, runs_here
 from maskline.pipeline.metadata.store import connection_to
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
@@ -64,12 +65,14 @@ def create_pipeline(
     """The TFX pipeline, for any runner. `data_digest` lets Maskline's own launcher switch the cache on."""
     if not config.data.sources:
         raise InputError("The config names no data.\nSet data.sources.")
-    config = _with_mounted_paths(config)
+    config = with_mounted_paths(config)
     if not isinstance(storage := workdir, Storage):
         storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 
     cloud = {"cloud": config.cloud.model_dump(mode="json", exclude_defaults=True)} if storage.cloud else {}
-    ingest = Ingest(config.data, data_digest, storage.serving, storage.known_facts)
+    stated = list(config.runtime.beam_options)
+    shared_folder = None if runs_here(stated) else os.path.join(os.path.dirname(storage.serving), SOURCES_FOLDER)
+    ingest = Ingest(config.data, data_digest, storage.serving, storage.known_facts, shared_folder)
     description = ingest.outputs["description"]
     example_gen = ImportExampleGen(ingest.outputs["records"])
     examples = example_gen.outputs["examples"]
@@ -121,7 +124,6 @@ def create_pipeline(
         **compared,
     )
 
-    stated = list(config.runtime.beam_options)
     if uses_dataflow(stated):
         paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.sources)]
         stated += dataflow_options(stated, config.cloud, paths)
@@ -136,7 +138,7 @@ def create_pipeline(
     )
 
 
-def _with_mounted_paths(config: Config) -> Config:
+def with_mounted_paths(config: Config) -> Config:
     weights, start = config.model.encoder_weights, config.train.initial_weights
     model = config.model.model_copy(update={"encoder_weights": weights and mounted(weights)})
     train = config.train.model_copy(update={"initial_weights": start and mounted(start)})

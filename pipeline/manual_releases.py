@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
+from maskline.modules.files import copy_folder
 from maskline.modules.releases.changes import Change
 from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import damage_of, intact_copies
@@ -20,7 +21,6 @@ from maskline.modules.releases.serving_folder import (
 )
 from maskline.modules.releases.training_record import TRAINING_FILE
 from maskline.modules.releases.withdrawals import completed
-from maskline.pipeline.cluster.outcomes import read_record
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
@@ -84,7 +84,7 @@ def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None
     finish_pending(workdir.serving)
     releases = releases_in(workdir.serving)
     run_id = next((own.run_id for own in releases if str(own.version) == run_id and own.run_id), run_id)
-    record = read_record(workdir, run_id) if workdir.cloud() else History(workdir, store).run(run_id)
+    record = History(workdir, store).run(run_id)
     if not record.fingerprint:
         raise InputError(
             f"Run {record.run_id} is {record.status}, and has no model that the gate has scored.\n"
@@ -122,7 +122,7 @@ def _publish_copy(workdir: Workdir, model: Path, draft: Release, records: Path) 
     """`records` is the folder that has the lists of the model's pairs."""
 
     def stage(scratch: Path) -> Path:
-        shutil.copytree(model, scratch / "model")
+        copy_folder(model, scratch / "model")
         for name in (SEEN_FILE, TRAINING_FILE):
             if (records / name).exists():
                 shutil.copyfile(records / name, scratch / "model" / name)

@@ -39,9 +39,7 @@ def newest_model(workdir: Location | None, config: Config) -> Path | None:
         return None
     if live_version(place.serving):
         return place.model_path()
-    runs = (
-        [] if place.cloud() or not any(place.runs.iterdir()) else History(place, config.runtime.metadata_store).runs()
-    )
+    runs = [] if not any(place.runs.glob("*")) else History(place, config.runtime.metadata_store).runs()
     return next((run.candidate for run in reversed(runs) if run.candidate and run.candidate.is_dir()), None)
 
 
@@ -81,11 +79,7 @@ def data_and_rules(
 
 def _run_of(model: StoredModel, workdir: Workdir, config: Config) -> RunRecord | None:
     with suppress(InputError):
-        if not workdir.cloud():
-            runs = History(Workdir.existing(workdir.root), config.runtime.metadata_store).runs()
-            for run in reversed(runs):
-                if run.candidate and (
-                    run.fingerprint == model.card.fingerprint or run.candidate == model.path.absolute()
-                ):
-                    return run
+        for run in reversed(History(Workdir.existing(workdir.root), config.runtime.metadata_store).runs()):
+            if run.candidate and (run.fingerprint == model.card.fingerprint or run.candidate == model.path.absolute()):
+                return run
     return None

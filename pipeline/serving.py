@@ -7,14 +7,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.cloud.remote_models import serving_folder_at
 from maskline.modules.config.loading import load_config
+from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import InputError
 from maskline.modules.inference.batch.runtime_choice import MOST_LANES
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.mounts import is_remote, mounted
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.server.admission import Admission
 from maskline.modules.server.app import Routes
+from maskline.modules.server.bucket_follower import BucketFollower
 from maskline.modules.server.label_studio import KEY_VARIABLE, Backend
 from maskline.modules.server.listening import listen
 from maskline.modules.server.live_model import LiveModel, Loader
@@ -56,10 +60,15 @@ def serve(
 
         model = fetched(address)
     lanes = min(usable_cores(), MOST_LANES)
-    source, backend = _source(model, workdir), None
+    address = os.fspath(model or workdir or "")
+    remote = serving_folder_at(Mirror(address)) if is_remote(address) else None
+    bucket = BucketFollower(remote, _tell) if remote else None
+    source, backend = remote.local if remote else _source(model, workdir), None
+    if remote and not live_version(source):
+        raise InputError(f"{remote} has no live model.\n`maskline run` trains one.")
     if label_studio:
         backend = Backend(label_studio, os.environ.get(KEY_VARIABLE), workdir_of(source, workdir).create().root)
-    live = LiveModel(source, Loader(lanes, runtime, read), _tell)
+    live = LiveModel(source, Loader(lanes, runtime, read), _tell, bucket)
 
     def ready(url: str) -> None:
         _tell(f"Version {live.served.version} is served at {url}. Press Ctrl-C to stop.")
@@ -75,7 +84,8 @@ def serve(
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:
     """The serving folder, unless one version or one file was named."""
     path = find_model(model, workdir)
-    named = model is not None and (
-        os.fspath(model).isdigit() or Path(model).resolve() in (path.resolve(), *path.glob("*"))
+    given = None if model is None else os.fspath(model)
+    named = given is not None and (
+        given.isdigit() or is_remote(given) or Path(mounted(given)).resolve() in (path.resolve(), *path.glob("*"))
     )
     return path if named or not live_version(path.parent) else path.parent

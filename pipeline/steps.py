@@ -15,5 +15,6 @@ STEPS = (
     "Pusher",
     "Report",
 )
+VERDICT_TASK = "Verdict"  # follows them on a cluster, if a rejected run is to fail
 MASKS_FOLDER = "predicted-masks"  # beside the steps' folders
 BEAM_STEPS = ("Ingest", "ImportExampleGen", "StatisticsGen", "Transform", "Evaluator")

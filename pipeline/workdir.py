@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,13 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from maskline.modules.cache import plain_path
+from maskline.modules.cloud.remote_models import fetch_model
 from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable, write_atomically
-from maskline.modules.mounts import mounted, why_unmounted
-from maskline.modules.releases.claims import use_claims
+from maskline.modules.mounts import bucket_driver, is_remote, mounted, why_unfit_for_workdir, why_unmounted
+from maskline.modules.releases.claims import use_claims, uses_claims
 from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, versions
+from maskline.modules.turns import Turns
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -27,7 +32,8 @@ if TYPE_CHECKING:
 DEFAULT_WORKDIR = "maskline-work"
 DEMO_WORKDIR = "maskline-demo"
 WORKDIR_FORMAT = 1
-_CLOUD_FILE = "cloud.json"
+_CLOUD_FILE, _DEPLOYMENTS = "cloud.json", "deployments"
+_FIRST_SERVING_IMAGE = "us-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
 
 
 class Workdir:
@@ -41,6 +47,7 @@ class Workdir:
         self.training = self.root / "training"
         self.artifacts = self.root / "artifacts"
         self.known_facts = self.root / "known-facts"
+        self.turns = Turns(self.root / "turns")
         self._format = self.root / "format.json"
         require_reachable(self._format if os.path.isdir(self.root) else self.root)
         if self._format.exists():
@@ -79,27 +86,47 @@ class Workdir:
                 "Make it writable for your user, or choose another --workdir."
             )
 
+    def require_fit_mount(self) -> None:
+        if fault := why_unfit_for_workdir(self.root):
+            raise InputError(fault)
+
     def create(self) -> "Workdir":
+        if not self._format.exists():
+            self.require_fit_mount()
         self.require_writable()
         try:
             self.runs.mkdir(parents=True, exist_ok=True)
             if not self._format.exists():
                 write_atomically(self._format, json.dumps({"format_version": WORKDIR_FORMAT}) + "\n")
+            if bucket_driver(self.root):
+                use_claims(self.serving)
         except OSError as error:
             raise InputError(f"{self.root} can't be written: {error.strerror}.\nChoose another --workdir.") from error
         return self
 
     def create_shared(self, cloud: CloudConfig) -> "Workdir":
-        """For a cluster. It remembers the settings, so that a rollback from anywhere also changes the endpoint."""
+        """For a cluster. It remembers each deployment, so that a rollback from anywhere also changes the endpoints."""
         use_claims(self.create().serving)
-        if self.cloud() != cloud:
-            write_atomically(self.root / _CLOUD_FILE, cloud.model_dump_json(exclude_defaults=True))
+        if not self.is_on_cluster():
+            write_atomically(self.root / _CLOUD_FILE, "{}")
+        if cloud.serving.model and cloud not in self.deployments():
+            path = self.root / _DEPLOYMENTS / f"{_deployment_name(cloud)}.json"
+            write_atomically(path, cloud.model_dump_json(exclude_defaults=True))
         return self
 
-    def cloud(self) -> CloudConfig | None:
-        """None unless a cluster uses this workdir."""
-        path = self.root / _CLOUD_FILE
-        return CloudConfig.model_validate_json(path.read_bytes()) if path.exists() else None
+    def is_on_cluster(self) -> bool:
+        return (self.root / _CLOUD_FILE).exists()
+
+    def deployments(self) -> list[CloudConfig]:
+        """The settings for each model in Vertex AI's registry, and each endpoint, that follows this workdir."""
+        if not self.is_on_cluster():
+            return []
+        # The first release kept its one deployment here. Its image had no server, so the default was another.
+        first = json.loads((self.root / _CLOUD_FILE).read_bytes())
+        first["serving"] = {"image": _FIRST_SERVING_IMAGE} | first.get("serving", {})
+        later = (json.loads(path.read_bytes()) for path in sorted(self.root.glob(f"{_DEPLOYMENTS}/*.json")))
+        found = map(CloudConfig.model_validate, (first, *later))
+        return list({_deployment_name(own): own for own in found if own.serving.model}.values())
 
     def plain_root(self) -> Path:
         return plain_path(self.root)
@@ -121,12 +148,18 @@ class Workdir:
     @contextmanager
     def one_run_at_a_time(self, listener: Listener) -> Iterator[None]:
         self.require_writable()
+        if uses_claims(self.serving):  # which other machines share
+            with self.turns.taken(f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}", listener):
+                yield
+            return
         if self.is_busy():
             listener({"kind": "note", "text": f"Waiting for another run in {self.root} to end."})
         with self._lock:
             yield
 
     def is_busy(self) -> bool:
+        if uses_claims(self.serving):
+            return bool(self.turns.holders())
         try:
             with self._lock.acquire(timeout=0):
                 return False
@@ -147,6 +180,11 @@ class Workdir:
         return self.serving / str(version or known[-1])
 
 
+def _deployment_name(cloud: CloudConfig) -> str:
+    target = cloud.serving
+    return f"{target.endpoint or target.model}-{digest([cloud.project, cloud.region, target.model])[:8]}"
+
+
 def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
     """The one that holds this model, or else the one named."""
     holder = next((folder for folder in model.absolute().parents if (folder / "format.json").exists()), None)
@@ -156,7 +194,12 @@ def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
 def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
     """`model` is a version in the workdir, or the path of a model, an export, a serving folder or a workdir."""
     if model is None or re.fullmatch(r"\d{1,18}", os.fspath(model), re.ASCII):
-        return Workdir.existing(workdir).model_path(None if model is None else int(os.fspath(model)))
+        version = None if model is None else int(os.fspath(model))
+        if workdir and is_remote(os.fspath(workdir)):
+            return fetch_model(os.fspath(workdir), version)
+        return Workdir.existing(workdir).model_path(version)
+    if is_remote(os.fspath(model)):
+        return fetch_model(os.fspath(model))
     path = Path(mounted(os.fspath(model))).expanduser()
     require_reachable(path)
     if path.name == GRAPH_FILE:

@@ -2,16 +2,24 @@
 # Installs what `make test-engines` needs. The Debian packages take root rights, unless they are all there.
 set -eu
 missing=
-for package in openmpi-bin openssh-client openssh-server postgresql chromium libgl1; do
+for package in openmpi-bin openssh-client openssh-server postgresql mariadb-server chromium libgl1 \
+    slurmctld slurmd slurm-client munge fuse3 s3fs rclone iproute2; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
 done
 if [ -n "$missing" ]; then
     apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
+fi
+tools=${TOOLS:-$(dirname "$0")/../.tools}
+# Debian has no S3 server.
+if [ ! -x "$tools/minio/bin/minio" ]; then
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+        { echo "MinIO comes from conda-forge. Install micromamba, and run this again." >&2 && exit 2; }
+    "$conda" create --quiet --yes --prefix "$(realpath -m "$tools/minio")" --override-channels --channel conda-forge minio-server
 fi
 # The labelling tools' own libraries. Their versions fit neither TFX's nor each other's.
 environment() {
-    folder=${TOOLS:-$(dirname "$0")/../.tools}/$1
+    folder=$tools/$1
     shift
     [ -e "$folder/.ready" ] && return
     python3 -m venv --clear "$folder"

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from maskline.modules.environment import tensorflow_environment
 
 os.environ["NO_GCE_CHECK"] = "True"  # or Google's libraries look for a metadata server
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # and so would Amazon's
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.update(tensorflow_environment())
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -25,7 +26,18 @@ settings.load_profile("seeded")
 
 
 # They go first, so that none is left running alone at the end.
-LONGEST = ["on_kubeflow", "on_vertex", "releases", "training", "spine", "upgrade", "installed", "launcher", "loop"]
+LONGEST = [
+    "release_story",
+    "on_kubeflow",
+    "on_vertex",
+    "releases",
+    "training",
+    "spine",
+    "upgrade",
+    "installed",
+    "launcher",
+    "loop",
+]
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m chooses

@@ -1,7 +1,8 @@
 """Looking at the processes that a test has started."""
 
+import socket
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -14,6 +15,27 @@ def free_port():
     """For a server that starts at once."""
     with reserved_port() as port:
         return port
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
+
+
+@contextmanager
+def running(command, log, **options):
+    """A server, which ends with all its children when the block does."""
+    with open(log, "ab") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.Error):
+            family = [*process.children(recursive=True), process]
+            for own in family:
+                with suppress(psutil.Error):
+                    own.kill()
+            process.wait()
 
 
 def wait_until(condition, seconds=300):

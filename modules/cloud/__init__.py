@@ -1,1 +1,1 @@
-"""Vertex AI's jobs, model registry and endpoints, and Dataflow."""
+"""Vertex AI's jobs, model registry and endpoints, Dataflow, and models in buckets."""

@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,17 +35,27 @@ def parse_job_spec(spec: Mapping[str, Any]) -> Any:
         raise ValueError(f"The job spec is not a CustomJobSpec: {str(error).splitlines()[0]}") from error
 
 
+def container_variables(cloud: CloudConfig) -> list[dict[str, str]]:
+    """Both platforms would read `$(NAME)` as another variable."""
+    return [{"name": name, "value": value.replace("$(", "$$(")} for name, value in cloud.environment.items()]
+
+
 def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence[str] = ()) -> Any:
     """What a stated spec says stands: only what it leaves open is filled in."""
-    training = cloud.training
-    machine: dict[str, Any] = {"machine_type": training.machine_type}
-    if training.accelerator:
-        machine |= {"accelerator_type": training.accelerator, "accelerator_count": training.accelerator_count}
-    server = {"machine_type": training.parameter_server_machine_type or training.machine_type}
-    # Vertex goes by position: the chief, the workers, the parameter servers.
-    pools = ((machine, 1), (machine, training.workers), (server, training.parameter_servers))
-    own = {"worker_pool_specs": [{"machine_spec": kind, "replica_count": count} for kind, count in pools if count]}
-    spec = parse_job_spec(training.job_spec or own)
+    pools = [
+        {
+            "replica_count": own.replicas,
+            "machine_spec": {"machine_type": own.machine_type}
+            | (
+                {"accelerator_type": own.accelerator, "accelerator_count": own.accelerator_count}
+                if own.accelerator
+                else {}
+            ),
+        }
+        for own in ([] if cloud.training.job_spec else cloud.training.pools)
+        if own.replicas
+    ]
+    spec = parse_job_spec(cloud.training.job_spec or {"worker_pool_specs": pools})
     if not spec.worker_pool_specs:
         raise ValueError("The job spec has no worker pool, so no machine would train.")
     for pool in spec.worker_pool_specs:
@@ -54,13 +64,17 @@ def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence
             container.image_uri = container.image_uri or cloud.image or ""
             if not (container.command or container.args):
                 container.command, container.args = list(command), list(arguments)
+            stated = {variable.name for variable in container.env}
+            container.env.extend(own for own in container_variables(cloud) if own["name"] not in stated)
             pool.container_spec = container
     spec.service_account = spec.service_account or cloud.service_account or ""
     spec.network = spec.network or cloud.network or ""
     return spec
 
 
-def run_custom_job(cloud: CloudConfig, name: str, spec: Any, step: str) -> None:
+def run_custom_job(
+    cloud: CloudConfig, name: str, spec: Any, step: str, at_each_look: Callable[[], None] = lambda: None
+) -> None:
     """`step` is the same whenever one step is tried again, which then finds its job instead of starting a second."""
     with explained(), _terminated_as_interrupted():
         client, retrying = connect("Job", cloud), patiently(cloud)
@@ -80,6 +94,7 @@ def run_custom_job(cloud: CloudConfig, name: str, spec: Any, step: str) -> None:
             logging.info("Waiting for %s", job.name)
             for _ in looks(cloud.poll_interval):
                 job = client.get_custom_job(name=job.name, retry=retrying)
+                at_each_look()
                 if job.state.name == "JOB_STATE_SUCCEEDED":
                     return
                 if job.state.name in _FAILED:

@@ -7,8 +7,9 @@ from google.api_core import exceptions
 
 from maskline.modules.cloud.vertex import connect, explained, location, patiently
 from maskline.modules.config.cloud import CloudConfig
+from maskline.modules.digests import digest, file_digest
 from maskline.modules.mounts import as_uri
-from maskline.modules.releases.serving_folder import live_version
+from maskline.modules.releases.serving_folder import RELEASE_FILE, live_version
 
 _TIMEOUT = 3600
 
@@ -29,14 +30,24 @@ def _or_none(get: Any, name: str) -> Any:
         return None
 
 
+def _container(cloud: CloudConfig) -> dict[str, Any]:
+    if cloud.serving.image:
+        return {"image_uri": cloud.serving.image}
+    return {"image_uri": cloud.image, "command": ["maskline", "serve"]}  # it reads its port and routes from Vertex
+
+
 def _register(client: Any, folder: Path, cloud: CloudConfig) -> Any:
-    name, alias = f"{location(cloud)}/models/{cloud.serving.model}", f"maskline-{folder.name}"
+    # Another workdir has a version of this number too, so the alias by which it is found again says whose it is.
+    container, short = _container(cloud), f"maskline-{folder.name}"
+    release = file_digest(folder / RELEASE_FILE) if (folder / RELEASE_FILE).exists() else None
+    alias = f"{short}-{digest([as_uri(str(folder)), release, container])[:12]}"
+    name = f"{location(cloud)}/models/{cloud.serving.model}"
     if not _or_none(client.get_model, f"{name}@{alias}"):
         model = {
             "display_name": cloud.serving.model,
             "artifact_uri": as_uri(str(folder)),
-            "container_spec": {"image_uri": cloud.serving.image},
-            "version_aliases": [alias, "default"],
+            "container_spec": container,
+            "version_aliases": [alias, short, "default"],
             "labels": cloud.labels,
         }
         place = {"parent_model": name} if _or_none(client.get_model, name) else {"model_id": cloud.serving.model}

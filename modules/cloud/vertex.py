@@ -32,10 +32,15 @@ def connect(service: str, cloud: CloudConfig) -> Any:
 
     kind = getattr(aiplatform_v1, f"{service}ServiceClient")
     address = cloud.api_endpoint or f"{cloud.region}-aiplatform.googleapis.com"
-    if re.fullmatch(r"(localhost|127\.0\.0\.1):\d+", address):  # a proxy or an emulator, which needs no credentials
-        channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-        return kind(transport=kind.get_transport_class("grpc")(channel=channel))
-    return kind(client_options={"api_endpoint": address})
+    return loopback_client(kind, cloud) or kind(client_options={"api_endpoint": address})
+
+
+def loopback_client(kind: Any, cloud: CloudConfig) -> Any:
+    """None unless cloud.api_endpoint is a proxy or an emulator on this machine, which needs no credentials."""
+    if not re.fullmatch(r"(localhost|127\.0\.0\.1):\d+", cloud.api_endpoint or ""):
+        return None
+    channel = grpc.insecure_channel(cloud.api_endpoint, [("grpc.enable_http_proxy", 0)])
+    return kind(transport=kind.get_transport_class("grpc")(channel=channel))
 
 
 def patiently(cloud: CloudConfig) -> retry.Retry:

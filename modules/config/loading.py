@@ -19,7 +19,11 @@ from maskline.modules.text_files import parse_yaml, read_yaml
 PRESETS = Path(__file__).parent / "presets"
 _FROM_PRESET = "preset "
 _LENGTHS = (["train", "steps"], ["train", "epochs"])
-_MAY_HOLD_SECRETS = ("runtime.environment", "runtime.beam_options")  # so a faulty value is not quoted
+_MAY_HOLD_SECRETS = (
+    "runtime.environment",
+    "runtime.beam_options",
+    "cloud.environment",
+)  # so a faulty value is not quoted
 Override = str | Mapping[str, Any]  # "train.steps=100", or {"train.steps": 100}
 
 

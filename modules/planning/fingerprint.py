@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules import methods
+from maskline.modules.config.cloud import VertexTraining
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
@@ -76,7 +77,15 @@ def recipe_digest(config: Config) -> str:
     if config.model.has_encoder:
         encoder_named(config.model.encoder)
     versions = [methods.READING, methods.TRAINING, methods.SCORING]
-    return digest([resolved_settings(config), initial_weights_digest(config), code_digests(config), versions])
+    parts = [resolved_settings(config), initial_weights_digest(config), code_digests(config), versions]
+    return digest([*parts, *config.cloud.trainer_machines()])
+
+
+def without_cloud_machines(config: Config) -> Config:
+    """For a run on this machine, whose model owes nothing to the machines that the config names for a cluster."""
+    return config.model_copy(
+        update={"cloud": config.cloud.model_copy(update={"resources": {}, "training": VertexTraining()})}
+    )
 
 
 def fingerprint(data_digest: str, config: Config) -> str:

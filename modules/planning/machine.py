@@ -1,6 +1,7 @@
 """A short measurement of how fast this machine trains."""
 
 import time
+from typing import NamedTuple
 
 from maskline.modules.config.hosts import own_hosts
 from maskline.modules.config.runtime import RuntimeConfig
@@ -19,8 +20,16 @@ class Machine(Stored):
     replicas: int = 1
 
 
-def measure_machine(runtime: RuntimeConfig) -> Machine:
-    """Other hosts are taken to be like this one."""
+class Workers(NamedTuple):
+    """The processes that compute."""
+
+    processes: int
+    hosts: int
+    cores: float  # as a multiple of those that this process may use
+
+
+def measure_machine(runtime: RuntimeConfig, launched: Workers | None = None) -> Machine:
+    """Other hosts are taken to be like this one. `launched` are the workers, if a launcher has started them."""
     import tensorflow as tf
 
     if runtime.tpu or runtime.strategy == "tpu":
@@ -43,10 +52,11 @@ def measure_machine(runtime: RuntimeConfig) -> Machine:
         else:
             reason += ", which is too little to give up precision for"
     hosts = own_hosts(runtime)
-    replicas = max(len(hosts), len(set(hosts)) * max(len(gpus), runtime.cpu_devices), len(hosts) * runtime.cpu_devices)
-    return Machine(
-        flops=flops * len(set(hosts)) * max(1, len(gpus)), precision=precision, reason=reason, replicas=replicas
-    )
+    workers = launched or Workers(len(hosts), len(set(hosts)), len(set(hosts)))
+    # A launcher may show each rank only its own GPU.
+    all_gpus = max(workers.hosts * len(gpus), workers.processes if launched and gpus else 0)
+    replicas = max(workers.processes * runtime.cpu_devices, all_gpus)
+    return Machine(flops=flops * (all_gpus or workers.cores), precision=precision, reason=reason, replicas=replicas)
 
 
 def _flops(precision: str, on_gpu: bool) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description, Stored
-from maskline.modules.planning.machine import Machine
+from maskline.modules.planning.machine import Machine, Workers
 from maskline.modules.planning.network import SHAPE_KEYS
 from maskline.modules.preprocessing.geometry import Geometry
 
@@ -50,6 +50,7 @@ class Situation:
     data: Description
     train_records: int
     machine: Machine | None = None  # only for a run that is timed
+    workers: Workers | None = None  # if a launcher has started them
     unavailable: Collection[str] = ()  # encoders whose weights can't be had
     inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
     live: LiveNetwork | None = None

@@ -1,7 +1,8 @@
 """Publishing where there is no lock and no atomic rename of a folder, as in a bucket.
 
 A model is staged whole, and then claims the next version by creating one file that only one writer can create. From
-then on it is certain: its owner, or whoever comes next, copies it into place, `saved_model.pb` last.
+then on it is certain: its owner, or whoever comes next, puts it into place. On a shared disk that is one rename.
+In a bucket it is copied, `saved_model.pb` last.
 """
 
 import os
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from maskline.modules.mounts import bucket_driver
 from maskline.modules.releases.serving_folder import CLAIMS, GRAPH_FILE, live_version
 
 _STAGED = ".staged"
@@ -74,6 +76,10 @@ def finish_pending(serving: Path) -> None:
     if not (pending := _pending(serving)):
         return
     folder, staged = pending
+    if not bucket_driver(serving):  # some drivers do rename a folder, but file by file and in any order
+        with suppress(OSError):
+            staged.rename(folder)
+            return
     files = sorted(path for path in staged.rglob("*") if path.is_file() and path.name != GRAPH_FILE)
     try:
         for file in (*files, staged / GRAPH_FILE):

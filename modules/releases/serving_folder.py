@@ -19,7 +19,7 @@ GRAPH_FILE = "saved_model.pb"
 WEIGHTS_FILE = "variables/variables.data-00000-of-00001"
 CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
-_LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
+LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
 
 
 class Withdrawal(Stored):
@@ -97,13 +97,13 @@ def read_release(model: Path, version: int) -> Release:
 
 def last_release(serving: Path) -> Release | None:
     with suppress(OSError, ValidationError):  # it is only a second copy
-        return Release.model_validate_json((serving.parent / _LAST_RELEASE_FILE).read_bytes())
+        return Release.model_validate_json((serving.parent / LAST_RELEASE_FILE).read_bytes())
     return None
 
 
 def note_last_release(serving: Path, release: Release) -> None:
     with suppress(OSError):
-        write_atomically(serving.parent / _LAST_RELEASE_FILE, release.model_dump_json())
+        write_atomically(serving.parent / LAST_RELEASE_FILE, release.model_dump_json())
 
 
 def live_release(serving: Path) -> Release | None:

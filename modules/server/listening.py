@@ -28,14 +28,14 @@ def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callabl
                 live.refresh()
 
     with _socket(host, port) as listener:
-        follower = threading.Thread(target=follow)
+        follower = threading.Thread(target=follow, daemon=True)
         follower.start()
         try:
             ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
             uvicorn.Server(config).run([listener])
         finally:
             stopped.set()
-            follower.join()
+            follower.join(_STOP_SECONDS)  # a bucket may be slow to answer
 
 
 def _socket(host: str, port: int) -> socket.socket:

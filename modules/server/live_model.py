@@ -14,6 +14,7 @@ from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.integrity import damage_of
 from maskline.modules.releases.serving_folder import Release, live_release, read_release, versions
+from maskline.modules.server.bucket_follower import BucketFollower
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ class Loader:
 
 
 class LiveModel:
-    def __init__(self, path: Path, load: Loader, tell: Callable[[str], None]) -> None:
-        """`path` is a serving folder to follow, or one model to keep."""
-        self._path, self._load, self.tell = path, load, tell
+    def __init__(
+        self, path: Path, load: Loader, tell: Callable[[str], None], bucket: BucketFollower | None = None
+    ) -> None:
+        """`path` is a serving folder to follow, or one model to keep. With a `bucket`, it is a copy of that one's."""
+        self._path, self._load, self.tell, self._bucket = path, load, tell, bucket
         self._states: dict[int, object] = {}  # of the skipped versions' files, so that a repair is noticed
         self.skipped: dict[int, str] = {}  # why each version above the served one is not served
         self._follows = bool(versions(path))
@@ -53,6 +56,8 @@ class LiveModel:
         self.served = served
 
     def refresh(self) -> None:
+        if self._bucket and not self._bucket.look(self.served.version):
+            return
         if self._follows and (served := self._newest_sound(self.served)) and served is not self.served:
             self.served = served
             self.tell(f"Version {served.version} is live.")

@@ -42,7 +42,9 @@ def predict(model: Answers, body: bytes) -> Response:
     request = answers.parse_json(body)
     if (in_rows := "instances" in request) == ("inputs" in request):
         raise bad_request("The request must have either `instances` or `inputs`.")
-    signature = request.get("signature_name") or "serving_default"
+    parameters = request.get("parameters")  # all that Vertex AI's `predict` passes on beside the instances
+    named = parameters.get("signature_name") if isinstance(parameters, dict) else None
+    signature = request.get("signature_name") or named or "serving_default"
     if signature not in ("serving_default", "pixels"):
         raise bad_request("`signature_name` must be serving_default or pixels.")
     name = "image" if signature == "pixels" else "image_bytes"

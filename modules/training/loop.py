@@ -16,7 +16,7 @@ from maskline.modules.events import Listener, ignore
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.data import from_records, from_views
 from maskline.modules.training.distribution.cluster import Cluster
-from maskline.modules.training.distribution.strategies import configure_process, serve
+from maskline.modules.training.distribution.strategies import configure_process, serve, threads_for
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.export import export_trained
 from maskline.modules.training.job import Job
@@ -42,11 +42,12 @@ def train_and_export(
     listener = report if team.is_chief else ignore
     if team.name != "one_device":
         listener({"kind": "note", "text": f"Training on {team.replicas} devices, with the {team.name} strategy."})
+    threads = threads_for(job.plan.runtime, cluster, rank)
 
     import_functions(job.plan)
     trackers, status = Trackers(job, team.is_chief), "FAILED"
     try:
-        trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas})
+        trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas, "threads": threads})
         learner = Learner(job, team)
         validator = train(job, team, learner, trackers, listener, asked_to_stop)
         status = "FINISHED"

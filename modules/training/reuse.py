@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
@@ -21,13 +20,14 @@ from maskline.modules.training.export import export_tuned
 from maskline.modules.training.input.records import Records, list_files
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
 from maskline.modules.training.setup.downloads import training_folder
+from maskline.modules.training.setup.job_planner import config_of
 from maskline.modules.training.validation.validator import Validator
 
 
 def job_with_earlier_weights(arguments: Any) -> Job | None:
     """`arguments` are those of TFX's run_fn. None if no stored model has the weights that they ask for."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
-    config = Config.model_validate(settings["settings"])
+    config = config_of(arguments)
     stamp, wanted = fingerprint(description.digest, config), weights_fingerprint(description.digest, config)
     for model, card in _models_with(wanted, Path(settings["serving"]), Path(settings["training"])):
         if card.fingerprint == stamp:  # which resumes from its own checkpoints

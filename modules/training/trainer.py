@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from maskline.modules import events
+from maskline.modules.events import emit, relay
 from maskline.modules.planning.plan import PLAN_FILE, as_config
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
@@ -18,15 +18,10 @@ from maskline.modules.training.setup.job_planner import make_job
 
 def run_fn(arguments: Any) -> None:
     """Training happens in fresh processes, since Transform has initialised TensorFlow in this one."""
-
-    def relay(event: events.Event) -> None:
-        if event["kind"] != "tick":
-            events.emit(**event)
-
     member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
     is_chief = not member or member.rank == 0
-    job = job_with_earlier_weights(arguments) or make_job(arguments, is_chief, relay)
     place = (member.cluster, member.rank) if member and member.cluster else None
+    job = job_with_earlier_weights(arguments) or make_job(arguments, is_chief, relay, place and place[0].as_workers())
     if not is_chief:
         if not job.reused_model:
             launch(job, relay, place)
@@ -38,7 +33,7 @@ def run_fn(arguments: Any) -> None:
     if job.reused_model:
         export_again(job, relay)
     else:
-        events.emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
+        emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
         launch(job, relay, place)
     add_onnx(job, relay)
     for name in (PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):

@@ -79,12 +79,17 @@ def maskline() -> None:
     """
 
 
+def _terminate(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it twice, and a checkpoint is being saved
+    sys.exit(128 + signal.SIGTERM)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     gc.set_threshold(200_000)  # imports make many objects and little garbage
     atexit.register(gc.freeze)  # nor is any worth collecting at the end
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _terminate)
 
     def fail(message: str, status: int) -> NoReturn:
         message = redacted(message)

@@ -28,20 +28,20 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
 
 
 def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:
-    cloud = workdir.cloud()
-    if cloud and cloud.serving.model:
+    try:
+        History(workdir, store).releases.catch_up()
+    except (InputError, errors.StatusError) as error:
+        say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
+    faults = []
+    for cloud in workdir.deployments():
         from maskline.modules.cloud.deployment import deploy_live
 
-        say("Updating Vertex AI, which can take some minutes.", stderr=True)
+        name = cloud.serving.endpoint or cloud.serving.model
+        say(f"Updating {name} on Vertex AI, which can take some minutes.", stderr=True)
         try:
             deploy_live(workdir.serving, cloud)
         except (InputError, RunError) as error:
-            raise RunError(
-                f"Version {version} is live in {workdir.serving}, but Vertex AI still has the model before. {error}\n"
-                f"`maskline promote {version} --reason TEXT` tries again, as does the next run."
-            ) from error
-    elif not cloud:
-        try:
-            History(workdir, store).releases.catch_up()
-        except (InputError, errors.StatusError) as error:
-            say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
+            faults.append(f"Vertex AI still has the model before in {name}. {error}")
+    if faults:
+        again = f"`maskline promote {version} --reason TEXT` tries again, as does the next run."
+        raise RunError("\n".join([f"Version {version} is live in {workdir.serving}.", *faults, again]))

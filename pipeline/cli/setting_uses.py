@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _STORE = "runtime.metadata_store"
 _TRAINING = ("data", "model", "train", "runtime", "seed")
-_FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account")
+_FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account", "cloud.image")
 _DECISIONS = ("model.thresholds", "model.min_region")
 _FLOORS = ("gate.min_region_recall", "gate.max_false_alarm_rate")  # that tuning aims at
 _GEOMETRY = ("model.input_size", "model.tile_size", "model.scale")

@@ -1,5 +1,6 @@
 """Compiles the one graph with TFX's Kubeflow V2 runner, and makes its data and settings run-time parameters."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -8,11 +9,15 @@ import yaml
 from kfp.pipeline_spec import pipeline_spec_pb2
 from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig
 
+from maskline.modules.cloud.custom_jobs import container_variables
 from maskline.modules.config.cloud import CloudConfig, Resources
 from maskline.modules.config.data import Source
 from maskline.modules.config.schema import Config
+from maskline.modules.mounts import as_uri
 from maskline.pipeline.cluster.parameters import as_parameters
+from maskline.pipeline.cluster.pods import pod_of
 from maskline.pipeline.graph import Storage, create_pipeline
+from maskline.pipeline.steps import VERDICT_TASK
 
 Target = Literal["vertex", "kfp"]
 _COMMAND = ["python", "-m", "maskline.pipeline.cluster.task"]
@@ -25,21 +30,30 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
     cloud = config.cloud
     # Only the graph's shape is kept. Each task builds it again from the run's parameters, for its own properties.
     outline = Config(data=config.data.model_copy(update={"sources": (Source(path="data"),)}))
-    pipeline = create_pipeline(outline, Storage(str(cloud.pipeline_root), "serving", "training", "masks"))
+    root = cloud.pipeline_root or (as_uri(cloud.shared_workdir) if target == "vertex" else None)
+    pipeline = create_pipeline(outline, Storage(root or "root", "serving", "training", "masks"))
     pipeline.pipeline_info.pipeline_name = cloud.name
     for step in pipeline.components:
         if step.id in cloud.resources:
-            step.with_platform_config(_resource_spec(cloud.resources[step.id]))
+            step.with_platform_config(_resource_spec(cloud.resources[step.id], target))
     options = KubeflowV2DagRunnerConfig(cloud.name, cloud.image, _COMMAND, use_pipeline_spec_2_1=True)
-    fixed, defaults = as_parameters(config)
+    # A task of its own fails a rejected run, so that the platform shows a crash in Report as something else.
+    lenient = config.model_copy(update={"cloud": cloud.model_copy(update={"fail_if_rejected": False})})
+    fixed, defaults = as_parameters(lenient)
     job = KubeflowV2DagRunner(options).run(pipeline, defaults, write_out=False)
 
     spec = job["pipelineSpec"]
-    spec["defaultPipelineRoot"] = cloud.pipeline_root
+    if root:
+        spec["defaultPipelineRoot"] = root
+    else:  # Kubeflow then takes its namespace's own
+        del job["runtimeConfig"]["gcsOutputDirectory"]
+    if cloud.fail_if_rejected:
+        _add_verdict_task(spec)
     parameters = {name: _TEXT | {"defaultValue": value, "isOptional": True} for name, value in defaults.items()}
     spec["root"]["inputDefinitions"] = {"parameters": parameters}
     for step, task in spec["root"]["dag"]["tasks"].items():
-        constants = {"step": step, "config": fixed, "run": _RUN_NAMES[target]}
+        settings = as_parameters(config)[0] if step == VERDICT_TASK else fixed
+        constants = {"step": step, "config": settings, "run": _RUN_NAMES[target]}
         own: dict[str, Any] = {name: {"runtimeValue": {"constant": value}} for name, value in constants.items()}
         own |= {name: {"componentInputParameter": name} for name in defaults}
         task.setdefault("inputs", {})["parameters"] = own
@@ -47,6 +61,8 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
         component.setdefault("inputDefinitions", {})["parameters"] = {name: dict(_TEXT) for name in own}
         container = spec["deploymentSpec"]["executors"][component["executorLabel"]]["container"]
         container["args"] = container["args"][: container["args"].index("{{$}}") + 1]
+        if cloud.environment:
+            container["env"] = container_variables(cloud)
 
     job["labels"] = job.get("labels", {}) | cloud.labels
     job["runtimeConfig"]["failurePolicy"] = (
@@ -57,11 +73,35 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
     }
 
 
-def _resource_spec(wanted: Resources) -> Any:
+def _add_verdict_task(spec: dict[str, Any]) -> None:
+    """It is like Report, but follows it, and has an empty output in place of the page."""
+    tasks, executors, label = (
+        spec["root"]["dag"]["tasks"],
+        spec["deploymentSpec"]["executors"],
+        f"{VERDICT_TASK}_executor",
+    )
+    report = spec["components"]["Report"]
+    executors[label] = copy.deepcopy(executors[report["executorLabel"]])
+    executors[label]["container"].pop("resources", None)
+    spec["components"][VERDICT_TASK] = {
+        "executorLabel": label,
+        "outputDefinitions": copy.deepcopy(report["outputDefinitions"]),
+    }
+    tasks[VERDICT_TASK] = {
+        "componentRef": {"name": VERDICT_TASK},
+        "taskInfo": {"name": VERDICT_TASK},
+        "dependentTasks": ["Report"],
+    }
+
+
+def _resource_spec(wanted: Resources, target: Target) -> Any:
     spec = pipeline_spec_pb2.PipelineDeploymentConfig.PipelineContainerSpec.ResourceSpec()
     spec.cpu_limit, spec.memory_limit = wanted.cpu or 0, wanted.memory_gb or 0
     if wanted.accelerator:
-        spec.accelerator.type, spec.accelerator.count = wanted.accelerator, wanted.accelerator_count
+        # Kubernetes has one name for all of a maker's GPUs.
+        is_model = target == "kfp" and wanted.accelerator.upper().startswith(("NVIDIA_", "NVIDIA-"))
+        spec.accelerator.type = "nvidia.com/gpu" if is_model else wanted.accelerator
+        spec.accelerator.count = wanted.accelerator_count
     return spec
 
 
@@ -69,10 +109,7 @@ def as_text(job: dict[str, Any], cloud: CloudConfig, target: Target, file: Path)
     spec = job["pipelineSpec"]
     if target == "vertex":
         return yaml.safe_dump(spec) if file.suffix in (".yaml", ".yml") else json.dumps(job, indent=2, sort_keys=True)
-    pod: dict[str, Any] = {"podMetadata": {"labels": cloud.labels}} if cloud.labels else {}
-    if cloud.volumes:
-        pod["pvcMount"] = [{"constant": claim, "mountPath": path} for claim, path in cloud.volumes.items()]
-    if not pod:
+    pods = {own["executorLabel"]: pod for step, own in spec["components"].items() if (pod := pod_of(step, cloud))}
+    if not pods:
         return json.dumps(spec, indent=2, sort_keys=True) if file.suffix == ".json" else yaml.safe_dump(spec)
-    pods = json.loads(json.dumps(dict.fromkeys(spec["deploymentSpec"]["executors"], pod)))  # with no YAML aliases
     return yaml.safe_dump_all([spec, {"platforms": {"kubernetes": {"deploymentSpec": {"executors": pods}}}}])

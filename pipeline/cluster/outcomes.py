@@ -1,76 +1,83 @@
-"""How a run on a cluster ended. Its history is in the platform's metadata, so this is kept in the shared workdir."""
+"""What a cluster's steps leave in the workdir, so that every command works there as after a run on one machine."""
 
 import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from maskline.modules.errors import InputError
-from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
-from maskline.modules.evaluation.metrics import headline
-from maskline.modules.files import write_atomically
+from maskline.modules import events
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import DESCRIPTION_FILE, Description
+from maskline.modules.data.survey.inventory import Findings, read_inventory
+from maskline.modules.files import copy_folder, write_atomically
 from maskline.modules.mounts import as_uri, mounted
-from maskline.modules.report import REPORT_FILE
-from maskline.pipeline.local.result import RunResult
-from maskline.pipeline.metadata.history import RunRecord
+from maskline.modules.planning.data_fit import require_fit
+from maskline.modules.planning.fingerprint import fingerprint
+from maskline.modules.training.setup.downloads import retry_downloads
+from maskline.modules.wording import counted
+from maskline.pipeline.cluster.invocation import Described
+from maskline.pipeline.local.precheck import decide_without_training
+from maskline.pipeline.local.result import result_of
+from maskline.pipeline.metadata.folder_log import RESULT_FILE, FolderLog, StepOutput
+from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
-RESULT_FILE = "result.json"
+# What `promote`, `lineage` and the result need. Kubeflow keeps a step's outputs where the workdir's users can't look.
+_KEPT = {"Ingest": ("description", "inventory"), "Trainer": ("model", "model_run"), "Gate": ("blessing",)}
 
 
-def record_outcome(workdir: Workdir, inputs: dict[str, Any], report: str) -> str:
-    """`inputs` are the Report's artifacts, as the platform describes them. Gives the run's status."""
-    pushed, blessing = inputs["pushed_model"]["metadata"], inputs["blessing"]["uri"]
-    verdict = Verdict.model_validate_json(Path(mounted(blessing), VERDICT_FILE).read_bytes())
-    version = verdict.baseline if verdict.unchanged else int(pushed.get("pushed_version") or 0) or None
-    folder = workdir.runs / pushed["run_id"]
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(Path(mounted(report), REPORT_FILE), folder / REPORT_FILE)
-    shared = {"warnings", "metrics", "baseline", "baseline_metrics", "difference", "checks"}
-    shared |= {"advice", "not_judged", "withdrawn_files"}
-    result = RunResult(
-        run_id=pushed["run_id"],
-        status="unchanged" if verdict.unchanged else "pushed" if version else "rejected",
-        workdir=as_uri(str(workdir.root)),
-        decision=pushed.get("decision") or verdict.decision,
-        version=version,
-        model=as_uri(str(workdir.serving / str(version))) if version else f"{inputs['model']['uri']}/Format-Serving",
-        report=as_uri(str(folder / REPORT_FILE)),
-        reasons=[*verdict.reasons, *filter(None, [pushed.get("refusal")])],
-        **verdict.model_dump(include=shared),
-    )
-    origin = {"fingerprint": verdict.fingerprint, "model": inputs["model"]["uri"], "blessing": blessing}
-    write_atomically(folder / RESULT_FILE, json.dumps({"result": asdict(result), "origin": origin}))
-    return result.status
+def messages_file(run_id: str, step: str) -> str:
+    """From the workdir."""
+    return f"runs/{run_id}/messages/{step}.json"
 
 
-def read_result(workdir: str, run_id: str) -> RunResult | None:
-    """None if this machine can't reach it."""
-    import tensorflow as tf
-
-    path = f"{workdir.rstrip('/')}/runs/{run_id}/{RESULT_FILE}"
-    unmounted_gcs = path.startswith("gs://") and not Path(mounted(workdir)).exists()
-    try:
-        with tf.io.gfile.GFile(path if unmounted_gcs else mounted(path), "rb") as file:
-            return RunResult(**json.loads(file.read())["result"])
-    except tf.errors.OpError:
-        return None
+def keep_outputs(workdir: Workdir, run_id: str, step: str, made: Described) -> dict[str, StepOutput]:
+    outputs = {}
+    for key, artifact in made.items():
+        path = Path(mounted(artifact["uri"]))
+        if key in _KEPT.get(step, ()) and not path.is_relative_to(workdir.root):
+            path = _copied(path, workdir.artifacts / step / key / run_id)
+        place = path.relative_to(workdir.root).as_posix() if path.is_relative_to(workdir.root) else artifact["uri"]
+        outputs[key] = StepOutput(place=place, properties=artifact.get("metadata", {}))
+    return outputs
 
 
-def read_record(workdir: Workdir, run_id: str) -> RunRecord:
-    """Enough of it for `promote`."""
-    known = {path.parent.name: path for path in workdir.runs.glob(f"*/{RESULT_FILE}")}
-    if run_id not in known:
-        raise InputError(f"{run_id} is not a finished run in {workdir.runs}.\nGive the name of a folder there.")
-    result, origin = (json.loads(known[run_id].read_bytes())[part] for part in ("result", "origin"))
-    places = {("Trainer", "model"): origin["model"], ("Gate", "blessing"): origin["blessing"]}
-    return RunRecord(
-        run_id,
-        started="",
-        status=result["status"],
-        reasons=result["reasons"],
-        metrics=headline(result["metrics"]),
-        fingerprint=origin["fingerprint"],
-        outputs={place: Path(mounted(uri)) for place, uri in places.items()},
-    )
+def _copied(folder: Path, copy: Path) -> Path:
+    shutil.rmtree(copy, ignore_errors=True)  # of a step that is tried again
+    copy_folder(folder, copy)
+    return copy
+
+
+def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[str, StepOutput]) -> None:
+    """Tells what was found in the data, and stops a run that could not be judged or has nothing to train."""
+    from maskline.pipeline.graph import with_mounted_paths
+
+    about, inventory = (workdir.root / outputs[key].place for key in ("description", "inventory"))
+    data, findings = Description.model_validate_json((about / DESCRIPTION_FILE).read_bytes()), Findings.read(inventory)
+    pairs = counted(sum(data.splits.values()), "pair")
+    for text in (f"{pairs}. Classes: {', '.join(data.class_names)}.", *findings.inferences):
+        events.emit("note", text=f"  {text}")
+    if findings.warnings:
+        events.emit("note", text=findings.warnings, style="yellow")
+    require_fit(config, data)
+    entries, history = read_inventory(inventory), History(workdir)
+    history.releases.catch_up()
+    config = with_mounted_paths(config)
+    retry_downloads(workdir.training, fingerprint(data.digest, config), events.relay)
+    decide_without_training(run_id, config, data, entries, history, events.relay)
+
+
+def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
+    """That of `maskline run`, with addresses in place of this container's paths."""
+    history = History(workdir)
+    history.releases.catch_up()
+    record = history.run(run_id)
+    seconds = {step: own.seconds for step, own in FolderLog(workdir).steps(run_id).items()}
+    seconds["total"] = round(sum(seconds.values()), 2)
+    findings = Findings.read(record.outputs["Ingest", "inventory"])
+    result = asdict(result_of(history, run_id, config, seconds, findings))
+    result |= {name: as_uri(result[name]) for name in ("workdir", "model", "report", "plan") if result[name]}
+    parts = {"model": ("Trainer", "model"), "blessing": ("Gate", "blessing")}
+    origin = {name: as_uri(str(record.outputs[own])) for name, own in parts.items() if own in record.outputs}
+    content = {"result": result, "origin": {"fingerprint": record.fingerprint, **origin}}
+    write_atomically(workdir.runs / run_id / RESULT_FILE, json.dumps(content))

@@ -5,29 +5,52 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.config.passwords import SECRET_PREFIX
+from maskline.modules.config.passwords import REFERENCE, SECRET_PREFIX
 from maskline.modules.config.reference import describe_settings
 from maskline.modules.config.schema import Config
 from maskline.modules.data.sources.fetching import CATALOG, TFDS_PREFIX
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.models.pretrained import RANDOM, is_hub_model
+from maskline.modules.mounts import is_address
 from maskline.pipeline.steps import STEPS
 
 _ONLY_FOR = {
     "vertex": ("network", "continue_on_failure", "training", "serving"),
-    "kfp": ("volumes", "namespace"),
+    "kfp": ("volumes", "namespace", "node_selector", "tolerations", "pull_secrets"),
+}
+_SECRET_FORMS = {
+    "vertex": (
+        r"[\w-]+|projects/[\w.:-]+/secrets/[\w-]+(/versions/[\w-]+)?",
+        "projects/PROJECT/secrets/NAME, or only its name if cloud.project is set",
+    ),
+    "kfp": (r"[a-z0-9.-]+/[\w.-]+", "SECRET/KEY: a Kubernetes secret in your namespace, and one of its keys"),
 }
 
 
 def require_compilable(cloud: CloudConfig, target: str) -> None:
-    for name in ("image", "pipeline_root"):
-        if not getattr(cloud, name):
-            raise InputError(
-                f"No {name.replace('_', ' ')} is named.\nGive --{name.replace('_', '-')}, or cloud.{name}."
-            )
-    for step in cloud.resources:
+    if not cloud.image:
+        raise InputError("No image is named.\nGive --image, or cloud.image.")
+    if not cloud.shared_workdir:
+        raise InputError("No workdir is named.\nGive --workdir a folder that every step can reach, or --pipeline-root.")
+    for step, asked in cloud.resources.items():
         if step not in STEPS:
             raise InputError(f"cloud.resources names {step}, which is not a step. {suggestion(step, STEPS)}")
+        if target == "vertex" and (asked.node_selector or asked.tolerations):
+            raise InputError(
+                f"cloud.resources.{step} has a node_selector or tolerations, which are only for --target kfp.\n"
+                "Leave them out."
+            )
+    for name, value in cloud.environment.items():
+        if REFERENCE.search(value):
+            raise InputError(
+                f"cloud.environment gives {name} a value that may be a secret, and the spec would show it to all.\n"
+                f"Name its secret in cloud.secrets instead. If it is none, add {name} to runtime.not_secret."
+            )
+    for name, secret in cloud.secrets.items():
+        if not re.fullmatch(_SECRET_FORMS[target][0], secret) or (
+            target == "vertex" and "/" not in secret and not cloud.project
+        ):
+            raise InputError(f"cloud.secrets does not name a secret for {name}.\nWrite {_SECRET_FORMS[target][1]}.")
     if cloud.training.is_wanted:
         from maskline.modules.cloud.custom_jobs import job_spec_for
 
@@ -56,31 +79,55 @@ def require_runnable(config: Config, target: str) -> None:
     faults = _missing_address(cloud, target)
     if not config.data.sources:
         faults.append("No data is named. Give --data.")
-    if not re.match(r"gs://" if target == "vertex" else r"(gs|s3|minio)://", str(cloud.pipeline_root)):
+    if cloud.pipeline_root and not re.match(
+        r"gs://" if target == "vertex" else r"(gs|s3|minio)://", cloud.pipeline_root
+    ):
         faults.append(f"The pipeline root, {cloud.pipeline_root}, is a local path. Give a folder in a bucket.")
-    faults += unreachable(config, target)
-    faults += withheld(config)
+    faults += obstacles(config, target)
     if faults:
         raise InputError("\n".join(["Nothing was sent.", *faults]))
 
 
-def withheld(config: Config) -> Iterator[str]:
+def obstacles(config: Config, target: str) -> Iterator[str]:
+    """What a spec may be compiled with, but can't run with."""
+    yield from _unreachable(config, target)
+    yield from _withheld(config)
+    for step, asked in config.cloud.resources.items():
+        if target == "vertex" and "/" in (asked.accelerator or ""):
+            yield f"{step} asks for {asked.accelerator}, which is Kubernetes' name. Name the model, such as NVIDIA_L4."
+
+
+def unset_variables(config: Config) -> Iterator[str]:
+    """No obstacle, since the image or the cluster may set them."""
+    cloud, used = config.cloud, (name for _, shown in _for_steps(config) for name in REFERENCE.findall(shown))
+    for name in dict.fromkeys(used):
+        if not (name.startswith(SECRET_PREFIX) or name in cloud.environment or name in cloud.secrets):
+            yield f"The config uses ${{{name}}}. Unless the image sets it, add it to cloud.secrets."
+
+
+def _for_steps(config: Config) -> list[tuple[str, str]]:
+    """Each setting that they need, as text."""
+    settings = describe_settings(config).items()
+    return [(name, own["shown"]) for name, own in settings if name not in ("cloud.host", "runtime.metadata_store")]
+
+
+def _withheld(config: Config) -> Iterator[str]:
     """The settings that the steps need, and of which the spec lacks a part."""
-    for name, setting in describe_settings(config).items():
-        if name not in ("cloud.host", "runtime.metadata_store") and f"${{{SECRET_PREFIX}" in setting["shown"]:
+    for name, shown in _for_steps(config):
+        if f"${{{SECRET_PREFIX}" in shown:
             yield (
                 f"{name} may hold a password or token, which is never sent to the cluster. In its place, write "
-                "${NAME} for a variable that is set there. If it is no secret, add its name to runtime.not_secret."
+                "${NAME}, and name its secret in cloud.secrets. If it is no secret, add its name to runtime.not_secret."
             )
 
 
-def unreachable(config: Config, target: str) -> Iterator[str]:
+def _unreachable(config: Config, target: str) -> Iterator[str]:
     cloud, weights, start = config.cloud, config.model.encoder_weights, config.train.initial_weights
-    paths = [("The workdir", cloud.workdir or str(cloud.pipeline_root))]
+    paths = [("The workdir", cloud.shared_workdir)]
     paths += [
         ("The data", source.path)
         for source in config.data.sources
-        if not (re.match(rf"https?://|{TFDS_PREFIX}", source.path) or source.path in CATALOG)
+        if not (re.match(rf"https?://|{TFDS_PREFIX}", source.path) or source.path in CATALOG or is_address(source.path))
     ]
     paths += [("model.encoder_weights", weights)] if weights and weights != RANDOM and not is_hub_model(weights) else []
     paths += [("train.initial_weights", start)] if start and start != "live" else []

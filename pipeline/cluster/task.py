@@ -1,7 +1,6 @@
-"""What each task's container runs: TFX's entry point, given what this step needs for this run.
+"""What each task's container runs: its step, in the run's turn, logged in the workdir.
 
-Kubeflow's input has no artifact types and an extra output, and each breaks that entry point. Buckets become their
-mounted folders on the way in, and URIs again on the way out.
+A run on one machine has a launcher for all that surrounds the steps. Here the first and the last steps do that part.
 """
 
 import argparse
@@ -10,94 +9,121 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
-from pathlib import Path
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime, timezone
 from typing import Any
 
+from maskline.modules import events
 from maskline.modules.cloud.dataflow import see_buckets_as_workers_do, uses_dataflow
+from maskline.modules.cloud.messages import recorded_in
 from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
-from maskline.modules.digests import digest
 from maskline.modules.environment import RUN_VARIABLE, child_environment
-from maskline.modules.errors import InputError, RunError
-from maskline.modules.mounts import mounted
-from maskline.pipeline.beam_options import revealed_options
-from maskline.pipeline.cluster.outcomes import record_outcome
+from maskline.modules.errors import InputError, RunError, described
+from maskline.pipeline.cluster.invocation import Invocation
+from maskline.pipeline.cluster.outcomes import after_ingest, keep_outputs, messages_file, record_result
 from maskline.pipeline.cluster.parameters import from_parameters
-from maskline.pipeline.steps import BEAM_STEPS, MASKS_FOLDER
+from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
+from maskline.pipeline.metadata.history import History
+from maskline.pipeline.steps import BEAM_STEPS, STEPS, VERDICT_TASK
 from maskline.pipeline.workdir import Workdir
+
+_REJECTED = 3
 
 
 def run_task(executor: str, given: dict[str, Any]) -> int:
     values = given["inputs"]["parameterValues"]
-    config = from_parameters(values["config"], values["data"], values["settings"])
-    if values["step"] in BEAM_STEPS and uses_dataflow(config.runtime.beam_options):
+    config, step = from_parameters(values["config"], values["data"], values["settings"]), values["step"]
+    if step in BEAM_STEPS and uses_dataflow(config.runtime.beam_options):
         see_buckets_as_workers_do()
-    root = str(config.cloud.pipeline_root)
-    given["outputs"]["artifacts"].pop("executor-logs", None)
-    uris = {key: own["artifacts"][0]["uri"] for key, own in given["outputs"]["artifacts"].items()}
-    for uri in uris.values():
-        os.makedirs(mounted(uri), exist_ok=True)
-    # A platform that leaves the placeholder as it is still gives each run's outputs their own places.
-    named = re.fullmatch(r"[\w.-]+", values["run"])
-    os.environ[RUN_VARIABLE] = values["run"] if named else digest(uris)[:12]
-    workdir = Workdir(config.cloud.workdir or root).create_shared(config.cloud)
+    invocation = Invocation(executor, given)
+    os.environ[RUN_VARIABLE] = run_id = run_id_of(values["run"], invocation.uris)
+    workdir = Workdir(config.cloud.shared_workdir).create_shared(config.cloud)
 
-    output_file = Path(mounted(given["outputs"]["outputFile"]))
-    _execute(executor, given, config, workdir, output_file)
-    output = json.loads(output_file.read_bytes())
-    for key, own in output["artifacts"].items():
-        own["artifacts"][0]["uri"] = uris[key]
-    output_file.write_text(json.dumps(output))
-
-    if values["step"] != "Report":
-        return 0
-    inputs = {key: own["artifacts"][0] for key, own in given["inputs"]["artifacts"].items()}
-    status = record_outcome(workdir, inputs, uris["report"])
-    return 3 if status == "rejected" and config.cloud.fail_if_rejected else 0
+    if step == VERDICT_TASK or FolderLog(workdir).outcome(run_id):  # then Ingest found nothing to train
+        invocation.skip()
+    else:
+        _run_step(invocation, step, run_id, config, workdir)
+    if step in (STEPS[-1], VERDICT_TASK) and config.cloud.fail_if_rejected:
+        record = History(workdir).run(run_id)
+        if record.status == "rejected":
+            print("\n  ".join(["The model was rejected.", *record.reasons]), file=sys.stderr)
+            return _REJECTED
+    return 0
 
 
-def _execute(executor: str, given: dict[str, Any], config: Config, workdir: Workdir, output_file: Path) -> None:
-    from google.protobuf.json_format import MessageToDict
-    from tfx.orchestration.kubeflow.v2 import compiler_utils
-    from tfx.orchestration.kubeflow.v2.container import kubeflow_v2_run_executor
+def run_id_of(given: str, uris: list[str]) -> str:
+    """Kubeflow before 2.5 leaves the placeholder as it is. But it keeps a step's files under the run's id."""
+    if re.fullmatch(r"\w[\w.-]*", given):
+        return given
+    if found := re.fullmatch(
+        rf".*/(\w[\w.-]*)/(?:{'|'.join((*STEPS, VERDICT_TASK))})(?:_[^/]*)?/.*", uris[0], re.IGNORECASE
+    ):
+        return found[1]
+    raise InputError(f"The platform gave no id for this run, only {given}\nUse Kubeflow Pipelines 2.5 or later.")
 
-    from maskline.pipeline.graph import Storage, create_pipeline
 
-    places = (workdir.serving, workdir.training, workdir.artifacts / MASKS_FOLDER)
-    serving, training, masks = map(str, places)
-    pipeline = create_pipeline(config, Storage(str(config.cloud.pipeline_root), serving, training, masks, cloud=True))
-    step = next(own for own in pipeline.components if own.id == given["inputs"]["parameterValues"]["step"])
+def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, workdir: Workdir) -> None:
+    log, messages = FolderLog(workdir), workdir.root / messages_file(run_id, step)
 
-    def typed(artifacts: dict[str, Any], channels: dict[str, Any]) -> dict[str, Any]:
-        def one(key: str, artifact: dict[str, Any]) -> dict[str, Any]:
-            kind = MessageToDict(compiler_utils.build_input_artifact_spec(channels[key]).artifact_type)
-            return artifact | {"uri": mounted(artifact["uri"]), "type": kind}
+    def until_next_step() -> float:
+        return 0 if step == STEPS[-1] or log.outcome(run_id) else config.cloud.turn_timeout
 
-        return {key: {"artifacts": [one(key, item) for item in own["artifacts"]]} for key, own in artifacts.items()}
+    with recorded_in(messages) as told, workdir.turns.taken(run_id, events.relay, until_next_step):
+        with _logged(log, run_id, step) as fields:
+            _prepare(step, config)
+            made = invocation.execute(step, config, workdir)
+            fields["outputs"] = outputs = keep_outputs(workdir, run_id, step, made)
+            if step == STEPS[0]:
+                after_ingest(workdir, run_id, config, outputs)
+            fields["warnings"] = told.warnings()
+        # Already after the Pusher, since the verdict stands even if the Report fails.
+        if step in STEPS[-2:] or log.outcome(run_id):
+            record_result(workdir, run_id, config)
 
-    properties = {name: value for name, value in step.exec_properties.items() if value is not None}
-    values = {
-        name: MessageToDict(compiler_utils.value_converter(value))["constant"] for name, value in properties.items()
-    }
-    kinds = {name: MessageToDict(compiler_utils.build_parameter_type_spec(value)) for name, value in properties.items()}
-    invocation = {
-        "inputs": {"artifacts": typed(given["inputs"].get("artifacts", {}), step.inputs), "parameterValues": values},
-        "outputs": {"artifacts": typed(given["outputs"]["artifacts"], step.outputs), "outputFile": str(output_file)},
-    }
-    arguments = argparse.Namespace(
-        executor_class_path=executor,
-        json_serialized_invocation_args=json.dumps(invocation),
-        json_serialized_inputs_spec_args=json.dumps({"parameters": kinds}),
-    )
-    del sys.argv[1:]  # TFX's executors parse them again, as flags of their own
-    options = revealed_options(pipeline.beam_pipeline_args, config.runtime.beam_options)
-    kubeflow_v2_run_executor.main((arguments, options))
+
+@contextmanager
+def _logged(log: FolderLog, run_id: str, step: str) -> Iterator[dict[str, Any]]:
+    """Gives the fields that the step's record gets at its end."""
+    started, record = time.monotonic(), StepRecord(started=datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    log.write_step(run_id, step, record)
+    fields: dict[str, Any] = {}
+    try:
+        yield fields
+        fields["state"] = "complete"
+    except Exception as error:
+        fields = {"state": "failed", "error": redacted(described(error)), "bad_input": isinstance(error, InputError)}
+        raise
+    finally:
+        fields["seconds"] = round(time.monotonic() - started, 2)
+        log.write_step(run_id, step, record.model_copy(update=fields))
+
+
+def _prepare(step: str, config: Config) -> None:
+    cloud = config.cloud
+    if cloud.secrets:
+        from maskline.modules.cloud.secrets import load_secrets
+
+        load_secrets(cloud)
+    if (
+        (asked := cloud.resources.get(step))
+        and asked.accelerator
+        and not (step == "Trainer" and cloud.training.is_wanted)
+    ):
+        from maskline.modules.training.distribution.accelerators import require_accelerators
+
+        require_accelerators(asked.accelerator, asked.accelerator_count, f"cloud.resources.{step}", config.runtime)
 
 
 def main() -> None:
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
-    os.environ.update(child_environment())
+    # A task's credentials come from the metadata server, which a run on a laptop is told not to look for.
+    os.environ.update({name: own for name, own in child_environment().items() if name != "NO_GCE_CHECK"})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled step gives up its turn
     parser = argparse.ArgumentParser()
     parser.add_argument("--executor_class_path", required=True)
     parser.add_argument("--json_serialized_invocation_args", required=True)
@@ -105,7 +131,7 @@ def main() -> None:
     try:
         status = run_task(arguments.executor_class_path, json.loads(arguments.json_serialized_invocation_args))
     except (InputError, RunError) as error:
-        print(redacted(str(error)), file=sys.stderr)
+        print(redacted(described(error)), file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         status = 130

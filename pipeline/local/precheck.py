@@ -1,17 +1,19 @@
-"""What the serving folder says of a run before TFX is imported."""
+"""What the serving folder says of a run before anything is trained."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
-from maskline.modules.data.survey.inventory import inventory
-from maskline.modules.data.survey.samples import Survey
+from maskline.modules.data.description import Description
+from maskline.modules.data.survey.inventory import Entry
 from maskline.modules.evaluation.gate.comparability import can_compare_live, can_compare_reference
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.planning.fingerprint import fingerprint
+from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import require_sound
 from maskline.modules.releases.serving_folder import Release, live_release, reference_versions
 from maskline.modules.releases.training_record import TrainingRecord
@@ -22,10 +24,12 @@ from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.metadata.history import History
 
 
-def decide_without_training(run_id: str, config: Config, survey: Survey, history: History, listener: Listener) -> bool:
+def decide_without_training(
+    run_id: str, config: Config, data: Description, pairs: Iterable[Entry], history: History, listener: Listener
+) -> bool:
     """Records a run whose model is live or withdrawn, and says so. Refuses data on which none could be compared."""
-    workdir, data = history.workdir, survey.require_sound()
-    stamp = fingerprint(data.digest, config)
+    workdir, stamp = history.workdir, fingerprint(data.digest, config)
+    finish_pending(workdir.serving)
     live = live_release(workdir.serving)
     if live is None:
         return False
@@ -36,14 +40,14 @@ def decide_without_training(run_id: str, config: Config, survey: Survey, history
         outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
         history.note(run_id, fingerprint=stamp, **outcome)
         return True
-    withdrawn = _withdrawn_fields(stamp, config, survey, live, workdir.serving)
+    withdrawn = _withdrawn_fields(stamp, config, data, pairs, live, workdir.serving)
     if withdrawal := live.withdrawal_of(stamp):
         from maskline.modules.report.page import Outcome, render
 
         metrics = next((own.metrics for own in history.releases.all() if own.version == withdrawal.version), None)
         verdict = Verdict(fingerprint=stamp, baseline=live.version, metrics=metrics, **withdrawn)
         page = render(Outcome(run_id, None, verdict.reasons, trained_in=withdrawal.run_id), verdict, data)
-        (workdir.runs / run_id).mkdir()
+        (workdir.runs / run_id).mkdir(exist_ok=True)
         write_atomically(workdir.runs / run_id / REPORT_FILE, page)
         write_atomically(workdir.runs / run_id / VERDICT_FILE, verdict.model_dump_json())
         noted = {"fingerprint", "decision", "reasons", "advice", "baseline", "metrics"}
@@ -59,9 +63,11 @@ def decide_without_training(run_id: str, config: Config, survey: Survey, history
     return False
 
 
-def _withdrawn_fields(stamp: str, config: Config, survey: Survey, live: Release, serving: Path) -> dict[str, Any]:
+def _withdrawn_fields(
+    stamp: str, config: Config, data: Description, pairs: Iterable[Entry], live: Release, serving: Path
+) -> dict[str, Any]:
     if not live.withdrawn:
         return {}
-    entries = list(inventory(survey))
-    record, files = TrainingRecord.of(entries, survey.require_sound(), config), [own["file"] for own in entries]
+    entries = list(pairs)
+    record, files = TrainingRecord.of(entries, data, config), [own["file"] for own in entries]
     return withdrawn_fields(Candidate(stamp, record, files), with_changes(live, serving), record_of(serving, live))

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from maskline.modules.config.schema import Config
+from maskline.modules.data.survey.inventory import Findings
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
 from maskline.modules.files import write_atomically
 from maskline.modules.planning.plan import PLAN_FILE
@@ -50,7 +51,9 @@ class RunResult:
         return scores_view(f"Run {self.run_id}: {self.status}", self.metrics or {"iou": {}, "miou": None}, self.reasons)
 
 
-def result_of(history: History, run_id: str, config: Config, seconds: dict[str, float]) -> RunResult:
+def result_of(
+    history: History, run_id: str, config: Config, seconds: dict[str, float], findings: Findings
+) -> RunResult:
     """Also puts the plan and the report into the run's own folder."""
     workdir, record = history.workdir, history.run(run_id)
     folder, training = workdir.runs / run_id, record.outputs.get(("Trainer", "model_run"))
@@ -71,9 +74,10 @@ def result_of(history: History, run_id: str, config: Config, seconds: dict[str, 
         workdir=str(workdir.root),
         model=str(model) if model else None,
         report=origin.report,
-        plan=_save_plan(config, training, folder) if training else None,
+        plan=_save_plan(config, findings, training, folder) if training else None,
         cached_steps=record.cached_steps,
         seconds=seconds,
+        model_labelled=findings.model_labelled,
         latency=verdict.get("latency"),
         **{name: getattr(record, name) for name in shared} | {name: verdict[name] for name in in_full if verdict},
     )
@@ -85,8 +89,11 @@ def _whole_verdict(record: RunRecord, folder: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _save_plan(config: Config, training: Path, folder: Path) -> str:
+def _save_plan(config: Config, findings: Findings, training: Path, folder: Path) -> str:
     """The Trainer's plan, with the settings that it never sees."""
+    # So that the plan gives the same splits in another workdir.
+    hold_out = tuple(dict.fromkeys((*config.data.hold_out, *findings.borrowed)))
+    config = config.model_copy(update={"data": config.data.model_copy(update={"hold_out": hold_out})})
     rest = config.model_dump(mode="json", include={"data", "gate"}, exclude_defaults=True)
     text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
     write_atomically(folder / PLAN_FILE, text)

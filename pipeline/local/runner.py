@@ -5,7 +5,6 @@ import os
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, Literal
 
@@ -23,6 +22,7 @@ from maskline.modules.data.demo import write_demo
 from maskline.modules.data.sources.fetching import absolute
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.inventory import Findings, inventory
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
@@ -30,10 +30,10 @@ from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.pretrained import RANDOM, fetch_weights, is_hub_model
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.fingerprint import fingerprint, recipe_digest
+from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, without_cloud_machines
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
-from maskline.modules.training.distribution.cluster import detect_membership
+from maskline.modules.training.distribution.cluster import Membership, detect_membership
 from maskline.modules.training.setup.downloads import retry_downloads
 from maskline.pipeline.local.precheck import decide_without_training
 from maskline.pipeline.local.ranks import follow_chief, leading
@@ -56,13 +56,14 @@ def run(
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
     if uses_dataflow(config.runtime.beam_options):
         require_reachable([str(place.root), *(source.path for source in config.data.sources)])
+    place.require_fit_mount()
     membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
     if membership and membership.rank:
         follow_chief(membership, config.runtime, place, listener)
         return RunResult(None, "assisted", str(place.root))
 
     with leading(membership, config.runtime, place, listener) as (listener, tf_config):
-        _require_runnable(config)
+        _require_runnable(config, membership)
         config = config if config.data.sources else _with_demo(config, place)
         known, remembered = FactsCache(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
@@ -78,9 +79,9 @@ def run(
             if known.changed:
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-            data_digest = survey.require_sound().digest
-            retry_downloads(place.training, fingerprint(data_digest, config), listener)
-            if not (gate and decide_without_training(run_id, config, survey, history, listener)):
+            data = survey.require_sound()
+            retry_downloads(place.training, fingerprint(data.digest, config), listener)
+            if not (gate and decide_without_training(run_id, config, data, inventory(survey), history, listener)):
                 _require_named_encoder(config, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources)
@@ -88,7 +89,7 @@ def run(
                     "run_id": run_id,
                     "workdir": str(place.root),
                     "config": config.model_dump(mode="json", exclude_defaults=True),
-                    "data_digest": data_digest,
+                    "data_digest": data.digest,
                     "gate": gate,
                     "runner": runner,
                 }
@@ -97,10 +98,7 @@ def run(
                 history = History(place)  # a server drops a connection that has been idle for hours
                 history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
-            # So that the plan gives the same splits in another workdir.
-            hold_out = tuple(dict.fromkeys((*config.data.hold_out, *survey.borrowed)))
-            result = result_of(history, run_id, _with_data(config, hold_out=hold_out), seconds)
-            return replace(result, model_labelled=survey.model_labelled)
+            return result_of(history, run_id, config, seconds, Findings.of(survey))
 
 
 def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str) -> dict[str, float]:
@@ -146,17 +144,18 @@ def with_full_paths(config: Config) -> Config:
         weights = full(weights)
     model = config.model.model_copy(update={"encoder_weights": weights})
     train = config.train.model_copy(update={"initial_weights": initial})
-    return config.model_copy(update={"model": model, "train": train, "runtime": runtime})
+    return without_cloud_machines(config).model_copy(update={"model": model, "train": train, "runtime": runtime})
 
 
-def _require_runnable(config: Config) -> None:
+def _require_runnable(config: Config, membership: Membership | None) -> None:
     """What would otherwise stop the Trainer, a minute later."""
     recipe_digest(config)
     for text in (config.runtime.mlflow or "", *config.runtime.environment.values()):
         reveal(text)
-    workers = len(own_hosts(config.runtime)) - (
-        servers + 1 if (servers := parameter_server_count(config.runtime)) else 0
-    )
+    processes = membership.size if membership else len(own_hosts(config.runtime))
+    cluster = membership and membership.cluster
+    servers = cluster.parameter_servers if cluster else parameter_server_count(config.runtime)
+    workers = processes - (servers + 1 if servers else 0)
     batch_size = config.train.batch_size or (workers if is_timed(config) else DEFAULT_BATCH_SIZE)
     if batch_size < workers:
         raise InputError(

@@ -21,7 +21,7 @@ from maskline.modules import events
 from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
 from maskline.modules.environment import child_environment
-from maskline.modules.errors import DISK_FULL, InputError, RunError
+from maskline.modules.errors import DISK_FULL, InputError, RunError, described
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 from maskline.modules.files import write_atomically
 from maskline.pipeline.beam_options import IN_PROCESS
@@ -193,10 +193,7 @@ def main() -> None:
         os._exit(INTERRUPTED)
     except Exception as error:
         logging.exception("The run failed.")
-        # Beam appends the name of its stage to a message.
-        message = re.sub(r" \[while running '.*'\]$", "", str(error))
-        message = message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message[:2000]}"
-        events.emit("failure", bad_input=isinstance(error, InputError), message=message)
+        events.emit("failure", bad_input=isinstance(error, InputError), message=described(error))
         os._exit(1)
     sys.stdout.flush()
     os._exit(0)  # tearing TensorFlow down takes seconds, and everything is on disk

@@ -1,1 +1,1 @@
-"""The history of runs and releases, in ML Metadata."""
+"""The history of runs and releases."""

@@ -1,22 +1,19 @@
-"""The history of runs, in ML Metadata, through its plain client: TFX takes many seconds to import."""
+"""The history of runs: what each one did, and how it ended."""
 
 import json
 from dataclasses import dataclass, field, fields, replace
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
-
-from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.report import REPORT_FILE
+from maskline.pipeline.metadata.folder_log import FolderLog
+from maskline.pipeline.metadata.logs import Log, LoggedRun
 from maskline.pipeline.metadata.release_log import ReleaseLog
-from maskline.pipeline.metadata.store import open_store
-from maskline.pipeline.steps import PIPELINE_NAME, STEPS
+from maskline.pipeline.metadata.store_log import StoreLog
+from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
-
-RUN_TYPE = "pipeline_run"  # TFX's own context type, so that runs launched without our commands show too
 
 
 @dataclass
@@ -51,30 +48,27 @@ class RunRecord:
 
 class History:
     def __init__(self, workdir: Workdir, address: str | None = None) -> None:
-        self.workdir, self.store = workdir, open_store(workdir, address)
-        self.releases = ReleaseLog(self.store, workdir.serving)
+        self.workdir = workdir
+        self.log: Log = FolderLog(workdir) if workdir.is_on_cluster() else StoreLog(workdir, address)
+        self.releases = ReleaseLog(self.log, workdir.serving)
         self.releases.restore_last_release()
 
     def note(self, run_id: str, **outcome: Any) -> None:
         """That a run has begun; or how it ended, if it has no Pusher to say so."""
-        type_id = self.store.put_context_type(schema.ContextType(name=RUN_TYPE), can_omit_fields=True)
-        known = self.store.get_context_by_type_and_name(RUN_TYPE, run_id)
-        context = known or schema.Context(type_id=type_id, name=run_id)
-        context.custom_properties["outcome"].string_value = json.dumps(outcome)
-        self.store.put_contexts([context])
+        self.log.note(run_id, outcome)
 
     def runs(self) -> list[RunRecord]:
         """Oldest first."""
-        return self._read(self._contexts())
+        return self._read(self.log.run_ids())
 
     def run(self, run_id: str) -> RunRecord:
         """By its id, or by a beginning or an end that only it has."""
-        contexts = self._contexts()
-        found = [own for own in contexts if own.name == run_id] or [
-            own for own in contexts if run_id and (own.name.startswith(run_id) or own.name.endswith(run_id))
+        known = self.log.run_ids()
+        found = [own for own in known if own == run_id] or [
+            own for own in known if run_id and (own.startswith(run_id) or own.endswith(run_id))
         ]
         if len(found) != 1:
-            offer = suggestion(run_id, [own.name for own in found or contexts][-5:]) if contexts else ""
+            offer = suggestion(run_id, (found or known)[-5:]) if known else ""
             finding = "fits several runs" if found else "is not a run"
             raise InputError(f"{run_id} {finding} in {self.workdir.root}. {offer}\n`maskline runs` lists them.")
         return self._read(found)[0]
@@ -88,63 +82,21 @@ class History:
         """For an unchanged run, the run that trained its model."""
         if record.status == "unchanged":
             run_id = next((own.run_id for own in self.releases.all() if own.version == record.version), None)
-            if run_id and self.store.get_context_by_type_and_name(RUN_TYPE, run_id):
+            if run_id and run_id in self.log.run_ids():
                 return self.run(run_id)
         return record
 
-    def _contexts(self) -> list[schema.Context]:
-        return sorted(self.store.get_contexts_by_type(RUN_TYPE), key=lambda context: context.id)
-
-    def _read(self, contexts: list[schema.Context]) -> list[RunRecord]:
-        executions = {context.id: self.store.get_executions_by_context(context.id) for context in contexts}
-        ids = [execution.id for own in executions.values() for execution in own]
-        events = [event for event in self.store.get_events_by_execution_ids(ids) if event.type == event.OUTPUT]
-        artifacts = {own.id: own for own in self.store.get_artifacts_by_id({event.artifact_id for event in events})}
-        outputs: dict[int, dict[str, schema.Artifact]] = {}
-        for event in events:
-            outputs.setdefault(event.execution_id, {})[event.path.steps[0].key] = artifacts[event.artifact_id]
-
-        steps: dict[int, str] = {}  # by the execution's type, of which each step has its own
-
-        def step_of(execution: schema.Execution) -> str:
-            if execution.type_id not in steps:
-                names = [own.name.partition(".") for own in self.store.get_contexts_by_execution(execution.id)]
-                steps[execution.type_id] = next(
-                    (step for start, _, step in names if start == PIPELINE_NAME and step), ""
-                )
-            return steps[execution.type_id]
-
+    def _read(self, run_ids: list[str]) -> list[RunRecord]:
         pushes = {release.run_id: release for release in self.releases.all() if release.action == "push"}
-        records = []
-        for context in contexts:
-            states = {step_of(own): own.last_known_state for own in executions[context.id]}
-            made = {
-                (step_of(own), key): item
-                for own in executions[context.id]
-                for key, item in outputs.get(own.id, {}).items()
-            }
-            records.append(self._record(context, states, made, pushes.get(context.name)))
-        if records and records[-1].status == "interrupted" and self._is_running(contexts[-1]):
-            records[-1].status = "running"
-        return records
+        return [self._record(run, pushes.get(run.run_id)) for run in self.log.read(run_ids)]
 
-    def _is_running(self, context: schema.Context) -> bool:
-        return self.workdir.is_busy() and context.id == self._contexts()[-1].id
-
-    def _record(
-        self,
-        context: schema.Context,
-        states: dict[str, int],
-        made: dict[tuple[str, str], schema.Artifact],
-        push: Release | None,
-    ) -> RunRecord:
-        started = datetime.fromtimestamp(context.create_time_since_epoch // 1000, timezone.utc).isoformat()
-        failed = [step for step in STEPS if states.get(step) == schema.Execution.FAILED]
-        record = RunRecord(context.name, started, "failed" if failed else "interrupted")
-        record.cached_steps = [step for step in STEPS if states.get(step) == schema.Execution.CACHED]
-        record.outputs = {place: self.workdir.own_path(artifact.uri) for place, artifact in made.items()}
-        if blessing := made.get(("Gate", "blessing")):
-            verdict = json.loads(blessing.custom_properties["verdict"].string_value)
+    def _record(self, run: LoggedRun, push: Release | None) -> RunRecord:
+        failed = [step for step in STEPS if run.states.get(step) == "failed"]
+        record = RunRecord(run.run_id, run.started, "failed" if failed else "interrupted")
+        record.cached_steps = [step for step in STEPS if run.states.get(step) == "cached"]
+        record.outputs = {place: output.path for place, output in run.outputs.items()}
+        if (blessing := run.outputs.get(("Gate", "blessing"))) and blessing.properties:
+            verdict = json.loads(blessing.properties["verdict"])
             names = ("baseline", "reasons", "warnings", "metrics", "baseline_metrics", "difference", "fingerprint")
             shared = {name: verdict[name] for name in (*names, "decision", "advice") if name in verdict}
             record = replace(record, verdict=verdict, **shared)
@@ -152,19 +104,19 @@ class History:
             record.status, record.version = "pushed", push.version
         elif record.verdict.get("unchanged"):
             record.status, record.version = "unchanged", record.baseline
-        elif pushed := made.get(("Pusher", "pushed_model")):
-            properties = pushed.custom_properties
-            record.version = int(properties["pushed_version"].string_value or 0) or None
+        elif pushed := run.outputs.get(("Pusher", "pushed_model")):
+            record.version = int(pushed.properties.get("pushed_version") or 0) or None
             record.status = "pushed" if record.version else "rejected"
-            record.reasons = record.reasons + [properties[key].string_value for key in properties if key == "refusal"]
-            record.decision = properties["decision"].string_value if "decision" in properties else record.decision
-        (record.reasons if record.status == "failed" else record.warnings).extend(f"{step} failed." for step in failed)
-        if "outcome" in context.custom_properties:
-            record = replace(record, **json.loads(context.custom_properties["outcome"].string_value))
-        pages = [
-            folder / REPORT_FILE
-            for folder in (self.workdir.runs / context.name, record.outputs.get(("Report", "report")))
-            if folder
-        ]
+            record.reasons = [*record.reasons, *filter(None, [pushed.properties.get("refusal")])]
+            record.decision = pushed.properties.get("decision", record.decision)
+        record.warnings = [*run.warnings, *record.warnings]
+        for step in failed:
+            cause = run.errors.get(step, "").partition("\n")[0]
+            (record.reasons if record.status == "failed" else record.warnings).append(f"{step} failed. {cause}".strip())
+        record = replace(record, **run.outcome)
+        if record.status == "interrupted" and self.log.is_running(run.run_id):
+            record.status = "running"
+        folders = (self.workdir.runs / run.run_id, record.outputs.get(("Report", "report")))
+        pages = [folder / REPORT_FILE for folder in folders if folder]
         record.report = next((str(page) for page in pages if page.exists()), None)
         return record

@@ -72,10 +72,10 @@ def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
     """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
-    if workdir.cloud():
+    if workdir.is_on_cluster():
         raise InputError(
-            f"A cluster uses {workdir.root}, and keeps its history in the platform's own metadata.\n"
-            f"Each run's result and report are in {workdir.runs}. For local runs, use another --workdir."
+            f"A cluster uses {workdir.root}, and its runs are started with `maskline kubeflow`.\n"
+            "For a run on this machine, use another --workdir."
         )
     known, connection = _remembered_store(workdir), schema.ConnectionConfig()
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 from google.cloud import aiplatform_v1 as api
+from google.cloud import secretmanager
 from google.longrunning.operations_pb2 import Operation
 from google.protobuf.empty_pb2 import Empty
 
@@ -27,6 +28,7 @@ def finished(result):
 class FakeVertex(grpc.GenericRpcHandler):
     def __init__(self, environment=None):
         self.things, self.calls, self.replicas = {}, [], {}
+        self.secrets = {}  # by the name of their version
         self.faults = {}  # by method: status codes, each used once. `lost` does the work and loses the reply.
         self.course = [("SUCCEEDED", {})]  # what each look at a pipeline job finds; the last stays
         self._environment = environment
@@ -49,7 +51,9 @@ class FakeVertex(grpc.GenericRpcHandler):
                 context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
             return reply.SerializeToString() if isinstance(reply, Empty | Operation) else type(reply).serialize(reply)
 
-        return grpc.unary_unary_rpc_method_handler(handle, getattr(api, f"{method}Request").deserialize)
+        return grpc.unary_unary_rpc_method_handler(
+            handle, getattr(secretmanager if "Secret" in method else api, f"{method}Request").deserialize
+        )
 
     def requests(self, method):
         return [request for name, request in self.calls if name == method]
@@ -77,6 +81,11 @@ class FakeVertex(grpc.GenericRpcHandler):
         ]
         at = int(request.page_token or 0)
         return found[max(0, at - 1) : at], str(at + 1) if at < len(found) else ""
+
+    def AccessSecretVersion(self, request):
+        if request.name not in self.secrets:
+            raise Missing
+        return secretmanager.AccessSecretVersionResponse(payload={"data": self.secrets[request.name]})
 
     def CreatePipelineJob(self, request):
         return self._add(request, "pipelineJobs", request.pipeline_job, request.pipeline_job_id)
@@ -125,6 +134,7 @@ class FakeVertex(grpc.GenericRpcHandler):
             config = {"cluster": cluster, "task": {"type": role, "index": index}, "environment": "cloud"}
             environment = self._environment | ({"TF_CONFIG": json.dumps(config)} if tasks[1:] else {})
             container = pools[role].container_spec
+            environment |= {variable.name: variable.value for variable in container.env}
             self.replicas[job.name].append(subprocess.Popen([*container.command, *container.args], env=environment))
         return job
 

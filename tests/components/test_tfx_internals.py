@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import apache_beam as beam
 import pytest
 import tensorflow as tf
+import tensorflow_transform as tft
+import tensorflow_transform.beam as tft_beam
 from tfx.components.example_gen import write_split
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx_bsl.coders import batch_util
@@ -8,6 +12,7 @@ from tfx_bsl.coders import batch_util
 from maskline.components import tfx_internals
 from maskline.components.ingest import IngestExecutor
 from maskline.pipeline.beam_options import beam_options
+from tests.samples import save
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +51,17 @@ def test_records_keep_their_order_and_are_not_compressed(tmp_path):
     (file,) = (tmp_path / "out").iterdir()
     assert list(tf.data.TFRecordDataset(str(file), "GZIP").as_numpy_iterator()) == records
     assert file.stat().st_size > 50_000
+
+
+def test_the_graph_of_a_transform_is_written_without_renaming_a_folder(tmp_path, monkeypatch):
+    monkeypatch.delattr(tf.io.gfile, "rename")
+    save(tmp_path / "made/variables/variables.index", "content")
+    metadata = tft.DatasetMetadata.from_feature_spec({"a": tf.io.FixedLenFeature([], tf.int64)})
+    with tfx_internals.graph_copied_into_place(), tfx_internals.beam_pipeline(executor(tmp_path)) as pipeline:
+        (pipeline | beam.Create([str(tmp_path / "made")]), metadata) | tft_beam.WriteTransformFn(str(tmp_path / "out"))
+    written = tft.TFTransformOutput(str(tmp_path / "out"))
+    assert list(written.transformed_feature_spec()) == ["a"]
+    assert Path(written.transform_savedmodel_dir, "variables/variables.index").read_text() == "content"
 
 
 def test_the_defaults_come_back_even_after_a_failure():

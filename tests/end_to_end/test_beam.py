@@ -1,17 +1,15 @@
 """The Beam runner, with workers in this process, in others, and behind a real job server."""
 
-import socket
 import subprocess
 import sys
 import tarfile
 from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from maskline.pipeline.beam_options import beam_options
 from tests.cloud.platforms import container_environment
-from tests.processes import free_port, wait_until
+from tests.processes import free_port, is_listening, running, wait_until
 from tests.samples import ROOT, command_json, package_files, sets, write_learnable
 
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
@@ -48,21 +46,14 @@ def test_so_do_workers_in_other_processes_behind_a_job_server(run, local, tmp_pa
     }
     with ExitStack() as stack:
         for port, arguments in servers.items():
-            log = stack.enter_context((tmp_path / f"{port}.log").open("wb"))
-            options = {"stdout": log, "stderr": log, "cwd": tmp_path, "env": container_environment(tmp_path)}
-            server = psutil.Popen([sys.executable, "-m", *map(str, arguments)], **options)
-            stack.callback(lambda server=server: [own.kill() for own in (*server.children(True), server)])
+            options = {"cwd": tmp_path, "env": container_environment(tmp_path)}
+            stack.enter_context(running([sys.executable, "-m", *arguments], tmp_path / f"{port}.log", **options))
         wait_until(lambda: all(map(is_listening, servers)))
         options = f"--runner=PortableRunner, '--job_endpoint=localhost:{jobs}', --environment_type=EXTERNAL"
         options += f", '--environment_config=localhost:{workers}', --sdk_location=container"
         portable = run("--runner", "beam", *sets(f"runtime.beam_options=[{options}]"))
     assert portable["metrics"] == local["metrics"]
     assert (tmp_path / f"{workers}.log").read_text().count("Starting worker with command") >= 5
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return not probe.connect_ex(("127.0.0.1", port))
 
 
 def test_remote_workers_get_this_copy_of_the_package_unless_an_image_brings_it(tmp_path):

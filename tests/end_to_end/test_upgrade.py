@@ -13,28 +13,13 @@ import pytest
 from PIL import Image
 
 from maskline import load_model
-from tests.samples import ROOT, command, command_json, save, sets, write_learnable
+from tests.releases import RELEASES, THE_OLD_COMMAND, source_of
+from tests.samples import command, command_json, sets, write_learnable
 
 pytestmark = pytest.mark.slow
 
-RELEASES = ["d2bd704"]
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
-THE_OLD_COMMAND = """
-import os
-from maskline.pipeline.cli import main
-assert main.__file__.startswith(os.environ["PYTHONPATH"])
-main.main()
-"""
 EXPORTS = {"onnx": "model.onnx", "litert": "model.tflite"}
-
-
-def source_of(release, folder):
-    if not (ROOT / ".git").exists():
-        pytest.skip("earlier releases come from the git history, and this copy has none")
-    archive = subprocess.run(["git", "archive", release], cwd=ROOT, capture_output=True)
-    assert archive.returncode == 0, f"{archive.stderr.decode()} A shallow clone needs `git fetch --unshallow`."
-    shutil.unpack_archive(save(folder / "source.tar", archive.stdout), folder)
-    return folder
 
 
 @pytest.fixture(scope="module", params=RELEASES)

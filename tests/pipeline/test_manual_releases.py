@@ -96,6 +96,17 @@ def test_of_models_compared_with_one_baseline_only_one_goes_live(workdir, models
     assert [version for version in ThreadPoolExecutor(8).map(attempt, range(8)) if version] == [3]
 
 
+def test_on_a_shared_disk_a_version_is_never_seen_half_copied(workdir, models):
+    use_claims(workdir.serving)
+
+    def stop_at_a_file_of_its_own(event, arguments):
+        if event == "os.mkdir" and Path(arguments[0]).is_relative_to(workdir.serving / "3"):
+            os._exit(0)
+
+    struck(lambda: (sys.addaudithook(stop_at_a_file_of_its_own), push(workdir, models["c"])), -1, "kill")
+    assert served(workdir) == "abc"
+
+
 def test_a_retried_push_publishes_once(workdir, models):
     assert push(workdir, models["b"], baseline=1).version == 2
     assert served(workdir) == "ab"
@@ -292,7 +303,7 @@ def test_a_fault_at_each_step_leaves_a_whole_model_and_a_true_history(workdir, m
         if outcome == "ab":
             release()
         history.releases.catch_up()
-        assert (served(place), len(history.store.get_contexts_by_type("release"))) == (f"ab{new}", 3)
+        assert (served(place), len(history.log.store.get_contexts_by_type("release"))) == (f"ab{new}", 3)
         shutil.rmtree(place.root)
         if not reached:
             break

@@ -12,6 +12,7 @@ NAMES = [
     "components.statistics_gen:StatisticsGenExecutor",
     "components.transform:TransformExecutor",
     "components.trainer:TrainerExecutor",
+    "components.trainer:ReplicaExecutor",
     "components.live_model:LiveModel",
     "components.evaluator:EvaluatorExecutor",
     "components.gate:Gate",

@@ -8,12 +8,13 @@ from urllib.parse import urlsplit
 from maskline.modules.cache import require_checksum
 from maskline.modules.config.data import Source
 from maskline.modules.data.sources.archives import is_archive, unpack
-from maskline.modules.data.sources.tree import is_image, is_litter
+from maskline.modules.data.sources.buckets import Mirror
+from maskline.modules.data.sources.tree import TEXT_EXTENSIONS, extension, is_image, is_litter
 from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable
-from maskline.modules.mounts import mounted, why_unmounted
+from maskline.modules.mounts import is_remote, mounted, why_unmounted
 
 TFDS_PREFIX = "tfds:"
 # Each name's archives, with their SHA-256.
@@ -35,11 +36,12 @@ def _is_url(path: str) -> bool:
 
 def _is_local(path: str) -> bool:
     """A folder that happens to have a catalog's name wins."""
-    return os.path.exists(path) or not (_is_url(path) or path.startswith(TFDS_PREFIX) or path in CATALOG)
+    elsewhere = _is_url(path) or is_remote(path) or path.startswith(TFDS_PREFIX) or path in CATALOG
+    return os.path.exists(path) or not elsewhere
 
 
 def source_name(source: Source) -> str:
-    path = urlsplit(source.path).path if _is_url(source.path) else absolute(source).path
+    path = urlsplit(source.path).path if _is_url(source.path) else absolute(source).path.rstrip("/")
     return source.name or os.path.basename(path)
 
 
@@ -59,6 +61,8 @@ def fetch(source: Source, listener: Listener) -> Path:
     """A folder, or a file that lists pairs."""
     if _is_local(source.path):
         return _from_disk(source, listener)
+    if is_remote(source.path):
+        return _from_disk(source.model_copy(update={"path": str(_from_bucket(source.path, listener))}), listener)
     if source.path.startswith(TFDS_PREFIX):
         from maskline.modules.data.sources.tfds import export_tfds
 
@@ -69,6 +73,17 @@ def fetch(source: Source, listener: Listener) -> Path:
     return unpack([download(url, checksum, listener) for url, checksum in urls.items()], listener)
 
 
+def _from_bucket(address: str, listener: Listener) -> Path:
+    place = Mirror(address, listener)
+    if not (kind := place.kind()):
+        raise InputError(f"{place} does not exist, or is empty.\nCheck the bucket's name and the path.")
+    if kind == "file" and extension(address) not in TEXT_EXTENSIONS:
+        return place.pull_file()
+    # A file that lists pairs needs the folder that it lies in.
+    (place.parent if kind == "file" else place).pull(lambda path: not is_litter(path.name))
+    return place.local
+
+
 def _from_disk(source: Source, listener: Listener) -> Path:
     if fault := why_unmounted(source.path):
         raise InputError(fault)
@@ -77,7 +92,7 @@ def _from_disk(source: Source, listener: Listener) -> Path:
     if not path.exists():
         raise InputError(
             f"{one_line(source.path)} does not exist.\nGive --data a folder of images and masks, an archive, "
-            f"an http(s) URL, {', '.join(CATALOG)} or {TFDS_PREFIX}NAME."
+            f"an http(s) URL, a bucket's address, {', '.join(CATALOG)} or {TFDS_PREFIX}NAME."
         )
     if source.sha256:
         if path.is_dir():

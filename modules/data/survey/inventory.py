@@ -2,16 +2,40 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from maskline.modules.data.problems import summarise
 from maskline.modules.digests import digest
 
 if TYPE_CHECKING:
     from maskline.modules.data.survey.samples import Survey
 
 INVENTORY_FILE = "pairs.jsonl"
+FINDINGS_FILE = "findings.json"
 Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a survey has to tell, for a run whose survey was made in another process."""
+
+    inferences: list[str]
+    warnings: str
+    borrowed: list[str]
+    model_labelled: list[str]
+
+    @classmethod
+    def of(cls, survey: "Survey") -> "Findings":
+        return cls(survey.inferences, summarise(survey.problems, most=3), survey.borrowed, survey.model_labelled)
+
+    @classmethod
+    def read(cls, folder: Path) -> "Findings":
+        return cls(**json.loads((folder / FINDINGS_FILE).read_bytes()))
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
 
 
 def labels_digest(mask: str, classes: Sequence[int], names: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
+from maskline.modules.data.sources.buckets import address_of
 from maskline.modules.errors import InputError
 from maskline.modules.files import whole_or_not_at_all, write_atomically
 from maskline.modules.inference.batch.pixel_size import MEASURES, PixelSize, pixel_size_of, real_measures
@@ -43,6 +44,10 @@ class RegionTable:
                 stamp, regions = json.loads(line)
                 self.known[stamp] = [Region(*fields) for fields in regions]
 
+    @property
+    def files(self) -> tuple[Path, Path]:
+        return self.path, self._memory
+
     def remember(self, stamp: str, regions: list[Region]) -> None:
         with self._memory.open("a") as file:
             file.write(f"\n{json.dumps([stamp, [astuple(region) for region in regions]])}")
@@ -55,7 +60,7 @@ class RegionTable:
             table = csv.writer(file)
             table.writerow(_ALL_HEADINGS)
             for image, regions in images:
-                start = [_as_text(str(image)), verdict_of(regions)]
+                start = [_as_text(address_of(image)), verdict_of(regions)]
                 size = pixel_size_of(image, self._pixel_size) if regions else None
                 rows = [[_as_text(own.name), *astuple(own)[1:], *_in_units(own, size)] for own in regions or ()]
                 table.writerows([*start, *row] for row in rows or [[""] * (len(_ALL_HEADINGS) - len(start))])

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from maskline.modules.data.description import Stored
+from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
+from maskline.modules.planning.machine import Workers
 
 # Variables for the rank and for the number of ranks. Horovod comes first, as it may itself run under MPI.
 _LAUNCHERS = {
@@ -17,6 +19,14 @@ _LAUNCHERS = {
     "mpiexec": ("PMI_RANK", "PMI_SIZE"),
     "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # sbatch sets SLURM_NTASKS for its one process too
 }
+# Variables that tell one launch from another.
+_LAUNCH_NAMES = {
+    "horovodrun": ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE"),
+    "mpirun": ("PMIX_NAMESPACE",),
+    "mpiexec": ("SLURM_JOB_ID", "PBS_JOBID"),
+    "srun": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+}
+_SHARERS = "maskline_sharers"  # a key of ours in TF_CONFIG
 
 
 class Cluster(Stored):
@@ -24,6 +34,7 @@ class Cluster(Stored):
 
     addresses: tuple[str, ...] = ("localhost:0",)
     parameter_servers: int = 0
+    sharers: tuple[int, ...] = ()  # for each rank, how many compute on its cores; by default, all on its machine
 
     def role(self, rank: int) -> tuple[str, int]:
         first_server = len(self.addresses) - self.parameter_servers
@@ -35,13 +46,29 @@ class Cluster(Stored):
         jobs: dict[str, list[str]] = {}
         for other, address in enumerate(self.addresses):
             jobs.setdefault(self.role(other)[0], []).append(address)
-        return json.dumps({"cluster": jobs, "task": dict(zip(("type", "index"), self.role(rank), strict=True))})
+        task = dict(zip(("type", "index"), self.role(rank), strict=True))
+        return json.dumps({"cluster": jobs, "task": task} | ({_SHARERS: self.sharers} if self.sharers else {}))
+
+    @property
+    def hosts(self) -> list[str]:
+        return [address.rpartition(":")[0] for address in self.addresses]
+
+    @property
+    def computing(self) -> range:
+        return range(bool(self.parameter_servers), len(self.addresses) - self.parameter_servers)
 
     def neighbours(self, rank: int) -> list[int]:
         """The ranks on this rank's machine that compute."""
-        hosts = [address.rpartition(":")[0] for address in self.addresses]
-        computing = range(bool(self.parameter_servers), len(hosts) - self.parameter_servers)
-        return [other for other in computing if hosts[other] == hosts[rank]]
+        hosts = self.hosts
+        return [other for other in self.computing if hosts[other] == hosts[rank]]
+
+    def sharers_of(self, rank: int) -> int:
+        return max(1, self.sharers[rank] if self.sharers else len(self.neighbours(rank)))
+
+    def as_workers(self) -> Workers:
+        """For the planner, which measures only the chief's cores."""
+        hosts = {self.hosts[rank] for rank in self.computing}
+        return Workers(len(self.computing), len(hosts), sum(1 / self.sharers_of(rank) for rank in self.computing))
 
 
 @dataclass(frozen=True)
@@ -52,6 +79,7 @@ class Membership:
     rank: int
     size: int
     cluster: Cluster | None = None  # only TF_CONFIG gives addresses
+    launch: str = ""  # the same for all ranks, and another for any other launch at the same time
 
 
 def detect_membership(environment: Mapping[str, str]) -> Membership | None:
@@ -62,7 +90,8 @@ def detect_membership(environment: Mapping[str, str]) -> Membership | None:
         environment.setdefault("SLURM_STEP_NUM_TASKS", environment.get("SLURM_NTASKS", "1"))
     for launcher, (rank, size) in _LAUNCHERS.items():
         if environment.get(rank, "").isdigit() and environment.get(size, "").isdigit() and int(environment[size]) > 1:
-            return Membership(launcher, int(environment[rank]), int(environment[size]))
+            launch = digest([environment.get(name) for name in _LAUNCH_NAMES[launcher]])[:12]
+            return Membership(launcher, int(environment[rank]), int(environment[size]), launch=launch)
     return None
 
 
@@ -82,8 +111,9 @@ def _from_tf_config(text: str) -> Membership | None:
                 "Run `maskline evaluate --watch` in this task instead."
             )
         addresses = tuple(jobs[kind][index] for kind, index in tasks)
-        cluster = Cluster(addresses=addresses, parameter_servers=len(jobs.get("ps", [])))
-        return Membership("TF_CONFIG", tasks.index(own), len(tasks), cluster)
+        servers, sharers = len(jobs.get("ps", [])), content.get(_SHARERS, ())
+        cluster = Cluster(addresses=addresses, parameter_servers=servers, sharers=sharers)
+        return Membership("TF_CONFIG", tasks.index(own), len(tasks), cluster, digest(addresses)[:12])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"The variable TF_CONFIG must describe a cluster and name one of its tasks, but it is: {text}\n"

@@ -8,8 +8,10 @@ import json
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,6 +37,7 @@ class Roster:
     def __init__(self, folder: Path, membership: Membership, runtime: RuntimeConfig) -> None:
         self._folder, self._membership, self._runtime = folder, membership, runtime
         self._own: dict[str, Any] = {"token": secrets.token_hex(8), "machine": socket.gethostname()}
+        self._own["cores"] = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
         self._others = range(1, membership.size) if membership.rank == 0 else range(1)
         self._first_seen: dict[int, Any] = {}
         self._entries: dict[int, dict[str, Any]] = {}
@@ -124,6 +127,9 @@ class Roster:
         cluster = self._membership.cluster or Cluster(
             addresses=addresses, parameter_servers=parameter_server_count(self._runtime)
         )
+        places = [(entry["machine"], tuple(entry["cores"])) for entry in entries]
+        sharing = Counter(places[rank] for rank in cluster.computing)
+        cluster = cluster.model_copy(update={"sharers": tuple(sharing[place] for place in places)})
         if cluster.parameter_servers and len(addresses) < cluster.parameter_servers + 2:
             raise InputError(
                 f"{len(addresses)} processes were started, which is too few: besides the parameter servers, one must "

@@ -7,20 +7,24 @@ import tensorflow as tf
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError
 from maskline.modules.threads import usable_cores
+from maskline.modules.training.distribution.accelerators import require_slurms_gpus
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.wording import counted
 
 _Implementation = tf.distribute.experimental.CommunicationImplementation
 
 
+def threads_for(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> int:
+    return runtime.threads or max(1, usable_cores() // cluster.sharers_of(rank))
+
+
 def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> None:
     """Before TensorFlow's first operation. Workers on one machine divide its cores and GPUs."""
     neighbours = cluster.neighbours(rank)
-    # A launcher that pins each rank has divided the cores already.
-    threads = max(1, min(usable_cores(), (os.cpu_count() or 1) // max(1, len(neighbours))))
-    tf.config.threading.set_intra_op_parallelism_threads(runtime.threads or threads)
+    tf.config.threading.set_intra_op_parallelism_threads(threads_for(runtime, cluster, rank))
     tf.config.threading.set_inter_op_parallelism_threads(runtime.inter_op_threads or 0)
 
+    require_slurms_gpus(os.environ, runtime)
     gpus = tf.config.list_physical_devices("GPU")
     if gpus and len(gpus) >= len(neighbours) and rank in neighbours:
         each = len(gpus) // len(neighbours)

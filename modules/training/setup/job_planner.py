@@ -20,6 +20,7 @@ from maskline.modules.models.custom import require_sound_network
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.planning.latency import describe_speed
+from maskline.modules.planning.machine import Workers
 from maskline.modules.planning.network import SHAPE_KEYS, is_photographs
 from maskline.modules.planning.plan import reasons
 from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
@@ -45,14 +46,22 @@ class Places:
     export: str
 
 
-def make_job(arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore) -> Job:
+def make_job(
+    arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore, workers: Workers | None = None
+) -> Job:
     """`arguments` are those of TFX's run_fn."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
     files = records.list_files(arguments.train_files), records.list_files(arguments.eval_files)
     places = Places(*files, settings["serving"], settings["training"], arguments.serving_model_dir)
     # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
     attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
-    return plan_job(Config.model_validate(settings["settings"]), description, places, attempt, is_chief, listener)
+    return plan_job(config_of(arguments), description, places, attempt, is_chief, listener, workers)
+
+
+def config_of(arguments: Any) -> Config:
+    """The settings that the Trainer was sent. It has the `cloud` section only on a cluster."""
+    sent = arguments.custom_config
+    return Config.model_validate(sent["settings"] | {"cloud": sent.get("cloud", {})})
 
 
 def plan_job(
@@ -62,6 +71,7 @@ def plan_job(
     attempt: str | None,
     is_chief: bool,
     listener: events.Listener,
+    workers: Workers | None = None,
 ) -> Job:
     train_files = places.train_files
     wanted, count = fingerprint(description.digest, config), description.splits["train"]
@@ -80,7 +90,7 @@ def plan_job(
         initial = str(live) if live else None
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
-    situation = Situation(description, count, inherited=network_of(initial) if initial else {})
+    situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
     situation, stamp = settle(config, situation, live, places.training, wanted, attempt, is_chief, listener)
     folder = str(training_folder(places.training, stamp))
     draft = make_plan(config, situation)

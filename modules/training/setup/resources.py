@@ -107,7 +107,7 @@ def _find(
     """Unless it is known. Also puts the encoder's weights where workers on other hosts can read them."""
     downloads, machine = read_downloads(training, wanted), None
     while not (path := training_folder(training, downloads.fingerprint(wanted)) / _FILE).exists():
-        machine = machine or (measure_machine(config.runtime) if is_timed(config) else None)
+        machine = machine or (measure_machine(config.runtime, situation.workers) if is_timed(config) else None)
         situation = replace(situation, unavailable=tuple(downloads.failures))
         resources = _measure(config, situation, machine, live)
         plan = make_plan(config, resources.added_to(situation)).config

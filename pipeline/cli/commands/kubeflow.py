@@ -1,13 +1,13 @@
 """`maskline kubeflow`"""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from maskline.modules.errors import InputError, RunError
+from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
 from maskline.pipeline.cli.commands.run import REJECTED
 from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     "--target", type=click.Choice(["vertex", "kfp"]), required=True, help="Vertex AI, or Kubeflow Pipelines 2."
 )
 @click.option("--image", metavar="IMAGE", help="The container that every step runs in.")
-@click.option("--pipeline-root", metavar="URI", help="Where the platform keeps the steps' outputs.")
+@click.option("--pipeline-root", metavar="URI", help="Where the platform keeps the steps' outputs; it is optional.")
 @data_option
 @time_budget_option
 @click.option("--out", metavar="FILE", help="Write the compiled spec here.")
@@ -78,8 +78,10 @@ def kubeflow(
         require_writable(Path(out).expanduser().parent)
     if sending:
         requirements.require_runnable(config, target)
-    for fault in () if sending else [*requirements.unreachable(config, target), *requirements.withheld(config)]:
+    for fault in () if sending else requirements.obstacles(config, target):
         say(f"Before it runs on a cluster: {fault}", "yellow", stderr=True)
+    for doubt in requirements.unset_variables(config):
+        say(doubt, "yellow", stderr=True)
 
     with tensorflow_silenced():
         from maskline.pipeline.cluster.compiling import as_text, compile_job
@@ -100,7 +102,7 @@ def kubeflow(
         say(f"Started run {result['run_id']}", stderr=shared.as_json)
     if platform and wait:
         result |= _follow(platform, result["run_id"], cloud)
-        lines = [f"{result['status'].capitalize()}.", *result.get("reasons", ())]
+        lines = [f"{result['status'].capitalize()}.", *result.get("reasons", ()), *result.get("warnings", ())]
         lines += [f"The {name} is {result[name]}" for name in ("model", "report") if result.get(name)]
         say("\n  ".join(lines), stderr=shared.as_json)
     if shared.as_json:
@@ -124,21 +126,11 @@ def _connect(cloud: "CloudConfig", target: str) -> "Platform":
 def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig") -> dict[str, Any]:
     from maskline.pipeline.cli.display import say
     from maskline.pipeline.cli.progress import ProgressDisplay
-    from maskline.pipeline.cluster.outcomes import read_result
-    from maskline.pipeline.cluster.platform import wait_for
+    from maskline.pipeline.cluster.following import follow
 
     try:
         with ProgressDisplay() as progress:
-            failed_at_end = wait_for(platform, run_id, cloud, progress)
+            return follow(platform, run_id, cloud, progress)
     except (KeyboardInterrupt, SystemExit):
         say(f"The run goes on. To stop it, give the same command --cancel {run_id}", stderr=True)
         raise
-    workdir = cloud.workdir or str(cloud.pipeline_root)
-    if result := read_result(workdir, run_id):
-        return asdict(result)
-    if not cloud.fail_if_rejected:
-        raise RunError(
-            f"Run {run_id} has ended, but its verdict is in {workdir}/runs, which this machine can't read.\n"
-            "Read it there. Or set cloud.fail_if_rejected=true, so that the platform shows a rejected run as failed."
-        )
-    return {"status": "rejected" if failed_at_end else "passed"}

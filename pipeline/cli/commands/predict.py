@@ -1,7 +1,6 @@
 """`maskline predict`"""
 
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,18 +38,21 @@ def predict(
 ) -> int:
     """Write a mask for each image.
 
-    IMAGES are files, folders or quoted patterns. Each mask is a PNG of the image's size, in the data set's own mask
-    values. An image is skipped if DIR already has its mask from the same model and settings.
+    IMAGES are files, folders or quoted patterns. They and DIR may be in a bucket. Each mask is a PNG of the image's
+    size, in the data set's own mask values. An image is skipped if DIR already has its mask from the same model and
+    settings.
 
     To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
     """
     # A mistyped setting is refused before anything is loaded.
     pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
 
+    from maskline.modules.data.sources.buckets import address_of
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.batch.jobs import plan_jobs
     from maskline.modules.inference.batch.predictor import Predictor
     from maskline.modules.inference.batch.region_table import RegionTable
+    from maskline.modules.inference.batch.remote_files import OutputFolder, local_input
     from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.unfamiliarity.drift import drift_warnings
@@ -58,35 +60,38 @@ def predict(
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
 
-    stored, folder = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
-    jobs = plan_jobs(images, folder, stored.card.channels, overlays, probabilities, geojson)
-    table, lanes = RegionTable(folder, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
-    if stored.warning and not runtime:
-        say(stored.warning, "yellow", stderr=True)
-    with ProgressDisplay() as progress, tensorflow_silenced():
-        loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
-        started = time.perf_counter()
-        outcomes = Predictor(loaded, stored.digest, lanes, table).run(jobs, progress)
-    seconds = time.perf_counter() - started
+    stored = shared.stored_model(find_model(model, shared.workdir))
+    with ProgressDisplay() as progress:
+        inputs, folder = [local_input(given, progress) for given in images], OutputFolder(out, progress)
+        jobs = plan_jobs(inputs, folder.path, stored.card.channels, overlays, probabilities, geojson)
+        table, lanes = RegionTable(folder.path, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
+        if stored.warning and not runtime:
+            progress({"kind": "note", "text": stored.warning, "style": "yellow"})
+        with tensorflow_silenced():
+            loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
+            started = time.perf_counter()
+            outcomes = Predictor(loaded, stored.digest, lanes, table).run(jobs, progress)
+        folder.send([*(file for job in jobs for file in job.outputs.values()), *(table.files if table else ())])
+    seconds, table_file = time.perf_counter() - started, address_of(table.path) if table else None
 
     problems = [own for own in outcomes if own.problem]
     warnings = drift_warnings(own.unfamiliarity for own in outcomes)
     if shared.as_json:
         print_json(
             {
-                "model": str(stored.path),
+                "model": address_of(stored.path),
                 "runtime": loaded.runtime,
                 "masks": [_entry(own) for own in outcomes if not own.problem],
                 "problems": [
-                    {"severity": "error", "file": str(own.job.image), "message": own.problem} for own in problems
+                    {"severity": "error", "file": address_of(own.job.image), "message": own.problem} for own in problems
                 ],
                 "warnings": warnings,
-                "regions": table and str(table.path),
+                "regions": table_file,
                 "seconds": round(seconds, 3),
             }
         )
     else:
-        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table.path if table else None)
+        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table_file)
     for warning in warnings:
         say(warning, "yellow", stderr=True)
     if problems:
@@ -104,17 +109,18 @@ def predict(
 
 
 def _entry(outcome: "Outcome") -> dict[str, Any]:
+    from maskline.modules.data.sources.buckets import address_of
     from maskline.modules.inference.batch.region_table import verdict_of
     from maskline.modules.inference.unfamiliarity.examination import fields_of
 
-    files = {kind: str(path) for kind, path in outcome.job.outputs.items()}
+    files = {kind: address_of(path) for kind, path in outcome.job.outputs.items()}
     verdict = {} if outcome.regions is None else {"verdict": verdict_of(outcome.regions)}
-    return {"image": str(outcome.job.image), **files, "skipped": outcome.skipped, **verdict} | fields_of(
+    return {"image": address_of(outcome.job.image), **files, "skipped": outcome.skipped, **verdict} | fields_of(
         outcome.unfamiliarity
     )
 
 
-def _summarise(outcomes: "list[Outcome]", where: str, table: Path | None) -> None:
+def _summarise(outcomes: "list[Outcome]", where: str, table: str | None) -> None:
     from maskline.modules.wording import counted, listed
     from maskline.pipeline.cli.display import say
 

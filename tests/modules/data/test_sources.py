@@ -1,5 +1,7 @@
+import base64
 import hashlib
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -7,6 +9,7 @@ import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +18,8 @@ import pytest
 from maskline import load_config
 from maskline.modules.data.sources import archives, fetching
 from maskline.modules.data.survey.check import check
+from maskline.modules.data.survey.shared_sources import discovered_for_workers
+from maskline.modules.events import ignore
 from tests.samples import assert_reads, classes_of, messages, photo, save, shapes, survey_of, write_pairs
 
 
@@ -198,3 +203,23 @@ def test_a_source_made_absolute_reads_the_same_from_another_folder(tmp_path, mon
     config = config.model_copy(update={"sources": [fetching.absolute(config.settings_for(config.sources[0]))]})
     monkeypatch.chdir("/")
     assert_reads(check(config), truth)
+
+
+def test_workers_elsewhere_read_an_archive_and_its_embedded_images_from_the_shared_folder(tmp_path):
+    for number in range(3):
+        picture = base64.b64encode(save(tmp_path / "a.png", photo(number)).read_bytes()).decode()
+        shape = {"label": "dent", "shape_type": "rectangle", "points": [[2, 2], [9, 9]]}
+        content = {
+            "shapes": [shape],
+            "imagePath": "gone.png",
+            "imageData": picture,
+            "imageHeight": 32,
+            "imageWidth": 40,
+        }
+        save(tmp_path / f"data/part{number}.json", json.dumps(content))
+    archive = shutil.make_archive(tmp_path / "parts", "zip", tmp_path / "data")
+    config, shared = load_config(overrides={"data.sources": archive}).data, tmp_path / "shared"
+    with discovered_for_workers(config, str(shared), ignore) as (source,):
+        files = [Path(file) for pair in source.found.pairs for file in (pair.image, pair.mask.path)]
+        assert len(files) == 6 and all(file.is_file() and file.is_relative_to(shared) for file in files)
+    assert not list(shared.iterdir())

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from maskline import load_config
-from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
+from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint, without_cloud_machines
 from tests.samples import ROOT
 
 
@@ -21,6 +21,20 @@ def test_data_and_training_settings_change_the_fingerprint():
 def test_the_gate_the_path_and_spelling_do_not():
     assert of() == of("gate.min_miou=0.9") == of("data.sources=moved") == of("seed=0")
     assert of("train.time_budget=5m") == of("train.time_budget=300")
+
+
+def test_on_a_cluster_the_trainers_machines_do_too():
+    pool = "{workerPoolSpecs: [{replicaCount: 1, machineSpec: {machineType: %s}, diskSpec: {bootDiskSizeGb: %d}}]}"
+    machines = ["resources={Trainer: {cpu: 8}}", "resources={Trainer: {cpu: 8, accelerator: NVIDIA_L4}}"]
+    machines += [
+        "training={machine_type: a}",
+        "training={machine_type: a, workers: 1}",
+        f"training.job_spec={pool % ('b', 1)}",
+    ]
+    assert len({of(), *(of(f"cloud.{own}") for own in machines)}) == 6
+    assert of("cloud.training={machine_type: a}") == of(f"cloud.training.job_spec={pool % ('a', 500)}")
+    assert of() == of("cloud.resources={Evaluator: {cpu: 8}, Trainer: {memory_gb: 4}}", "cloud.image=parts:2")
+    assert fingerprint("digest", without_cloud_machines(load_config(overrides=f"cloud.{machines[2]}"))) == of()
 
 
 def of_a_copy(folder, file, old, new):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from maskline import InputError, load_config
 from maskline.modules.data.description import ClassInfo, ClassShape
-from maskline.modules.planning.machine import Machine, measure_machine
+from maskline.modules.planning.machine import Machine, Workers, measure_machine
 from maskline.modules.planning.plan import SEPARATOR, as_config, reasons
 from maskline.modules.planning.planner import make_plan, stored_as, window_of
 from maskline.modules.planning.resolution import geometry_of
@@ -211,6 +211,11 @@ def test_an_encoder_that_cannot_be_had_gives_way_to_a_smaller_one_and_then_to_no
 def test_the_machine_is_measured_in_the_precision_that_was_asked_for():
     measured = measure_machine(load_config(overrides=["runtime.precision=float32", "runtime.workers=3"]).runtime)
     assert (measured.precision, measured.replicas) == ("float32", 3) and 0 < measured.flops < math.inf
+
+
+def test_the_workers_that_a_launcher_started_count():
+    runtime = load_config(overrides=["runtime.precision=float32"]).runtime
+    assert measure_machine(runtime, Workers(processes=6, hosts=3, cores=6)).replicas == 6
 
 
 @pytest.mark.parametrize(

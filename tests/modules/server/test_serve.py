@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import shutil
 import signal
 import socket
@@ -260,8 +261,30 @@ def test_as_a_vertex_container_with_its_model_in_a_bucket(home, tmp_path):
             file = {"b64": base64.b64encode((home / "photo.jpg").read_bytes()).decode()}
             (mask,) = client.post(f"{route}:predict", json={"instances": [file]}).json()["predictions"]
             assert client.get(route).status_code == 200
+            # Vertex AI's `predict` passes on only these two fields.
+            request = {"instances": photo(0, (8, 9)).tolist(), "parameters": {"signature_name": "pixels"}}
+            rows = client.post(f"{route}:predict", json=request).json()["predictions"]
+            assert np.shape([row["mask"] for row in rows]) == (8, 9)
         bucket.shutdown()
     np.testing.assert_array_equal(VALUES[opened(base64.b64decode(mask["b64"]))], mask_of(home, "first"))
+
+
+def test_it_follows_a_workdir_at_an_address_and_waits_for_a_version_that_is_being_copied(home, tmp_path):
+    work, image = tmp_path / "work", (home / "photo.jpg").read_bytes()
+    save(work / "format.json", '{"format_version": 1}')
+    shutil.copytree(home / "first", work / "serving/1")
+    shutil.copytree(home / "second", work / "serving/2", ignore=shutil.ignore_patterns("saved_model.pb"))
+    cache = {"MASKLINE_CACHE": str(tmp_path / "cache")}
+    with serving("--workdir", f"local://{work}", **cache) as client:  # which fsspec reads as it does a bucket
+        time.sleep(6)
+        assert upload(client, image).headers["Maskline-Version"] == "1"
+        shutil.copy(home / "second/saved_model.pb", work / "serving/2")
+        until(lambda: upload(client, image).headers["Maskline-Version"] == "2")
+        np.testing.assert_array_equal(opened(upload(client, image).content), mask_of(home, "second"))
+
+    arguments = [f"local://{home}/photo.jpg", "--out", f"local://{tmp_path}/out", "--workdir", f"local://{work}"]
+    command_json("predict", *arguments, "--model", 1, env=os.environ | cache)
+    np.testing.assert_array_equal(Image.open(tmp_path / "out/photo.png"), mask_of(home, "first"))
 
 
 def test_a_port_that_is_taken_is_named(server, home):

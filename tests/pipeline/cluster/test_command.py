@@ -121,20 +121,47 @@ def test_vertex_gets_one_job_with_its_settings_through_lost_replies(vertex):
     assert job.state.name == "PIPELINE_STATE_CANCELLED"
 
 
-@pytest.mark.parametrize(("status", "exit_status"), [("pushed", 0), ("unchanged", 0), ("rejected", 3)])
-def test_waiting_gives_the_verdict_and_its_exit_status(vertex, tmp_path, monkeypatch, status, exit_status):
+def leave(monkeypatch, tmp_path, files):
+    """Has the next run leave these files in its folder."""
+
     def submit(platform, job, real=Vertex.submit):
         run_id = real(platform, job)
-        save(
-            tmp_path / f"gcs/shop/root/runs/{run_id}/result.json",
-            json.dumps({"result": asdict(RunResult(run_id, status, ""))}),
-        )
+        for name, content in files.items():
+            save(tmp_path / f"gcs/shop/root/runs/{run_id}/{name}", json.dumps(content))
         return run_id
 
     monkeypatch.setattr(Vertex, "submit", submit)
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [("pushed", 0), ("unchanged", 0), ("rejected", 3)])
+def test_waiting_gives_the_messages_the_verdict_and_its_exit_status(
+    vertex, tmp_path, monkeypatch, capfd, status, exit_status
+):
+    messages = {"events": [{"kind": "note", "text": "Two images are alike."}], "progress": None}
+    leave(
+        monkeypatch,
+        tmp_path,
+        {"result.json": {"result": asdict(RunResult("", status, ""))}, "messages/Ingest.json": messages},
+    )
     vertex.course = [("RUNNING", {"Ingest": "RUNNING"}), ("RUNNING", {"Ingest": "SUCCEEDED"}), ("SUCCEEDED", {})]
     returned, result = vertex.command("--wait")
     assert (returned, result["status"], len(vertex.requests("GetPipelineJob"))) == (exit_status, status, 3)
+    assert capfd.readouterr().err.count("Two images are alike.") == 1
+
+
+def test_a_crash_after_the_push_is_a_warning_and_bad_data_is_bad_input(vertex, tmp_path, monkeypatch):
+    failure = {"started": "", "state": "failed", "error": "a.png has no mask.", "bad_input": True}
+    leave(
+        monkeypatch,
+        tmp_path,
+        {"result.json": {"result": asdict(RunResult("", "pushed", ""))}, "steps/Ingest.json": failure},
+    )
+    vertex.course = [("FAILED", {"Pusher": "SUCCEEDED", "Report": "FAILED"})]
+    returned, result = vertex.command("--wait", fail_if_rejected=True)
+    assert (returned, result["warnings"]) == (0, ["The verdict stands, but Report failed: out of memory"])
+    vertex.course = [("FAILED", {"Ingest": "FAILED"})]
+    with pytest.raises(InputError, match="has no mask"):
+        vertex.command("--wait")
 
 
 @pytest.mark.parametrize("platform", ["vertex", "kfp"])
@@ -144,6 +171,9 @@ def test_a_failed_run_is_an_error_and_a_rejection_shows_even_where_the_workdir_i
     with pytest.raises(RunError, match=r"failed in Trainer\. out of memory"):
         fake.command("--wait", fail_if_rejected=True)
     fake.course = [("FAILED", {"Pusher": "SUCCEEDED", "Report": "FAILED"})]
+    with pytest.raises(RunError, match=r"(?s)failed in Report.*may be live"):
+        fake.command("--wait", fail_if_rejected=True)
+    fake.course = [("FAILED", {"Report": "SUCCEEDED", "Verdict": "FAILED"})]
     assert fake.command("--wait", fail_if_rejected=True)[0] == 3
     fake.course = [("SUCCEEDED", {})]
     with pytest.raises(RunError, match="which this machine can't read"):
@@ -190,6 +220,12 @@ def test_kubeflow_gets_one_run_with_its_volumes_through_lost_replies(kfp, tmp_pa
         kfp.command("--submit", experiment="parts")
     with pytest.raises(InputError, match="on no volume"):
         kfp.command("--submit", workdir=None)
+
+
+def test_kubeflow_needs_no_pipeline_root(kfp):
+    kfp.command("--submit", "--pipeline-root", "")
+    (run,) = kfp.things["runs"].values()
+    assert "minio" not in json.dumps(run) and not run["runtime_config"].get("pipeline_root")
 
 
 def test_a_schedule_on_kubeflow_replaces_its_own_and_no_other(kfp):

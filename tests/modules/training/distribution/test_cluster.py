@@ -5,7 +5,9 @@ import pytest
 from maskline import InputError
 from maskline.modules.config.hosts import own_hosts, read_hostfile
 from maskline.modules.config.runtime import RuntimeConfig
-from maskline.modules.training.distribution.cluster import detect_membership
+from maskline.modules.planning.machine import Workers
+from maskline.modules.training.distribution.accelerators import require_accelerators, require_slurms_gpus
+from maskline.modules.training.distribution.cluster import Cluster, detect_membership
 from tests.samples import save
 
 
@@ -33,6 +35,29 @@ def test_a_chief_counts_and_worker_0_is_not_it():
     assert json.loads(found.cluster.tf_config(3)) == {"cluster": jobs, "task": {"type": "ps", "index": 0}}
     with pytest.raises(InputError, match="must describe a cluster and name one of its tasks"):
         detect_membership({"TF_CONFIG": json.dumps({"cluster": jobs, "task": {"type": "worker", "index": 2}})})
+
+
+def test_two_jobs_on_one_workdir_are_told_apart():
+    def launch(job, rank):
+        return detect_membership({"SLURM_JOB_ID": job, "SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": "2"}).launch
+
+    assert launch("7", "0") == launch("7", "1") != launch("8", "0")
+
+
+def test_ranks_divide_only_the_cores_that_they_share():
+    unpinned = Cluster(addresses=("a:1", "a:2", "b:1", "b:2"))
+    pinned = detect_membership({"TF_CONFIG": unpinned.model_copy(update={"sharers": (1,) * 4}).tf_config(3)}).cluster
+    assert (unpinned.sharers_of(3), unpinned.as_workers()) == (2, Workers(processes=4, hosts=2, cores=2))
+    assert (pinned.sharers_of(3), pinned.as_workers()) == (1, Workers(processes=4, hosts=2, cores=4))
+
+
+def test_an_accelerator_that_is_not_seen_is_an_error(monkeypatch):
+    monkeypatch.setattr("tensorflow.config.list_physical_devices", lambda kind: [])
+    with pytest.raises(InputError, match="This Slurm job asks for 1 GPU, but TensorFlow sees none"):
+        require_slurms_gpus({"SLURM_GPUS_ON_NODE": "4"}, RuntimeConfig())
+    require_slurms_gpus({"SLURM_GPUS_ON_NODE": "4"}, RuntimeConfig(gpus=0))
+    with pytest.raises(InputError, match=r"runtime\.tpu=local"):
+        require_accelerators("TPU_V3", 8, "cloud.training", RuntimeConfig())
 
 
 def test_hostfiles(tmp_path):

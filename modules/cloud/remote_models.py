@@ -1,0 +1,53 @@
+"""Brings a model, or the newest versions of a serving folder, from a bucket that is not mounted."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from maskline.modules.data.sources.buckets import Mirror
+from maskline.modules.errors import InputError
+from maskline.modules.releases.serving_folder import GRAPH_FILE, LAST_RELEASE_FILE, live_version, versions
+
+
+def serving_folder_at(place: Mirror) -> Mirror | None:
+    """`place` is a workdir or a serving folder. None if it is neither."""
+    names = place.names() if place.kind() == "directory" else set()
+    return place / "serving" if "format.json" in names else place if _versions_among(names) else None
+
+
+def _versions_among(names: set[str]) -> list[int]:
+    return sorted((int(name) for name in names if name.isascii() and name.isdigit()), reverse=True)
+
+
+def fetch_model(address: str, version: int | None = None) -> Path:
+    """`address` is that of a workdir, a serving folder, a model's folder or an exported file."""
+    place = Mirror(address.removesuffix(f"/{GRAPH_FILE}"))
+    if serving := serving_folder_at(place):
+        if version is None:
+            fetch_newest(serving, 1)
+            if live := live_version(serving.local):
+                return serving.local / str(live)
+        elif GRAPH_FILE in (serving / str(version)).names():
+            return (serving / str(version)).pull()
+        known = ", ".join(map(str, reversed(_versions_among(serving.names()))))
+        finding = f"no version {version}" if version is not None else "no live model"
+        fix = f"Choose from: {known}." if known else "`maskline run` trains one."
+        raise InputError(f"{serving} has {finding}.\n{fix}")
+    if place.kind() == "file":
+        return place.pull_file()
+    if GRAPH_FILE not in place.names():
+        raise InputError(f"{place} holds no model.\nGive a workdir, its serving folder, or a model's folder or file.")
+    return place.pull()
+
+
+def fetch_newest(serving: Mirror, count: int) -> None:
+    """Afterwards the copy holds only these versions. One that lacks its graph is still being published."""
+    whole = (own for own in _versions_among(serving.names()) if GRAPH_FILE in (serving / str(own)).names())
+    chosen = {str(version) for _, version in zip(range(count), whole, strict=False)}
+    serving.pull(lambda path: path.parts[0] in chosen)
+    for version in versions(serving.local):
+        if str(version) not in chosen:
+            shutil.rmtree(serving.local / str(version), ignore_errors=True)
+    if serving.local.name == "serving":
+        with suppress(InputError):  # it is only a second copy, and the rights may end at the serving folder
+            serving.parent.pull(lambda path: path.name == LAST_RELEASE_FILE)

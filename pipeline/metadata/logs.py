@@ -1,0 +1,48 @@
+"""What the history is read from. A run on one machine logs to ML Metadata, and a cluster's to files in the workdir."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from maskline.modules.releases.serving_folder import Release
+
+StepState = Literal["running", "complete", "cached", "failed"]
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    properties: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    run_id: str
+    started: str
+    states: dict[str, StepState] = field(default_factory=dict)  # by step
+    outputs: dict[tuple[str, str], Output] = field(default_factory=dict)  # by step and name
+    errors: dict[str, str] = field(default_factory=dict)  # by step, where they were kept
+    warnings: list[str] = field(default_factory=list)  # that no terminal showed
+    outcome: dict[str, Any] = field(default_factory=dict)  # as `note` was told
+
+
+class Log(Protocol):
+    def run_ids(self) -> list[str]:
+        """Oldest first."""
+
+    def read(self, run_ids: list[str]) -> list[LoggedRun]: ...
+
+    def is_running(self, run_id: str) -> bool: ...
+
+    def note(self, run_id: str, outcome: dict[str, Any]) -> None: ...
+
+    def releases(self) -> list[Release]: ...
+
+    def add_release(self, release: Release) -> None: ...
+
+    def mark_removed(self, outputs: Collection[Path]) -> None: ...
+
+
+def release_name(release: Release) -> str:
+    return f"{release.version} {release.time}".strip()  # a version that was deleted by hand comes round again

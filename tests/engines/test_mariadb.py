@@ -1,0 +1,64 @@
+"""The history in a real MariaDB server that demands a password."""
+
+import getpass
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import ml_metadata as mlmd
+import pytest
+from ml_metadata.proto import metadata_store_pb2 as schema
+
+from maskline.pipeline.steps import STEPS
+from tests.processes import free_port, is_listening, running, wait_until
+from tests.samples import command, command_json, save, sets, write_learnable
+
+pytestmark = pytest.mark.engines
+PASSWORD = "hunter2-p@ss"
+QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+ACCOUNT = f"""
+DELETE FROM mysql.global_priv WHERE User = '';
+FLUSH PRIVILEGES;
+CREATE USER keeper@'%' IDENTIFIED BY '{PASSWORD}';
+GRANT ALL ON history.* TO keeper@'%';
+"""
+
+
+@pytest.fixture
+def port():
+    port, environment = free_port(), os.environ | {"PATH": f"{os.environ['PATH']}:/usr/sbin"}
+    with tempfile.TemporaryDirectory() as home:
+        options = ["--no-defaults", f"--datadir={home}/data", f"--user={getpass.getuser()}"]
+        subprocess.run(["mariadb-install-db", *options], env=environment, check=True, capture_output=True)
+        options += [f"--port={port}", "--bind-address=127.0.0.1", f"--socket={home}/socket"]
+        options += [f"--init-file={save(Path(home, 'account.sql'), ACCOUNT)}", "--character-set-server=utf8mb4"]
+        with running(["mariadbd", *options], Path(home, "log"), env=environment):
+            wait_until(lambda: is_listening(port), 60)
+            yield port
+
+
+def test_a_run_is_recorded_there_and_a_plain_client_reads_its_lineage(port, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_learnable(tmp_path / "data")
+    store = sets(f"runtime.metadata_store=mysql://keeper:{PASSWORD.replace('@', '%40')}@127.0.0.1:{port}/history")
+    names = sets(r"""data.classes=[background, '\''); DROP TABLE Context; --', 'é "x" 🔧']""")
+    result = command_json("run", "--data", "data", *QUICK, *store, *names)
+    assert result["status"] == "pushed" and not Path("maskline-work/metadata.sqlite").exists()
+
+    # Later commands remember the address, and need only the password.
+    assert "MYSQL_PWD" in command("runs").stderr
+    lineage = command_json("lineage", env=os.environ | {"MYSQL_PWD": PASSWORD})
+    assert list(lineage["evaluation"]["metrics"]["iou"]) == list(result["metrics"]["iou"])
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+    account = {"host": "127.0.0.1", "port": port, "database": "history", "user": "keeper", "password": PASSWORD}
+    client = mlmd.MetadataStore(schema.ConnectionConfig(mysql=account))
+    run = client.get_context_by_type_and_name("pipeline_run", result["run_id"])
+    states = [own.last_known_state for own in client.get_executions_by_context(run.id)]
+    assert states == [schema.Execution.COMPLETE] * len(STEPS)
+    (served,) = client.get_artifacts_by_type("maskline.ServedModel")
+    (release,) = client.get_events_by_artifact_ids([served.id])
+    events = client.get_events_by_execution_ids([release.execution_id])
+    (model,) = client.get_artifacts_by_id([own.artifact_id for own in events if own.type == own.INPUT])
+    assert served.uri == result["model"] and Path(model.uri, "Format-Serving/saved_model.pb").exists()
