@@ -1,6 +1,7 @@
 """Checks paths before they are used, and writes a file so that a reader, or a kill, never leaves half of it."""
 
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -16,6 +17,11 @@ def require_reachable(path: Path) -> None:
     try:
         os.stat(path)
     except OSError as error:
+        if found := re.match(r"([a-z][a-z0-9]+):/(.*)", str(path)):  # or it would make a folder called `s3:`
+            raise InputError(
+                f"{one_line(found[1])}://{one_line(found[2])} is an address, but here Maskline needs a path on this "
+                "machine.\nGive such a path. To use a bucket, mount it."
+            ) from None
         if fault := path_fault(error):
             raise InputError(fault) from error
 

@@ -74,7 +74,9 @@ def bucket_driver(path: Path) -> str | None:
     mount = max(reversed(holders), key=lambda own: len(own.mountpoint), default=None)
     if not (mount and "fuse" in mount.fstype):
         return None
-    driver = mount.fstype.partition(".")[2] or mount.device
+    if mount.fstype == "fuse":  # some drivers for buckets give no name, and it does no harm to take it for one
+        return "FUSE"
+    driver = mount.fstype.partition(".")[2]
     return driver if _BUCKET_DRIVERS.search(driver) else None
 
 

@@ -15,7 +15,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.evaluation.confusion import translation
 from maskline.modules.evaluation.operating_points import REGION_SIZES, THRESHOLDS, Aim, Curve, Point
 from maskline.modules.events import Listener, ignore
-from maskline.modules.files import write_atomically
+from maskline.modules.files import require_reachable, write_atomically
 from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.scenes import Scene
@@ -77,6 +77,7 @@ def tune(
 
     home = workdir_of(stored.path, workdir).root
     path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
+    require_reachable(path)
     write_atomically(path, draw_trade_off(points, current, chosen))
     return TuneResult(
         model=str(stored.path),

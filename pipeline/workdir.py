@@ -117,6 +117,13 @@ class Workdir:
     def is_on_cluster(self) -> bool:
         return (self.root / _CLOUD_FILE).exists()
 
+    def require_local(self) -> None:
+        if self.is_on_cluster():
+            raise InputError(
+                f"A cluster uses {self.root}, and its runs are started with `maskline kubeflow`.\n"
+                "For a run on this machine, use another --workdir."
+            )
+
     def deployments(self) -> list[CloudConfig]:
         """The settings for each model in Vertex AI's registry, and each endpoint, that follows this workdir."""
         if not self.is_on_cluster():

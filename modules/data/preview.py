@@ -12,6 +12,7 @@ from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
+from maskline.modules.files import require_reachable
 
 _TILES, _COLUMNS, _SIDE, _LINE = 12, 3, 240, 20
 
@@ -56,6 +57,7 @@ def write_preview(survey: Survey, path: Path) -> None:
 
 def _require_free(path: Path, survey: Survey) -> None:
     """A preview never replaces one of the data's own files."""
+    require_reachable(path)
     files = (file for s in survey.samples for file in (s.pair.image, s.pair.mask.path if s.pair.mask else s.pair.image))
     if path.exists() and any(
         os.path.samefile(path, file) for file in (*files, *(p.file for p in survey.problems if os.path.isfile(p.file)))

@@ -37,7 +37,7 @@ def follow(platform: Platform, run_id: str, cloud: CloudConfig, listener: Listen
         return result or {"status": "rejected" if failed else "passed"}
 
     record = read(step_file(run_id, failed[0])) if failed else None
-    step = StepRecord.model_validate_json(record) if record else StepRecord(started="")
+    step = StepRecord.model_validate_json(record) if record else StepRecord()
     cause = step.error or progress.error
     if failed == ["Report"] and result:
         return result | {"warnings": [*result["warnings"], f"The verdict stands, but Report failed: {cause}"]}

@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime, timezone
 from typing import Any
 
 from maskline.modules import events
@@ -89,7 +88,7 @@ def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, wo
 @contextmanager
 def _logged(log: FolderLog, run_id: str, step: str) -> Iterator[dict[str, Any]]:
     """Gives the fields that the step's record gets at its end."""
-    started, record = time.monotonic(), StepRecord(started=datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    started, record = time.monotonic(), StepRecord(started=time.time())
     log.write_step(run_id, step, record)
     fields: dict[str, Any] = {}
     try:

@@ -20,6 +20,7 @@ from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.samples import Survey
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore, with_progress
+from maskline.modules.files import require_writable
 from maskline.modules.inference.bands import segment_in_bands
 from maskline.modules.inference.batch.jobs import Job, plan_jobs
 from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
@@ -76,6 +77,7 @@ def suggest(
     config, folder = config_with(config, data), Path(out).expanduser()
     if format not in FORMATS or count < 1:
         raise InputError(f"The count is {count}, and the format {format!r}.\nUse 1 or more, and {', '.join(FORMATS)}.")
+    require_writable(folder)
     if folder.is_dir() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and may hold someone's corrections.\nChoose a new --out.")
     path = newest_model(workdir, config) if model is None else find_model(str(model), workdir)

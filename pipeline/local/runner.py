@@ -56,6 +56,7 @@ def run(
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
     if uses_dataflow(config.runtime.beam_options):
         require_reachable([str(place.root), *(source.path for source in config.data.sources)])
+    place.require_local()
     place.require_fit_mount()
     membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
     if membership and membership.rank:

@@ -29,7 +29,7 @@ class StepOutput(Stored):
 
 
 class StepRecord(Stored):
-    started: str
+    started: float = 0.0  # in seconds since 1970
     state: StepState = "running"
     seconds: float = 0.0
     outputs: dict[str, StepOutput] = {}
@@ -54,12 +54,11 @@ class FolderLog:
         found = {step: _read(self._workdir.root / step_file(run_id, step)) for step in wanted}
         return {step: StepRecord.model_validate(own) for step, own in found.items() if own}
 
-    def _started(self, run_id: str) -> str | None:
+    def _started(self, run_id: str) -> float | None:
         if first := self.steps(run_id, STEPS[:1]):
             return first[STEPS[0]].started
         with suppress(OSError):
-            ended = (self._workdir.runs / run_id / RESULT_FILE).stat().st_mtime
-            return datetime.fromtimestamp(int(ended), timezone.utc).isoformat()
+            return (self._workdir.runs / run_id / RESULT_FILE).stat().st_mtime
         return None
 
     def run_ids(self) -> list[str]:
@@ -88,7 +87,7 @@ class FolderLog:
         }
         return LoggedRun(
             run_id,
-            min(own.started for own in steps.values()),
+            _as_text(min(own.started for own in steps.values())),
             {step: own.state for step, own in steps.items()},
             outputs,
             {step: own.error for step, own in steps.items() if own.error},
@@ -113,7 +112,7 @@ class FolderLog:
         }
         outcome |= {name: headline(result[name]) for name in ("metrics", "baseline_metrics")}
         outcome["fingerprint"] = origin["fingerprint"]
-        return LoggedRun(run_id, self._started(run_id) or "", outputs=outputs, outcome=outcome)
+        return LoggedRun(run_id, _as_text(self._started(run_id) or 0), outputs=outputs, outcome=outcome)
 
     def releases(self) -> list[Release]:
         return [Release.model_validate(_read(path)) for path in self._releases.glob("*.json")]
@@ -124,6 +123,10 @@ class FolderLog:
 
     def mark_removed(self, outputs: Collection[Path]) -> None:
         """A cluster's runs have no cache that could find them."""
+
+
+def _as_text(time: float) -> str:
+    return datetime.fromtimestamp(int(time), timezone.utc).isoformat()
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -72,11 +72,7 @@ def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
     """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
-    if workdir.is_on_cluster():
-        raise InputError(
-            f"A cluster uses {workdir.root}, and its runs are started with `maskline kubeflow`.\n"
-            "For a run on this machine, use another --workdir."
-        )
+    workdir.require_local()
     known, connection = _remembered_store(workdir), schema.ConnectionConfig()
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))
     if not found:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -79,6 +80,9 @@ def test_a_signal_saves_first(task, home, number):
     wait_until(lambda: len(task.log("train")) > 5)
     children = descendants(process)
     process.send_signal(number)
+    if number == signal.SIGTERM:  # as Slurm does
+        time.sleep(0.02)
+        process.send_signal(number)
     errors = finish(process, 128 + number).errors
     step = task.log("train")[-1]["step"]
     assert f"Saved step {step}." in errors

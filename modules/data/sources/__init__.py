@@ -1,1 +1,1 @@
-"""From a folder, archive, URL or catalog name to files on this machine."""
+"""From a folder, archive, URL, bucket or catalog name to files on this machine."""

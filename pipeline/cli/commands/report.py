@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from maskline.modules.errors import InputError
+from maskline.modules.files import require_reachable
 from maskline.pipeline.cli.options import Shared, shared_options
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
         )
     path = Path(record.report)
     if out:
+        require_reachable(Path(out))
         copy = Path(out).expanduser().absolute()
         copy = copy / f"{record.run_id}.html" if copy.is_dir() else copy
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -122,3 +122,18 @@ def test_control_characters_in_a_name_are_shown_as_escapes(tmp_path, capsys):
 def test_a_timeout_must_be_a_real_duration(work, timeout):
     with pytest.raises(InputError, match="should be a duration"):
         maskline(["evaluate", "--watch", "--timeout", timeout], standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["check", "--data", "data", "--preview"],
+        ["suggest", "data/images", "--count", "1", "--out"],
+        ["kubeflow", "--target", "kfp", "--image", "parts:1", "--workdir", "work", "--out"],
+    ],
+)
+def test_an_address_where_only_a_path_will_do_makes_no_folder_of_that_name(tmp_path, arguments):
+    write_pairs(tmp_path / "data")
+    done = command(*arguments, "s3://shop/out.png", cwd=tmp_path)
+    assert done.returncode == 2 and "s3://shop/out.png is an address" in done.stderr
+    assert os.listdir(tmp_path) == ["data"]

@@ -150,7 +150,7 @@ def test_waiting_gives_the_messages_the_verdict_and_its_exit_status(
 
 
 def test_a_crash_after_the_push_is_a_warning_and_bad_data_is_bad_input(vertex, tmp_path, monkeypatch):
-    failure = {"started": "", "state": "failed", "error": "a.png has no mask.", "bad_input": True}
+    failure = {"state": "failed", "error": "a.png has no mask.", "bad_input": True}
     leave(
         monkeypatch,
         tmp_path,

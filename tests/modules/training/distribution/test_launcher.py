@@ -15,9 +15,11 @@ from maskline import InputError, load_model
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import RunError
 from maskline.modules.events import ignore
-from maskline.modules.training.distribution.cluster import Membership
+from maskline.modules.training.distribution.cluster import Membership, detect_membership
 from maskline.modules.training.distribution.launcher import WorkerProcess, launch
 from maskline.modules.training.distribution.roster import Roster
+from maskline.pipeline.local.ranks import leading
+from maskline.pipeline.workdir import Workdir
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 from tests.processes import free_port, wait_until, wait_until_gone, workers_below
 from tests.samples import photo, save
@@ -145,6 +147,18 @@ def test_a_worker_that_waits_for_its_job_holds_its_port(tmp_path):
 def test_a_launchers_rank_holds_the_port_that_it_announces(tmp_path):
     with Roster(tmp_path, Membership("mpirun", 1, 2), RuntimeConfig()).attending():
         assert_reserved(json.loads((tmp_path / "1.json").read_text())["port"])
+
+
+@pytest.mark.parametrize(("cores", "sharers"), [([[0], [1]], (1, 1)), ([[0], [0]], (2, 2))])
+def test_the_chief_learns_who_shares_cores_and_warns_of_idle_ones(tmp_path, monkeypatch, cores, sharers):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    workdir, told = Workdir(tmp_path), []
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: cores[1])
+    with Roster(tmp_path / "ranks/job", Membership("srun", 1, 2), RuntimeConfig()).attending():
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: cores[0])
+        with leading(Membership("srun", 0, 2, launch="job"), RuntimeConfig(), workdir, told.append) as (_, tf_config):
+            assert detect_membership({"TF_CONFIG": tf_config}).cluster.sharers == sharers
+    assert "1 of the machine's 64 cores" in told[0]["text"] and "--cpus-per-task" in told[0]["text"]
 
 
 def test_a_setting_that_the_machine_cannot_meet_is_bad_input(tmp_path):
