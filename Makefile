@@ -20,7 +20,7 @@ test-slow: $(READY)
 
 test-engines: $(READY)
 	scripts/install_engines.sh
-	$(PYTEST) -m engines $(ARGS)
+	$(PYTEST) -m engines -rsf $(ARGS)
 
 test-stacks:
 	scripts/test_stacks.sh

@@ -35,7 +35,7 @@ class LayoutSettings(Section):
 
 
 class Source(LayoutSettings):
-    path: str = Field(min_length=1, description="A folder, manifest, archive, URL or catalog name.")
+    path: str = Field(min_length=1, description="A folder, manifest, archive, URL, bucket or catalog name.")
     name: str | None = Field(None, description="Its name in slices; by default the end of its path.")
     weight: float | None = Field(None, gt=0, description="Its share of training batches, as a ratio.")
     split: Split | None = Field(None, description="Puts the whole source in one split.")
