@@ -118,7 +118,8 @@ def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -
 class IngestExecutor(BaseBeamExecutor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         config = DataConfig.model_validate_json(properties["settings"])
-        with discovered_for_workers(config, properties.get("shared_folder"), events.relay) as sources:
+        listener = events.ignore if properties.get("data_digest") else events.relay  # or its launcher has told it all
+        with discovered_for_workers(config, properties.get("shared_folder"), listener) as sources:
             self._ingest(sources, config, outputs, properties)
 
     def _ingest(

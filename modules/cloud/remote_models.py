@@ -48,6 +48,6 @@ def fetch_newest(serving: Mirror, count: int) -> None:
     for version in versions(serving.local):
         if str(version) not in chosen:
             shutil.rmtree(serving.local / str(version), ignore_errors=True)
-    if serving.local.name == "serving":
+    if serving.address.endswith("/serving") and not serving.address.endswith("://serving"):
         with suppress(InputError):  # it is only a second copy, and the rights may end at the serving folder
             serving.parent.pull(lambda path: path.name == LAST_RELEASE_FILE)

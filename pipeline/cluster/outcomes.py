@@ -61,6 +61,7 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
         events.emit("note", text=findings.warnings, style="yellow")
     require_fit(config, data)
     entries, history = read_inventory(inventory), History(workdir)
+    history.note(run_id)
     history.releases.catch_up()
     config = with_mounted_paths(config)
     retry_downloads(workdir.training, fingerprint(data.digest, config), events.relay)

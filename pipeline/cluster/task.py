@@ -43,10 +43,13 @@ def run_task(executor: str, given: dict[str, Any]) -> int:
     os.environ[RUN_VARIABLE] = run_id = run_id_of(values["run"], invocation.uris)
     workdir = Workdir(config.cloud.shared_workdir).create_shared(config.cloud)
 
-    if step == VERDICT_TASK or FolderLog(workdir).outcome(run_id):  # then Ingest found nothing to train
-        invocation.skip()
-    else:
+    nothing_to_train = step != STEPS[0] and FolderLog(workdir).outcome(run_id)  # as Ingest has found
+    if not (nothing_to_train or step == VERDICT_TASK):
         _run_step(invocation, step, run_id, config, workdir)
+    else:
+        invocation.skip()
+        if step == "Pusher" and config.cloud.serving.model:
+            _make_up_for_deployment(workdir, run_id, config)
     if step in (STEPS[-1], VERDICT_TASK) and config.cloud.fail_if_rejected:
         record = History(workdir).run(run_id)
         if record.status == "rejected":
@@ -59,9 +62,8 @@ def run_id_of(given: str, uris: list[str]) -> str:
     """Kubeflow before 2.5 leaves the placeholder as it is. But it keeps a step's files under the run's id."""
     if re.fullmatch(r"\w[\w.-]*", given):
         return given
-    if found := re.fullmatch(
-        rf".*/(\w[\w.-]*)/(?:{'|'.join((*STEPS, VERDICT_TASK))})(?:_[^/]*)?/.*", uris[0], re.IGNORECASE
-    ):
+    tasks = "|".join((*STEPS, VERDICT_TASK))
+    if found := re.fullmatch(rf".*/(\w[\w.-]*)/(?:{tasks})(?:_[^/]*)?/.*", uris[0], re.IGNORECASE):
         return found[1]
     raise InputError(f"The platform gave no id for this run, only {given}\nUse Kubeflow Pipelines 2.5 or later.")
 
@@ -83,6 +85,14 @@ def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, wo
         # Already after the Pusher, since the verdict stands even if the Report fails.
         if step in STEPS[-2:] or log.outcome(run_id):
             record_result(workdir, run_id, config)
+
+
+def _make_up_for_deployment(workdir: Workdir, run_id: str, config: Config) -> None:
+    """The last one may have failed, or the endpoint may be new."""
+    from maskline.modules.cloud.deployment import deploy_live
+
+    with workdir.turns.taken(run_id, events.ignore), _logged(FolderLog(workdir), run_id, "Pusher"):
+        deploy_live(workdir.serving, config.cloud)
 
 
 @contextmanager
@@ -108,11 +118,8 @@ def _prepare(step: str, config: Config) -> None:
         from maskline.modules.cloud.secrets import load_secrets
 
         load_secrets(cloud)
-    if (
-        (asked := cloud.resources.get(step))
-        and asked.accelerator
-        and not (step == "Trainer" and cloud.training.is_wanted)
-    ):
+    asked, only_waits = cloud.resources.get(step), step == "Trainer" and cloud.training.is_wanted
+    if asked and asked.accelerator and not only_waits:
         from maskline.modules.training.distribution.accelerators import require_accelerators
 
         require_accelerators(asked.accelerator, asked.accelerator_count, f"cloud.resources.{step}", config.runtime)

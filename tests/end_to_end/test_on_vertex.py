@@ -54,6 +54,11 @@ def test_three_runs_and_a_rollback(tmp_path):
         assert (result("first")["status"], result("first")["model"]) == ("pushed", "gs://shop/root/serving/1")
         assert vertex.served() == "gs://shop/root/serving/1"
 
+        # A run with nothing to train still sees to the endpoint.
+        del vertex.things[vertex.all("endpoints")[0].name]
+        run("again").ended_well()
+        assert (result("again")["status"], vertex.served()) == ("unchanged", "gs://shop/root/serving/1")
+
         # Other data and settings, through the same spec; and a CustomJob of two replicas trains.
         write_learnable(tmp_path / "gcs/shop/week2", count=45)
         settings = QUICK | {"cloud": {"training": {"machine_type": "n1-standard-4", "workers": 1}}}
@@ -81,8 +86,8 @@ def test_three_runs_and_a_rollback(tmp_path):
         statuses = run("fourth", settings=json.dumps(settings))
         assert statuses["Trainer"] == 2 and "asks for 1 GPU, but TensorFlow sees none" in statuses.logs["Trainer"]
 
-    assert [own["status"] for own in ask("runs")] == ["pushed", "pushed", "rejected", "failed"]
-    assert len(list(work.glob("1234/*/Ingest*/records/Split-train"))) == 4
+    assert [own["status"] for own in ask("runs")] == ["pushed", "unchanged", "pushed", "rejected", "failed"]
+    assert len(list(work.glob("1234/*/Ingest*/records/Split-train"))) == 5
     ask("clean", "--yes", "--keep-versions", 1)
     assert sorted(path.parts[-4] for path in work.glob("1234/*/Ingest*/records/Split-train")) == ["fourth", "third"]
     assert [own["removed"] for own in ask("lineage")["history"]] == [True, True, False, False]
