@@ -10,6 +10,8 @@ from pathlib import Path
 
 from maskline.modules.errors import InputError
 
+BUCKET_COPIES = "buckets"
+
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "maskline"
@@ -19,6 +21,17 @@ def cache_root() -> Path:
 def cache_folder(kind: str, key: str) -> Path:
     """A path for one thing of a kind. It is not created."""
     return cache_root() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+
+
+def with_addresses(text: str) -> str:
+    """Names files in buckets in place of their copies in the cache, which are not where a file is mended."""
+    if f"/{BUCKET_COPIES}/" not in text:
+        return text
+    return re.sub(re.escape(f"{cache_root() / BUCKET_COPIES}/") + r"([^/]+)/(?:[0-9a-f]{8}@)?", r"\1://", text)
+
+
+def address_of(path: Path) -> str:
+    return with_addresses(str(path))
 
 
 def plain_path(folder: Path) -> Path:

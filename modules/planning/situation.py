@@ -50,8 +50,8 @@ class Situation:
     data: Description
     train_records: int
     machine: Machine | None = None  # only for a run that is timed
-    workers: Workers | None = None  # if a launcher has started them
     unavailable: Collection[str] = ()  # encoders whose weights can't be had
     inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
     live: LiveNetwork | None = None
     speed: Speed | None = None  # without it, the best option is taken
+    workers: Workers | None = None  # if a launcher has started them

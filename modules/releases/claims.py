@@ -76,6 +76,10 @@ def finish_pending(serving: Path) -> None:
     if not (pending := _pending(serving)):
         return
     folder, staged = pending
+    # A staged model is cleared only once it is in place. So if it is in neither, someone has deleted the version.
+    if not ((staged / GRAPH_FILE).exists() or (folder / GRAPH_FILE).exists()):
+        (serving / CLAIMS / folder.name).unlink(missing_ok=True)
+        return
     if not bucket_driver(serving):  # some drivers do rename a folder, but file by file and in any order
         with suppress(OSError):
             staged.rename(folder)

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import click
 
+from maskline.modules.cache import with_addresses
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
 from maskline.pipeline.cli.commands.audit import audit
@@ -92,7 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
 
     def fail(message: str, status: int) -> NoReturn:
-        message = redacted(message)
+        message = with_addresses(redacted(message))
         click.echo(printable(message), err=True)
         if "--json" in arguments:
             click.echo(json.dumps({"error": message}))

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 
+from maskline.modules.cache import with_addresses
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import one_line
 
@@ -15,7 +16,7 @@ def printable(text: str) -> str:
     text = redacted(text)
     for name in _names_with_line_breaks(text) if "\n" in text else ():
         text = re.sub(re.escape(name).replace("\n", "\n *"), one_line(name).replace("\\", "\\\\"), text)
-    return "\n".join(map(one_line, text.split("\n")))
+    return "\n".join(map(one_line, with_addresses(text).split("\n")))
 
 
 def _names_with_line_breaks(text: str) -> list[str]:

@@ -91,7 +91,7 @@ def require_runnable(config: Config, target: str) -> None:
 def obstacles(config: Config, target: str) -> Iterator[str]:
     """What a spec may be compiled with, but can't run with."""
     yield from _unreachable(config, target)
-    yield from _withheld(config)
+    yield from withheld(config)
     for step, asked in config.cloud.resources.items():
         if target == "vertex" and "/" in (asked.accelerator or ""):
             yield f"{step} asks for {asked.accelerator}, which is Kubernetes' name. Name the model, such as NVIDIA_L4."
@@ -111,7 +111,7 @@ def _for_steps(config: Config) -> list[tuple[str, str]]:
     return [(name, own["shown"]) for name, own in settings if name not in ("cloud.host", "runtime.metadata_store")]
 
 
-def _withheld(config: Config) -> Iterator[str]:
+def withheld(config: Config) -> Iterator[str]:
     """The settings that the steps need, and of which the spec lacks a part."""
     for name, shown in _for_steps(config):
         if f"${{{SECRET_PREFIX}" in shown:

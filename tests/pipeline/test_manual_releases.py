@@ -183,7 +183,10 @@ def test_a_deleted_rollback_is_reported_and_mended(workdir, models, has_second_c
     assert command("runs", "--workdir", workdir.root).stderr == ""
 
 
-def test_a_model_that_is_live_again_by_a_deletion_may_be_promoted(workdir):
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_model_that_is_live_again_by_a_deletion_may_be_promoted(workdir, shared):
+    if shared:
+        use_claims(workdir.serving)
     roll_back(workdir, None, None)
     shutil.rmtree(workdir.serving / "3")
     release, is_new = promote(workdir, "2", "it was right")

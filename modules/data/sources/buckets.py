@@ -7,7 +7,6 @@ again, a kill loses only the files under way, and processes need no lock.
 import errno
 import json
 import os
-import re
 import shutil
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -16,8 +15,9 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from maskline.modules.cache import cache_root
+from maskline.modules.cache import BUCKET_COPIES, cache_root
 from maskline.modules.config.passwords import redacted, reveal, split_address
+from maskline.modules.data.sources.tree import is_workdir
 from maskline.modules.digests import digest
 from maskline.modules.errors import InputError, RunError, one_line
 from maskline.modules.events import Listener, ignore, with_progress
@@ -30,18 +30,10 @@ Wanted = Callable[[PurePosixPath], bool]  # of a file or a folder, by its path b
 
 PATIENCE = 60.0  # seconds for which a failed request is tried again
 _THREADS = 16
-_COPIES, _STAMPS = "buckets", "bucket-stamps"
+_STAMPS = "bucket-stamps"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Each file system has its own word for what tells one content from another.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "modify", "last_modified", "created")
-
-
-def address_of(path: Path) -> str:
-    """Of a copy in the cache. Any other path stays as it is."""
-    if not path.is_relative_to(home := cache_root() / _COPIES):
-        return str(path)
-    scheme, _, rest = path.relative_to(home).as_posix().partition("/")
-    return f"{scheme}://{re.sub(r'^[0-9a-f]{8}@', '', rest)}"
 
 
 class Mirror:
@@ -54,7 +46,7 @@ class Mirror:
             raise InputError(f"{self} has `..` in it, which means nothing in a bucket.\nWrite the address in full.")
         owner = f"{digest(account.partition(':')[0])[:8]}@" if account else ""
         self.local, self._stamps = (
-            cache_root() / top / scheme / (owner + rest.lstrip("/")) for top in (_COPIES, _STAMPS)
+            cache_root() / top / scheme / (owner + rest.lstrip("/")) for top in (BUCKET_COPIES, _STAMPS)
         )
 
         import fsspec  # slow to import, and most commands never need it
@@ -124,7 +116,7 @@ class Mirror:
                 f"{self} has {size / 1e9:,.1f} GB to fetch, and the cache has room for {room / 1e9:,.1f} GB.\n"
                 "Set MASKLINE_CACHE to a folder on a larger disk, or mount the bucket."
             )
-        text = f"Fetching {len(changed):,} of {len(objects):,} files ({size / 1e6:,.1f} MB) from {self} to {self.local}"
+        text = f"Fetching {len(changed):,} of {len(objects):,} files ({size / 1e6:,.1f} MB) from {self}"
         self._listener({"kind": "note", "text": text})
         self._each(lambda path: self._fetch(path, objects[path]), changed, "Downloading")
 
@@ -193,7 +185,9 @@ class Mirror:
         """Folder by folder, since fsspec's own `find` leaves out a folder whose listing fails."""
         folders = [PurePosixPath()]
         while folders:
-            level = [own for entries in self._in_threads(self._entries, folders) for own in entries if wanted(own[0])]
+            listings = zip(folders, self._in_threads(self._entries, folders), strict=True)
+            kept = (own for folder, own in listings if not (folder.parts and is_workdir(path.name for path, _ in own)))
+            level = [own for entries in kept for own in entries if wanted(own[0])]
             folders = [path for path, info in level if info["type"] == "directory"]
             taken = set(folders)
             for path, info in (own for own in level if own[1]["type"] != "directory"):

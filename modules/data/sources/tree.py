@@ -6,6 +6,7 @@ import posixpath
 import re
 import unicodedata
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -22,6 +23,11 @@ _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECA
 
 def is_litter(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def is_workdir(names: Iterable[str]) -> bool:
+    """By what a folder holds."""
+    return {"format.json", "runs"} <= set(names)
 
 
 def list_files(root: Path, names_per_folder: int = 1, skipped: list[str] | None = None) -> tuple[list[str], bool]:
@@ -48,7 +54,7 @@ def list_files(root: Path, names_per_folder: int = 1, skipped: list[str] | None 
                 "Move the files into a folder nearer the top."
             )
         entries = _entries(here)
-        if folder and {"format.json", "runs"} <= {entry.name for entry in entries}:
+        if folder and is_workdir(entry.name for entry in entries):
             skipped.append(folder)  # a workdir of ours, kept inside the data
             continue
         for entry in entries:

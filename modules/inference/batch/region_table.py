@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
-from maskline.modules.data.sources.buckets import address_of
+from maskline.modules.cache import address_of
 from maskline.modules.errors import InputError
 from maskline.modules.files import whole_or_not_at_all, write_atomically
 from maskline.modules.inference.batch.pixel_size import MEASURES, PixelSize, pixel_size_of, real_measures

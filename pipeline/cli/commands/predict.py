@@ -47,7 +47,7 @@ def predict(
     # A mistyped setting is refused before anything is loaded.
     pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
 
-    from maskline.modules.data.sources.buckets import address_of
+    from maskline.modules.cache import address_of
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.batch.jobs import plan_jobs
     from maskline.modules.inference.batch.predictor import Predictor
@@ -109,7 +109,7 @@ def predict(
 
 
 def _entry(outcome: "Outcome") -> dict[str, Any]:
-    from maskline.modules.data.sources.buckets import address_of
+    from maskline.modules.cache import address_of
     from maskline.modules.inference.batch.region_table import verdict_of
     from maskline.modules.inference.unfamiliarity.examination import fields_of
 

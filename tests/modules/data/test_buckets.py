@@ -8,10 +8,11 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from maskline import InputError
-from maskline.modules.data.sources.buckets import Mirror, address_of
+from maskline.modules.cache import address_of
+from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import RunError
 from maskline.modules.mounts import is_remote
-from tests.samples import assert_reads, messages, save, survey_of, write_pairs
+from tests.samples import assert_reads, command, messages, save, survey_of, write_pairs
 
 
 class Flaky(MemoryFileSystem):
@@ -72,6 +73,21 @@ def test_an_archive_comes_alone_and_a_list_with_its_folder(bucket, truth, tmp_pa
     rows = ["image,mask", *(f"images/{name}.png,masks/{name}.png" for name in names)]
     bucket.pipe("/shop/parts/some.csv", "\n".join(rows).encode())
     assert_reads(survey_of("flaky://shop/parts/some.csv"), {name: truth[name] for name in names})
+
+
+def test_a_workdir_inside_the_data_is_not_fetched(bucket, truth):
+    for name in ("format.json", "runs/1/report.html"):
+        bucket.pipe(f"/shop/parts/work/{name}", b"x")
+    assert_reads(survey_of("flaky://shop/parts"), truth)
+    assert len(bucket.fetched) == 2 * len(truth)
+
+
+def test_a_message_names_the_original_and_not_its_copy(tmp_path):
+    write_pairs(tmp_path)
+    (tmp_path / "masks/part1.png").unlink()
+    for name in ("check", "run"):
+        done = command(name, "--data", f"local://{tmp_path}", cwd=tmp_path / "images")
+        assert f"local://{str(tmp_path).lstrip('/')}/images/part1.png has no mask" in done.stdout + done.stderr
 
 
 def test_passing_faults_are_tried_again(bucket, truth):
