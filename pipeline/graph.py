@@ -45,6 +45,7 @@ class Storage:
 
     @classmethod
     def local(cls, workdir: Workdir, store: str | None = None) -> "Storage":
+        workdir.require_local()
         places = (workdir.artifacts, workdir.serving, workdir.training, workdir.known_facts)
         artifacts, serving, training, known = (str(workdir.plain_root() / place.name) for place in places)
         return cls(

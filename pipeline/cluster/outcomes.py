@@ -31,6 +31,10 @@ def messages_file(run_id: str, step: str) -> str:
     return f"runs/{run_id}/messages/{step}.json"
 
 
+def history_of(workdir: Workdir) -> History:
+    return History(workdir, log=FolderLog(workdir))
+
+
 def keep_outputs(workdir: Workdir, run_id: str, step: str, made: Described) -> dict[str, StepOutput]:
     outputs = {}
     for key, artifact in made.items():
@@ -60,7 +64,7 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
     if findings.warnings:
         events.emit("note", text=findings.warnings, style="yellow")
     require_fit(config, data)
-    entries, history = read_inventory(inventory), History(workdir)
+    entries, history = read_inventory(inventory), history_of(workdir)
     history.note(run_id)
     history.releases.catch_up()
     config = with_mounted_paths(config)
@@ -70,7 +74,7 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
 
 def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
     """That of `maskline run`, with addresses in place of this container's paths."""
-    history = History(workdir)
+    history = history_of(workdir)
     history.releases.catch_up()
     record = history.run(run_id)
     seconds = {step: own.seconds for step, own in FolderLog(workdir).steps(run_id).items()}

@@ -24,10 +24,9 @@ from maskline.modules.config.schema import Config
 from maskline.modules.environment import RUN_VARIABLE, child_environment
 from maskline.modules.errors import InputError, RunError, described
 from maskline.pipeline.cluster.invocation import Invocation
-from maskline.pipeline.cluster.outcomes import after_ingest, keep_outputs, messages_file, record_result
+from maskline.pipeline.cluster.outcomes import after_ingest, history_of, keep_outputs, messages_file, record_result
 from maskline.pipeline.cluster.parameters import from_parameters
 from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
-from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import BEAM_STEPS, STEPS, VERDICT_TASK
 from maskline.pipeline.workdir import Workdir
 
@@ -51,7 +50,7 @@ def run_task(executor: str, given: dict[str, Any]) -> int:
         if step == "Pusher" and config.cloud.serving.model:
             _make_up_for_deployment(workdir, run_id, config)
     if step in (STEPS[-1], VERDICT_TASK) and config.cloud.fail_if_rejected:
-        record = History(workdir).run(run_id)
+        record = history_of(workdir).run(run_id)
         if record.status == "rejected":
             print("\n  ".join(["The model was rejected.", *record.reasons]), file=sys.stderr)
             return _REJECTED

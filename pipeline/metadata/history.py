@@ -9,8 +9,9 @@ from maskline.modules.errors import InputError, suggestion
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.report import REPORT_FILE
 from maskline.pipeline.metadata.folder_log import FolderLog
-from maskline.pipeline.metadata.logs import Log, LoggedRun
+from maskline.pipeline.metadata.logs import JoinedLog, Log, LoggedRun
 from maskline.pipeline.metadata.release_log import ReleaseLog
+from maskline.pipeline.metadata.store import has_store
 from maskline.pipeline.metadata.store_log import StoreLog
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
@@ -46,10 +47,16 @@ class RunRecord:
         return {own.name: getattr(self, own.name) for own in fields(self) if own.name not in ("verdict", "outputs")}
 
 
+def _log_of(workdir: Workdir, address: str | None) -> Log:
+    if not workdir.is_on_cluster():
+        return StoreLog(workdir, address)
+    return JoinedLog(StoreLog(workdir, address), FolderLog(workdir)) if has_store(workdir) else FolderLog(workdir)
+
+
 class History:
-    def __init__(self, workdir: Workdir, address: str | None = None) -> None:
-        self.workdir = workdir
-        self.log: Log = FolderLog(workdir) if workdir.is_on_cluster() else StoreLog(workdir, address)
+    def __init__(self, workdir: Workdir, address: str | None = None, log: Log | None = None) -> None:
+        """A cluster's step gives its own `log`, since it must not depend on a database."""
+        self.workdir, self.log = workdir, log or _log_of(workdir, address)
         self.releases = ReleaseLog(self.log, workdir.serving)
         self.releases.restore_last_release()
 

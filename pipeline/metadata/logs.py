@@ -44,5 +44,36 @@ class Log(Protocol):
     def mark_removed(self, outputs: Collection[Path]) -> None: ...
 
 
+@dataclass(frozen=True)
+class JoinedLog:
+    """Of a workdir that had runs on one machine before a cluster took it over."""
+
+    earlier: Log
+    later: Log
+
+    def run_ids(self) -> list[str]:
+        return [*self.earlier.run_ids(), *self.later.run_ids()]
+
+    def read(self, run_ids: list[str]) -> list[LoggedRun]:
+        first = set(self.earlier.run_ids())
+        runs = self.earlier.read([own for own in run_ids if own in first])
+        return runs + self.later.read([own for own in run_ids if own not in first])
+
+    def is_running(self, run_id: str) -> bool:
+        return self.later.is_running(run_id)
+
+    def note(self, run_id: str, outcome: dict[str, Any]) -> None:
+        self.later.note(run_id, outcome)
+
+    def releases(self) -> list[Release]:
+        return [*self.earlier.releases(), *self.later.releases()]
+
+    def add_release(self, release: Release) -> None:
+        self.later.add_release(release)
+
+    def mark_removed(self, outputs: Collection[Path]) -> None:
+        self.earlier.mark_removed(outputs)
+
+
 def release_name(release: Release) -> str:
     return f"{release.version} {release.time}".strip()  # a version that was deleted by hand comes round again

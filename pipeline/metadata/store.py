@@ -34,6 +34,10 @@ def open_store(workdir: Workdir, address: str | None = None) -> mlmd.MetadataSto
         ) from error
 
 
+def has_store(workdir: Workdir) -> bool:
+    return workdir.metadata.exists() or (workdir.root / _FILE).exists()
+
+
 def why_damaged(workdir: Workdir) -> str | None:
     """ML Metadata would notice only at the query that meets the damage, which may be after the training."""
     require_reachable(workdir.metadata)
@@ -72,7 +76,6 @@ def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
     """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
-    workdir.require_local()
     known, connection = _remembered_store(workdir), schema.ConnectionConfig()
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))
     if not found:

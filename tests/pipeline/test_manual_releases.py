@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from maskline import InputError
+from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.releases import publishing
@@ -24,6 +25,7 @@ from maskline.modules.releases.serving_folder import Release, live_release, live
 from maskline.modules.releases.smoke_test import why_unusable
 from maskline.pipeline.cleanup import plan_removals, remove
 from maskline.pipeline.manual_releases import promote, roll_back
+from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.metadata.lineage import lineage_of
 from maskline.pipeline.workdir import Workdir
@@ -245,6 +247,17 @@ def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models
     states = [(own["removed"], own["withdrawn"]) for own in lineage_of(history)["history"]]
     assert states == [(False, False), (True, False), (True, True), (False, False), (False, False)]
     assert roll_back(workdir, None, None).restores == 4
+
+
+def test_a_workdir_that_a_cluster_takes_over_keeps_its_history(workdir, models):
+    History(workdir).releases.catch_up()
+    shutil.rmtree(workdir.serving / "1")
+    workdir.create_shared(CloudConfig())
+    FolderLog(workdir).write_step("run-c", "Ingest", StepRecord(started=1, state="complete"))
+    push(workdir, models["c"])
+    history = History(workdir)
+    assert [(own.run_id, own.version) for own in history.runs()] == [("run-a", 1), ("run-b", 2), ("run-c", 3)]
+    assert [own["removed"] for own in lineage_of(history)["history"]] == [True, False, False]
 
 
 def test_clean_takes_the_encoder_of_a_run_that_never_reached_the_trainer(workdir):

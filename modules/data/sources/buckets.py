@@ -33,7 +33,7 @@ _THREADS = 16
 _STAMPS = "bucket-stamps"
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # Each file system has its own word for what tells one content from another.
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "md5Hash", "mtime", "modify", "last_modified", "created")
+_VERSION_KEYS = ("ETag", "etag", "generation", "md5Hash", "mtime", "modify", "last_modified", "created")
 
 
 class Mirror:
@@ -106,7 +106,12 @@ class Mirror:
         self._each(self._send, [path for path in paths if not self._is_intact(path)], "Uploading")
 
     def _fetch_changed(self, objects: dict[PurePosixPath, Info]) -> None:
-        changed = [path for path, info in objects.items() if self._stamp(path) != self._stamp_for(path, info)]
+        changed = [
+            path
+            for path, info in objects.items()
+            # With no version it is always fetched, since a corrected mask may have the size of the old one.
+            if info.keys().isdisjoint(_VERSION_KEYS) or self._stamp(path) != self._stamp_for(path, info)
+        ]
         if not changed:
             return
         self.local.parent.mkdir(parents=True, exist_ok=True)
@@ -154,7 +159,7 @@ class Mirror:
         return None
 
     def _stamp_for(self, path: PurePosixPath, info: Info) -> list[Any]:
-        values = (info[key] for key in _VERSION_KEYS if key in info)
+        values = (info[key] for key in ("size", *_VERSION_KEYS) if key in info)
         return [[str(own.timestamp() if isinstance(own, datetime) else own) for own in values], self._state(path)]
 
     def _state(self, path: PurePosixPath) -> list[int] | None:

@@ -65,6 +65,16 @@ def test_a_source_reads_as_its_folder_does_and_only_changes_are_fetched_again(bu
     assert again == ["/shop/parts/masks/part0.png", "/shop/parts/masks/part3.png"]
 
 
+def test_where_a_listing_has_no_versions_a_change_of_the_same_size_is_not_missed(bucket, monkeypatch):
+    def without_times(files, path, listed=Flaky.ls, **options):
+        return [{key: own[key] for key in ("name", "size", "type")} for own in listed(files, path, **options)]
+
+    monkeypatch.setattr(Flaky, "ls", without_times)
+    for content in (b"old", b"new"):
+        bucket.pipe("/shop/a.png", content)
+        assert (Mirror("flaky://shop").pull() / "a.png").read_bytes() == content
+
+
 def test_an_archive_comes_alone_and_a_list_with_its_folder(bucket, truth, tmp_path):
     bucket.put(shutil.make_archive(tmp_path / "parts", "zip", tmp_path / "data"), "/shop/parts.zip")
     assert_reads(survey_of("flaky://shop/parts.zip"), truth)
