@@ -1,5 +1,6 @@
 """Brings a model, or the newest versions of a serving folder, from a bucket that is not mounted."""
 
+import itertools
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +13,11 @@ from maskline.modules.releases.serving_folder import GRAPH_FILE, LAST_RELEASE_FI
 def serving_folder_at(place: Mirror) -> Mirror | None:
     """`place` is a workdir or a serving folder. None if it is neither."""
     names = place.names() if place.kind() == "directory" else set()
-    return place / "serving" if "format.json" in names else place if _versions_among(names) else None
+    return place / "serving" if "format.json" in names else place if versions_among(names) else None
 
 
-def _versions_among(names: set[str]) -> list[int]:
+def versions_among(names: set[str]) -> list[int]:
+    """Newest first."""
     return sorted((int(name) for name in names if name.isascii() and name.isdigit()), reverse=True)
 
 
@@ -29,7 +31,7 @@ def fetch_model(address: str, version: int | None = None) -> Path:
                 return serving.local / str(live)
         elif GRAPH_FILE in (serving / str(version)).names():
             return (serving / str(version)).pull()
-        known = ", ".join(map(str, reversed(_versions_among(serving.names()))))
+        known = ", ".join(map(str, reversed(versions_among(serving.names()))))
         finding = f"no version {version}" if version is not None else "no live model"
         fix = f"Choose from: {known}." if known else "`maskline run` trains one."
         raise InputError(f"{serving} has {finding}.\n{fix}")
@@ -42,8 +44,8 @@ def fetch_model(address: str, version: int | None = None) -> Path:
 
 def fetch_newest(serving: Mirror, count: int) -> None:
     """Afterwards the copy holds only these versions. One that lacks its graph is still being published."""
-    whole = (own for own in _versions_among(serving.names()) if GRAPH_FILE in (serving / str(own)).names())
-    chosen = {str(version) for _, version in zip(range(count), whole, strict=False)}
+    whole = (own for own in versions_among(serving.names()) if GRAPH_FILE in (serving / str(own)).names())
+    chosen = set(map(str, itertools.islice(whole, count)))
     serving.pull(lambda path: path.parts[0] in chosen)
     for version in versions(serving.local):
         if str(version) not in chosen:

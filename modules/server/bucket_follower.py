@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from maskline.modules.cloud.remote_models import fetch_newest
+from maskline.modules.cloud.remote_models import fetch_newest, versions_among
 from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import InputError, RunError
 
@@ -23,7 +23,7 @@ class BucketFollower:
             return False
         try:
             serving = Mirror(self._address, patience=0)  # the next look is the next try
-            newest = max((int(name) for name in serving.names() if name.isascii() and name.isdigit()), default=served)
+            newest = max(versions_among(serving.names()), default=served)
             if newest != served:
                 fetch_newest(serving, _VERSIONS)
         except (InputError, RunError) as error:

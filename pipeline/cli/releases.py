@@ -41,7 +41,7 @@ def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:
         try:
             deploy_live(workdir.serving, cloud)
         except (InputError, RunError) as error:
-            faults.append(f"Vertex AI still has the model before in {name}. {error}")
+            faults.append(f"On Vertex AI, {name} still has the previous model. {error}")
     if faults:
         again = f"`maskline promote {version} --reason TEXT` tries again, as does the next run."
         raise RunError("\n".join([f"Version {version} is live in {workdir.serving}.", *faults, again]))

@@ -46,7 +46,7 @@ def follow(platform: Platform, run_id: str, cloud: CloudConfig, listener: Listen
     ending = f"failed{' in ' * bool(failed)}{', '.join(failed)}" if progress.state == "failed" else "was cancelled"
     advice = "The platform's console has each step's log."
     if progress.steps.get("Pusher") == "succeeded":
-        advice += f" The gate had decided, so the new model may be live: `maskline runs --workdir {workdir}` says."
+        advice += f" The new model may be live already. To find out, run `maskline runs --workdir {workdir}`."
     raise RunError(f"Run {run_id} {ending}. {cause}\n{advice}")
 
 

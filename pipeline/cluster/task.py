@@ -64,7 +64,9 @@ def run_id_of(given: str, uris: list[str]) -> str:
     tasks = "|".join((*STEPS, VERDICT_TASK))
     if found := re.fullmatch(rf".*/(\w[\w.-]*)/(?:{tasks})(?:_[^/]*)?/.*", uris[0], re.IGNORECASE):
         return found[1]
-    raise InputError(f"The platform gave no id for this run, only {given}\nUse Kubeflow Pipelines 2.5 or later.")
+    raise InputError(
+        f"The platform did not fill in this run's id, which is still {given}\nUse Kubeflow Pipelines 2.5 or later."
+    )
 
 
 def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, workdir: Workdir) -> None:

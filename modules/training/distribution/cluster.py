@@ -67,7 +67,7 @@ class Cluster(Stored):
 
     def as_workers(self) -> Workers:
         """For the planner, which measures only the chief's cores."""
-        hosts = {self.hosts[rank] for rank in self.computing}
+        hosts = {host for rank, host in enumerate(self.hosts) if rank in self.computing}
         return Workers(len(self.computing), len(hosts), sum(1 / self.sharers_of(rank) for rank in self.computing))
 
 
