@@ -23,8 +23,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.survey.shared_sources import SOURCES_FOLDER
 from maskline.modules.errors import InputError
 from maskline.modules.mounts import mounted
-from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, training_settings
-from maskline.modules.training.setup.downloads import read_downloads
+from maskline.modules.planning.fingerprint import recipe_digest, training_settings
 from maskline.pipeline.beam_options import beam_options, runs_here
 from maskline.pipeline.metadata.store import connection_to
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
@@ -82,10 +81,8 @@ def create_pipeline(
     validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
     transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
     transform.add_upstream_node(validator)
-    cache_keys: dict[str, str | int] = {"recipe": recipe_digest(config)}
-    if data_digest:  # or a model that had to do without its pretrained weights would be reused for ever
-        downloads = read_downloads(storage.training, fingerprint(data_digest, config))
-        cache_keys["recovered_downloads"] = downloads.recoveries
+    # A cluster caches no step, and builds this graph in each. All of them would download weights to digest them.
+    cache_keys = {} if storage.cloud else {"recipe": recipe_digest(config)}
     trainer = Trainer(
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],

@@ -60,7 +60,6 @@ def _of_thumbnail(thumbnail: bytes) -> np.ndarray:
 
 
 def by_encoder(stated: ModelConfig, listener: Listener) -> Look:
-    """Raises UnavailableError if its weights can't be had."""
     encoder = encoder_named(stated.encoder if stated.has_encoder else USUAL)
     config = ModelConfig.model_validate(
         {"encoder": encoder.name, "encoder_weights": stated.encoder_weights or encoder.weights}

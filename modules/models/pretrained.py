@@ -1,24 +1,24 @@
 """Finds an encoder's weights, and reads them from timm's safetensors into our names and layouts."""
 
+import os
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 
 from maskline.modules.config.passwords import redacted
+from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError
-from maskline.modules.events import Listener
-from maskline.modules.models.encoders import PREFIX, Encoder
+from maskline.modules.events import Listener, ignore
+from maskline.modules.models.encoders import PREFIX, Encoder, all_encoders
 
+T = TypeVar("T")
 RANDOM = "random"
 HUB_FILE = "model.safetensors"
 _NORM_NAMES = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
-
-
-class UnavailableError(InputError):
-    """The weights are not on this machine, and can't be downloaded."""
-
-    cause = ""
 
 
 def is_hub_model(source: str) -> bool:
@@ -36,25 +36,103 @@ def local_file(source: str) -> Path:
 
 
 def fetch_weights(source: str, listener: Listener) -> Path:
-    """`source` is a local file, or a model on the Hub, which is downloaded once."""
+    """Gives the file of `source`, which is a local file, or a model on the Hub that is downloaded once."""
     if not is_hub_model(source):
         return local_file(source)
-    import huggingface_hub as hub
-
-    if isinstance(cached := hub.try_to_load_from_cache(source, HUB_FILE), str):
-        return Path(cached)
+    if cached := _cached(source):
+        return cached
     listener({"kind": "note", "text": f"Downloading the encoder's weights, {source}, from the Hugging Face Hub."})
-    try:
-        return Path(hub.hf_hub_download(source, HUB_FILE))
-    except Exception as error:  # its own kinds, and those of whichever HTTP client it uses
-        cause = _cause_of(error)
-    unavailable = UnavailableError(
-        f"The weights {source} can't be downloaded from the Hugging Face Hub ({cause}).\n"
-        f"Run again when the Hub can be reached. Or copy its {HUB_FILE} to this machine, and name that file in "
-        "model.encoder_weights. Or train from scratch with --set model.encoder=none"
+    # By force, since the cache may hold a damaged copy.
+    path = Path(_ask_hub(source, lambda at: _hub().hf_hub_download(source, HUB_FILE, revision=at, force_download=True)))
+    if (pinned := _pinned_digest(source)) and (found := file_digest(path)) != pinned:
+        raise InputError(
+            f"The weights that were downloaded for {source} are not the ones that Maskline was tested with: "
+            f"their SHA-256 is {found}, and should be {pinned}.\n"
+            f"If you use a mirror (HF_ENDPOINT), check its copy.\n{_other_ways(source)}"
+        )
+    return path
+
+
+def require_one_of(sources: Sequence[str], listener: Listener) -> None:
+    """Raises InputError if none of these weights is here, and the first can't be downloaded."""
+    if len(sources) == 1:
+        fetch_weights(sources[0], listener)
+    elif sources and not any(map(_cached, sources)):  # only a question, as the plan may yet take another
+        hub, first = _hub(), sources[0]
+        _ask_hub(first, lambda at: hub.get_hf_file_metadata(hub.hf_hub_url(first, HUB_FILE, revision=at)))
+
+
+def weights_digest(source: str) -> str:
+    """Gives the SHA-256 of the weights' file. Pinned weights need no download for that."""
+    return _pinned_digest(source) or file_digest(fetch_weights(source, ignore))
+
+
+def _encoder_with(source: str) -> Encoder | None:
+    return next((encoder for encoder in all_encoders().values() if encoder.weights == source), None)
+
+
+def _pinned_digest(source: str) -> str | None:
+    encoder = _encoder_with(source)
+    return encoder.pin.sha256 if encoder and encoder.pin else None
+
+
+def _revisions(source: str) -> list[str]:
+    """A mirror may have only the main branch. That does as well, as long as the file is the same."""
+    encoder = _encoder_with(source)
+    return [encoder.pin.revision, "main"] if encoder and encoder.pin else ["main"]
+
+
+def _cached(source: str) -> Path | None:
+    pinned = _pinned_digest(source)
+    for revision in _revisions(source):
+        path = _hub().try_to_load_from_cache(source, HUB_FILE, revision=revision)
+        if isinstance(path, str) and (not pinned or file_digest(Path(path)) == pinned):
+            return Path(path)
+    return None
+
+
+def _hub() -> ModuleType:
+    """Imports the Hub's client, with its telemetry off."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for its native helper, hf_xet
+    import huggingface_hub
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # it reads the variable only once, and our caller may have imported it
+    return huggingface_hub
+
+
+def _ask_hub(source: str, request: Callable[[str], T]) -> T:
+    """Gives the answer for the first revision that the Hub has."""
+    causes = []
+    for revision in _revisions(source):
+        try:
+            return request(revision)
+        except Exception as error:  # its own kinds, and those of whichever HTTP client it uses
+            causes.append(_cause_of(error))
+            if not _was_answered(error):
+                break
+    # Not chained: the library's own messages may hold an address with a password.
+    raise InputError(
+        f"The pretrained weights {source} can't be downloaded from the Hugging Face Hub ({causes[0]}).\n"
+        f"Run again when the Hub can be reached.\n{_other_ways(source)}"
     )
-    unavailable.cause = cause
-    raise unavailable  # not chained: the library's own messages may hold an address with a password
+
+
+def _other_ways(source: str) -> str:
+    encoder = _encoder_with(source)
+    named = f"--set model.encoder={encoder.name} " if encoder else ""
+    return (
+        f"Or bring the weights: copy https://huggingface.co/{source}/resolve/{_revisions(source)[0]}/{HUB_FILE} "
+        f"to this machine, and add {named}--set model.encoder_weights=FILE\n"
+        "Or do without pretrained weights, which gives weaker results: --set model.encoder=none"
+    )
+
+
+def _was_answered(error: BaseException) -> bool:
+    """Whether a server refused. If none could be reached, another request would only double the wait."""
+    if getattr(error, "response", None) is not None:
+        return True
+    return bool(error.__cause__ and _was_answered(error.__cause__))
 
 
 def _cause_of(error: BaseException) -> str:

@@ -26,7 +26,7 @@ _STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 5}  # of those; then a quicker encod
 def ranked_options(config: Config, situation: Situation, last: str | None = None) -> list[Option]:
     """The best first, and the quickest last. `config` has its budget. No encoder comes after the `last` one."""
     names = _ranked_encoders(config, situation)
-    is_possible = last not in situation.unavailable and (last != "none" or not config.model.asks_for_encoder)
+    is_possible = last != "none" or not config.model.asks_for_encoder
     if last in names:
         names = names[: names.index(last) + 1]
     elif last and is_possible and len(names) > 1:
@@ -37,15 +37,37 @@ def ranked_options(config: Config, situation: Situation, last: str | None = None
     ]
 
 
-def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
-    model, inherited = config.model, situation.inherited.get("encoder")
+def possible_weights(config: Config, situation: Situation | None = None) -> list[str]:
+    """Lists the weights that a plan may take on any machine, the likeliest first; without a situation, for any data."""
+    model = config.model
+    if model.encoder_weights:
+        return [] if model.encoder_weights == RANDOM else [model.encoder_weights]
+    if stated := _stated_encoder(config, None):
+        return [] if stated == "none" else [encoder_named(stated).weights]
+    names = [USUAL]
+    if not (config.train.steps or config.train.epochs):
+        names = list(reversed(_PIXELS_FOR))
+        if not model.asks_for_encoder and (not situation or _suits_the_strong_encoder(situation, math.inf)):
+            names.insert(0, STRONG)
+    if not situation or situation.live or model.max_latency:
+        names.append(QUICK)
+    return [encoder_named(name).weights for name in names]
+
+
+def _stated_encoder(config: Config, inherited: str | None) -> str | None:
+    """Gives the encoder that the settings imply, or None if they leave the choice to the plan."""
+    model = config.model
     if model.encoder:
-        return [model.encoder]
+        return model.encoder
     if model.architecture != "unet" or model.depth:
-        return ["none"]
-    if inherited or model.encoder_weights:
-        return [inherited or USUAL]
-    has_fixed_length = config.train.steps or config.train.epochs
+        return "none"
+    return inherited or (USUAL if model.encoder_weights else None)
+
+
+def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
+    if stated := _stated_encoder(config, situation.inherited.get("encoder")):
+        return [stated]
+    model, has_fixed_length = config.model, config.train.steps or config.train.epochs
     operations = 0 if has_fixed_length else affordable_operations(config, situation) or 0
     names = [
         name
@@ -54,8 +76,7 @@ def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
     ]
     if not model.asks_for_encoder and _suits_the_strong_encoder(situation, operations):
         names.insert(0, STRONG)
-    names = [name for name in names if name not in situation.unavailable]
-    return [*names, QUICK] if names and QUICK not in situation.unavailable else names or ["none"]
+    return [*names, QUICK]
 
 
 def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
@@ -88,12 +109,11 @@ def choose_encoder(draft: Draft, situation: Situation) -> None:
 
 
 def _why(name: str, config: Config) -> str:
-    if config.model.architecture != "unet" or config.model.depth:
+    if name == "none":
         return ""
     if config.model.encoder_weights:
         return "assumed; if model.encoder_weights is for another network, set model.encoder"
     reasons = {
-        "none": "no pretrained weights could be downloaded, so the network learns from scratch",
         STRONG: "it has the strongest features, which need few labels, and the time budget allows it",
         USUAL: "already trained on photos (ImageNet), and small enough to learn quickly",
     }

@@ -14,7 +14,8 @@ from maskline.modules.config.values import Section
 from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import encoder_named
-from maskline.modules.models.pretrained import RANDOM, is_hub_model, local_file
+from maskline.modules.models.pretrained import weights_digest
+from maskline.modules.planning.encoders import possible_weights
 
 
 def training_settings(config: Config) -> dict[str, Any]:
@@ -58,10 +59,13 @@ def _floors_tuned_for(config: Config) -> dict[str, float]:
 
 
 def initial_weights_digest(config: Config) -> str | None:
-    """Of the file or folder named. `live` has none, or each push would make the next run train again."""
+    """Digests the content of the weights that training may start from.
+
+    The live model's are left out, or each push would make the next run train again.
+    """
     if config.train.initial_weights in (None, "live"):
-        source = config.model.encoder_weights or RANDOM
-        return None if source == RANDOM or is_hub_model(source) else file_digest(local_file(source))
+        digests = [weights_digest(source) for source in possible_weights(config)]
+        return digest(digests) if digests else None
     path = Path(config.train.initial_weights or "")
     files = [path] if path.is_file() else sorted([*path.glob("variables/*"), *path.glob("**/step-*.npz")])
     if not files:

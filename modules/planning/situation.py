@@ -1,6 +1,5 @@
 """All that a plan rests on, besides the config."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +49,6 @@ class Situation:
     data: Description
     train_records: int
     machine: Machine | None = None  # only for a run that is timed
-    unavailable: Collection[str] = ()  # encoders whose weights can't be had
     inherited: dict[str, Any] = field(default_factory=dict)  # the `model` settings of train.initial_weights
     live: LiveNetwork | None = None
     speed: Speed | None = None  # without it, the best option is taken

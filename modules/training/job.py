@@ -1,6 +1,7 @@
 """All that a training process needs to know, in a form that can be sent to it."""
 
 import os
+from pathlib import Path
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description, Stored
@@ -13,6 +14,10 @@ LOG_FILE = "log.jsonl"
 FINISHED_FILE = "finished.json"
 UNCHECKED_ONNX_FILE = "unchecked.onnx"
 FEATURES_FOLDER = "features"  # beside the jobs' folders, which share it
+
+
+def training_folder(training: str | Path, fingerprint: str) -> Path:
+    return Path(training, fingerprint[:16])
 
 
 class Job(Stored):

@@ -18,8 +18,7 @@ from maskline.modules.releases.serving_folder import read_release, versions
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.export import export_tuned
 from maskline.modules.training.input.records import Records, list_files
-from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job
-from maskline.modules.training.setup.downloads import training_folder
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, Job, training_folder
 from maskline.modules.training.setup.job_planner import config_of
 from maskline.modules.training.validation.validator import Validator
 

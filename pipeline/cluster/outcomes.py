@@ -12,8 +12,7 @@ from maskline.modules.data.survey.inventory import Findings, read_inventory
 from maskline.modules.files import copy_folder, write_atomically
 from maskline.modules.mounts import as_uri, mounted
 from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.fingerprint import fingerprint
-from maskline.modules.training.setup.downloads import retry_downloads
+from maskline.modules.training.setup.resources import require_weights
 from maskline.modules.wording import counted
 from maskline.pipeline.cluster.invocation import Described
 from maskline.pipeline.local.precheck import decide_without_training
@@ -68,8 +67,8 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
     history.note(run_id)
     history.releases.catch_up()
     config = with_mounted_paths(config)
-    retry_downloads(workdir.training, fingerprint(data.digest, config), events.relay)
-    decide_without_training(run_id, config, data, entries, history, events.relay)
+    if not decide_without_training(run_id, config, data, entries, history, events.relay):
+        require_weights(config, data, workdir.serving, workdir.training, events.relay)
 
 
 def record_result(workdir: Workdir, run_id: str, config: Config) -> None:

@@ -12,8 +12,11 @@ from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
+from maskline.modules.models.pretrained import require_one_of
 from maskline.modules.planning.data_fit import require_fit
+from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
+from maskline.modules.planning.situation import Situation
 from maskline.modules.training.folds.assignment import assign_folds
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER, FoldRecord, Predictions
 from maskline.pipeline.local.runner import with_full_paths
@@ -58,7 +61,8 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
         if done := sum(bool(stored.finished(number)) for number in range(count)):
             listener({"kind": "note", "text": f"{done} of the {count} folds are kept from an earlier command."})
         if done < count:
-            started = time.monotonic() - reading  # waiting for another run is not part of the budget
+            require_one_of(possible_weights(config, Situation(data, len(order))), listener)
+            started = time.monotonic() - reading  # waiting for another run or a download is not part of the budget
             from maskline.modules.training.folds.schedule import predict_folds  # TensorFlow
 
             predict_folds(survey, folds, config, stored, started, listener)

@@ -29,7 +29,6 @@ from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.labelling import impressions
 from maskline.modules.labelling.formats import IMAGES_FOLDER, Classes, Draft
 from maskline.modules.labelling.selection import Impression, Labelled, select
-from maskline.modules.models.pretrained import UnavailableError
 from maskline.modules.preprocessing.geometry import RARE_SHARE
 from maskline.modules.releases.held_out import data_history, pictures_seen_by
 from maskline.modules.releases.model_labels import remember_suggestion
@@ -91,7 +90,7 @@ def suggest(
 
     lanes = lanes_for(jobs)
     loaded = fastest_model(stored, jobs, lanes) if stored else None
-    look = impressions.by_model(loaded) if loaded else _without_a_model(config, listener, warnings)
+    look = impressions.by_model(loaded) if loaded else _without_a_model(config, listener)
     seen = _look_at(jobs, look, lanes + 1, "Looking", listener)
     if problems := [own for own in seen if isinstance(own, str)]:
         warnings.append(
@@ -128,15 +127,10 @@ def _labelled_data(config: Config, stored: StoredModel | None, home: Workdir, li
     return check(data, listener, known=FactsCache(home.known_facts)) if is_here else None
 
 
-def _without_a_model(config: Config, listener: Listener, warnings: list[str]) -> impressions.Look:
-    if config.model.encoder != "none":
-        try:
-            return impressions.by_encoder(config.model, listener)
-        except UnavailableError as error:
-            warnings.append(
-                f"No pretrained weights could be downloaded ({error.cause}), so only thumbnails were compared."
-            )
-    return impressions.by_thumbnail
+def _without_a_model(config: Config, listener: Listener) -> impressions.Look:
+    if config.model.encoder == "none":
+        return impressions.by_thumbnail
+    return impressions.by_encoder(config.model, listener)
 
 
 def _look_at(

@@ -20,7 +20,6 @@ from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, withdrawn_fields
 from maskline.modules.releases.withdrawals import record_of, with_changes
 from maskline.modules.report import REPORT_FILE
-from maskline.modules.training.setup.downloads import read_downloads
 from maskline.pipeline.metadata.history import History
 
 
@@ -34,8 +33,6 @@ def decide_without_training(
     if live is None:
         return False
     require_sound(workdir.serving, live)
-    if live.fingerprint != stamp:
-        stamp = read_downloads(workdir.training, stamp).fingerprint(stamp)
     if live.fingerprint == stamp:
         outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
         history.note(run_id, fingerprint=stamp, **outcome)

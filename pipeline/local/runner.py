@@ -26,15 +26,14 @@ from maskline.modules.data.survey.inventory import Findings, inventory
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import write_atomically
-from maskline.modules.models.encoders import encoder_named
-from maskline.modules.models.pretrained import RANDOM, fetch_weights, is_hub_model
+from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.fingerprint import fingerprint, recipe_digest, without_cloud_machines
+from maskline.modules.planning.fingerprint import recipe_digest, without_cloud_machines
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
 from maskline.modules.releases.held_out import data_history
 from maskline.modules.training.distribution.cluster import Membership, detect_membership
-from maskline.modules.training.setup.downloads import retry_downloads
+from maskline.modules.training.setup.resources import require_weights
 from maskline.pipeline.local.precheck import decide_without_training
 from maskline.pipeline.local.ranks import follow_chief, leading
 from maskline.pipeline.local.result import RunResult, result_of
@@ -81,9 +80,8 @@ def run(
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             data = survey.require_sound()
-            retry_downloads(place.training, fingerprint(data.digest, config), listener)
             if not (gate and decide_without_training(run_id, config, data, inventory(survey), history, listener)):
-                _require_named_encoder(config, listener)
+                require_weights(config, data, place.serving, place.training, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources)
                 request = {
@@ -116,13 +114,6 @@ def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_c
             if status != "failed":  # TFX had no chance to say so
                 history.note(run_id, status="failed", reasons=[str(error).partition("\n")[0]])
         raise
-
-
-def _require_named_encoder(config: Config, listener: Listener) -> None:
-    """Now, so that a missing download stops the run before its first minute is spent."""
-    source = config.model.encoder_weights or (config.model.has_encoder and encoder_named(config.model.encoder).weights)
-    if source and source != RANDOM and not config.train.initial_weights:
-        fetch_weights(source, listener)
 
 
 def with_full_paths(config: Config) -> Config:

@@ -38,9 +38,10 @@ def test_offline_a_named_encoder_stops_the_run_at_once(tmp_path, offline):
 def test_thin_rare_scratches_are_found_in_tiles_and_the_saved_plan_repeats_the_run(tmp_path, offline):
     data, larger = write_scratches(tmp_path / "data", 60, (260, 300)), write_scratches(tmp_path / "new", 2, (900, 1700))
     settings = sets("train.steps=200", "model.patch_size=32", "model.width=8", "train.learning_rate=0.02")
+    settings += sets("model.encoder=none")
     done = command("run", "--data", data, "--json", *settings, **offline)
     assert done.returncode == 0, done.stderr
-    assert "trains from scratch" in done.stderr and "full resolution" in done.stderr
+    assert "full resolution" in done.stderr
     result = json.loads(done.stdout)
     assert result["metrics"]["miou"] > 0.85
     assert yaml.safe_load(Path(result["plan"]).read_text())["train"]["foreground_share"] > 0

@@ -31,6 +31,13 @@ class Features(NamedTuple):
     stem: "KerasTensor | None" = None  # at a stride of 2
 
 
+class Pin(NamedTuple):
+    """The one file of weights that an encoder was tested with."""
+
+    revision: str  # a commit of the model on the Hub
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Encoder:
     name: str
@@ -39,6 +46,7 @@ class Encoder:
     first_layer: str  # timm's name for the convolution that sees the pixels
     operations: float  # floating-point operations for each pixel of a prediction
     channels: tuple[int, int, int, int]  # of each stage's output
+    pin: Pin | None = None
     strides: tuple[int, int, int, int] = (4, 8, 16, 32)
     has_stem: bool = False  # without one, the decoder needs its own path from the pixels
     # Of the 8-bit colours that it was pretrained on.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from maskline.modules.models.encoders import Encoder, Features
+from maskline.modules.models.encoders import Encoder, Features, Pin
 
 if TYPE_CHECKING:
     from keras import KerasTensor
@@ -36,4 +36,7 @@ def _block(x: KerasTensor, parts: EncoderParts, name: str) -> KerasTensor:
     return parts.add(parts.to_grid(tokens, x, name), x, f"{name}_add")
 
 
-ENCODERS = [Encoder("convnext-tiny", "timm/convnext_tiny.fb_in22k", _convnext, "stem_0", 1.8e5, _WIDTHS)]
+_PIN = Pin(
+    "342f2588bb2ea79d793d0712c9be16ec6ae0149a", "2b40f8d53b566a8c08c0c75f93ff5ac6fa33bd213afb27ee40766af7ffe5943b"
+)
+ENCODERS = [Encoder("convnext-tiny", "timm/convnext_tiny.fb_in22k", _convnext, "stem_0", 1.8e5, _WIDTHS, _PIN)]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maskline.modules.models.encoders import Encoder, Features, Tensors
+from maskline.modules.models.encoders import Encoder, Features, Pin, Tensors
 
 if TYPE_CHECKING:
     from keras import KerasTensor
@@ -60,6 +60,10 @@ ENCODERS = [
         "patch_embed_proj",
         operations=2e5,
         channels=(_WIDTH, _WIDTH, _WIDTH, _WIDTH),
+        pin=Pin(
+            "4610ca143709d58a633b6397a74412c2c3842454",
+            "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
+        ),
         strides=(_PATCH, _PATCH, _PATCH, _PATCH),
         largest_side=_PATCH * _LARGEST_GRID,
         adapt=_adapt,

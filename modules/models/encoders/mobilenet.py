@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from maskline.modules.models.encoders import Encoder, Features
+from maskline.modules.models.encoders import Encoder, Features, Pin
 
 if TYPE_CHECKING:
     from keras import KerasTensor
@@ -62,4 +62,9 @@ def _bottleneck(
 
 
 _WEIGHTS = "timm/mobilenetv4_conv_small.e2400_r224_in1k"
-ENCODERS = [Encoder("mobilenetv4-small", _WEIGHTS, _mobilenet, "conv_stem", 7.4e3, (32, 64, 96, 960), has_stem=True)]
+_PIN = Pin(
+    "331fb803779522b685cf942e15f914fb6741c1eb", "7a7102ec18f62bbfb555b6fe829bbb5af749516b84174926c29ffdfdfc03aec4"
+)
+ENCODERS = [
+    Encoder("mobilenetv4-small", _WEIGHTS, _mobilenet, "conv_stem", 7.4e3, (32, 64, 96, 960), _PIN, has_stem=True)
+]

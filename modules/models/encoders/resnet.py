@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from maskline.modules.models.encoders import Encoder, Features
+from maskline.modules.models.encoders import Encoder, Features, Pin
 
 if TYPE_CHECKING:
     from keras import KerasTensor
@@ -43,9 +43,20 @@ def _block(x: KerasTensor, parts: EncoderParts, name: str, width: int, widening:
 def _encoder(name: str, blocks: tuple[int, ...], widening: int, operations: float) -> Encoder:
     channels = (64 * widening, 128 * widening, 256 * widening, 512 * widening)
     build = partial(_resnet, blocks, widening)
-    return Encoder(name, f"timm/{name}.a1_in1k", build, "conv1", operations, channels, has_stem=True)
+    return Encoder(name, f"timm/{name}.a1_in1k", build, "conv1", operations, channels, _PINS[name], has_stem=True)
 
 
+_PINS = {
+    "resnet18": Pin(
+        "491b427b45c94c7fb0e78b5474cc919aff584bbf", "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612"
+    ),
+    "resnet34": Pin(
+        "0e8757122c4c09b15fb9300c0fd09b3fe89e28bf", "829a220f9529d2b1ffdc8719d3273463001e0daf411eaf1916865d9db62c0ed2"
+    ),
+    "resnet50": Pin(
+        "767268603ca0cb0bfe326fa87277f19c419566ef", "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb"
+    ),
+}
 ENCODERS = [
     _encoder("resnet18", (2, 2, 2, 2), 1, 7.2e4),
     _encoder("resnet34", (3, 4, 6, 3), 1, 1.46e5),

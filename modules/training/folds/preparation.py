@@ -1,7 +1,6 @@
 """Makes the records and the plan that all folds share. No model of theirs is released, so this needs no pipeline."""
 
 import math
-import secrets
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +65,7 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
             for content in in_threads(record, fold, min(usable_cores(), 4)):
                 writer.write(content)
     places = Places(files, files, serving=None, training=str(folder.parent), export="")
-    job = plan_job(config, data, places, attempt=secrets.token_hex(4), is_chief=True, listener=listener)
+    job = plan_job(config, data, places, is_chief=True, listener=listener)
     return job.model_copy(update={"train_files": ()})
 
 

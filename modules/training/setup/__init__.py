@@ -1,1 +1,1 @@
-"""What is settled before the first step: the job, its downloads and its first weights."""
+"""What is settled before the first step: the job and its first weights."""

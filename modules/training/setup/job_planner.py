@@ -27,12 +27,10 @@ from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import PADDING
-from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.training.input import records
-from maskline.modules.training.job import Job
-from maskline.modules.training.setup.downloads import training_folder
+from maskline.modules.training.job import Job, training_folder
 from maskline.modules.training.setup.initial_weights import network_of
-from maskline.modules.training.setup.resources import ENCODER_FILE, settle
+from maskline.modules.training.setup.resources import ENCODER_FILE, live_to_follow, settle
 
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
@@ -53,9 +51,7 @@ def make_job(
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
     files = records.list_files(arguments.train_files), records.list_files(arguments.eval_files)
     places = Places(*files, settings["serving"], settings["training"], arguments.serving_model_dir)
-    # Maskline's own launcher has tried failed downloads again. Under any other, the Trainer does.
-    attempt = None if "recovered_downloads" in settings else arguments.serving_model_dir
-    return plan_job(config_of(arguments), description, places, attempt, is_chief, listener, workers)
+    return plan_job(config_of(arguments), description, places, is_chief, listener, workers)
 
 
 def config_of(arguments: Any) -> Config:
@@ -68,13 +64,12 @@ def plan_job(
     config: Config,
     description: Description,
     places: Places,
-    attempt: str | None,
     is_chief: bool,
     listener: events.Listener,
     workers: Workers | None = None,
 ) -> Job:
     train_files = places.train_files
-    wanted, count = fingerprint(description.digest, config), description.splits["train"]
+    stamp, count = fingerprint(description.digest, config), description.splits["train"]
     if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
         raise InputError(
             "train.input.images is with_foreground, but every training mask holds only background.\n"
@@ -84,15 +79,14 @@ def plan_job(
     import_functions(config)
     if names_code(config.model.architecture):
         require_sound_network(config.model.architecture, description.channels, len(description.classes))
-    version, initial = places.serving and live_version(Path(places.serving)), config.train.initial_weights
-    live = Path(places.serving or "", str(version)) if version else None
+    live, initial = live_to_follow(places.serving), config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
         initial = str(live) if live else None
     config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
-    situation, stamp = settle(config, situation, live, places.training, wanted, attempt, is_chief, listener)
     folder = str(training_folder(places.training, stamp))
+    situation = settle(config, situation, live, Path(folder), is_chief, listener)
     draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
     plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
@@ -104,7 +98,7 @@ def plan_job(
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
-        weights_fingerprint=of_weights if stamp == wanted else None,  # not if a download has failed
+        weights_fingerprint=of_weights,
         trained_on_validation=plan.train.trains_on_validation,
     )
     return Job(

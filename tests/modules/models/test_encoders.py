@@ -10,6 +10,7 @@ from maskline.modules.conversion.converter import checked_export
 from maskline.modules.conversion.litert import to_litert
 from maskline.modules.conversion.quantisation import quantise
 from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.errors import InputError
 from maskline.modules.events import ignore
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.inference.runtimes import onnxruntime_network
@@ -18,7 +19,7 @@ from maskline.modules.models import encoders
 from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import build_encoder, features_name, named_weights, set_weights
-from maskline.modules.models.pretrained import UnavailableError, fetch_weights
+from maskline.modules.models.pretrained import fetch_weights
 from maskline.modules.training.setup.initial_weights import load_encoder
 from tests.encoders import write_weights
 from tests.exports import TILES, card_for, exported, random_network
@@ -105,7 +106,8 @@ def test_timms_own_weights_give_timms_own_features_for_colour_and_for_grey(name)
     config = ModelConfig(encoder=name, encoder_weights=ENCODERS[name].weights, pixel_path=True)
     try:
         path = str(fetch_weights(config.encoder_weights, ignore))
-    except UnavailableError:
+    except InputError as error:
+        assert "can't be downloaded" in str(error)
         pytest.skip("the Hugging Face Hub can't be reached")
     colour, grey = (build_encoder(config, channels) for channels in (3, 1))
     for network in (colour, grey):

@@ -1,7 +1,6 @@
 import keras
 import numpy as np
 import pytest
-from huggingface_hub import constants
 from numpy.lib.stride_tricks import sliding_window_view
 
 from maskline import InputError
@@ -105,14 +104,3 @@ def test_it_learns_keeps_frozen_stages_and_hands_its_shape_to_the_next_run(file,
     export_model(learner.network, job.card, str(tmp_path / "serving/1"))
     model = job_in(tmp_path, "train.initial_weights=live", base=base).plan.model
     assert (model.encoder, model.encoder_stages, model.width, model.encoder_weights) == ("resnet18", 2, 12, None)
-
-
-def test_offline_a_planned_encoder_gives_way_with_a_warning_and_a_named_one_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    events = []
-    assert job_in(tmp_path, base=["train.steps=5"], listener=events.append).plan.model.encoder == "none"
-    announcement, warning = (event["text"] for event in events)
-    assert "Downloading" in announcement and "trains from scratch" in warning
-    with pytest.raises(InputError, match="can't be downloaded"):
-        job_in(tmp_path, "model.encoder=resnet18", base=["train.steps=5"])

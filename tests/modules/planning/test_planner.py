@@ -201,13 +201,6 @@ def test_classes_that_keep_to_their_sides_are_not_mirrored_and_their_names_stay_
     assert "# train.augment.flip_horizontal=false: left seed: 9 lies" in text and yaml.safe_load(text)["seed"] == 0
 
 
-def test_an_encoder_that_cannot_be_had_gives_way_to_a_smaller_one_and_then_to_none():
-    assert plan(DEFECTS, "train.time_budget=48h", unavailable=["resnet50"]).config.model.encoder == "resnet34"
-    assert plan(PHOTOS, unavailable=["dinov2-small"]).config.model.encoder == "resnet18"
-    model = plan(PHOTOS, unavailable=["dinov2-small", "resnet18"]).config.model
-    assert (model.encoder, model.encoder_weights) == ("none", None) and model.depth
-
-
 def test_the_machine_is_measured_in_the_precision_that_was_asked_for():
     measured = measure_machine(load_config(overrides=["runtime.precision=float32", "runtime.workers=3"]).runtime)
     assert (measured.precision, measured.replicas) == ("float32", 3) and 0 < measured.flops < math.inf
