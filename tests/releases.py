@@ -7,7 +7,7 @@ import pytest
 
 from tests.samples import ROOT, save
 
-RELEASES = ["d2bd704"]
+RELEASES = ["d2bd704", "e3a1991"]
 THE_OLD_COMMAND = """
 import os
 from maskline.pipeline.cli import main

@@ -14,7 +14,7 @@ _USUAL_ALLOWANCES = {
     "max_false_alarm_rise": 0.1,
 }
 # Wider than the allowances: to show a model to be within those would take thousands of test images.
-_USUAL_MARGINS = {"max_drop": 0.03, "max_region_drop": 0.25}
+_USUAL_MARGINS = {"max_drop": 0.03, "max_region_drop": 0.25, "max_false_alarm_rise": 0.2}
 _USUAL_SUPPORT = 5
 MOST_REFERENCES = 8  # each must be loaded, and must predict the new test images
 
@@ -48,7 +48,10 @@ class GateConfig(Section):
         None, description=_allowance("max_region_drop", "The same for region recall, by class, size and slice.")
     )
     max_false_alarm_rise: Share | None = Field(
-        None, description=_allowance("max_false_alarm_rise", "How far the false-alarm rate may rise.")
+        None,
+        description="How far the share of clean images with a false alarm may rise. By default a clear rise of "
+        f"{_USUAL_ALLOWANCES['max_false_alarm_rise']:g} fails, and the rise must be shown to be under "
+        f"{_USUAL_MARGINS['max_false_alarm_rise']:g}.",
     )
     confidence: float = Field(
         0.95, ge=0, lt=1, description="Of the interval that tells a drop from noise; 0 excuses none."
@@ -56,7 +59,7 @@ class GateConfig(Section):
     min_support: Count | None = Field(
         None,
         description="Test images that a slice or a kind of region needs to be judged. By default "
-        f"{_USUAL_SUPPORT}, and a large drop on fewer is undecided. A total loss always fails.",
+        f"{_USUAL_SUPPORT}, and a large drop on fewer is undecided. The loss of a whole class or slice always fails.",
     )
     reference: Count | Literal["best", "none"] = Field(
         "best", description="A version that every model is held to as well; `best` is each measure's best release."

@@ -20,6 +20,7 @@ _SURE = THRESHOLDS.index(0.85) + 1
 # boundary    [classes, 2]: the intersection and the union of the bands
 # regions     [classes, sizes, 2]: true regions that were found, and all of them
 # images      [4]: all, with foreground, clean, and clean with a false alarm
+# stray       [1]: images in which a region is marked where nothing is labelled
 # thresholds  [thresholds, 3]: images with foreground that are flagged, clean ones that are not, and Dice in DICE_UNITs
 Counts = dict[str, np.ndarray]
 
@@ -86,6 +87,7 @@ class Truth:
             "boundary": self._count_boundary(predicted.mask),
             "regions": self._count_regions(predicted.mask),
             "images": np.array([1, self._has_foreground, clean, clean and marked], np.int64),
+            "stray": np.array([self._has_stray_region(predicted.mask)], np.int64),
         }
         if predicted.levels is not None:
             counts["thresholds"] = self._count_thresholds(predicted.levels) * confusion.any()
@@ -105,6 +107,12 @@ class Truth:
             np.add.at(counts[..., 1], (classes, sizes), 1)
         counts[self._background] = 0
         return counts[: self._classes].copy()
+
+    def _has_stray_region(self, mask: np.ndarray) -> bool:
+        """Whether the labels miss a predicted region, by the rule by which a prediction misses a labelled one."""
+        marked, labelled = (side != self._background for side in (mask, self.mask))
+        regions = TrueRegions(marked.view(np.uint8)).found_by(labelled.view(np.uint8))
+        return any((is_marked.astype(bool) & ~found).any() for is_marked, _, found in regions)
 
     def _count_thresholds(self, levels: np.ndarray) -> np.ndarray:
         def above(where: np.ndarray) -> np.ndarray:  # -> [thresholds] pixels

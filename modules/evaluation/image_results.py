@@ -25,7 +25,7 @@ def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:
         sums = [np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)[:classes]]
         rows = np.column_stack([*sums, own["regions"].reshape(classes, -1)])  # [classes, _WIDTH]
         present = {index: row.tolist() for index, row in enumerate(rows) if row.any()}
-        models[model] = {"classes": present, "false_alarm": int(own["images"][3])}
+        models[model] = {"classes": present, "false_alarm": int(own["images"][3]), "stray": int(own["stray"][0])}
     return json.dumps(about | {"clean": int(counts[CANDIDATE]["images"][2]), "models": models})
 
 
@@ -62,6 +62,10 @@ class ImageResults:
 
     def false_alarms(self, model: str) -> np.ndarray:
         return np.array([image["models"][model]["false_alarm"] for image in self.images])
+
+    def stray_regions(self, model: str) -> np.ndarray:
+        """1 for each image in which the model marks a region where nothing is labelled."""
+        return np.array([image["models"][model]["stray"] for image in self.images])
 
     def distinct_slices(self) -> dict[str, np.ndarray]:
         """Of slices with the same images, as a folder and a `kind` column often are, the shortest name stays."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.description import Description
+from maskline.modules.data.description import ClassInfo, Description
 from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.evaluation.gate.comparability import shared_classes
 from maskline.modules.evaluation.gate.decision import decide
@@ -39,6 +39,23 @@ class Released:
     def read(cls, model: Path, version: int) -> "Released":
         return cls(read_card(model), read_release(model, version), read_seen(model), read_training_record(model))
 
+    def learned_classes(self) -> list[ClassInfo]:
+        """Leaves out the classes that its data only listed, where its record tells."""
+        pairs = self.record.pairs if self.record else ()
+        if not pairs or any(pair.classes is None for pair in pairs):
+            return list(self.card.classes)
+        labelled = {index for pair in pairs for index in pair.classes or ()}
+        return [info for index, info in enumerate(self.card.classes) if index in labelled]
+
+    def classes_lost_in(self, data: Description) -> tuple[str, ...]:
+        """Names the classes that it has learned, and of which the data has no label."""
+        learned, matches = self.learned_classes(), match_classes(self.card.classes, data.classes)
+        return tuple(
+            info.name
+            for info, match in zip(self.card.classes, matches, strict=True)
+            if info in learned and (match is None or not data.pixels[match])
+        )
+
 
 def judge(
     candidate: Candidate,
@@ -55,8 +72,9 @@ def judge(
     for role, model in (own for own in newest_first if own[0] in metrics and BASELINE in metrics):
         judged, relabelled = candidate.record.tested_alike(model.record) if model.record else (frozenset(), 0)
         name = "the live model" if role == BASELINE else "an earlier release"
-        rivals.append(Rival(role, name, shared_classes(model.card, data), model.release.version, judged))
-        warnings += _warnings(role, model, relabelled, results, data)
+        shared, lost = shared_classes(model.card, data), model.classes_lost_in(data)
+        rivals.append(Rival(role, name, shared, model.release.version, judged, lost))
+        warnings += _warnings(role, model, relabelled, results)
     verdict = decide(metrics, results, data, rivals, rules)
 
     anew = rules.start_anew if live and not rivals else None
@@ -113,20 +131,15 @@ def _reference_fields(
     }
 
 
-def _warnings(role: str, model: Released, relabelled: int, results: ImageResults, data: Description) -> Iterator[str]:
+def _warnings(role: str, model: Released, relabelled: int, results: ImageResults) -> Iterator[str]:
     name = f"{'The live model' if role == BASELINE else 'An earlier release'}, version {model.release.version},"
     if seen := [image["file"] for image in results.images if image["picture"] in model.seen]:
         yield (
             f"{name} was trained on {len(seen):,} of today's {counted(len(results), 'test image')}, such as "
             f"{seen[0]}. That flatters its scores; if that stops a good model, `maskline promote` overrules the gate."
         )
-    if role != BASELINE:
-        return
-    if relabelled:
+    if role == BASELINE and relabelled:
         yield (
             f"{name} was tested on {counted(relabelled, 'image')} whose labels have changed since. "
             "Both models are scored on the new labels, so make sure that those are right."
         )
-    matches = match_classes(model.card.classes, data.classes)
-    if lost := [item.name for item, match in zip(model.card.classes, matches, strict=True) if match is None]:
-        yield f"{name} knows {', '.join(lost)}, which this data lacks and the new model can't predict."

@@ -33,6 +33,11 @@ _HOW_TO_ADD = (
     "To release a model that is not clearly worse, use --set gate.undecided=push"
 )
 
+FOR_LOST_CLASS = (
+    "If the labels of that class are missing or were renamed by mistake, put them back, or give the old name in "
+    "data.classes. To drop or rename the class on purpose, release this model with `maskline promote`."
+)
+
 
 def advice_on_floor(check: Check) -> str:
     if check.value is None:
@@ -62,6 +67,8 @@ def advice_on_doubt(findings: list[Finding], results: ImageResults, data: Descri
             needed[kind] = max(needed.get(kind, 0), check.more_images)
     for kind, count in needed.items():
         yield f"To settle it, add about {counted(count, 'more test image')}{kind}."
+    if any(measure.rule == "max_false_alarm_rise" for _, measure, _ in findings):
+        yield _FEWER_ALARMS
     yield _HOW_TO_ADD if needed else _CHECK_NEW_LABELS
 
 

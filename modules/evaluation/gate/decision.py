@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation.gate import advice, support
-from maskline.modules.evaluation.gate.drops import check_drops, miou_difference
+from maskline.modules.evaluation.gate.drops import check_classes, check_drops, miou_difference
 from maskline.modules.evaluation.gate.floors import check_floors
 from maskline.modules.evaluation.gate.measures import ON_EARLIER_IMAGES, Rival, measures_for
 from maskline.modules.evaluation.gate.references import measures_led_by, next_references
@@ -30,11 +30,15 @@ def decide(
 
     below = [check for check in floors if check.outcome == "failed"]
     harm, doubt = ([own for own in findings if own[0].outcome == kind] for kind in ("failed", "undecided"))
+    lost = list(check_classes(rivals[0], rules)) if rivals else []
     decision: Decision = "passed"
-    reasons, next_steps, warnings = _texts([*below, *(own[0] for own in harm)]), [], []
-    if below or harm:
-        decision = "below_floor" if below else "worse"
-        next_steps = list(map(advice.advice_on_floor, below) if below else advice.advice_on_harm(harm))
+    reasons, next_steps, warnings = _texts([*below, *lost, *(own[0] for own in harm)]), [], []
+    if below:
+        decision, next_steps = "below_floor", list(map(advice.advice_on_floor, below))
+    elif lost:
+        decision, next_steps = "worse", [advice.FOR_LOST_CLASS]
+    elif harm:
+        decision, next_steps = "worse", list(advice.advice_on_harm(harm))
     elif doubt and rules.undecided == "keep":
         decision, reasons = "undecided", _texts(own[0] for own in doubt)
         next_steps = list(advice.advice_on_doubt(doubt, results, data))
@@ -61,7 +65,7 @@ def decide(
         advice=list(dict.fromkeys(next_steps)),
         warnings=warnings,
         not_judged=unjudged,
-        checks=[*floors, *(own[0] for own in findings)],
+        checks=[*floors, *lost, *(own[0] for own in findings)],
         metrics=metrics[CANDIDATE],
         baseline_metrics=metrics.get(BASELINE),
         difference=miou_difference(results, rivals[0], rules.confidence) if rivals else None,

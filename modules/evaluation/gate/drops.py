@@ -5,13 +5,15 @@ Every measure is searched for harm. On a few, the candidate must also prove that
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from scipy import special
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.evaluation.gate.bootstrap import Estimate, paired_estimate
-from maskline.modules.evaluation.gate.measures import Measure, Rival, iou
+from maskline.modules.evaluation.gate.measures import Measure, Rival, cleared, free_of_stray_regions, iou
 from maskline.modules.evaluation.gate.verdict import Check, Difference
 from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
 from maskline.modules.wording import counted, figure
@@ -20,6 +22,7 @@ _NOISE_LIMIT = 5  # times the drop allowed: no more than this is put down to noi
 _LOST = 0.25  # of the earlier score: a fall to below this is a total loss
 _PROOF = 0.87  # one-sided: a model that loses the whole margin passes about one time in eight
 _SETTLING = 0.95  # the same, for the number of images to ask for; at _PROOF they would settle it only half the time
+_FEW_REGIONS = 2  # of one size: to lose no more than these is no total loss, and a gain elsewhere outweighs it
 _ALWAYS_JUDGED = ("max_drop", "max_class_drop")
 
 
@@ -28,7 +31,9 @@ class _Comparison:
 
     def __init__(self, measure: Measure, results: ImageResults, rival: Rival, rules: GateConfig) -> None:
         self.measure, self.rival, self._rules, self._groups = measure, rival, rules, results.groups
-        self._ours, self._theirs = measure.of(CANDIDATE), measure.of(rival.role)
+        self._results, self._ours, self._theirs = results, measure.of(CANDIDATE), measure.of(rival.role)
+        self._fewer = int(self._theirs.numerators.sum() - self._ours.numerators.sum())  # regions, or cleared images
+        self._loses_few_regions = measure.is_size and self._fewer <= _FEW_REGIONS and rules.max_region_drop is None
         self.drop, self._allowed = self._theirs.value - self._ours.value, rules.allowance(measure.rule)
         self.images = measure.support
         always_judged = measure.rule in _ALWAYS_JUDGED and measure.earlier is None
@@ -44,6 +49,8 @@ class _Comparison:
         outcome = self._harm(confidence)
         if outcome != "failed" and self._margin is not None and not self._is_proven(self._margin):
             outcome = "undecided"
+        if outcome == "undecided" and self._loses_few_regions and self._gains_elsewhere():
+            outcome = "few"
         value, their_value = (None if math.isnan(side.value) else side.value for side in (self._ours, self._theirs))
         return Check.model_validate(
             {"rule": f"gate.{self.measure.rule}", "measure": self.measure.name, "outcome": outcome}
@@ -61,10 +68,10 @@ class _Comparison:
     def _harm(self, confidence: float) -> str:
         if self.drop <= self._allowed + 1e-12:
             return "passed"
-        if self._is_lost and self.measure.is_whole:
+        if self._is_lost and self.measure.is_whole and not self._loses_few_regions:
             return "failed"
         large = self._is_lost or not self.drop <= _NOISE_LIMIT * self._allowed  # NaN is large
-        if self._few:
+        if self._few or self._loses_few_regions:
             return "undecided" if large and not self._waived else "few"
         interval = self._estimate.interval(confidence)
         could_be_luck = self._rules.confidence > 0 and (interval is None or interval[1] >= 0)
@@ -72,15 +79,42 @@ class _Comparison:
 
     def _is_proven(self, margin: float) -> bool:
         estimate = self._estimate
-        if self._largest_drop <= margin + 1e-12:
+        if _is_within(estimate, margin):
             return True
-        if self.measure.rule == "max_region_drop" and estimate.none_worse:
+        if self.measure.rule != "max_drop" and estimate.none_worse:
             return True
+        if self.measure.rule == "max_false_alarm_rise":
+            return self._is_one_unlucky_alarm(margin)
         if self.measure.earlier is None or self.drop > margin:
             return False
         # Later images lend their weight, unless they favour the candidate more than the earlier ones do.
         ours, theirs = (self.measure.scores(own).within(~self.measure.earlier) for own in (CANDIDATE, self.rival.role))
         return not ours.value - theirs.value > estimate.value + estimate.reach(_PROOF)
+
+    def _is_one_unlucky_alarm(self, margin: float) -> bool:
+        """Whether the proof lacks just one clean image, and the images with defects give it in that one's place.
+
+        Equal models seldom flag the very same images, so among a few clean ones a single alarm is often bad luck.
+        A model that really flags more also marks more stray regions beside the defects.
+        """
+        ours, theirs = (free_of_stray_regions(self._results, role) for role in (CANDIDATE, self.rival.role))
+        elsewhere = paired_estimate(ours, theirs, self._groups)
+        if elsewhere.groups < self._rules.support_needed or not _is_within(elsewhere, margin):
+            return False
+        hits = self._ours.numerators.copy()
+        hits[(self._theirs.numerators - hits).argmax()] = 1
+        without_it = paired_estimate(replace(self._ours, numerators=hits), self._theirs, self._groups)
+        return without_it.none_worse or _is_within(without_it, margin)
+
+    def _gains_elsewhere(self) -> bool:
+        """Whether the candidate is shown to raise fewer false alarms, or to have a higher mIoU."""
+        results, roles = self._results, (CANDIDATE, self.rival.role)
+        ours, theirs = (cleared(results, role) for role in roles)
+        spared = ours.numerators.sum() - theirs.numerators.sum()  # clean images
+        if spared > self._fewer and _is_within(paired_estimate(ours, theirs, self._groups), 0):
+            return True
+        ours, theirs = (iou(results, self.rival.shared_classes, role) for role in roles)
+        return _is_within(paired_estimate(ours, theirs, self._groups), -self._rules.allowance("max_drop"))
 
     @property
     def _largest_drop(self) -> float:
@@ -115,19 +149,34 @@ class _Comparison:
             f"its {self.measure.name} is {figure(value, 4)}, and {subject} gets {figure(their_value, 4)}, "
             f"on {self._support}"
         )
+        change = "drop"
+        if self.measure.rule == "max_false_alarm_rise":
+            ours, theirs = (self.images - side.numerators.sum() for side in (self._ours, self._theirs))
+            change, scores = (
+                "rise",
+                f"it flags {ours:,} of {self._support} that are clean, and {subject} flags {theirs:,}",
+            )
         if outcome == "failed":
-            always = " A score that falls by more than three quarters always fails." if self._is_lost else ""
+            always = " A score that falls by more than three quarters always fails." * (
+                self._is_lost and change == "drop"
+            )
             return f"It is worse than {other}: {scores} ({rule} is {self._allowed:g}).{always}"
         if outcome == "noise":
             return f"It is below {other}, though that may be chance: {scores}."
         if outcome == "few":
-            return f"It is below {other}, on too few images to judge: {scores}."
+            scarce = "regions" if self._loses_few_regions else "images"
+            return f"It is below {other}, on too few {scarce} to judge: {scores}."
         if self._margin is None or self._estimate.groups < 2:
             return f"It may be worse than {other}: {scores}. That is too few to tell."
         return (
-            f"It may be worse than {other}: {scores}. The true drop could be as much as {self._largest_drop:.3f}, "
+            f"It may be worse than {other}: {scores}. The true {change} could be as much as {self._largest_drop:.3f}, "
             f"and must be shown to be under {self._margin:g} ({rule})."
         )
+
+
+def _is_within(estimate: Estimate, margin: float) -> bool:
+    """Whether the test images prove that our score is at most this much below theirs."""
+    return min(1.0, estimate.reach(_PROOF) - estimate.value) <= margin + 1e-12
 
 
 def _round_up(count: float) -> int:
@@ -144,6 +193,21 @@ def check_drops(results: ImageResults, measures: list[Measure], rival: Rival, ru
         _Comparison(measure, results, rival, rules).check(1 - (1 - rules.confidence) / shares[measure.rule])
         for measure in measures
     ]
+
+
+def check_classes(rival: Rival, rules: GateConfig) -> Iterator[Check]:
+    """Fails each class that the candidate has lost. No score could: the test images have lost it too."""
+    for name in rival.lost_classes:
+        yield Check(
+            rule="gate.max_class_drop",
+            measure=f"IoU of {name}",
+            outcome="failed",
+            value=None,
+            limit=rules.allowance("max_class_drop"),
+            support="no test image",
+            against=rival.version,
+            text=f"It has lost the class {name}, which {rival.name} can find. It learned from no label of that name.",
+        )
 
 
 def miou_difference(results: ImageResults, rival: Rival, confidence: float) -> Difference | None:

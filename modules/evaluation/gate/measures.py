@@ -26,6 +26,7 @@ class Rival:
     shared_classes: list[int]
     version: int | None = None
     judged: frozenset[str] = frozenset()  # the pictures that it was tested on, if their labels are still the same
+    lost_classes: tuple[str, ...] = ()  # that it can predict, and the candidate can't
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Measure:
     scores: Callable[[str], Ratios]  # takes a model's role
     images: str = ""  # for people: the kind of test image that it rests on, such as ` with crack`
     is_whole: bool = False  # a class, a slice or a size: losing it always stops a release
+    is_size: bool = False  # it counts the regions of one size
     needs_proof: bool = False
     earlier: np.ndarray | None = None  # [images] bool, if only those that the rival was tested on count
     known_values: dict[str, float] = field(default_factory=dict, init=False)
@@ -62,9 +64,16 @@ def _recall(results: ImageResults, classes: list[int], sizes: list[int], model: 
     return Ratios(found, total, total)
 
 
-def _cleared(results: ImageResults, model: str) -> Ratios:
+def cleared(results: ImageResults, model: str) -> Ratios:
+    """The share of clean images with no false alarm."""
     clean = results.clean[:, None]
     return Ratios(clean - results.false_alarms(model)[:, None], clean, clean)
+
+
+def free_of_stray_regions(results: ImageResults, model: str) -> Ratios:
+    """The same for the other images, where a false alarm is a region apart from the labelled ones."""
+    others = 1 - results.clean[:, None]
+    return Ratios(others * (1 - results.stray_regions(model)[:, None]), others, others)
 
 
 def _within(scores: Callable[[str], Ratios], images: np.ndarray, model: str) -> Ratios:
@@ -79,7 +88,9 @@ def measures_for(results: ImageResults, data: Description, rival: Rival) -> list
     again = [
         replace(own, name=own.name + ON_EARLIER_IMAGES, is_whole=False, earlier=earlier)
         for own in every
-        if (own.needs_proof or own.rule == "max_class_drop") and own.of(CANDIDATE).denominators[~earlier].any()
+        if own.rule != "max_false_alarm_rise"  # a clean image has no labels that could be drawn in another way
+        and (own.needs_proof or own.rule == "max_class_drop")
+        and own.of(CANDIDATE).denominators[~earlier].any()
     ]
     return [every[0], *(measure for measure in (*every[1:], *again) if measure.support)]
 
@@ -100,8 +111,8 @@ def _on_all_images(results: ImageResults, data: Description, shared: list[int]) 
     for name, images in slices.items():
         scores = partial(_within, partial(_recall, results, foreground, list(range(len(REGION_SIZES)))), images)
         yield Measure("max_region_drop", f"recall of regions on {name}", scores, f" of {name}", is_whole=True)
-    cleared = partial(_cleared, results)
-    yield Measure("max_false_alarm_rise", "share of clean images with no false alarm", cleared, " that are clean")
+    name = "share of clean images with no false alarm"
+    yield Measure("max_false_alarm_rise", name, partial(cleared, results), " that are clean", needs_proof=True)
 
 
 def _recalls(results: ImageResults, names: list[str], foreground: list[int]) -> Iterator[Measure]:
@@ -119,8 +130,8 @@ def _recalls(results: ImageResults, names: list[str], foreground: list[int]) -> 
     if rare != proven:
         yield recall(f"the {len(rare)} rare classes' regions", rare, any_size, needs_proof=True)
     for at, size in enumerate(REGION_SIZES):
-        yield recall(f"{size} regions", foreground, [at], is_whole=True, needs_proof=size in _SMALL_SIZES)
-        yield from (recall(f"{size} {names[index]} regions", [index], [at]) for index in several)
+        yield recall(f"{size} regions", foreground, [at], is_whole=True, is_size=True, needs_proof=size in _SMALL_SIZES)
+        yield from (recall(f"{size} {names[index]} regions", [index], [at], is_size=True) for index in several)
 
 
 def _rare_classes(results: ImageResults, classes: list[int]) -> list[int]:

@@ -64,6 +64,63 @@ def test_nor_false_alarms_on_clean_images():
     assert "model.min_region" in verdict.advice[0]
 
 
+def inspected(clean, cracked=12):
+    """The clean parts come first. One cracked part has a small region too."""
+    images = [*(next(parts()) for _ in range(clean)), *[part for part in parts(80) if part.mask.any()][:cracked]]
+    for number, part in enumerate(images):
+        part.number, part.file, part.group, part.slices = number, f"part{number}.png", str(number), []
+        part.mask[part.mask == 2] = 0
+    images[-1].mask[44:62, 60:78] = 1
+    return images
+
+
+def flagging(*numbers, model=perfect):
+    def flags(part):
+        return np.maximum(model(part), np.eye(64, 96, 94, np.uint8) * (part.number in numbers))
+
+    return flags
+
+
+def test_false_alarms_need_proof():
+    verdict = evaluate(flagging(0, 1, 2, 3, 4), inspected(6), baseline=flagging(0, 1)).verdict
+    assert verdict.decision == "undecided"
+    assert "it flags 5 of 6 test images that are clean, and version 7 flags 2" in verdict.reasons[0]
+    assert "more test images that are clean" in verdict.advice[0]
+    assert evaluate(flagging(0, 1), inspected(4), baseline=perfect).verdict.decision == "undecided"
+    assert evaluate(flagging(0, 1), inspected(40), baseline=perfect).verdict.decision == "passed"
+
+
+@pytest.mark.parametrize("clean", [1, 2, 6])
+def test_no_new_false_alarm_is_proof(clean):
+    assert evaluate(flagging(0), inspected(clean), baseline=flagging(0, 1)).verdict.decision == "passed"
+
+
+def test_one_new_false_alarm_passes_only_if_the_other_images_show_no_rise():
+    def decision(flagged, cracked=12):
+        return evaluate(flagging(*flagged), inspected(6, cracked), baseline=perfect).verdict.decision
+
+    assert [decision([0]), decision([0, 7, 8, 9]), decision([0], cracked=4)] == ["passed", "undecided", "undecided"]
+
+
+def without_the_small_region(part):
+    mask = part.mask.copy()
+    mask[44:62, 60:78] = 0
+    return mask
+
+
+def test_one_small_region_does_not_outweigh_fewer_false_alarms_or_a_higher_miou():
+    def verdict(flagged, live, **rules):
+        candidate = flagging(*range(flagged), model=without_the_small_region)
+        return evaluate(candidate, inspected(30, 40), baseline=live, rules=rules).verdict
+
+    halved = verdict(10, flagging(*range(20)))
+    (told,) = [check.text for check in halved.checks if check.measure == "recall of small regions"]
+    assert halved.decision == "passed" and "too few regions to judge" in told
+    assert verdict(0, sloppy).decision == "passed"
+    assert verdict(10, flagging(*range(10))).decision == "undecided"  # it has gained nothing
+    assert verdict(10, flagging(*range(20)), max_region_drop=0.1).decision == "worse"
+
+
 def noisy(seed, worse=0):
     """Models of one seed are equally good: each is sloppy by chance, and misses a speck now and then."""
 
@@ -292,13 +349,36 @@ def test_guessing_does_not_beat_the_blind_predictor(classes):
     assert "ignores the image" in guessing.verdict.reasons[0]
 
 
-def test_a_new_class_is_left_out_of_the_comparison_and_a_dropped_one_is_named():
-    card = card_for(DATA).model_copy(update={"classes": (*DATA.classes[:2], ClassInfo(name="rust", value=9))})
-    live = {"baseline": Released(card, Release(fingerprint="earlier", version=7))}
-    verdict = evaluate(perfect, baseline=lambda part: part.mask * (part.mask != 2), earlier=live).verdict
+def live_with(classes, record=None):
+    card = card_for(DATA).model_copy(update={"classes": classes})
+    return {"baseline": Released(card, Release(fingerprint="earlier", version=7), record=record)}
+
+
+def without_class_2(part):
+    return part.mask * (part.mask != 2)
+
+
+def test_a_new_class_is_left_out_of_the_comparison():
+    verdict = evaluate(perfect, baseline=without_class_2, earlier=live_with(DATA.classes[:2])).verdict
     assert verdict.reasons == [] and verdict.difference.value < 0.05
     assert not [check for check in verdict.checks if check.against and "class_2" in check.measure]
-    assert "knows rust, which this data lacks" in verdict.warnings[0]
+
+
+@pytest.mark.parametrize("rules", [{}, {"undecided": "push", "start_anew": "new labels"}])
+def test_a_class_that_the_data_has_dropped_or_renamed_stops_a_release(rules):
+    live = live_with((*DATA.classes[:2], ClassInfo(name="rust", value=9)))
+    verdict = evaluate(perfect, baseline=without_class_2, earlier=live, rules=rules).verdict
+    assert (verdict.decision, failed(verdict)) == ("worse", {("gate.max_class_drop", "IoU of rust")})
+    assert "lost the class rust" in verdict.reasons[0] and "maskline promote" in verdict.advice[0]
+
+
+def test_so_does_a_class_that_is_still_listed_but_has_no_label_left():
+    images, data = list(parts()), described(pixels=(40, 1, 0))
+    for part in images:
+        part.mask = without_class_2(part)
+    assert "lost the class class_2" in evaluate(perfect, images, data, baseline=perfect).verdict.reasons[0]
+    never_learned = live_with(DATA.classes, record_for({1: "cracks"}))
+    assert evaluate(perfect, images, data, never_learned, baseline=perfect).verdict.decision == "passed"
 
 
 def test_it_says_when_the_live_model_was_trained_on_test_images():
