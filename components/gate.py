@@ -15,7 +15,7 @@ from tfx.utils import io_utils
 from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
-from maskline.modules.data.survey.inventory import read_inventory
+from maskline.modules.data.survey.inventory import Findings, read_inventory
 from maskline.modules.digests import code_version
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
@@ -26,6 +26,7 @@ from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, Released, judge
+from maskline.modules.training.job import training_warnings
 from maskline.modules.wording import format_milliseconds
 
 
@@ -53,6 +54,7 @@ def Gate(
     baseline_model: InputArtifact[Model],
     reference_model: InputArtifact[Model],
     settings: Parameter[str],
+    earlier_warnings: Parameter[str],
     blessing: OutputArtifact[ModelBlessing],
 ) -> None:
     data, config = read_description(description), Config.model_validate_json(settings)
@@ -68,7 +70,11 @@ def Gate(
     verdict = judge(candidate, metrics, results, data, earlier, config.gate)
     provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}
     latency = _latency(folder, model_folder(baseline_model) if BASELINE in metrics else None, data)
-    warnings = [*verdict.warnings, *_over_the_limit(latency, config)]
+    earlier_texts = json.loads(earlier_warnings)
+    if earlier_texts is None:  # no launcher has listened, and then Ingest was not cached
+        earlier_texts = Findings.read(Path(inventory.uri)).warnings
+    texts = [*earlier_texts, *training_warnings(folder), *verdict.warnings, *_over_the_limit(latency, config)]
+    warnings = list(dict.fromkeys(texts))
     verdict = verdict.model_copy(update={"provenance": provenance, "latency": latency, "warnings": warnings})
 
     seen = {entry["image"] for entry in entries if entry["split"] != "test"}

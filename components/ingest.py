@@ -118,12 +118,18 @@ def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -
 class IngestExecutor(BaseBeamExecutor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         config = DataConfig.model_validate_json(properties["settings"])
-        listener = events.ignore if properties.get("data_digest") else events.relay  # or its launcher has told it all
+        # With a digest, a launcher has fetched the data already, and has told the user.
+        listener = events.Warnings(events.ignore if properties.get("data_digest") else events.relay)
         with discovered_for_workers(config, properties.get("shared_folder"), listener) as sources:
-            self._ingest(sources, config, outputs, properties)
+            self._ingest(sources, listener.texts, config, outputs, properties)
 
     def _ingest(
-        self, sources: list[FoundSource], config: DataConfig, outputs: Artifacts, properties: dict[str, Any]
+        self,
+        sources: list[FoundSource],
+        download_warnings: list[str],
+        config: DataConfig,
+        outputs: Artifacts,
+        properties: dict[str, Any],
     ) -> None:
         records, description, inventory = (outputs[key][0] for key in ("records", "description", "inventory"))
         records.split_names = artifact_utils.encode_split_names(list(SPLITS))
@@ -145,7 +151,7 @@ class IngestExecutor(BaseBeamExecutor):
             lines | "Write inventory" >> beam.io.WriteToText(path, shard_name_template="")
             (
                 survey
-                | "Findings" >> beam.Map(lambda own: Findings.of(own).as_json())
+                | "Findings" >> beam.Map(lambda found: Findings.of(found, download_warnings).as_json())
                 | "Write findings"
                 >> beam.io.WriteToText(os.path.join(inventory.uri, FINDINGS_FILE), shard_name_template="")
             )

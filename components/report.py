@@ -80,6 +80,6 @@ def _tell_mlflow(job_file: Path, outcome: Outcome, verdict: Verdict, files: list
     try:
         run = MlflowRun(job.model_copy(update={"plan": job.plan.model_copy(update={"runtime": runtime})}))
     except InputError as error:  # the release has happened, and stands
-        events.emit("note", text=str(error), style="yellow")
+        events.relay(events.warning(str(error)))
         return
     run.record_release({key: str(value) for key, value in tags.items()}, headline(verdict.metrics) or {}, files, model)

@@ -29,6 +29,26 @@ def ignore(event: Event) -> None:
     """The listener for callers who want no progress."""
 
 
+def warning(text: str) -> Event:
+    """Makes the event for something that belongs in the command's result, and not only in its progress."""
+    return {"kind": "warning", "text": text}
+
+
+class Warnings:
+    """A listener that collects the warnings for a result, and passes each on once."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.texts: list[str] = []
+
+    def __call__(self, event: Event) -> None:
+        if event["kind"] == "warning":
+            if event["text"] in self.texts:
+                return
+            self.texts.append(event["text"])
+        self._listener(event)
+
+
 def with_progress(items: Iterable[Item], task: str, total: int, listener: Listener) -> Iterator[Item]:
     for done, item in enumerate(items, start=1):
         yield item

@@ -1,5 +1,6 @@
 """The one definition of the pipeline, for every runner."""
 
+import json
 import os
 from dataclasses import dataclass
 
@@ -61,8 +62,12 @@ def create_pipeline(
     config: Config,
     workdir: str | os.PathLike[str] | Storage = DEFAULT_WORKDIR,
     data_digest: str | None = None,
+    warnings: list[str] | None = None,
 ) -> Pipeline:
-    """The TFX pipeline, for any runner. `data_digest` lets Maskline's own launcher switch the cache on."""
+    """The TFX pipeline, for any runner.
+
+    Maskline's own launchers give `data_digest`, to switch the cache on, and the `warnings` so far, for the report.
+    """
     if not config.data.sources:
         raise InputError("The config names no data.\nSet data.sources.")
     config = with_mounted_paths(config)
@@ -109,6 +114,7 @@ def create_pipeline(
         inventory=ingest.outputs["inventory"],
         reference_model=reference,
         settings=config.model_dump_json(exclude_defaults=True),
+        earlier_warnings=json.dumps(warnings),
         **compared,
     )
     pusher = Pusher(model, gate.outputs["blessing"], storage.serving, cloud)

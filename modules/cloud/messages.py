@@ -19,7 +19,7 @@ from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 from maskline.modules.files import write_atomically
 
 _LOOK_SECONDS, _PROGRESS_SECONDS = 2, 15
-_LASTING, _PASSING = ("note", "job", "failure"), ("progress", "training")
+_LASTING, _PASSING = ("note", "warning", "job", "failure"), ("progress", "training")
 
 
 class Recorder:
@@ -31,7 +31,7 @@ class Recorder:
 
     def warnings(self) -> list[str]:
         self.catch_up()
-        return [own["text"] for own in self._events if own.get("style") == "yellow"]
+        return [event["text"] for event in self._events if event["kind"] == "warning"]
 
     def catch_up(self) -> None:
         with self._lock:
@@ -60,7 +60,7 @@ def _redacted(event: Event) -> Event:
 
 def _lines(event: Event) -> list[str]:
     match event["kind"]:
-        case "note":
+        case "note" | "warning":
             return [event["text"]]
         case "job":
             return [*(f"{choice}: {reason}" for choice, reason in event["reasons"]), *event["remarks"]]

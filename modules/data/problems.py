@@ -28,7 +28,11 @@ def set_problem(kind: str, file: str, finding: str, fix: str) -> Problem:
 
 
 def summarise(problems: list[Problem], most: int = 5) -> str:
-    """Problems grouped by kind, with the first few files of each and their fix."""
+    return "\n\n".join(describe_kinds(problems, most))
+
+
+def describe_kinds(problems: list[Problem], most: int) -> list[str]:
+    """Gives a paragraph for each kind of problem, with its first few files and their fix."""
     groups: dict[tuple[str, str], list[Problem]] = {}
     for problem in sorted(problems, key=lambda problem: problem.severity):
         groups.setdefault((problem.severity, problem.kind), []).append(problem)
@@ -40,4 +44,4 @@ def summarise(problems: list[Problem], most: int = 5) -> str:
         lines += dict.fromkeys(problem.fix for problem in group[:most])
         body = "\n".join(lines).replace("\n", "\n  ")
         paragraphs.append(f"{severity.capitalize()}: {kind} ({len(group)})\n  {body}")
-    return "\n\n".join(paragraphs)
+    return paragraphs

@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from maskline.modules.config.values import format_duration
-from maskline.modules.events import Listener
+from maskline.modules.events import Listener, warning
 from maskline.modules.planning.frozen import MOST_ENCODING_SHARE
 from maskline.modules.training.distribution.team import Team
 from maskline.modules.training.features.cache import FeatureCache
@@ -75,10 +75,10 @@ def from_views(
     listener({"kind": "note", "text": _summary(int(new_images), int(new_views), seconds)})
     if training.count < len(views[0]):
         text = (
-            f"  The time budget allowed only {training.count:,} of the {len(views[0]):,} views of the training "
+            f"The time budget allowed only {training.count:,} of the {len(views[0]):,} views of the training "
             "images. The next run encodes more of them, and so does a longer --time-budget."
         )
-        listener({"kind": "note", "text": text, "style": "yellow"})
+        listener(warning(text))
     both = encoding.finished([view for own in views for view in own]) if views[1:] else training
     return TrainingData(lambda: training, cache(partial(encoding.finished, validation)), lambda: both)
 

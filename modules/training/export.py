@@ -14,7 +14,7 @@ from maskline.modules.conversion.converter import checked_export
 from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.evaluation.operating_points import Aim
-from maskline.modules.events import Listener
+from maskline.modules.events import Listener, warning
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
@@ -111,7 +111,7 @@ def _or_a_warning(listener: Listener) -> Iterator[None]:
             f"The model is trained, but it gets no ONNX file: {cause}. "
             "It can still be served. `predict` will run it with TensorFlow, which is slower."
         )
-        listener({"kind": "note", "text": text, "style": "yellow"})
+        listener(warning(text))
 
 
 def _validation_images(job: Job) -> Iterator[Raster]:

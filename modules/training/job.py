@@ -1,5 +1,6 @@
 """All that a training process needs to know, in a form that can be sent to it."""
 
+import json
 import os
 from pathlib import Path
 
@@ -18,6 +19,16 @@ FEATURES_FOLDER = "features"  # beside the jobs' folders, which share it
 
 def training_folder(training: str | Path, fingerprint: str) -> Path:
     return Path(training, fingerprint[:16])
+
+
+def warnings_file(model: Path) -> Path:
+    """What training warned of lies beside the model, so that a run that finds it in the cache can tell it again."""
+    return model.with_name("warnings.json")
+
+
+def training_warnings(model: Path) -> list[str]:
+    file = warnings_file(model)
+    return json.loads(file.read_bytes()) if file.exists() else []
 
 
 class Job(Stored):

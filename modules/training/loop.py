@@ -12,7 +12,7 @@ from maskline.modules.config.train import TrainConfig
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
-from maskline.modules.events import Listener, ignore
+from maskline.modules.events import Listener, ignore, warning
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.data import from_records, from_views
 from maskline.modules.training.distribution.cluster import Cluster
@@ -173,7 +173,7 @@ def _recover(
     learner.save()
     trackers.record("recovery", failed.step, {"restored_step": state.step, "recoveries": state.recoveries})
     remedy = f"Going back to step {state.step}, to try again with half the learning rate and other batches."
-    listener({"kind": "note", "text": f"{finding}. {remedy}"})
+    listener(warning(f"{finding}. {remedy}"))
     return state
 
 

@@ -1,17 +1,19 @@
 """The Trainer's run_fn. TFX reloads this module, so it holds no classes and no state."""
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from maskline.modules.events import emit, relay
+from maskline.modules.events import Warnings, emit, relay
 from maskline.modules.planning.plan import PLAN_FILE, as_config
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.export import add_onnx
-from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, warnings_file
 from maskline.modules.training.reuse import export_again, job_with_earlier_weights
 from maskline.modules.training.setup.job_planner import make_job
 
@@ -21,20 +23,22 @@ def run_fn(arguments: Any) -> None:
     member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
     is_chief = not member or member.rank == 0
     place = (member.cluster, member.rank) if member and member.cluster else None
-    job = job_with_earlier_weights(arguments) or make_job(arguments, is_chief, relay, place and place[0].as_workers())
+    listener, workers = Warnings(relay), place and place[0].as_workers()
+    job = job_with_earlier_weights(arguments) or make_job(arguments, is_chief, listener, workers)
     if not is_chief:
         if not job.reused_model:
-            launch(job, relay, place)
+            launch(job, listener, place)
         return
     if tf.io.gfile.exists(job.path(FINISHED_FILE)):
         tf.io.gfile.remove(job.path(FINISHED_FILE))
     write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons, job.remarks).encode())
     write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
     if job.reused_model:
-        export_again(job, relay)
+        export_again(job, listener)
     else:
         emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
-        launch(job, relay, place)
-    add_onnx(job, relay)
+        launch(job, listener, place)
+    add_onnx(job, listener)
+    write_whole(str(warnings_file(Path(job.export_folder))), json.dumps(listener.texts).encode())
     for name in (PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
         tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)

@@ -3,13 +3,13 @@
 import os
 import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from maskline.modules.config.values import format_duration
-from maskline.modules.data.problems import summarise
 from maskline.modules.errors import one_line
 from maskline.modules.events import Event
 from maskline.pipeline.cli.display import console, describe_pairs, short_path
@@ -37,6 +37,7 @@ class ProgressDisplay:
         )
         self._task = self._bar.add_task("", note="", visible=False)
         self._drawn = self._logged = time.monotonic()
+        self._warned: set[str] = set()
 
     def __enter__(self) -> "ProgressDisplay":
         self._bar.start()
@@ -73,10 +74,21 @@ class ProgressDisplay:
                     "dim",
                 )
             case "note":
-                self._print(event["text"], event.get("style"))
+                self._print(event["text"])
+            case "warning":
+                self.warn([event["text"]])
         if time.monotonic() - self._drawn > 0.1:
             self._drawn = time.monotonic()
             self._bar.refresh()
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for text in self.not_yet_shown(warnings):
+            self._warned.add(text)
+            self._print(text, "yellow")
+
+    def not_yet_shown(self, warnings: Iterable[str]) -> list[str]:
+        """Picks from a result's warnings those that did not come as events."""
+        return [text for text in warnings if text not in self._warned]
 
     def _show(self, task: str, done: float | None, note: str) -> None:
         self._bar.tasks[0].total = None if done is None else 1.01  # never finished, so the spinner turns
@@ -108,5 +120,4 @@ class ProgressDisplay:
         self._print(f"{describe_pairs(data, with_splits)} Classes: {one_line(', '.join(data.class_names))}.")
         for inference in (own for own in survey.inferences if with_splits or own not in survey.split_inferences):
             self._print(f"  {one_line(inference)}", "dim")
-        if survey.problems:
-            self._print(summarise(survey.problems, most=3), "yellow")
+        self.warn(survey.warnings)

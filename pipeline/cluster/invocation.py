@@ -35,9 +35,9 @@ class Invocation:
         self._make_folders()
         self._report({key: {"name": own.get("name", ""), "uri": own["uri"]} for key, own in self._outputs.items()})
 
-    def execute(self, step: str, config: Config, workdir: Workdir) -> Described:
+    def execute(self, step: str, config: Config, workdir: Workdir, warnings: list[str]) -> Described:
         self._make_folders()
-        self._call_tfx(step, config, workdir)
+        self._call_tfx(step, config, workdir, warnings)
         made = _unwrapped(json.loads(self._output_file.read_bytes()))
         made = {key: own | {"uri": self._outputs[key]["uri"]} for key, own in made.items()}
         self._report(made)
@@ -50,7 +50,7 @@ class Invocation:
     def _report(self, made: Described) -> None:
         self._output_file.write_text(json.dumps({"artifacts": _wrapped(made)}))
 
-    def _call_tfx(self, step_id: str, config: Config, workdir: Workdir) -> None:
+    def _call_tfx(self, step_id: str, config: Config, workdir: Workdir, warnings: list[str]) -> None:
         from google.protobuf.json_format import MessageToDict
         from tfx.orchestration.kubeflow.v2 import compiler_utils
         from tfx.orchestration.kubeflow.v2.container import kubeflow_v2_run_executor
@@ -59,7 +59,7 @@ class Invocation:
 
         serving, training, masks = map(str, (workdir.serving, workdir.training, workdir.artifacts / MASKS_FOLDER))
         root = config.cloud.pipeline_root or config.cloud.shared_workdir
-        pipeline = create_pipeline(config, Storage(root, serving, training, masks, cloud=True))
+        pipeline = create_pipeline(config, Storage(root, serving, training, masks, cloud=True), warnings=warnings)
         step = next(own for own in pipeline.components if own.id == step_id)
 
         def typed(artifacts: Described, channels: dict[str, Any]) -> dict[str, Any]:

@@ -60,15 +60,16 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
     pairs = counted(sum(data.splits.values()), "pair")
     for text in (f"{pairs}. Classes: {', '.join(data.class_names)}.", *findings.inferences):
         events.emit("note", text=f"  {text}")
-    if findings.warnings:
-        events.emit("note", text=findings.warnings, style="yellow")
+    listener = events.Warnings(events.relay)
+    for text in findings.warnings:
+        listener(events.warning(text))
     require_fit(config, data)
     entries, history = read_inventory(inventory), history_of(workdir)
     history.note(run_id)
     history.releases.catch_up()
     config = with_mounted_paths(config)
-    if not decide_without_training(run_id, config, data, entries, history, events.relay):
-        require_weights(config, data, workdir.serving, workdir.training, events.relay)
+    if not decide_without_training(run_id, config, data, entries, history, listener):
+        require_weights(config, data, workdir.serving, workdir.training, listener)
 
 
 def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
@@ -79,7 +80,7 @@ def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
     seconds = {step: own.seconds for step, own in FolderLog(workdir).steps(run_id).items()}
     seconds["total"] = round(sum(seconds.values()), 2)
     findings = Findings.read(record.outputs["Ingest", "inventory"])
-    result = asdict(result_of(history, run_id, config, seconds, findings))
+    result = asdict(result_of(history, run_id, config, seconds, findings, []))
     result |= {name: as_uri(result[name]) for name in ("workdir", "model", "report", "plan") if result[name]}
     parts = {"model": ("Trainer", "model"), "blessing": ("Gate", "blessing")}
     origin = {name: as_uri(str(record.outputs[own])) for name, own in parts.items() if own in record.outputs}

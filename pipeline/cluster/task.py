@@ -78,7 +78,7 @@ def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, wo
     with recorded_in(messages) as told, workdir.turns.taken(run_id, events.relay, until_next_step):
         with _logged(log, run_id, step) as fields:
             _prepare(step, config)
-            made = invocation.execute(step, config, workdir)
+            made = invocation.execute(step, config, workdir, log.read([run_id])[0].warnings)
             fields["outputs"] = outputs = keep_outputs(workdir, run_id, step, made)
             if step == STEPS[0]:
                 after_ingest(workdir, run_id, config, outputs)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.events import Event, Listener
+from maskline.modules.events import Event, Listener, warning
 from maskline.modules.threads import usable_cores
 from maskline.modules.training.distribution.cluster import Cluster, Membership
 from maskline.modules.training.distribution.roster import Roster
@@ -56,7 +56,7 @@ def leading(
     with roster.attending():
         cluster = roster.gather()
         if advice := _idle_cores(membership, cluster):
-            listener({"kind": "note", "text": advice, "style": "yellow"})
+            listener(warning(advice))
         tf_config = cluster.tf_config(0)
         try:
             yield watching, tf_config

@@ -14,7 +14,7 @@ from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
 from maskline.modules.files import write_atomically
 from maskline.modules.planning.plan import PLAN_FILE
 from maskline.modules.report import REPORT_FILE
-from maskline.modules.training.job import FINISHED_FILE
+from maskline.modules.training.job import FINISHED_FILE, training_warnings
 from maskline.pipeline.metadata.history import History, RunRecord
 
 
@@ -52,13 +52,15 @@ class RunResult:
 
 
 def result_of(
-    history: History, run_id: str, config: Config, seconds: dict[str, float], findings: Findings
+    history: History, run_id: str, config: Config, seconds: dict[str, float], findings: Findings, told: list[str]
 ) -> RunResult:
-    """Also puts the plan and the report into the run's own folder."""
+    """Also puts the plan and the report into the run's own folder. `told` are the warnings that a launcher heard."""
     workdir, record = history.workdir, history.run(run_id)
     folder, training = workdir.runs / run_id, record.outputs.get(("Trainer", "model_run"))
-    if training and not record.verdict:
-        history.note(run_id, status="trained", metrics=json.loads((training / FINISHED_FILE).read_bytes())["metrics"])
+    if training and record.candidate and not record.verdict:
+        metrics = json.loads((training / FINISHED_FILE).read_bytes())["metrics"]
+        warnings = list(dict.fromkeys([*told, *training_warnings(record.candidate)]))
+        history.note(run_id, status="trained", metrics=metrics, warnings=warnings)
     if record.report and training:
         with suppress(OSError):  # on a full disk, the artifact will do
             write_atomically(folder / REPORT_FILE, Path(record.report).read_text("utf-8"))
@@ -66,7 +68,7 @@ def result_of(
     origin = history.origin_of(record)
     model = workdir.serving / str(record.version) if record.version else record.candidate
 
-    shared = ("status", "decision", "version", "reasons", "advice", "warnings", "metrics", "baseline", "difference")
+    shared = ("status", "decision", "version", "reasons", "advice", "metrics", "baseline", "difference")
     in_full = ["metrics"] + ["baseline_metrics", "checks", "not_judged", "withdrawn_files"] * (origin is record)
     verdict = _whole_verdict(origin, folder)
     return RunResult(
@@ -77,6 +79,7 @@ def result_of(
         plan=_save_plan(config, findings, training, folder) if training else None,
         cached_steps=record.cached_steps,
         seconds=seconds,
+        warnings=list(dict.fromkeys([*record.warnings, *told])),
         model_labelled=findings.model_labelled,
         latency=verdict.get("latency"),
         **{name: getattr(record, name) for name in shared} | {name: verdict[name] for name in in_full if verdict},

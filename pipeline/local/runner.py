@@ -24,7 +24,7 @@ from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.inventory import Findings, inventory
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.events import Listener, ignore
+from maskline.modules.events import Listener, Warnings, ignore, warning
 from maskline.modules.files import write_atomically
 from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.modules.mounts import mounted
@@ -62,7 +62,8 @@ def run(
         follow_chief(membership, config.runtime, place, listener)
         return RunResult(None, "assisted", str(place.root))
 
-    with leading(membership, config.runtime, place, listener) as (listener, tf_config):
+    warnings = Warnings(listener)
+    with leading(membership, config.runtime, place, warnings) as (listener, tf_config):
         _require_runnable(config, membership)
         config = config if config.data.sources else _with_demo(config, place)
         known, remembered = FactsCache(place.known_facts), data_history(place.root)
@@ -80,7 +81,9 @@ def run(
                 write_atomically(place.known_facts, known.as_text())
             run_id = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
             data = survey.require_sound()
-            if not (gate and decide_without_training(run_id, config, data, inventory(survey), history, listener)):
+            for text in survey.warnings:
+                listener(warning(text))
+            if not (gate and decide_without_training(run_id, config, data, inventory(survey), history, warnings)):
                 require_weights(config, data, place.serving, place.training, listener)
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
                 config = _with_data(config, sources=sources)
@@ -89,6 +92,7 @@ def run(
                     "workdir": str(place.root),
                     "config": config.model_dump(mode="json", exclude_defaults=True),
                     "data_digest": data.digest,
+                    "warnings": warnings.texts,
                     "gate": gate,
                     "runner": runner,
                 }
@@ -97,7 +101,7 @@ def run(
                 history = History(place)  # a server drops a connection that has been idle for hours
                 history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
-            return result_of(history, run_id, config, seconds, Findings.of(survey))
+            return result_of(history, run_id, config, seconds, Findings.of(survey), warnings.texts)
 
 
 def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_config: str) -> dict[str, float]:
@@ -109,7 +113,7 @@ def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_c
             history = History(place)
             status = history.run(run_id).status
             if status in ("pushed", "rejected"):
-                listener({"kind": "note", "text": f"The verdict stands, but {error}", "style": "yellow"})
+                listener(warning(f"The verdict stands, but {error}"))
                 return {}
             if status != "failed":  # TFX had no chance to say so
                 history.note(run_id, status="failed", reasons=[str(error).partition("\n")[0]])

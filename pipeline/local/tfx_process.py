@@ -156,7 +156,7 @@ def _run_pipeline(request: dict[str, Any]) -> None:
     from maskline.pipeline.graph import create_pipeline
 
     config = Config.model_validate(request["config"])
-    pipeline = create_pipeline(config, request["workdir"], request["data_digest"])
+    pipeline = create_pipeline(config, request["workdir"], request["data_digest"], request["warnings"])
     compiled = compiler.Compiler().compile(pipeline)
     for node in compiled.nodes:
         cached = node.pipeline_node.node_info.id in _CACHED_STEPS

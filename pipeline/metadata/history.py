@@ -116,7 +116,7 @@ class History:
             record.status = "pushed" if record.version else "rejected"
             record.reasons = [*record.reasons, *filter(None, [pushed.properties.get("refusal")])]
             record.decision = pushed.properties.get("decision", record.decision)
-        record.warnings = [*run.warnings, *record.warnings]
+        record.warnings = list(dict.fromkeys([*run.warnings, *record.warnings]))
         for step in failed:
             cause = run.errors.get(step, "").partition("\n")[0]
             (record.reasons if record.status == "failed" else record.warnings).append(f"{step} failed. {cause}".strip())

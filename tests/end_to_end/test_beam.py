@@ -4,21 +4,34 @@ import subprocess
 import sys
 import tarfile
 from contextlib import ExitStack
+from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import maskline
 from maskline.pipeline.beam_options import beam_options
 from tests.cloud.platforms import container_environment
 from tests.processes import free_port, is_listening, running, wait_until
-from tests.samples import ROOT, command_json, package_files, sets, write_learnable
+from tests.samples import ROOT, command, command_json, package_files, save, sets, write_learnable
 
 QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+WARNING = "No test image has class_7"
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    data = write_learnable(tmp_path_factory.mktemp("data"))
+def data(tmp_path_factory):
+    """One class is in a single mask, which the check of the data warns of."""
+    folder = write_learnable(tmp_path_factory.mktemp("data"))
+    mask = np.array(Image.open(folder / "masks/part0.png"))
+    mask[0, 0] = 7
+    save(folder / "masks/part0.png", mask)
+    return folder
 
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, data):
     def run(*more):
         return command_json("run", "--data", data, "--workdir", tmp_path_factory.mktemp("work"), *QUICK, *more)
 
@@ -35,6 +48,17 @@ def test_local_and_beam_give_the_same_metrics(run, local):
     beam = run("--runner", "beam")
     assert (beam["status"], beam["metrics"]) == ("pushed", local["metrics"])
     assert beam["seconds"].keys() == local["seconds"].keys()
+    assert beam["warnings"] == local["warnings"] and WARNING in Path(beam["report"]).read_text()
+
+
+@pytest.mark.slow
+def test_a_warning_about_the_data_reaches_the_json_the_report_python_and_the_terminal(data, local):
+    assert WARNING in local["warnings"][0] and WARNING in Path(local["report"]).read_text()
+    again = maskline.run(maskline.load_config(overrides=[{"data.sources": str(data)}, *QUICK[1::2]]), local["workdir"])
+    assert (again.status, again.warnings) == ("unchanged", local["warnings"][:1])
+    printed = command("run", "--data", data, "--workdir", local["workdir"], *QUICK)
+    assert (printed.stdout + printed.stderr).count(WARNING) == 1
+    assert all(WARNING in record["warnings"][0] for record in command_json("runs", "--workdir", local["workdir"]))
 
 
 @pytest.mark.engines

@@ -39,6 +39,7 @@ def test_every_command_works_in_the_workdir_of_a_run_that_the_platform_gave_no_i
     first = cluster.result("first")
     assert (first["status"], first["version"], states["Trainer"]) == ("pushed", 1, "running")
     assert "No test image has class_7" in first["warnings"][0] and first["warnings"][0] in logs["Ingest"]
+    assert "No test image has class_7" in Path(first["report"]).read_text()
     assert "train.batch_size=8" in logs["Trainer"] and Path(first["plan"]).exists()
 
     cluster.run("again", data, QUICK).ended_well()

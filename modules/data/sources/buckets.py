@@ -20,7 +20,7 @@ from maskline.modules.config.passwords import redacted, reveal, split_address
 from maskline.modules.data.sources.tree import is_workdir
 from maskline.modules.digests import digest
 from maskline.modules.errors import InputError, RunError, one_line
-from maskline.modules.events import Listener, ignore, with_progress
+from maskline.modules.events import Listener, ignore, warning, with_progress
 from maskline.modules.files import whole_or_not_at_all, write_atomically
 from maskline.modules.threads import in_threads
 
@@ -231,7 +231,7 @@ class Mirror:
             if not self._has_warned:
                 self._has_warned = True
                 text = f"{self} does not answer. Trying again for up to {self._patience:g} s."
-                self._listener({"kind": "note", "text": text, "style": "yellow"})
+                self._listener(warning(text))
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from maskline.modules.data.problems import summarise
 from maskline.modules.digests import digest
 
 if TYPE_CHECKING:
@@ -22,13 +21,13 @@ class Findings:
     """What a survey has to tell, for a run whose survey was made in another process."""
 
     inferences: list[str]
-    warnings: str
+    warnings: list[str]
     borrowed: list[str]
     model_labelled: list[str]
 
     @classmethod
-    def of(cls, survey: "Survey") -> "Findings":
-        return cls(survey.inferences, summarise(survey.problems, most=3), survey.borrowed, survey.model_labelled)
+    def of(cls, survey: "Survey", download_warnings: Sequence[str] = ()) -> "Findings":
+        return cls(survey.inferences, [*download_warnings, *survey.warnings], survey.borrowed, survey.model_labelled)
 
     @classmethod
     def read(cls, folder: Path) -> "Findings":

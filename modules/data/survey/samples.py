@@ -11,7 +11,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.labels.class_list import ClassList
 from maskline.modules.data.labels.mapping import IGNORE, Labels
 from maskline.modules.data.pairing.pairs import Discovery, Pair
-from maskline.modules.data.problems import Problem, summarise
+from maskline.modules.data.problems import Problem, describe_kinds, summarise
 from maskline.modules.errors import InputError
 
 
@@ -42,6 +42,10 @@ class Survey:
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self.problems if problem.severity == "error"]
+
+    @property
+    def warnings(self) -> list[str]:
+        return describe_kinds([problem for problem in self.problems if problem.severity == "warning"], most=3)
 
     def class_indices(self, sample: Sample) -> np.ndarray:
         """The class of each row of the sample's tally."""

@@ -58,11 +58,11 @@ def run(
     if shared.as_json:
         print_json(asdict(result))
     else:
-        _print_result(result, demo=not config.data.sources)
+        _print_result(result, progress.not_yet_shown(result.warnings), demo=not config.data.sources)
     return REJECTED if result.status == "rejected" else 0
 
 
-def _print_result(result: "RunResult", demo: bool) -> None:
+def _print_result(result: "RunResult", warnings: list[str], demo: bool) -> None:
     from maskline.modules.config.values import format_duration
     from maskline.modules.releases.serving_folder import live_version
     from maskline.modules.wording import describe_difference, describe_latency
@@ -77,7 +77,7 @@ def _print_result(result: "RunResult", demo: bool) -> None:
         say(describe_difference(result.difference, result.baseline))
     if result.latency and result.status != "unchanged":
         say(describe_latency(result.latency))
-    for warning in result.warnings:
+    for warning in warnings:
         say(warning, "yellow")
     say(f"\nThe report is {short_path(result.report)}" if result.report else "")
     workdir, model = short_path(result.workdir), short_path(result.model or ".")

@@ -34,6 +34,8 @@ def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int
         if result.metrics:
             say("\nScores on the validation images, at the working size:")
             print_scores(result.metrics)
+        for warning in progress.not_yet_shown(result.warnings):
+            say(warning, "yellow")
         say(f"Trained. The model is {short_path(result.model)}", "bold green")
         say(f"The config that repeats this run is {short_path(result.plan or '.')}")
         say("\nNext, the same command with `run` in place of `train` gates it and serves it.")

@@ -29,7 +29,7 @@ def only_warning(job, notes):
         model = load_model(job.export_folder)
     assert model(photo(0)).mask.any()
     (note,) = notes
-    assert note["style"] == "yellow"
+    assert note["kind"] == "warning"
     return note["text"]
 
 
