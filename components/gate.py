@@ -21,8 +21,8 @@ from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
 from maskline.modules.evaluation.image_results import BASELINE, reference_role
 from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
+from maskline.modules.exports.checksums import checksums_of
 from maskline.modules.inference.latency import milliseconds_of_stored
-from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, Released, judge

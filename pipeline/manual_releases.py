@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
+from maskline.modules.exports.checksums import RELEASE_FILE, Damage, published_checksums, verify
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.files import copy_folder
 from maskline.modules.releases.changes import Change
 from maskline.modules.releases.claims import finish_pending
-from maskline.modules.releases.integrity import damage_of, intact_copies
-from maskline.modules.releases.publishing import RefusedError, publish
+from maskline.modules.releases.integrity import command_for, damage_of, intact_copies
+from maskline.modules.releases.publishing import OvertakenError, RefusedError, publish
 from maskline.modules.releases.serving_folder import (
     SEEN_FILE,
     Release,
     Withdrawal,
     live_release,
+    live_version,
     references_of,
     releases_in,
     rollback_targets,
@@ -25,17 +28,25 @@ from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
 
-def roll_back(workdir: Workdir, version: int | None, reason: str | None) -> Release:
-    """It needs no metadata store, which may be what is broken."""
+def roll_back(
+    workdir: Workdir, version: int | None, reason: str | None, seen: int | None = None
+) -> tuple[Release, bool]:
+    """Publishes an earlier model again. Gives the live release, and whether it is new.
+
+    `seen` is the version that was live when the person asked. It needs no metadata store, which may be what is broken.
+    """
     serving = workdir.serving
+    seen = seen or live_version(serving)  # first, since what is pending may be this same rollback, from a killed call
     finish_pending(serving)
     workdir.model_path(version)
-    live = live_release(serving)
+    live, stored = live_release(serving), releases_in(serving)
     assert live
-    releases = [*(own for own in releases_in(serving) if own.version != live.version), live]
+    if live.version != seen:  # the choice is made from what the person saw, and `publish` then refuses it
+        live = next((release for release in stored if release.version == seen), live)
+    releases = [*(release for release in stored if release.version < live.version), live]
     is_damaged = bool(damage_of(serving / str(live.version), live))
     if version and version != live.version:
-        targets = [own for own in releases if own.version == version]
+        targets = [release for release in stored if release.version == version]
     else:  # with nothing else to go back to, a damaged model is replaced by an intact copy of itself
         targets = [live] if version else [*rollback_targets(releases, live), *[live] * is_damaged]
     if not (targets or version):
@@ -62,7 +73,33 @@ def roll_back(workdir: Workdir, version: int | None, reason: str | None) -> Rele
         references=references_of(target, serving),
         **_as_copy_of(target),
     )
-    return _publish_copy(workdir, model, draft, serving / str(target.version))
+    try:
+        return _publish_copy(workdir, model, draft, serving / str(target.version)), True
+    except OvertakenError as error:
+        return _rolled_back_by_another(serving, live, target, is_named=bool(version), cause=error), False
+
+
+def _rolled_back_by_another(serving: Path, seen: Release, target: Release, is_named: bool, cause: Exception) -> Release:
+    """Gives the live release, if it does what this rollback was for.
+
+    It never says to run the command again. That would start from the new version, and withdraw another model.
+    """
+    live = live_release(serving)
+    if live and (live.fingerprint == target.fingerprint or (not is_named and live.withdrawal_of(seen.fingerprint))):
+        return live
+    if not live or live.withdrawal_of(target.fingerprint):
+        advice = f"Version {target.version} is out too. `maskline lineage` shows the versions."
+    else:
+        command = command_for(serving, f"rollback {target.version}")
+        advice = f"To go back to version {target.version}, and withdraw version {live.version} too, run {command}."
+    raise InputError(f"Nothing was rolled back. {_what_came_between(live)}\n{advice}") from cause
+
+
+def _what_came_between(live: Release | None) -> str:
+    if not live:
+        return "The live model was removed in the meantime."
+    how = {"push": "a run", "rollback": "a rollback", "promote": "a promotion"}[live.action]
+    return f"In the meantime, {how} made version {live.version} live{f' ({live.reason})' if live.reason else ''}."
 
 
 def _first_intact(serving: Path, releases: list[Release], named: int) -> tuple[Release, Path]:
@@ -109,26 +146,43 @@ def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None
     if served := [own for own in copies if own.run_id == record.run_id or not record.candidate]:
         draft = draft.model_copy(update={"restores": served[-1].version, "run_id": served[-1].run_id})
         _, model = _first_intact(workdir.serving, served[-1:], served[-1].version)
-        return _publish_copy(workdir, model, draft, workdir.serving / str(served[-1].version)), True
-    if not (record.candidate and record.candidate.is_dir()):
+        records = workdir.serving / str(served[-1].version)
+    elif record.candidate and record.candidate.is_dir():
+        model, records = record.candidate, record.outputs["Gate", "blessing"]
+    else:
         raise InputError(
             f"The model of run {record.run_id} is no longer on the disk; `maskline clean` removes old ones.\n"
             "Train it again, and promote the new run."
         )
-    return _publish_copy(workdir, record.candidate, draft, record.outputs["Gate", "blessing"]), True
+    try:
+        return _publish_copy(workdir, model, draft, records), True
+    except OvertakenError as error:
+        live = live_release(workdir.serving)
+        if live and live.fingerprint == draft.fingerprint:
+            return live, False
+        raise InputError(
+            f"Nothing was promoted. {_what_came_between(live)}\n"
+            "Look at `maskline lineage` first. Promote this model again only if it should replace that version."
+        ) from error
 
 
 def _publish_copy(workdir: Workdir, model: Path, draft: Release, records: Path) -> Release:
     """`records` is the folder that has the lists of the model's pairs."""
 
     def stage(scratch: Path) -> Path:
-        copy_folder(model, scratch / "model")
+        copy_folder(model, staged := scratch / "model")
+        damage = verify(staged, published_checksums(staged))
+        if isinstance(damage, Damage) and damage.file == staged / ONNX_FILE:  # TensorFlow can still run the model
+            for name in (ONNX_FILE, RELEASE_FILE):
+                (staged / name).unlink(missing_ok=True)
         for name in (SEEN_FILE, TRAINING_FILE):
             if (records / name).exists():
-                shutil.copyfile(records / name, scratch / "model" / name)
-        return scratch / "model"
+                shutil.copyfile(records / name, staged / name)
+        return staged
 
     try:
         return publish(workdir.serving, stage, draft)
+    except OvertakenError:
+        raise
     except RefusedError as error:
         raise InputError(f"{model} was not published. {error}") from error

@@ -14,16 +14,16 @@ from maskline.modules.errors import InputError
 from maskline.modules.inference.batch.runtime_choice import MOST_LANES
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.mounts import is_remote, mounted
+from maskline.modules.mounts import is_remote
 from maskline.modules.releases.serving_folder import live_version
-from maskline.modules.server.admission import Admission
+from maskline.modules.server.admission import Admission, SameOriginOnly
 from maskline.modules.server.app import Routes
 from maskline.modules.server.bucket_follower import BucketFollower
 from maskline.modules.server.label_studio import KEY_VARIABLE, Backend
-from maskline.modules.server.listening import listen
+from maskline.modules.server.listening import is_loopback, listen
 from maskline.modules.server.live_model import LiveModel, Loader
 from maskline.modules.threads import usable_cores
-from maskline.pipeline.workdir import find_model, workdir_of
+from maskline.pipeline.workdir import locate_model, names_one_model, workdir_of
 
 TOKEN_VARIABLE = "MASKLINE_TOKEN"
 
@@ -68,24 +68,25 @@ def serve(
         raise InputError(f"{remote} has no live model.\n`maskline run` trains one.")
     if label_studio:
         backend = Backend(label_studio, os.environ.get(KEY_VARIABLE), workdir_of(source, workdir).create().root)
-    live = LiveModel(source, Loader(lanes, runtime, read), _tell, bucket)
+    live = LiveModel(source, Loader(lanes, _tell, runtime, read), _tell, bucket)
+
+    token, is_local = os.environ.get(TOKEN_VARIABLE), is_loopback(host)
 
     def ready(url: str) -> None:
         _tell(f"Version {live.served.version} is served at {url}. Press Ctrl-C to stop.")
-        if not (on_vertex or os.environ.get(TOKEN_VARIABLE) or re.fullmatch(r"127\..*|localhost|::1", host)):
+        if not (on_vertex or token or is_local):
             _tell(f"Anyone who can reach this machine can use the model. To ask for a token, set {TOKEN_VARIABLE}.")
         on_ready({"url": url, "name": name, "version": live.served.version})
 
     # One worker more than the network has lanes, for the time that each spends on decoding.
-    admission = Admission(lanes + 1, os.environ.get(TOKEN_VARIABLE))
-    listen(live, Routes(live, name, admission, data.pixel_size, backend).app(os.environ), host, port, ready)
+    admission = Admission(lanes + 1, token)
+    app = Routes(live, name, admission, data.pixel_size, backend).app(os.environ)
+    if not (token or on_vertex):  # Vertex AI checks who asks
+        app.add_middleware(SameOriginOnly, loopback_host=host if is_local else None)
+    listen(live, app, host, port, ready)
 
 
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:
     """The serving folder, unless one version or one file was named."""
-    path = find_model(model, workdir)
-    given = None if model is None else os.fspath(model)
-    named = given is not None and (
-        given.isdigit() or is_remote(given) or Path(mounted(given)).resolve() in (path.resolve(), *path.glob("*"))
-    )
-    return path if named or not live_version(path.parent) else path.parent
+    path = locate_model(model, workdir)
+    return path if names_one_model(model, path) else path.parent

@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable, write_atomically
 from maskline.modules.mounts import bucket_driver, is_remote, mounted, why_unfit_for_workdir, why_unmounted
 from maskline.modules.releases.claims import use_claims, uses_claims
+from maskline.modules.releases.integrity import why_withdrawn_is_live
 from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, versions
 from maskline.modules.turns import Turns
 
@@ -199,6 +200,28 @@ def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
 
 
 def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
+    """Finds the model to use, as `locate_model` does. A withdrawn one is used only if it is asked for by name."""
+    path = locate_model(model, workdir)
+    if not names_one_model(model, path):
+        fault = None
+        with suppress(InputError):  # a damaged record decides no mask
+            fault = why_withdrawn_is_live(path.parent)
+        if fault:
+            raise InputError(fault)
+    return path
+
+
+def names_one_model(model: str | os.PathLike[str] | None, found: Path) -> bool:
+    """Whether `model` is one version or file, and not a workdir or a serving folder, whose live model changes."""
+    if model is None:
+        return False
+    if is_remote(given := os.fspath(model)):
+        return given.rstrip("/").removesuffix(f"/{GRAPH_FILE}").endswith(f"/{found.name}")
+    path = Path(mounted(given)).expanduser().resolve()
+    return given.isdigit() or path in (found.resolve(), (found / GRAPH_FILE).resolve())
+
+
+def locate_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
     """`model` is a version in the workdir, or the path of a model, an export, a serving folder or a workdir."""
     if model is None or re.fullmatch(r"\d{1,18}", os.fspath(model), re.ASCII):
         version = None if model is None else int(os.fspath(model))

@@ -12,9 +12,11 @@ from tests.samples import MASKLINE
 
 
 @contextmanager
-def serving(*arguments, **environment):
+def serving(*arguments, log=None, **environment):
     words = [MASKLINE, "serve", "--port", "0", "--name", "parts", "--json", *arguments]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+    with subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | environment
+    ) as process:
         try:
             about = json.loads("".join(itertools.takewhile(lambda line: line != "}\n", process.stdout)) + "}")
             with httpx.Client(base_url=about["url"], timeout=60, trust_env=False) as client:

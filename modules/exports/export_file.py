@@ -64,7 +64,8 @@ def _checksum(content: bytes) -> bytes:
 
 def is_export(path: Path) -> bool:
     """Whether Maskline wrote it, damaged or not."""
-    return _CARD_START in path.read_bytes()
+    content = path.read_bytes()
+    return _CARD_START in content and b',"export":{"format":' in content  # other JSON files have a format_version too
 
 
 def read_export(path: Path) -> Export:

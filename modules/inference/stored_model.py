@@ -1,5 +1,6 @@
 """What is at a model's path, and which runtimes can run it."""
 
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.exports.card import Card, model_digest, read_card
-from maskline.modules.exports.export_file import ONNX_FILE, Export, read_export
+from maskline.modules.exports.card import CARD_FILE, Card, read_card
+from maskline.modules.exports.checksums import Damage, published_checksums, verify
+from maskline.modules.exports.export_file import Export, read_export
 from maskline.modules.inference.runtimes import Runtime
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ class StoredModel:
     digest: str  # of all that decides its answers
     runtimes: tuple[Runtime, ...]  # the usual one first
     export: Export | None = None
-    warning: str | None = None  # why a folder's ONNX file is not used
+    warning: str | None = None  # if a folder has no ONNX file
 
     @classmethod
     def read(cls, path: Path) -> "StoredModel":
@@ -47,22 +49,13 @@ class StoredModel:
             return cls.of(read_export(path), path)
         if not path.exists():
             raise InputError(f"{path} does not exist.\nGive a version number, a workdir, or a model's folder or file.")
-        card, digest = read_card(path), model_digest(path)
-        try:
-            export = read_export(path / ONNX_FILE)
-        except InputError as error:
-            finding = str(error).partition("\n")[0]
-        else:
-            if (export.card.export.format, export.card.export.saved_model) == ("onnx", digest):
-                return cls(path, card, digest, ("onnxruntime", "openvino", "tensorflow"), export)
-            finding = f"{path / ONNX_FILE} was not made from the SavedModel as it is now."
-        return cls(
-            path,
-            card,
-            digest,
-            ("tensorflow",),
-            warning=f"{finding} So TensorFlow runs the model. The masks are the same, but it is slower.",
-        )
+        card, found = read_card(path), verify(path, published_checksums(path))
+        if isinstance(found, Damage):
+            raise InputError(f"The model is damaged: {found}.\n{_how_to_mend(path, found)}")
+        if found.onnx:
+            return cls(path, card, found.digest, ("onnxruntime", "openvino", "tensorflow"), found.onnx)
+        warning = f"{path} has no ONNX file. So TensorFlow runs the model, which is slower."
+        return cls(path, card, found.digest, ("tensorflow",), warning=warning)
 
     @classmethod
     def of(cls, export: Export, path: Path) -> "StoredModel":
@@ -81,3 +74,13 @@ class StoredModel:
         if asked and asked not in self.runtimes:
             raise InputError(f"{asked} can't run {self.path}.\nChoose --runtime from: {', '.join(self.runtimes)}.")
         return asked or self.runtimes[0]
+
+
+def _how_to_mend(model: Path, damage: Damage) -> str:
+    fix, workdir = "Restore the model's folder from a backup.", model.absolute().parent.parent
+    if model.name.isdigit() and (workdir / "format.json").exists():
+        command = f"maskline rollback {model.name} --workdir {shlex.quote(str(workdir))}"
+        fix += f" Or, if version {model.name} is the live one, serve an intact copy of it: `{command}`."
+    if damage.file == model / CARD_FILE:
+        fix += "\nTo get other masks, don't edit the card. Use --set model.thresholds=... or --set model.min_region=..."
+    return fix

@@ -1,65 +1,69 @@
 """Whether a served version is still the model that was published."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-import xxhash
-
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import CARD_FILE, read_card
-from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.releases.serving_folder import GRAPH_FILE, WEIGHTS_FILE, Release, live_release, versions
+from maskline.modules.exports.checksums import Damage, verify
+from maskline.modules.exports.export_file import ONNX_FILE
+from maskline.modules.releases.serving_folder import Release, live_release, releases_in, rollback_targets, versions
 from maskline.modules.releases.smoke_test import why_unusable
 
-_CHECKED = (GRAPH_FILE, WEIGHTS_FILE, "variables/variables.index")
 
-
-def checksums_of(model: Path) -> dict[str, str]:
-    present = [name for name in _CHECKED if (model / name).is_file()]
-    return {name: xxhash.xxh3_128_hexdigest((model / name).read_bytes()) for name in present}
-
-
-def damage_of(model: Path, release: Release) -> str | None:
+def damage_of(model: Path, release: Release) -> Damage | None:
     try:
         read_card(model)
     except InputError:
-        return f"{model / CARD_FILE} can't be read"
-    if not release.checksums:
-        return _damage_without_checksums(model)
-    found = checksums_of(model)
-    for name, checksum in release.checksums.items():
-        if found.get(name) != checksum:
-            return f"{model / name} {'is not the file that was published' if name in found else 'is missing'}"
+        return Damage(model / CARD_FILE, "can't be read")
+    if isinstance(found := verify(model, release.checksums), Damage):
+        return found
+    if not (release.checksums or found.onnx) and why_unusable(model):  # with no checksum at all, only a call can tell
+        return Damage(model, "can't be loaded and called by TensorFlow")
     return None
 
 
-def _damage_without_checksums(model: Path) -> str | None:
-    """The first release stored none. But its ONNX file knows the model that it was made from."""
-    if StoredModel.read(model).export or not why_unusable(model):
-        return None
-    return f"TensorFlow can't load and call {model}"
-
-
 def intact_copies(serving: Path, release: Release) -> Iterator[Path]:
-    """Of its model: among the versions, and among the models that the Trainer left."""
-    served = [serving / str(own) for own in dict.fromkeys([release.version, *reversed(versions(serving))])]
+    """Finds copies of its model among the versions, and among the models that the Trainer left.
+
+    Last come those in which only the ONNX file is damaged. They are sound once that file is left out.
+    """
+    served = [serving / str(version) for version in dict.fromkeys([release.version, *reversed(versions(serving))])]
+    without_onnx = []
     for model in (*served, *serving.parent.glob("artifacts/Trainer/model/*/Format-Serving")):
         try:
-            fingerprint = read_card(model).fingerprint
+            if read_card(model).fingerprint != release.fingerprint:
+                continue
         except InputError:
             continue
-        if fingerprint == release.fingerprint and not damage_of(model, release):
+        if not (damage := damage_of(model, release)):
             yield model
+        elif damage.file == model / ONNX_FILE:
+            without_onnx.append(model)
+    yield from without_onnx
+
+
+def command_for(serving: Path, words: str) -> str:
+    """Spells out a command for a message. Without its workdir, it might change another workdir's live model."""
+    return f"`maskline {words} --workdir {shlex.quote(str(serving.parent))}`"
+
+
+def _way_back(serving: Path, live: Release) -> str | None:
+    """The command names its version: a plain `rollback` goes one step further back each time that it is run."""
+    targets = (target for target in rollback_targets(releases_in(serving), live) if any(intact_copies(serving, target)))
+    return next((command_for(serving, f"rollback {target.version}") for target in targets), None)
 
 
 def why_withdrawn_is_live(serving: Path) -> str | None:
     live = live_release(serving)
     if not (live and live.withdrawal_of(live.fingerprint)):
         return None
+    rollback = _way_back(serving, live)
     return (
         f"Version {live.version} was withdrawn by a rollback, but it is live again: the folder of a later version "
-        f"is missing from {serving}.\nRun `maskline rollback` to replace it. "
-        f"Or, to keep it, run `maskline promote {live.version} --reason TEXT`."
+        f"is missing from {serving}.\nTo replace it, {f'run {rollback}' if rollback else 'restore that folder'}. "
+        f"Or, to keep it, run {command_for(serving, f'promote {live.version} --reason TEXT')}."
     )
 
 
@@ -68,10 +72,9 @@ def require_sound(serving: Path, live: Release) -> None:
     if message := why_withdrawn_is_live(serving):
         raise InputError(message)
     if damage := damage_of(serving / str(live.version), live):
-        fix = "Run `maskline rollback` to serve the model before it, or restore its folder from a backup."
-        if next(intact_copies(serving, live), None):
-            fix = (
-                f"An intact copy exists: `maskline promote {live.version} --reason TEXT` serves it. "
-                "Or run `maskline rollback`."
-            )
+        fix = "Restore its folder from a backup."
+        if any(intact_copies(serving, live)):
+            fix = f"To serve an intact copy of the same model, run {command_for(serving, f'rollback {live.version}')}."
+        elif rollback := _way_back(serving, live):
+            fix += f" Or withdraw it, and serve the model before it: {rollback}."
         raise InputError(f"The live model, version {live.version}, is damaged: {damage}.\n{fix}")

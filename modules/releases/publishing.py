@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from maskline.modules.evaluation.gate.verdict import Decision
+from maskline.modules.exports.checksums import Damage, checksums_of, published_checksums, verify
 from maskline.modules.releases import claims
-from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import (
     RELEASE_FILE,
     WEIGHTS_FILE,
@@ -30,6 +30,15 @@ class RefusedError(Exception):
     def __init__(self, message: str, decision: Decision) -> None:
         super().__init__(message)
         self.decision = decision
+
+
+class OvertakenError(RefusedError):
+    """The model that was to be replaced is no longer live. The advice is for a run; a person's release needs other."""
+
+    def __init__(self, version: int | None) -> None:
+        now = f"Version {version} went live" if version else "The live model was removed"
+        message = f"{now} in the meantime, and this model was not compared with that. Run the command again."
+        super().__init__(message, "undecided")
 
 
 @contextmanager
@@ -59,27 +68,24 @@ def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Rel
                     return release  # a retried step
         live = live_release(serving)
         if (replaced := live.version if live else None) != draft.baseline:
-            raise _overtaken(replaced)
+            raise OvertakenError(replaced)
         staged = stage(scratch)
         release = _completed(draft, live and with_changes(live, serving), checksums_of(staged))
         if fault := why_unusable(staged):
             raise RefusedError(f"The model failed when a fresh process loaded and called it: {fault}", "below_floor")
+        # Or the new checksums would vouch for a file that was changed before it was copied.
+        if isinstance(damage := verify(staged, published_checksums(staged)), Damage):
+            raise RefusedError(f"The model is damaged: its {damage.file.name} {damage.finding}.", "below_floor")
         (staged / RELEASE_FILE).write_text(release.model_dump_json(indent=2), "utf-8")
         for path in (staged, *staged.rglob("*")):
             _flush(path)  # or a power cut could leave a renamed folder of empty files
         if not shared:
             staged.rename(serving / str(release.version))
         elif not claims.claim(serving, staged, release.version):
-            raise _overtaken(release.version)
+            raise OvertakenError(release.version)
         _flush(serving)
         note_last_release(serving, release)
     return release
-
-
-def _overtaken(version: int | None) -> RefusedError:
-    now = f"Version {version} went live" if version else "The live model was removed"
-    message = f"{now} in the meantime, and this model was not compared with that. Run the command again."
-    return RefusedError(message, "undecided")
 
 
 def _completed(draft: Release, live: Release | None, checksums: dict[str, str]) -> Release:

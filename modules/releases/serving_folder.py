@@ -11,12 +11,10 @@ from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
+from maskline.modules.exports.checksums import GRAPH_FILE, RELEASE_FILE, WEIGHTS_FILE
 from maskline.modules.files import write_atomically
 from maskline.modules.releases.changes import Change
 
-RELEASE_FILE = "assets.extra/release.json"
-GRAPH_FILE = "saved_model.pb"
-WEIGHTS_FILE = "variables/variables.data-00000-of-00001"
 CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
 LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
@@ -55,7 +53,7 @@ class Release(Stored):
     references: list[int] | None = None  # those that are better at some measure; None in the first release's
     withdrawn: list[Withdrawal] = []
     metrics: dict[str, Any] | None = None
-    checksums: dict[str, str] = {}  # of the SavedModel's files
+    checksums: dict[str, str] = {}  # of the files that decide a mask
 
     def withdrawal_of(self, fingerprint: str, weights: str | None = None) -> Withdrawal | None:
         """The weights that this release serves are not withdrawn, even if a withdrawn model shared them."""
@@ -81,6 +79,14 @@ def versions(serving: Path) -> list[int]:
 
 def live_version(serving: Path) -> int | None:
     return max(versions(serving), default=None)
+
+
+def file_states(folder: Path) -> list[tuple[Path, int, int, int]]:
+    """Lists each file's size and times, which tell cheaply that its content may have changed."""
+    with suppress(OSError):  # it is being written or removed
+        found = ((path, path.stat()) for path in folder.rglob("*") if path.is_file())
+        return sorted((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in found)
+    return []
 
 
 def read_release(model: Path, version: int) -> Release:

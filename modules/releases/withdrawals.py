@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from maskline.modules.exports.checksums import checksums_of
 from maskline.modules.releases.changes import Change, change_between
-from maskline.modules.releases.integrity import checksums_of
 from maskline.modules.releases.serving_folder import WEIGHTS_FILE, Release, Withdrawal, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord

@@ -3,18 +3,59 @@
 import asyncio
 import base64
 import hmac
+import ipaddress
+import re
+import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Message
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_REQUESTS = 32  # being received, waiting or worked on
 _UPLOAD_SECONDS = 60  # or stalled clients would keep every place
+# No web site can have these names. By the last two, a container calls the machine that it runs on.
+_LOCAL_NAMES = ("localhost", "host.docker.internal", "host.containers.internal")
+
+
+class SameOriginOnly:
+    """Keeps other sites' pages out of a server that has no token. They could use it through their visitor's browser."""
+
+    def __init__(self, app: ASGIApp, loopback_host: str | None) -> None:
+        """`loopback_host` is None if other machines may connect, which know the server by names that it can't guess."""
+        self._app = app
+        self._names = {*_LOCAL_NAMES, loopback_host.lower(), socket.gethostname().lower()} if loopback_host else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reason = self._why_refused(Request(scope))
+        await (JSONResponse({"error": reason}, 403) if reason else self._app)(scope, receive, send)
+
+    def _why_refused(self, request: Request) -> str | None:
+        host, origin, site = (request.headers.get(name, "").lower() for name in ("host", "origin", "sec-fetch-site"))
+        if host and not self._is_known(re.sub(r":\d*$", "", host).removesuffix(".")):
+            return (
+                "The request's Host header names another site, and this server has no token. "
+                "Call it as localhost. To use another name, such as behind a proxy, start it with MASKLINE_TOKEN set."
+            )
+        # Older browsers send only Origin, and other programs send neither.
+        is_foreign = site not in ("same-origin", "none") if site else origin and origin.partition("://")[2] != host
+        follows_link = request.method == "GET" and request.headers.get("sec-fetch-mode") == "navigate"
+        if is_foreign and not follows_link:
+            return (
+                "The request comes from another site's page, and this server has no token. "
+                "Use the server's own page, or start it with MASKLINE_TOKEN set and send that token."
+            )
+        return None
+
+    def _is_known(self, name: str) -> bool:
+        """A site can point its own name at 127.0.0.1, and a browser then takes this server for a part of that site."""
+        with suppress(ValueError):
+            return bool(ipaddress.ip_address(name.strip("[]")))
+        return self._names is None or name in self._names or name.endswith(".localhost")
 
 
 class Admission:

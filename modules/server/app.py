@@ -22,7 +22,7 @@ from maskline.modules.server.label_studio import Backend
 from maskline.modules.server.live_model import LiveModel, Served
 from maskline.modules.server.metrics import Metrics
 
-VERSION_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Unfamiliarity"
+VERSION_HEADER, MODEL_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Model", "Maskline-Unfamiliarity"
 _HOW_TO_UPLOAD = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
 _FRONT_PAGE = Path(__file__).with_name("front_page.html")
 Handler = Callable[[Request], Awaitable[Response]]
@@ -92,7 +92,7 @@ class Routes:
         return served
 
     def _refusal(self, error: Any) -> Response:
-        headers = {**(error.headers or {}), VERSION_HEADER: str(self._live.served.version)}
+        headers = {**(error.headers or {}), **_naming(self._live.served)}
         return JSONResponse({"error": error.detail}, error.status_code, headers)
 
     def _about(self, describe: Callable[[Served], dict[str, Any]], public: bool = False) -> Handler:
@@ -100,7 +100,7 @@ class Routes:
             if not public:
                 self._admission.require_token(request)
             served = self._served_for(request)
-            return JSONResponse(describe(served), headers={VERSION_HEADER: str(served.version)})
+            return JSONResponse(describe(served), headers=_naming(served))
 
         return handle
 
@@ -115,16 +115,20 @@ class Routes:
                 with self._admission.place_for(request) as limited:
                     model, answer = Answers(self._served_for(request)), await read(limited)
                     response = await self._admission.work(request, partial(answer, model))
-                response.headers[VERSION_HEADER] = str(model.served.version)
+                response.headers.update(_naming(model.served))
                 if scores := [own for own in model.unfamiliarity if own]:
                     response.headers[UNFAMILIARITY_HEADER] = ", ".join(str(own.score) for own in scores)
-                    self._metrics.count_images(model.served.version, scores)
+                    self._metrics.count_images(model.served.digest, scores)
             except Exception as error:
                 response = self._refusal(_as_http(error))
             self._metrics.count(protocol, response.status_code, time.perf_counter() - started)
             return response
 
         return handle
+
+
+def _naming(served: Served) -> dict[str, str]:
+    return {VERSION_HEADER: str(served.version), MODEL_HEADER: served.digest}
 
 
 def _as_http(error: Exception) -> HTTPException:

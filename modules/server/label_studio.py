@@ -130,4 +130,5 @@ def _require_labels(control: Control, model: Answers) -> None:
 
 
 def _version_of(model: Answers) -> str:
-    return f"maskline-{model.served.version}"
+    """Label Studio asks for no new mask where a task has one of this version, so the name follows the content."""
+    return f"maskline-{model.served.version}-{model.served.digest[:8]}"

@@ -1,5 +1,6 @@
 """Runs the server until it is told to stop."""
 
+import ipaddress
 import socket
 import threading
 from collections.abc import Callable
@@ -36,6 +37,13 @@ def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callabl
         finally:
             stopped.set()
             follower.join(_STOP_SECONDS)  # a bucket may be slow to answer
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens there."""
+    with suppress(OSError, ValueError):  # `listen` says what is wrong with it
+        return ipaddress.ip_address(host if ":" in host else socket.gethostbyname(host)).is_loopback
+    return False
 
 
 def _socket(host: str, port: int) -> socket.socket:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,7 @@ from maskline.modules.inference.batch.runtime_choice import known_fastest
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.releases.integrity import damage_of
-from maskline.modules.releases.serving_folder import Release, live_release, read_release, versions
+from maskline.modules.releases.serving_folder import Release, file_states, live_release, read_release, versions
 from maskline.modules.server.bucket_follower import BucketFollower
 
 
@@ -23,20 +22,28 @@ class Served:
 
     version: int
     model: Model
-    digest: str
+    digest: str  # which tells models apart; a new workdir has a version 1 too
+    has_onnx: bool
+    release: Release | None = None
 
 
 @dataclass
 class Loader:
     lanes: int
+    tell: Callable[[str], None]
     runtime: Runtime | None = None
     read: Callable[[Path], StoredModel] = StoredModel.read
 
-    def __call__(self, path: Path, version: int) -> Served:
+    def __call__(self, path: Path, version: int, current: Served | None = None) -> Served:
+        """Checks the model's files, and loads it unless `current` has the same content."""
         stored = self.read(path)
+        if current and (current.digest, current.has_onnx) == (stored.digest, bool(stored.export)):
+            return replace(current, version=version)
         model = Model(stored, self.runtime or known_fastest(stored), self.lanes)
         model(np.zeros((32, 32, model.card.channels), model.card.dtype))  # a model that can't answer fails here
-        return Served(version, model, stored.digest)
+        if stored.warning and not self.runtime:
+            self.tell(stored.warning)
+        return Served(version, model, stored.digest, bool(stored.export))
 
 
 class LiveModel:
@@ -45,61 +52,90 @@ class LiveModel:
     ) -> None:
         """`path` is a serving folder to follow, or one model to keep. With a `bucket`, it is a copy of that one's."""
         self._path, self._load, self.tell, self._bucket = path, load, tell, bucket
-        self._states: dict[int, object] = {}  # of the skipped versions' files, so that a repair is noticed
-        self.skipped: dict[int, str] = {}  # why each version above the served one is not served
-        self._follows = bool(versions(path))
-        served = self._newest_sound(None) if self._follows else load(path, _number_of(path))
+        self._states: dict[int, object] = {}  # of each version's files when they were last checked
+        self.skipped: dict[int, str] = {}  # why each version's files, down to the served one's, are not used
+        self._is_gone = False
+        self._follows = bool(known := versions(path))
+        served = self._newest_sound(known, None) if self._follows else load(path, _number_of(path))
         if served is None:
             raise InputError(
-                f"No version in {path} can be served.\nRestore one from a backup, or train one with `maskline run`."
+                f"No version in {path} can be served.\nRestore one from a backup. "
+                "Or run `maskline run`, which says whether the workdir has an intact copy."
             )
         self.served = served
 
-    def refresh(self) -> None:
-        if self._bucket and not self._bucket.look(self.served.version):
-            return
-        if self._follows and (served := self._newest_sound(self.served)) and served is not self.served:
-            self.served = served
-            self.tell(f"Version {served.version} is live.")
+    @property
+    def is_folder_up(self) -> bool:
+        """Whether a new release would be seen."""
+        return not self._is_gone and (not self._bucket or self._bucket.is_reached)
 
-    def _newest_sound(self, current: Served | None) -> Served | None:
-        live, skipped = None, {}
+    def refresh(self) -> None:
+        before, is_settled = self.served, not (self._is_gone or self.skipped)
+        if not self._follows or (self._bucket and not self._bucket.look(before.version, is_settled)):
+            return
+        known = []
+        with suppress(OSError):  # a network disk may come back
+            known = versions(self._path)
+        self._note_presence(bool(known))
+        self.served = served = self._newest_sound(known, before) or before
+        if served.version != before.version:
+            self.tell(f"Version {served.version} is live.")
+        elif served.digest != before.digest:
+            self.tell(f"Version {served.version} is now another model, and that model is live.")
+
+    def _note_presence(self, is_there: bool) -> None:
+        place = self._bucket or self._path
+        if not (is_there or self._is_gone):
+            self.tell(
+                f"The serving folder {place} is gone, is empty or can't be read. "
+                f"Until it has a version again, the model that was version {self.served.version} still answers."
+            )
+        elif is_there and self._is_gone:
+            self.tell(f"The serving folder {place} is back.")
+        self._is_gone = not is_there
+
+    def _newest_sound(self, known: list[int], current: Served | None) -> Served | None:
+        live, served, skipped, states = None, None, {}, {}
         with suppress(InputError, OSError):
             live = live_release(self._path)
-        for version in reversed(versions(self._path)):
+        for version in reversed(known):
             folder = self._path / str(version)
-            state = _state_of(folder), live and live.version
-            if version in self.skipped and self._states[version] == state:
+            states[version] = file_states(folder), live and live.withdrawn
+            is_same = self._states.get(version) == states[version]
+            if is_same and version in self.skipped:
                 skipped[version] = self.skipped[version]
-                continue
-            try:
-                served = self._open(folder, version, live, current)
-            except Exception as error:  # the runtimes raise every kind, and none may stop the server
-                skipped[version], self._states[version] = str(error).partition("\n")[0], state
-                if self.skipped.get(version) != skipped[version]:
-                    self.tell(f"Version {version} is skipped: {skipped[version].rstrip('.')}.")
-                continue
-            self.skipped = skipped
-            return served
-        self.skipped = skipped
-        return None
+            elif is_same and current and current.version == version:
+                served = current
+            else:
+                try:
+                    served = self._open(folder, version, live, current)
+                except Exception as error:  # the runtimes raise every kind, and none may stop the server
+                    skipped[version] = str(error).partition("\n")[0].rstrip(".")
+            # Damage on the disk is no reason to drop the sound copy in memory for an older model.
+            is_kept = not served and current is not None and _is_release_of(current, folder, live)
+            if version in skipped and self.skipped.get(version) != skipped[version]:
+                outcome = "is still served from memory, but a restart would skip it" if is_kept else "is skipped"
+                self.tell(f"Version {version} {outcome}: {skipped[version]}.")
+            if served or is_kept:
+                break
+        self.skipped, self._states = skipped, states
+        return served
 
     def _open(self, folder: Path, version: int, live: Release | None, current: Served | None) -> Served:
-        kept = current if current and current.version == version else None
-        release = None if kept else read_release(folder, version)
-        fingerprint = release.fingerprint if release else current and current.model.card.fingerprint
-        if live and live.withdrawal_of(fingerprint or ""):  # the version that a damaged rollback was to replace
+        release = read_release(folder, version)
+        if live and live.withdrawal_of(release.fingerprint):  # the version that a damaged rollback was to replace
             raise InputError("a rollback withdrew it")
-        if release and (damage := damage_of(folder, release)):
-            raise InputError(damage)
-        return kept or self._load(folder, version)
+        return replace(self._load(folder, version, current), release=release)
+
+
+def _is_release_of(served: Served, folder: Path, live: Release | None) -> bool:
+    """Whether the served model came from this folder, as far as its record can be read, and is not withdrawn."""
+    if folder.name != str(served.version) or (live and live.withdrawal_of(served.model.card.fingerprint)):
+        return False
+    with suppress(InputError, OSError):
+        return read_release(folder, served.version) == served.release
+    return True
 
 
 def _number_of(path: Path) -> int:
     return int(path.name) if path.name.isascii() and path.name.isdigit() else 1
-
-
-def _state_of(folder: Path) -> list[tuple[Path, int, int]]:
-    with suppress(OSError):  # it is being written or removed
-        return sorted((path, path.stat().st_size, path.stat().st_ctime_ns) for path in folder.rglob("*"))
-    return []

@@ -31,11 +31,12 @@ class Metrics:
         self._seconds = Histogram("maskline_request_seconds", "Time to a mask, with waiting.", registry=registry)
         self._images = Counter("maskline_images", "Images that got a mask.", ("unfamiliar",), registry=registry)
         self._recent, self._tell = deque[Unfamiliarity](maxlen=_RECENT), live.tell
-        self._version, self._since_warning = live.served.version, math.inf
+        self._digest, self._since_warning = live.served.digest, math.inf
         for name, about, value in (
             ("unfamiliar_share", f"Of the last {_RECENT} images: unlike the training images.", self._unfamiliar_share),
             ("model_version", "The version that is served.", lambda: live.served.version),
-            ("skipped_versions", "Later versions that are damaged or withdrawn.", lambda: len(live.skipped)),
+            ("skipped_versions", "Versions that are damaged or withdrawn.", lambda: len(live.skipped)),
+            ("serving_folder_up", "0 while it is gone, is empty or can't be read.", lambda: live.is_folder_up),
             ("requests_in_progress", "Requests that are waiting or worked on.", lambda: admission.admitted),
         ):
             Gauge(f"maskline_{name}", about, registry=registry).set_function(value)
@@ -45,9 +46,9 @@ class Metrics:
         if status == 200:
             self._seconds.observe(seconds)
 
-    def count_images(self, version: int, images: list[Unfamiliarity]) -> None:
-        if version != self._version:  # another model finds other images familiar
-            self._version, self._since_warning = version, math.inf
+    def count_images(self, digest: str, images: list[Unfamiliarity]) -> None:
+        if digest != self._digest:  # another model finds other images familiar
+            self._digest, self._since_warning = digest, math.inf
             self._recent.clear()
         self._recent.extend(images)
         for image in images:

@@ -13,7 +13,7 @@ def status(served: Served, skipped: dict[int, str]) -> dict[str, Any]:
     def entry(version: int, state: str, code: str, message: str) -> dict[str, Any]:
         return {"version": str(version), "state": state, "status": {"error_code": code, "error_message": message}}
 
-    failed = (entry(version, "END", "DATA_LOSS", reason) for version, reason in skipped.items())
+    failed = (entry(version, "END", "DATA_LOSS", why) for version, why in skipped.items() if version != served.version)
     return {"model_version_status": [entry(served.version, "AVAILABLE", "OK", ""), *failed]}
 
 

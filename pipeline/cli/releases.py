@@ -15,13 +15,20 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
     if as_json:
         status = {"rollback": "rolled_back", "promote": "promoted"}[release.action] if is_new else "unchanged"
         print_json({"status": status, "model": str(model), **release.brief()})
+    elif not is_new and release.action == "rollback":
+        say(
+            f"Unchanged. It is already rolled back: the model of version {release.restores} is live, "
+            f"as version {release.version}.",
+            "bold",
+        )
     elif not is_new:
         say(f"Unchanged. That model is live already, as version {release.version}.", "bold")
     else:
         origin = f"version {release.restores}" if release.restores else f"run {release.run_id}"
         done = "Rolled back" if release.action == "rollback" else "Promoted"
         say(f"{done}. The model of {origin} is live as version {release.version}, in {short_path(model)}", "bold green")
-        if release.action == "rollback" and release.withdrawn:
+        # Not after a damaged version was replaced by a copy of itself, which withdraws nothing.
+        if release.action == "rollback" and release.withdrawn and release.restores != release.baseline:
             out = ", ".join(str(item.version) for item in release.withdrawn)
             say(f"Withdrawn: version {out}. Only `maskline promote` brings a withdrawn model back.")
             say("A new model will be rejected too, if it repeats the change of data or settings that you just undid.")

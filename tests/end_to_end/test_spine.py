@@ -192,6 +192,7 @@ def test_the_version_carries_a_checked_onnx_file_and_exports_in_every_format(tas
 
 def test_export_refuses_a_file_that_gives_other_masks_and_keeps_the_one_before(task, tmp_path):
     copy, out = shutil.copytree(task.workdir / "serving/1", tmp_path / "copy"), tmp_path / "model.onnx"
+    (copy / "assets.extra/release.json").unlink()  # whose checksums would refuse the model before any export
     sound = read_export(copy / ONNX_FILE)
     graph = onnx.load_from_string(sound.content)
     head = next(own for own in graph.graph.initializer if own.name.startswith("head/"))

@@ -16,7 +16,8 @@ import pytest
 from maskline import InputError
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.exports.card import model_digest, read_card
+from maskline.modules.exports.card import CARD_FILE, model_digest, read_card
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.releases import publishing
 from maskline.modules.releases.claims import finish_pending, use_claims
 from maskline.modules.releases.integrity import require_sound
@@ -128,7 +129,7 @@ def test_a_model_that_a_fresh_process_cannot_use_stays_out(workdir, models, tmp_
 
 def test_rollbacks_walk_back_and_only_promote_undoes_one(workdir, models):
     push(workdir, models["c"])
-    assert (roll_back(workdir, None, "x").restores, roll_back(workdir, None, None).restores) == (2, 1)
+    assert (roll_back(workdir, None, "x")[0].restores, roll_back(workdir, None, None)[0].restores) == (2, 1)
     assert served(workdir) == "abcba"
     with pytest.raises(InputError, match="no earlier model"):
         roll_back(workdir, None, None)
@@ -150,7 +151,7 @@ def test_rollbacks_walk_back_and_only_promote_undoes_one(workdir, models):
 def test_a_rollback_to_a_version_withdraws_all_after_it_even_if_the_live_one_is_damaged(workdir, models):
     push(workdir, models["c"])
     (workdir.serving / "3/saved_model.pb").unlink()
-    assert [item.version for item in roll_back(workdir, 1, None).withdrawn] == [2, 3]
+    assert [item.version for item in roll_back(workdir, 1, None)[0].withdrawn] == [2, 3]
 
 
 def test_the_weights_of_a_withdrawn_model_stay_out_under_another_fingerprint(workdir, models):
@@ -163,7 +164,7 @@ def test_the_weights_of_a_withdrawn_model_stay_out_under_another_fingerprint(wor
 def test_a_rollback_brings_back_the_references_of_its_model_and_a_promotion_has_none(workdir, models):
     push(workdir, models["c"], references=[1])
     push(workdir, models["b"], fingerprint="d", run_id="run-d", references=[1, 3])
-    assert roll_back(workdir, None, None).references == [1]
+    assert roll_back(workdir, None, None)[0].references == [1]
     assert promote(workdir, "2", "a new convention")[0].references == []
 
 
@@ -175,12 +176,15 @@ def test_a_deleted_rollback_is_reported_and_mended(workdir, models, has_second_c
     if not has_second_copy:
         (workdir.root / "last-release.json").unlink()
     image = save(workdir.root.parent / "in/a.png", photo("a"))
-    for arguments in (["runs"], ["predict", image, "--out", workdir.root.parent / "out"]):
+    predict = ["predict", image, "--out", workdir.root.parent / "out"]
+    for arguments, status in ((["runs"], 0), (predict, 2), ([*predict, "--model", 3], 0)):
         done = command(*arguments, "--workdir", workdir.root)
-        assert done.returncode == 0 and "Version 3 was withdrawn by a rollback, but it is live again" in done.stderr
+        assert (
+            done.returncode == status and "Version 3 was withdrawn by a rollback, but it is live again" in done.stderr
+        )
     with pytest.raises(InputError, match="maskline rollback"):
         require_sound(workdir.serving, live_release(workdir.serving))
-    release = roll_back(workdir, None, None)
+    release, _ = roll_back(workdir, None, None)
     assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
     assert command("runs", "--workdir", workdir.root).stderr == ""
 
@@ -195,17 +199,49 @@ def test_a_model_that_is_live_again_by_a_deletion_may_be_promoted(workdir, share
     assert (is_new, release.withdrawn, served(workdir)) == (True, [], "abb")
 
 
-@pytest.mark.parametrize("file", ["saved_model.pb", "variables/variables.index", "assets.extra/maskline.json"])
+@pytest.mark.parametrize("file", ["saved_model.pb", "variables/variables.index", CARD_FILE, ONNX_FILE])
 def test_a_damaged_live_model_is_reported_and_a_rollback_mends_it(workdir, models, file):
     os.truncate(workdir.serving / "2" / file, 20)
     with pytest.raises(InputError, match=f"version 2, is damaged: .*{file}"):
         require_sound(workdir.serving, live_release(workdir.serving))
-    assert roll_back(workdir, None, None).restores == 1
+    assert roll_back(workdir, None, None)[0].restores == 1
 
     os.truncate(workdir.serving / "3" / file, 20)  # no earlier model is left, but version 1 is a copy of this one
     roll_back(workdir, None, None)
     require_sound(workdir.serving, live_release(workdir.serving))
     assert model_digest(workdir.serving / "4") == model_digest(models["a"])
+
+
+def test_an_edited_card_stops_a_run_and_the_advice_mends_it(workdir, models):
+    shutil.copytree(models["b"], workdir.root / "artifacts/Trainer/model/1/Format-Serving")
+    edited = read_card(models["b"]).model_copy(update={"min_region": {"light": 9999}})
+    save(workdir.serving / "2" / CARD_FILE, edited.model_dump_json())
+    with pytest.raises(InputError, match=r"(?s)version 2, is damaged: .*maskline\.json.*`maskline rollback 2 "):
+        require_sound(workdir.serving, live_release(workdir.serving))
+    release, _ = roll_back(workdir, 2, None)
+    assert (release.withdrawn, model_digest(workdir.model_path())) == ([], model_digest(models["b"]))
+
+
+def test_a_model_whose_only_onnx_file_is_damaged_is_served_again_without_it(workdir, models):
+    os.truncate(workdir.serving / "2" / ONNX_FILE, 20)
+    roll_back(workdir, 2, None)
+    require_sound(workdir.serving, live_release(workdir.serving))
+    assert served(workdir) == "abb" and not (workdir.model_path() / ONNX_FILE).exists()
+
+
+def test_of_two_rollbacks_at_once_the_second_finds_it_already_rolled_back(workdir, models):
+    push(workdir, models["c"])
+    with ThreadPoolExecutor(2) as pool:
+        both = list(pool.map(lambda _: command("rollback", "--workdir", workdir.root), range(2)))
+    assert [done.returncode for done in both] == [0, 0] and served(workdir) == "abcb"
+    assert sorted("It is already rolled back" in done.stdout for done in both) == [False, True]
+
+
+def test_a_rollback_that_a_run_overtakes_names_its_version_in_the_advice(workdir, models):
+    push(workdir, models["c"])
+    with pytest.raises(InputError, match=r"(?s)Nothing was rolled back.*version 3 live.*`maskline rollback 1 "):
+        roll_back(workdir, None, None, seen=2)
+    assert served(workdir) == "abc"
 
 
 def test_a_rollback_passes_over_a_damaged_version_and_a_damaged_record(workdir, models):
@@ -214,7 +250,7 @@ def test_a_rollback_passes_over_a_damaged_version_and_a_damaged_record(workdir, 
     with pytest.raises(InputError, match="Version 2 is damaged"):
         roll_back(workdir, 2, None)
     (workdir.serving / "3/assets.extra/release.json").write_text("{")
-    release = roll_back(workdir, None, None)
+    release, _ = roll_back(workdir, None, None)
     assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
 
 
@@ -246,7 +282,7 @@ def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models
     assert versions(workdir.serving) == [1, 4, 5]  # the reference, the rollback's target, and the live one
     states = [(own["removed"], own["withdrawn"]) for own in lineage_of(history)["history"]]
     assert states == [(False, False), (True, False), (True, True), (False, False), (False, False)]
-    assert roll_back(workdir, None, None).restores == 4
+    assert roll_back(workdir, None, None)[0].restores == 4
 
 
 def test_a_workdir_that_a_cluster_takes_over_keeps_its_history(workdir, models):

@@ -16,10 +16,15 @@ def rollback(shared: Shared, version: int | None, reason: str | None) -> int:
     """
     store = shared.config().runtime.metadata_store
 
-    from maskline.pipeline.cli.releases import announce
-    from maskline.pipeline.manual_releases import roll_back
+    from maskline.modules.releases.serving_folder import live_version
     from maskline.pipeline.workdir import Workdir
 
     workdir = Workdir.existing(shared.workdir)
-    announce(roll_back(workdir, version, reason), workdir, store, shared.as_json)
+    seen = live_version(workdir.serving)  # before the slow imports, during which another rollback may finish
+
+    from maskline.pipeline.cli.releases import announce
+    from maskline.pipeline.manual_releases import roll_back
+
+    release, is_new = roll_back(workdir, version, reason, seen)
+    announce(release, workdir, store, shared.as_json, is_new)
     return 0

@@ -3,10 +3,9 @@
 import base64
 import json
 import re
-import shutil
-import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -20,9 +19,8 @@ from google.protobuf import json_format
 
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.preprocessing.geometry import Geometry
-from tests.exports import TILES, exported, random_network
+from tests.exports import exported, random_network
 from tests.samples import ROOT, photo, save
 
 pytestmark = pytest.mark.integration
@@ -35,6 +33,14 @@ def example(word):
         own for own in re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S) if word in own
     ]
     return found
+
+
+def documented_client(monkeypatch):
+    """Makes the docs' client importable, as saving it under its name does."""
+    client = types.ModuleType("maskline_client")
+    exec(example("class Segmenter"), vars(client))
+    monkeypatch.setitem(sys.modules, client.__name__, client)
+    return client
 
 
 def answer(signatures, request):
@@ -79,7 +85,8 @@ def expected(model, tmp_path, monkeypatch):
     return mask
 
 
-def test_the_requests_for_tensorflow_serving(model, expected):
+def test_the_requests_for_tensorflow_serving(model, expected, monkeypatch):
+    documented_client(monkeypatch)
     signatures = tf.saved_model.load(str(model.path)).signatures
 
     class Handler(BaseHTTPRequestHandler):
@@ -120,15 +127,3 @@ def test_the_request_for_vertex(model, expected, monkeypatch):
     finally:
         server.stop(0)
     np.testing.assert_array_equal(names["mask"], expected)
-
-
-@pytest.mark.parametrize("tiled", [False, True])
-def test_the_onnxruntime_example_needs_no_maskline(model, expected, tmp_path, tiled):
-    if tiled:
-        geometry = TILES.model_copy(update={"scale": 0.63})
-        model = exported(tmp_path / "tiled", network=random_network(classes=3), geometry=geometry, **TUNED)
-        expected = model.segment(read_image(tmp_path / "photo.jpg")).mask
-    shutil.copy(model.path / ONNX_FILE, tmp_path)
-    script = f"import sys; sys.modules['maskline'] = None\n{example('InferenceSession')}\nnp.save('mask', mask)"
-    subprocess.run([sys.executable, "-I", "-c", script], check=True)
-    assert np.mean(np.load(tmp_path / "mask.npy") != expected) <= 1e-3

@@ -13,11 +13,14 @@ from scipy import ndimage
 from maskline import InputError, load_model
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.export_file import ONNX_FILE
+from maskline.modules.exports.card import CARD_FILE, read_card
+from maskline.modules.exports.checksums import RELEASE_FILE, WEIGHTS_FILE, checksums_of
+from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
 from maskline.modules.inference import resampling
 from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.releases.serving_folder import Release
 from tests.exports import TILES, card_for, exported, random_network
 from tests.samples import photo, save
 
@@ -102,19 +105,51 @@ def test_a_path_a_pillow_image_and_an_array_give_one_answer(folder, tmp_path):
             model(wrong)
 
 
-@pytest.mark.parametrize("fault", ["a flipped bit", "cut short", "missing", "another model's"])
-def test_a_faulty_onnx_file_in_a_version_is_not_used(folder, tmp_path, fault):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    content = bytearray((copy / ONNX_FILE).read_bytes())
-    content[200] ^= 1
-    if fault == "another model's":
-        shutil.copy(exported(tmp_path / "other", middle=50).path / ONNX_FILE, copy / ONNX_FILE)
-    else:
-        (copy / ONNX_FILE).unlink()
-        if fault != "missing":
-            (copy / ONNX_FILE).write_bytes(content[:300] if fault == "cut short" else content)
+def published(folder, copy, checked):
+    """Copies the model, with a record of these files' checksums."""
+    checksums = {name: checksum for name, checksum in checksums_of(folder).items() if checked(name)}
+    save(shutil.copytree(folder, copy) / RELEASE_FILE, Release(fingerprint="", checksums=checksums).model_dump_json())
+    return copy
+
+
+RECORDS = {"none": lambda name: False, "the SavedModel's": lambda name: "assets" not in name, "all": lambda name: True}
+
+
+@pytest.mark.parametrize("record", RECORDS)  # each is what some release wrote
+@pytest.mark.parametrize("fault", ["an edited card", "a flipped bit", "cut short", "another model's", "other weights"])
+def test_a_change_to_any_file_that_decides_a_mask_is_refused(folder, tmp_path, record, fault):
+    copy = published(folder, tmp_path / "copy", RECORDS[record])
+    assert load_model(copy).runtime == "onnxruntime"
+    export = read_export(copy / ONNX_FILE)
+    other = export.card.model_copy(update={"export": export.card.export.model_copy(update={"saved_model": "other"})})
+    name, content = {
+        "an edited card": (
+            CARD_FILE,
+            read_card(copy).model_copy(update={"min_region": {"light": 9999}}).model_dump_json(),
+        ),
+        "a flipped bit": (ONNX_FILE, export.content[:200] + bytes([export.content[200] ^ 1]) + export.content[201:]),
+        "cut short": (ONNX_FILE, export.content[:300]),
+        "another model's": (ONNX_FILE, seal(export.content, other).content),
+        "other weights": (WEIGHTS_FILE, (copy / WEIGHTS_FILE).read_bytes()[::-1]),
+    }[fault]
+    save(copy / name, content)
+    for runtime in (None, "tensorflow"):
+        with pytest.raises(InputError, match="The model is damaged"):
+            load_model(copy, runtime)
+    if fault in ("a flipped bit", "cut short"):
         with pytest.raises(InputError, match=r"model\.onnx"):
             load_model(copy / ONNX_FILE)
+
+
+def test_tensorflow_runs_only_a_version_that_never_had_an_onnx_file(folder, tmp_path):
+    lost = published(folder, tmp_path / "lost", RECORDS["all"])
+    without = published(folder, tmp_path / "without", lambda name: name != ONNX_FILE)
+    for copy in (lost, without):
+        (copy / ONNX_FILE).unlink()
+    with pytest.raises(InputError, match=r"model\.onnx is missing"):
+        load_model(lost)
     with pytest.warns(UserWarning, match="TensorFlow runs the model"):
-        model = load_model(copy)
-    np.testing.assert_array_equal(model(photo(0)).mask, photo(0)[..., 2] > 128)
+        np.testing.assert_array_equal(load_model(without)(photo(0)).mask, photo(0)[..., 2] > 128)
+    save(without / CARD_FILE, read_card(without).model_copy(update={"thresholds": {"light": 0.9}}).model_dump_json())
+    with pytest.raises(InputError, match=r"maskline\.json is not the file that was published"):
+        load_model(without)

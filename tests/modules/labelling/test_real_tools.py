@@ -124,7 +124,7 @@ def test_label_studio_imports_suggestions_asks_the_backend_and_exports(home, tmp
             everything = {"selectedItems": {"all": True, "excluded": []}}
             post("dm/actions", params={"id": "retrieve_tasks_predictions", "project": project}, json=everything)
         predictions = studio.get("/api/predictions/", params={"project": project}).json()
-        drawn = [own for own in predictions if own["model_version"] == "maskline-1"]
+        drawn = [own for own in predictions if own["model_version"].startswith("maskline-1-")]
         assert (len(predictions), len(drawn)) == (17, 9)
         for own in {own["task"]: own for own in [*drawn, *(own for own in predictions if own not in drawn)]}.values():
             post(f"tasks/{own['task']}/annotations/", json={"result": own["result"]})

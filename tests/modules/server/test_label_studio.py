@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import numpy as np
 import pytest
 
+from maskline.modules.exports.card import model_digest
 from maskline.modules.releases.model_labels import suggestions_in
 from tests.exports import exported
 from tests.samples import save
@@ -56,7 +57,8 @@ def test_it_draws_and_reads_images_from_the_given_address_alone(tmp_path):
                 return client.post("/predict", json={"tasks": [{"data": {"photo": path}}], "label_config": CONFIG})
 
             assert client.get("/health").json()["status"] == "UP"
-            assert client.post("/setup", json={"schema": CONFIG}).json() == {"model_version": "maskline-1"}
+            name = f"maskline-1-{model_digest(tmp_path / 'model')[:8]}"
+            assert client.post("/setup", json={"schema": CONFIG}).json() == {"model_version": name}
             assert "no Label for light" in client.post("/setup", json={"schema": CONFIG.replace("light", "x")}).text
             for path in ("/data/upload/1/a.png", f"{address}/data/local-files/?d=a.png"):
                 _, region = predict(path).json()["results"][0]["result"]

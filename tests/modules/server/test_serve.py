@@ -21,12 +21,14 @@ import tritonclient.http as triton
 from PIL import Image
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.releases.integrity import checksums_of
+from maskline.modules.exports.card import CARD_FILE
+from maskline.modules.exports.checksums import checksums_of
+from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.releases.serving_folder import RELEASE_FILE, WEIGHTS_FILE, Release, Withdrawal
 from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_REQUESTS
 from tests.exports import TILES, exported, random_network
 from tests.modules.data.test_limits import huge_header
-from tests.modules.exports.test_requests import example
+from tests.modules.exports.test_requests import documented_client, example
 from tests.samples import command, command_json, photo, save
 from tests.servers import serving, upload
 
@@ -100,6 +102,7 @@ def test_curl_gets_the_mask_of_predict(server, home):
 
 def test_the_documented_requests_for_tensorflow_serving(server, home, monkeypatch):
     monkeypatch.chdir(home)
+    documented_client(monkeypatch)
     names = {}
     for word in ("urlopen\n", "signature_name"):
         exec(example(word).replace("localhost:8501", server.base_url.netloc.decode()), names)
@@ -170,7 +173,7 @@ def test_too_much_is_refused_before_it_is_read(server, tmp_path):
 
 def begun(client, length):
     connection = socket.create_connection((client.base_url.host, client.base_url.port), 60)
-    connection.sendall(f"POST {V1}:predict HTTP/1.1\r\nHost: a\r\nContent-Length: {length}\r\n\r\n".encode())
+    connection.sendall(f"POST {V1}:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode())
     return connection
 
 
@@ -217,6 +220,85 @@ def test_it_follows_releases_and_rollbacks_and_skips_what_is_damaged(home, tmp_p
         np.testing.assert_array_equal(opened(reply.content), mask_of(home, model))
 
 
+def has_mask_of(client, home, model):
+    return np.array_equal(opened(upload(client, (home / "photo.jpg").read_bytes()).content), mask_of(home, model))
+
+
+@pytest.mark.parametrize("scheme", ["", "local://"])  # fsspec reads the second as it does a bucket
+def test_a_new_model_under_the_same_number_goes_live_and_a_missing_folder_shows(home, tmp_path, scheme):
+    folder, log = tmp_path / "serving", tmp_path / "log"
+    release(home, folder, "first", 1)
+    cache = {"MASKLINE_CACHE": str(tmp_path / "cache")}
+    with log.open("w") as stream, serving("--model", f"{scheme}{folder}", log=stream, **cache) as client:
+        before = client.get(V1).headers
+        release(home, tmp_path / "new", "second", 1)
+        folder.rename(tmp_path / "old"), (tmp_path / "new").rename(folder)
+        until(lambda: has_mask_of(client, home, "second"))
+        after = client.get(V1).headers
+        assert after["Maskline-Version"] == "1" and after["Maskline-Model"] != before["Maskline-Model"]
+
+        shutil.rmtree(folder)
+        until(lambda: "maskline_serving_folder_up 0" in client.get("/metrics").text)
+        assert has_mask_of(client, home, "second")
+        release(home, folder, "first", 1)
+        until(lambda: has_mask_of(client, home, "first"))
+        assert "maskline_serving_folder_up 1" in client.get("/metrics").text
+    assert "Version 1 is now another model" in log.read_text() and "is gone" in log.read_text()
+
+
+def test_a_changed_card_or_a_half_written_onnx_file_is_never_served(home, tmp_path):
+    def skipped_is(count):
+        until(lambda: f"maskline_skipped_versions {count}" in client.get("/metrics").text)
+
+    release(home, tmp_path, "first", 1)
+    with serving("--model", tmp_path) as client:
+        card = json.loads((tmp_path / "1" / CARD_FILE).read_bytes())
+        save(tmp_path / "1" / CARD_FILE, json.dumps(card | {"min_region": {"c": 9999}}))
+        skipped_is(1)
+        assert has_mask_of(client, home, "first")
+
+        release(home, tmp_path / "new", "second", 2)
+        os.truncate(tmp_path / "new/2" / ONNX_FILE, 300)
+        (tmp_path / "new/2").rename(tmp_path / "2")
+        skipped_is(2)
+        assert has_mask_of(client, home, "first")
+        shutil.copy(home / "second" / ONNX_FILE, tmp_path / "2" / ONNX_FILE)
+        until(lambda: has_mask_of(client, home, "second"))
+        assert "tensorflow" not in Path(f"/proc/{client.process.pid}/maps").read_text()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://shop.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1", "Sec-Fetch-Site": "same-site"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}, 403),
+        ({"Host": "shop.example:PORT"}, 403),
+        ({"Host": "shop.example:PORT", "Origin": "http://shop.example:PORT", "Sec-Fetch-Site": "same-origin"}, 403),
+        ({"Origin": "http://127.0.0.1:PORT"}, 200),
+        ({"Host": "localhost:PORT", "Origin": "http://localhost:PORT", "Sec-Fetch-Site": "same-origin"}, 200),
+        ({"Host": "[::1]:PORT"}, 200),
+        ({"Host": "host.docker.internal:PORT"}, 200),
+    ],
+)
+def test_with_no_token_only_its_own_page_and_other_programs_get_in(server, home, headers, status):
+    def counted():
+        return [line for line in server.get("/metrics").text.splitlines() if line.startswith("maskline_requests_total")]
+
+    headers, before = (
+        {name: text.replace("PORT", str(server.base_url.port)) for name, text in headers.items()},
+        counted(),
+    )
+    reply = upload(server, (home / "photo.jpg").read_bytes(), headers=headers)
+    assert (reply.status_code, counted() == before) == (status, status == 403)
+    assert status == 200 or "MASKLINE_TOKEN" in reply.json()["error"]
+
+
+def test_a_link_on_another_site_opens_the_page(server):
+    assert server.get("/", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}).status_code == 200
+
+
 def test_a_token_and_a_clean_stop(home):
     body = json.dumps({"instances": [{"b64": base64.b64encode((home / "photo.jpg").read_bytes()).decode()}]}).encode()
     with serving("--model", home / "first", MASKLINE_TOKEN="s3cret") as client:
@@ -224,6 +306,7 @@ def test_a_token_and_a_clean_stop(home):
             assert client.get(path, headers={"Authorization": "Bearer other"}).status_code == 401
         assert (upload(client, b"").status_code, client.get("/health").status_code) == (401, 200)
         client.headers["Authorization"] = "Bearer s3cret"
+        assert client.get(V1, headers={"Host": "proxy.example"}).status_code == 200
 
         def interrupted():
             yield body[:10]
