@@ -46,7 +46,7 @@ if __name__ == "__main__":
     survey, trained_on = survey_for(model.card, config.data, ignore, history)
     if not trained_on:
         parser.error("the model was trained on other data or splits, so it is not known which images it has seen")
-    data = LabelledData.of_survey(survey)
+    data = LabelledData.of_survey(survey, survey.samples)
     totals: dict[int, Counter[str]] = {turns: Counter() for turns in ((0, 2) if options.turned else (0,))}
     for split in ("validation", "test"):
         for pair in data.spread(split, split, ignore):

@@ -32,15 +32,17 @@ from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.inventory import (
     FINDINGS_FILE,
     INVENTORY_FILE,
+    SKETCHES_FILE,
     Findings,
     inventory_lines,
     read_inventory,
+    sketch_lines,
 )
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.shared_sources import discovered_for_workers
 from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
-from maskline.modules.releases.held_out import data_history, remember_test_pictures
+from maskline.modules.releases.held_out import data_history, remember_sketches, remember_test_pictures
 from maskline.modules.threads import in_threads, usable_cores
 from maskline.modules.training.setup.mask_counts import Counts, add_counts, count_mask, with_shapes
 
@@ -146,9 +148,11 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
                 | "Aggregate" >> beam.Map(_aggregate, sources, config, data_history(workdir))
             )
-            lines = survey | "Inventory" >> beam.FlatMap(inventory_lines)
-            path = os.path.join(inventory.uri, INVENTORY_FILE)
-            lines | "Write inventory" >> beam.io.WriteToText(path, shard_name_template="")
+            for name, lines_of in ((INVENTORY_FILE, inventory_lines), (SKETCHES_FILE, sketch_lines)):
+                lines = survey | f"List {name}" >> beam.FlatMap(lines_of)
+                lines | f"Write {name}" >> beam.io.WriteToText(
+                    os.path.join(inventory.uri, name), shard_name_template=""
+                )
             (
                 survey
                 | "Findings" >> beam.Map(lambda found: Findings.of(found, download_warnings).as_json())
@@ -182,6 +186,7 @@ class IngestExecutor(BaseBeamExecutor):
             )
         tested = [entry["image"] for entry in read_inventory(Path(inventory.uri)) if entry["split"] == "test"]
         remember_test_pictures(map(bytes.fromhex, tested), workdir)
+        remember_sketches(Path(inventory.uri, SKETCHES_FILE).read_text().split(), workdir)
         for artifact in (records, description, inventory):
             artifact.set_string_custom_property("data_digest", digest)
 

@@ -56,6 +56,39 @@ def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
+def cached_data(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+    """Fills a folder as `cached_folder` does, and fills it again if any file in it was edited or deleted since.
+
+    Messages name these files, so people correct them there, and the copy would then pass for its source.
+    """
+    folder = cache_folder(kind, key)
+    seal = folder.with_suffix(".seal")
+
+    def is_intact() -> bool:
+        return folder.exists() and seal.exists() and seal.read_text() == _state_of(folder)
+
+    if not is_intact():
+        with staged(folder) as staging:
+            if not is_intact():
+                fill(staging)
+                seal.write_text(_state_of(staging))
+                shutil.rmtree(folder, ignore_errors=True)
+                staging.rename(folder)
+    return folder
+
+
+def _state_of(folder: Path) -> str:
+    """A digest of its files' names, sizes and times."""
+    state = hashlib.sha256()
+    for parent, folders, names in os.walk(folder):
+        folders.sort()
+        inside = os.path.relpath(parent, folder)
+        for name in sorted(names):
+            status = os.lstat(os.path.join(parent, name))
+            state.update(ascii((inside, name, status.st_size, status.st_mtime_ns)).encode())
+    return state.hexdigest()
+
+
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """An empty scratch folder beside this one, held by one process at a time."""
@@ -85,7 +118,7 @@ def cached_bytes(content: bytes, name: str) -> Path | None:
     def fill(folder: Path) -> None:
         (folder / name).write_bytes(content)
 
-    return cached_folder("embedded", hashlib.sha256(content).hexdigest() + name, fill) / name
+    return cached_data("embedded", hashlib.sha256(content).hexdigest() + name, fill) / name
 
 
 def require_checksum(name: str, actual: str, expected: str | None) -> None:

@@ -1,11 +1,12 @@
 """Judges one model against another by the gate's rules, and changes nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
+from maskline.modules.data.labels.class_list import match_classes
 from maskline.modules.data.survey.inventory import inventory
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import tensorflow_silenced
@@ -14,10 +15,10 @@ from maskline.modules.evaluation.gate.comparability import shared_classes
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival
 from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
-from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_in, survey_for
+from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_to_score, survey_for
 from maskline.modules.evaluation.mask_folder import MaskFolder
 from maskline.modules.evaluation.scoring import Predictor, count_samples, predictor_of
-from maskline.modules.events import Listener, ignore
+from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
@@ -26,6 +27,7 @@ from maskline.modules.releases.held_out import data_history, pictures_seen_by
 from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
 from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.releases.verdicts import learned_classes
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.model_data import Location, config_with
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
@@ -68,7 +70,7 @@ def compare(
     >>> compare("their-masks", 3, data="my-parts").decision
     'undecided'
     """
-    config = config_with(config, data)
+    config, listener = config_with(config, data), Warnings(listener)
     if not config.data.sources:
         raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")
     names = {CANDIDATE: str(a), BASELINE: str(b)}
@@ -85,8 +87,7 @@ def compare(
         require_comparable(model.card, survey, config.data)
 
     seen = {role: pictures_seen_by(model, homes[role]) for role, model in models.items()}
-    split = split or ("test" if trained_on or survey.splits_given else None)
-    split, samples = (split, samples_in(survey, split)) if split else _unseen(survey, frozenset().union(*seen.values()))
+    split, samples = samples_to_score(survey, split, trained_on, frozenset().union(*seen.values()))
     with tensorflow_silenced():
         predictors = {role: _predictor(side, survey, samples) for role, side in sides.items()}
         metrics, results = count_samples(predictors, survey, samples, listener, with_blind=True)
@@ -99,10 +100,16 @@ def compare(
         version = int(names[BASELINE]) if names[BASELINE] == other.path.name and other.path.name.isdigit() else None
         name = f"version {version}" if version else names[BASELINE]
         rival = Rival(BASELINE, name, shared_classes(other.card, description), version, judged)
+        if ours := models.get(CANDIDATE):  # the images that are scored may lack a class, so the models are asked
+            matches = zip(other.card.classes, match_classes(other.card.classes, ours.card.classes), strict=True)
+            learned = learned_classes(other.card, before)
+            rival = replace(
+                rival, lost_classes=tuple(info.name for info, at in matches if at is None and info in learned)
+            )
     verdict = decide(metrics, results, description, [rival], config.gate)
     flattered = [describe_seen(f"The model {names[role]}", own, samples) for role, own in seen.items()]
     fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
-    fields["warnings"] = [*filter(None, flattered), *verdict.warnings]
+    fields["warnings"] = [*listener.texts, *filter(None, flattered), *verdict.warnings]
     return Comparison(split=split, pairs=len(samples), **fields)
 
 
@@ -126,16 +133,6 @@ def _find(name: str, workdir: Location | None, config: Config) -> Side:
             "`maskline runs` lists the other runs."
         )
     return StoredModel.read(place.model_path(served[-1]))
-
-
-def _unseen(survey: Survey, seen: frozenset[str]) -> tuple[str, list[Sample]]:
-    samples = [sample for sample in survey.samples if sample.facts.image_digest.hex() not in seen]
-    if not samples:
-        raise InputError(
-            "The models were trained on every one of these images, so their scores would say nothing of new ones.\n"
-            "Give --data other labelled images. To compare on these all the same, use --split all"
-        )
-    return "all" if len(samples) == len(survey.samples) else "unseen", samples
 
 
 def _predictor(side: Side, survey: Survey, samples: list[Sample]) -> Predictor:

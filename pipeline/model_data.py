@@ -13,7 +13,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.releases.held_out import data_history
+from maskline.modules.releases.held_out import data_history, pictures_trained_on
 from maskline.modules.releases.serving_folder import live_version
 from maskline.pipeline.metadata.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of
@@ -53,16 +53,19 @@ def _config_of(run: RunRecord | None) -> Config:
 
 
 def data_and_rules(
-    model: StoredModel, config: Config, workdir: Location | None, listener: Listener
+    model: StoredModel, config: Config, workdir: Location | None, listener: Listener, untrained: bool = False
 ) -> tuple[LabelledData, Config]:
-    """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read."""
+    """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read.
+
+    With `untrained`, the data holds only images that the model was not trained on, and no near-duplicate of one.
+    """
     place = workdir_of(model.path, workdir)
     run = _run_of(model, place, config)
     trained = _config_of(run)
     stated = {key: getattr(config.gate, key) for key in config.gate.model_fields_set}
     config = config.model_copy(update={"gate": trained.gate.model_copy(update=stated)})
 
-    if run and not config.data.sources:
+    if run and not config.data.sources and not (untrained and model.card.trained_on_validation):
         records, about = (run.outputs.get(("Ingest", name)) for name in ("records", "description"))
         if records and about and records.is_dir():
             description = Description.model_validate_json((about / DESCRIPTION_FILE).read_bytes())
@@ -74,7 +77,8 @@ def data_and_rules(
         survey, _ = survey_for(model.card, data, listener, data_history(place.root, model))
     except InputError as error:
         raise InputError(f"{error}\nThis needs the model's own data; --data says where that is.") from error
-    return LabelledData.of_survey(survey), config
+    samples = survey.unseen(pictures_trained_on(model, place.root)) if untrained else survey.samples
+    return LabelledData.of_survey(survey, samples), config
 
 
 def _run_of(model: StoredModel, workdir: Workdir, config: Config) -> RunRecord | None:

@@ -14,7 +14,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.confusion import translation
 from maskline.modules.evaluation.operating_points import REGION_SIZES, THRESHOLDS, Aim, Curve, Point
-from maskline.modules.events import Listener, ignore
+from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.files import require_reachable, write_atomically
 from maskline.modules.inference.decision import MaskBuilder
 from maskline.modules.inference.model import Model
@@ -67,11 +67,18 @@ def tune(
     for name, share in (("min_recall", min_recall), ("max_false_alarms", max_false_alarms)):
         if share is not None and not 0 <= share <= 1:
             raise InputError(f"{name} is {share}, but it is a share.\nGive a number from 0 to 1, such as 0.9 for 90%.")
-    config = config_with(config, data)
+    config, listener = config_with(config, data), Warnings(listener)
     newest = newest_model(workdir, config) if model is None else None
     stored = StoredModel.read(newest or find_model(None if model is None else str(model), workdir))
-    labelled, config = data_and_rules(stored, config, workdir, listener)
+    labelled, config = data_and_rules(stored, config, workdir, listener, untrained=True)
     aim, images = Aim(min_recall, max_false_alarms) or Aim.of(config.gate), labelled.description.splits["validation"]
+    if not images:
+        raise InputError(
+            f"There is no image to tune {stored.path} on: it was trained on its validation images too, as models from "
+            "few labels are. Figures from those images would promise too much.\n"
+            "Add newly labelled images. Or keep the validation images apart, and tune that model: "
+            "`maskline run --set train.validation_until=1`"
+        )
     points, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
     chosen = aim.best_of(points)
 
@@ -88,7 +95,7 @@ def tune(
         chosen=asdict(chosen) if chosen else None,
         settings={"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None,
         plot=os.fspath(path),
-        warnings=_warnings(stored, aim, current),
+        warnings=[*listener.texts, *_warnings(aim, current)],
     )
 
 
@@ -113,13 +120,8 @@ def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) ->
     return curve.points(), current.points()[0]
 
 
-def _warnings(stored: StoredModel, aim: Aim, point: Point) -> list[str]:
+def _warnings(aim: Aim, point: Point) -> list[str]:
     warnings = []
-    if stored.card.trained_on_validation:
-        warnings.append(
-            "This model was trained on the validation images too, so these figures are too good. "
-            "For honest ones, train with --set train.validation_until=1"
-        )
     if aim.max_false_alarms is not None and not point.clean_images:
         warnings.append("No validation image is clean, so false alarms can't be counted. Add images with no region.")
     elif point.regions < _FEW or (aim.max_false_alarms is not None and point.clean_images < _FEW):

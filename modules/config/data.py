@@ -29,6 +29,9 @@ class LayoutSettings(Section):
     )
     annotator: str | None = Field(None, description="Whose Label Studio annotations count, or `latest`.")
     run_order: Literal["columns", "rows"] | None = Field(None, description="How a run-length CSV counts pixels.")
+    other_shapes: Literal["skip", "drop"] | None = Field(
+        None, description="For lines and points, which enclose nothing: skip their images, or drop only them."
+    )
     missing_masks: Literal["error", "empty", "skip"] | None = Field(
         None, description="What an image with no mask is; by default, what the layout says."
     )
@@ -73,6 +76,9 @@ class DataConfig(LayoutSettings):
     on_error: Literal["stop", "skip"] = Field("stop", description="Whether a bad pair stops a run.")
     splits: dict[str, Split] = Field({}, description="Maps the data's own split or folder names to ours.")
     resplit: bool = Field(False, description="Disregards the splits that the data gives.")
+    near_duplicates: Literal["group", "separate"] = Field(
+        "group", description="Whether pictures that are nearly the same stay in one split."
+    )
     test_share: float = Field(0.2, gt=0, lt=1, description="The share of the pairs that go to `test`.")
     validation_share: float = Field(0.1, gt=0, lt=1, description="The share that go to `validation`.")
     hold_out: Labels = Field((), description="Names of pairs that always go to `test`.")

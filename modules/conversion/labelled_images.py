@@ -1,6 +1,6 @@
 """The labelled images that an export is calibrated and checked on: a run's own records, or a data set."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.slices import slices_of
-from maskline.modules.data.survey.samples import Survey
+from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.events import Listener, with_progress
 
 
@@ -35,17 +35,18 @@ class LabelledData:
         return with_progress(self.read(split, {at * size // count for at in range(count)}), task, count, listener)
 
     @classmethod
-    def of_survey(cls, survey: Survey) -> "LabelledData":
+    def of_survey(cls, survey: Survey, chosen: Sequence[Sample]) -> "LabelledData":
         encoder = Encoder.of(survey)
+        sizes = {split: sum(sample.split == split for sample in chosen) for split in encoder.description.splits}
 
         def read(split: str, places: Container[int]) -> Iterator[Labelled]:
-            samples = (own for own in survey.samples if own.split == split)
+            samples = (sample for sample in chosen if sample.split == split)
             for sample in (own for at, own in enumerate(samples) if at in places):
                 file = sample.pair.file_name(len(encoder.labels))
                 slices = tuple(slices_of(sample.pair, sample.facts))
-                yield Labelled(*encoder.read(sample), file, sample.pair.group or file, slices)
+                yield Labelled(*encoder.read(sample), file, sample.pair.unit(len(encoder.labels)), slices)
 
-        return cls(encoder.description, read)
+        return cls(encoder.description.model_copy(update={"splits": sizes}), read)
 
     @classmethod
     def of_records(cls, folder: Path, description: Description) -> "LabelledData":

@@ -93,7 +93,7 @@ class Encoder:
             "width": [mask.shape[1]],
             "name": [_text(pair.name)],
             "file": [_text(pair.file_name(len(self.labels)))],
-            "group": [_text(pair.group or pair.file_name(len(self.labels)))],
+            "group": [_text(pair.unit(len(self.labels)))],
             "digest": [_text((sample.facts.image_digest + sample.facts.mask_digest).hex())],
             "source": [pair.source],
             "slices": [_text(item) for item in slices_of(pair, sample.facts)],

@@ -10,7 +10,7 @@ from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate.comparability import why_incomparable
-from maskline.modules.events import Listener
+from maskline.modules.events import Listener, warning
 from maskline.modules.exports.card import Card
 from maskline.modules.wording import counted
 
@@ -23,7 +23,7 @@ def survey_for(
     findings = inspect_all(sources, listener)
     survey = aggregate(sources, findings, config, history, training=False)
     if not card:
-        return survey, False
+        return _told(survey, listener), False
     trained_on = bool(survey.description and survey.description.digest == card.data_digest)
     if not trained_on and not config.classes and not any(source.found.table for source in sources):
         # A small set may lack a class or be mostly foreground, so the model's values are tried first.
@@ -33,7 +33,13 @@ def survey_for(
         if len(by_model.samples) >= len(survey.samples) and len(by_model.errors) <= len(survey.errors):
             survey = by_model
     require_comparable(card, survey, config)
-    return survey, trained_on
+    return _told(survey, listener), trained_on
+
+
+def _told(survey: Survey, listener: Listener) -> Survey:
+    for text in survey.warnings:
+        listener(warning(text))
+    return survey
 
 
 def require_comparable(card: Card, survey: Survey, config: DataConfig) -> None:
@@ -48,6 +54,24 @@ def samples_in(survey: Survey, split: str) -> list[Sample]:
     if not (samples := [sample for sample in survey.samples if split in ("all", sample.split)]):
         raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
     return samples
+
+
+def samples_to_score(
+    survey: Survey, split: str | None, is_own_data: bool, seen: frozenset[str]
+) -> tuple[str, list[Sample]]:
+    """Gives the samples of the split that was asked for, or else those that no model has `seen`, with their name."""
+    if split:
+        return split, samples_in(survey, split)
+    samples = survey.unseen(seen)
+    if is_own_data or survey.splits_given:
+        split, samples = "test", [sample for sample in samples if sample.split == "test"]
+    if not samples:
+        raise InputError(
+            f"Every {'test ' if split else ''}image here was used in training or validation, or is a near-duplicate of "
+            "one that was. Their scores would say nothing of new images.\n"
+            "Give --data other labelled images. To score these all the same, use --split all"
+        )
+    return split or ("all" if len(samples) == len(survey.samples) else "unseen"), samples
 
 
 def seen_among(samples: list[Sample], seen: frozenset[str]) -> list[Sample]:

@@ -68,7 +68,7 @@ def count_samples(
         slices = sorted({name for name in slices_of(sample.pair, sample.facts) if key_of(name) in keys})
         for role, name in ((role, name) for role in predictors for name in (OVERALL, *slices)):
             totals[role][name] = add_counts(totals[role].get(name, {}), counts[role])
-        about = {"file": file, "group": sample.pair.group or file, "slices": slices}
+        about = {"file": file, "group": sample.pair.unit(len(survey.labels)), "slices": slices}
         lines.append(result_line(about | {"picture": sample.facts.image_digest.hex()}, counts))
         if commonest is not None:
             blind_confusion += count_confusion(mask, blind.predict_blind(commonest, *mask.shape), classes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from maskline.modules.data.survey.set_problems import near_duplicates, usual_detail
+from maskline.modules.data.survey.duplicates import has_duplicate, usual_detail
 
 UNLIKE, UNCERTAIN = "unlike anything labelled", "the model is uncertain"
 _COMPARED = 2000  # images, among which the most typical are looked for
@@ -37,7 +37,7 @@ def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str],
     """Positions in the pool, each with its reason. The reasons take turns. `rare` names the rare classes."""
     thumbnails = [own.thumbnail for own in pool]
     usual = usual_detail([*thumbnails, *labelled.thumbnails])
-    copies = {at for at, _ in near_duplicates(thumbnails, labelled.thumbnails, usual)}
+    copies = has_duplicate(thumbnails, labelled.thumbnails, usual)
     firsts = {own.digest: at for at, own in reversed(list(enumerate(pool)))}
     free = np.zeros(len(pool), bool)
     free[[at for digest, at in firsts.items() if digest not in labelled.digests and at not in copies]] = True
@@ -73,7 +73,7 @@ def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str],
     while len(chosen) < count and free.any():
         free[at := pick()] = False
         earlier = [thumbnails[own] for own, _ in chosen]
-        if not (coverage.is_repeat(at) or any(near_duplicates([thumbnails[at]], earlier, usual))):
+        if not (coverage.is_repeat(at) or has_duplicate([thumbnails[at]], earlier, usual)):
             chosen.append((at, reason))
             coverage.add(at)
             reason, pick = next(turns)

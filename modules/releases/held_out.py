@@ -2,15 +2,19 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from maskline.modules.data.decoding.pair_facts import THUMBNAIL_SIDE
+from maskline.modules.data.survey.duplicates import Sketch
+from maskline.modules.data.survey.inventory import SKETCHES_FILE
 from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.releases.model_labels import suggestions_in
-from maskline.modules.releases.serving_folder import live_version, read_seen
+from maskline.modules.releases.serving_folder import live_version, read_release, read_seen, references_of
 from maskline.modules.releases.stored_runs import training_record
 
 _FILE = "held-out.json"
@@ -23,11 +27,17 @@ def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory
     try:
         card = model.card if model else read_card(path)
     except InputError:  # none is live; or it is damaged, which is reported where it is used
-        return DataHistory(tested, suggested=suggested)
+        return DataHistory(tested, suggested=suggested, sketches=_sketches(workdir))
     record = training_record(workdir, path, card.fingerprint)
     splits = {bytes.fromhex(pair.image): pair.split for pair in record.pairs} if record else {}
     tested |= {image for image, split in splits.items() if split == "test"}
-    return DataHistory(tested, splits, card.classes, suggested)
+    seen = read_seen(path)
+    if not model:
+        with suppress(InputError):  # a damaged record is reported where it is used
+            references = references_of(read_release(path, int(path.name)), serving)
+            seen = seen.union(*(read_seen(serving / str(version)) for version in references))
+    learned = frozenset(map(bytes.fromhex, seen)) | {image for image, split in splits.items() if split != "test"}
+    return DataHistory(tested, splits, card.classes, suggested, learned, _sketches(workdir))
 
 
 def pictures_seen_by(model: StoredModel, workdir: Path) -> frozenset[str]:
@@ -36,6 +46,37 @@ def pictures_seen_by(model: StoredModel, workdir: Path) -> frozenset[str]:
         return seen
     record = training_record(workdir, model.path, model.card.fingerprint)
     return frozenset(pair.image for pair in record.pairs if pair.split != "test") if record else frozenset()
+
+
+def pictures_trained_on(model: StoredModel, workdir: Path) -> frozenset[str]:
+    """Gives those that it has seen, without the validation images if it has kept them apart."""
+    seen, record = pictures_seen_by(model, workdir), training_record(workdir, model.path, model.card.fingerprint)
+    if model.card.trained_on_validation or not record:
+        return seen
+    return seen - {pair.image for pair in record.pairs if pair.split == "validation"}
+
+
+def _sketches(workdir: Path) -> dict[bytes, Sketch]:
+    path = workdir / SKETCHES_FILE
+    try:
+        rows = [line.split(",") for line in path.read_text().split()] if path.exists() else []
+        found = {bytes.fromhex(picture): Sketch(*map(bytes.fromhex, parts)) for picture, *parts in rows}
+        if any(len(sketch.thumbnail) != THUMBNAIL_SIDE**2 for sketch in found.values()):
+            raise ValueError
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged. It has a thumbnail of each image, by which later copies are recognised.\n"
+            "Restore it from a backup. Or delete it: the next run that reads new data writes it again."
+        ) from error
+    return found
+
+
+def remember_sketches(lines: Iterable[str], workdir: Path) -> None:
+    """Adds lines of a run's own file of sketches to the workdir's."""
+    path = workdir / SKETCHES_FILE
+    known = path.read_text().split() if path.exists() else []
+    by_picture = {line.partition(",")[0]: line for line in (*known, *lines)}
+    write_atomically(path, "\n".join(sorted(by_picture.values())))
 
 
 def _held_out_pictures(workdir: Path) -> frozenset[bytes]:

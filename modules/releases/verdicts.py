@@ -39,22 +39,23 @@ class Released:
     def read(cls, model: Path, version: int) -> "Released":
         return cls(read_card(model), read_release(model, version), read_seen(model), read_training_record(model))
 
-    def learned_classes(self) -> list[ClassInfo]:
-        """Leaves out the classes that its data only listed, where its record tells."""
-        pairs = self.record.pairs if self.record else ()
-        if not pairs or any(pair.classes is None for pair in pairs):
-            return list(self.card.classes)
-        labelled = {index for pair in pairs for index in pair.classes or ()}
-        return [info for index, info in enumerate(self.card.classes) if index in labelled]
-
     def classes_lost_in(self, data: Description) -> tuple[str, ...]:
         """Names the classes that it has learned, and of which the data has no label."""
-        learned, matches = self.learned_classes(), match_classes(self.card.classes, data.classes)
+        learned, matches = learned_classes(self.card, self.record), match_classes(self.card.classes, data.classes)
         return tuple(
             info.name
             for info, match in zip(self.card.classes, matches, strict=True)
             if info in learned and (match is None or not data.pixels[match])
         )
+
+
+def learned_classes(card: Card, record: TrainingRecord | None) -> list[ClassInfo]:
+    """Leaves out the classes that a model's data only listed, where its record tells."""
+    pairs = record.pairs if record else ()
+    if not pairs or any(pair.classes is None for pair in pairs):
+        return list(card.classes)
+    labelled = {index for pair in pairs for index in pair.classes or ()}
+    return [info for index, info in enumerate(card.classes) if index in labelled]
 
 
 def judge(

@@ -95,7 +95,7 @@ class LiveModel:
         self._is_gone = not is_there
 
     def _newest_sound(self, known: list[int], current: Served | None) -> Served | None:
-        live, served, skipped, states = None, None, {}, {}
+        live, served, skipped, states = None, None, {}, dict[int, object]()
         with suppress(InputError, OSError):
             live = live_release(self._path)
         for version in reversed(known):

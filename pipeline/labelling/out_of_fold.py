@@ -11,7 +11,7 @@ from maskline.modules.data.survey.samples import Survey
 from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
-from maskline.modules.events import Listener
+from maskline.modules.events import Listener, Warnings
 from maskline.modules.models.pretrained import require_one_of
 from maskline.modules.planning.data_fit import require_fit
 from maskline.modules.planning.encoders import possible_weights
@@ -46,14 +46,16 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
         raise InputError(f"The number of folds is {count}.\nChoose from 2 to {MOST_FOLDS}.")
     if not (config.train.time_budget or config.train.steps or config.train.epochs):
         config = config.model_copy(update={"train": config.train.model_copy(update={"time_budget": _USUAL_BUDGET})})
+    listener = Warnings(listener)
     survey, _ = survey_for(None, config.data.model_copy(update={"leave_out": ()}), listener)
+    survey.samples += survey.set_aside  # the folds keep copies together, so none has to be left out
     data = survey.require_sound()
     if sum(map(bool, data.pixels)) < 2:
         raise InputError(f"The masks in {config.data.sources[0].path} hold only one class.\nLabel more images.")
     require_fit(config, data)
     listener({"kind": "survey", "survey": survey, "with_splits": False})
     folds, reading = assign_folds(survey, count), time.monotonic() - started
-    order = [sample.facts.image_digest.hex() for sample in survey.samples]
+    order = [(sample.facts.image_digest + sample.facts.mask_digest).hex() for sample in survey.samples]
     stamp = digest([fingerprint(data.digest, config), folds, order])[:16]
 
     with workdir.create().one_run_at_a_time(listener):
@@ -67,7 +69,9 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
 
             predict_folds(survey, folds, config, stored, started, listener)
         records = [record for number in range(count) if (record := stored.finished(number))]
-        yield OutOfFold(survey, folds, stored, records, list(_warnings(records, config.train.time_budget)))
+        yield OutOfFold(
+            survey, folds, stored, records, [*listener.texts, *_warnings(records, config.train.time_budget)]
+        )
 
 
 def _warnings(records: list[FoldRecord], budget: float | None) -> Iterator[str]:

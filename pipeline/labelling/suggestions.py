@@ -19,10 +19,10 @@ from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.facts_cache import FactsCache
 from maskline.modules.data.survey.samples import Survey
 from maskline.modules.errors import InputError
-from maskline.modules.events import Listener, ignore, with_progress
+from maskline.modules.events import Listener, Warnings, ignore, with_progress
 from maskline.modules.files import require_writable
 from maskline.modules.inference.bands import segment_in_bands
-from maskline.modules.inference.batch.jobs import Job, plan_jobs
+from maskline.modules.inference.batch.jobs import Job, describe_left_out, plan_jobs
 from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
 from maskline.modules.inference.model import Model
 from maskline.modules.inference.stored_model import StoredModel
@@ -73,7 +73,7 @@ def suggest(
     listener: Listener = ignore,
 ) -> Suggestions:
     """`data` is what is labelled already; by default, what the model was trained on."""
-    config, folder = config_with(config, data), Path(out).expanduser()
+    config, folder, listener = config_with(config, data), Path(out).expanduser(), Warnings(listener)
     if format not in FORMATS or count < 1:
         raise InputError(f"The count is {count}, and the format {format!r}.\nUse 1 or more, and {', '.join(FORMATS)}.")
     require_writable(folder)
@@ -83,15 +83,19 @@ def suggest(
     stored = StoredModel.read(path).deciding_by(config.model) if path else None
     home = workdir_of(path, workdir) if path else Workdir(workdir or DEFAULT_WORKDIR)
     inputs = [os.fspath(own) for own in ([images] if isinstance(images, str | os.PathLike) else images)]
-    jobs = plan_jobs(inputs, folder, stored.card.channels if stored else 1)
+    left_out: dict[Path, str] = {}
+    jobs = plan_jobs(inputs, folder, stored.card.channels if stored else 1, left_out=left_out)
+    for line in describe_left_out(left_out):
+        listener({"kind": "note", "text": line})
     if stored:
         home.create()
-    survey, warnings = _labelled_data(config, stored, home, listener), list[str]()
+    survey = _labelled_data(config, stored, home, listener)
 
     lanes = lanes_for(jobs)
     loaded = fastest_model(stored, jobs, lanes) if stored else None
     look = impressions.by_model(loaded) if loaded else _without_a_model(config, listener)
     seen = _look_at(jobs, look, lanes + 1, "Looking", listener)
+    warnings = listener.texts
     if problems := [own for own in seen if isinstance(own, str)]:
         warnings.append(
             f"Left out, as they can't be used: {counted(len(problems), 'image')}. {listed(problems, 3, ' ')}"

@@ -15,7 +15,6 @@ from maskline.modules.events import ignore
 from maskline.modules.exports.decision import decide
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.exports.tiles import in_tiles
-from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
 from maskline.modules.planning.machine import Machine
 from maskline.modules.planning.planner import make_plan
@@ -82,9 +81,9 @@ def plans(folder):
     machine = Machine(flops=1e11, precision="float32", reason="measured")
     for name, data in DATA_SETS.items():
         found = []
-        for length, missing in itertools.product(LENGTHS, [(), tuple(all_encoders())]):
-            situation = Situation(data, 300, None if "epochs" in length else machine, missing)
-            plan = make_plan(load_config(overrides=[length]), situation).config
+        for length, weights in itertools.product(LENGTHS, [[], ["model.encoder=none"]]):
+            situation = Situation(data, 300, None if "epochs" in length else machine)
+            plan = make_plan(load_config(overrides=[length, *weights]), situation).config
             geometry = geometry_of(plan.model)
             found += [plan.model_dump(mode="json", exclude_defaults=True), geometry.size, geometry.overlap]
         yield f"plans for {name}", exact(found)

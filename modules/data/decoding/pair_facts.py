@@ -15,7 +15,7 @@ from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.errors import InputError
 
-THUMBNAIL_SIDE = 32
+THUMBNAIL_SIDE, OUTLINE_SIDE = 32, 16
 MOST_VALUES = 1024  # kept for one mask; only noise and photographs have more
 _REPLACE_FIX = f"Correct or replace the file, {SKIP_FIX}"
 _MISSING = np.iinfo(np.int32).min  # below every code
@@ -46,6 +46,7 @@ class Facts:
     nodata: int | None = None  # of the mask
     planes: int = 0
     missing: int = 0  # pixels that are nodata in the image, and so in no row of the tally
+    outline: bytes = b""  # a bit for each cell of a coarse grid: whether the mask's value changes in it
 
     @property
     def tally(self) -> np.ndarray:  # [values, 6]
@@ -107,6 +108,7 @@ def inspect(pair: Pair) -> Facts | Problem:
             "palette": mask.palette is not None,
             "objects": int(found[-1]) if numbered else 0,
             "blobs": blobs,
+            "outline": _outline(starts, height, width),
         }
     return Facts(
         height,
@@ -169,6 +171,13 @@ def _run_starts(values: np.ndarray) -> np.ndarray:
     """Masks are mostly long runs, so working on runs is much quicker than working on pixels."""
     line = values.ravel()
     return np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])
+
+
+def _outline(starts: np.ndarray, height: int, width: int) -> bytes:
+    rows, columns = np.divmod(starts[starts % width > 0], width)
+    cells = np.zeros((OUTLINE_SIDE, OUTLINE_SIDE), bool)
+    cells[rows * OUTLINE_SIDE // height, columns * OUTLINE_SIDE // width] = True
+    return np.packbits(cells).tobytes()
 
 
 def _tally(mask: RawMask, starts: np.ndarray) -> np.ndarray:

@@ -122,7 +122,11 @@ def _check_array(own: ModuleType, stream: BinaryIO) -> int:
 
 
 def _array_channels_last(own: ModuleType, pixels: np.ndarray) -> np.ndarray:
-    return channels_last(pixels, "Q" * pixels.ndim if own is npy else "YXS")
+    if own is not npy:
+        return channels_last(pixels, "YXS"[: pixels.ndim])
+    # An array has no pages. Its channels are the shorter outer axis, which PyTorch puts first.
+    axes = "CYX" if pixels.ndim >= 3 and pixels.shape[-3] < pixels.shape[-1] else "YXC"
+    return channels_last(pixels, axes.rjust(pixels.ndim, "Q") if pixels.ndim >= 3 else "YX")
 
 
 @contextmanager
@@ -151,6 +155,9 @@ def _check_size(height: int, width: int, pixel_bytes: int = 1) -> int:
 def _decode_with_pillow(data: bytes) -> Raster:
     image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
     _check_size(image.height, image.width)
+    # A JPEG's further pictures (MPO) are a camera's previews and depth maps. A TIFF's pages are checked already.
+    if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+        raise UnreadableError("is an animation of several frames; save each frame as a file of its own")
     jpeg, png = image.format in ("JPEG", "MPO"), image.format == "PNG"
     lossy = jpeg or image.format == "AVIF" or (image.format == "WEBP" and b"VP8L" not in data[:64])
     # Pillow forgives a JPEG's missing end marker, but TensorFlow doesn't.
@@ -223,9 +230,8 @@ def _check_tiff(file: Any) -> int:
     series = main_series(file)
     page = series.keyframe
     pixels = _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
-    if not needs_pillow(page):
-        _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
-        only_series(file)
+    _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
+    only_series(file)
     return pixels
 
 
@@ -257,9 +263,17 @@ def needs_pillow(page: Any) -> bool:
     return photometric == "SEPARATED" or (photometric == "YCBCR" and page.compression == 1)
 
 
+def _is_another_image(other: Any, main: Any) -> bool:
+    """Not a mask band, a thumbnail, or the photo of a slide and its label that a scanner adds."""
+    page = other.keyframe
+    if other is main or page.is_mask or page.is_reduced or other.name.lower() in ("thumbnail", "label", "macro"):
+        return False
+    return 16 * page.imagelength * page.imagewidth > main.keyframe.imagelength * main.keyframe.imagewidth
+
+
 def only_series(file: Any) -> Any:
     series = main_series(file)
-    if sum(other.shape == series.shape and not other.keyframe.is_mask for other in file.series) > 1:
+    if any(_is_another_image(other, series) for other in file.series):
         raise UnreadableError("holds several images; save each as a file of its own")
     # tifffile fills what is missing with zeros.
     ends = (max(np.add(page.dataoffsets, page.databytecounts)) if page is not None else np.inf for page in series.pages)
@@ -297,18 +311,27 @@ def nodata_of(page: Any) -> float | None:
 
 
 def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
-    """A view, so that the pixels may stay on disk."""
-    while pixels.ndim > 3 and pixels.shape[0] == 1:
+    """Gives a view of [height, width, channels], so that the pixels may stay on disk. Refuses a stack.
+
+    `axes` has tifffile's letters: S, C and E are channels, I is pages, and Q is an axis that the file doesn't name.
+    """
+    while pixels.ndim > 2 and pixels.shape[0] == 1 and (pixels.ndim > 3 or axes[2] not in "SCE"):
         pixels, axes = pixels[0], axes[1:]
     if pixels.ndim == 2:
         return pixels[..., None]
-    if pixels.ndim == 3 and axes[0] not in "ZT":
-        # Where the file doesn't name its channel axis, it is the shorter of the outer two.
-        first = axes[0] in "SC" or (axes[2] not in "SC" and pixels.shape[0] < pixels.shape[2])
-        pixels = np.moveaxis(pixels, 0, 2) if first else pixels
-        if pixels.shape[2] <= MAX_CHANNELS:
+    fix = "save each page or slice as a file of its own"
+    if pixels.ndim == 3:
+        # An array that was saved as it is, [height, width, channels], has far fewer channels than rows or columns.
+        saved_as_it_is = axes[0] == "Q" and pixels.shape[2] < min(pixels.shape[:2])
+        if axes[0] in "SCE" and pixels.shape[0] <= MAX_CHANNELS:
+            return np.moveaxis(pixels, 0, 2)
+        if (saved_as_it_is or axes[:2] == "YX") and pixels.shape[2] <= MAX_CHANNELS:
             return pixels
+        if axes[0] in "IQ" and pixels.shape[0] <= MAX_CHANNELS:
+            raise UnreadableError(
+                f"is a stack of {pixels.shape[0]} pages, and does not say that they are channels; {fix}, "
+                "or if they are channels, save it in the shape [height, width, channels]"
+            )
     raise UnreadableError(
-        f"is a stack of shape {pixels.shape}, not one 2D image of at most {MAX_CHANNELS} channels; "
-        "save each slice as a file of its own"
+        f"is a stack of shape {pixels.shape}, not one 2D image of at most {MAX_CHANNELS} channels; {fix}"
     )

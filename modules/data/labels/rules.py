@@ -1,10 +1,11 @@
 """Works out a set's classes from its mask values, its class table and the user's settings."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from maskline.modules.config.data import DataConfig
+from maskline.modules.config.data import DataConfig, DeclaredClass
 from maskline.modules.data.authority import Authority, Claim, Decisions, Question, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import Facts
@@ -12,6 +13,7 @@ from maskline.modules.data.labels import value_counts
 from maskline.modules.data.labels.ignored_values import ignored_by_name, ignored_codes, ignores_nothing
 from maskline.modules.data.labels.mapping import LabelClass, Labels, Reading
 from maskline.modules.data.labels.named_classes import (
+    as_mapping,
     declared_classes,
     resolve,
     table_classes,
@@ -39,8 +41,12 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     painted = bool(doubt) and value_counts.is_painted(histogram)
     blended = not (numbered or listed or config.other_values) and (painted or value_counts.has_blends(histogram))
     drawn = value_counts.drawn_values(histogram) if blended else histogram.found
+    # What is not painted is then a class of its own, however much of the picture one paint covers.
+    over_photo = config.other_values == "background" and not listed and value_counts.is_painted(histogram)
     if config.other_values and not listed:
         drawn = _kept_values(config, table, stated, histogram)
+        if not (table or config.classes) and config.background is None and value_counts.is_painted(histogram):
+            _ask_about_flat_greys(histogram, config, reading)
     named, void = table_classes(table, histogram, drawn, reading)
     if ignores_nothing(config) and named:
         named, void = named + [item for item in void if item.codes[0] >= 0], []
@@ -51,7 +57,8 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
 
     binary = config.binary or bool(table and table.binary and not config.classes)
     if config.classes and not binary:
-        classes = declared_classes(config, every_name, drawn, histogram, reading)
+        only_paints = over_photo and len(config.classes) < len(drawn) and not _has_background(config.classes)
+        classes = declared_classes(config, every_name, drawn[1:] if only_paints else drawn, histogram, reading)
         if config.ignore_value is None:
             # Only by its name is a class in the settings ever ignored.
             ignored = [code for code in ignored if all(code not in item.codes for item in classes)]
@@ -71,7 +78,12 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         raise InputError(
             "Every class is ignored, so there is nothing to learn.\nTake some values out of data.ignore_value."
         )
-    background = _background(config, classes, histogram, reading)
+    if over_photo and config.background is None and not _has_background(classes):
+        if all(0 not in item.codes for item in classes):
+            classes = [LabelClass("background", (0,)), *classes]
+        background = next(index for index, item in enumerate(classes) if 0 in item.codes)
+    else:
+        background = _background(config, classes, histogram, reading)
     if binary:
         classes, background = _two_classes(config, classes, background, reading), 0
     elif not classes[background].named:
@@ -130,8 +142,33 @@ def _kept_values(
     """Those that data.other_values leaves alone: what is listed, or else what fills flat areas."""
     listed = stated | {code for entry in (table.entries if table else ()) for code in (entry.value, entry.colour)}
     kept = {code for code in histogram.found if code in listed}
-    kept |= {*value_counts.solid_values(histogram)} if len(kept) < 2 else {255} & {*histogram.found}
+    # Where the paints are listed, a photograph's own flat areas and its 255 mark nothing.
+    if not (kept - {0} and value_counts.is_painted(histogram)):
+        kept |= {*value_counts.solid_values(histogram)} if len(kept) < 2 else {255} & {*histogram.found}
     return sorted(kept | {0} if config.other_values == "background" else kept)
+
+
+def _has_background(classes: Iterable[LabelClass | DeclaredClass]) -> bool:
+    return any(BACKGROUND_NAME.fullmatch(item.name) for item in classes)
+
+
+def _ask_about_flat_greys(histogram: ValueHistogram, config: DataConfig, reading: Reading) -> None:
+    """Asks whether black or white is a paint. A photograph has flat areas too, in its glare and its scale bar."""
+    solid = value_counts.solid_values(histogram)
+    greys = [code for code in solid if not codes.is_colour(code)] if histogram.coloured else [0] * (0 in solid)
+    if not greys or len(greys) == len(solid):
+        return
+
+    def setting(paints: list[int]) -> str:
+        rest = {"background": min(set(range(257)) - set(paints))} if config.other_values == "background" else {}
+        named = {f"class_{codes.show(code).lstrip('#')}": codes.show(code) for code in paints}
+        return f"data.classes={as_mapping({**rest, **named})}"
+
+    colours = [code for code in solid if code not in greys]
+    answers = {"If they are painted": setting(solid)}
+    if len(colours) > 1 or config.other_values == "background":  # one class alone can't be learned
+        answers = {"If they are part of the photographs": setting(colours)} | answers
+    reading.questions.append(Question(f"The masks have flat areas of the grey {codes.show_some(greys)}.", answers))
 
 
 def _about_objects(facts: list[Facts], histogram: ValueHistogram, table: ClassTable | None) -> Question | None:

@@ -100,4 +100,4 @@ def _add_file(tree: Tree, file: str, content: Any, values: dict[str, int], listi
             found.unused_annotations["the picture of segments is missing"] += len(segments)
         else:
             assert mask
-            found.pairs.append(replace(pair, mask=Segments(mask, segments)))
+            (found.pairs if segments else found.unmasked).append(replace(pair, mask=Segments(mask, segments)))

@@ -26,9 +26,12 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         return None
 
     found = Discovery([], DEFECTS, unmasked_are_empty=True)
+    labelled = {*label_folders, *(posixpath.dirname(posixpath.dirname(listing)) for listing in listings)}
     for folder, images in tree.images.items():
-        if folder in label_folders or split_of(posixpath.basename(folder)):
+        if folder in labelled:
             pair_files(tree, images, tree.images.get(label_folders.get(folder, "/"), []), settings, found)
+        elif split_of(posixpath.basename(folder)):
+            found.unlabelled += pair_files(tree, images, [], settings).unmasked
     defective = set()
     for listing in listings:  # rows of: number, 1 if defective, file, ...
         rows = (line.split() for line in read_text(Path(tree.path(listing))).split("\n"))

@@ -35,7 +35,6 @@ Polygons = list[list[np.ndarray]]  # each has an outline and then its holes, as 
 
 class MapShapes(Shapes):
     __slots__ = ()
-    empty_is_stated = True
 
     def measure(self, shape: Any, outlines: Outlines) -> Callable[[], Runs]:
         polygons = [[np.array(ring, float) for ring in rings] for rings in shape]

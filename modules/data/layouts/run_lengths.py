@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Authority, Claim, offer
+from maskline.modules.data.authority import Authority, Claim, Question, offer
 from maskline.modules.data.decoding.polygons import Outlines
-from maskline.modules.data.decoding.rasters import UnreadableError
+from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.decoding.runs import Runs, paint, runs_of, union
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import make_pair
@@ -82,11 +83,6 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     if not rows:
         return None
     listing, origin = Listing(tree, settings, RunLengths), tree.path(rows[0][0])
-    shown = f"The runs in {origin} are read down the columns. Check that with --preview. "
-    listing.found.settle(
-        Claim(Authority.SETTING, settings.run_order),
-        Claim(Authority.CONVENTION, "columns", shown + offer("If they go along the rows", "data.run_order=rows")),
-    )
     drawn = [about for *_, text, about in rows if text]
     labels = iter(labels_of(drawn, settings, origin, listing.found))
     by_image: dict[tuple[str, str], list[Shape]] = defaultdict(list)
@@ -96,11 +92,31 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         if image := listing.locate(file, name, shapes=len(shapes)):
             listing.add(file, image, shapes)
     found = listing.found
+    along_rows = {"If they go along the rows": "data.run_order=rows"}
+    question = Question(
+        f"The runs in {origin} could go down the columns or along the rows. In square images, the wrong choice "
+        "gives mirrored masks. Check your answer with --preview.",
+        {"If they go down the columns, as in most competitions": "data.run_order=columns"} | along_rows,
+    )
+    shown = f"The runs in {origin} are read down the columns. Check that with --preview. "
+    # In any other image, the wrong order makes stripes, which are noticed.
+    is_square = not settings.run_order and {_is_square(pair.image) for pair in found.pairs[:8]} == {True}
+    found.settle(
+        Claim(Authority.SETTING, settings.run_order),
+        Claim(Authority.GUESS, "columns", shown + offer(*along_rows.popitem()), question if is_square else None),
+    )
     listed = {pair.name for pair in found.pairs}
     # Some sets list only the images that have a defect.
     beside = (image for folder in sorted({*map(posixpath.dirname, listed)}) for image in tree.images.get(folder, ()))
     found.unlabelled += [make_pair(tree, image, None) for image in beside if image not in listed]
     return listing.finish(origin)
+
+
+def _is_square(image: str) -> bool:
+    with suppress(UnreadableError):  # the survey names the file
+        height, width, _ = read_raster(Path(image)).pixels.shape
+        return height == width
+    return False
 
 
 def _rows(tree: Tree, path: str) -> list[tuple[int, str, str, dict[str, str]]]:

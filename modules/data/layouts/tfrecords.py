@@ -7,7 +7,7 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-from maskline.modules.cache import cached_folder
+from maskline.modules.cache import cached_data
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.layouts import Rank
@@ -34,7 +34,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     for file in files:
         path = Path(tree.path(file))
         found.used[tree.path(file)] = "records"
-        folder = cached_folder("records", file_digest(path) + path.name, partial(_unpack, path))
+        folder = cached_data("records", file_digest(path) + path.name, partial(_unpack, path))
         for number in range(len(os.listdir(folder)) // 3):
             record = folder / _record_name(path, number)
             name = record.with_suffix(".name").read_text("utf-8", "replace")

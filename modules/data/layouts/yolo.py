@@ -76,7 +76,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     texts = defaultdict(list)
     for file in tree.named_by(settings.masks or "*", ("txt",)):
         texts[fold(posixpath.dirname(file))].append(file)
-    found = Discovery([], unmasked_are_empty=True)
+    found = Discovery([])
     for folder, images in tree.images.items() if texts else ():
         before, hit, after = f"/{fold(folder)}/".rpartition("/images/")
         others = _NOT_LABELS - {fold(stem(image)) for image in images}
@@ -86,10 +86,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         )
         if not labels and {*map(stem, beside)} & {*map(stem, images)}:
             labels = beside
-        if labels:
+        if labels or hit:
             pair_files(tree, images, labels, settings, found, YoloShapes)
-        elif hit:  # a whole folder with no labels is more likely unlabelled than free of objects
-            found.unlabelled += pair_files(tree, images, [], settings).unmasked
     contents = (YoloShapes(pair.mask.path).lines() for pair in found.pairs if pair.mask)
     lines = [line for own in itertools.islice(filter(None, contents), 20) for _, line in own]
     if not lines or not re.match(r"\d+(\.0)?([ \t]+[-+.\deE]+){4,}", lines[0]):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Question
+from maskline.modules.data.authority import Authority, Claim, Question
 from maskline.modules.data.decoding.masks import Annotation, RawMask
 from maskline.modules.data.decoding.polygons import Outlines
 from maskline.modules.data.decoding.rasters import UnreadableError
@@ -24,6 +24,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.wording import counted
 
 Shape = tuple[str, Any]  # its label, and what the format says of its outline
+_HAS_OTHER_SHAPES = "the image has a shape that is no outline"
 _MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -116,12 +117,13 @@ class Listing:
     """Gathers the images of annotation files, each with its shapes."""
 
     def __init__(self, tree: Tree, settings: LayoutSettings, kind: type[Shapes]) -> None:
-        self.found = Discovery([], unmasked_are_empty=True, listing=bool(settings.masks))
+        self.found = Discovery([], listing=bool(settings.masks))
         self.values: dict[str, int] = {}
         self._tree, self._settings, self._kind, self._locator = tree, settings, kind, Locator(tree)
         self._files: dict[str, str] = {}  # by image
         self._labels: Counter[str] = Counter()
         self._no_area: dict[str, Counter[str]] = defaultdict(Counter)  # by file
+        self._can_skip = True
 
     def locate(self, file: str, *spellings: str, split: str | None = None, shapes: int = 0) -> str | None:
         """The image that a file lists. If it is missing, that is noted as a problem."""
@@ -158,8 +160,12 @@ class Listing:
             raise question.error() if len(rivals) > 1 else InputError(f"{finding}\nList each image once.")
         self._files[image], path, name = file, self._tree.path(file), self._tree.name_of(image)
         self.found.used[path] = "annotations"
-        self.note_no_area(file, no_area)
+        self._no_area[path].update(no_area)
         pair = self.pair_of(file, image, split)
+        if no_area and self._settings.other_shapes == "skip":
+            self.found.left_out[image] = _HAS_OTHER_SHAPES
+            self.found.unused_annotations[_HAS_OTHER_SHAPES] += len(shapes or ())
+            return
         if shapes is None or (no_area and not shapes):  # a point on a defect doesn't make the image clean
             self.found.unlabelled.append(pair)
             return
@@ -168,7 +174,31 @@ class Listing:
         (self.found.pairs if shapes or self._kind.empty_is_stated else self.found.unmasked).append(pair)
 
     def note_no_area(self, file: str, kinds: Sequence[str]) -> None:
+        """Counts shapes that belong to no one image, so that no image can be left out for them."""
         self._no_area[self._tree.path(file)].update(kinds)
+        self._can_skip = self._can_skip and not kinds
+
+    def _settle_no_area(self) -> None:
+        """Asks about lines and points. A crack that is drawn as a line would be learned as background."""
+        kinds = sum(self._no_area.values(), Counter[str]())
+        if not kinds:
+            return
+        self.found.unused_annotations.update({f"it is no outline ({kind})": count for kind, count in kinds.items()})
+        path = next(path for path, in_file in self._no_area.items() if in_file)
+        counts = ", ".join(f"{count:,} of the kind {kind}" for kind, count in kinds.items())
+        answers = {"To leave out the images that have them": "data.other_shapes=skip"} if self._can_skip else {}
+        question = Question(
+            f"Some shapes, such as in {path}, do not enclose an object: {counts}. "
+            "If they mark things to find, draw them again as polygons or with a brush.",
+            answers | {"If they mark nothing to find": "data.other_shapes=drop"},
+            "shape that is no outline",
+        )
+        given = self._settings.other_shapes
+        shown = f"Left out: {'the images with ' * (given == 'skip')}shapes that enclose no object ({counts})."
+        self.found.settle(
+            Claim(Authority.SETTING, given if self._can_skip or given == "drop" else None, shown),
+            Claim(Authority.GUESS, "drop", loss=question),
+        )
 
     def finish(self, origin: str, declared: Iterable[str] = ()) -> Discovery:
         """Numbers the classes, if the format doesn't: in the declared order, and then by the alphabet."""
@@ -176,12 +206,7 @@ class Listing:
         if found.table is None:
             found.table = self._number(origin, list(declared))
         self._locator.report(found)
-        for path, kinds in ((path, kinds) for path, kinds in self._no_area.items() if kinds):
-            found.unused_annotations.update({f"it is no outline ({kind})": count for kind, count in kinds.items()})
-            counts = ", ".join(f"{count:,} of the kind {kind}" for kind, count in kinds.items())
-            finding = f"{path} has shapes that do not enclose an object. They are left out: {counts}."
-            fix = "If they mark things to find, draw those again as polygons or with a brush."
-            found.problems.append(Problem("shape that is no outline", path, finding, fix, "warning"))
+        self._settle_no_area()
         pairs = (*found.pairs, *found.unlabelled)
         taken = {*self._files, *(path for pair in pairs for path in (pair.image, pair.mask and pair.mask.path))}
         taken |= found.left_out.keys()

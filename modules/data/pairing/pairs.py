@@ -22,6 +22,11 @@ class Pair:
     slices: tuple[str, ...] = ()  # key=value
     more_channels: tuple[str, ...] = ()
     source: int = 0
+    scene: str | None = None  # shared by near-duplicates and the rest of their groups; it is the first one's name
+
+    def unit(self, sources: int) -> str:
+        """Names the pairs that count as one in an interval, since they are not independent."""
+        return self.scene or self.group or self.file_name(sources)
 
     def file_name(self, sources: int) -> str:
         """For people. Among several sources it begins with its own's name, which is its first slice."""

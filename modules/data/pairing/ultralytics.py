@@ -1,5 +1,6 @@
 """What Ultralytics' data.yaml declares: class names and splits."""
 
+import itertools
 import posixpath
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,9 +11,11 @@ from maskline.modules.data.authority import Authority, Claim, Question
 from maskline.modules.data.pairing.class_tables import chosen_table
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
+from maskline.modules.data.sources.folder_names import split_of
 from maskline.modules.data.sources.tree import Tree, extension, fold
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text, read_yaml
+from maskline.modules.wording import counted
 
 _SPLITS = {"train": "train", "val": "validation", "valid": "validation", "validation": "validation", "test": "test"}
 
@@ -71,9 +74,13 @@ def _meaning(own: DataYaml) -> list[Any]:
 
 
 def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
-    """Each split is one or more folders, or text files that list images. The nearest to an image decides."""
+    """Each split is one or more folders, or text files that list images. The nearest to an image decides.
+
+    An image that no split lists is left out, as in Ultralytics.
+    """
     known = {fold(path) for image in tree.images_in("") for path in _paths_to(image)}
     splits: dict[str, set[str]] = {}
+    is_whole = True  # whether every place that it names is here
     for key, split in _SPLITS.items():
         given = data.content.get(key) or []
         for place in map(str, given if isinstance(given, list) else [given]):
@@ -85,6 +92,7 @@ def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
             if listing:
                 found.used[listing] = "list of a split"
             if not inside and split != "test":  # many exports name a test folder that they don't have
+                is_whole = False
                 finding = f"{data.path} puts {place} in `{key}`, but there are no such images."
                 fix = "Correct the path. Until then, the folders' names give the splits."
                 found.problems.append(Problem("listed but missing", data.path, finding, fix, "warning"))
@@ -95,8 +103,25 @@ def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
             return pair
         return replace(pair, split="test" if "test" in own else min(own))
 
+    declared = set().union(*splits.values())
+
+    def is_unlisted(pair: Pair) -> bool:
+        # A labelled test/ folder that the file doesn't mention is still a split.
+        in_another_split = pair.mask and split_of(pair.split or "") not in (None, *declared)
+        return not in_another_split and not any(fold(path) in splits for path in _paths_to(pair.name))
+
+    unlisted: list[Pair] = []
     for pairs in (found.pairs, found.unmasked, found.unlabelled):
+        if is_whole and "train" in declared:
+            unlisted += filter(is_unlisted, pairs)
+            pairs[:] = itertools.filterfalse(is_unlisted, pairs)
         pairs[:] = map(with_split, pairs)
+    if unlisted:
+        found.leave_out(unlisted, "no split lists it")
+        found.inferences.append(
+            f"Left out: {counted(len(unlisted), 'image')} that no split in {data.path} lists, "
+            f"such as {unlisted[0].name}."
+        )
 
 
 def _paths_to(file: str) -> list[str]:

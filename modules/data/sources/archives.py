@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from maskline.modules.cache import cached_folder
+from maskline.modules.cache import cached_data
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH, MAX_UNPACKED_BYTES, MAX_UNPACKED_FILES
 from maskline.modules.data.sources.folder_names import split_of
 from maskline.modules.data.sources.tree import is_litter
@@ -67,7 +67,7 @@ def unpack(archives: list[Path], listener: Listener) -> Path:
                 ) from error
 
     key = " ".join(file_digest(archive) + (archive.name if len(archives) > 1 else "") for archive in archives)
-    return cached_folder("archives", key, fill)
+    return cached_data("archives", key, fill)
 
 
 def _extract(archive: Path, folder: Path, listener: Listener) -> None:

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.cache import cached_folder
+from maskline.modules.cache import cached_data
 from maskline.modules.data.sources.folder_names import role_of
+from maskline.modules.digests import file_digest
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
@@ -30,10 +31,8 @@ def export_tfds(name: str, image_key: str | None, mask_key: str | None, listener
             choices = "\n".join(f"For {key}, use --set data.{setting}={key}" for key in fits or pictures)
             raise InputError(f"tfds:{name} has {len(fits)} features that could be the {setting}.\n{choices}")
         keys += fits
-    shards = sorted(
-        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in Path(builder.data_dir).iterdir()
-    )
-    return cached_folder("tfds", repr((str(builder.data_dir), shards, keys)), partial(_write, tfds, builder, keys))
+    shards = [file_digest(path) for path in sorted(Path(builder.data_dir).iterdir()) if path.is_file()]
+    return cached_data("tfds", repr((shards, keys)), partial(_write, tfds, builder, keys))
 
 
 def _builder(tfds: Any, name: str, listener: Listener) -> Any:

@@ -20,8 +20,15 @@ from maskline.modules.data.problems import SKIP_FIX, Problem, set_problem
 from maskline.modules.data.slices import slices_of, telling_keys
 from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.samples import Sample, Survey
-from maskline.modules.data.survey.set_problems import duplicate_problems, training_problems
-from maskline.modules.data.survey.splits import NO_HISTORY, Assignment, DataHistory, areas_of, assign_splits
+from maskline.modules.data.survey.set_problems import training_problems
+from maskline.modules.data.survey.splits import (
+    NO_HISTORY,
+    Assignment,
+    DataHistory,
+    areas_of,
+    assign_splits,
+    find_scenes,
+)
 from maskline.modules.wording import counted, listed
 
 
@@ -213,9 +220,17 @@ def _skip_bad_pairs(survey: Survey) -> list[SkippedPair]:
 def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, training: bool) -> None:
     samples = survey.samples
     pairs, pictures = [s.pair for s in samples], [s.facts.image_digest for s in samples]
+    earlier: list[frozenset[bytes]] = []
+    if config.near_duplicates == "group":
+        scenes = find_scenes(pairs, pictures, [sample.sketch for sample in samples], history)
+        pairs, earlier = scenes.pairs, scenes.earlier
+        survey.inferences += scenes.inferences
+    survey.earlier_pictures = {
+        picture: known for picture, known in zip(pictures, earlier, strict=False) if len(known) > 1
+    }
     classes = [survey.classes_in(sample) - {survey.class_list.background} for sample in samples]
     drawn_by_model = frozenset(at for at, sample in enumerate(samples) if _is_model_labelled(sample, survey, history))
-    assignment = assign_splits(pairs, pictures, config, history, classes, drawn_by_model)
+    assignment = assign_splits(pairs, pictures, config, history, classes, drawn_by_model, earlier)
     assignment.inferences += _leave_out(pairs, assignment, config)
     survey.model_labelled = [pairs[at].file_name(len(config.sources)) for at in sorted(drawn_by_model)]
     if drawn_by_model:
@@ -225,14 +240,14 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
             "count in `test`, where a model would be judged by its own answers."
             + (f" {unused:,} of them are not trained on either." if unused else "")
         )
-    survey.samples = [
-        Sample(s.pair, s.facts, split) for s, split in zip(samples, assignment.splits, strict=True) if split
-    ]
+    assigned = list(zip(pairs, samples, assignment.splits, strict=True))
+    survey.samples = [Sample(pair, sample.facts, split) for pair, sample, split in assigned if split]
+    survey.set_aside = [Sample(pair, sample.facts) for pair, sample, split in assigned if not split]
     survey.splits_given, survey.borrowed = assignment.given, assignment.borrowed
     survey.inferences += assignment.inferences
     survey.split_inferences = assignment.inferences
     if training:
-        survey.problems += assignment.problems + duplicate_problems(survey.samples)
+        survey.problems += assignment.problems
 
 
 def _is_model_labelled(sample: Sample, survey: Survey, history: DataHistory) -> bool:
@@ -280,7 +295,7 @@ def describe(
         pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
-        about += f"{facts.missing or ''}"
+        about += f"{facts.missing or ''}{ascii(pair.scene) if pair.scene else ''}"
         digests.append(
             hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
         )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+from maskline.modules.cache import address_of
 from maskline.modules.config.data import DataConfig, Source
 from maskline.modules.data.authority import Authority, Claim, offer
 from maskline.modules.data.decoding import codes
@@ -25,6 +26,7 @@ from maskline.modules.data.survey.detection import detect
 from maskline.modules.data.survey.name_problems import name_problems
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
+from maskline.modules.mounts import is_remote
 from maskline.modules.wording import counted
 
 _MOST_NAMES = 32  # for one folder; more are a tangle of links, and no layout
@@ -59,6 +61,8 @@ def read_sources(places: list[tuple[Source, Path]], config: DataConfig) -> list[
     sources = []
     for index, (settings, location) in enumerate(places):
         layout, found = _read_folder(location, settings, config)
+        if is_remote(settings.path):
+            _require_fetched(found, location)
         if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
             examples = ", ".join(pair.name for pair in found.pairs[:3])
             raise InputError(
@@ -68,6 +72,17 @@ def read_sources(places: list[tuple[Source, Path]], config: DataConfig) -> list[
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
     return sources
+
+
+def _require_fetched(found: Discovery, root: Path) -> None:
+    """Refuses a list that leads out of the folder that was fetched. What the cache holds there may be old."""
+    for pair in found.pairs:
+        for path in map(os.path.normpath, (pair.image, *(pair.mask.files() if pair.mask else ()))):
+            if not path.startswith(f"{root}/") and address_of(Path(path)) != path:
+                raise InputError(
+                    f"{address_of(Path(path))} is listed, but lies outside {address_of(root)}.\n"
+                    "Give --data a folder that holds the list and all its files, and name the list with data.masks."
+                )
 
 
 def _read_folder(root: Path, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
@@ -162,6 +177,13 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
 def _settle_unmasked(
     tree: Tree, found: Discovery, unmasked: list[Pair], settings: Source, empty_by_layout: bool
 ) -> None:
+    """Keeps images with no label as clean only where the user or the layout says that they are."""
+    # As in competitions. Even data.missing_masks=empty leaves these out: it answers a question about the others.
+    withheld = [pair for pair in unmasked if split_of(pair.split or "") == "test"]
+    if withheld and not empty_by_layout and all(split_of(pair.split or "") != "test" for pair in found.pairs):
+        found.leave_out(withheld, "it has no mask")
+        found.inferences.append(f"The {len(withheld)} test images have no masks at all, and are left out.")
+        unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
     if not unmasked:
         return
     lack, not_yet = (
@@ -178,12 +200,7 @@ def _settle_unmasked(
         found.pairs += unmasked
         return
     found.leave_out(unmasked, f"it has no {lack}")
-    labelled = {split_of(pair.split or "") for pair in found.pairs}
-    withheld = [pair for pair in unmasked if split_of(pair.split or "") == "test" and "test" not in labelled]
-    if withheld:  # as in competitions
-        found.inferences.append(f"The {len(withheld)} test images have no masks at all, and are left out.")
-        unmasked = [pair for pair in unmasked if split_of(pair.split or "") != "test"]
-    if unmasked and policy == "skip":
+    if policy == "skip":
         found.inferences.append(f"Left out: {counted(len(unmasked), 'image')} with no {lack}.")
     else:
         fix = f"{offer('If they show only background', 'data.missing_masks=empty')}\n{not_yet}"

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 INVENTORY_FILE = "pairs.jsonl"
 FINDINGS_FILE = "findings.json"
+SKETCHES_FILE = "sketches.txt"
 Entry = dict[str, Any]
 
 
@@ -54,6 +55,12 @@ def inventory(survey: "Survey") -> Iterator[Entry]:
 
 def inventory_lines(survey: "Survey") -> Iterator[str]:
     return map(json.dumps, inventory(survey))
+
+
+def sketch_lines(survey: "Survey") -> Iterator[str]:
+    """Gives a line for each picture: its digest, its thumbnail and its mask's outline, in hex."""
+    for sample in survey.samples:
+        yield ",".join(part.hex() for part in (sample.facts.image_digest, *sample.sketch))
 
 
 def read_inventory(folder: Path) -> list[Entry]:

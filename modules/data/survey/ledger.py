@@ -56,6 +56,7 @@ def ledger_of(survey: Survey) -> Ledger:
     uses, reasons, annotations = dict[str, str](), dict[str, str](), Account()
     kept = {(sample.pair.source, sample.pair.image) for sample in survey.samples}
     faults = {problem.file: problem.kind for problem in reversed(survey.problems)}
+    faults |= {sample.pair.image: "no split takes it" for sample in survey.set_aside}
     for found in survey.discoveries:
         uses |= found.used
         reasons |= found.left_out

@@ -12,6 +12,8 @@ from maskline.modules.data.labels.class_list import ClassList
 from maskline.modules.data.labels.mapping import IGNORE, Labels
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem, describe_kinds, summarise
+from maskline.modules.data.survey.duplicates import Sketch
+from maskline.modules.data.survey.splits import families_of
 from maskline.modules.errors import InputError
 
 
@@ -21,11 +23,17 @@ class Sample:
     facts: Facts
     split: Split = "train"
 
+    @property
+    def sketch(self) -> Sketch:
+        return Sketch(self.facts.thumbnail, self.facts.outline)
+
 
 @dataclass
 class Survey:
     layouts: list[str]
     samples: list[Sample] = field(default_factory=list)  # the pairs that a run would use
+    set_aside: list[Sample] = field(default_factory=list)  # sound pairs that no split takes
+    earlier_pictures: dict[bytes, frozenset[bytes]] = field(default_factory=dict)  # of earlier runs, by near-duplicate
     description: Description | None = None  # None if no pair could be read
     labels: dict[int, Labels] = field(default_factory=dict)  # by source
     class_list: ClassList = field(default_factory=ClassList)
@@ -61,6 +69,15 @@ class Survey:
     def classes_in(self, sample: Sample) -> frozenset[int]:
         found = frozenset(self.class_indices(sample).tolist()) - {IGNORE}
         return found if sample.pair.mask else frozenset([self.class_list.background])
+
+    def unseen(self, seen: frozenset[str]) -> list[Sample]:
+        """Gives the samples that share no picture, near-duplicate or group with these pictures, given in hex."""
+        samples = [*self.samples, *self.set_aside]
+        pictures = [sample.facts.image_digest for sample in samples]
+        is_seen = [any(known.hex() in seen for known in self.earlier_pictures.get(p, (p,))) for p in pictures]
+        families = families_of([sample.pair for sample in samples], pictures)
+        places = sorted(at for family in families if not any(is_seen[at] for at in family) for at in family)
+        return [samples[at] for at in places if at < len(self.samples)]
 
     def require_sound(self) -> Description:
         if self.errors or self.description is None:

@@ -1,25 +1,15 @@
-"""Faults of a set as a whole: near-duplicates across splits, missing classes, and too little to train on."""
+"""Faults of a set as a whole: missing classes, stray values, and too little to train on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from maskline.modules.config.data import SPLITS
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.decoding.pair_facts import THUMBNAIL_SIDE
 from maskline.modules.data.description import Description
 from maskline.modules.data.problems import Problem, set_problem
-from maskline.modules.data.survey.samples import Sample
 from maskline.modules.wording import counted
 
-# Cosine similarities.
-_SAME_COMPOSITION = 0.9
-_SAME_OWN_DETAIL = 0.4
-_SAME_DETAIL = 0.9  # enough by itself: where most of a set is one scene, all of that scene's detail is shared
-
-_BLACK, _ROUNDING = 6, 3  # in a thumbnail's 255 levels
-_FEWEST_FOR_USUAL = 8  # among fewer pictures, a few duplicates would themselves be what is usual
-_BLOCK = 512
 _STRAY_PIXELS = 1e-5  # of all
 _CONSEQUENCES = {
     "train": "a model can learn nothing from them",
@@ -28,105 +18,18 @@ _CONSEQUENCES = {
 }
 
 
-def near_duplicates(
-    some: Sequence[bytes], others: Sequence[bytes], shared: np.ndarray | None = None
-) -> Iterator[tuple[int, int]]:
-    """For each thumbnail in `some` that has one, the position of its closest look-alike in `others`.
-
-    With the `shared` detail of a whole set, only detail beyond that counts. So a fixed camera makes no duplicates.
-    """
-    if not some or not others:
-        return
-    usual = usual_detail([*some, *others]) if shared is None else shared
-    only_own = shared is not None and bool(shared.any())
-    compositions = [_composition(_pixels(others[at : at + _BLOCK])) for at in range(0, len(others), _BLOCK)]
-    for start in range(0, len(some), _BLOCK):
-        block = _pixels(some[start : start + _BLOCK])
-        composition = _composition(block)
-        best, partners = np.full(len(block), _SAME_COMPOSITION), np.full(len(block), -1)
-        for offset, theirs in zip(range(0, len(others), _BLOCK), compositions, strict=True):
-            likeness = composition @ theirs.T  # [block, others]
-            alike = likeness > best[:, None]
-            rows, columns = np.flatnonzero(alike.any(axis=1)), np.flatnonzero(alike.any(axis=0))
-            if len(rows):
-                candidates = _pixels([others[offset + column] for column in columns])
-                likeness = likeness[np.ix_(rows, columns)] * _share_detail(block[rows], candidates, usual, only_own)
-                closer = likeness.max(axis=1) > best[rows]
-                best[rows[closer]] = likeness.max(axis=1)[closer]
-                partners[rows[closer]] = offset + columns[likeness.argmax(axis=1)[closer]]
-        yield from ((start + int(at), int(partners[at])) for at in np.flatnonzero(partners >= 0))
-
-
-def _pixels(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [pictures, side, side]
-    return np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE).astype(np.float32)
-
-
-def _composition(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, features]
-    """Gradients at half the size, so that exposure and the lighting that all pictures share count for little."""
-    small = pixels[:, ::2, ::2] + pixels[:, 1::2, ::2] + pixels[:, ::2, 1::2] + pixels[:, 1::2, 1::2]
-    slopes = np.concatenate([np.diff(small, axis=axis).reshape(len(small), -1) for axis in (1, 2)], axis=1)
-    return _unit(np.sign(slopes) * np.sqrt(np.abs(slopes)))  # or one strong edge would decide
-
-
-def _detail(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2]
-    """The Laplacian, which smooth shading doesn't reach."""
-    neighbours = pixels[:, 2:, 1:-1] + pixels[:, :-2, 1:-1] + pixels[:, 1:-1, 2:] + pixels[:, 1:-1, :-2]
-    laplacian = 4 * pixels[:, 1:-1, 1:-1] - neighbours
-    return np.sign(laplacian) * np.sqrt(np.maximum(np.abs(laplacian) - _ROUNDING, 0))
-
-
-def usual_detail(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [side - 2, side - 2]
-    """What the camera or the fixture puts in most pictures."""
-    details = _detail(_pixels(thumbnails[:: 1 + len(thumbnails) // _BLOCK]))
-    return np.median(details, axis=0) if len(details) >= _FEWEST_FOR_USUAL else np.zeros_like(details[0])
-
-
-def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, only_own: bool) -> np.ndarray:
-    """[some, others] bool"""
-    (first, first_lit), (second, second_lit) = ((_detail(side), _away_from_black(side)) for side in (some, others))
-    whole = _unit(first * first_lit) @ _unit(second * second_lit).T
-    own = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T
-    return ((whole > _SAME_DETAIL) & (not only_own)) | (own > _SAME_OWN_DETAIL)
-
-
-def _away_from_black(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2] bool
-    """Leaves out a black surround and its rim, which differ between cameras but not between subjects."""
-    lit = np.pad(pixels > _BLACK, ((0, 0), (1, 1), (1, 1)), constant_values=True)
-    for axis in (1, 2):
-        lit = np.lib.stride_tricks.sliding_window_view(lit, 5, axis).all(axis=-1)
-    # Small things on black, such as cells, leave too little to compare.
-    return lit | (lit.mean(axis=(1, 2), keepdims=True) < 0.25)
-
-
-def _unit(features: np.ndarray) -> np.ndarray:
-    features = features.reshape(len(features), -1)
-    return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-6)
-
-
-def duplicate_problems(samples: list[Sample]) -> list[Problem]:
-    """Only of `test` pictures: it is their scores that a release rests on."""
-    tests, others = ([s for s in samples if (s.split == "test") == wanted] for wanted in (True, False))
-    fix = (
-        "If they show the same scene or part, the test scores will be higher than on new images.\n"
-        "To keep each scene in one split, add a `group` column to a manifest.\n"
-        "Or group the images by their file names, such as with --set 'data.group_pattern=(.+)_frame'"
-    )
-    problems = []
-    for one, other in near_duplicates([s.facts.thumbnail for s in tests], [s.facts.thumbnail for s in others]):
-        file, twin = tests[one].pair.image, others[other]
-        finding = f"{file} (test) is a near-duplicate of {twin.pair.image} ({twin.split})."
-        problems.append(Problem("near-duplicates across splits", file, finding, fix, "warning"))
-    return problems
-
-
 def training_problems(description: Description, place: str) -> list[Problem]:
     counts = description.splits
     if empty := [split for split in SPLITS if not counts[split]]:
         finding = (
             f"{place} has {counted(sum(counts.values()), 'usable pair')}, so no image is left for "
-            f"{' and '.join(empty)}. Identical images count as one, and so do the images of one group."
+            f"{' and '.join(empty)}. Copies and near-duplicates count as one image, and so does a group. "
+            "An image that the live model has learned from can't be a test image."
         )
-        fix = "Add labelled images: training, validation and the test each need their own."
+        fix = (
+            "Add labelled images: training, validation and the test each need their own.\n"
+            "If pictures that look the same show different parts, use --set data.near_duplicates=separate"
+        )
         return [set_problem("too few pairs", place, finding, fix)]
     if unlabelled := [split for split in SPLITS if not any(description.class_pixels[split])]:
         return [_all_ignored(description, split, place) for split in unlabelled]

@@ -4,7 +4,7 @@ import hashlib
 import posixpath
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.sources.folder_names import split_of
 from maskline.modules.data.sources.tree import fold
+from maskline.modules.data.survey.duplicates import Sketch, connected, duplicate_sets
 from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed
 
@@ -33,6 +34,8 @@ class DataHistory:
     splits: Mapping[bytes, str] = field(default_factory=dict)  # of the live model's pictures
     classes: tuple[ClassInfo, ...] = ()  # the live model's
     suggested: Mapping[bytes, set[Areas]] = field(default_factory=dict)  # the masks that models drew, by picture
+    learned: frozenset[bytes] = frozenset()  # what the live model and the gate's references trained or validated on
+    sketches: Mapping[bytes, Sketch] = field(default_factory=dict)  # of the pictures of earlier runs
 
 
 NO_HISTORY = DataHistory()
@@ -49,8 +52,52 @@ class Assignment:
 
 def position(pair: Pair) -> float:
     """Where in [0, 1) a pair falls. Changing this would move released models' test images."""
-    key = fold(pair.group or posixpath.splitext(pair.name)[0])
-    return int.from_bytes(hashlib.sha256(key.encode("utf-8", "replace")).digest()[:8], "big") / 2**64
+    return int.from_bytes(hashlib.sha256(_key(pair).encode("utf-8", "replace")).digest()[:8], "big") / 2**64
+
+
+def _key(pair: Pair) -> str:
+    return fold(pair.scene or pair.group or posixpath.splitext(pair.name)[0])
+
+
+@dataclass(frozen=True)
+class Scenes:
+    pairs: list[Pair]  # each with its `scene`, if it has a near-duplicate
+    earlier: list[frozenset[bytes]]  # for each pair, its picture and the pictures of earlier runs that it duplicates
+    inferences: list[str]
+
+
+def find_scenes(
+    pairs: Sequence[Pair], pictures: Sequence[bytes], sketches: Sequence[Sketch], history: DataHistory
+) -> Scenes:
+    """Joins near-duplicates, and so their groups. A picture that has left the data is still found by its sketch."""
+    gone = sorted((history.tested | history.learned).intersection(history.sketches).difference(pictures))
+    sets, look_alikes = duplicate_sets([*sketches, *(history.sketches[picture] for picture in gone)])
+    numbers, gone_by_set = sets.tolist()[: len(pairs)], defaultdict(set)
+    for picture, number in zip(gone, sets.tolist()[len(pairs) :], strict=True):
+        gone_by_set[number].add(picture)
+    joined, inferences = list(pairs), []
+    family_of = {at: family[0] for family in families_of(pairs, pictures) for at in family}
+    in_sets = [replace(pair, scene=str(number)) for pair, number in zip(pairs, numbers, strict=True)]
+    scenes = [family for family in families_of(in_sets, pictures) if len({family_of[at] for at in family}) > 1]
+    for members in scenes:
+        name = min(_key(pairs[at]) for at in members)
+        for at in members:
+            joined[at] = replace(pairs[at], scene=name)
+    if scenes:
+        copy = next(at for at in scenes[0] if family_of[at] != family_of[scenes[0][0]])
+        inferences.append(
+            f"Near-duplicates join {counted(sum(map(len, scenes)), 'pair')} into {counted(len(scenes), 'group')}, "
+            f"such as {pairs[scenes[0][0]].name} and {pairs[copy].name}. Each group stays in one split. "
+            "If they show different parts, use --set data.near_duplicates=separate"
+        )
+    if look_alikes:
+        inferences.append(
+            f"{counted(look_alikes, 'picture')} look alike, as parts in a fixture do. They count as different parts."
+        )
+    earlier = [
+        frozenset([picture, *gone_by_set.get(number, ())]) for picture, number in zip(pictures, numbers, strict=True)
+    ]
+    return Scenes(joined, earlier, inferences)
 
 
 def assign_splits(
@@ -60,12 +107,14 @@ def assign_splits(
     history: DataHistory = NO_HISTORY,
     classes: Sequence[frozenset[int]] = (),
     model_labelled: frozenset[int] = frozenset(),
+    earlier: Sequence[frozenset[bytes]] = (),
 ) -> Assignment:
     """`pictures` are digests of the images, and `classes` each pair's foreground classes.
 
     `model_labelled` are the positions of the pairs whose masks are still as a model drew them.
+    `earlier` is as in Scenes.
     """
-    result = Assignment([])
+    result, earlier = Assignment([]), earlier or [frozenset([picture]) for picture in pictures]
     given = _given_splits(pairs, config, result)
     carve = "validation" not in given
 
@@ -79,27 +128,36 @@ def assign_splits(
 
     result.splits = [own_split(pair, stated) for pair, stated in zip(pairs, given, strict=True)]
     families = families_of(pairs, pictures)
+    stated, names = list(result.splits), [pair.file_name(len(config.sources)) for pair in pairs]
     for family in families:
         _keep_together(family, pairs, given, carve, result)
-    families = [[index for index in family if result.splits[index]] for family in families]
-    usual, names = list(result.splits), [pair.file_name(len(config.sources)) for pair in pairs]
+    usual = list(result.splits)
 
-    held = _held_out(pairs, pictures, names, config, history, result)
-    for family in (family for family in families if not held.isdisjoint(family)):
-        for index in family:
-            result.splits[index] = "test"
-    # Once trained on, such a pair stays out of `test` even if its mask is corrected later.
-    learned = {at for at, own in enumerate(pictures) if own in history.suggested and history.splits.get(own) == "train"}
-    barred = model_labelled | (set() if result.given else learned - held)
-    families = _keep_out_of_test(barred, families, held, result)
+    asked = _asked_for(pairs, names, config, result)
+    held = asked | {at for at, known in enumerate(earlier) if not history.tested.isdisjoint(known)}
+    # What a live model has learned, with the split that it had then.
+    learned = {
+        at: "validation" if {*map(history.splits.get, known)} - {None} == {"validation"} else "train"
+        for at, known in enumerate(earlier)
+        if not history.learned.isdisjoint(known)
+    }
+    for family in families:
+        if asked.isdisjoint(family) and any(at in learned for at in family):
+            _keep_learned(family, learned, held, stated, carve, result)
+        elif not held.isdisjoint(family):
+            for at in (at for at in family if result.splits[at] or at in held):
+                result.splits[at] = "test"
+    _describe_changes(names, usual, held - asked, stated, result)
+    families = _keep_out_of_test(model_labelled, families, held, result)
+    barred = model_labelled.union(learned)
     free = [family for family in families if held.isdisjoint(family)]
     if classes:
         open_to: set[Split] = set(SPLITS) if not result.given else {"train", "validation"} if carve else set()
         with_classes = [
             _family(
-                own, pairs, pictures, classes, history, held, open_to - ({"test"} if barred & {*own} else set()), result
+                members, pairs, classes, learned, held, open_to - {"test"} if barred & {*members} else open_to, result
             )
-            for own in families
+            for members in families
         ]
         _spread_rare_classes(with_classes, names, config, result)
     for split in reversed(SPLITS):
@@ -113,51 +171,85 @@ def _keep_out_of_test(
     barred: frozenset[int], families: list[list[int]], held: set[int], result: Assignment
 ) -> list[list[int]]:
     """They are trained on, unless that would show a test scene or picture to the model. Gives the families left."""
-    for family in (own for own in families if own and result.splits[own[0]] == "test"):
+    families = [kept for family in families if (kept := [index for index in family if result.splits[index]])]
+    for family in (family for family in families if result.splits[family[0]] == "test"):
         may_train = barred.issuperset(family) and held.isdisjoint(family) and not result.given
         for index in barred.intersection(family):
             result.splits[index] = "train" if may_train else None
     return [kept for family in families if (kept := [index for index in family if result.splits[index]])]
 
 
-def _held_out(
-    pairs: Sequence[Pair],
-    pictures: Sequence[bytes],
-    names: Sequence[str],
-    config: DataConfig,
-    history: DataHistory,
-    result: Assignment,
-) -> set[int]:
-    """The positions of the pairs that must be in `test`, whatever a hash or the data says."""
+def _asked_for(pairs: Sequence[Pair], names: Sequence[str], config: DataConfig, result: Assignment) -> set[int]:
+    """Gives the positions of the pairs that data.hold_out names."""
     stated = set(config.hold_out)
-    tested = {at for at, picture in enumerate(pictures) if picture in history.tested}
-    if kept := [names[at] for at in sorted(tested) if result.splits[at] not in ("test", None)]:
-        result.inferences.append(
-            f"Kept in `test`, as earlier runs in this workdir were tested on them: {listed(kept, _NAMED)}."
-        )
     if unknown := sorted(stated - {*names, *(pair.name for pair in pairs)}):
         finding = f"data.hold_out names {listed(unknown, _NAMED)}, which the data doesn't have."
         fix = f"Give each image's path inside its source, such as {names[0]}"
         result.problems.append(Problem("unknown pair", unknown[0], finding, fix, "warning"))
-    return tested | {at for at, pair in enumerate(pairs) if pair.name in stated or names[at] in stated}
+    return {at for at, pair in enumerate(pairs) if pair.name in stated or names[at] in stated}
+
+
+def _keep_learned(
+    family: list[int],
+    learned: Mapping[int, str],
+    held: set[int],
+    stated: Sequence[Split | None],
+    carved: bool,
+    result: Assignment,
+) -> None:
+    """Keeps a family that a live model has learned from out of `test`, where it would flatter that model.
+
+    Members that must not be trained on either, as they were test images or the data says they are, are left out.
+    """
+    split: Split = "validation" if {learned[at] for at in family if at in learned} == {"validation"} else "train"
+    for at in family:
+        if at in held or (result.given and stated[at] == "test"):
+            result.splits[at] = None
+        else:
+            is_given = result.given and not carved and all(stated[other] != "test" for other in family)
+            result.splits[at] = result.splits[at] if is_given else split
+
+
+def _describe_changes(
+    names: Sequence[str],
+    usual: Sequence[Split | None],
+    tested: set[int],
+    stated: Sequence[Split | None],
+    result: Assignment,
+) -> None:
+    """Says which pairs are not where a hash or the data alone would put them."""
+    changed = defaultdict(list)
+    for at, split in enumerate(result.splits):
+        if split is None and (at in tested or stated[at] == "test"):
+            changed["Left out of `test`: {} that the live model has learned from, or near-duplicates of those"].append(
+                at
+            )
+        elif split is None:
+            changed["Left out: {} with a copy or a near-duplicate in the test or validation split"].append(at)
+        elif split != usual[at] and at in tested:
+            changed["Kept in `test`: {} that earlier runs in this workdir were tested on"].append(at)
+        elif split != usual[at] and split != "test":
+            changed["Kept in their splits: {} that the live model has learned from"].append(at)
+    for text, places in changed.items():
+        files = listed([names[at] for at in places], _NAMED)
+        result.inferences.append(f"{text.format(counted(len(places), 'pair'))} ({files}).")
 
 
 def _family(
     members: list[int],
     pairs: Sequence[Pair],
-    pictures: Sequence[bytes],
     classes: Sequence[frozenset[int]],
-    history: DataHistory,
+    learned: Mapping[int, str],
     held: set[int],
     open_to: set[Split],
     result: Assignment,
 ) -> Family:
-    split, earlier = result.splits[members[0]], {history.splits.get(pictures[index]) for index in members}
+    split, earlier = result.splits[members[0]], {learned.get(index) for index in members}
     assert split
     if split not in open_to or not held.isdisjoint(members):
         open_to = set()
-    elif earlier != {None}:  # a picture that the live model has learned from would flatter it
-        open_to = open_to & {"train", *earlier} - {"test"}
+    elif earlier != {None}:
+        open_to = open_to & {"train", *earlier}
     own = frozenset().union(*(classes[index] for index in members))
     place = min(position(pairs[index]) for index in members)
     return Family(members, own, place, split, frozenset(open_to), "validation" in earlier)
@@ -238,50 +330,44 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
 
 
 def families_of(pairs: Sequence[Pair], pictures: Sequence[bytes]) -> list[list[int]]:
-    """Positions of the pairs that share a group or a picture, directly or through others."""
-    parents = list(range(len(pairs)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    first: dict[str | bytes, int] = {}
-    for index, (pair, picture) in enumerate(zip(pairs, pictures, strict=True)):
-        for key in (picture, fold(pair.group)) if pair.group else (picture,):
-            parents[root(index)] = root(first.setdefault(key, index))
+    """Gives the positions of the pairs that share a picture, a group or a scene, directly or through others."""
+    first: dict[tuple[str, str | bytes], int] = {}
+    links = [
+        (index, first.setdefault((kind, key), index))
+        for index, (pair, picture) in enumerate(zip(pairs, pictures, strict=True))
+        for kind, key in (("picture", picture), ("group", fold(pair.group or "")), ("scene", pair.scene))
+        if key
+    ]
     families = defaultdict(list)
-    for index in range(len(pairs)):
-        families[root(index)].append(index)
+    for index, number in enumerate(connected(len(pairs), *np.array(links, int).reshape(-1, 2).T).tolist()):
+        families[number].append(index)
     return list(families.values())
 
 
 def _keep_together(
     family: list[int], pairs: Sequence[Pair], given: Sequence[Split | None], carved: bool, result: Assignment
 ) -> None:
-    """The most held-out split wins, so a new copy never draws a test image into training."""
-    leader = max(family, key=lambda index: SPLITS.index(result.splits[index]))
-    split = result.splits[leader]
-    for index in family:
-        pair, own = pairs[index], result.splits[index]
-        if own == split or given[index] is None or (carved and split == "validation"):
-            result.splits[index] = split
-        elif pair.group and fold(pair.group) == fold(pairs[leader].group or ""):
+    """The most held-out split wins, so a new copy never draws a test image into training.
+
+    Where the data's own splits part a family, the other members are left out.
+    """
+    ordered = sorted(family, key=lambda index: -SPLITS.index(result.splits[index]))
+    split = result.splits[ordered[0]]
+    leaders: dict[str, int] = {}
+    for index in ordered:
+        pair = pairs[index]
+        leader = leaders.setdefault(fold(pair.group), index) if pair.group else index
+        if given[index] and given[leader] and given[index] != given[leader]:
             finding = (
-                f"{pair.image} is in {given[index]} and {pairs[leader].image} in {split}, "
+                f"{pair.image} is in {given[index]} and {pairs[leader].image} in {given[leader]}, "
                 f"but both are of the group {pair.group}."
             )
             fix = "Put each group in one split, or split by group with --set data.resplit=true"
             result.problems.append(set_problem("group in two splits", pair.image, finding, fix))
+        elif result.splits[index] == split or given[index] is None or (carved and split == "validation"):
+            result.splits[index] = split
         else:
             result.splits[index] = None
-            finding = (
-                f"{pair.image} ({given[index]}) is the same picture or scene as "
-                f"{pairs[leader].image} ({split}), and is left out."
-            )
-            fix = "Keep each picture in one split."
-            result.problems.append(Problem("same picture in two splits", pair.image, finding, fix, "warning"))
 
 
 def _borrow(

@@ -3,6 +3,8 @@
 import glob
 import itertools
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,11 +12,21 @@ from pathlib import Path
 
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError
-from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter
-from maskline.modules.errors import InputError
+from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter, list_files
+from maskline.modules.errors import InputError, one_line
 from maskline.modules.files import require_reachable, require_writable
 from maskline.modules.inference.batch.stamps import read_stamp
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
+from maskline.modules.wording import counted, listed
+
+# Pictures in formats that are not read. Each becomes a job that fails, as a part with no mask must not go unnoticed.
+_OTHER_PICTURES = re.compile(
+    r"hei[cf]|hif|jxl|jxr|exr|hdr|tga|pcx|psd|pnm|pfm|dib|apng|mpo|btf|tf8"
+    r"|raw|dng|cr[23]|nef|arw|orf|raf|rw2"  # cameras
+    r"|dcm|dicom|nii|nii\.gz|nrrd|mh[ad]|czi|nd2|lif|lsm|oib|ims|dm[34]|mrc|svs|ndpi|fits|npz"  # instruments
+    r"|ecw|sid|vrt|mp4|mov|avi|mkv|webm"
+)
+_HIDDEN = "hidden, or of the system or a workdir"
 
 
 @dataclass(frozen=True)
@@ -33,9 +45,14 @@ def plan_jobs(
     overlays: bool = False,
     probabilities: bool = False,
     geojson: bool = False,
+    left_out: dict[Path, str] | None = None,
 ) -> list[Job]:
+    """Gives a job for each image. Every other file among the inputs is added to `left_out`, with the reason."""
     require_writable(out)
-    named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out)}
+    left_out = {} if left_out is None else left_out
+    named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out, left_out)}
+    for image in named.values():  # left out of its folder, but also given by name
+        left_out.pop(image, None)
     jobs = []
     for (_, name), image in named.items():
         tiff, outputs = tiff_facts(image), {"mask": out / f"{name}.png"}
@@ -51,6 +68,17 @@ def plan_jobs(
     jobs = _stack_channel_files(jobs, channels)
     _require_free(jobs, {_identity(image) for image in named.values() if image.exists()})
     return jobs
+
+
+def describe_left_out(left_out: dict[Path, str]) -> list[str]:
+    """Gives a sentence for each reason."""
+    names = defaultdict(list)
+    for path, reason in left_out.items():
+        names[reason].append(path.name)
+    return [
+        one_line(f"Left out: {counted(len(files), 'file')} {reason} ({listed(files, 3)}).")
+        for reason, files in names.items()
+    ]
 
 
 def _require_free(jobs: list[Job], inputs: set[tuple[int, int]]) -> None:
@@ -93,30 +121,32 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
+def _images_in(given: str, out: Path, left_out: dict[Path, str]) -> list[tuple[Path, Path]]:
     """Each image, with its path inside the folder given and without its extension."""
     root = path = Path(given).expanduser()
     require_reachable(path)
     if path.is_file():
         return [(path, Path(path.stem))]
     if path.is_dir():
-        images = _below(path)
+        files = _below(path, left_out)
     elif glob.has_magic(given):
         root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-        matches = sorted(_matches(path))
-        images = [
-            image
-            for match in matches
-            if not is_litter(match.name)
-            for image in (_below(match) if match.is_dir() else [match] if is_image(match.name) else [])
-        ]
+        files = []
+        for match in sorted(_matches(path)):
+            if is_litter(match.name):
+                left_out[match] = _HIDDEN
+            else:
+                files += _below(match, left_out) if match.is_dir() else [match]
     else:
         raise InputError(
             f"{given} does not exist.\nGive image files, folders of them, or a pattern such as 'in/*.jpg'."
         )
-    if out.resolve().is_relative_to(root.resolve()):  # what an earlier call wrote there is no input
-        images = [own for own in images if not (own.resolve().is_relative_to(out.resolve()) and read_stamp(own))]
-    images = _without_copies(images)
+    if out.resolve().is_relative_to(root.resolve()):
+        inside = (file for file in files if file.resolve().is_relative_to(out.resolve()))
+        written = dict.fromkeys(filter(read_stamp, inside), "written by an earlier call")
+        left_out.update(written)
+        files = [file for file in files if file not in written]
+    images = _pictures_among(files, left_out)
     if not images:
         raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {FORMAT_NAMES} files.")
     names = [Path(os.path.relpath(image, root)).with_suffix("") for image in images]
@@ -127,15 +157,24 @@ def _images_in(given: str, out: Path) -> list[tuple[Path, Path]]:
     return list(zip(images, names, strict=True))
 
 
-def _without_copies(images: list[Path]) -> list[Path]:
-    """Among ordinary images, an array is a cache or something else, and a.avif is a copy of a.jpg."""
-    usual = {image.with_suffix("") for image in images if extension(image.name) not in SECOND_CHOICES}
+def _pictures_among(files: list[Path], left_out: dict[Path, str]) -> list[Path]:
+    """Leaves out what is no picture, and a.npy or a.heic beside a.jpg, whose mask would have the same name."""
+    pictures = []
+    for file in files:
+        ending = "nii.gz" if file.name.lower().endswith(".nii.gz") else extension(file.name)
+        if is_image(file.name) or _OTHER_PICTURES.fullmatch(ending):
+            pictures.append(file)
+        else:
+            left_out[file] = "with no image's ending"
 
-    def is_extra(image: Path) -> bool:
-        kind = extension(image.name)
-        return bool(usual) if kind == "npy" else kind in SECOND_CHOICES and image.with_suffix("") in usual
+    def rank(file: Path) -> int:
+        return (extension(file.name) in SECOND_CHOICES) if is_image(file.name) else 2
 
-    return [image for image in images if not is_extra(image)]
+    best = {file.with_suffix(""): file for file in sorted(pictures, key=rank, reverse=True)}
+    copies = [file for file in pictures if rank(file) and file != best[file.with_suffix("")]]
+    reasons = dict.fromkeys(copies, "with the name of an image in another format")
+    left_out.update(reasons)
+    return [file for file in pictures if file not in reasons]
 
 
 def _matches(pattern: Path) -> set[Path]:
@@ -149,5 +188,8 @@ def _matches(pattern: Path) -> set[Path]:
     return found
 
 
-def _below(folder: Path) -> list[Path]:
-    return [folder / file for file in Tree(folder).images_in("")]
+def _below(folder: Path, left_out: dict[Path, str]) -> list[Path]:
+    skipped: list[str] = []
+    files, _ = list_files(folder, skipped=skipped)
+    left_out.update(dict.fromkeys((folder / path for path in skipped), _HIDDEN))
+    return [folder / file for file in files]

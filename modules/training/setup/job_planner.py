@@ -15,7 +15,7 @@ from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import names_code
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
-from maskline.modules.exports.card import Card, Normalisation
+from maskline.modules.exports.card import CARD_FILE, Card, Normalisation, read_card
 from maskline.modules.models.custom import require_sound_network
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
@@ -99,7 +99,8 @@ def plan_job(
         padding=PADDING,
         fingerprint=stamp,
         weights_fingerprint=of_weights,
-        trained_on_validation=plan.train.trains_on_validation,
+        # A model that starts from another knows all that the other has learned.
+        trained_on_validation=plan.train.trains_on_validation or bool(initial and _has_learned_validation(initial)),
     )
     return Job(
         plan=plan,
@@ -118,6 +119,10 @@ def plan_job(
         export_folder=places.export,
         token=secrets.token_hex(4),
     )
+
+
+def _has_learned_validation(model: str) -> bool:
+    return (Path(model) / CARD_FILE).exists() and read_card(Path(model)).trained_on_validation
 
 
 def _normalisation(plan: Config, statistics: Normalisation, description: Description) -> Normalisation:

@@ -32,7 +32,7 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
 
 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
-    """Ends when training has, or when no checkpoint has come for `timeout` seconds. It may skip to the newest."""
+    """Ends with training, when the run starts to train on the validation images, or after `timeout` idle seconds."""
     import_functions(job.plan)
     validate = Validator(job, training_records(job, Share()), Records(job, job.validation_files, training=False))
     trackers = Trackers(job, active=True, log_file="continuous.jsonl")
@@ -44,11 +44,12 @@ def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
             newest = list_checkpoints(job.path("checkpoints"))[-1:]
             checkpoint = read_checkpoint(newest[0]) if newest and newest != looked_at else None
             looked_at = newest
+            if checkpoint and checkpoint.state.trains_on_validation(job.plan.train):
+                return
             if checkpoint and checkpoint.state.step:
                 metrics = validate(read_frozen(job.path("checkpoints")) | checkpoint.current_weights)
                 trackers.record("continuous", checkpoint.state.step, metrics, validate.sample)
-                trained_on = checkpoint.state.trains_on_validation(job.plan.train)
-                yield {"step": checkpoint.state.step, "metrics": metrics, "trained_on": trained_on}
+                yield {"step": checkpoint.state.step, "metrics": metrics}
                 deadline = time.monotonic() + timeout
             if finished:
                 return

@@ -41,6 +41,6 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
         say(f"The report shows each beside the prediction: {short_path(result.report)}")
         if suspects:
             say(f"To train without them until they are corrected, add --config {short_path(result.leave_out)}")
-    for warning in result.warnings:
+    for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow", stderr=shared.as_json)
     return 0

@@ -49,7 +49,7 @@ def compare(shared: Shared, a: str, b: str, data: tuple[str, ...], split: str | 
     print_scores(result.metrics, result.baseline_metrics, "B")
     if result.difference:
         say(describe_difference(result.difference, b))
-    for warning in result.warnings:
+    for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow")
     say("\n" + _VERDICTS[result.decision].format(a="A", b="B"), "bold green" if passed else "bold red")
     print_reasons(result.reasons, result.advice, "--json lists them all")

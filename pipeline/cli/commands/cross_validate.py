@@ -38,6 +38,6 @@ def cross_validate(shared: Shared, data: tuple[str, ...], time_budget: str | Non
         print_table(["Class", "IoU", f"{intervals['confidence']:.0%} interval"], rows)
         say(f"mIoU by fold: {', '.join(figure(fold['miou']) for fold in result.folds)}.")
         say("Each fold had only a part of the time, so a `maskline run` with the same budget usually scores higher.")
-    for warning in result.warnings:
+    for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow", stderr=shared.as_json)
     return 0

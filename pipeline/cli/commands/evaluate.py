@@ -32,7 +32,7 @@ def evaluate(
     """Score a model on labelled data.
 
     If the model was trained on this data, or the data comes with a test split, only the test split is scored.
-    Otherwise every pair is.
+    Otherwise every pair is, except those that the model has learned from, and their near-duplicates.
     """
     config = shared.config(data)
     if watch and (data or model or split):
@@ -45,8 +45,9 @@ def evaluate(
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.evaluation.labelled_data import describe_seen, samples_in, seen_among, survey_for
+    from maskline.modules.evaluation.labelled_data import describe_seen, samples_to_score, seen_among, survey_for
     from maskline.modules.evaluation.scoring import score_samples
+    from maskline.modules.events import Warnings
     from maskline.modules.inference.model import Model
     from maskline.modules.releases.held_out import data_history, pictures_seen_by
     from maskline.modules.wording import counted
@@ -59,22 +60,23 @@ def evaluate(
     stored = shared.stored_model(path)
     runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
     home = workdir_of(path, shared.workdir).root
+    seen = pictures_seen_by(stored, home)
     with ProgressDisplay() as progress:
-        survey, trained_on = survey_for(stored.card, config.data, progress, data_history(home, stored))
-        split = split or ("test" if trained_on or survey.splits_given else "all")
-        progress({"kind": "survey", "survey": survey, "with_splits": split != "all"})
-        samples = samples_in(survey, split)
+        warnings = Warnings(progress)
+        survey, trained_on = survey_for(stored.card, config.data, warnings, data_history(home, stored))
+        split, samples = samples_to_score(survey, split, trained_on, seen)
+        progress({"kind": "survey", "survey": survey, "with_splits": split not in ("all", "unseen")})
         with tensorflow_silenced():
             metrics = score_samples(Model(stored, runtime), survey, samples, progress)
-    seen = pictures_seen_by(stored, home)
     warning = describe_seen("The model", seen, samples)
     if shared.as_json:
         scored = {"model": str(path), "runtime": runtime, "split": split, "pairs": len(samples)}
-        known = {"seen": len(seen_among(samples, seen)) if seen else None, "warnings": [warning] if warning else []}
-        print_json(scored | known | {"metrics": metrics})
+        known = {"seen": len(seen_among(samples, seen)) if seen else None}
+        print_json(scored | known | {"warnings": [*warnings.texts, *filter(None, [warning])], "metrics": metrics})
     else:
         pairs = counted(len(samples), "pair")
-        which = f"all {pairs}" if split == "all" else f"the {pairs} of the {split} split"
+        named = {"all": f"all {pairs}", "unseen": f"the {pairs} that it has not learned from"}
+        which = named.get(split, f"the {pairs} of the {split} split")
         say(f"\nScores of {short_path(path)} on {which}:")
         print_scores(metrics)
     if warning:
@@ -96,12 +98,16 @@ def _watch(shared: Shared, timeout: str) -> int:
     workdir, scored = Workdir(shared.workdir or DEFAULT_WORKDIR), []
     with tensorflow_silenced():
         from maskline.modules.training.validation.watch import score_checkpoints, wait_for_job
-    for result in score_checkpoints(wait_for_job(workdir.training, seconds, workdir.is_busy), seconds):
+    job = wait_for_job(workdir.training, seconds, workdir.is_busy)
+    for result in score_checkpoints(job, seconds):
         scored.append(result)
         metrics = result["metrics"]
-        caution = " (the run now trains on these images too, which flatters the score)" * result["trained_on"]
+        line = f"step {result['step']}: mIoU {figure(metrics['miou'])}, loss {figure(metrics['loss'])}"
+        say(line, stderr=shared.as_json)
+    if job.plan.train.trains_on_validation:
         say(
-            f"step {result['step']}: mIoU {figure(metrics['miou'])}, loss {figure(metrics['loss'])}{caution}",
+            "Later checkpoints are not scored: with so few labels, the run then trains on the validation images too. "
+            "To keep them apart, train with --set train.validation_until=1",
             stderr=shared.as_json,
         )
     if shared.as_json:

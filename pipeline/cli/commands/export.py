@@ -33,6 +33,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
 
     from maskline.modules.conversion.converter import make_export
     from maskline.modules.environment import tensorflow_silenced
+    from maskline.modules.events import Warnings, warning
     from maskline.modules.exports.export_file import ExportError
     from maskline.modules.files import whole_or_not_at_all
     from maskline.pipeline.cli.display import print_json, say
@@ -44,14 +45,16 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     stored, target = shared.stored_model(find_model(model, shared.workdir)), Path(out).expanduser()
     kind = kind or ("litert" if target.suffix.lower() == _SUFFIXES["litert"] else "onnx")
     _require_exportable(stored.path, target, kind)
-    if damage := why_damaged(workdir_of(stored.path, shared.workdir)):
-        say(f"{damage}\nUntil then, `export` can't look up the model's data and gate settings.", "yellow", stderr=True)
     result: dict[str, Any] = {"model": str(stored.path), "format": kind}
     try:
         with ProgressDisplay() as progress:
-            pairs, config = data_and_rules(stored, config, shared.workdir, progress)
+            warnings = Warnings(progress)
+            result["warnings"] = warnings.texts
+            if damage := why_damaged(workdir_of(stored.path, shared.workdir)):
+                warnings(warning(f"{damage}\nUntil then, `export` can't look up the model's data and gate settings."))
+            pairs, config = data_and_rules(stored, config, shared.workdir, warnings)
             with tensorflow_silenced():
-                made = make_export(stored, kind, pairs, config, progress)
+                made = make_export(stored, kind, pairs, config, warnings)
     except ExportError as error:
         advice = "Use --format onnx." if kind != "onnx" else "Use the model's folder instead, which TensorFlow runs."
         say(f"Refused. The {kind} file is not written: {error}.\n{advice}", "red", stderr=shared.as_json)

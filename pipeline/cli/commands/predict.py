@@ -1,6 +1,7 @@
 """`maskline predict`"""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -49,7 +50,7 @@ def predict(
 
     from maskline.modules.cache import address_of
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.inference.batch.jobs import plan_jobs
+    from maskline.modules.inference.batch.jobs import describe_left_out, plan_jobs
     from maskline.modules.inference.batch.predictor import Predictor
     from maskline.modules.inference.batch.region_table import RegionTable
     from maskline.modules.inference.batch.remote_files import OutputFolder, local_input
@@ -61,12 +62,13 @@ def predict(
     from maskline.pipeline.workdir import find_model
 
     stored = shared.stored_model(find_model(model, shared.workdir))
+    left_out: dict[Path, str] = {}
     with ProgressDisplay() as progress:
         inputs, folder = [local_input(given, progress) for given in images], OutputFolder(out, progress)
-        jobs = plan_jobs(inputs, folder.path, stored.card.channels, overlays, probabilities, geojson)
+        jobs = plan_jobs(inputs, folder.path, stored.card.channels, overlays, probabilities, geojson, left_out)
         table, lanes = RegionTable(folder.path, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
-        if stored.warning and not runtime:
-            progress({"kind": "note", "text": stored.warning, "style": "yellow"})
+        warnings = [stored.warning] if stored.warning and not runtime else []
+        progress.warn(warnings)
         with tensorflow_silenced():
             loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
             started = time.perf_counter()
@@ -75,7 +77,7 @@ def predict(
     seconds, table_file = time.perf_counter() - started, address_of(table.path) if table else None
 
     problems = [own for own in outcomes if own.problem]
-    warnings = drift_warnings(own.unfamiliarity for own in outcomes)
+    warnings += drift_warnings(own.unfamiliarity for own in outcomes)
     if shared.as_json:
         print_json(
             {
@@ -85,6 +87,7 @@ def predict(
                 "problems": [
                     {"severity": "error", "file": address_of(own.job.image), "message": own.problem} for own in problems
                 ],
+                "left_out": [{"file": address_of(file), "reason": reason} for file, reason in left_out.items()],
                 "warnings": warnings,
                 "regions": table_file,
                 "seconds": round(seconds, 3),
@@ -92,7 +95,9 @@ def predict(
         )
     else:
         _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table_file)
-    for warning in warnings:
+        for line in describe_left_out(left_out):
+            say(line)
+    for warning in progress.not_yet_shown(warnings):
         say(warning, "yellow", stderr=True)
     if problems:
         say(

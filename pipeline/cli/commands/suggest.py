@@ -52,6 +52,6 @@ def suggest(
         say(f"Copied {counted(len(result.images), 'image')} to {out}, {start}.")
         for number, step in enumerate(result.how, start=1):
             say(f"  {number}. {step}")
-    for warning in result.warnings:
+    for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow", stderr=shared.as_json)
     return 0

@@ -57,7 +57,7 @@ def tune(
         print_json(asdict(result))
     else:
         _show(result)
-    for warning in result.warnings:
+    for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow", stderr=shared.as_json)
     return 0
 

@@ -82,6 +82,16 @@ def test_labels_painted_over_a_photo_are_a_question(tmp_path):
     assert len(classes_of(survey_of(tmp_path, soft))) == 2
 
 
+def test_a_paint_that_covers_half_of_the_photo_is_not_merged_with_the_rest(tmp_path):
+    truth = np.zeros_like(ITEMS[0].mask)
+    truth[:, : truth.shape[1] * 3 // 5], truth[5:15, -12:-2] = 1, 2
+    inks = in_values(truth, [(0, 0, 0), (0, 0, 255), (255, 0, 0)])
+    write_masks(tmp_path, lambda item: np.where(truth[..., None] > 0, inks, photo(item.name, channels=1)[..., None]))
+    survey = survey_of(tmp_path, offered(survey_of(tmp_path))[0])
+    assert_reads(survey, dict.fromkeys(TRUTH, truth))
+    assert survey.description.background == 0
+
+
 @pytest.mark.parametrize(
     ("make", "ending"),
     [
@@ -325,16 +335,6 @@ def test_paths_from_another_machine_are_known_by_name_but_never_stand_for_a_miss
     save(tmp_path / "images/extra.png", photo(0))
     save(tmp_path / "pairs.csv", "\n".join(["image,mask", *rows, "images/extra.png,/srv/other/part00.png"]))
     assert "are both listed, but only" in messages(survey_of(tmp_path))
-
-
-def test_images_with_no_shape_are_counted_and_can_be_left_out(tmp_path):
-    put_images(tmp_path, ITEMS)
-    images = [{"id": item.number, "file_name": f"{item.name}.png"} for item in ITEMS]
-    outline = [np.ravel(corners(ITEMS[0].boxes[0])).tolist()]
-    drawn = [{"image_id": at, "category_id": "1", "segmentation": outline} for at in range(5)]
-    put(tmp_path / "a.json", {"images": images, "annotations": drawn, "categories": [{"id": 1, "name": "crack"}]})
-    assert "Kept as all background: 3 images with no shape" in "".join(survey_of(tmp_path).inferences)
-    assert len(survey_of(tmp_path, "data.missing_masks=skip").samples) == 5
 
 
 @pytest.mark.parametrize("encoding", ["gbk", "shift_jis", "cp1251", "utf-16-le"])

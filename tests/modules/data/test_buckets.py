@@ -161,3 +161,12 @@ def test_a_mount_wins_except_where_kubeflow_has_only_staged_artifacts(tmp_path, 
     assert list(filter(is_remote, paths)) == ["s3://other/parts"]
     monkeypatch.setenv("KFP_POD_NAME", "ingest")
     assert list(filter(is_remote, paths)) == ["s3://shop/parts", "s3://other/parts"]
+
+
+def test_a_list_never_reaches_old_copies_outside_its_folder(bucket, truth):
+    rows = [f"../images/{name}.png,../masks/{name}.png" for name in truth]
+    bucket.pipe("/shop/parts/lists/pairs.csv", "\n".join(["image,mask", *rows]).encode())
+    assert_reads(survey_of("flaky://shop/parts", "data.masks=lists/pairs.csv"), truth)
+    bucket.cp("/shop/parts/masks/part1.png", "/shop/parts/masks/part0.png")
+    assert "lies outside flaky://shop/parts/lists" in messages(survey_of("flaky://shop/parts/lists/pairs.csv"))
+    assert_reads(survey_of("flaky://shop/parts", "data.masks=lists/pairs.csv"), truth | {"part0": truth["part1"]})

@@ -1,3 +1,4 @@
+import re
 import struct
 import zlib
 
@@ -81,7 +82,9 @@ def test_every_broken_file_is_named_at_once(tmp_path):
 def test_tiffs_keep_their_depth_and_channels(tmp_path, dtype, channels):
     pixels = (photo(0, channels=13)[..., :channels] * (1 if dtype == "uint8" else 101.0)).astype(dtype)
     planes = np.moveaxis(pixels, 2, 0)
-    ways = {"default": (pixels, {}), "pages": (planes, {"photometric": "minisblack", "compression": "lzw"})}
+    pages = {"photometric": "minisblack", "compression": "lzw", "metadata": {"axes": "CYX"}}
+    ways = {"default": (pixels, {}), "pages": (planes, pages), "ome": (planes, pages | {"ome": True})}
+    ways["imagej"] = (planes, pages | {"imagej": True})
     if channels > 1:
         ways["planar"] = (planes, {"photometric": "minisblack", "planarconfig": "separate", "metadata": None})
         ways["contiguous"] = (
@@ -119,6 +122,38 @@ def test_nan_and_stacks_are_refused(tmp_path):
         read_image(save(tmp_path / "a.tif", np.full((8, 8), np.nan, np.float32)))
     with pytest.raises(UnreadableError, match="stack"):
         read_image(save(tmp_path / "b.tif", np.zeros((5, 8, 8), np.uint8), imagej=True, metadata={"axes": "ZYX"}))
+
+
+def save_frames(path, mode="L", sizes=((32, 40),) * 3):
+    first, *rest = (Image.fromarray(photo(at, size)).convert(mode) for at, size in enumerate(sizes))
+    first.save(path, save_all=True, append_images=rest)
+
+
+STACKS = {
+    "pages.tif": save_frames,
+    "cmyk.tif": lambda path: save_frames(path, "CMYK"),
+    "sizes.tif": lambda path: save_frames(path, sizes=((32, 40), (30, 44))),
+    "array.tif": lambda path: save(path, np.moveaxis(photo(0), 2, 0), photometric="minisblack"),
+    "narrow.tif": lambda path: save_frames(path, sizes=((32, 3),) * 40),
+    **{f"frames.{ending}": save_frames for ending in ("gif", "png", "webp", "avif")},
+}
+
+
+@pytest.mark.parametrize("name", STACKS)
+def test_pages_and_frames_are_neither_blended_nor_dropped(tmp_path, name):
+    write_pairs(tmp_path)
+    STACKS[name](stack := tmp_path / "images" / name)
+    save(tmp_path / "masks" / f"{stack.stem}.png", shapes(0) * 255)
+    assert re.search(
+        rf"{name} (is a stack|holds several|is an animation).* a file of its own", messages(survey_of(tmp_path))
+    )
+
+
+def test_a_thumbnail_and_a_camera_s_second_picture_are_no_frames(tmp_path):
+    save_frames(tmp_path / "a.tif", "RGB", ((32, 40), (6, 8)))
+    np.testing.assert_array_equal(read_image(tmp_path / "a.tif").pixels, photo(0))
+    save_frames(tmp_path / "a.mpo", "RGB")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.mpo").pixels, Image.open(tmp_path / "a.mpo"))
 
 
 def test_any_size_is_read(tmp_path):

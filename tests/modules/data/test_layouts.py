@@ -12,6 +12,7 @@ from tests.samples import (
     classes_of,
     in_values,
     messages,
+    offered,
     photo,
     read_back,
     save,
@@ -338,7 +339,9 @@ def write_coco(root, first_id=3):
 @pytest.mark.parametrize(("first_id", "values"), [(3, [0, 3, 7]), (0, [0, 1, 2])])
 def test_coco(tmp_path, first_id, values):
     write_coco(tmp_path, first_id)
-    survey = surveyed(tmp_path, "coco")
+    clean, unfinished = offered(survey_of(tmp_path))  # 3.jpg has no shape
+    assert sorted(read_back(survey_of(tmp_path, unfinished))) == ["0", "1", "2"]
+    survey = surveyed(tmp_path, "coco", clean)
     assert classes_of(survey) == list(zip(["background", "table", "cup"], values, strict=True))
     overlapping = box((4, 16), (4, 20)) + box((8, 12), (10, 14))
     assert_reads(
@@ -402,12 +405,26 @@ def test_yolo(tmp_path):
     for name, index in (("train/0", 0), ("train/1", 1), ("val/3", 0)):
         save(tmp_path / f"labels/{name}.txt", f"{index} 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75\r\n\r\n")
     save(tmp_path / "data.yaml", "train: images/train\nnames:\n  0: crack\n  1: no\n")
+    assert offered(survey_of(tmp_path)) == ["data.missing_masks=empty", "data.missing_masks=skip"]
+    save(tmp_path / "labels/train/2.txt", "")
     survey = surveyed(tmp_path, "yolo")
     assert classes_of(survey) == [("background", 0), ("crack", 1), ("no", 2)]
     assert_reads(survey, {name: box((8, 24), (4, 20), value) for name, value in zip("0123", (1, 2, 0, 1), strict=True)})
     assert splits_of(survey)["3.jpg"] == "test"
     save(tmp_path / "labels/train/1.txt", "0 0.5 0.5 0.2 0.2")
     assert "1.txt has a box, not a polygon, on line 1" in messages(survey_of(tmp_path))
+
+
+def test_yolo_images_that_no_split_lists_are_left_out(tmp_path):
+    write(tmp_path, "images/{}.jpg", None, numbers=range(30))
+    for number in range(10):
+        save(tmp_path / f"labels/{number}.txt", "0 0.1 0.25 0.5 0.25 0.5 0.75 0.1 0.75")
+    for split, numbers in (("train", range(7)), ("val", range(7, 10))):
+        save(tmp_path / f"{split}.txt", "\n".join(f"./images/{number}.jpg" for number in numbers))
+    save(tmp_path / "data.yaml", "train: train.txt\nval: val.txt\nnames: [crack]\n")
+    survey = surveyed(tmp_path, "yolo")
+    assert sorted(map(int, read_back(survey))) == list(range(10))
+    assert "Left out: 20 images that no split" in "".join(survey.inferences)
 
 
 def test_model_garden_records(tmp_path):

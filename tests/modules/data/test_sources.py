@@ -3,6 +3,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import tarfile
 import threading
@@ -20,7 +21,7 @@ from maskline.modules.data.sources import archives, fetching
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.shared_sources import discovered_for_workers
 from maskline.modules.events import ignore
-from tests.samples import assert_reads, classes_of, messages, photo, save, shapes, survey_of, write_pairs
+from tests.samples import assert_reads, classes_of, messages, offered, photo, save, shapes, survey_of, write_pairs
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +33,27 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(tmp_path):
-    statuses = []
+    statuses, options = [], SimpleNamespace(dated=True, tagged=False, failing=False)
 
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, code="-", size="-"):
             statuses.append(int(code))
+
+        def send_head(self):
+            if options.failing:
+                return self.send_error(503)
+            if options.tagged and self.headers["If-None-Match"] == self.tag():
+                return self.send_error(304)
+            return super().send_head()
+
+        def tag(self):
+            return f'"{checksum(self.translate_path(self.path))}"'
+
+        def send_header(self, name, value):
+            if name == "Last-Modified" and options.tagged:
+                super().send_header("ETag", self.tag())
+            if name != "Last-Modified" or options.dated:
+                super().send_header(name, value)
 
         def copyfile(self, source, output):
             output.write(source.read(100 if "cut" in self.path else -1))
@@ -48,7 +65,9 @@ def server(tmp_path):
             running.shutdown()
             running.server_close()
 
-        yield SimpleNamespace(url=f"http://127.0.0.1:{running.server_port}", statuses=statuses, stop=stop)
+        yield SimpleNamespace(
+            url=f"http://127.0.0.1:{running.server_port}", statuses=statuses, options=options, stop=stop
+        )
         stop()
 
 
@@ -102,17 +121,44 @@ def test_an_archive_past_the_size_limit_is_refused_and_leaves_nothing(tmp_path, 
     assert not list(cache.rglob("*.png"))
 
 
-def test_a_url_is_fetched_with_progress_and_again_only_when_it_changes(tmp_path, server):
-    archive, truth = pack(tmp_path)
-    url, events = f"{server.url}/set.zip", []
-    assert_reads(check(load_config(overrides={"data.sources": url}).data, events.append), truth)
-    assert [event["done"] for event in events if event.get("task") == "Downloading"] == [os.path.getsize(archive)]
+@pytest.mark.parametrize(("dated", "tagged"), [(True, False), (False, True), (False, False)])
+def test_a_url_is_fetched_again_unless_its_server_shows_that_it_is_the_same(tmp_path, server, dated, tagged):
+    server.options.dated, server.options.tagged = dated, tagged
+
+    def bytes_fetched(truth):
+        events = []
+        assert_reads(check(load_config(overrides={"data.sources": f"{server.url}/set.zip"}).data, events.append), truth)
+        return [event["done"] for event in events if event.get("task") == "Downloading"]
+
+    # The last has an earlier date, as a file that was restored or copied with its times has.
+    for count, date in ((8, 2000), (5, 3000), (6, 1000)):
+        archive, truth = pack(tmp_path, count=count)
+        os.utime(archive, (0, date))
+        assert bytes_fetched(truth) == [os.path.getsize(archive)]
+        assert bytes_fetched(truth) == ([] if dated or tagged else [os.path.getsize(archive)])
+
+
+def test_an_earlier_download_never_stands_in_for_a_server_that_is_down(tmp_path, server):
+    _, truth = pack(tmp_path)
+    url = f"{server.url}/set.zip"
     assert_reads(survey_of(url), truth)
-    archive, truth = pack(tmp_path, count=5)
-    os.utime(archive, (0, os.path.getmtime(archive) + 10))
-    assert_reads(survey_of(url), truth)
-    assert server.statuses == [200, 304, 200]
+    server.options.failing = True
+    assert "(503)" in messages(survey_of(url))
     server.stop()
+    (digest,) = re.findall(r"sha256: (\w+)", messages(survey_of(url)))
+    assert_reads(survey_of("", {"data.sources": [{"path": url, "sha256": digest}]}), truth)
+
+
+def test_files_that_were_changed_in_the_cache_never_pass_for_the_source(tmp_path, server, cache):
+    _, truth = pack(tmp_path)
+    server.options.tagged, url = True, f"{server.url}/set.zip"
+    assert_reads(survey_of(url), truth)
+    for file in cache.rglob("part0.png"):
+        file.unlink()
+    assert_reads(survey_of(url), truth)
+    save(next(cache.rglob("masks/part1.png")), np.zeros((32, 40), np.uint8))
+    assert_reads(survey_of(url), truth)
+    save(next(cache.rglob("set.zip")), "damaged")
     assert_reads(survey_of(url), truth)
 
 
@@ -170,7 +216,8 @@ def test_a_tfds_set(tmp_path, monkeypatch):
     description = survey_of("tfds:parts").require_sound()
     assert description.splits["test"] == 3
     assert description.pixels == np.bincount(np.ravel([shapes(n, 3) for n in range(9)])).tolist()
-    assert "data.masks=segmentation_mask" in messages(survey_of("tfds:parts", "data.masks=depth"))
+    (setting,) = (text for text in offered(survey_of("tfds:parts", "data.masks=depth")) if "segmentation" in text)
+    assert survey_of("tfds:parts", setting).require_sound() == description
 
 
 def test_sources_are_mixed_by_class_name(tmp_path):

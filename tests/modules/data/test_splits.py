@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from maskline import InputError, load_config
 from maskline.modules.config.data import DataConfig
@@ -14,7 +13,7 @@ from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.splits import DataHistory, assign_splits, position
 from maskline.modules.releases.held_out import data_history, remember_test_pictures
 from maskline.pipeline.workdir import Workdir
-from tests.samples import command, command_json, messages, photo, save, survey_of, write_pairs
+from tests.samples import command, command_json, messages, save, survey_of, write_pairs
 
 NAMES = st.lists(st.integers(0, 999).map(lambda number: f"{number}.png"), min_size=3, max_size=40, unique=True)
 
@@ -82,7 +81,8 @@ def spread(classes, history=None, split=lambda name: None):
 
 def history_after(splits, pushed=True):
     by_picture = {name.encode(): split for name, split in splits.items()}
-    return DataHistory(frozenset(own for own in by_picture if by_picture[own] == "test"), by_picture if pushed else {})
+    tested = frozenset(picture for picture, split in by_picture.items() if split == "test")
+    return DataHistory(tested, by_picture, learned=frozenset(by_picture) - tested) if pushed else DataHistory(tested)
 
 
 def test_a_rare_class_is_in_every_split_however_the_names_hash():
@@ -108,6 +108,24 @@ def test_spreading_repeats_itself_and_no_image_leaves_test(weeks, pushed):
         assert all(after[name] == "test" for name in before if before[name] == "test")
         assert spread(classes, history_after(after, pushed)) == after
         before = after
+
+
+def test_a_picture_keeps_its_split_when_every_file_is_renamed():
+    before = assign([f"{number}.png" for number in range(120)])[0]
+    pairs = [Pair(f"week1/{name}", "", None) for name in before]
+    after = assign_splits(pairs, [name.encode() for name in before], DataConfig(), history_after(before))
+    assert after.splits == list(before.values())
+
+
+def test_a_picture_that_the_live_model_has_learned_is_left_out_of_a_given_test_split():
+    given = {"a": "train", "b": "val", "c": "test", "d": "test"}
+    history = history_after({"a": "train", "b": "validation", "c": "train", "d": "test"})
+    assert spread(dict.fromkeys(given, ()), history, given.get) == {
+        "a": "train",
+        "b": "validation",
+        "c": None,
+        "d": "test",
+    }
 
 
 def test_spreading_takes_no_picture_that_the_live_model_has_learned_from():
@@ -162,7 +180,7 @@ def test_three_given_splits_are_kept():
 def test_a_training_copy_of_a_test_picture_is_left_out_and_a_group_in_two_splits_is_refused():
     given = {"a1": "train", "b": "val", "a2": "test", "d": "train"}
     splits, result = assign(list(given), split=given.get, picture=lambda name: name[0])
-    assert (splits["a1"], splits["a2"], result.problems[0].severity) == (None, "test", "warning")
+    assert (splits["a1"], splits["a2"]) == (None, "test") and "Left out: 1 pair" in "".join(result.inferences)
     assert "data.resplit=true" in assign(list(given), split=given.get, group=lambda n: n[0])[1].problems[0].fix
 
 
@@ -174,18 +192,6 @@ def test_an_unknown_split_is_never_guessed():
 def test_too_few_pairs_get_a_clear_message(tmp_path):
     write_pairs(tmp_path, count=2)
     assert "Add labelled images" in messages(survey_of(tmp_path))
-
-
-def test_near_duplicates_across_splits_get_a_warning_that_a_group_pattern_mends(tmp_path):
-    for scene in range(12):
-        picture = np.asarray(Image.fromarray(photo(scene, (8, 10))).resize((40, 32), Image.Resampling.BICUBIC))
-        for name in write_pairs(tmp_path, count=3, prefix=f"scene{scene}_frame"):
-            exposure = 0.5 + 0.2 * int(name[-1])
-            save(tmp_path / f"images/{name}.png", (picture * exposure + photo(name) / 64).astype(np.uint8))
-    warnings = [problem for problem in survey_of(tmp_path).problems if "near-duplicate" in problem.finding]
-    assert warnings and "data.group_pattern" in warnings[0].fix
-    assert all(w.finding.count(w.file.rpartition("_frame")[0] + "_") == 2 for w in warnings)
-    assert survey_of(tmp_path, "data.group_pattern=(.+)_frame").problems == []
 
 
 def test_leave_out_never_takes_a_pair_from_test(tmp_path):

@@ -1,5 +1,6 @@
 """The formats that labelling tools write."""
 
+import dataclasses
 import json
 import os
 
@@ -51,6 +52,14 @@ def test_masks_win_over_the_file_that_they_were_made_from_and_both_are_named(tmp
     assert survey_of(tmp_path / "annotations.xml").layouts == ["cvat-xml"]
 
 
+@pytest.mark.parametrize("tool", ["cvat_xml", "via"])
+def test_an_image_with_no_shape_is_a_question_where_the_tool_exports_unfinished_ones_alike(tmp_path, tool):
+    getattr(files, tool)(tmp_path, [dataclasses.replace(ITEMS[0], boxes=()), *ITEMS[1:]])
+    clean, unfinished = offered(survey_of(tmp_path))
+    assert_reads(survey_of(tmp_path, clean), TRUTH | {"part00": 0 * TRUTH["part00"]})
+    assert_reads(survey_of(tmp_path, unfinished), {name: mask for name, mask in TRUTH.items() if name != "part00"})
+
+
 def test_cvat_draws_masks_and_boxes_in_their_z_order(tmp_path):
     files.cvat_xml(tmp_path, ITEMS)
     shapes = (
@@ -61,7 +70,9 @@ def test_cvat_draws_masks_and_boxes_in_their_z_order(tmp_path):
     expected = TRUTH["part00"].copy()
     expected[:6, :10][expected[:6, :10] == 0] = 2
     expected[[4, 4, 5], [4, 5, 5]] = 2
-    survey = survey_of(tmp_path)
+    skip, drop = offered(survey_of(tmp_path))
+    assert_reads(survey_of(tmp_path, skip), {name: mask for name, mask in TRUTH.items() if name != "part00"})
+    survey = survey_of(tmp_path, drop)
     assert_reads(survey, TRUTH | {"part00": expected})
     ledger = ledger_of(survey)
     assert ledger.annotations.left_out == {"it is no outline (points)": 1}

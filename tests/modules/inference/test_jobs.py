@@ -1,8 +1,9 @@
+import numpy as np
 import pytest
 from PIL.PngImagePlugin import PngInfo
 
 from maskline import InputError
-from maskline.modules.inference.batch.jobs import plan_jobs
+from maskline.modules.inference.batch.jobs import describe_left_out, plan_jobs
 from tests.samples import photo, save
 
 
@@ -14,6 +15,26 @@ def test_masks_keep_the_stem_and_the_path_inside_the_folder(tmp_path):
         "a.b.png",
         "line 1/c.png",
         "single.png",
+    ]
+
+
+def test_arrays_and_unread_pictures_are_jobs_beside_ordinary_images(tmp_path):
+    save(tmp_path / "in/a.jpg", photo(0)), save(tmp_path / "in/c.heic", b"\0\0\0\x18ftypheic")
+    np.save(tmp_path / "in/b.npy", photo(1))
+    for given in ("in", "in/*"):
+        jobs = plan_jobs([str(tmp_path / given)], tmp_path / "out")
+        assert [job.image.name for job in jobs] == ["a.jpg", "b.npy", "c.heic"]
+
+
+def test_every_file_is_a_job_or_is_left_out_with_a_reason(tmp_path):
+    files = {save(tmp_path / "in" / name, "x") for name in ("a.jpg", "a.npy", "a.heic", "notes.txt", "b", ".c.png")}
+    left_out = {}
+    (job,) = plan_jobs([str(tmp_path / "in")], tmp_path / "out", left_out=left_out)
+    assert job.image.name == "a.jpg" and set(left_out) == files - {job.image}
+    assert sorted(describe_left_out(left_out)) == [
+        "Left out: 1 file hidden, or of the system or a workdir (.c.png).",
+        "Left out: 2 files with no image's ending (b, notes.txt).",
+        "Left out: 2 files with the name of an image in another format (a.heic, a.npy).",
     ]
 
 

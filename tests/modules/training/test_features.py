@@ -149,7 +149,7 @@ def test_validation_images_are_scored_once_then_trained_on_and_tune_nothing(tmp_
     (job, joined, events), (_, held_out, _) = trained("joined", 0.5), trained("held out", 1)
     assert [entry["step"] for entry in log_of(job.folder, "validation")] == [4]
     assert joined[:4] == pytest.approx(held_out[:4], abs=1e-5) and joined[4] != pytest.approx(held_out[4], abs=1e-5)
-    assert [own["trained_on"] for own in score_checkpoints(job, timeout=5)] == [True]
+    assert list(score_checkpoints(job, timeout=5)) == []
     assert any("No threshold was tuned" in event.get("text", "") for event in events)
     served = stored_weights(Path(job.export_folder))
     np.testing.assert_array_equal(served["head-kernel"], final_weights(job)["head-kernel"])
