@@ -40,7 +40,8 @@ def shrinking_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
 
 def looks_inverted(foreground: np.ndarray) -> np.ndarray:
     """From each mask's share of foreground: those that are mostly foreground, in a set where that is little."""
-    return (foreground > _MOSTLY) & (np.quantile(foreground, 0.9) < _MOSTLY / 2)
+    usual, large = np.quantile(foreground, [0.5, 0.9])
+    return ((foreground > _MOSTLY) & (large < _MOSTLY / 2)) | ((foreground > 0.9) & (usual < 0.1))
 
 
 def _there_and_back(side: int, scale: float) -> np.ndarray:

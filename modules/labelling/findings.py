@@ -4,7 +4,8 @@ A model that has had little time makes mistakes of its own. So each difference c
 usually right about regions of that size, over the whole set.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from statistics import median_low
 
 import numpy as np
 
@@ -13,17 +14,31 @@ from maskline.modules.labelling.evidence import Evidence
 
 MISSED, SHIFTED, BOX = "missed object", "shifted mask", "box for an outline"
 SWAPPED, OTHER, UNSEEN, OUTLINE = "swapped classes", "another image's mask", "object not seen", "outline differs"
-NONE = "no clear mistake"
+NONE, NOT_JUDGED = "no clear mistake", "not judged"
+FEW_STEPS = 100
+# A fold's usual disagreement with its labels, above which it is weak: after few training steps, and after any number.
+_WEAK, _HOPELESS = 0.5, 0.9
 _NEIGHBOURS = 15  # on each side, among the regions in order of size
 
 
-def judged(evidence: list[Evidence]) -> list[tuple[float, str]]:
-    """Each pair's score, from 0 to 1, and its finding."""
-    drawn = [own for own in evidence if own.foreground]
-    boxes_are_odd = 2 * sum(own.is_boxes for own in drawn) < len(drawn)
-    usual = min(0.5, float(np.median([own.disagreement for own in drawn] or [0])))
-    surprise_at_extra = _surprise([own.predicted for own in evidence])
-    surprise_at_unseen = _surprise([own.labelled for own in evidence])
+def is_weak(fold: list[Evidence], steps: int) -> bool:
+    """Says whether a fold's model disagrees with so many of its labels that it can't tell which are wrong."""
+    marked = [pair for pair in fold if pair.foreground]
+    usual = max(median_low(pair.disagreement for pair in pairs) for pairs in (fold, marked or fold))
+    return usual > (_WEAK if steps < FEW_STEPS else _HOPELESS)
+
+
+def judged(evidence: list[Evidence], in_weak_folds: Container[int] = ()) -> list[tuple[float, str]]:
+    """Gives each pair's score, from 0 to 1, and its finding. A pair in a weak fold is never a suspect."""
+    trusted = [pair for at, pair in enumerate(evidence) if at not in in_weak_folds] or evidence
+    drawn = [pair for pair in evidence if pair.foreground]
+    boxes_are_odd = 2 * sum(pair.is_boxes for pair in drawn) < len(drawn)
+    usual = min(0.5, float(np.median([pair.disagreement for pair in trusted if pair.foreground] or [0])))
+    surprise_at_extra = _surprise([pair.predicted for pair in trusted])
+    surprise_at_unseen = _surprise([pair.labelled for pair in trusted])
+
+    def by_label_alone(pair: Evidence, is_inverted: bool) -> tuple[float, str]:
+        return (0.6, SWAPPED) if is_inverted else (0.6, BOX) if pair.is_boxes and boxes_are_odd else (0.0, NOT_JUDGED)
 
     def judge(own: Evidence, is_inverted: bool) -> tuple[float, str]:
         whole, extra, unseen = own.disagreement, _unmatched(own.predicted), _unmatched(own.labelled)
@@ -48,7 +63,7 @@ def judged(evidence: list[Evidence]) -> list[tuple[float, str]]:
         return round(1 - (1 - max(0.01 * whole, 0.5 * excess)) * (1 - strength), 4), finding
 
     inverted = looks_inverted(np.array([own.foreground for own in evidence]))
-    return list(map(judge, evidence, inverted.tolist()))
+    return [(by_label_alone if at in in_weak_folds else judge)(pair, inverted[at]) for at, pair in enumerate(evidence)]
 
 
 def _unmatched(regions: np.ndarray) -> float:

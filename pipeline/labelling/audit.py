@@ -15,10 +15,11 @@ from maskline.modules.data.survey.samples import Sample
 from maskline.modules.events import Listener, ignore, with_progress
 from maskline.modules.files import require_writable, write_atomically
 from maskline.modules.labelling.evidence import Evidence, evidence_of
-from maskline.modules.labelling.findings import judged
+from maskline.modules.labelling.findings import is_weak, judged
 from maskline.modules.report.galleries import Row, draw_panels
 from maskline.modules.report.suspects import render_suspects
 from maskline.modules.threads import in_threads, usable_cores
+from maskline.modules.wording import counted
 from maskline.pipeline.labelling.out_of_fold import out_of_fold
 from maskline.pipeline.model_data import Location, config_with
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
@@ -33,6 +34,7 @@ _LIST_HEADING = (
 
 @dataclass(frozen=True)
 class Audit:
+    summary: str
     pairs: list[dict[str, Any]]  # likeliest first
     batches: list[dict[str, Any]]  # by source and folder, the worst first
     report: str
@@ -65,8 +67,12 @@ def audit(
             label = encoder.read(samples[at])[1]
             return evidence_of(label, done.predictions.probabilities(at), encoder.description.background)
 
-        evidence = in_threads(weigh, range(len(samples)), min(usable_cores(), 4))
-        verdicts = judged(list(with_progress(evidence, "Comparing", len(samples), listener)))
+        weighed = in_threads(weigh, range(len(samples)), min(usable_cores(), 4))
+        evidence = list(with_progress(weighed, "Comparing", len(samples), listener))
+        folds_and_steps = zip(done.folds, (record.steps for record in done.records), strict=True)
+        weak = [(fold, steps) for fold, steps in folds_and_steps if is_weak([evidence[at] for at in fold], steps)]
+        not_judged = {at for fold, _ in weak for at in fold}
+        verdicts = judged(evidence, not_judged)
         order = sorted(range(len(samples)), key=lambda at: -verdicts[at][0])
         pairs = [_entry(samples[at], *verdicts[at], len(done.survey.labels)) for at in order]
         suspects = [pair["name"] for pair in pairs if pair["suspect"]]
@@ -78,12 +84,20 @@ def audit(
 
         rows = list(map(row, order[: min(max(len(suspects), _SHOWN[0]), _SHOWN[1])], pairs))
 
+    summary = f"{len(suspects):,} of {counted(len(pairs) - len(not_judged), 'label')} may be wrong."
+    if weak:
+        advice = done.more_training(min(steps for _, steps in weak))
+        summary = (
+            f"{len(not_judged):,} of {counted(len(pairs), 'label')} could not be judged, as the model of "
+            f"{counted(len(weak), 'fold')} has learned too little. {advice}"
+        ) + (f" Of the others, {len(suspects):,} may be wrong." if len(not_judged) < len(pairs) else "")
     batches, report = _batches([samples[at] for at in order], pairs), folder / "report.html"
     text = _LIST_HEADING + yaml.safe_dump({"data": {"leave_out": suspects}}, allow_unicode=True)
     leave_out = _unless_edited(folder / "leave-out.yaml", text)
     write_atomically(leave_out, text)
-    write_atomically(report, render_suspects(pairs, batches, rows, encoder.description, str(leave_out), done.warnings))
-    return Audit(pairs, batches, str(report), str(leave_out), done.warnings)
+    page = render_suspects(summary, batches, rows, encoder.description, str(leave_out), done.warnings)
+    write_atomically(report, page)
+    return Audit(summary, pairs, batches, str(report), str(leave_out), done.warnings)
 
 
 def _unless_edited(path: Path, text: str) -> Path:

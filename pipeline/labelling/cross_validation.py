@@ -12,6 +12,7 @@ from maskline.modules.evaluation.gate.bootstrap import Ratios, own_interval
 from maskline.modules.evaluation.image_results import CANDIDATE
 from maskline.modules.evaluation.scoring import count_samples
 from maskline.modules.events import Listener, ignore
+from maskline.modules.labelling.findings import FEW_STEPS
 from maskline.modules.report.galleries import image_scores
 from maskline.pipeline.labelling.out_of_fold import out_of_fold
 from maskline.pipeline.model_data import Location, config_with
@@ -66,6 +67,9 @@ def cross_validate(
         "miou": own_interval(overlaps, results.groups, confidence),
         "iou": {name: own_interval(own, results.groups, confidence) for name, own in of_class.items()},
     }
+    if done.budget and (steps := min(record.steps for record in done.records)) < FEW_STEPS:
+        finding = f"A fold's model had only {steps} training steps, so these scores are too low."
+        done.warnings.append(f"{finding} {done.more_training(steps)}")
     own_scores = image_scores(results, CANDIDATE)
     return CrossValidation(
         metrics=metrics[CANDIDATE] | {"intervals": intervals},

@@ -1,5 +1,6 @@
 """Predictions of every pair by a model that never saw it, which `audit` and `cross-validate` share."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,8 @@ from maskline.modules.data.survey.samples import Survey
 from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
-from maskline.modules.events import Listener, Warnings
+from maskline.modules.events import Listener, Warnings, warning
+from maskline.modules.labelling.findings import FEW_STEPS
 from maskline.modules.models.pretrained import require_one_of
 from maskline.modules.planning.data_fit import require_fit
 from maskline.modules.planning.encoders import possible_weights
@@ -24,7 +26,6 @@ from maskline.pipeline.workdir import Workdir
 
 MOST_FOLDS = 100
 _USUAL_BUDGET = 300.0
-_FEW_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,15 @@ class OutOfFold:
     predictions: Predictions
     records: list[FoldRecord]
     warnings: list[str]
+    budget: float | None
+
+    def more_training(self, steps: int) -> str:
+        """Says how to give a fold that had so few steps a good many, and at least twice as many."""
+        factor = max(2, 3 * FEW_STEPS / max(steps, 1))
+        if not self.budget:
+            return f"Run it again with --set train.steps={round(factor * steps)}."
+        seconds = max(self.budget, sum(record.seconds for record in self.records))
+        return f"Run it again with --time-budget {math.ceil(min(factor, 20) * seconds / 60)}m."
 
 
 @contextmanager
@@ -69,15 +79,8 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
 
             predict_folds(survey, folds, config, stored, started, listener)
         records = [record for number in range(count) if (record := stored.finished(number))]
-        yield OutOfFold(
-            survey, folds, stored, records, [*listener.texts, *_warnings(records, config.train.time_budget)]
-        )
-
-
-def _warnings(records: list[FoldRecord], budget: float | None) -> Iterator[str]:
-    if not budget:
-        return
-    if (seconds := sum(record.seconds for record in records)) > 1.1 * budget:
-        yield f"This took {format_duration(seconds)}, as the budget is too short to read and predict every pair."
-    if (steps := min(record.steps for record in records)) < _FEW_STEPS:
-        yield f"A fold's model had only {steps} training steps, so it is weak. Raise --time-budget, or lower --folds."
+        budget, seconds = config.train.time_budget, sum(record.seconds for record in records)
+        if budget and seconds > 1.1 * budget:
+            took = format_duration(seconds)
+            listener(warning(f"This took {took}, as the budget is too short to read and predict every pair."))
+        yield OutOfFold(survey, folds, stored, records, listener.texts, budget)

@@ -96,21 +96,35 @@ def test_evaluate_reads_a_set_that_lacks_a_class_in_the_values_of_the_model(task
     mask = np.asarray(Image.open(task.data / "masks/part0.png"))
     save(tmp_path / "images/only.jpg", (task.data / "images/part0.jpg").read_bytes())
     save(tmp_path / "masks/only.png", np.where(mask == 90, 0, mask).astype(np.uint8))
-    scored = command_json("evaluate", "--data", tmp_path, "--model", task.workdir)
-    assert scored["split"] == "all"
+    scored = command_json("evaluate", "--data", tmp_path, "--model", task.workdir, "--split", "all")
     assert scored["seen"] == (task.data / "images/part0.jpg" not in task.test_images)
     assert scored["metrics"]["iou"]["class_90"] is None
     assert scored["metrics"]["iou"]["class_200"] > 0.7
 
 
-def test_evaluate_says_how_many_of_the_images_the_model_has_seen(task, tmp_path):
+def test_evaluate_leaves_out_the_images_that_the_model_has_seen(task, tmp_path):
     learned = [image for image in sorted(task.data.glob("images/*")) if image not in task.test_images][:5]
     for at, image in enumerate([*learned, *task.test_images[:2]]):
         save(tmp_path / f"images/renamed{at}.jpg", image.read_bytes())
         save(tmp_path / f"masks/renamed{at}.png", (task.data / f"masks/{image.stem}.png").read_bytes())
     done = command("evaluate", "--data", tmp_path, "--model", task.workdir, "--runtime", "onnxruntime")
-    assert "has seen 5 of these 7 images" in done.stdout and "on all 7 pairs" in done.stdout
-    assert "validation," not in done.stderr
+    assert "on the 2 pairs that it has not learned from" in done.stdout and "validation," not in done.stderr
+    asked = command_json("evaluate", "--data", tmp_path, "--model", task.workdir, "--split", "all")
+    assert "has seen 5 of these 7 images" in asked["warnings"][0]
+
+
+def test_renamed_files_keep_their_splits(task, tmp_path):
+    for kind in ("images", "masks"):
+        for file in (task.data / kind).iterdir():
+            save(tmp_path / kind / f"week1-{file.name}", file.read_bytes())
+    again = command_json("evaluate", "--data", tmp_path, "--workdir", task.workdir, "--split", "test")
+    assert (again["pairs"], again["seen"]) == (len(task.test_images), 0)
+
+
+def test_tune_refuses_a_model_that_has_trained_on_its_validation_images(task):
+    task.run(*sets("train.validation_until=0.5", "gate.max_drop=0.5"))
+    refusal = command_json("tune", "--min-recall", 0.9, "--workdir", task.workdir, status=2)["error"]
+    assert "no image to tune" in refusal and "train.validation_until=1" in refusal
 
 
 def test_compare_gives_a_version_a_run_and_a_folder_of_masks_the_scores_of_the_gate(task):

@@ -1,12 +1,15 @@
 """Faults of a set as a whole: missing classes, stray values, and too little to train on."""
 
+import json
 from collections.abc import Iterator
 
 import numpy as np
 
 from maskline.modules.config.data import SPLITS
+from maskline.modules.data.authority import offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.wording import counted
 
@@ -57,12 +60,14 @@ def _all_ignored(description: Description, split: str, place: str) -> Problem:
 def _stray_values(description: Description, place: str) -> Iterator[Problem]:
     for item, count in zip(description.classes, description.pixels, strict=True):
         if not item.named and 0 < count < _STRAY_PIXELS * sum(description.pixels):
-            finding = (
-                f"The mask value {codes.show_value(item.value)} is on only {counted(count, 'pixel')}, "
-                "but it will be trained as a class of its own."
+            ignored = [codes.show_value(value) for value in (*description.ignored_values, item.value)]
+            named = {info.name: codes.show_value(info.value) for info in description.classes}
+            finding = f"The mask value {ignored[-1]} is on only {counted(count, 'pixel')} in {place}."
+            answers = (
+                offer("If it is a slip", f"data.ignore_value={json.dumps(ignored)}"),
+                offer("If it is a class", f"data.classes={as_mapping(dict(named))}"),
             )
-            fix = "If it is a mistake, merge it into a class with data.classes, or ignore it with data.ignore_value."
-            yield Problem("stray value", place, finding, fix, "warning")
+            yield set_problem("stray value", place, finding, "\n".join(answers))
 
 
 def _missing_classes(description: Description, split: str, place: str) -> Problem | None:

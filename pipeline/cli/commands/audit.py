@@ -24,7 +24,6 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
     config = shared.config(data, time_budget)
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.wording import counted
     from maskline.pipeline.cli.display import print_json, print_table, say, short_path
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.labelling.audit import audit as rank
@@ -35,9 +34,10 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
         print_json(asdict(result))
     else:
         suspects = sum(pair["suspect"] for pair in result.pairs)
-        say(f"\n{suspects:,} of {counted(len(result.pairs), 'label')} may be wrong. The likeliest:")
-        rows = ([pair["name"], pair["finding"], f"{pair['score']:.2f}"] for pair in result.pairs[:_SHOWN])
-        print_table(["Image", "Finding", "Score"], rows, text_columns=2)
+        say(f"\n{result.summary}")
+        if likeliest := [pair for pair in result.pairs[:_SHOWN] if pair["score"]]:
+            rows = ([pair["name"], pair["finding"], f"{pair['score']:.2f}"] for pair in likeliest)
+            print_table(["Image", "Finding", "Score"], rows, text_columns=2)
         say(f"The report shows each beside the prediction: {short_path(result.report)}")
         if suspects:
             say(f"To train without them until they are corrected, add --config {short_path(result.leave_out)}")

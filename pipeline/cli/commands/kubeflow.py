@@ -102,7 +102,7 @@ def kubeflow(
         say(f"Started run {result['run_id']}", stderr=shared.as_json)
     if platform and wait:
         result |= _follow(platform, result["run_id"], cloud)
-        lines = [f"{result['status'].capitalize()}.", *result.get("reasons", ()), *result.get("warnings", ())]
+        lines = [f"{result['status'].capitalize()}.", *result.get("reasons", ())]
         lines += [f"The {name} is {result[name]}" for name in ("model", "report") if result.get(name)]
         say("\n  ".join(lines), stderr=shared.as_json)
     if shared.as_json:
@@ -130,7 +130,9 @@ def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig") -> dict[str
 
     try:
         with ProgressDisplay() as progress:
-            return follow(platform, run_id, cloud, progress)
+            result = follow(platform, run_id, cloud, progress)
+            progress.warn(result.get("warnings", ()))
+            return result
     except (KeyboardInterrupt, SystemExit):
         say(f"The run goes on. To stop it, give the same command --cancel {run_id}", stderr=True)
         raise

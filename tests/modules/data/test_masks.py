@@ -201,14 +201,18 @@ def test_indices_saved_as_jpeg_are_refused_until_the_classes_are_stated(tmp_path
     assert survey_of(tmp_path, "data.classes={a: 0, b: 4}", "data.blended_edges=nearest").require_sound()
 
 
-def test_a_stray_value_gets_a_warning(tmp_path):
+def test_a_stray_value_is_a_question(tmp_path):
     def with_slip(number, mask):
         mask = mask * 255
         mask[0, 0] = 254 * (number == 3)
         return mask
 
     write_masks(tmp_path, with_slip, size=(120, 120))
-    assert "value 254 is on only 1 pixel" in messages(survey_of(tmp_path), "warning")
+    assert "value 254 is on only 1 pixel" in messages(survey := survey_of(tmp_path))
+    values = [
+        [info.value for info in survey_of(tmp_path, answer).require_sound().classes] for answer in offered(survey)
+    ]
+    assert values == [[0, 255], [0, 254, 255]]
 
 
 def test_classes_one_pixel_thin_are_not_blends(tmp_path):

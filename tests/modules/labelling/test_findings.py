@@ -37,3 +37,16 @@ def test_each_mistake_is_named_and_ranks_above_a_rough_outline(finding):
 
 def test_boxes_are_no_mistake_where_all_labels_are_boxes():
     assert findings.BOX not in dict(judged([evidence_of(BOXES, PROBABILITIES, 0)] * 3)).values()
+
+
+def test_a_weak_fold_accuses_nobody_and_an_inverted_mask_still_ranks_first():
+    spot, everywhere = discs((30, 30, 6, 1)), np.stack([np.full((50, 60), 0.1), np.full((50, 60), 0.9)])
+    evidence = [evidence_of(label, everywhere, 0) for label in (1 - spot, *[spot] * 11)]
+    assert findings.is_weak(evidence, steps=1000)
+    (score, named), *others = judged(evidence, range(12))
+    assert named == findings.SWAPPED and 0 < score < 0.7 and set(others) == {(0, findings.NOT_JUDGED)}
+
+
+def test_a_fold_that_agrees_with_most_labels_is_not_weak_after_few_steps():
+    labels = [*SPOILED.values(), *[TRUE] * 8]
+    assert not findings.is_weak([evidence_of(label, PROBABILITIES, 0) for label in labels], steps=20)
