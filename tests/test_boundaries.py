@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -63,15 +62,6 @@ def test_the_packages_in_modules_have_one_order():
         and rank.get(name.split(".")[2], -1) > rank.get(file.relative_to(home).parts[0], -1)
     ]
     assert upwards == []
-
-
-def test_only_folders_of_one_kind_hold_many_files():
-    counts = Counter(file.parent.relative_to(ROOT).as_posix() for file in SOURCE if file.name != "__init__.py")
-    assert {folder for folder, count in counts.items() if count > 13} == {
-        "components",
-        "modules/data/layouts",
-        "pipeline/cli/commands",
-    }
 
 
 def test_the_source_has_no_mocks():

@@ -10,6 +10,7 @@ from maskline.modules.labelling.formats import MARK, Classes, Draft, patches_of,
 HOW = (
     "In your tool, open the files in images/, and import annotations/instances_default.json as COCO.",
     "Export it as COCO over that file. Then add this folder to your run with another --data.",
+    "If you have checked the images that have no shape, and they are clean, also add --set data.missing_masks=empty",
 )
 
 

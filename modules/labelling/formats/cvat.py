@@ -11,6 +11,7 @@ HOW = (
     "In CVAT, make a task of the files in images/, paste cvat-labels.json under Labels > Raw, and upload "
     "annotations.xml as CVAT 1.1.",
     "Export the task as `CVAT for images 1.1`, with its images. Then add that ZIP to your run with another --data.",
+    "If you have checked the images that have no shape, and they are clean, also add --set data.missing_masks=empty",
 )
 
 

@@ -11,6 +11,7 @@ from tests.samples import (
     classes_of,
     in_values,
     messages,
+    offered,
     photo,
     read_back,
     save,
@@ -208,7 +209,8 @@ def test_a_stray_value_is_a_question(tmp_path):
         return mask
 
     write_masks(tmp_path, with_slip, size=(120, 120))
-    assert "value 254 is on only 1 pixel" in messages(survey := survey_of(tmp_path))
+    survey = survey_of(tmp_path)
+    assert "value 254 is on only 1 pixel" in messages(survey)
     values = [
         [info.value for info in survey_of(tmp_path, answer).require_sound().classes] for answer in offered(survey)
     ]

@@ -47,7 +47,8 @@ def home(tmp_path_factory):
 
 
 def survey_in(workdir, *sources):
-    return check(load_config(overrides={"data.sources": list(map(str, sources))}).data, history=data_history(workdir))
+    settings = {"data.sources": list(map(str, sources)), "data.missing_masks": "empty"}
+    return check(load_config(overrides=settings).data, history=data_history(workdir))
 
 
 @pytest.mark.parametrize("form", ["masks", "label-studio", "cvat", "labelme", "coco"])

@@ -238,7 +238,7 @@ def test_a_new_model_under_the_same_number_goes_live_and_a_missing_folder_shows(
         assert after["Maskline-Version"] == "1" and after["Maskline-Model"] != before["Maskline-Model"]
 
         shutil.rmtree(folder)
-        until(lambda: "maskline_serving_folder_up 0" in client.get("/metrics").text)
+        until(lambda: "\nmaskline_serving_folder_up 0" in client.get("/metrics").text)
         assert has_mask_of(client, home, "second")
         release(home, folder, "first", 1)
         until(lambda: has_mask_of(client, home, "first"))
