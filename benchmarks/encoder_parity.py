@@ -15,7 +15,7 @@ from maskline.modules.events import ignore
 from maskline.modules.models.encoders import all_encoders, encoder_named
 from maskline.modules.models.network import build_encoder, features_name
 from maskline.modules.models.pretrained import fetch_weights
-from maskline.modules.training.setup.initial_weights import load_encoder
+from maskline.modules.training.setup.job_planner import load_encoder
 
 IN_TIMM = """
 import sys, numpy, timm, torch

@@ -23,13 +23,19 @@ from scipy.optimize import brentq
 from maskline import load_config
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo, Description
-from maskline.modules.evaluation.confusion import count_confusion, score
-from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts
+from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, count_confusion, score
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival
 from maskline.modules.evaluation.gate.verdict import Verdict
-from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, ImageResults, result_line
-from maskline.modules.evaluation.metrics import OVERALL, sliced_metrics
+from maskline.modules.evaluation.metrics import (
+    BASELINE,
+    BLIND,
+    CANDIDATE,
+    OVERALL,
+    ImageResults,
+    result_line,
+    sliced_metrics,
+)
 
 SIDE, POOL, SIZES, RELEASES = 160, 3000, (10, 20, 50, 200), 10
 SLOPPINESS = 0.12  # the live model's: how far out of place a blob is, in radii

@@ -71,7 +71,7 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
     from maskline.modules.data.description import Description
     from maskline.modules.evaluation.counts import Truth
     from maskline.modules.evaluation.examples import Example
-    from maskline.modules.evaluation.predicted_masks import PredictedMasks
+    from maskline.modules.evaluation.tfma.extractor import PredictedMasks
     from maskline.modules.report.galleries import draw_panels
 
     data = Description.model_validate_json((folder / "description.json").read_bytes())
@@ -89,7 +89,7 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
 def export(folder: Path, _: argparse.Namespace) -> None:
     from maskline.modules.conversion.converter import checked_export
     from maskline.modules.data.decoding.images import read_image
-    from maskline.modules.inference.tensorflow_runtime import SavedModel
+    from maskline.modules.inference.runtimes import SavedModel
 
     images = [read_image(folder / "data/images/a.jpg")]
     checked_export((folder / "network.onnx").read_bytes(), "onnx", SavedModel(folder / "model"), images)

@@ -16,9 +16,9 @@ from PIL import Image, ImageFilter
 
 from maskline import load_model
 from maskline.modules.data.decoding.images import read_image
-from maskline.modules.inference.bands import logits_of
+from maskline.modules.inference.predictor import logits_of
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.unfamiliarity.examination import Examination
+from maskline.modules.inference.unfamiliarity import Examination
 
 MOST = 100
 CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {

@@ -9,7 +9,7 @@ from tfx.utils import path_utils
 
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
-from maskline.modules.evaluation.image_results import IMAGE_RESULTS_FILE, ImageResults
+from maskline.modules.evaluation.metrics import IMAGE_RESULTS_FILE, ImageResults
 from maskline.modules.releases.serving_folder import versions
 
 Artifacts = dict[str, list[Artifact]]

@@ -13,9 +13,9 @@ from tfx.utils import proto_utils
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, model_folder, read_description, references_in, version_in
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.evaluation.gate.comparability import can_compare_live, can_compare_reference
-from maskline.modules.evaluation.image_results import BASELINE, reference_role
-from maskline.modules.evaluation.predicted_masks import forget_other_models
+from maskline.modules.evaluation.gate.verdict import can_compare_live, can_compare_reference
+from maskline.modules.evaluation.metrics import BASELINE, reference_role
+from maskline.modules.evaluation.tfma.extractor import forget_other_models
 from maskline.modules.evaluation.tfma.metric import Settings, make_eval_config
 from maskline.modules.exports.card import read_card
 

@@ -12,7 +12,7 @@ from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts
-from maskline.components.record_sharing import share_records
+from maskline.components.record_files import share_records
 from maskline.modules.config.data import SPLITS
 
 

@@ -9,19 +9,27 @@ from pathlib import Path
 from tfx.dsl.component.experimental.annotations import InputArtifact, OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
 from tfx.types.experimental.simple_artifacts import Dataset
-from tfx.types.standard_artifacts import HyperParameters, Model, ModelBlessing, ModelEvaluation
+from tfx.types.standard_artifacts import (
+    ExampleAnomalies,
+    ExampleStatistics,
+    HyperParameters,
+    Model,
+    ModelBlessing,
+    ModelEvaluation,
+)
 from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder, read_description, read_image_results, references_in, version_in
+from maskline.components.statistics_gen import ranges_in, shifts_in
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.data.survey.inventory import Findings, read_inventory
-from maskline.modules.digests import code_version
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
-from maskline.modules.evaluation.image_results import BASELINE, reference_role
+from maskline.modules.evaluation.metrics import BASELINE, reference_role
 from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
-from maskline.modules.exports.checksums import checksums_of
+from maskline.modules.exports.export_file import checksums_of
+from maskline.modules.files import code_version
 from maskline.modules.inference.latency import milliseconds_of_stored
 from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
@@ -53,6 +61,8 @@ def Gate(
     model: InputArtifact[Model],
     baseline_model: InputArtifact[Model],
     reference_model: InputArtifact[Model],
+    statistics: InputArtifact[ExampleStatistics],
+    anomalies: InputArtifact[ExampleAnomalies],
     settings: Parameter[str],
     earlier_warnings: Parameter[str],
     blessing: OutputArtifact[ModelBlessing],
@@ -64,7 +74,8 @@ def Gate(
     if version := version_in(baseline_model):
         earlier[BASELINE] = Released.read(model_folder(baseline_model), version)
     entries, folder = read_inventory(Path(inventory.uri)), model_folder(model)
-    record, files = TrainingRecord.of(entries, data, config), [entry["file"] for entry in entries]
+    record = TrainingRecord.of(entries, data, config).model_copy(update={"ranges": ranges_in(statistics)})
+    live_record, files = earlier[BASELINE].record if version else None, [entry["file"] for entry in entries]
     candidate = Candidate(read_card(folder).fingerprint, record, files, checksums_of(folder).get(WEIGHTS_FILE))
     metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
     verdict = judge(candidate, metrics, results, data, earlier, config.gate)
@@ -74,7 +85,7 @@ def Gate(
     if earlier_texts is None:  # no launcher has listened, and then Ingest was not cached
         earlier_texts = Findings.read(Path(inventory.uri)).warnings
     texts = [*earlier_texts, *training_warnings(folder), *verdict.warnings, *_over_the_limit(latency, config)]
-    warnings = list(dict.fromkeys(texts))
+    warnings = [*dict.fromkeys(texts), *shifts_in(anomalies, record.ranges, live_record.ranges if live_record else {})]
     verdict = verdict.model_copy(update={"provenance": provenance, "latency": latency, "warnings": warnings})
 
     seen = {entry["image"] for entry in entries if entry["split"] != "test"}

@@ -16,19 +16,18 @@ from tfx.types.experimental.simple_artifacts import Dataset
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
-from maskline.components.record_sharing import share_records
-from maskline.components.record_sink import write_records
+from maskline.components.record_files import share_records, write_records
 from maskline.modules import events, methods
 from maskline.modules.config.data import SPLITS, DataConfig
-from maskline.modules.data.appearance import Appearance, appearance_of, usual_ranges
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.records import Encoder, Record
+from maskline.modules.data.statistics import Appearance, appearance_of, usual_ranges
 from maskline.modules.data.survey.aggregation import aggregate
-from maskline.modules.data.survey.discovery import FoundSource
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.check import FactsCache
+from maskline.modules.data.survey.discovery import FoundSource, discovered_for_workers
 from maskline.modules.data.survey.inventory import (
     FINDINGS_FILE,
     INVENTORY_FILE,
@@ -39,11 +38,10 @@ from maskline.modules.data.survey.inventory import (
     sketch_lines,
 )
 from maskline.modules.data.survey.samples import Sample, Survey
-from maskline.modules.data.survey.shared_sources import discovered_for_workers
 from maskline.modules.data.survey.splits import DataHistory
+from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.releases.held_out import data_history, remember_sketches, remember_test_pictures
-from maskline.modules.threads import in_threads, usable_cores
+from maskline.modules.releases.data_history import data_history, remember_sketches, remember_test_pictures
 from maskline.modules.training.setup.mask_counts import Counts, add_counts, count_mask, with_shapes
 
 _BATCH = 64  # pairs that a Beam worker spreads over its threads

@@ -4,32 +4,32 @@ from pathlib import Path
 
 from tfx.dsl.component.experimental.annotations import OutputArtifact, Parameter
 from tfx.dsl.component.experimental.decorators import component
-from tfx.types.standard_artifacts import Model
+from tfx.types.standard_artifacts import Model, Schema
 from tfx.utils import io_utils
 
 from maskline.components.artifacts import model_folder
+from maskline.components.statistics_gen import schema_allowing
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import damage_of, require_sound
-from maskline.modules.releases.serving_folder import (
-    RELEASE_FILE,
-    Release,
-    live_release,
-    reference_versions,
-    releases_in,
-)
+from maskline.modules.releases.serving_folder import RELEASE_FILE, Release, finish_pending, live_release, releases_in
 from maskline.modules.releases.training_record import TRAINING_FILE
-from maskline.modules.releases.withdrawals import record_of, with_changes
+from maskline.modules.releases.upgrades import record_of, reference_versions, with_changes
 
 
 @component
 def LiveModel(
-    serving: Parameter[str], rules: Parameter[str], model: OutputArtifact[Model], reference: OutputArtifact[Model]
+    serving: Parameter[str],
+    rules: Parameter[str],
+    model: OutputArtifact[Model],
+    reference: OutputArtifact[Model],
+    schema: OutputArtifact[Schema],
 ) -> None:
     folder = Path(serving)
     finish_pending(folder)
     live = live_release(folder)
     model.set_int_custom_property("version", live.version if live else 0)
+    record = record_of(folder, live) if live else None
+    io_utils.write_pbtxt_file(str(Path(schema.uri, "schema.pbtxt")), schema_allowing(record.ranges if record else {}))
     if not live:
         return
     require_sound(folder, live)

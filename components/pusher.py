@@ -36,7 +36,7 @@ class PusherExecutor(executor.Executor):
         # Whatever the verdict, so that a deployment which failed last time is made up for.
         cloud = CloudConfig.model_validate((json.loads(properties.get("custom_config") or "{}") or {}).get("cloud", {}))
         if cloud.serving.model:
-            from maskline.modules.cloud.deployment import deploy_live
+            from maskline.modules.cloud.vertex import deploy_live
 
             deploy_live(_serving_folder(properties), cloud)
 

@@ -26,9 +26,8 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
-from maskline.modules.evaluation.image_results import BASELINE
-from maskline.modules.evaluation.metrics import headline
-from maskline.modules.evaluation.predicted_masks import PredictedMasks
+from maskline.modules.evaluation.metrics import BASELINE, headline
+from maskline.modules.evaluation.tfma.extractor import PredictedMasks
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.report.galleries import draw_galleries
 from maskline.modules.report.page import Outcome, render

@@ -18,7 +18,7 @@ from tfx.dsl.components.base.base_executor import BaseExecutor
 from tfx.utils import io_utils
 from tfx_bsl.coders import batch_util
 
-from maskline.components.record_sink import write_records
+from maskline.components.record_files import write_records
 from maskline.modules.environment import RUN_VARIABLE
 
 BATCH_BYTES = 4 * 2**20

@@ -16,10 +16,10 @@ from maskline.modules import events
 from maskline.modules.cloud.messages import Replay, recorded_in
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.schema import Config
-from maskline.modules.digests import digest
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.training.distribution.accelerators import require_accelerators
+from maskline.modules.files import digest
 from maskline.modules.training.distribution.cluster import detect_membership
+from maskline.modules.training.distribution.strategies import require_accelerators
 
 
 class TrainerExecutor(GenericExecutor):
@@ -28,7 +28,7 @@ class TrainerExecutor(GenericExecutor):
         if not cloud.training.is_wanted:
             super().Do(inputs, outputs, properties)
             return
-        from maskline.modules.cloud.custom_jobs import job_spec_for, run_custom_job
+        from maskline.modules.cloud.vertex import job_spec_for, run_custom_job
 
         arguments = {
             "--executor_class_path": f"{__name__}.{ReplicaExecutor.__name__}",
@@ -38,7 +38,7 @@ class TrainerExecutor(GenericExecutor):
         }
         words = [word for pair in arguments.items() for word in pair]
         spec = job_spec_for(cloud, ["python", "-m", "tfx.scripts.run_executor"], words)
-        failures: list[events.Event] = []
+        failures: list[events.Failure] = []
         replay = Replay(lambda event: failures.append(event) if event["kind"] == "failure" else events.relay(event))
 
         def listen() -> None:
@@ -61,7 +61,7 @@ class ReplicaExecutor(GenericExecutor):
     """On each machine of the CustomJob. The chief's messages go back to the step that waits for it."""
 
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
-        from maskline.modules.cloud.secrets import load_secrets
+        from maskline.modules.cloud.vertex import load_secrets
 
         sent = json.loads(properties["custom_config"])
         config = Config.model_validate(sent["settings"] | {"cloud": sent["cloud"]})
@@ -75,7 +75,7 @@ class ReplicaExecutor(GenericExecutor):
                     require_accelerators(pool.accelerator, pool.accelerator_count, "cloud.training", config.runtime)
                 super().Do(inputs, outputs, properties)
             except (InputError, RunError) as error:
-                events.emit("failure", bad_input=isinstance(error, InputError), message=str(error))
+                events.relay(events.failure(error, str(error)))
                 raise
 
 

@@ -16,7 +16,7 @@ from tfx.utils import io_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
-from maskline.components.record_sharing import share_records
+from maskline.components.record_files import share_records
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.records import BYTES_FEATURES
 from maskline.modules.preprocessing.geometry import stored_form

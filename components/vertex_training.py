@@ -19,9 +19,9 @@ from tfx.types import Artifact, BaseChannel, ValueArtifact
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 
 from maskline.components.artifacts import Artifacts
-from maskline.modules.cloud.custom_jobs import job_spec_for, run_custom_job
+from maskline.modules.cloud.vertex import job_spec_for, run_custom_job
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.digests import digest
+from maskline.modules.files import digest
 
 _JOB = "vertex_job"
 Argument: TypeAlias = str | InputValuePlaceholder | InputUriPlaceholder | OutputUriPlaceholder | ConcatPlaceholder

@@ -8,11 +8,10 @@ if TYPE_CHECKING:
     from maskline.modules.config.loading import load_config
     from maskline.modules.errors import InputError
     from maskline.modules.inference.model import Model
-    from maskline.modules.inference.prediction import Prediction
+    from maskline.modules.inference.runtimes import Prediction
     from maskline.pipeline.comparison import compare
     from maskline.pipeline.graph import create_pipeline
-    from maskline.pipeline.labelling.audit import audit
-    from maskline.pipeline.labelling.cross_validation import cross_validate
+    from maskline.pipeline.labelling.folds import audit, cross_validate
     from maskline.pipeline.labelling.suggestions import suggest
     from maskline.pipeline.local.runner import run
     from maskline.pipeline.serving import serve
@@ -40,12 +39,12 @@ __all__ = [
 _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
-    "Prediction": "maskline.modules.inference.prediction",
-    "audit": "maskline.pipeline.labelling.audit",
+    "Prediction": "maskline.modules.inference.runtimes",
+    "audit": "maskline.pipeline.labelling.folds",
     "compare": "maskline.pipeline.comparison",
     "create_pipeline": "maskline.pipeline.graph",
     "create_vertex_training": "maskline.components.vertex_training",
-    "cross_validate": "maskline.pipeline.labelling.cross_validation",
+    "cross_validate": "maskline.pipeline.labelling.folds",
     "load_config": "maskline.modules.config.loading",
     "load_model": "maskline.pipeline.workdir",
     "run": "maskline.pipeline.local.runner",

@@ -1,5 +1,7 @@
-"""Checks paths before they are used, and writes a file so that a reader, or a kill, never leaves half of it."""
+"""Checks paths before they are used, writes files so that a reader never sees half of one, and digests them."""
 
+import hashlib
+import json
 import os
 import re
 import secrets
@@ -7,9 +9,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from maskline.modules.errors import InputError, one_line, path_fault
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 def require_reachable(path: Path) -> None:
@@ -62,3 +68,31 @@ def copy_folder(folder: Path, copy: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     with whole_or_not_at_all(path) as partial:
         partial.write_text(text, "utf-8")
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def code_version() -> dict[str, str | None]:
+    """For the lineage. The digest tells an edited checkout from the release whose number it carries."""
+    files = [*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/**/*.py")]  # `**` alone would not enter a checkout's links
+    source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in files}
+    return {"maskline": _installed("maskline"), "digest": digest(source)} | {
+        name: _installed(name) for name in ("tfx", "tensorflow")
+    }
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

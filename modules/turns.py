@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from maskline.modules import events
 from maskline.modules.events import Listener
 
 _LAPSE = 120  # seconds after which the ticket of a killed process no longer counts
@@ -53,7 +54,7 @@ class Turns:
                     return
             self._put_down(run, 0)
             for other in others - awaited:
-                listener({"kind": "note", "text": f"Waiting for run {other} in {self._folder.parent} to end."})
+                listener(events.note(f"Waiting for run {other} in {self._folder.parent} to end."))
             awaited |= others
             listener({"kind": "tick"})
             time.sleep(random.uniform(0.5, 1.5) * _LOOK)  # so that two which came together part

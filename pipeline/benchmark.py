@@ -13,7 +13,6 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
-from maskline.modules.conversion.timing import inference_seconds, step_seconds, summarise
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import Encoder
 from maskline.modules.environment import tensorflow_silenced
@@ -21,9 +20,9 @@ from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.model import Model
+from maskline.modules.inference.latency import inference_seconds, step_seconds, summarise
+from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import Runtime
-from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, window_of
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.job import FINISHED_FILE, LOG_FILE

@@ -9,13 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.data.survey.shared_sources import SOURCES_FOLDER
-from maskline.modules.releases.claims import uses_claims
+from maskline.modules.data.survey.discovery import SOURCES_FOLDER
 from maskline.modules.releases.publishing import holding
-from maskline.modules.releases.serving_folder import GRAPH_FILE, live_release, releases_in, rollback_targets
+from maskline.modules.releases.serving_folder import (
+    GRAPH_FILE,
+    live_release,
+    releases_in,
+    rollback_targets,
+    uses_claims,
+)
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER
 from maskline.modules.training.job import FEATURES_FOLDER
-from maskline.pipeline.local.ranks import RANKS_FOLDER
+from maskline.pipeline.local.runner import RANKS_FOLDER
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir

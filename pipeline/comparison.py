@@ -6,27 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.schema import Config
-from maskline.modules.data.labels.class_list import match_classes
+from maskline.modules.data.labels.mapping import match_classes
 from maskline.modules.data.survey.inventory import inventory
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.gate.comparability import shared_classes
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
+from maskline.modules.evaluation.gate.verdict import shared_classes
 from maskline.modules.evaluation.labelled_data import describe_seen, require_comparable, samples_to_score, survey_for
-from maskline.modules.evaluation.mask_folder import MaskFolder
-from maskline.modules.evaluation.scoring import Predictor, count_samples, predictor_of
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE
+from maskline.modules.evaluation.scoring import MaskFolder, Predictor, count_samples, predictor_of
 from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.exports.card import CARD_FILE
-from maskline.modules.inference.model import Model
-from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.mounts import is_remote, mounted
-from maskline.modules.releases.held_out import data_history, pictures_seen_by
+from maskline.modules.releases.data_history import data_history, pictures_seen_by
 from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
-from maskline.modules.releases.stored_runs import training_record
 from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.releases.upgrades import training_record
 from maskline.modules.releases.verdicts import learned_classes
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.model_data import Location, config_with
@@ -50,7 +48,7 @@ class Comparison:
     checks: list[dict[str, Any]] = field(default_factory=list)
 
     def _repr_html_(self) -> str:
-        from maskline.modules.report.notebook import scores_view
+        from maskline.modules.report.views import scores_view
 
         notes = [*self.reasons, *self.advice, *self.warnings]
         return scores_view(f"The decision: {self.decision}", self.metrics, notes, self.baseline_metrics)

@@ -19,13 +19,12 @@ from maskline.components.report import Report
 from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
-from maskline.modules.cloud.dataflow import dataflow_options, uses_dataflow
 from maskline.modules.config.schema import Config
-from maskline.modules.data.survey.shared_sources import SOURCES_FOLDER
+from maskline.modules.data.survey.discovery import SOURCES_FOLDER
 from maskline.modules.errors import InputError
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import recipe_digest, training_settings
-from maskline.pipeline.beam_options import beam_options, runs_here
+from maskline.pipeline.beam_options import beam_options, dataflow_options, runs_here, uses_dataflow
 from maskline.pipeline.metadata.store import connection_to
 from maskline.pipeline.steps import MASKS_FOLDER, PIPELINE_NAME
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
@@ -77,17 +76,21 @@ def create_pipeline(
     cloud = {"cloud": config.cloud.model_dump(mode="json", exclude_defaults=True)} if storage.cloud else {}
     stated = list(config.runtime.beam_options)
     shared_folder = None if runs_here(stated) else os.path.join(os.path.dirname(storage.serving), SOURCES_FOLDER)
+    # Read the user's files into records, whatever their layout.
     ingest = Ingest(config.data, data_digest, storage.serving, storage.known_facts, shared_folder)
     description = ingest.outputs["description"]
+    # Bring the records into the pipeline.
     example_gen = ImportExampleGen(ingest.outputs["records"])
     examples = example_gen.outputs["examples"]
+    # Measure the images, and list the records' fields for Transform.
     statistics_gen = StatisticsGen(examples)
-    schema_gen = components.SchemaGen(statistics_gen.outputs["statistics"])
-    validator = components.ExampleValidator(statistics_gen.outputs["statistics"], schema_gen.outputs["schema"])
+    statistics = statistics_gen.outputs["statistics"]
+    schema_gen = components.SchemaGen(statistics)
+    # Resize the images, and find their mean and deviation.
     transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
-    transform.add_upstream_node(validator)
     # A cluster caches no step, and builds this graph in each. All of them would download weights to digest them.
     cache_keys = {} if storage.cloud else {"recipe": recipe_digest(config)}
+    # Plan, train and export a model.
     trainer = Trainer(
         examples=transform.outputs["transformed_examples"],
         transform_graph=transform.outputs["transform_graph"],
@@ -104,12 +107,19 @@ def create_pipeline(
         },
     )
     rules, model = config.gate.model_dump_json(), trainer.outputs["model"]
+    # Fetch the model that is served now.
     live_model = LiveModel(serving=storage.serving, rules=rules)
     live_model.add_upstream_node(trainer)  # as late as can be, so that the baseline is fresh
     compared = {"description": description, "model": model, "baseline_model": live_model.outputs["model"]}
     reference, masks_folder = live_model.outputs["reference"], storage.masks
+    # Score both models on the test split.
     evaluator = Evaluator(masks_folder, rules, examples=examples, reference_model=reference, **compared)
+    # Compare this run's statistics with those of the live model's data.
+    validator = components.ExampleValidator(statistics, live_model.outputs["schema"])
+    # Decide whether the new model may go live.
     gate = Gate(
+        statistics=statistics,
+        anomalies=validator.outputs["anomalies"],
         evaluation=evaluator.outputs["evaluation"],
         inventory=ingest.outputs["inventory"],
         reference_model=reference,
@@ -117,7 +127,9 @@ def create_pipeline(
         earlier_warnings=json.dumps(warnings),
         **compared,
     )
+    # Publish it, if the gate agrees.
     pusher = Pusher(model, gate.outputs["blessing"], storage.serving, cloud)
+    # Show what happened, and why.
     report = Report(
         examples=examples,
         model_run=trainer.outputs["model_run"],
@@ -131,11 +143,11 @@ def create_pipeline(
     if uses_dataflow(stated):
         paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.sources)]
         stated += dataflow_options(stated, config.cloud, paths)
-    steps = [ingest, example_gen, statistics_gen, schema_gen, validator, transform, trainer]
+    steps = [ingest, example_gen, statistics_gen, schema_gen, transform, trainer]
     return Pipeline(
         pipeline_name=PIPELINE_NAME,
         pipeline_root=storage.pipeline_root,
-        components=[*steps, live_model, evaluator, gate, pusher, report],
+        components=[*steps, live_model, evaluator, validator, gate, pusher, report],
         metadata_connection_config=storage.connection,
         beam_pipeline_args=beam_options(stated),
         enable_cache=False,  # safe anywhere; local/tfx_process.py enables it for the steps that allow it

@@ -5,25 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
-from maskline.modules.exports.checksums import RELEASE_FILE, Damage, published_checksums, verify
-from maskline.modules.exports.export_file import ONNX_FILE
+from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, Damage, published_checksums, verify
 from maskline.modules.files import copy_folder
-from maskline.modules.releases.changes import Change
-from maskline.modules.releases.claims import finish_pending
 from maskline.modules.releases.integrity import command_for, damage_of, intact_copies
-from maskline.modules.releases.publishing import OvertakenError, RefusedError, publish
+from maskline.modules.releases.publishing import OvertakenError, RefusedError, completed, publish
 from maskline.modules.releases.serving_folder import (
     SEEN_FILE,
     Release,
     Withdrawal,
+    finish_pending,
     live_release,
     live_version,
-    references_of,
     releases_in,
     rollback_targets,
 )
-from maskline.modules.releases.training_record import TRAINING_FILE
-from maskline.modules.releases.withdrawals import completed
+from maskline.modules.releases.training_record import TRAINING_FILE, Change
+from maskline.modules.releases.upgrades import references_of
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.schema import Config
-from maskline.modules.conversion.labelled_images import LabelledData
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.labelled_data import survey_for
+from maskline.modules.evaluation.labelled_data import LabelledData, survey_for
 from maskline.modules.events import Listener
-from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.releases.held_out import data_history, pictures_trained_on
+from maskline.modules.inference.model import StoredModel
+from maskline.modules.releases.data_history import data_history, pictures_trained_on
 from maskline.modules.releases.serving_folder import live_version
 from maskline.pipeline.metadata.history import History, RunRecord
 from maskline.pipeline.workdir import Workdir, workdir_of

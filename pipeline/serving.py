@@ -10,19 +10,17 @@ from typing import Any
 from maskline.modules.cloud.remote_models import serving_folder_at
 from maskline.modules.config.loading import load_config
 from maskline.modules.data.sources.buckets import Mirror
+from maskline.modules.environment import usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.inference.batch.runtime_choice import MOST_LANES
+from maskline.modules.inference.batch.runner import MOST_LANES
+from maskline.modules.inference.model import StoredModel
 from maskline.modules.inference.runtimes import Runtime
-from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.mounts import is_remote
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.server.admission import Admission, SameOriginOnly
-from maskline.modules.server.app import Routes
-from maskline.modules.server.bucket_follower import BucketFollower
+from maskline.modules.server.app import Routes, is_loopback, listen
 from maskline.modules.server.label_studio import KEY_VARIABLE, Backend
-from maskline.modules.server.listening import is_loopback, listen
-from maskline.modules.server.live_model import LiveModel, Loader
-from maskline.modules.threads import usable_cores
+from maskline.modules.server.live_model import BucketFollower, LiveModel, Loader
 from maskline.pipeline.workdir import locate_model, names_one_model, workdir_of
 
 TOKEN_VARIABLE = "MASKLINE_TOKEN"
@@ -56,7 +54,7 @@ def serve(
     host = host or ("0.0.0.0" if on_vertex else "127.0.0.1")
     port = int(on_vertex or 8501) if port is None else port
     if not (model or workdir) and (address := os.environ.get("AIP_STORAGE_URI")):
-        from maskline.modules.cloud.model_files import fetched
+        from maskline.modules.cloud.remote_models import fetched
 
         model = fetched(address)
     lanes = min(usable_cores(), MOST_LANES)

@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.schema import Config
-from maskline.modules.conversion.labelled_images import Labelled
 from maskline.modules.data.description import Description
+from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.confusion import translation
+from maskline.modules.evaluation.counts import translation
+from maskline.modules.evaluation.labelled_data import Labelled
 from maskline.modules.evaluation.operating_points import REGION_SIZES, THRESHOLDS, Aim, Curve, Point
 from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.files import require_reachable, write_atomically
-from maskline.modules.inference.decision import MaskBuilder
-from maskline.modules.inference.model import Model
+from maskline.modules.inference.model import Model, StoredModel, with_decisions
+from maskline.modules.inference.predictor import MaskBuilder
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.stored_model import StoredModel, with_decisions
-from maskline.modules.report.trade_off import draw_trade_off
-from maskline.modules.threads import in_threads, usable_cores
+from maskline.modules.report.views import draw_trade_off
 from maskline.modules.wording import counted
 from maskline.pipeline.model_data import Location, config_with, data_and_rules, newest_model
 from maskline.pipeline.workdir import find_model, workdir_of
@@ -43,7 +42,7 @@ class TuneResult:
     warnings: list[str]
 
     def _repr_html_(self) -> str:
-        from maskline.modules.report.notebook import plot_view
+        from maskline.modules.report.views import plot_view
 
         title = "Suggested settings" if self.settings else "No settings meet the aim"
         return plot_view(title, self.settings or {}, Path(self.plot), self.warnings)

@@ -11,17 +11,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from maskline.modules import events
 from maskline.modules.cache import plain_path
 from maskline.modules.cloud.remote_models import fetch_model
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
-from maskline.modules.files import require_reachable, require_writable, write_atomically
+from maskline.modules.files import digest, require_reachable, require_writable, write_atomically
 from maskline.modules.mounts import bucket_driver, is_remote, mounted, why_unfit_for_workdir, why_unmounted
-from maskline.modules.releases.claims import use_claims, uses_claims
 from maskline.modules.releases.integrity import why_withdrawn_is_live
-from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, versions
+from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, use_claims, uses_claims, versions
 from maskline.modules.turns import Turns
 
 if TYPE_CHECKING:
@@ -161,7 +160,7 @@ class Workdir:
                 yield
             return
         if self.is_busy():
-            listener({"kind": "note", "text": f"Waiting for another run in {self.root} to end."})
+            listener(events.note(f"Waiting for another run in {self.root} to end."))
         with self._lock:
             yield
 

@@ -3,8 +3,7 @@
 from typing import Any, Literal, get_args, get_origin
 
 from maskline.modules.config.data import Source
-from maskline.modules.config.reference import describe_settings
-from maskline.modules.config.schema import Config
+from maskline.modules.config.schema import Config, describe_settings
 from maskline.modules.config.values import Section
 from maskline.modules.models.encoders import all_encoders
 

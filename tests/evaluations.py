@@ -7,10 +7,8 @@ import numpy as np
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.survey.inventory import labels_digest
-from maskline.modules.evaluation.confusion import count_confusion, score
-from maskline.modules.evaluation.counts import Predicted, Truth, add_counts
-from maskline.modules.evaluation.image_results import ImageResults, result_line
-from maskline.modules.evaluation.metrics import sliced_metrics
+from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, count_confusion, score
+from maskline.modules.evaluation.metrics import ImageResults, result_line, sliced_metrics
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.serving_folder import Release

@@ -11,7 +11,7 @@ from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model
-from maskline.modules.inference.tensorflow_runtime import SavedModel
+from maskline.modules.inference.runtimes import SavedModel
 from maskline.modules.models.network import build_network
 from maskline.modules.preprocessing.geometry import PADDING, Geometry
 from tests.samples import command_json, photo

@@ -12,7 +12,7 @@ from maskline.modules.events import ignore
 from maskline.modules.planning.fingerprint import training_settings
 from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
-from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.export import add_onnx, export_trained
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train

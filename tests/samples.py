@@ -41,6 +41,12 @@ def sets(*settings):
     return [word for setting in settings for word in ("--set", setting)]
 
 
+# Enough for a tiny network to learn `write_learnable`: as a config, and as options.
+QUICK_CONFIG = {"model": {"depth": 2, "width": 8}, "train": {"steps": 80, "learning_rate": 0.01}}
+QUICK_SETTINGS = [f"{name}.{key}={value}" for name, section in QUICK_CONFIG.items() for key, value in section.items()]
+QUICK = sets(*QUICK_SETTINGS)
+
+
 def save(path, content, **options):
     """Writes text, bytes, a Pillow image or an array, making folders as needed."""
     path = Path(path)

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -80,14 +81,14 @@ def test_private_names_of_others_are_used_in_one_module():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "also_absent"),
+    ("arguments", "status", "also_absent"),
     [
-        (["--help"], {"numpy", "pydantic"}),
-        (["run", "--set", "no.such=1"], {"numpy"}),
-        (["run", "--data", "data", "--set", "data.classes={a: 0, b: 1}"], set()),
+        (["--help"], 0, {"numpy", "pydantic"}),
+        (["run", "--set", "no.such=1"], 2, {"numpy"}),
+        (["run", "--data", "data", "--set", "data.classes={a: 0, b: 1}"], 2, set()),
     ],
 )
-def test_help_config_and_reading_files_import_no_tensorflow(tmp_path, arguments, also_absent):
+def test_help_config_and_reading_files_import_no_tensorflow(tmp_path, arguments, status, also_absent):
     write_pairs(tmp_path / "data")
     script = (
         "import atexit, sys; atexit.register(lambda: print(*sys.modules))\n"
@@ -95,5 +96,17 @@ def test_help_config_and_reading_files_import_no_tensorflow(tmp_path, arguments,
     )
     done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, text=True)
     loaded = set(done.stdout.split())
-    assert "click" in loaded
+    assert done.returncode == status and "click" in loaded, done.stderr
     assert not loaded & {"tensorflow", "tfx", "apache_beam", "keras", *also_absent}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    files = {"maskline." + ".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in SOURCE}
+    files = {name.removesuffix(".__init__"): file for name, file in files.items()}
+    graph = {
+        name: {
+            known for full in imports_of(file) if (known := full if full in files else full.rpartition(".")[0]) in files
+        }
+        for name, file in files.items()
+    }
+    assert len(list(TopologicalSorter(graph).static_order())) == len(files)

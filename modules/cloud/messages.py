@@ -12,10 +12,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from maskline.modules.config.passwords import redacted
-from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
+from maskline.modules.events import EVENTS_VARIABLE, Event, Listener, RelayedEvents
 from maskline.modules.files import write_atomically
 
 _LOOK_SECONDS, _PROGRESS_SECONDS = 2, 15
@@ -24,7 +24,7 @@ _LASTING, _PASSING = ("note", "warning", "job", "failure"), ("progress", "traini
 
 class Recorder:
     def __init__(self, incoming: IO[bytes], file: Path) -> None:
-        self._incoming, self._file, self._pending = incoming, file, b""
+        self._incoming, self._file = RelayedEvents(incoming), file
         self._events: list[Event] = []
         self._progress: Event | None = None
         self._written, self._lock = time.monotonic(), threading.Lock()
@@ -38,8 +38,7 @@ class Recorder:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        *lines, self._pending = (self._pending + self._incoming.read()).split(b"\n")
-        events = list(map(json.loads, lines))
+        events = self._incoming.new()
         news = [_redacted(own) for own in events if own["kind"] in _LASTING]
         self._events += news
         if time.monotonic() - self._written > _PROGRESS_SECONDS:
@@ -55,7 +54,7 @@ class Recorder:
 
 
 def _redacted(event: Event) -> Event:
-    return {key: redacted(own) if isinstance(own, str) else own for key, own in event.items()}
+    return cast(Event, {key: redacted(value) if isinstance(value, str) else value for key, value in event.items()})
 
 
 def _lines(event: Event) -> list[str]:
@@ -73,7 +72,7 @@ def _lines(event: Event) -> list[str]:
 
 @contextmanager
 def recorded_in(file: Path) -> Iterator[Recorder]:
-    """Listens to `events.emit` until the block ends."""
+    """Listens to `events.relay` until the block ends."""
     over = threading.Event()
     with tempfile.NamedTemporaryFile() as incoming:
         recorder = Recorder(incoming, file)

@@ -1,10 +1,11 @@
-"""Brings a model, or the newest versions of a serving folder, from a bucket that is not mounted."""
+"""Brings a model, or the newest versions of a serving folder, from a bucket to this machine."""
 
 import itertools
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from maskline.modules.cache import cached_folder
 from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import InputError
 from maskline.modules.releases.serving_folder import GRAPH_FILE, LAST_RELEASE_FILE, live_version, versions
@@ -53,3 +54,23 @@ def fetch_newest(serving: Mirror, count: int) -> None:
     if serving.address.endswith("/serving") and not serving.address.endswith("://serving"):
         with suppress(InputError):  # it is only a second copy, and the rights may end at the serving folder
             serving.parent.pull(lambda path: path.name == LAST_RELEASE_FILE)
+
+
+def fetched(address: str) -> Path:
+    if not address.startswith("gs://"):
+        return Path(address.removeprefix("file://"))
+    from google.cloud import storage
+
+    bucket, _, prefix = address.removeprefix("gs://").rstrip("/").partition("/")
+    prefix += "/" * bool(prefix)
+    files = {blob.name.removeprefix(prefix): blob for blob in storage.Client().list_blobs(bucket, prefix=prefix)}
+    files = {name: blob for name, blob in files.items() if not {"", ".."} & set(name.split("/"))}
+    if not files:
+        raise InputError(f"{address} holds no files.\nSet AIP_STORAGE_URI to the folder of one version.")
+
+    def fill(folder: Path) -> None:
+        for name, blob in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            blob.download_to_filename(folder / name)
+
+    return cached_folder("models", repr((address, [(name, blob.generation) for name, blob in files.items()])), fill)

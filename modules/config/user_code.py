@@ -14,8 +14,8 @@ from typing import Any
 
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import names_code
-from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError, suggestion
+from maskline.modules.files import digest, file_digest
 
 
 def named_functions(config: Config) -> list[str]:

@@ -1,24 +1,90 @@
-"""Converts a SavedModel, and gives back only a file that has passed its check."""
+"""Converts a SavedModel, and gives back only a file that keeps its masks, or in int8 its scores."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from maskline.modules import events
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.schema import Config
-from maskline.modules.conversion.labelled_images import LabelledData
 from maskline.modules.conversion.onnx_library import convert_with_library
-from maskline.modules.conversion.timing import network_seconds
-from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.description import Description
+from maskline.modules.evaluation.counts import Predicted, translation
+from maskline.modules.evaluation.gate.measures import Rival, measures_for
+from maskline.modules.evaluation.gate.rules import check_drops
+from maskline.modules.evaluation.gate.verdict import shared_classes
+from maskline.modules.evaluation.labelled_data import Labelled, LabelledData
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE
+from maskline.modules.evaluation.scoring import Scorer, predict_for_scoring
 from maskline.modules.events import Listener, ignore, with_progress
 from maskline.modules.exports.card import model_digest
 from maskline.modules.exports.export_file import Export, ExportCard, ExportError, Format, Origin, in_one_line, seal
 from maskline.modules.inference.agreement import compare
-from maskline.modules.inference.model import Model
-from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.inference.tensorflow_runtime import SavedModel
+from maskline.modules.inference.latency import network_seconds
+from maskline.modules.inference.model import Model, StoredModel
+from maskline.modules.inference.runtimes import SavedModel, Segmenter
+from maskline.modules.wording import counted, figure
+
+_MOST_LOST = 0.01  # of the float model's mIoU
+_RULES = ("gate.max_class_drop", "gate.max_region_drop")
 
 _TIMED_WINDOWS = 8
+
+
+@dataclass(frozen=True)
+class Scores:
+    images: int
+    differing: float  # of the pixels
+    miou: float
+    float_miou: float
+
+
+def require_score(
+    original: Segmenter, copy: Segmenter, pairs: Iterable[Labelled], data: Description, rules: GateConfig
+) -> Scores:
+    models, columns = {BASELINE: original, CANDIDATE: copy}, translation(original.card.classes, data.classes)
+    scorer, differing, pixels = Scorer(data), 0, 0
+    for pair in pairs:
+        try:
+            masks = {role: columns[predict_for_scoring(model, pair.image).mask] for role, model in models.items()}
+        except UnreadableError as error:
+            raise ExportError(f"{pair.file} {error}") from error
+        predictions = {role: Predicted(mask) for role, mask in masks.items()}
+        scorer.add(pair.mask, predictions, file=pair.file, group=pair.group, slices=pair.slices)
+        differing, pixels = differing + int((masks[BASELINE] != masks[CANDIDATE]).sum()), pixels + pair.mask.size
+    if not scorer:
+        raise ExportError("there is no image to score it on")
+
+    before, after = (scorer.metrics()[role]["miou"] for role in models)
+    reasons = []
+    if before is None or after is None or not after >= (1 - _MOST_LOST) * before:
+        reasons.append(f"mIoU falls from {figure(before, 4)} to {figure(after, 4)}, by more than {_MOST_LOST:.0%}")
+    rival = Rival(BASELINE, "the float model", shared_classes(original.card, data))
+    results = scorer.results()
+    reasons += [
+        f"the {check.measure} falls from {figure(check.their_value, 4)} to {figure(check.value, 4)} "
+        f"({check.rule} is {check.limit:g})"
+        for check in check_drops(results, measures_for(results, data, rival), rival, rules)
+        if check.outcome == "failed" and check.rule in _RULES
+    ]
+    if reasons:
+        raise ExportError(f"on {counted(len(scorer), 'validation image')}, {'; '.join(reasons)}")
+    return Scores(len(scorer), differing / pixels, after, before)
+
+
+def to_litert(model: SavedModel) -> bytes:
+    import tensorflow as tf
+
+    geometry = model.card.geometry
+    size = geometry.size if geometry.mode == "resize" else (None, None)
+    signature = [tf.TensorSpec([1, *size, model.card.channels], name="image")]
+    function = tf.function(lambda image: {"logits": model.logits(image)}, signature, autograph=False)
+    try:
+        return tf.lite.TFLiteConverter.from_concrete_functions([function.get_concrete_function()], function).convert()
+    except Exception as error:  # the converter's own kind is private
+        raise ExportError(f"TensorFlow can't convert this network ({in_one_line(error)})") from error
 
 
 @dataclass(frozen=True)
@@ -31,13 +97,8 @@ def make_export(
     stored: StoredModel, kind: Format, data: LabelledData, config: Config, listener: Listener = ignore
 ) -> Made:
     original, count = SavedModel(stored.path), config.export.check_images
-    listener({"kind": "step", "name": "Converting", "finished": False})
-    if kind == "litert":
-        from maskline.modules.conversion.litert import to_litert
-
-        network = to_litert(original)
-    else:
-        network = _onnx_of(stored)
+    listener(events.step("Converting"))
+    network = to_litert(original) if kind == "litert" else _onnx_of(stored)
     pairs = data.spread("validation", "Checking", listener, count)
     checked = checked_export(network, "litert" if kind == "litert" else "onnx", original, (own.image for own in pairs))
     return _to_int8(checked, stored.path, data, config, listener) if kind == "onnx-int8" else Made(checked)
@@ -80,7 +141,6 @@ def _onnx_of(stored: StoredModel) -> bytes:
 
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:
     from maskline.modules.conversion.quantisation import quantise, window_of
-    from maskline.modules.conversion.score_check import Scores, require_score
 
     pairs = data.spread("train", "Reading", listener, config.export.calibration_images)
     windows = [window_of(own.image, own.mask, source.card, data.description.background) for own in pairs]
@@ -98,7 +158,7 @@ def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, lis
         network, quick, scores = attempt(7)
     except ExportError as error:
         text = f"The fastest int8 model (7-bit weights) is not good enough: {error}. Trying a slower one (8-bit)."
-        listener({"kind": "note", "text": text})
+        listener(events.note(text))
         network, quick, scores = attempt(8)
     before, after = network_seconds([exact.network, quick.network], windows[:_TIMED_WINDOWS])
     figures = {"calibration_images": len(windows), "miou": scores.miou, "float_miou": scores.float_miou}

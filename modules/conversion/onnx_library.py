@@ -13,7 +13,7 @@ from pathlib import Path
 from maskline.modules.config.values import format_duration
 from maskline.modules.environment import child_environment
 from maskline.modules.exports.export_file import ONNX_OPSET, ExportError, in_one_line
-from maskline.modules.inference.tensorflow_runtime import SavedModel
+from maskline.modules.inference.runtimes import SavedModel
 
 
 def convert_with_library(model: Path, seconds: float | None = None) -> bytes:

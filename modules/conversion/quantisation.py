@@ -12,7 +12,7 @@ import onnx
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import Export
-from maskline.modules.inference.resampling import at_working_size
+from maskline.modules.inference.predictor import at_working_size
 from maskline.modules.inference.runtimes import import_onnxruntime
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.encoders import PREFIX

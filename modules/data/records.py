@@ -13,12 +13,10 @@ from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import changed_file, read_pair
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels.class_list import ClassList
-from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, Labels
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Labels
 from maskline.modules.data.limits import MAX_RECORD_BYTES
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.slices import slices_of
-from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.samples import Sample, Survey, slices_of
 from maskline.modules.errors import InputError
 
 Record = dict[str, list[bytes] | list[int] | list[float]]
@@ -28,7 +26,7 @@ Record = dict[str, list[bytes] | list[int] | list[float]]
 # The single numbers are all that StatisticsGen reads.
 BYTES_FEATURES = ("image", "mask", "name", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
-FLOAT_FEATURES = ("foreground_share", "ignored_share")
+FLOAT_FEATURES = ("foreground_share", "ignored_share", "brightness", "contrast")
 _MEASURED_SIDE = 128  # of a larger image, every nth pixel gives the moments
 _CHANGED_FIX = "Wait until nothing is writing to the data, and then run the command again."
 
@@ -84,11 +82,14 @@ class Encoder:
                 "Cut it and its mask into smaller tiles."
             )
         ignored = float(np.count_nonzero(mask == IGNORE) / mask.size)
+        moments = _moments(image, description)  # each channel's mean, and then each one's variance
         return {
             "image": [content],
             "is_file": [int(is_file)],
             "mask": [encode_mask(mask)],
-            "moments": _moments(image, description),
+            "moments": moments,
+            "brightness": [float(np.mean(moments[: description.channels]))],
+            "contrast": [float(np.mean(moments[description.channels :]) ** 0.5)],
             "height": [mask.shape[0]],
             "width": [mask.shape[1]],
             "name": [_text(pair.name)],

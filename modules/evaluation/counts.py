@@ -1,14 +1,21 @@
 """What is counted in one image. All of it is integers, so sums don't depend on batches, workers or order."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import ndimage, sparse
+from scipy.sparse import csgraph
 
-from maskline.modules.data.description import Description
-from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.confusion import count_confusion, count_values
-from maskline.modules.evaluation.regions import TrueRegions
+from maskline.modules.data.description import ClassInfo, Description
+from maskline.modules.data.labels.mapping import IGNORE, match_classes
+from maskline.modules.inference.regions import LabelledRegions
+
+PIXELS_AT_ONCE = 2**20  # counting takes tens of bytes for each
+
+FOUND_SHARE = 0.1  # of a true region's pixels
 
 _WIDTH = 0.02  # of the image's diagonal
 THRESHOLDS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
@@ -23,6 +30,121 @@ _SURE = THRESHOLDS.index(0.85) + 1
 # stray       [1]: images in which a region is marked where nothing is labelled
 # thresholds  [thresholds, 3]: images with foreground that are flagged, clean ones that are not, and Dice in DICE_UNITs
 Counts = dict[str, np.ndarray]
+
+GRID = 64
+
+
+def in_parts(pixels: np.ndarray) -> Iterator[np.ndarray]:
+    """Flat, and of a bounded length."""
+    line = pixels.ravel()
+    return (line[start : start + PIXELS_AT_ONCE] for start in range(0, len(line), PIXELS_AT_ONCE))
+
+
+def count_values(values: np.ndarray, length: int) -> np.ndarray:  # -> [length]
+    return sum((np.bincount(part, minlength=length) for part in in_parts(values)), np.zeros(length, np.int64))
+
+
+def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
+    parts = (_count_runs(*part, classes) for part in zip(in_parts(truth), in_parts(predicted), strict=True))
+    return sum(parts, np.zeros((classes, classes + 1), np.int64))
+
+
+def _count_runs(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    # By runs of equal pixels, which are far fewer than the pixels.
+    starts = np.flatnonzero(np.concatenate([[True], (truth[1:] != truth[:-1]) | (predicted[1:] != predicted[:-1])]))
+    cells = truth[starts].astype(np.int32) * (classes + 1) + predicted[starts]
+    counts = np.bincount(cells, np.diff(starts, append=truth.size), (IGNORE + 1) * (classes + 1))
+    return counts.reshape(-1, classes + 1)[:classes].astype(np.int64)
+
+
+def translation(of_model: Sequence[ClassInfo], of_data: Sequence[ClassInfo]) -> np.ndarray:
+    """Maps a model's class indices to the columns of the data's confusion matrix."""
+    return np.array([len(of_data) if match is None else match for match in match_classes(of_model, of_data)], np.uint8)
+
+
+def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    """A class that doesn't occur in the truth scores None, and is left out of the means."""
+    hits = np.diag(confusion)
+    true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)[: len(names)]
+
+    def by_class(numerators: np.ndarray, denominators: np.ndarray) -> dict[str, float | None]:
+        return {name: float(numerators[at] / denominators[at]) if true[at] else None for at, name in enumerate(names)}
+
+    iou, dice = by_class(hits, true + predicted - hits), by_class(2 * hits, true + predicted)
+    return {
+        "miou": mean_of(iou.values()),
+        "iou": iou,
+        "mean_dice": mean_of(dice.values()),
+        "dice": dice,
+        "pixel_accuracy": float(hits.sum() / true.sum()) if true.any() else None,
+        "pixels": dict(zip(names, true.tolist(), strict=True)),
+    }
+
+
+def mean_of(scores: Iterable[float | None]) -> float | None:
+    known = [value for value in scores if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+@dataclass(frozen=True)
+class Regions:
+    labels: np.ndarray  # [height, width]: 0 outside, and 1 to N inside
+    areas: np.ndarray  # [N]
+
+    @classmethod
+    def of(cls, inside: np.ndarray) -> "Regions":
+        """Pixels that touch at a corner are one region."""
+        if not inside.any():
+            return cls(np.zeros(inside.shape, np.int32), np.zeros(0, np.int64))
+        labels, count = ndimage.label(inside, np.ones((3, 3)))
+        return cls(labels, count_values(labels[inside], count + 1)[1:])
+
+    def covered_by(self, other: np.ndarray) -> np.ndarray:  # -> [N] pixels
+        return np.bincount(self.labels[other], minlength=len(self.areas) + 1)[1:]
+
+    def found_by(self, predicted: np.ndarray) -> np.ndarray:  # -> [N] bool
+        return self.covered_by(predicted) >= FOUND_SHARE * self.areas
+
+
+class TrueRegions:
+    """The regions of a mask of any size. A large one is labelled in bands, as it may have millions of runs."""
+
+    def __init__(self, mask: np.ndarray) -> None:
+        self._mask, self._whole = mask, LabelledRegions(mask) if mask.size <= PIXELS_AT_ONCE else None
+
+    def found_by(self, predicted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Each region's class, its area and whether it was found, for some regions at a time."""
+        if self._whole:
+            yield self._whole.classes, self._whole.areas, self._whole.hits(predicted) >= FOUND_SHARE * self._whole.areas
+            return
+        for classes, areas, hits in self._in_bands(predicted):
+            yield classes.astype(np.uint8), areas, hits >= FOUND_SHARE * areas
+
+    def _in_bands(self, predicted: np.ndarray) -> Iterator[np.ndarray]:  # -> [3, regions]: class, area and hits
+        """Each band starts with the last row of the one before, which ties it to the regions that are unfinished."""
+        height, width = self._mask.shape
+        step = max(1, PIXELS_AT_ONCE // width)
+        unfinished, above = np.zeros((3, 0)), np.zeros(0, np.int64)  # and the region of each run in the shared row
+        for top in range(0, height, step):
+            rows = slice(max(top - 1, 0), top + step)
+            band = LabelledRegions(self._mask[rows])
+            is_new = np.arange(len(band.starts)) >= len(above)
+            sums = [
+                np.bincount(band.region_of_run, own * is_new)
+                for own in (band.lengths, band.hits_by_run(predicted[rows]))
+            ]
+            parts = np.hstack([unfinished, [band.classes, *sums]])
+            part_of_run = band.region_of_run + unfinished.shape[1]
+            joins = sparse.coo_matrix((np.ones(len(above), bool), (above, part_of_run[~is_new])), (parts.shape[1],) * 2)
+            count, owners = csgraph.connected_components(joins, directed=False)
+            regions = np.stack([np.zeros(count), *(np.bincount(owners, own) for own in parts[1:])])
+            regions[0, owners] = parts[0]
+            in_last_row = band.starts >= self._mask[rows].size - width
+            going_on, above = np.unique(owners[part_of_run[in_last_row]], return_inverse=True)
+            unfinished = regions[:, going_on]
+            yield np.delete(regions, going_on, axis=1)
+        yield unfinished
 
 
 def boundary_band(mask: np.ndarray) -> np.ndarray:  # [height, width] -> bool
@@ -132,3 +254,19 @@ class Truth:
             if levels is not None:
                 doubted &= (levels >= _SURE) | (levels == 0)
         return np.count_nonzero(doubted) / doubted.size
+
+
+def _nearest(array: np.ndarray, height: int, width: int) -> np.ndarray:
+    rows, columns = (
+        (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip((height, width), array.shape, strict=True)
+    )
+    return array[:, columns][rows]
+
+
+def class_votes(mask: np.ndarray, classes: int) -> np.ndarray:  # [GRID, GRID, classes], to be summed over masks
+    return np.eye(IGNORE + 1, classes, dtype=np.int32)[_nearest(mask, GRID, GRID)]
+
+
+def predict_blind(commonest: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Predicts without the image: the class that is commonest at each position in the training masks."""
+    return _nearest(commonest, height, width)

@@ -10,7 +10,7 @@ from maskline.modules.data.decoding.images import as_image
 from maskline.modules.data.decoding.rasters import Raster, decode_raster
 from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask, decode_raw_image
-from maskline.modules.data.slices import key_of
+from maskline.modules.data.survey.samples import key_of
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,25 @@
-"""Reads labelled data on which a model is to be scored, outside the pipeline."""
+"""Reads labelled images outside the pipeline: from a data set, or from a run's own records."""
+
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
 
 from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.data.description import Description
 from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
+from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.check import inspect_all
 from maskline.modules.data.survey.discovery import discover
-from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.data.survey.samples import Sample, Survey, slices_of
 from maskline.modules.data.survey.splits import NO_HISTORY, DataHistory
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.gate.comparability import why_incomparable
-from maskline.modules.events import Listener, warning
+from maskline.modules.evaluation.gate.verdict import why_incomparable
+from maskline.modules.events import Listener, warning, with_progress
 from maskline.modules.exports.card import Card
 from maskline.modules.wording import counted
 
@@ -95,3 +104,56 @@ def _table_of(card: Card) -> ClassTable:
     ]
     entries += [TableEntry("ignored", codes.from_value(value), ignored=True) for value in card.ignored_values]
     return ClassTable("the model", tuple(entries))
+
+
+@dataclass(frozen=True)
+class Labelled:
+    image: Raster
+    mask: np.ndarray
+    file: str
+    group: str
+    slices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LabelledData:
+    description: Description
+    read: Callable[[str, Container[int]], Iterator[Labelled]]  # the pairs at these places in a split
+
+    def spread(self, split: str, task: str, listener: Listener, most: int | None = None) -> Iterator[Labelled]:
+        """Evenly over the split, whose files are often sorted by kind."""
+        size = self.description.splits.get(split, 0)
+        count = min(size, most or size)
+        return with_progress(self.read(split, {at * size // count for at in range(count)}), task, count, listener)
+
+    @classmethod
+    def of_survey(cls, survey: Survey, chosen: Sequence[Sample]) -> "LabelledData":
+        encoder = Encoder.of(survey)
+        sizes = {split: sum(sample.split == split for sample in chosen) for split in encoder.description.splits}
+
+        def read(split: str, places: Container[int]) -> Iterator[Labelled]:
+            samples = (sample for sample in chosen if sample.split == split)
+            for sample in (own for at, own in enumerate(samples) if at in places):
+                file = sample.pair.file_name(len(encoder.labels))
+                slices = tuple(slices_of(sample.pair, sample.facts))
+                yield Labelled(*encoder.read(sample), file, sample.pair.unit(len(encoder.labels)), slices)
+
+        return cls(encoder.description.model_copy(update={"splits": sizes}), read)
+
+    @classmethod
+    def of_records(cls, folder: Path, description: Description) -> "LabelledData":
+        """`folder` is Ingest's output."""
+
+        def read(split: str, places: Container[int]) -> Iterator[Labelled]:
+            import tensorflow as tf
+
+            from maskline.modules.cache import plain_path
+            from maskline.modules.evaluation.examples import Example
+
+            files = sorted(str(file) for file in plain_path(folder).glob(f"Split-{split}/*"))
+            records = tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator()
+            for record in (own for at, own in enumerate(records) if at in places):
+                own = Example.parse(record, description)
+                yield Labelled(own.raster(), own.mask, own.file, own.group, own.slices)
+
+        return cls(description, read)

@@ -8,7 +8,7 @@ import numpy as np
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.regions import FOUND_SHARE
+from maskline.modules.evaluation.counts import FOUND_SHARE
 from maskline.modules.inference.regions import LabelledRegions
 
 THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)

@@ -1,23 +1,83 @@
-"""Scores models on labelled data outside the pipeline, with the counts that the Evaluator makes."""
+"""Scores models and folders of masks outside the pipeline, with the counts that the Evaluator makes."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.data.decoding import codes
+from maskline.modules.data.decoding.masks import MaskFile, RawMask
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, LabelClass, Labels
 from maskline.modules.data.records import Encoder
-from maskline.modules.data.slices import key_of, slices_of, telling_keys
-from maskline.modules.data.survey.samples import Sample, Survey
-from maskline.modules.evaluation import blind
-from maskline.modules.evaluation.confusion import count_confusion, score, translation
-from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, levels_of
-from maskline.modules.evaluation.image_results import BLIND, CANDIDATE, ImageResults, result_line
-from maskline.modules.evaluation.metrics import OVERALL, Metrics, sliced_metrics
-from maskline.modules.events import Listener
-from maskline.modules.inference.bands import fits_whole, segment_in_bands
-from maskline.modules.inference.prediction import Segmenter
+from maskline.modules.data.sources.tree import Tree, fold
+from maskline.modules.data.survey.samples import Sample, Survey, key_of, slices_of, telling_keys
+from maskline.modules.errors import InputError
+from maskline.modules.evaluation.counts import (
+    Counts,
+    Predicted,
+    Truth,
+    add_counts,
+    class_votes,
+    count_confusion,
+    levels_of,
+    predict_blind,
+    score,
+    translation,
+)
+from maskline.modules.evaluation.metrics import (
+    BLIND,
+    CANDIDATE,
+    OVERALL,
+    ImageResults,
+    Metrics,
+    result_line,
+    sliced_metrics,
+)
+from maskline.modules.events import Listener, with_progress
+from maskline.modules.inference.batch.image_writers import read_stamp
+from maskline.modules.inference.predictor import fits_whole, segment_in_bands
+from maskline.modules.inference.runtimes import Segmenter
+from maskline.modules.wording import counted
 
 Predictor = Callable[[Sample, Raster], Predicted]  # in the data's class indices
+
+
+class Scorer:
+    """Counts each image's predictions, by role, and adds them up over all images and over each slice."""
+
+    def __init__(self, data: Description) -> None:
+        self._data, self._lines = data, list[str]()
+        self._totals: dict[str, dict[str, Counts]] = {}
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def add(
+        self,
+        mask: np.ndarray,
+        predictions: dict[str, Predicted],
+        *,
+        file: str,
+        group: str,
+        slices: Sequence[str],
+        picture: str = "",
+    ) -> None:
+        truth = Truth(mask, self._data)
+        counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
+        for role, name in itertools.product(counts, (OVERALL, *slices)):
+            by_slice = self._totals.setdefault(role, {})
+            by_slice[name] = add_counts(by_slice.get(name, {}), counts[role])
+        self._lines.append(result_line({"file": file, "group": group, "slices": slices, "picture": picture}, counts))
+
+    def metrics(self) -> dict[str, Metrics]:
+        return {role: sliced_metrics(by_slice, self._data) for role, by_slice in self._totals.items()}
+
+    def results(self) -> ImageResults:
+        return ImageResults(self._lines, len(self._data.classes))
 
 
 def predict_for_scoring(model: Segmenter, raster: Raster) -> Predicted:
@@ -58,25 +118,22 @@ def count_samples(
     """Both `predictors` and the metrics are by role. `with_blind` also scores the guess that ignores the image."""
     encoder = Encoder.of(survey)
     data, keys = encoder.description, telling_keys(slices_of(sample.pair, sample.facts) for sample in samples)
-    totals: dict[str, dict[str, Counts]] = {role: {} for role in predictors}
     commonest, classes = _commonest_classes(survey, samples) if with_blind else None, len(data.classes)
-    lines, blind_confusion = [], np.zeros((classes, classes + 1), np.int64)
-    for done, sample in enumerate(samples, start=1):
+    scorer, blind_confusion = Scorer(data), np.zeros((classes, classes + 1), np.int64)
+    for sample in with_progress(samples, "Scoring", len(samples), listener):
         image, mask = encoder.read(sample)
-        truth, file = Truth(mask, data), sample.pair.file_name(len(survey.labels))
-        counts = {role: truth.count(predict(sample, image)) for role, predict in predictors.items()}
-        slices = sorted({name for name in slices_of(sample.pair, sample.facts) if key_of(name) in keys})
-        for role, name in ((role, name) for role in predictors for name in (OVERALL, *slices)):
-            totals[role][name] = add_counts(totals[role].get(name, {}), counts[role])
-        about = {"file": file, "group": sample.pair.unit(len(survey.labels)), "slices": slices}
-        lines.append(result_line(about | {"picture": sample.facts.image_digest.hex()}, counts))
+        scorer.add(
+            mask,
+            {role: predict(sample, image) for role, predict in predictors.items()},
+            file=sample.pair.file_name(len(survey.labels)),
+            group=sample.pair.unit(len(survey.labels)),
+            slices=sorted({name for name in slices_of(sample.pair, sample.facts) if key_of(name) in keys}),
+            picture=sample.facts.image_digest.hex(),
+        )
         if commonest is not None:
-            blind_confusion += count_confusion(mask, blind.predict_blind(commonest, *mask.shape), classes)
-        listener({"kind": "progress", "task": "Scoring", "done": done, "total": len(samples)})
-    metrics = {role: sliced_metrics(by_slice, data) for role, by_slice in totals.items()}
-    if with_blind:
-        metrics[BLIND] = score(blind_confusion, data.class_names)
-    return metrics, ImageResults(lines, classes)
+            blind_confusion += count_confusion(mask, predict_blind(commonest, *mask.shape), classes)
+    blind = {BLIND: score(blind_confusion, data.class_names)} if with_blind else {}
+    return scorer.metrics() | blind, scorer.results()
 
 
 def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
@@ -86,5 +143,72 @@ def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
     pixels = encoder.description.pixels
     if not training:
         return np.full((1, 1), np.argmax(pixels), np.uint8)
-    votes = sum(blind.votes(encoder.read(sample)[1], len(pixels)) for sample in training)
+    votes = sum(class_votes(encoder.read(sample)[1], len(pixels)) for sample in training)
     return np.argmax(votes, axis=-1).astype(np.uint8)
+
+
+class MaskFolder:
+    def __init__(self, folder: Path, survey: Survey, samples: list[Sample]) -> None:
+        """Finds every sample's mask at once. To pass one over would flatter the model."""
+        self._survey, self._data, self._files = survey, survey.require_sound(), _masks_for(samples, folder)
+
+    def __call__(self, sample: Sample, image: Raster) -> Predicted:
+        """In the data's class indices."""
+        file, (height, width) = self._files[sample.pair.image], image.pixels.shape[:2]
+        try:
+            mask = MaskFile(str(file)).read(height, width)
+        except UnreadableError as error:
+            raise InputError(f"{file} {error}.\nPredict this image again.") from error
+        if mask.values.shape != (height, width):
+            raise InputError(
+                f"{file} is {mask.values.shape[1]}x{mask.values.shape[0]}, but {sample.pair.image} is "
+                f"{width}x{height}.\nSave each predicted mask at its image's size."
+            )
+        labels, positions = self._labels_for(file, mask, sample)
+        indices = labels.apply(mask)
+        if indices.min() == UNKNOWN:
+            known = ", ".join(f"{codes.show(item.codes[0])} for {item.name}" for item in labels.classes)
+            raise InputError(
+                f"{file} has the value {codes.show_some(np.unique(mask.values[indices == UNKNOWN]).tolist())}, "
+                f"which is no class of the data.\nSave the predicted masks in these values: {known}."
+            )
+        # A model can't ignore a pixel: that counts as a class that the data doesn't have.
+        return Predicted(np.where(positions == IGNORE, len(self._data.classes), positions).astype(np.uint8)[indices])
+
+    def _labels_for(self, file: Path, mask: RawMask, sample: Sample) -> tuple[Labels, np.ndarray]:
+        """How to read it, and the position of each of those classes among the data's."""
+        data, source = self._data, sample.pair.source
+        if read_stamp(file) is not None:  # `predict` writes the model's values, whatever this source's are
+            values = [codes.from_value(item.value) for item in data.classes]
+        elif len(data.classes) == 2 and data.classes[data.background].value == 0 and mask.values.max() == 1:
+            values = [int(at != data.background) for at in range(2)]  # a mask of true and false
+        else:
+            own = self._survey.labels[source]
+            strict = own if own.others == "foreground" else replace(own, others="error")
+            return strict, self._survey.class_list.lookup(source)
+        classes = tuple(LabelClass(name, (value,)) for name, value in zip(data.class_names, values, strict=True))
+        return Labels(classes, by_index=True), np.arange(IGNORE + 1)
+
+
+def _masks_for(samples: list[Sample], folder: Path) -> dict[str, Path]:
+    """By image. A mask's name is its image's path from some folder on, so the longest such name is the right one."""
+    files = sorted(Tree(folder).images_in(""), key=lambda file: file.lower().endswith(".png"))
+    by_name = {fold(str(PurePosixPath(file).with_suffix(""))): folder / file for file in files}
+    found: dict[str, Path] = {}
+    owners: dict[Path, str] = {}
+    for image in (sample.pair.image for sample in samples):
+        parts = Path(image).absolute().with_suffix("").parts
+        names = (fold("/".join(parts[start:])) for start in range(1, len(parts)))
+        if file := next((by_name[name] for name in names if name in by_name), None):
+            found[image] = file
+            if (other := owners.setdefault(file, image)) != image:
+                raise InputError(
+                    f"{file} could be the mask of {other} or of {image}.\n"
+                    "Keep the masks in subfolders that are named as the images' are."
+                )
+    if missing := [sample.pair.image for sample in samples if sample.pair.image not in found]:
+        raise InputError(
+            f"{folder} has no mask for {len(missing):,} of {counted(len(samples), 'image')}, such as {missing[0]}.\n"
+            f"Give each a PNG of the same name, such as {Path(missing[0]).stem}.png. To compare on fewer, use --split."
+        )
+    return found

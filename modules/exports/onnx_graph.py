@@ -1,10 +1,10 @@
-"""Writes a network as an ONNX graph, layer by layer, with the channels first inside it.
+"""Writes a network as an ONNX graph, layer by layer, with the channels first. It refuses a layer that it doesn't know.
 
 tf2onnx takes over ten seconds for a ResNet, in every run, and leaves transposes that slow each image down.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -15,14 +15,122 @@ from onnx import TensorProto, helper, numpy_helper
 
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import FEATURES_NAME, ONNX_OPSET, ExportError
-from maskline.modules.exports.onnx_support import refusal, require_translatable
-from maskline.modules.exports.onnx_tokens import translate_for_tokens
+from maskline.modules.models import transformer
 from maskline.modules.models.folding import can_fold, folded
-from maskline.modules.models.layers import ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
+from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.models.network import deepest_features
+
+_CONVOLUTION = ("kernel_size", "strides", "padding", "use_bias", "activation")
+# Every other option must have its default. A subclass may compute something else, so it needs its own entry.
+_TRANSLATED: dict[type, tuple[str, ...]] = {
+    layers.Conv2D: (*_CONVOLUTION, "filters", "dilation_rate", "groups"),
+    layers.Conv2DTranspose: (*_CONVOLUTION, "filters"),
+    layers.SeparableConv2D: (*_CONVOLUTION, "filters", "dilation_rate", "depth_multiplier"),
+    layers.DepthwiseConv2D: (*_CONVOLUTION, "dilation_rate", "depth_multiplier"),
+    layers.MaxPooling2D: ("pool_size", "strides", "padding"),
+    layers.BatchNormalization: ("epsilon",),
+    BatchNorm: ("epsilon",),
+    layers.GroupNormalization: ("groups", "epsilon"),
+    layers.Activation: ("activation",),
+    layers.LeakyReLU: ("negative_slope",),
+    layers.PReLU: ("shared_axes",),
+    layers.Add: (),
+    layers.Concatenate: (),
+    layers.UpSampling2D: ("size", "interpolation"),
+    layers.ZeroPadding2D: ("padding",),
+    ConcatenatedReLU: ("axis",),
+    FromOneLogit: (),
+    Enlarge: ("factor",),
+    PadToMultiple: ("multiple",),
+    CropLike: ("axis",),
+    transformer.ToTokens: (),
+    transformer.ToGrid: ("skipped",),
+    transformer.Embedding: ("side", "largest_side"),
+    transformer.LayerNorm: (),
+    transformer.Scale: (),
+    transformer.Linear: ("width", "gelu", "initialiser"),
+    transformer.Attention: ("heads",),
+}
+_ONLY_FOR_TRAINING = ("trainable", "momentum", "synchronized", "_initializer", "_regularizer", "_constraint")
+
+Add = Callable[..., str]  # adds a node to the graph
 
 _IR_VERSION = 8  # that of the opset
 _ACTIVATIONS = {keras.activations.relu: "Relu", keras.activations.selu: "Selu", keras.activations.elu: "Elu"}
+
+
+def require_translatable(layer: Any) -> None:
+    if type(layer) not in _TRANSLATED:
+        raise refusal(layer, f"the type {type(layer).__name__}")
+    options = layer.get_config()
+    plain = type(layer)(**{key: options[key] for key in ("name", *_TRANSLATED[type(layer)])}).get_config()
+    if "axis" in options:  # it must be that of the channels, which has two numbers
+        plain["axis"] = 3 if options["axis"] == 3 else -1
+    if getattr(layer, "output_padding", None) is not None:  # Keras leaves it out of the config
+        options["output_padding"] = layer.output_padding
+    for key, value in options.items():
+        if value != plain.get(key) and not key.endswith(_ONLY_FOR_TRAINING):
+            raise refusal(layer, f"{key}={layer.dtype_policy.name if key == 'dtype' else value}")
+
+
+def refusal(layer: Any, finding: str) -> ExportError:
+    return ExportError(f"the layer {layer.name} has {finding}, which Maskline can't write as ONNX")
+
+
+def translate_for_tokens(add: Add, layer: Any, weights: Sequence[np.ndarray], x: str, *others: str) -> str:
+    match layer:
+        case transformer.ToTokens():
+            return _tokens_of(add, x)
+        case transformer.ToGrid():
+            x = add("Slice", x, [layer.skipped], [2**31], [1]) if layer.skipped else x
+            shape = add("Concat", [0, 0], add("Shape", others[0], start=2), axis=0)  # 0 keeps that side
+            return add("Reshape", add("Transpose", x, perm=[0, 2, 1]), shape)
+        case transformer.Embedding():
+            return _embedding(add, layer, x, *weights)
+        case transformer.LayerNorm():
+            return add("LayerNormalization", x, *weights, epsilon=transformer.NORM_EPSILON)
+        case transformer.Scale():
+            return add("Mul", x, weights[0])
+        case transformer.Linear():
+            x = add("Add", add("MatMul", x, weights[0]), weights[1])
+            # In the order of operations that runtimes recognise, and fuse.
+            return (
+                add("Mul", add("Mul", x, add("Add", add("Erf", add("Div", x, 2**0.5)), 1.0)), 0.5) if layer.gelu else x
+            )
+        case transformer.Attention():
+            return _attention(add, layer, x)
+    raise refusal(layer, f"the type {type(layer).__name__}")
+
+
+def _tokens_of(add: Add, grid: str) -> str:
+    return add("Transpose", add("Reshape", grid, [0, 0, -1]), perm=[0, 2, 1])
+
+
+def _embedding(add: Add, layer: Any, grid: str, positions: np.ndarray, class_token: np.ndarray) -> str:
+    table = add("Identity", transformer.resizing_table(layer.side, layer.largest_side))
+
+    def resizing(axis: int) -> str:
+        size = add("Shape", grid, start=axis, end=axis + 1)
+        end = add("Div", add("Mul", size, add("Add", size, 1)), 2)
+        return add("Slice", table, add("Sub", end, size), end, [0])
+
+    rows = add("Reshape", add("MatMul", resizing(2), positions.reshape(layer.side, -1)), [0, layer.side, -1])
+    resized = add("Reshape", add("MatMul", resizing(3), rows), [1, -1, len(class_token)])
+    first = add("Expand", class_token[None, None], add("Concat", add("Shape", grid, end=1), [1, 1], axis=0))
+    return add("Concat", first, add("Add", _tokens_of(add, grid), resized), axis=1)
+
+
+def _attention(add: Add, layer: Any, x: str) -> str:
+    width = layer.output.shape[-1]
+
+    def by_head(part: int, order: list[int]) -> str:
+        own = add("Slice", x, [part * width], [(part + 1) * width], [2])
+        return add("Transpose", add("Reshape", own, [0, 0, layer.heads, width // layer.heads]), perm=order)
+
+    queries = add("Mul", by_head(0, [0, 2, 1, 3]), (width // layer.heads) ** -0.5)
+    shares = add("Softmax", add("MatMul", queries, by_head(1, [0, 2, 3, 1])), axis=-1)
+    mixed = add("Transpose", add("MatMul", shares, by_head(2, [0, 2, 1, 3])), perm=[0, 2, 1, 3])
+    return add("Reshape", mixed, [0, 0, width])
 
 
 class _Graph:

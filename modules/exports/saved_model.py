@@ -1,4 +1,4 @@
-"""Writes the SavedModel, with its preprocessing inside and its two signatures, and reads its weights back."""
+"""Writes the SavedModel, with decoding, tiling, thresholds and the removal of small regions inside its graph."""
 
 import math
 import os
@@ -12,9 +12,7 @@ import tensorflow as tf
 from maskline.modules.cache import plain_path
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.exports.card import CARD_FILE, Card, read_card
-from maskline.modules.exports.decision import decide
 from maskline.modules.exports.export_file import ExportError
-from maskline.modules.exports.tiles import in_tiles
 from maskline.modules.models.network import (
     ARCHITECTURES,
     Weights,
@@ -23,10 +21,108 @@ from maskline.modules.models.network import (
     named_weights,
     set_weights,
 )
-from maskline.modules.preprocessing.orientation import exif_orientation, upright
-from maskline.modules.preprocessing.pixels import decode_file, normalise, to_working_form
+from maskline.modules.preprocessing.geometry import TILE_ALIGNMENT, Geometry
+from maskline.modules.preprocessing.pixels import decode_file, exif_orientation, normalise, to_working_form, upright
+
+Logits = Callable[[tf.Tensor], tf.Tensor]  # [height, width, channels] -> [height, width, classes]
+
+_FEW_CLASSES = 4
 
 _BATCH_FILES, _BATCH_PIXELS = 8, 2**19  # at most, so that memory doesn't grow with the request
+
+
+def in_tiles(logits_of: Logits, image: tf.Tensor, geometry: Geometry, classes: int) -> tf.Tensor:
+    def turned(pixels: tf.Tensor) -> tf.Tensor:
+        return tf.transpose(pixels, [1, 0, 2])
+
+    def of_band(band: tf.Tensor) -> tf.Tensor:
+        def of_tile(tile: tf.Tensor) -> tf.Tensor:
+            return turned(logits_of(turned(tile)))
+
+        return turned(_in_bands(of_tile, turned(band), geometry.width, geometry.overlap, classes))
+
+    return _in_bands(of_band, image, geometry.height, geometry.overlap, classes)
+
+
+def _in_bands(logits_of: Logits, image: tf.Tensor, most: int, overlap: int, classes: int) -> tf.Tensor:
+    """Bands of about equal height, each fading into the next. `most` is at least three overlaps."""
+
+    def divide_up(amount: tf.Tensor, divisor: tf.Tensor | int) -> tf.Tensor:
+        return (amount + divisor - 1) // divisor
+
+    span = tf.maximum(tf.shape(image)[0] - overlap, 1)
+    step = divide_up(divide_up(span, divide_up(span, most - overlap)), TILE_ALIGNMENT) * TILE_ALIGNMENT
+    count = divide_up(span, step)
+    # The outer quarters of an overlap count for nothing: there a tile lacks the most context.
+    fade = tf.clip_by_value(2 * (tf.range(overlap, dtype=tf.float32) + 0.5) / overlap - 0.5, 0, 1)[:, None, None]
+
+    def one_band(index: tf.Tensor, tail: tf.Tensor, done: tf.TensorArray) -> tuple:
+        logits = logits_of(image[index * step : (index + 1) * step + overlap])
+        shared = tf.shape(tail)[0]  # 0 in the first band
+        logits = tf.concat([tail + fade[:shared] * (logits[:shared] - tail), logits[shared:]], 0)
+        finished = tf.where(index + 1 < count, step, tf.shape(logits)[0])
+        return index + 1, logits[finished:], done.write(index, logits[:finished])
+
+    shape = tf.TensorShape([None, None, classes])
+    *_, bands = tf.while_loop(
+        lambda index, *_: index < count,
+        one_band,
+        (0, tf.zeros([0, tf.shape(image)[1], classes]), tf.TensorArray(tf.float32, count, infer_shape=False)),
+        (tf.TensorShape([]), shape, tf.TensorShape(None)),
+        parallel_iterations=1,
+    )
+    return tf.ensure_shape(bands.concat(), shape)
+
+
+def decide(logits: tf.Tensor, card: Card) -> tf.Tensor:  # [height, width, classes] -> int32 [height, width]
+    mask = _likeliest(logits, card.handicaps)
+    if not card.min_region:
+        return mask
+    least = tf.constant([card.min_region.get(item.name, 0) for item in card.classes])
+    return tf.where(region_areas(mask, card.background) < tf.gather(least, mask), card.background, mask)
+
+
+def _likeliest(logits: tf.Tensor, handicaps: list[float]) -> tf.Tensor:
+    if len(handicaps) > _FEW_CLASSES:
+        return tf.argmax(logits - tf.constant(handicaps) if any(handicaps) else logits, -1, tf.int32)
+    # Over so short an axis, argmax and broadcasting are several times slower than whole planes.
+    best, *others = (
+        plane - shift for plane, shift in zip(tf.unstack(logits, len(handicaps), -1), handicaps, strict=True)
+    )
+    mask = tf.zeros_like(best, tf.int32)
+    for index, plane in enumerate(others, start=1):
+        mask, best = tf.maximum(mask, index * tf.cast(plane > best, tf.int32)), tf.maximum(best, plane)
+    return mask
+
+
+def region_areas(mask: tf.Tensor, background: int) -> tf.Tensor:
+    """For each pixel outside the background, the area of its 8-connected region.
+
+    TensorFlow has no operation for this. Here the runs in each row are joined by union-find, in a few rounds.
+    """
+    padded = tf.pad(mask, [[0, 1], [1, 1]], constant_values=background)  # so that no neighbour is in another row
+    line, width = tf.reshape(padded, [-1]), tf.shape(padded)[1]
+    starts = line != tf.concat([[-1], line[:-1]], 0)
+    runs = tf.cumsum(tf.cast(starts, tf.int32)) - 1
+
+    # Where two runs touch, the one that starts later has the other above or below its start, or just before.
+    origins = tf.cast(tf.where(starts & (line != background))[:, 0], tf.int32)
+    neighbours = tf.maximum(origins[:, None] + tf.stack([-width - 1, -width, width - 1, width]), 0)  # [runs, 4]
+    joined = tf.gather(line, neighbours) == tf.gather(line, origins)[:, None]
+    pairs = tf.stack([tf.broadcast_to(origins[:, None], tf.shape(neighbours))[joined], neighbours[joined]])
+    pairs = tf.gather(runs, pairs)  # [2, joins]
+
+    def apart(roots: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_any(tf.gather(roots, pairs[0]) != tf.gather(roots, pairs[1]))
+
+    def merge(roots: tf.Tensor) -> list[tf.Tensor]:
+        ends = tf.gather(roots, pairs)
+        roots = tf.tensor_scatter_nd_min(roots, tf.reduce_max(ends, 0)[:, None], tf.reduce_min(ends, 0))
+        return tf.while_loop(lambda up: tf.reduce_any(tf.gather(up, up) != up), lambda up: [tf.gather(up, up)], [roots])
+
+    (roots,) = tf.while_loop(apart, merge, [tf.range(runs[-1] + 1)])
+    regions = tf.gather(roots, runs)
+    return tf.reshape(tf.gather(tf.math.bincount(regions), regions), tf.shape(padded))[:-1, 1:-1]
 
 
 def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:

@@ -9,8 +9,8 @@ import numpy as np
 
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.exports.export_file import ExportError, in_one_line
-from maskline.modules.inference.bands import fits_whole, segment_in_bands
-from maskline.modules.inference.prediction import Segmenter
+from maskline.modules.inference.predictor import fits_whole, segment_in_bands
+from maskline.modules.inference.runtimes import Segmenter
 from maskline.modules.wording import counted
 
 MOST_DIFFERING = 0.001  # of the pixels

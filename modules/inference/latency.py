@@ -1,24 +1,28 @@
-"""How long a model takes for one image on this machine, from its pixels in memory to its mask."""
+"""Times a model: for one image from its pixels to its mask, and its throughput."""
 
+import itertools
+import json
 import math
 import statistics
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.events import Listener, with_progress
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.bands import segment_whole
-from maskline.modules.inference.model import Model
-from maskline.modules.inference.prediction import Prediction, Segmenter
-from maskline.modules.inference.runtimes import Network
-from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.inference.model import Model, StoredModel
+from maskline.modules.inference.predictor import segment_whole
+from maskline.modules.inference.runtimes import Network, Prediction, Segmenter
 from maskline.modules.preprocessing.geometry import Size
 
 _LONGEST_SIDE = 1536  # that is timed; more tiles take longer in proportion
 _ROUNDS, _SECONDS = (3, 15), 0.7
+
+PERCENTILES = (50, 90, 95, 99)
 
 
 @dataclass
@@ -48,3 +52,47 @@ def milliseconds_for(model: Segmenter, size: Size) -> float:
         model.segment(image)
         seconds.append(time.perf_counter() - started)
     return round(1000 * statistics.median(seconds) * math.prod(size) / math.prod(timed), 1)
+
+
+def summarise(seconds: Sequence[float], batch_size: int, warmup: int) -> dict:
+    """`seconds` is the time of each batch, the first `warmup` of which are left out."""
+    timed = np.array(seconds[warmup:])
+    latencies = {"mean": timed.mean(), **{f"p{share}": np.percentile(timed, share) for share in PERCENTILES}}
+    return {
+        "batch_size": batch_size,
+        "warmup": warmup,
+        "iterations": len(timed),
+        "images_per_second": round(batch_size / float(timed.mean()), 2),
+        "latency_ms": {name: round(1000 * float(value), 2) for name, value in latencies.items()},
+    }
+
+
+def step_seconds(log: Path, batch_size: int) -> list[float]:
+    """Of each step in a run that logged all of them. Steps that were queued together share their time."""
+    seconds: list[float] = []
+    for entry in map(json.loads, log.read_bytes().splitlines()):
+        if entry["kind"] == "train":
+            seconds += [batch_size / entry["images_per_second"]] * (entry["step"] - len(seconds))
+    return seconds
+
+
+def inference_seconds(model: Segmenter, images: Iterable[Raster], count: int, listener: Listener) -> list[float]:
+    """From pixels in memory to a mask at their size, one image at a time."""
+    seconds = []
+    for image in with_progress(itertools.islice(images, count), "Timing inference", count, listener):
+        started = time.perf_counter()
+        model.segment(image)
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+def network_seconds(networks: Sequence[Network], windows: Sequence[np.ndarray], rounds: int = 4) -> list[float]:
+    """Each one's best time for all the windows. They take turns, so that a busy moment hits them alike."""
+
+    def once(network: Network) -> float:
+        started = time.perf_counter()
+        for window in windows:
+            network(window)
+        return time.perf_counter() - started
+
+    return np.min([[once(network) for network in networks] for _ in range(rounds)], axis=0).tolist()

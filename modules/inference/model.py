@@ -1,23 +1,97 @@
-"""A model in any format, ready to segment images."""
+"""What is at a model's path, and the model itself, ready to segment images on any runtime."""
 
 import os
+import shlex
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 from PIL import Image
 
 from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
-from maskline.modules.errors import InputError
-from maskline.modules.exports.card import Card
-from maskline.modules.inference.bands import logits_of, segment_whole
-from maskline.modules.inference.prediction import Prediction
-from maskline.modules.inference.runtimes import Outputs, Runtime, load_network
+from maskline.modules.errors import InputError, suggestion
+from maskline.modules.exports.card import CARD_FILE, Card, read_card
+from maskline.modules.exports.export_file import Damage, Export, published_checksums, read_export, verify
+from maskline.modules.inference.predictor import logits_of, segment_whole
+from maskline.modules.inference.runtimes import Outputs, Prediction, Runtime, SavedModel, load_network
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.inference.tensorflow_runtime import SavedModel
+
+if TYPE_CHECKING:
+    from maskline.modules.config.model import ModelConfig
+
+
+def with_decisions(
+    card: Card, thresholds: float | dict[str, float] | None = None, min_region: int | dict[str, int] | None = None
+) -> Card:
+    """The card with these settings in place of its own. A class that they don't name keeps its value."""
+    foreground = [name for index, name in enumerate(card.class_names) if index != card.background]
+    changes: dict[str, Any] = {}
+    for key, stated, neutral in (("thresholds", thresholds, (0.5,)), ("min_region", min_region, (0, 1))):
+        by_name = stated if isinstance(stated, dict) else {} if stated is None else dict.fromkeys(foreground, stated)
+        for name in by_name:
+            if name not in foreground:
+                finding = "is the background" if name in card.class_names else "is not a class of this model"
+                raise InputError(f"model.{key} names {name!r}, which {finding}.\n{suggestion(name, foreground)}")
+        if by_name:
+            changes[key] = {name: own for name, own in (getattr(card, key) | by_name).items() if own not in neutral}
+    return card.model_copy(update=changes)
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    path: Path  # a SavedModel's folder, or an exported file
+    card: Card
+    digest: str  # of all that decides its answers
+    runtimes: tuple[Runtime, ...]  # the usual one first
+    export: Export | None = None
+    warning: str | None = None  # if a folder has no ONNX file
+
+    @classmethod
+    def read(cls, path: Path) -> "StoredModel":
+        if path.is_file():
+            return cls.of(read_export(path), path)
+        if not path.exists():
+            raise InputError(f"{path} does not exist.\nGive a version number, a workdir, or a model's folder or file.")
+        card, found = read_card(path), verify(path, published_checksums(path))
+        if isinstance(found, Damage):
+            raise InputError(f"The model is damaged: {found}.\n{_how_to_mend(path, found)}")
+        if found.onnx:
+            return cls(path, card, found.digest, ("onnxruntime", "openvino", "tensorflow"), found.onnx)
+        warning = f"{path} has no ONNX file. So TensorFlow runs the model, which is slower."
+        return cls(path, card, found.digest, ("tensorflow",), warning=warning)
+
+    @classmethod
+    def of(cls, export: Export, path: Path) -> "StoredModel":
+        lite = export.card.export.format == "litert"
+        return cls(path, export.card, export.checksum, ("litert",) if lite else ("onnxruntime", "openvino"), export)
+
+    def deciding_by(self, settings: "ModelConfig") -> "StoredModel":
+        """With the stated thresholds and smallest regions. Other masks come of that, so the digest changes too."""
+        card = with_decisions(self.card, settings.thresholds, settings.min_region)
+        if card == self.card:
+            return self
+        about = [self.digest, sorted(card.thresholds.items()), sorted(card.min_region.items())]
+        return replace(self, card=card, digest=xxhash.xxh3_128_hexdigest(ascii(about).encode()))
+
+    def runtime_for(self, asked: Runtime | None) -> Runtime:
+        if asked and asked not in self.runtimes:
+            raise InputError(f"{asked} can't run {self.path}.\nChoose --runtime from: {', '.join(self.runtimes)}.")
+        return asked or self.runtimes[0]
+
+
+def _how_to_mend(model: Path, damage: Damage) -> str:
+    fix, workdir = "Restore the model's folder from a backup.", model.absolute().parent.parent
+    if model.name.isdigit() and (workdir / "format.json").exists():
+        command = f"maskline rollback {model.name} --workdir {shlex.quote(str(workdir))}"
+        fix += f" Or, if version {model.name} is the live one, serve an intact copy of it: `{command}`."
+    if damage.file == model / CARD_FILE:
+        fix += "\nTo get other masks, don't edit the card. Use --set model.thresholds=... or --set model.min_region=..."
+    return fix
 
 
 class Model:

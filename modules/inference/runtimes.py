@@ -1,20 +1,28 @@
-"""The programs that can run an exported network. Each is imported only when it is chosen."""
+"""The programs that can run a model. Each is imported only when it is used."""
 
 import importlib.util
+import io
 import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
-from maskline.modules.environment import tensorflow_environment
+from maskline.modules.cache import plain_path
+from maskline.modules.data.decoding.images import conform
+from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.data.overlays import class_colours
+from maskline.modules.environment import first_call_alone, tensorflow_environment, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.exports.card import Card
+from maskline.modules.exports.card import Card, read_card
 from maskline.modules.exports.export_file import FEATURES_NAME, Export
-from maskline.modules.threads import first_call_alone, usable_cores
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
@@ -25,6 +33,28 @@ Outputs = Callable[[np.ndarray], list[np.ndarray]]
 # Appended to an ONNX file, this makes its features an output too. It is the protocol buffer for a model whose graph
 # has an output of that name, spelled out because the onnx package is slow to import.
 _FEATURES_AS_OUTPUT = b"\x3a\x15\x62\x13\x0a\x11" + FEATURES_NAME.encode()
+
+
+@dataclass(frozen=True)
+class Prediction:
+    mask: NDArray[np.uint8]  # [height, width], positions in class_names
+    probabilities: NDArray[np.float32]  # [height, width, classes]
+    class_names: tuple[str, ...]
+
+    def _repr_png_(self) -> bytes:
+        """For a notebook: the mask in colours, with the commonest class white."""
+        background, file = int(np.bincount(self.mask.ravel()).argmax()), io.BytesIO()
+        Image.fromarray(class_colours(len(self.class_names), background)[self.mask]).save(file, "PNG")
+        return file.getvalue()
+
+
+class Segmenter(Protocol):
+    card: Card
+
+    @property
+    def network(self) -> Callable[[np.ndarray], np.ndarray]: ...  # raw pixels at the working size -> logits
+
+    def segment(self, raster: Raster) -> Prediction: ...
 
 
 def has_openvino() -> bool:
@@ -138,3 +168,40 @@ def _for_each_thread(make: Callable[[], Any]) -> Callable[[], Any]:
         return local.value
 
     return own
+
+
+class SavedModel:
+    def __init__(self, path: Path) -> None:
+        self.path, self.card = path, read_card(path)
+
+        os.environ.update(tensorflow_environment() | os.environ)
+        import tensorflow as tf  # only now, so that a wrong path is refused at once
+
+        try:
+            self._loaded = tf.saved_model.load(str(plain_path(path)))
+        except Exception as error:  # TensorFlow raises many kinds for a damaged folder
+            raise InputError(
+                f"{path} can't be loaded, so its files may be damaged: {error}\n"
+                "Restore it from a backup, or choose another version with --model."
+            ) from error
+        self.logits = self._loaded.logits  # the network alone, as exports/saved_model.py describes it
+
+    def network(self, images: np.ndarray) -> np.ndarray:
+        """A method, so that whoever holds it keeps the model's variables alive."""
+        return self.logits(images).numpy()
+
+    def outputs(self, images: np.ndarray) -> list[np.ndarray]:
+        if not self.card.keeps_features:
+            return [self.network(images)]
+        return [own.numpy() for own in self._loaded.outputs(images)]
+
+    def segment(self, raster: Raster) -> Prediction:
+        pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
+        outputs = self._loaded.signatures["pixels"](image=pixels)
+        mask, probabilities = outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy()
+        return Prediction(mask, probabilities, self.card.class_names)
+
+    def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
+        """JPEG or PNG files in, PNGs of class indices out."""
+        files = np.array(contents, dtype=object)
+        return self._loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()

@@ -8,8 +8,7 @@ from keras import KerasTensor, layers
 
 from maskline.modules.models import transformer
 from maskline.modules.models.encoders import PREFIX
-from maskline.modules.models.layers import BatchNorm, PadToMultiple
-from maskline.modules.models.parts import NORM_MOMENTUM, Parts
+from maskline.modules.models.layers import NORM_MOMENTUM, BatchNorm, PadToMultiple, Parts
 from maskline.modules.models.pretrained import RANDOM
 
 Item = TypeVar("Item")

@@ -1,4 +1,4 @@
-"""Builds any architecture into a network from normalised images of any size to float32 logits."""
+"""Builds any architecture, or a user's own, into a network from normalised images to logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,18 +9,67 @@ import keras
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.models.custom import users_network
-from maskline.modules.models.decoders import ByStride, light_decoder, pixel_path_decoder
+from maskline.modules.config.user_code import failure_of, users_function
+from maskline.modules.errors import InputError
+from maskline.modules.models.architectures import (
+    ORIGINAL,
+    TINY,
+    ByStride,
+    light_decoder,
+    nvidia,
+    pixel_path_decoder,
+    unet,
+    xception,
+)
 from maskline.modules.models.encoder_parts import EncoderParts
-from maskline.modules.models.encoders import PREFIX, coarsest_stride, encoder_named
-from maskline.modules.models.layers import ChannelsFirst, CropLike, Enlarge, FromOneLogit, PadToMultiple
-from maskline.modules.models.parts import Parts
-from maskline.modules.models.published import ORIGINAL, TINY, nvidia, xception
-from maskline.modules.models.unet import unet
+from maskline.modules.models.encoders import PREFIX, USERS_STRIDE, coarsest_stride, encoder_named
+from maskline.modules.models.layers import ChannelsFirst, CropLike, Enlarge, FromOneLogit, PadToMultiple, Parts
 from maskline.modules.preprocessing.geometry import PADDING, Padding
+
+_CONTRACT = (
+    "It must return a Keras model from [batch, height, width, channels] to logits of that height and width, one for "
+    "each class. Begin the model with keras.Input((None, None, channels)), and end it without a softmax."
+)
 
 Weights = dict[str, np.ndarray]
 FEATURES_TYPE = "bfloat16"  # of an encoder that runs only once: half the disk, and the range of float32
+
+
+def users_network(name: str, channels: int, classes: int) -> keras.Model:
+    """It takes images of any size. Theirs is given only sides that halve evenly."""
+    image = keras.Input((None, None, channels), dtype="float32", name="image")
+    padded = PadToMultiple(USERS_STRIDE, name="pad")(image)
+    logits = _users_model(name, channels, classes)(padded)
+    return keras.Model(image, CropLike(name="crop", dtype="float32")([logits, image]), name="custom")
+
+
+def require_sound_network(name: str, channels: int, classes: int) -> None:
+    """Tries it on one image, so that a mistake stops the run before it trains."""
+    model, shape = _users_model(name, channels, classes), (2, 2 * USERS_STRIDE, 3 * USERS_STRIDE)
+    if any(side for own in getattr(model, "inputs", None) or () for side in own.shape[1:3]):
+        raise InputError(f"{name} takes images of only one size, {model.inputs[0].shape[1:3]}.\n{_CONTRACT}")
+    try:
+        logits = np.asarray(model(np.random.default_rng(0).normal(size=(*shape, channels)).astype(np.float32)))
+    except Exception as error:  # whatever their layers raise
+        raise failure_of(name, f"fails on images of the shape {(*shape, channels)}", error) from error
+    if logits.shape != (*shape, classes):
+        raise InputError(f"{name} gives the shape {logits.shape}, where {(*shape, classes)} is needed.\n{_CONTRACT}")
+    if logits.min() >= 0 and np.allclose(logits.sum(-1), 1, atol=1e-4):
+        raise InputError(f"{name} gives probabilities, not logits.\n{_CONTRACT}")
+
+
+def _users_model(name: str, channels: int, classes: int) -> keras.Model:
+    function = users_function(name)
+    try:
+        model = function(channels, classes)
+        if isinstance(model, keras.Model) and not model.built:
+            model(keras.Input((None, None, channels)))
+    except Exception as error:  # whatever their function raises
+        raise failure_of(name, f"fails for {channels} channels and {classes} classes", error) from error
+    if not isinstance(model, keras.Model):
+        raise InputError(f"{name} returned {type(model).__name__}, which is not a model of Keras 3.\n{_CONTRACT}")
+    model.name = "own"  # weights are stored under it, and Keras's automatic names differ from build to build
+    return model
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
+from maskline.modules import events
 from maskline.modules.config.passwords import redacted
-from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
+from maskline.modules.files import file_digest
 from maskline.modules.models.encoders import PREFIX, Encoder, all_encoders
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ def fetch_weights(source: str, listener: Listener) -> Path:
         return local_file(source)
     if cached := _cached(source):
         return cached
-    listener({"kind": "note", "text": f"Downloading the encoder's weights, {source}, from the Hugging Face Hub."})
+    listener(events.note(f"Downloading the encoder's weights, {source}, from the Hugging Face Hub."))
     # By force, since the cache may hold a damaged copy.
     path = Path(_ask_hub(source, lambda at: _hub().hf_hub_download(source, HUB_FILE, revision=at, force_download=True)))
     if (pinned := _pinned_digest(source)) and (found := file_digest(path)) != pinned:

@@ -11,8 +11,8 @@ from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import code_digests
 from maskline.modules.config.values import Section
-from maskline.modules.digests import digest, file_digest
 from maskline.modules.errors import InputError
+from maskline.modules.files import digest, file_digest
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.pretrained import weights_digest
 from maskline.modules.planning.encoders import possible_weights

@@ -7,9 +7,9 @@ from dataclasses import replace
 from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.planning.encoders import ranked_options
+from maskline.modules.planning.plan import Option, Situation, Speed
 from maskline.modules.planning.planner import is_timed, make_plan, with_budget
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.planning.situation import Option, Situation, Speed
 from maskline.modules.wording import format_milliseconds
 
 MOST_SLOWDOWN = 1.5  # against the live model

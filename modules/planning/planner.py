@@ -1,21 +1,34 @@
-"""Fills in what the user left open. The rules rest on properties of the data, and on what the run can afford."""
+"""Fills in what the user left open. The rules rest on properties of the data, and on no particular set."""
 
 import math
+from collections.abc import Iterable
 
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
-from maskline.modules.planning.costs import affordable_operations, training_cost
-from maskline.modules.planning.data_fit import require_fit
-from maskline.modules.planning.encoders import choose_encoder, choose_stages
-from maskline.modules.planning.frozen import MOST_ENCODING_SHARE, choose_pixel_path, choose_views, runs_once
-from maskline.modules.planning.machine import Machine
-from maskline.modules.planning.network import choose_decoder, has_few_labels
-from maskline.modules.planning.plan import Draft
-from maskline.modules.planning.recipe import choose_augmentation, choose_loss, choose_rate
+from maskline.modules.errors import InputError, suggestion
+from maskline.modules.models.pretrained import RANDOM
+from maskline.modules.planning.encoders import (
+    MOST_ENCODING_SHARE,
+    choose_encoder,
+    choose_pixel_path,
+    choose_stages,
+    choose_views,
+    runs_once,
+)
+from maskline.modules.planning.plan import (
+    Draft,
+    Machine,
+    Situation,
+    affordable_operations,
+    choose_decoder,
+    has_few_labels,
+    is_frozen,
+    is_photographs,
+    training_cost,
+)
 from maskline.modules.planning.resolution import choose_resolution, geometry_of
-from maskline.modules.planning.situation import Situation
-from maskline.modules.preprocessing.geometry import Size, stored_form
+from maskline.modules.preprocessing.geometry import RARE_SHARE, Size, stored_form
 from maskline.modules.wording import counted
 
 DEFAULT_BATCH_SIZE = 8
@@ -25,6 +38,16 @@ _BUDGETS = (2, 30)  # minutes
 _BATCH_SIZES = ((3e5, 32), (5e4, 16), (1e4, 8), (0, 4))  # by the samples that a run affords
 _VALIDATION_SHARE = 0.04  # of the run
 _MOST_VALIDATIONS = 5
+
+# For each optimiser: rate, momentum, decay of squared gradients, weight decay.
+_OPTIMISERS = {
+    "sgd": (3e-2, 0.9, 0.0, 0.0),
+    "rmsprop": (1e-3, 0.0, 0.9, 0.0),
+    "centered_rmsprop": (1e-3, 0.0, 0.9, 0.0),
+    "adam": (3e-3, 0.9, 0.999, 0.0),
+    "adamw": (3e-3, 0.9, 0.999, 1e-2),
+}
+_LONG_RUN = 3000  # steps
 
 
 def is_timed(config: Config) -> bool:
@@ -169,3 +192,118 @@ def _choose_validations(draft: Draft, data: Description, samples: float, epoch: 
         else:
             reason += "; more would take too long for so few training steps"
         draft.choose(reason, {"train.validations": count})
+
+
+def choose_loss(draft: Draft, data: Description) -> None:
+    if data.is_sparse:
+        reason = f"only {data.foreground_share:.2%} of the pixels are foreground, and Dice suits small regions"
+        draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})
+    draft.choose(
+        "cross-entropy learns quickly, and Dice makes small classes count as much as large ones",
+        {"train.loss": {"cross_entropy": 1.0, "dice": 1.0}},
+    )
+    name, share = data.rarest_class
+    rarest = f"the rarest class, {name}, is {share:.2%} of the pixels"
+    if share >= RARE_SHARE:
+        draft.choose(f"{rarest}, so no class needs to be shown more often", {"train.foreground_share": 0.0})
+    aimed = 0.7 if data.is_sparse else 0.5
+    draft.choose(f"{rarest}, so rare classes are shown more often", {"train.foreground_share": aimed})
+    if len(data.classes) > 2:
+        reason = "small classes weigh more in the loss, because every class counts alike in the score"
+        draft.choose(reason, {"train.class_balance": 0.5})
+    draft.choose("", {"train.class_balance": 0.0})
+
+
+def choose_rate(draft: Draft, data: Description, steps: float) -> None:
+    model, train = draft.config.model, draft.config.train
+    rate, momentum, square_decay, weight_decay = _OPTIMISERS[train.optimiser]
+    if is_frozen(model):
+        draft.choose(
+            "only the small decoder is trained, and it can learn at a high rate",
+            {"train.learning_rate": round((1.5 if train.views else 2.5) * rate, 6)},
+        )
+    elif model.has_encoder:
+        factor = 1.0 if model.encoder_weights == RANDOM else 0.3 if is_photographs(data) else 0.6
+        settings = {"train.learning_rate": rate, "train.encoder_rate_factor": factor}
+        reason = "the pretrained encoder learns more slowly than the decoder, so that it keeps what it knows"
+        draft.choose(reason if factor < 1 else "the encoder starts from random weights, as the decoder does", settings)
+        if steps < _LONG_RUN and weight_decay:
+            draft.choose(
+                "in so few steps, weight decay would cost time and change nothing", {"train.weight_decay": 0.0}
+            )
+    draft.choose(f"the usual learning rate for {train.optimiser}", {"train.learning_rate": rate})
+    draft.choose(
+        "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
+    )
+    draft.choose("the learning rate falls smoothly until training ends", {"train.schedule": "cosine"})
+
+
+def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
+    shapes = {name: shape for name, shape in zip(data.class_names, data.shapes, strict=False) if shape.images}
+    left = next((name for name, shape in shapes.items() if shape.left_share > 0.9), None)
+    right = next((name for name, shape in shapes.items() if shape.left_share < 0.1), None)
+    if left and right:
+        draft.choose(
+            f"{left} lies on the left and {right} on the right, so mirroring would confuse them",
+            {"train.augment.flip_horizontal": False},
+        )
+    draft.choose(
+        "training also sees mirrored images; turn this off if left and right matter",
+        {"train.augment.flip_horizontal": True},
+    )
+
+    if upright := next((name for name, shape in shapes.items() if abs(shape.top_share - 0.5) > 0.3), None):
+        draft.choose(
+            f"{upright} is mostly at the top or at the bottom, so images stay upright",
+            {"train.augment.flip_vertical": False},
+        )
+    elif is_photographs(data):
+        draft.choose(
+            "these look like ordinary photos, which are rarely upside down", {"train.augment.flip_vertical": False}
+        )
+    draft.choose(
+        "training also sees images upside down; turn this off if up and down matter",
+        {"train.augment.flip_vertical": True},
+    )
+
+    strong, often = passes > 30, f"about {passes:,.0f} times" if passes >= 2 else "only once or twice"
+    if draft.config.train.views:  # the same every week, or all images would be encoded again
+        strong, often = True, "many times"
+    # Beyond ordinary pictures, a pixel's value is a measurement, and may be what tells the classes apart.
+    light = (0.4 if strong else 0.2) if data.dtype == "uint8" and data.channels in (1, 3) else 0.1
+    draft.choose(
+        f"{'strong' if strong else 'mild'} random changes to the images, because training sees each {often}",
+        {
+            "train.augment.zoom": 0.3 if strong else 0.2,
+            "train.augment.brightness": light,
+            "train.augment.contrast": light,
+        },
+    )
+
+
+def require_fit(config: Config, description: Description) -> None:
+    train, names = config.train, description.class_names
+    for name in train.class_weights:
+        _require_choice("train.class_weights", name, names)
+    foreground = [name for index, name in enumerate(names) if index != description.background]
+    for key, by_name in (("model.thresholds", config.model.thresholds), ("model.min_region", config.model.min_region)):
+        for name in by_name if isinstance(by_name, dict) else ():
+            _require_choice(key, name, foreground)
+    for name in config.gate.min_iou if isinstance(config.gate.min_iou, dict) else ():
+        _require_choice("gate.min_iou", name, names)
+    scored = [name for name, pixels in zip(names, description.class_pixels["validation"], strict=True) if pixels]
+    by_class = [f"{kind}.{name}" for kind in ("iou", "dice") for name in scored]
+    _require_choice("train.best_metric", train.best_metric, ["miou", "mean_dice", "pixel_accuracy", "loss", *by_class])
+    if config.model.input_normalisation in ("zero_one", "zero_centered") and description.dtype == "float32":
+        raise InputError(
+            f"model.input_normalisation is {config.model.input_normalisation}, which needs to know the largest "
+            "possible pixel value. Your images hold floats, which have none.\n"
+            "Use --set model.input_normalisation=z_score"
+        )
+
+
+def _require_choice(key: str, given: str, choices: Iterable[str]) -> None:
+    if given not in choices:
+        raise InputError(
+            f"{key} names {given!r}, which is not a choice for your data's classes. {suggestion(given, choices)}"
+        )

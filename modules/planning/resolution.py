@@ -6,17 +6,23 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import coarsest_stride, encoder_named
-from maskline.modules.planning.costs import affordable_operations, encoding_cost, training_cost
-from maskline.modules.planning.frozen import FIRST_VIEW_SHARE, LEAST_LARGE_AREA, WINDOW, image_count, window_within
-from maskline.modules.planning.network import is_frozen
-from maskline.modules.planning.plan import Draft
-from maskline.modules.planning.situation import Situation
-from maskline.modules.preprocessing.detail import kept_iou, least_area, least_scale
+from maskline.modules.planning.encoders import FIRST_VIEW_SHARE, LEAST_LARGE_AREA, WINDOW, image_count, window_within
+from maskline.modules.planning.plan import (
+    Draft,
+    Situation,
+    affordable_operations,
+    encoding_cost,
+    is_frozen,
+    training_cost,
+)
 from maskline.modules.preprocessing.geometry import (
     LEAST_WIDTH,
     TILE_ALIGNMENT,
     Geometry,
     Size,
+    kept_iou,
+    least_area,
+    least_scale,
     size_with_area,
     why_patches,
 )

@@ -1,12 +1,17 @@
-"""Decoding, resizing and normalising: small pure functions that Transform and the served model both call."""
+"""Decoding, turning upright, resizing and normalising: pure functions that Transform, training and serving share."""
+
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import tensorflow as tf
 
 from maskline.modules.data.decoding.images import DEPTH_NAMES, LUMA
-from maskline.modules.preprocessing.geometry import TIE_BREAK
+from maskline.modules.preprocessing.geometry import TIE_BREAK, Size
 
 as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
+
+_ORIENTATION_TAG = 274
 
 
 def decode_file(file: tf.Tensor, channels: int, dtype: str) -> tf.Tensor:
@@ -72,3 +77,90 @@ def resize_mask(mask: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor
 
 def normalise(image: tf.Tensor, mean: tuple[float, ...], deviation: tuple[float, ...]) -> tf.Tensor:
     return (image - tf.constant(mean, tf.float32)) / tf.constant(deviation, tf.float32)
+
+
+def _number(data: tf.Tensor, at: tf.Tensor, size: int, big_endian: tf.Tensor | bool = True) -> tf.Tensor:
+    """An unsigned integer of `size` bytes. Past the end it is 0, so damaged metadata raises nothing."""
+    piece = tf.strings.substr(data, tf.minimum(at, _length(data)), tf.constant(size, tf.int64))
+    digits = tf.cast(tf.io.decode_raw(tf.strings.join([piece, b"\0" * size]), tf.uint8)[:size], tf.int64)
+    weights = tf.constant([256**place for place in range(size)], tf.int64)
+    return tf.reduce_sum(digits * tf.where(big_endian, weights[::-1], weights))
+
+
+def _length(data: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.strings.length(data), tf.int64)
+
+
+def _exif_start(file: tf.Tensor) -> tf.Tensor:
+    """Walks a JPEG's segments or a PNG's chunks. Gives the EXIF block's position, or 0."""
+    png = _number(file, tf.constant(0, tf.int64), 1) == 0x89
+
+    def jpeg_step(at: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        marker = _number(file, at, 2)
+        found = (marker == 0xFFE1) & (_number(file, at + 4, 4) == int.from_bytes(b"Exif", "big"))
+        after = tf.where(marker == 0xFFFF, at + 1, at + 2 + _number(file, at + 2, 2))  # FF may be padding
+        pixels_begin = (marker == 0xFFDA) | (marker < 0xFF00)
+        return tf.where(pixels_begin, _length(file), after), tf.where(found, at + 10, 0)
+
+    def png_step(at: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        found = _number(file, at + 4, 4) == int.from_bytes(b"eXIf", "big")
+        return at + 12 + _number(file, at, 4), tf.where(found, at + 8, 0)
+
+    return tf.while_loop(
+        lambda at, start: (start == 0) & (at < _length(file)),
+        lambda at, _: tf.cond(png, lambda: png_step(at), lambda: jpeg_step(at)),
+        (tf.where(png, tf.constant(8, tf.int64), 2), tf.constant(0, tf.int64)),
+    )[1]
+
+
+def exif_orientation(file: tf.Tensor) -> tf.Tensor:
+    """1 to 8. A missing or invalid value gives 1."""
+    start = _exif_start(file)
+    big_endian = _number(file, start, 1) == ord("M")
+    directory = start + _number(file, start + 4, 4, big_endian)
+    end = directory + 2 + 12 * tf.where(start > 0, _number(file, directory, 2, big_endian), 0)
+    entry = tf.while_loop(
+        lambda at: (at < end) & (_number(file, at, 2, big_endian) != _ORIENTATION_TAG),
+        lambda at: (at + 12,),
+        (directory + 2,),
+    )[0]
+    is_long = _number(file, entry + 2, 2, big_endian) == 4
+    value = tf.where(is_long, _number(file, entry + 8, 4, big_endian), _number(file, entry + 8, 2, big_endian))
+    return tf.where((entry < end) & (value >= 1) & (value <= 8), value, 1)
+
+
+def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:  # [height, width, channels]
+    def where(orientations: list[int], change: Callable[[tf.Tensor], tf.Tensor], pixels: tf.Tensor) -> tf.Tensor:
+        applies = tf.reduce_any(orientation == tf.constant(orientations, tf.int64))
+        return tf.cond(applies, lambda: change(pixels), lambda: pixels)
+
+    image = where([5, 6, 7, 8], lambda pixels: tf.transpose(pixels, [1, 0, 2]), image)
+    image = where([2, 3, 6, 7], lambda pixels: tf.reverse(pixels, [1]), image)
+    return where([3, 4, 7, 8], lambda pixels: tf.reverse(pixels, [0]), image)
+
+
+@cache  # Transform traces its preprocessing_fn five times
+def pair_resizer(form: Size | float, channels: int, dtype: str) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+    """Takes a batch of `image`, `is_file`, `height`, `width` and `mask`. Gives serialised tensors: a list of int64
+    would be several times larger, and slow."""
+
+    def one_pair(fields: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
+        content, is_file, height, width, png = fields
+        image = tf.cond(
+            is_file > 0,
+            lambda: decode_file(content, channels, dtype),
+            lambda: tf.cast(
+                decode_raw(tf.io.decode_compressed(content, "ZLIB"), [height, width, channels], dtype), tf.float32
+            ),
+        )
+        image = to_working_form(image, form, dtype)
+        mask = resize_mask(tf.io.decode_png(png, 1), tf.shape(image)[:2])
+        return tf.io.serialize_tensor(tf.cast(image, dtype)), tf.io.serialize_tensor(mask)
+
+    signature = [tf.TensorSpec([None], kind) for kind in (tf.string, tf.int64, tf.int64, tf.int64, tf.string)]
+
+    @tf.function(input_signature=signature, autograph=False)
+    def resize_pairs(*fields: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.map_fn(one_pair, fields, fn_output_signature=(tf.string, tf.string))
+
+    return resize_pairs

@@ -5,8 +5,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_transform as tft
 
-from maskline.modules.preprocessing.pixels import as_written
-from maskline.modules.preprocessing.stored_pairs import pair_resizer
+from maskline.modules.preprocessing.pixels import as_written, pair_resizer
 
 
 @as_written

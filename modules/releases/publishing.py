@@ -1,27 +1,34 @@
-"""The one way in which a model goes live: stage it, call it, and rename it to the next version."""
+"""The one way in which a model goes live: stage it, call it, and rename it. What a rollback withdrew stays out."""
 
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
 from filelock import FileLock
 
 from maskline.modules.evaluation.gate.verdict import Decision
-from maskline.modules.exports.checksums import Damage, checksums_of, published_checksums, verify
-from maskline.modules.releases import claims
+from maskline.modules.exports.export_file import Damage, checksums_of, published_checksums, verify
+from maskline.modules.releases import serving_folder
+from maskline.modules.releases.integrity import why_unusable
 from maskline.modules.releases.serving_folder import (
     RELEASE_FILE,
     WEIGHTS_FILE,
     Release,
+    Withdrawal,
     live_release,
     note_last_release,
     releases_in,
 )
-from maskline.modules.releases.smoke_test import why_unusable
-from maskline.modules.releases.withdrawals import with_changes
+from maskline.modules.releases.training_record import Change, TrainingRecord
+from maskline.modules.releases.upgrades import with_changes
+from maskline.modules.wording import counted, listed
+
+_FILES_NAMED = 10
+_OVERRULE = "If the change was right after all, use `maskline promote`; later runs may then keep it too."
 
 
 class RefusedError(Exception):
@@ -60,8 +67,8 @@ def holding(serving: Path) -> Iterator[Path]:
 
 def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Release:
     """`stage` copies the model into the folder that it is given, and returns the copy's path."""
-    shared = claims.uses_claims(serving)
-    with claims.staging(serving) if shared else holding(serving) as scratch:
+    shared = serving_folder.uses_claims(serving)
+    with serving_folder.staging(serving) if shared else holding(serving) as scratch:
         if draft.action == "push" and draft.run_id:
             for release in releases_in(serving):
                 if (release.action, release.run_id, release.fingerprint) == ("push", draft.run_id, draft.fingerprint):
@@ -81,7 +88,7 @@ def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Rel
             _flush(path)  # or a power cut could leave a renamed folder of empty files
         if not shared:
             staged.rename(serving / str(release.version))
-        elif not claims.claim(serving, staged, release.version):
+        elif not serving_folder.claim(serving, staged, release.version):
             raise OvertakenError(release.version)
         _flush(serving)
         note_last_release(serving, release)
@@ -107,3 +114,53 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@dataclass(frozen=True)
+class Objection:
+    reason: str
+    advice: str
+    files: list[str] = field(default_factory=list)
+
+
+def objection_to(
+    candidate: TrainingRecord, files: list[str], live: Release, live_record: TrainingRecord | None
+) -> Objection | None:
+    """`files` name the candidate's pairs. A change that the live model has too was accepted, by a promotion."""
+    for withdrawal in reversed(live.withdrawn):
+        change = withdrawal.change
+        if not (change and change.is_carried_by(candidate)):
+            continue
+        accepted = live.action == "promote" if change.recipe else live_record and change.is_carried_by(live_record)
+        if not accepted:
+            return _objection(withdrawal, change, candidate, files)
+    return None
+
+
+def _objection(withdrawal: Withdrawal, change: Change, candidate: TrainingRecord, files: list[str]) -> Objection:
+    why = f" ({withdrawal.reason})" if withdrawal.reason else ""
+    lead = f"A rollback withdrew version {withdrawal.version}{why}"
+    if change.pairs:
+        named = sorted(files[at] for at in change.pairs_in(candidate))
+        mend = "Mend the labels of these pairs, or take them out" if change.pairs[0][1] else "Take these pairs out"
+        return Objection(
+            f"{lead}, which had added or relabelled {counted(len(change.pairs), 'pair')}. "
+            f"The data still has {len(named):,} of them as they were: {listed(named, _FILES_NAMED)}.",
+            f"{mend}, and run again. {_OVERRULE}",
+            named,
+        )
+    if change.removed:
+        return Objection(
+            f"{lead}, which had lost {counted(len(change.removed), 'training pair')}. Most of them are still missing.",
+            f"Put them back, and run again: `maskline lineage {withdrawal.version}` names them. {_OVERRULE}",
+        )
+    if kept := change.settings_in(candidate):
+        settings = [f"{name} left out" if value is None else f"{name}={value}" for name, value in kept.items()]
+        return Objection(
+            f"{lead}, which had changed the settings. This run still has that change: {', '.join(settings)}.",
+            f"Set them back, and run again. {_OVERRULE}",
+        )
+    return Objection(
+        f"{lead}, and this run has the same training pairs and settings.",
+        "Change the data or the settings, and run again. Or use `maskline promote`.",
+    )

@@ -1,23 +1,34 @@
-"""The serving folder: numbered versions, of which the highest is live, each with the record of its release."""
+"""The serving folder: numbered versions, of which the highest is live.
+
+A bucket has no lock and no atomic rename of a folder. There, a staged model claims the next version by creating a file
+that only one writer can create. Its owner, or whoever comes next, then copies it into place, `saved_model.pb` last.
+"""
 
 import os
-from contextlib import suppress
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Stored
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import read_card
-from maskline.modules.exports.checksums import GRAPH_FILE, RELEASE_FILE, WEIGHTS_FILE
+from maskline.modules.exports.export_file import GRAPH_FILE, RELEASE_FILE, WEIGHTS_FILE
 from maskline.modules.files import write_atomically
-from maskline.modules.releases.changes import Change
+from maskline.modules.mounts import bucket_driver
+from maskline.modules.releases.training_record import Change
 
 CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
 LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
+
+_STAGED = ".staged"
+_ABANDONED = 60  # seconds
 
 
 class Withdrawal(Stored):
@@ -145,30 +156,84 @@ def read_seen(model: Path) -> frozenset[str]:
     return frozenset(path.read_text().split() if path.exists() else ())
 
 
-def reference_versions(serving: Path, live: Release, rules: GateConfig) -> list[int]:
-    """The versions that a new model is held to, beside the live one."""
-    known = versions(serving)
-    if isinstance(rules.reference, int):
-        if rules.reference not in known:
-            raise InputError(
-                f"gate.reference is {rules.reference}, but {serving} has no such version.\n"
-                f"Choose from: {', '.join(map(str, known))}, best, none."
-            )
-        return [rules.reference] if rules.reference != live.version else []
-    chosen = [] if rules.reference == "none" else references_of(live, serving)
-    return [version for version in chosen if version in known]
-
-
-def references_of(release: Release, serving: Path) -> list[int]:
-    chosen = release.references
-    if chosen is None:  # the first release tracked only mIoU, so any version since a person last chose may be a best
-        earlier = [own for own in releases_in(serving) if own.version <= release.version]
-        start = max((own.version for own in earlier if own.action != "push" or own.reason), default=0)
-        chosen = [own.version for own in earlier if own.version >= start][-MOST_REFERENCES:]
-    return sorted({*chosen, release.reference or release.version} - {release.version})
-
-
 def rollback_targets(releases: list[Release], live: Release) -> list[Release]:
     """The versions that are neither the live model nor a withdrawn one, newest first."""
     others = [own for own in reversed(releases) if own.fingerprint != live.fingerprint]
     return [own for own in others if not live.withdrawal_of(own.fingerprint)]
+
+
+def use_claims(serving: Path) -> None:
+    (serving / CLAIMS).mkdir(parents=True, exist_ok=True)
+    (serving / CLAIMS / "keep").touch()  # a bucket has no empty folders
+
+
+def uses_claims(serving: Path) -> bool:
+    return (serving / CLAIMS).is_dir()
+
+
+@contextmanager
+def staging(serving: Path) -> Iterator[Path]:
+    finish_pending(serving)
+    scratch = serving / _STAGED / secrets.token_hex(8)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+    finally:
+        pending = _pending(serving)
+        if not (pending and pending[1].is_relative_to(scratch)):
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def claim(serving: Path, staged: Path, version: int) -> bool:
+    """False if another model was quicker."""
+    ticket, path = staged.with_name(".claim"), serving / CLAIMS / str(version)
+    ticket.write_text(staged.relative_to(serving).as_posix())
+    with suppress(FileNotFoundError):
+        if not path.stat().st_size and time.time() - path.stat().st_mtime > _ABANDONED:
+            path.unlink()  # its writer died before it could say what it claimed
+    try:
+        try:
+            os.link(ticket, path)  # so that it appears with its content
+        except FileExistsError:
+            raise
+        except OSError:  # a bucket has no links
+            with path.open("x") as file:
+                file.write(ticket.read_text())
+    except OSError:
+        if not path.exists():
+            raise
+    finish_pending(serving)
+    return path.read_text() == ticket.read_text()
+
+
+def _pending(serving: Path) -> tuple[Path, Path] | None:
+    version = str((live_version(serving) or 0) + 1)
+    with suppress(FileNotFoundError):
+        if place := (serving / CLAIMS / version).read_text():
+            return serving / version, serving / place
+    return None
+
+
+def finish_pending(serving: Path) -> None:
+    if not (pending := _pending(serving)):
+        return
+    folder, staged = pending
+    # A staged model is cleared only once it is in place. So if it is in neither, someone has deleted the version.
+    if not ((staged / GRAPH_FILE).exists() or (folder / GRAPH_FILE).exists()):
+        (serving / CLAIMS / folder.name).unlink(missing_ok=True)
+        return
+    if not bucket_driver(serving):  # some drivers do rename a folder, but file by file and in any order
+        with suppress(OSError):
+            staged.rename(folder)
+            return
+    files = sorted(path for path in staged.rglob("*") if path.is_file() and path.name != GRAPH_FILE)
+    try:
+        for file in (*files, staged / GRAPH_FILE):
+            copy = folder / file.relative_to(staged)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            partial = staged.with_name(f".{secrets.token_hex(8)}")  # where a kill leaves nothing in the version
+            shutil.copyfile(file, partial)
+            partial.replace(copy)
+    except FileNotFoundError:
+        if not (folder / GRAPH_FILE).exists():  # or its owner has finished, and has cleared its staging folder
+            raise

@@ -6,17 +6,15 @@ from pathlib import Path
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo, Description
-from maskline.modules.data.labels.class_list import match_classes
-from maskline.modules.evaluation.gate.comparability import shared_classes
+from maskline.modules.data.labels.mapping import match_classes
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival, iou
-from maskline.modules.evaluation.gate.verdict import Verdict
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
-from maskline.modules.evaluation.metrics import Metrics
+from maskline.modules.evaluation.gate.verdict import Verdict, shared_classes
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults, Metrics
 from maskline.modules.exports.card import Card, read_card
+from maskline.modules.releases.publishing import objection_to
 from maskline.modules.releases.serving_folder import Release, read_release, read_seen
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record
-from maskline.modules.releases.withdrawals import objection_to
 from maskline.modules.wording import counted
 
 

@@ -12,12 +12,12 @@ from PIL import Image
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE, ImageResults
-from maskline.modules.evaluation.regions import Regions
+from maskline.modules.evaluation.counts import Regions
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
 
 if TYPE_CHECKING:
     from maskline.modules.evaluation.examples import Example
-    from maskline.modules.evaluation.predicted_masks import PredictedMasks
+    from maskline.modules.evaluation.tfma.extractor import PredictedMasks
 
 _ROWS = 6
 _SIDE, _LEAST_DETAIL = 256, 128  # pixels of a panel, and of the image that it shows at least

@@ -1,22 +1,122 @@
-"""Renders the report: one HTML file with no script, which loads nothing."""
+"""Renders the report: one HTML file with no script, which loads nothing else."""
 
-from collections.abc import Mapping, Sequence
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
 
+import numpy as np
 import yaml
 
 from maskline.modules import wording
 from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
+from maskline.modules.data.survey.samples import key_of
+from maskline.modules.evaluation.counts import REGION_SIZES
 from maskline.modules.evaluation.gate.verdict import Verdict
-from maskline.modules.evaluation.metrics import leading_classes
+from maskline.modules.evaluation.metrics import Metrics, leading_classes
 from maskline.modules.planning.plan import SEPARATOR
-from maskline.modules.report.curves import charts_of
-from maskline.modules.report.findings import region_bars, slices_by_key
 from maskline.modules.report.galleries import Row, legend_of
-from maskline.modules.report.rendering import rendered
+from maskline.modules.report.views import rendered
+
+_MOST_POINTS = 200
+
+_MOST_BARS = 15
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: dict[str, list[tuple[float, float]]]  # by `train` and `validation`; from 0 to 1 on both axes
+    steps: int
+    top: float
+
+    @property
+    def lone_values(self) -> dict[str, float]:
+        """Where each line has only one point, there is no curve to draw, and these are shown instead."""
+        if any(len(points) > 1 for points in self.lines.values()):
+            return {}
+        return {kind: points[0][1] * self.top for kind, points in self.lines.items()}
+
+
+def charts_of(log: list[dict[str, Any]]) -> list[Chart]:
+    last = max((entry["step"] for entry in log), default=0)
+    charts = []
+    for title, key in (("Loss", "loss"), ("Validation mIoU", "miou")):
+        lines = {kind: points for kind in ("train", "validation") if (points := _series(log, kind, key))}
+        if lines and last:
+            top = 1.0 if key == "miou" else _round_up(max(value for own in lines.values() for _, value in own))
+            scaled = {kind: [(step / last, value / top) for step, value in own] for kind, own in lines.items()}
+            charts.append(Chart(title, scaled, last, top))
+    return charts
+
+
+def _series(log: list[dict[str, Any]], kind: str, key: str) -> list[tuple[float, float]]:
+    points: list[tuple[float, float]] = []
+    for entry in log:
+        if entry["kind"] == kind and entry.get(key) is not None and math.isfinite(entry[key]):
+            while points and points[-1][0] >= entry["step"]:  # steps that a resume or a recovery took again
+                points.pop()
+            points.append((entry["step"], entry[key]))
+    if len(points) <= _MOST_POINTS:
+        return points
+    return [(part[:, 0].mean(), part[:, 1].mean()) for part in np.array_split(np.array(points), _MOST_POINTS)]
+
+
+def _round_up(value: float) -> float:
+    unit = 10 ** math.floor(math.log10(value)) if value > 0 else 1
+    return next(step * unit for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * unit >= value)
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    ours: dict[str, Any]  # `found`, `total` and `recall`
+    live: dict[str, Any] | None
+
+
+def slices_by_key(metrics: Metrics) -> dict[str, list[str]]:
+    """Of keys that divide the images alike, as a folder and a `kind` column often do, the shortest stays."""
+    keys: dict[str, list[str]] = {}
+    for name in sorted(metrics.get("slices", ()), key=lambda name: (key_of(name) == "image_size", len(key_of(name)))):
+        keys.setdefault(key_of(name), []).append(name)
+    distinct: dict[str, str] = {}
+    for key, names in keys.items():
+        distinct.setdefault(repr(sorted(metrics["slices"][name]["confusion_matrix"] for name in names)), key)
+    return {key: sorted(keys[key], key=_counting_order) for key in distinct.values()}
+
+
+def _counting_order(name: str) -> list[str | int]:
+    """`line 9` before `line 10`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
+
+
+def region_bars(metrics: Metrics, live: Metrics | None) -> dict[str, list[Bar]]:
+    """By heading. Within each the most missed come first, but sizes keep their order."""
+    if "regions_by_class" not in metrics:
+        return {}
+
+    def bars(labels: dict[str, str], regions_of: Callable[[Metrics, str], dict[str, Any]]) -> list[Bar]:
+        every = [
+            Bar(label, regions_of(metrics, name), live and regions_of(live, name)) for name, label in labels.items()
+        ]
+        return [bar for bar in every if bar.ours["total"]]
+
+    groups = {
+        "By class": bars(
+            {name: name for name in metrics["regions_by_class"]}, lambda own, name: own["regions_by_class"][name]
+        )
+    }
+    for key, names in slices_by_key(metrics).items():
+        labels = {name: name.partition("=")[2] for name in names}
+        groups[f"By {key}"] = bars(labels, lambda own, name: own["slices"][name]["regions"])
+    groups = {heading: sorted(own, key=lambda bar: bar.ours["recall"])[:_MOST_BARS] for heading, own in groups.items()}
+    limits = [f", <{area:,} px" for area in list(REGION_SIZES.values())[1:]] + [""]
+    sizes = {size: size + limit for size, limit in zip(REGION_SIZES, limits, strict=True)}
+    groups["By area"] = bars(sizes, lambda own, name: own["regions_by_size"][name])
+    return {heading: own for heading, own in groups.items() if len(own) > 1 or (own and heading == "By area")}
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,33 @@
-"""From what a request holds to masks, by the same code as `predict`. Every protocol calls these."""
+"""From what a request holds, such as an uploaded photo, to masks, by the same code as `predict`."""
 
 import base64
+import io
 import json
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
 
 from maskline.modules.data.decoding.images import DEPTH_NAMES, as_image
 from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode_raster, pixels_in_header
 from maskline.modules.data.records import encode_mask
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.bands import fits_whole, logits_of
-from maskline.modules.inference.decision import MaskBuilder
-from maskline.modules.inference.prediction import Prediction
+from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values
+from maskline.modules.inference.batch.region_table import PixelSize, pixel_size_of, real_measures, verdict_of
+from maskline.modules.inference.batch.runner import overlay_of
+from maskline.modules.inference.predictor import MaskBuilder, Region, fits_whole, logits_of
+from maskline.modules.inference.runtimes import Prediction
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.unfamiliarity.drift import drift_warnings
-from maskline.modules.inference.unfamiliarity.examination import Examination, Unfamiliarity, fields_of
+from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings, fields_of
 from maskline.modules.server.live_model import Served
 
 MAX_PIXELS = 50_000_000  # in all the images of one request
 MAX_IMAGES = 64
+
+_MOST_REGIONS = 1000  # in a reply
+_OVERLAY_SIDE = 1600
 
 
 def bad_request(reason: str) -> HTTPException:
@@ -114,3 +121,37 @@ def _as_pixels(values: Any, card: Card) -> np.ndarray:
     if not (np.isfinite(own).all() if card.dtype == "float32" else np.array_equal(own, pixels)):
         raise bad_request(f"This model takes raw {DEPTH_NAMES[card.dtype]} values, and the image has others.")
     return np.atleast_3d(own)
+
+
+def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) -> Response:
+    require_within_limits([file])
+    served, card = model.served, model.card
+    scene = Scene.of(image_in(file), card)
+    drawing = model.draw(scene, with_regions=as_json)
+
+    def png(picture: Picture) -> bytes:
+        encode_png(stream := io.BytesIO(), picture, f"{served.digest}:")
+        return stream.getvalue()
+
+    mask = png(in_own_values(scene.size, drawing.bands(), card.classes))
+    if not as_json:
+        return Response(mask, media_type="image/png")
+    found, size = drawing.regions(_MOST_REGIONS), pixel_size_of(io.BytesIO(file), pixel_size)
+    return JSONResponse(
+        {
+            "model_version": str(served.version),
+            "verdict": verdict_of(found),
+            "region_count": drawing.count(),
+            "regions": [_entry(region, size) for region in found],
+            "unit": size and size[1],
+            **fields_of(model.unfamiliarity[0]),
+            "warnings": drift_warnings(model.unfamiliarity),
+            "mask": to_base64(mask),
+            "overlay": to_base64(png(overlay_of(scene, drawing.bands(), card, _OVERLAY_SIDE))),
+        }
+    )
+
+
+def _entry(region: Region, size: PixelSize | None) -> dict[str, Any]:
+    fields = asdict(region)
+    return {"class": fields.pop("name"), **fields, **real_measures(region, size)}

@@ -1,12 +1,28 @@
-"""The server's routes."""
+"""The server: its routes, what it tells Prometheus, and how it runs until it is told to stop."""
 
+import ipaddress
 import logging
+import math
+import socket
+import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import uvicorn
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.applications import Starlette
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -15,18 +31,68 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from maskline.modules.data.decoding.rasters import TooLargeError, UnreadableError
-from maskline.modules.server import open_inference, tensorflow_serving, uploads
+from maskline.modules.errors import InputError
+from maskline.modules.inference.unfamiliarity import Unfamiliarity, drift_warnings
+from maskline.modules.server import answers, open_inference, tensorflow_serving
 from maskline.modules.server.admission import Admission
 from maskline.modules.server.answers import Answers, bad_request
 from maskline.modules.server.label_studio import Backend
 from maskline.modules.server.live_model import LiveModel, Served
-from maskline.modules.server.metrics import Metrics
+
+_RECENT, _ENOUGH = 100, 20  # images
 
 VERSION_HEADER, MODEL_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Model", "Maskline-Unfamiliarity"
 _HOW_TO_UPLOAD = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
 _FRONT_PAGE = Path(__file__).with_name("front_page.html")
 Handler = Callable[[Request], Awaitable[Response]]
 Reader = Callable[[Request], Awaitable[Callable[[Answers], Response]]]  # receives a request, and gives the work to do
+
+_LOOK_SECONDS = 0.5  # between looks at the serving folder
+_STOP_SECONDS = 25  # for requests under way; Kubernetes and Vertex AI wait 30
+
+
+class Metrics:
+    def __init__(self, live: LiveModel, admission: Admission) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        labels = ("protocol", "status")
+        self._requests = Counter("maskline_requests", "Requests for masks.", labels, registry=registry)
+        self._seconds = Histogram("maskline_request_seconds", "Time to a mask, with waiting.", registry=registry)
+        self._images = Counter("maskline_images", "Images that got a mask.", ("unfamiliar",), registry=registry)
+        self._recent, self._tell = deque[Unfamiliarity](maxlen=_RECENT), live.tell
+        self._digest, self._since_warning = live.served.digest, math.inf
+        for name, about, value in (
+            ("unfamiliar_share", f"Of the last {_RECENT} images: unlike the training images.", self._unfamiliar_share),
+            ("model_version", "The version that is served.", lambda: live.served.version),
+            ("skipped_versions", "Versions that are damaged or withdrawn.", lambda: len(live.skipped)),
+            ("serving_folder_up", "0 while it is gone, is empty or can't be read.", lambda: live.is_folder_up),
+            ("requests_in_progress", "Requests that are waiting or worked on.", lambda: admission.admitted),
+        ):
+            Gauge(f"maskline_{name}", about, registry=registry).set_function(value)
+
+    def count(self, protocol: str, status: int, seconds: float) -> None:
+        self._requests.labels(protocol, status).inc()
+        if status == 200:
+            self._seconds.observe(seconds)
+
+    def count_images(self, digest: str, images: list[Unfamiliarity]) -> None:
+        if digest != self._digest:  # another model finds other images familiar
+            self._digest, self._since_warning = digest, math.inf
+            self._recent.clear()
+        self._recent.extend(images)
+        for image in images:
+            self._images.labels(str(image.is_unfamiliar).lower()).inc()
+        self._since_warning += len(images)
+        if len(self._recent) >= _ENOUGH and self._since_warning >= 10 * _RECENT:
+            for warning in drift_warnings(self._recent):
+                self._tell(f"Of the latest images, {warning}")
+                self._since_warning = 0
+
+    def _unfamiliar_share(self) -> float:
+        return sum(own.is_unfamiliar for own in self._recent) / len(self._recent) if self._recent else math.nan
+
+    def page(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
 
 
 class Routes:
@@ -160,7 +226,7 @@ async def _read_upload(request: Request, pixel_size: str | None) -> Callable[[An
     except ValueError as error:  # the form's parser
         raise bad_request(_HOW_TO_UPLOAD) from error
     as_json = "application/json" in request.headers.get("accept", "")
-    return partial(uploads.predict, file=file, as_json=as_json, pixel_size=pixel_size)
+    return partial(answers.predict, file=file, as_json=as_json, pixel_size=pixel_size)
 
 
 async def _front_page(_: Request) -> Response:
@@ -168,3 +234,48 @@ async def _front_page(_: Request) -> Response:
         "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
     )
     return HTMLResponse(_FRONT_PAGE.read_bytes(), headers={"Content-Security-Policy": policy})
+
+
+def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callable[[str], None]) -> None:
+    """`ready` gets the address, once connections are accepted."""
+    config = uvicorn.Config(
+        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_STOP_SECONDS
+    )
+    stopped = threading.Event()
+
+    def follow() -> None:
+        while not stopped.wait(_LOOK_SECONDS):
+            with suppress(OSError):  # a network disk may come back
+                live.refresh()
+
+    with _socket(host, port) as listener:
+        follower = threading.Thread(target=follow, daemon=True)
+        follower.start()
+        try:
+            ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+            uvicorn.Server(config).run([listener])
+        finally:
+            stopped.set()
+            follower.join(_STOP_SECONDS)  # a bucket may be slow to answer
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach a server that listens there."""
+    with suppress(OSError, ValueError):  # `listen` says what is wrong with it
+        return ipaddress.ip_address(host if ":" in host else socket.gethostbyname(host)).is_loopback
+    return False
+
+
+def _socket(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (while")[0]
+        raise InputError(
+            f"The server can't listen on {host}, port {port}: {cause}.\n"
+            "Choose another --port or --host, or stop the program that uses it."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms for its head
+    return listener

@@ -19,7 +19,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.labelling.formats import Classes
 from maskline.modules.labelling.formats.label_studio import brush_results
-from maskline.modules.releases.model_labels import remember_suggestion
+from maskline.modules.releases.data_history import remember_suggestion
 from maskline.modules.server import answers
 from maskline.modules.server.admission import MAX_BODY_BYTES
 from maskline.modules.server.answers import Answers, bad_request

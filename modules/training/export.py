@@ -1,40 +1,54 @@
-"""Turns the trained weights into a SavedModel, with a checked ONNX file inside it for predicting without TensorFlow."""
+"""Turns trained weights into a SavedModel with a checked ONNX file. Where only thresholds change, it reuses weights."""
 
 import json
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from maskline.modules import events
+from maskline.modules.config.user_code import import_functions
 from maskline.modules.conversion.converter import checked_export
 from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster
+from maskline.modules.data.description import Description
+from maskline.modules.environment import lone_images_are_slow
+from maskline.modules.errors import InputError
 from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.events import Listener, warning
-from maskline.modules.exports.card import Card
+from maskline.modules.exports.card import Card, Neighbours, TrainingSummary, embedding_of, read_card
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
-from maskline.modules.exports.saved_model import export_model
+from maskline.modules.exports.saved_model import export_model, stored_weights
 from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.tensorflow_runtime import SavedModel
-from maskline.modules.models.network import set_weights
-from maskline.modules.preprocessing.pixels import to_working_form
+from maskline.modules.inference.runtimes import SavedModel
+from maskline.modules.models.network import ARCHITECTURES, deepest_features, set_weights
+from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
+from maskline.modules.preprocessing.pixels import as_written, normalise, to_working_form
+from maskline.modules.releases.integrity import damage_of
+from maskline.modules.releases.serving_folder import read_release, versions
 from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.training.features import Views
 from maskline.modules.training.input import records
-from maskline.modules.training.job import FINISHED_FILE, UNCHECKED_ONNX_FILE, Job
+from maskline.modules.training.input.batches import Samples
+from maskline.modules.training.input.records import Records, list_files
+from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, UNCHECKED_ONNX_FILE, Job, training_folder
 from maskline.modules.training.learner import Learner
-from maskline.modules.training.summary import summarise
-from maskline.modules.training.validation.floors import aimed_at
-from maskline.modules.training.validation.logits import Seen
-from maskline.modules.training.validation.thresholds import describe_tuning, tune
+from maskline.modules.training.setup.job_planner import config_of
+from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune
 from maskline.modules.training.validation.validator import Validator, plain_network
 
-_IMAGES, _PIXELS = 8, 1e6  # at most; `maskline export` checks more
+_CHECKED_IMAGES, _CHECKED_PIXELS = 8, 1e6  # at most; `maskline export` checks more
 _SECONDS_TO_CONVERT = 180
+
+_IMAGES, _LEAST_IMAGES = 64, 8
+_PIXELS = _IMAGES * 256 * 256  # of each split, since the encoder must run on them
 
 
 def export_trained(job: Job, learner: Learner, validator: Validator, listener: Listener) -> None:
@@ -67,7 +81,7 @@ def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listene
     if seen and (aim := Aim.of(job.plan.gate)):
         tuning = aimed_at(aim, tuning, seen, data, job.plan.model, area_ratio)
     for line in describe_tuning(tuning):
-        listener({"kind": "note", "text": line})
+        listener(events.note(line))
     card = card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
     export_model(network, card, job.export_folder)
     write_onnx(job.model_copy(update={"card": card}), network)
@@ -92,7 +106,7 @@ def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT)
             network = unchecked.read_bytes()
             unchecked.unlink()
         else:
-            listener({"kind": "note", "text": "  Converting the network to ONNX with tf2onnx."})
+            listener(events.note("  Converting the network to ONNX with tf2onnx."))
             network = convert_with_library(original.path, seconds)
         export = checked_export(network, "onnx", original, list(_validation_images(job)))
         with whole_or_not_at_all(Path(job.export_folder, ONNX_FILE)) as partial:
@@ -117,9 +131,103 @@ def _or_a_warning(listener: Listener) -> Iterator[None]:
 def _validation_images(job: Job) -> Iterator[Raster]:
     """Transform's copies, brought back to their own scale. Those with foreground come first."""
     scale, pixels = 1 if isinstance(job.stored, tuple) else 1 / job.stored, 0
-    side = max(1, int(_PIXELS**0.5 / scale))
-    for image in records.first_images(job.validation_files, job.card.dtype, _IMAGES):
+    side = max(1, int(_CHECKED_PIXELS**0.5 / scale))
+    for image in records.first_images(job.validation_files, job.card.dtype, _CHECKED_IMAGES):
         image = to_working_form(tf.cast(image[:side, :side], tf.float32), scale, job.card.dtype)
         yield Raster(image.numpy().astype(job.card.dtype))
-        if (pixels := pixels + image.shape[0] * image.shape[1]) >= _PIXELS:
+        if (pixels := pixels + image.shape[0] * image.shape[1]) >= _CHECKED_PIXELS:
             return
+
+
+def summarise(job: Job, network: keras.Model, training: Samples, validation: Samples) -> TrainingSummary | None:
+    """`network` is whole, and has its final weights."""
+    data, neighbours, scaling = job.description, None, job.card.normalisation
+    if not data.appearance:  # of records that an earlier release wrote
+        return None
+    if job.plan.model.architecture in ARCHITECTURES and (features := deepest_features(network)) is not None:
+        encoder = keras.Model(network.input, features)
+
+        @tf.function(input_signature=[tf.TensorSpec([None, None, job.card.channels])], autograph=False)
+        def encode(image: tf.Tensor) -> tf.Tensor:
+            images = [normalise(image, scaling.mean, scaling.deviation)] * (2 if lone_images_are_slow() else 1)
+            return encoder(tf.stack(images), training=False)[0]
+
+        embeddings = [np.array(list(_embeddings(own, encode))) for own in (training, validation)]
+        if all(own.size and np.isfinite(own).all() for own in embeddings):
+            neighbours = Neighbours.of(*embeddings)
+    sizes = {"smallest_size": data.smallest_size, "largest_size": data.largest_size}
+    return TrainingSummary(appearance=data.appearance, neighbours=neighbours, **sizes)
+
+
+def _embeddings(samples: Samples, encode: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[np.ndarray]:
+    pieces, pixels = samples.dataset(), 0
+    if isinstance(samples, Views):  # the first view is the image as it is
+        pieces = pieces.filter(as_written(lambda own: tf.strings.regex_full_match(own["planes"], ".*-0")))
+    for number, piece in enumerate(pieces.shuffle(samples.shuffle_buffer, seed=1).take(_IMAGES), start=1):
+        if isinstance(samples, Views):
+            yield embedding_of(samples.deepest_features(piece).numpy())
+            continue
+        image, _ = samples.load(piece)
+        yield embedding_of(encode(image).numpy())
+        pixels += image.shape[0] * image.shape[1]
+        if pixels >= _PIXELS and number >= _LEAST_IMAGES:
+            return
+
+
+def job_with_earlier_weights(arguments: Any) -> Job | None:
+    """`arguments` are those of TFX's run_fn. None if no stored model has the weights that they ask for."""
+    settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
+    config = config_of(arguments)
+    stamp, wanted = fingerprint(description.digest, config), weights_fingerprint(description.digest, config)
+    for model, card in _models_with(wanted, Path(settings["serving"]), Path(settings["training"])):
+        if card.fingerprint == stamp:  # which resumes from its own checkpoints
+            continue
+        with suppress(OSError, ValueError):
+            folder = training_folder(settings["training"], card.fingerprint)
+            earlier = Job.model_validate_json((folder / JOB_FILE).read_bytes())
+            decisions = config.model.model_dump(include={"thresholds", "min_region"})
+            stated = {
+                "model": earlier.plan.model.model_copy(update=decisions),
+                "gate": config.gate,
+                "runtime": earlier.plan.runtime.model_copy(update={"code_folders": config.runtime.code_folders}),
+            }
+            changes = {
+                "plan": earlier.plan.model_copy(update=stated),
+                "card": card.model_copy(update={"fingerprint": stamp, "thresholds": {}, "min_region": {}}),
+                "train_files": list_files(arguments.train_files),
+                "validation_files": list_files(arguments.eval_files),
+                "folder": str(training_folder(settings["training"], stamp)),
+                "export_folder": arguments.serving_model_dir,
+                "reused_model": str(model),
+            }
+            return earlier.model_copy(update=changes)
+    return None
+
+
+def _models_with(weights: str, serving: Path, training: Path) -> Iterator[tuple[Path, Card]]:
+    """The versions, newest first, and then the models that were never released."""
+    models = [serving / str(version) for version in reversed(versions(serving))]
+    for finished in sorted(training.glob(f"*/{FINISHED_FILE}")):
+        with suppress(OSError, ValueError, KeyError):
+            models.append(Path(json.loads(finished.with_name(JOB_FILE).read_bytes())["export_folder"]))
+    for model in models:
+        with suppress(InputError):  # it is damaged, or `clean` has removed it
+            if (card := read_card(model)).weights_fingerprint == weights and not damage_of(
+                model, read_release(model, 0)
+            ):
+                yield model, card
+
+
+def export_again(job: Job, listener: Listener) -> None:
+    assert job.reused_model
+    text = "  Only thresholds or smallest regions have changed, so the weights of an earlier run are used again."
+    listener(events.note(text))
+    import_functions(job.plan)
+    validator = Validator(job, None, Records(job, job.validation_files, training=False))
+    metrics = validator(stored_weights(Path(job.reused_model)))
+    export_tuned(job, validator.network, job.card, validator.seen_with(validator.weights()), listener)
+    write_whole(
+        job.path(LOG_FILE), json.dumps({"kind": "reuse", "step": 0, "model": job.reused_model}).encode() + b"\n"
+    )
+    times = dict.fromkeys(("steps", "seconds", "encoding_seconds", "input_wait", "recoveries"), 0)
+    write_whole(job.path(FINISHED_FILE), json.dumps(times | {"metrics": metrics}).encode())

@@ -16,7 +16,8 @@ from maskline.modules.config.passwords import redacted, reveal
 from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.errors import InputError
 from maskline.modules.training.job import LOG_FILE, Job
-from maskline.modules.training.validation.validator import Sample
+
+Sample = tuple[np.ndarray, np.ndarray, np.ndarray]  # images, true masks, predicted masks
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> dict[str, float]:

@@ -7,14 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from maskline.modules.events import Warnings, emit, relay
+from maskline.modules.events import Warnings, relay
 from maskline.modules.planning.plan import PLAN_FILE, as_config
 from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
-from maskline.modules.training.export import add_onnx
+from maskline.modules.training.export import add_onnx, export_again, job_with_earlier_weights
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, warnings_file
-from maskline.modules.training.reuse import export_again, job_with_earlier_weights
 from maskline.modules.training.setup.job_planner import make_job
 
 
@@ -36,7 +35,7 @@ def run_fn(arguments: Any) -> None:
     if job.reused_model:
         export_again(job, listener)
     else:
-        emit("job", path=job.path(JOB_FILE), reasons=job.reasons, remarks=job.remarks)
+        relay({"kind": "job", "path": job.path(JOB_FILE), "reasons": job.reasons, "remarks": job.remarks})
         launch(job, listener, place)
     add_onnx(job, listener)
     write_whole(str(warnings_file(Path(job.export_folder))), json.dumps(listener.texts).encode())

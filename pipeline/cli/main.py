@@ -16,27 +16,14 @@ import click
 from maskline.modules.cache import with_addresses
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
-from maskline.pipeline.cli.commands.audit import audit
-from maskline.pipeline.cli.commands.benchmark import benchmark
-from maskline.pipeline.cli.commands.check import check
-from maskline.pipeline.cli.commands.clean import clean
-from maskline.pipeline.cli.commands.compare import compare
-from maskline.pipeline.cli.commands.cross_validate import cross_validate
-from maskline.pipeline.cli.commands.evaluate import evaluate
-from maskline.pipeline.cli.commands.export import export
+from maskline.pipeline.cli.commands.data import check, list_choices
+from maskline.pipeline.cli.commands.history import clean, lineage, report, runs
 from maskline.pipeline.cli.commands.kubeflow import kubeflow
-from maskline.pipeline.cli.commands.lineage import lineage
-from maskline.pipeline.cli.commands.list import list_choices
-from maskline.pipeline.cli.commands.predict import predict
-from maskline.pipeline.cli.commands.promote import promote
-from maskline.pipeline.cli.commands.report import report
-from maskline.pipeline.cli.commands.rollback import rollback
-from maskline.pipeline.cli.commands.run import run
-from maskline.pipeline.cli.commands.runs import runs
-from maskline.pipeline.cli.commands.serve import serve
-from maskline.pipeline.cli.commands.suggest import suggest
-from maskline.pipeline.cli.commands.train import train
-from maskline.pipeline.cli.commands.tune import tune
+from maskline.pipeline.cli.commands.labelling import audit, cross_validate, suggest
+from maskline.pipeline.cli.commands.releases import promote, rollback
+from maskline.pipeline.cli.commands.scoring import compare, evaluate, tune
+from maskline.pipeline.cli.commands.serving import export, predict, serve
+from maskline.pipeline.cli.commands.training import benchmark, run, train
 from maskline.pipeline.cli.text import printable
 
 CRASHED, BAD_INPUT = 1, 2

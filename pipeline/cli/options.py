@@ -1,8 +1,8 @@
-"""The options that commands share."""
+"""The options that commands share, and which settings each command honours or refuses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +11,137 @@ import click
 
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import InputError
-from maskline.pipeline.cli import setting_uses
 
 if TYPE_CHECKING:
+    from maskline.modules.config.model import ModelConfig
     from maskline.modules.config.schema import Config
-    from maskline.modules.inference.stored_model import StoredModel
+    from maskline.modules.exports.card import Card
+    from maskline.modules.inference.model import StoredModel
     from maskline.pipeline.metadata.history import History
+
+_STORE = "runtime.metadata_store"
+_TRAINING = ("data", "model", "train", "runtime", "seed")
+_FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account", "cloud.image")
+_DECISIONS = ("model.thresholds", "model.min_region")
+_FLOORS = ("gate.min_region_recall", "gate.max_false_alarm_rate")  # that tuning aims at
+_GEOMETRY = ("model.input_size", "model.tile_size", "model.scale")
+_IN_FOLDS = ("data", "model", "train", "seed", "runtime.precision", "runtime.xla", "runtime.code_folders")
+_NOT_IN_FOLDS = (
+    *("train.initial_weights", "train.patience", "train.keep", "train.best_metric", "data.leave_out"),
+    *("train.validations", "train.validate_every", "train.validation_steps", "train.validation_until"),
+)
+_SET_BY_BENCHMARK = (
+    *("train.steps", "train.epochs", "train.time_budget", "train.patience"),
+    *("train.validations", "train.validate_every", "train.validation_steps"),
+    *("runtime.log_every", "runtime.mlflow", "runtime.experiment", _STORE),
+)
+_COMPARE_MASKS = "To compare other values, write masks with `maskline predict --set ...`, and compare that folder."
+data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
+model_option = click.option(
+    "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
+)
+folds_option = click.option(
+    "--folds", type=click.IntRange(2), default=5, show_default=True, help="How many parts the data is divided into."
+)
+time_budget_option = click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")
+
+
+@dataclass(frozen=True)
+class Uses:
+    """Each entry is a setting, or a whole section."""
+
+    honoured: tuple[str, ...]
+    but_not: tuple[str, ...] = ()
+    built_in: tuple[str, ...] = ()  # fixed when the model was trained, and refused unless they are the model's own
+    refused: Mapping[str, str] = field(default_factory=dict)  # with what to do instead
+
+
+USES = {
+    "run": Uses((*_TRAINING, "gate", *_FOR_DATAFLOW)),
+    "train": Uses((*_TRAINING, *_FLOORS, *_FOR_DATAFLOW)),
+    "kubeflow": Uses((*_TRAINING, "gate", "cloud"), but_not=(_STORE,)),
+    "check": Uses(("data",)),
+    "predict": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
+    "serve": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
+    "tune": Uses(("data", *_FLOORS, _STORE)),
+    "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
+    "evaluate --watch": Uses(()),
+    "suggest": Uses(("data", *_DECISIONS, "model.encoder", "model.encoder_weights", _STORE)),
+    "audit": Uses(_IN_FOLDS, but_not=_NOT_IN_FOLDS),
+    "cross-validate": Uses((*_IN_FOLDS, "gate.confidence"), but_not=_NOT_IN_FOLDS),
+    "compare": Uses(("data", "gate", _STORE), refused=dict.fromkeys(_DECISIONS, _COMPARE_MASKS)),
+    "export": Uses(("data", "export", "gate", _STORE), built_in=(*_GEOMETRY, *_DECISIONS)),
+    "benchmark": Uses(_TRAINING, but_not=_SET_BY_BENCHMARK),
+    "benchmark --model": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
+    "runs": Uses((_STORE,)),
+    "lineage": Uses((_STORE,)),
+    "report": Uses((_STORE,)),
+    "rollback": Uses((_STORE,)),
+    "promote": Uses((_STORE,)),
+    "clean": Uses((_STORE, "gate.reference")),
+    "list": Uses((*_TRAINING, "gate", "export", "cloud")),
+}
+
+
+def row_for(command: str, options: Mapping[str, Any]) -> str:
+    """An option may give a command another job, and then has a row of its own."""
+    rows = (f"{command} --{name}" for name, value in options.items() if value)
+    return next((row for row in rows if row in USES), command)
+
+
+def _among(name: str, entries: Iterable[str]) -> bool:
+    return any(f"{name}.".startswith(f"{entry}.") for entry in entries)
+
+
+def require_accepted(command: str, stated: Iterable[str]) -> None:
+    for name in stated:
+        if advice := USES[command].refused.get(name):
+            raise InputError(f"`maskline {command}` can't apply {name}.\nLeave it out. {advice}")
+
+
+def without_effect(command: str, stated: Iterable[str]) -> list[str]:
+    uses = USES[command]
+    return [name for name in stated if _among(name, uses.but_not) or not _among(name, uses.honoured + uses.built_in)]
+
+
+def applies_decisions(command: str) -> bool:
+    return all(_among(name, USES[command].honoured) for name in _DECISIONS)
+
+
+def unlike_the_model(command: str, settings: "ModelConfig", card: "Card") -> dict[str, str]:
+    """The built-in settings that are stated with another value than the model's, each with the finding and the fix."""
+    from maskline.modules.inference.model import with_decisions
+
+    geometry, found = card.geometry, {}
+    if geometry.mode == "tiles":
+        own: dict[str, Any] = {"tile_size": geometry.height, "scale": geometry.scale}
+        works = f"works in tiles of {geometry.height} pixels, at the scale {geometry.scale:g}"
+    else:
+        own, works = (
+            {"input_size": geometry.size},
+            f"works on whole images, resized to {geometry.height}x{geometry.width}",
+        )
+    for name in USES[command].built_in:
+        key = name.removeprefix("model.")
+        if (value := getattr(settings, key)) is None:
+            continue
+        retrain = f"train a model with `maskline run --set {name}=...`."
+        if name in _GEOMETRY and value != own.get(key):
+            found[name] = (
+                f"`maskline {command}` can't apply {name}. This model {works}, which was fixed when it was trained.\n"
+                f"Leave the setting out, or {retrain}"
+            )
+        elif name in _DECISIONS and with_decisions(card, **{key: value}) != card:
+            found[name] = (
+                f"`maskline {command}` can't apply {name}. The file gets the values that the model was trained with.\n"
+                f"Leave the setting out here, and give it to `maskline predict --model FILE`; or {retrain}"
+            )
+    return found
+
+
+def describes_training(stated: Collection[str]) -> bool:
+    """A config that says how to train may be meant for another model than the one at hand."""
+    return any(_among(name, ("model", "train", "seed")) and name not in _GEOMETRY + _DECISIONS for name in stated)
 
 
 @dataclass(frozen=True)
@@ -25,7 +150,7 @@ class Shared:
     files: Sequence[str]
     overrides: Sequence[str | dict[str, Any]]
     as_json: bool
-    command: str  # its row in setting_uses.py
+    command: str  # its row in py
 
     def config(
         self, data: Sequence[str] = (), time_budget: str | None = None, start_anew: str | None = None
@@ -39,8 +164,8 @@ class Shared:
     def check_uses(self) -> None:
         from maskline.modules.config.loading import stated_names
 
-        setting_uses.require_accepted(self.command, stated_names(*self.files, overrides=self.overrides))
-        self._tell_unused(setting_uses.without_effect(self.command, stated_names(overrides=self.overrides)))
+        require_accepted(self.command, stated_names(*self.files, overrides=self.overrides))
+        self._tell_unused(without_effect(self.command, stated_names(overrides=self.overrides)))
 
     def _tell_unused(self, names: Sequence[str]) -> None:
         if names:
@@ -48,7 +173,7 @@ class Shared:
 
     def stored_model(self, path: Path) -> "StoredModel":
         """With the stated thresholds and smallest regions, if this command applies them."""
-        from maskline.modules.inference.stored_model import StoredModel
+        from maskline.modules.inference.model import StoredModel
 
         stored = StoredModel.read(path)
         if not (self.files or self.overrides):
@@ -56,12 +181,12 @@ class Shared:
         from maskline.modules.config.loading import stated_names
 
         settings, typed = self.config().model, stated_names(overrides=self.overrides)
-        unlike = setting_uses.unlike_the_model(self.command, settings, stored.card)
+        unlike = unlike_the_model(self.command, settings, stored.card)
         for name, message in unlike.items():
-            if name in typed or not setting_uses.describes_training(stated_names(*self.files)):
+            if name in typed or not describes_training(stated_names(*self.files)):
                 raise InputError(message)
         self._tell_unused(list(unlike))
-        return stored.deciding_by(settings) if setting_uses.applies_decisions(self.command) else stored
+        return stored.deciding_by(settings) if applies_decisions(self.command) else stored
 
     def history(self) -> "History":
         store = self.config().runtime.metadata_store
@@ -97,7 +222,7 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     def with_shared(
         workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **own: Any
     ) -> int:
-        row = setting_uses.row_for(str(click.get_current_context().command.name), own)
+        row = row_for(str(click.get_current_context().command.name), own)
         shared = Shared(workdir, files, overrides, as_json, row)
         if files or overrides:
             shared.check_uses()
@@ -111,13 +236,3 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
 def runtime_option(default: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
     choices = click.Choice(["onnxruntime", "openvino", "litert", "tensorflow"])
     return click.option("--runtime", type=choices, help=f"What runs the model.  [default: {default}]")
-
-
-data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
-model_option = click.option(
-    "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
-)
-folds_option = click.option(
-    "--folds", type=click.IntRange(2), default=5, show_default=True, help="How many parts the data is divided into."
-)
-time_budget_option = click.option("--time-budget", metavar="DURATION", help="How long to train, such as 90s, 5m or 2h.")

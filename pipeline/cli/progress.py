@@ -51,11 +51,11 @@ class ProgressDisplay:
         match event["kind"]:
             case "progress":
                 done, total = event["done"], event["total"]
-                note = event.get("note") or f"{done:,} of {total:,}"
+                note = event["note"] or f"{done:,} of {total:,}"
                 self._show(event["task"], done / total if total else None, note)
             case "training":
                 left = "" if event["left"] is None else f"{format_duration(event['left'])} left, "
-                self._show("Trainer", event["done"], left + event["note"])
+                self._show(event["task"], event["done"], left + event["note"])
             case "step" if event["finished"]:
                 self._print(f"  {event['name']:<18}{event['seconds']:>7.1f}s")
             case "step":
@@ -64,7 +64,7 @@ class ProgressDisplay:
                 self._print(f"Starting the pipeline. Its log is {short_path(event['log'])}")
                 self._show("Loading TFX", None, "")
             case "survey":
-                self._print_survey(event["survey"], event.get("with_splits", True))
+                self._print_survey(event["survey"], event["with_splits"])
             case "job":
                 self._print_plan(event["reasons"])
                 for remark in event["remarks"]:

@@ -41,7 +41,7 @@ def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:
         say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
     faults = []
     for cloud in workdir.deployments():
-        from maskline.modules.cloud.deployment import deploy_live
+        from maskline.modules.cloud.vertex import deploy_live
 
         name = cloud.serving.endpoint or cloud.serving.model
         say(f"Updating {name} on Vertex AI, which can take some minutes.", stderr=True)

@@ -1,7 +1,8 @@
-"""Compiles the one graph with TFX's Kubeflow V2 runner, and makes its data and settings run-time parameters."""
+"""Compiles the one graph with TFX's Kubeflow V2 runner, and makes the spec fit for its platform."""
 
 import copy
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,13 +10,12 @@ import yaml
 from kfp.pipeline_spec import pipeline_spec_pb2
 from tfx.orchestration.kubeflow.v2.kubeflow_v2_dag_runner import KubeflowV2DagRunner, KubeflowV2DagRunnerConfig
 
-from maskline.modules.cloud.custom_jobs import container_variables
+from maskline.modules.cloud.vertex import container_variables
 from maskline.modules.config.cloud import CloudConfig, Resources
 from maskline.modules.config.data import Source
 from maskline.modules.config.schema import Config
 from maskline.modules.mounts import as_uri
-from maskline.pipeline.cluster.parameters import as_parameters
-from maskline.pipeline.cluster.pods import pod_of
+from maskline.pipeline.cluster.requirements import as_parameters
 from maskline.pipeline.graph import Storage, create_pipeline
 from maskline.pipeline.steps import VERDICT_TASK
 
@@ -23,6 +23,24 @@ Target = Literal["vertex", "kfp"]
 _COMMAND = ["python", "-m", "maskline.pipeline.cluster.task"]
 _TEXT = {"parameterType": "STRING"}
 _RUN_NAMES = {"vertex": "{{$.pipeline_job_name}}", "kfp": "{{$.pipeline_job_uuid}}"}  # Kubeflow's names repeat
+
+
+def pod_of(step: str, cloud: CloudConfig) -> dict[str, Any]:
+    """Empty if there is nothing to say."""
+    own, keys = cloud.resources.get(step, Resources()), defaultdict(list)
+    for variable, place in cloud.secrets.items():
+        secret, _, key = place.partition("/")
+        keys[secret].append({"secretKey": key, "envVar": variable})
+    nodes = cloud.node_selector | own.node_selector
+    pod = {
+        "podMetadata": {"labels": dict(cloud.labels)} if cloud.labels else None,
+        "pvcMount": [{"constant": claim, "mountPath": path} for claim, path in cloud.volumes.items()],
+        "secretAsEnv": [{"secretName": secret, "keyToEnv": pairs} for secret, pairs in keys.items()],
+        "nodeSelector": {"labels": nodes} if nodes else None,
+        "tolerations": [item.for_kubernetes() for item in (*cloud.tolerations, *own.tolerations)],
+        "imagePullSecret": [{"secretName": secret} for secret in cloud.pull_secrets],
+    }
+    return {name: value for name, value in pod.items() if value}
 
 
 def compile_job(config: Config, target: Target) -> dict[str, Any]:

@@ -1,23 +1,48 @@
-"""Follows a run on either platform to its verdict, and tells a crash from a rejection."""
+"""Follows a run on Vertex or Kubeflow to its verdict."""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from maskline.modules import events
 from maskline.modules.cloud.messages import Replay
-from maskline.modules.cloud.polling import looks
+from maskline.modules.cloud.vertex import looks
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
 from maskline.modules.mounts import mounted, why_unmounted
 from maskline.pipeline.cluster.outcomes import messages_file
-from maskline.pipeline.cluster.platform import Platform, Progress
 from maskline.pipeline.metadata.folder_log import RESULT_FILE, StepRecord, step_file
 from maskline.pipeline.steps import STEPS, VERDICT_TASK
 
 Reader = Callable[[str], bytes | None]  # of a file in the workdir; None if this machine can't reach it
+
+
+@dataclass(frozen=True)
+class Progress:
+    state: str  # running, succeeded, failed or cancelled
+    steps: dict[str, str] = field(default_factory=dict)  # in the same words
+    error: str = ""
+
+
+class Platform(Protocol):
+    def submit(self, job: dict[str, Any]) -> str:
+        """Gives the run's id."""
+
+    def schedule(self, job: dict[str, Any], cron: str) -> str:
+        """Replaces the schedule of the same name, and gives the new one's id."""
+
+    def progress(self, run_id: str) -> Progress: ...
+
+    def cancel(self, run_id: str) -> None: ...
+
+
+def state_of(name: str | None) -> str:
+    words = {"SUCCEEDED": "succeeded", "FAILED": "failed", "CANCELLED": "cancelled", "CANCELED": "cancelled"}
+    return words.get((name or "").rpartition("_")[2], "running")
 
 
 def follow(platform: Platform, run_id: str, cloud: CloudConfig, listener: Listener) -> dict[str, Any]:
@@ -55,12 +80,12 @@ def _wait(platform: Platform, run_id: str, cloud: CloudConfig, read: Reader, lis
     for _ in looks(cloud.poll_interval):
         progress = platform.progress(run_id)
         for step in list(replays):
-            listener({"kind": "progress", "task": step, "done": len(STEPS) - len(replays), "total": len(STEPS)})
+            listener(events.progress(step, len(STEPS) - len(replays), len(STEPS)))
             replays[step](read(messages_file(run_id, step)))
             if progress.steps.get(step) != "succeeded":
                 break
             del replays[step]
-            listener({"kind": "note", "text": f"  {step} is done."})
+            listener(events.note(f"  {step} is done."))
         if progress.state != "running":
             break
     return progress

@@ -16,12 +16,12 @@ import kfp
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from maskline.modules.cloud.polling import looks
+from maskline.modules.cloud.vertex import looks
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.passwords import reveal
 from maskline.modules.errors import InputError, RunError
 from maskline.pipeline.cluster.compiling import as_text
-from maskline.pipeline.cluster.platform import Progress, state_of
+from maskline.pipeline.cluster.following import Progress, state_of
 
 _PATIENCE = 20  # poll intervals, for which a transient error is retried
 _TOKEN_VARIABLE = "MASKLINE_KFP_TOKEN"

@@ -1,18 +1,23 @@
-"""Refuses what could not work on the cluster, before anything is sent."""
+"""What a cluster needs of a config: that it can work there, and a form in which a compiled spec carries it."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
+from typing import Any
 
 from maskline.modules.config.cloud import CloudConfig
-from maskline.modules.config.passwords import REFERENCE, SECRET_PREFIX
-from maskline.modules.config.reference import describe_settings
-from maskline.modules.config.schema import Config
+from maskline.modules.config.loading import load_config
+from maskline.modules.config.passwords import REFERENCE, SECRET_PREFIX, Public
+from maskline.modules.config.schema import Config, describe_settings
 from maskline.modules.data.sources.fetching import CATALOG, TFDS_PREFIX
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.modules.mounts import is_address
+from maskline.modules.text_files import parse_yaml
 from maskline.pipeline.steps import STEPS
+
+_AT_RUN_TIME = ("model", "train", "seed")
 
 _ONLY_FOR = {
     "vertex": ("network", "continue_on_failure", "training", "serving"),
@@ -25,6 +30,51 @@ _SECRET_FORMS = {
     ),
     "kfp": (r"[a-z0-9.-]+/[\w.-]+", "SECRET/KEY: a Kubernetes secret in your namespace, and one of its keys"),
 }
+
+
+def as_parameters(config: Config) -> tuple[str, dict[str, str]]:
+    """The fixed part, and the defaults of `data` and `settings`."""
+    fixed = _pruned(config.model_dump(mode="json", exclude_defaults=True))
+    settings = {name: fixed.pop(name) for name in _AT_RUN_TIME if name in fixed}
+    paths = [source.path for source in config.data.sources]
+    return json.dumps(fixed), {
+        "data": json.dumps(paths) if paths[1:] else "".join(paths),
+        "settings": json.dumps(settings),
+    }
+
+
+def _pruned(settings: dict[str, Any]) -> dict[str, Any]:
+    inner = {
+        key: _pruned(own) if key in Config.model_fields and isinstance(own, dict) else own
+        for key, own in settings.items()
+    }
+    return {key: own for key, own in inner.items() if own != {}}
+
+
+def _as_public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_public(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_as_public(own) for own in value]
+    return Public(value) if isinstance(value, str) else value
+
+
+def from_parameters(fixed: str, data: str, settings: str) -> Config:
+    """A new path keeps the settings of the source in its place."""
+    base = _as_public(json.loads(fixed))
+    try:
+        stated, paths = parse_yaml(settings) or {}, json.loads(data) if data.startswith("[") else [data]
+    except Exception as error:
+        finding = getattr(error, "problem", error)  # without YAML's quote of the text, which may hold a secret
+        raise InputError(f"The run's parameters can't be read: {finding}\nWrite `settings` as JSON or YAML.") from None
+    if not isinstance(stated, dict) or not all(paths):
+        raise InputError(
+            "The run needs a path as its `data`, and sections as its `settings`.\n"
+            'Give, for example, gs://bucket/parts and {"train": {"time_budget": "30m"}}'
+        )
+    sources: list[dict[str, Any]] = [*base.get("data", {}).get("sources", []), *[{}] * len(paths)]
+    placed = [source | {"path": path} for source, path in zip(sources, paths, strict=False)]
+    return load_config(overrides=[base, stated, {"data.sources": placed}])
 
 
 def require_compilable(cloud: CloudConfig, target: str) -> None:
@@ -52,7 +102,7 @@ def require_compilable(cloud: CloudConfig, target: str) -> None:
         ):
             raise InputError(f"cloud.secrets does not name a secret for {name}.\nWrite {_SECRET_FORMS[target][1]}.")
     if cloud.training.is_wanted:
-        from maskline.modules.cloud.custom_jobs import job_spec_for
+        from maskline.modules.cloud.vertex import job_spec_for
 
         try:
             job_spec_for(cloud, ())

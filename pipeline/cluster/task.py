@@ -17,15 +17,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from maskline.modules import events
-from maskline.modules.cloud.dataflow import see_buckets_as_workers_do, uses_dataflow
 from maskline.modules.cloud.messages import recorded_in
 from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
 from maskline.modules.environment import RUN_VARIABLE, child_environment
 from maskline.modules.errors import InputError, RunError, described
-from maskline.pipeline.cluster.invocation import Invocation
-from maskline.pipeline.cluster.outcomes import after_ingest, history_of, keep_outputs, messages_file, record_result
-from maskline.pipeline.cluster.parameters import from_parameters
+from maskline.pipeline.beam_options import see_buckets_as_workers_do, uses_dataflow
+from maskline.pipeline.cluster.outcomes import (
+    Invocation,
+    after_ingest,
+    history_of,
+    keep_outputs,
+    messages_file,
+    record_result,
+)
+from maskline.pipeline.cluster.requirements import from_parameters
 from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
 from maskline.pipeline.steps import BEAM_STEPS, STEPS, VERDICT_TASK
 from maskline.pipeline.workdir import Workdir
@@ -49,7 +55,7 @@ def run_task(executor: str, given: dict[str, Any]) -> int:
         invocation.skip()
         if step == "Pusher" and config.cloud.serving.model:
             _make_up_for_deployment(workdir, run_id, config)
-    if step in (STEPS[-1], VERDICT_TASK) and config.cloud.fail_if_rejected:
+    if step == VERDICT_TASK and config.cloud.fail_if_rejected:
         record = history_of(workdir).run(run_id)
         if record.status == "rejected":
             print("\n  ".join(["The model was rejected.", *record.reasons]), file=sys.stderr)
@@ -90,7 +96,7 @@ def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, wo
 
 def _make_up_for_deployment(workdir: Workdir, run_id: str, config: Config) -> None:
     """The last one may have failed, or the endpoint may be new."""
-    from maskline.modules.cloud.deployment import deploy_live
+    from maskline.modules.cloud.vertex import deploy_live
 
     with workdir.turns.taken(run_id, events.ignore), _logged(FolderLog(workdir), run_id, "Pusher"):
         deploy_live(workdir.serving, config.cloud)
@@ -116,12 +122,12 @@ def _logged(log: FolderLog, run_id: str, step: str) -> Iterator[dict[str, Any]]:
 def _prepare(step: str, config: Config) -> None:
     cloud = config.cloud
     if cloud.secrets:
-        from maskline.modules.cloud.secrets import load_secrets
+        from maskline.modules.cloud.vertex import load_secrets
 
         load_secrets(cloud)
     asked, only_waits = cloud.resources.get(step), step == "Trainer" and cloud.training.is_wanted
     if asked and asked.accelerator and not only_waits:
-        from maskline.modules.training.distribution.accelerators import require_accelerators
+        from maskline.modules.training.distribution.strategies import require_accelerators
 
         require_accelerators(asked.accelerator, asked.accelerator_count, f"cloud.resources.{step}", config.runtime)
 

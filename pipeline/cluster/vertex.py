@@ -9,10 +9,9 @@ from typing import Any
 from google.api_core.exceptions import AlreadyExists
 from google.cloud.aiplatform_v1 import PipelineJob
 
-from maskline.modules.cloud.polling import looks
-from maskline.modules.cloud.vertex import connect, explained, location, patiently
+from maskline.modules.cloud.vertex import connect, explained, location, looks, patiently
 from maskline.modules.config.cloud import CloudConfig
-from maskline.pipeline.cluster.platform import Progress, state_of
+from maskline.pipeline.cluster.following import Progress, state_of
 
 
 class Vertex:

@@ -10,29 +10,27 @@ from typing import Any
 
 import numpy as np
 
+from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.labels.class_list import match_classes
-from maskline.modules.data.survey.check import check
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.labels.mapping import match_classes
+from maskline.modules.data.survey.check import FactsCache, check
 from maskline.modules.data.survey.samples import Survey
+from maskline.modules.environment import in_threads
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, Warnings, ignore, with_progress
 from maskline.modules.files import require_writable
-from maskline.modules.inference.bands import segment_in_bands
 from maskline.modules.inference.batch.jobs import Job, describe_left_out, plan_jobs
-from maskline.modules.inference.batch.runtime_choice import fastest_model, lanes_for
-from maskline.modules.inference.model import Model
-from maskline.modules.inference.stored_model import StoredModel
-from maskline.modules.labelling import impressions
+from maskline.modules.inference.batch.runner import fastest_model, lanes_for
+from maskline.modules.inference.model import Model, StoredModel
+from maskline.modules.inference.predictor import segment_in_bands
+from maskline.modules.labelling import selection
 from maskline.modules.labelling.formats import IMAGES_FOLDER, Classes, Draft
 from maskline.modules.labelling.selection import Impression, Labelled, select
 from maskline.modules.preprocessing.geometry import RARE_SHARE
-from maskline.modules.releases.held_out import data_history, pictures_seen_by
-from maskline.modules.releases.model_labels import remember_suggestion
-from maskline.modules.threads import in_threads
+from maskline.modules.releases.data_history import data_history, pictures_seen_by, remember_suggestion
 from maskline.modules.wording import counted, listed
 from maskline.pipeline.model_data import Location, config_with, newest_model, training_config
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir, find_model, workdir_of
@@ -52,7 +50,7 @@ class Suggestions:
     warnings: list[str]
 
     def _repr_html_(self) -> str:
-        from maskline.modules.report.notebook import images_view
+        from maskline.modules.report.views import images_view
 
         shown = [(Path(own["image"]), own["reason"]) for own in self.images[:_SHOWN]]
         return images_view(
@@ -86,14 +84,14 @@ def suggest(
     left_out: dict[Path, str] = {}
     jobs = plan_jobs(inputs, folder, stored.card.channels if stored else 1, left_out=left_out)
     for line in describe_left_out(left_out):
-        listener({"kind": "note", "text": line})
+        listener(events.note(line))
     if stored:
         home.create()
     survey = _labelled_data(config, stored, home, listener)
 
     lanes = lanes_for(jobs)
     loaded = fastest_model(stored, jobs, lanes) if stored else None
-    look = impressions.by_model(loaded) if loaded else _without_a_model(config, listener)
+    look = selection.by_model(loaded) if loaded else _without_a_model(config, listener)
     seen = _look_at(jobs, look, lanes + 1, "Looking", listener)
     warnings = listener.texts
     if problems := [own for own in seen if isinstance(own, str)]:
@@ -131,14 +129,14 @@ def _labelled_data(config: Config, stored: StoredModel | None, home: Workdir, li
     return check(data, listener, known=FactsCache(home.known_facts)) if is_here else None
 
 
-def _without_a_model(config: Config, listener: Listener) -> impressions.Look:
+def _without_a_model(config: Config, listener: Listener) -> selection.Look:
     if config.model.encoder == "none":
-        return impressions.by_thumbnail
-    return impressions.by_encoder(config.model, listener)
+        return selection.by_thumbnail
+    return selection.by_encoder(config.model, listener)
 
 
 def _look_at(
-    jobs: list[Job], look: impressions.Look, threads: int, task: str, listener: Listener
+    jobs: list[Job], look: selection.Look, threads: int, task: str, listener: Listener
 ) -> list[Impression | str]:
     def attempt(job: Job) -> Impression | str:
         try:
@@ -154,7 +152,7 @@ def _known(
     survey: Survey | None,
     stored: StoredModel | None,
     home: Workdir,
-    look: impressions.Look,
+    look: selection.Look,
     width: int,
     listener: Listener,
 ) -> Labelled:

@@ -1,6 +1,7 @@
-"""What a run gives back, read from the history as any later command would read it."""
+"""What a run gives back: read from the history, or decided from the serving folder before anything is trained."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,13 +9,24 @@ from typing import Any
 
 import yaml
 
+from maskline.modules import events
 from maskline.modules.config.schema import Config
-from maskline.modules.data.survey.inventory import Findings
-from maskline.modules.evaluation.gate.verdict import VERDICT_FILE
+from maskline.modules.data.description import Description
+from maskline.modules.data.survey.inventory import Entry, Findings
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict, can_compare_live, can_compare_reference
+from maskline.modules.events import Warnings
+from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
+from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.plan import PLAN_FILE
+from maskline.modules.releases.integrity import require_sound
+from maskline.modules.releases.serving_folder import Release, finish_pending, live_release
+from maskline.modules.releases.training_record import TrainingRecord
+from maskline.modules.releases.upgrades import record_of, reference_versions, with_changes
+from maskline.modules.releases.verdicts import Candidate, Released, withdrawn_fields
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.training.job import FINISHED_FILE, training_warnings
+from maskline.modules.wording import listed
 from maskline.pipeline.metadata.history import History, RunRecord
 
 
@@ -44,7 +56,7 @@ class RunResult:
     seconds: dict[str, float] = field(default_factory=dict)
 
     def _repr_html_(self) -> str:
-        from maskline.modules.report.notebook import page_view, scores_view
+        from maskline.modules.report.views import page_view, scores_view
 
         if self.report and Path(self.report).exists():
             return page_view(Path(self.report))
@@ -101,3 +113,54 @@ def _save_plan(config: Config, findings: Findings, training: Path, folder: Path)
     text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
     write_atomically(folder / PLAN_FILE, text)
     return str(folder / PLAN_FILE)
+
+
+def decide_without_training(
+    run_id: str, config: Config, data: Description, pairs: Iterable[Entry], history: History, listener: Warnings
+) -> bool:
+    """Records a run whose model is live or withdrawn, and says so. Refuses data on which none could be compared."""
+    workdir, stamp = history.workdir, fingerprint(data.digest, config)
+    finish_pending(workdir.serving)
+    live = live_release(workdir.serving)
+    if live is None:
+        return False
+    require_sound(workdir.serving, live)
+    if live.fingerprint == stamp:
+        outcome = {"status": "unchanged", "decision": "passed", "version": live.version, "metrics": live.metrics}
+        history.note(run_id, fingerprint=stamp, warnings=listener.texts, **outcome)
+        return True
+    withdrawn = _withdrawn_fields(stamp, config, data, pairs, live, workdir.serving)
+    if withdrawal := live.withdrawal_of(stamp):
+        from maskline.modules.report.page import Outcome, render
+
+        metrics = next((own.metrics for own in history.releases.all() if own.version == withdrawal.version), None)
+        verdict = Verdict(
+            fingerprint=stamp, baseline=live.version, metrics=metrics, warnings=listener.texts, **withdrawn
+        )
+        page = render(Outcome(run_id, None, verdict.reasons, trained_in=withdrawal.run_id), verdict, data)
+        (workdir.runs / run_id).mkdir(exist_ok=True)
+        write_atomically(workdir.runs / run_id / REPORT_FILE, page)
+        write_atomically(workdir.runs / run_id / VERDICT_FILE, verdict.model_dump_json())
+        noted = {"fingerprint", "decision", "reasons", "advice", "warnings", "baseline", "metrics"}
+        history.note(run_id, status="rejected", **verdict.model_dump(include=noted))
+        return True
+
+    released, obstacles = Released.read(workdir.model_path(live.version), live.version), withdrawn.get("reasons", [])
+    if can_compare_live(released.card, live.version, data, config.gate) and (lost := released.classes_lost_in(data)):
+        obstacles = [*obstacles, f"The live model knows {listed(lost, 5)}, but this data has no such label."]
+    if obstacles:  # the verdict will say so too, but the user may want to stop now
+        text = f"{obstacles[0]}\nThis model will be trained, but only `maskline promote` can make it live."
+        listener(events.note(text))
+    if config.gate.reference in (references := reference_versions(workdir.serving, live, config.gate)):
+        can_compare_reference(read_card(workdir.model_path(references[0])), references[0], data, config.gate)
+    return False
+
+
+def _withdrawn_fields(
+    stamp: str, config: Config, data: Description, pairs: Iterable[Entry], live: Release, serving: Path
+) -> dict[str, Any]:
+    if not live.withdrawn:
+        return {}
+    entries = list(pairs)
+    record, files = TrainingRecord.of(entries, data, config), [own["file"] for own in entries]
+    return withdrawn_fields(Candidate(stamp, record, files), with_changes(live, serving), record_of(serving, live))

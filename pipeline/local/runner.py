@@ -1,45 +1,46 @@
-"""One run, from checking the data to the verdict."""
+"""One run, from checking the data to the verdict. It may be one of several ranks that mpirun or srun started."""
 
 import importlib.util
 import os
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any, Literal
 
 from ml_metadata.errors import StatusError
 
-from maskline.modules.cloud.dataflow import require_reachable, uses_dataflow
 from maskline.modules.config.data import Source
-from maskline.modules.config.hosts import own_hosts, parameter_server_count
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
-from maskline.modules.config.runtime import ONE_PROCESS
+from maskline.modules.config.runtime import ONE_PROCESS, RuntimeConfig, own_hosts, parameter_server_count
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import code_folders
 from maskline.modules.data.demo import write_demo
 from maskline.modules.data.sources.fetching import absolute
-from maskline.modules.data.survey.check import check
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.check import FactsCache, check
 from maskline.modules.data.survey.inventory import Findings, inventory
+from maskline.modules.environment import usable_cores
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.events import Listener, Warnings, ignore, warning
+from maskline.modules.events import Event, Listener, Warnings, ignore, warning
 from maskline.modules.files import write_atomically
 from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.modules.mounts import mounted
-from maskline.modules.planning.data_fit import require_fit
 from maskline.modules.planning.fingerprint import recipe_digest, without_cloud_machines
-from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed
-from maskline.modules.releases.held_out import data_history
-from maskline.modules.training.distribution.cluster import Membership, detect_membership
+from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed, require_fit
+from maskline.modules.releases.data_history import data_history
+from maskline.modules.training.distribution.cluster import Cluster, Membership, detect_membership
+from maskline.modules.training.distribution.roster import Roster
 from maskline.modules.training.setup.resources import require_weights
-from maskline.pipeline.local.precheck import decide_without_training
-from maskline.pipeline.local.ranks import follow_chief, leading
-from maskline.pipeline.local.result import RunResult, result_of
+from maskline.pipeline.beam_options import require_reachable, uses_dataflow
+from maskline.pipeline.local.result import RunResult, decide_without_training, result_of
 from maskline.pipeline.local.tfx_process import run_in_child
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
+
+RANKS_FOLDER = "ranks"
+_MORE_CORES = {"srun": "Give sbatch or srun --cpus-per-task=N.", "mpirun": "Give mpirun --bind-to none."}
 
 
 def run(
@@ -69,7 +70,7 @@ def run(
         known, remembered = FactsCache(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
         require_fit(config, survey.require_sound())
-        listener({"kind": "survey", "survey": survey})
+        listener({"kind": "survey", "survey": survey, "with_splits": True})
         seconds = {"Check": round(time.monotonic() - started, 2)}
 
         with place.create().one_run_at_a_time(listener):
@@ -176,3 +177,52 @@ def _with_demo(config: Config, place: Workdir) -> Config:
     if not (model.asks_for_encoder or model.depth or model.architecture != "unet"):
         model = model.model_copy(update=preset.model.model_dump(exclude_defaults=True))
     return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train, "model": model})
+
+
+def _roster(membership: Membership, runtime: RuntimeConfig, workdir: Workdir) -> Roster:
+    if runtime.hostfile or runtime.workers not in (1, membership.size):
+        raise InputError(
+            f"{membership.launcher} has already started {membership.size} processes to train, but runtime.workers or "
+            "runtime.hostfile asks Maskline to start its own.\nLeave out both settings."
+        )
+    return Roster(workdir.create().root / RANKS_FOLDER / membership.launch, membership, runtime)
+
+
+def follow_chief(membership: Membership, runtime: RuntimeConfig, workdir: Workdir, listener: Listener) -> None:
+    roster = _roster(membership, runtime, workdir)
+    with roster.attending():
+        roster.follow(listener)
+
+
+def _idle_cores(membership: Membership, cluster: Cluster) -> str | None:
+    """Both launchers give a rank one core unless they are told otherwise."""
+    cores, fix = os.cpu_count() or 1, _MORE_CORES.get(membership.launcher)
+    if not fix or usable_cores() > 1 or cores < 2 * len(cluster.neighbours(0)):
+        return None
+    return f"{membership.launcher} gave this worker 1 of the machine's {cores} cores, so training will be slow. {fix}"
+
+
+@contextmanager
+def leading(
+    membership: Membership | None, runtime: RuntimeConfig, workdir: Workdir, listener: Listener
+) -> Iterator[tuple[Listener, str]]:
+    """Gives a listener that also watches the other ranks, and the TF_CONFIG for the pipeline's process."""
+    if membership is None:
+        yield listener, ""
+        return
+    roster = _roster(membership, runtime, workdir)
+
+    def watching(event: Event) -> None:
+        roster.lead(event)
+        listener(event)
+
+    with roster.attending():
+        cluster = roster.gather()
+        if advice := _idle_cores(membership, cluster):
+            listener(warning(advice))
+        tf_config = cluster.tf_config(0)
+        try:
+            yield watching, tf_config
+        except RunError:
+            roster.blame()
+            raise

@@ -81,7 +81,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listener) -> dict[str, float]:
     log, progress = folder / LOG_FILE, folder / _EVENTS_FILE
     seconds: dict[str, float] = {}
-    step, started, failure = "Start-up", time.monotonic(), None
+    step, started = "Start-up", time.monotonic()
+    failure: events.Failure | None = None
 
     def relay(event: Event) -> None:
         nonlocal step, started, failure
@@ -94,17 +95,15 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
         listener(event)
 
     with progress.open("rb") as incoming:
-        pending = b""
+        relayed = events.RelayedEvents(incoming)
 
         def relay_until_exit(deadline: float = math.inf) -> None:
-            nonlocal pending
             running = True
             while running and time.monotonic() < deadline:
                 time.sleep(0.05)
                 running = process.poll() is None
-                *lines, pending = (pending + incoming.read()).split(b"\n")
-                for line in lines:
-                    relay(json.loads(line))
+                for event in relayed.new():
+                    relay(event)
                 listener({"kind": "tick"})
 
         try:
@@ -144,7 +143,7 @@ class _StepAnnouncer(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if found := re.fullmatch(r"(?:Component|node) %s is (running|finished)\.", str(record.msg)):
-            events.emit("step", name=record.getMessage().split()[1], finished=found[1] == "finished")
+            events.relay(events.step(record.getMessage().split()[1], finished=found[1] == "finished"))
 
 
 def _run_pipeline(request: dict[str, Any]) -> None:
@@ -193,7 +192,7 @@ def main() -> None:
         os._exit(INTERRUPTED)
     except Exception as error:
         logging.exception("The run failed.")
-        events.emit("failure", bad_input=isinstance(error, InputError), message=described(error))
+        events.relay(events.failure(error, described(error)))
         os._exit(1)
     sys.stdout.flush()
     os._exit(0)  # tearing TensorFlow down takes seconds, and everything is on disk

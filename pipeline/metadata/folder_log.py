@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.data.description import Stored
-from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.evaluation.metrics import headline
-from maskline.modules.files import write_atomically
+from maskline.modules.files import digest, write_atomically
 from maskline.modules.mounts import mounted
 from maskline.modules.releases.serving_folder import Release
 from maskline.pipeline.metadata.logs import LoggedRun, Output, StepState, release_name

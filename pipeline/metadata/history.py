@@ -1,20 +1,34 @@
-"""The history of runs: what each one did, and how it ended."""
+"""The history of runs, and the lineage of a version: its data, config, plan, code and evaluation."""
 
 import json
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from maskline.modules.data.survey.inventory import INVENTORY_FILE, Entry, changes, read_inventory
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.releases.serving_folder import Release
+from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
 from maskline.modules.report import REPORT_FILE
 from maskline.pipeline.metadata.folder_log import FolderLog
-from maskline.pipeline.metadata.logs import JoinedLog, Log, LoggedRun
-from maskline.pipeline.metadata.release_log import ReleaseLog
+from maskline.pipeline.metadata.logs import JoinedLog, Log, LoggedRun, ReleaseLog
 from maskline.pipeline.metadata.store import has_store
 from maskline.pipeline.metadata.store_log import StoreLog
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
+
+_SHOWN = {
+    "version",
+    "action",
+    "time",
+    "run_id",
+    "fingerprint",
+    "baseline",
+    "restores",
+    "reason",
+    "overruled",
+    "reference",
+    "references",
+}
 
 
 @dataclass
@@ -127,3 +141,53 @@ class History:
         pages = [folder / REPORT_FILE for folder in folders if folder]
         record.report = next((str(page) for page in pages if page.exists()), None)
         return record
+
+
+def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
+    """By default, of the live version."""
+    serving, releases = history.workdir.serving, history.releases.all()
+    by_version, live, kept = {own.version: own for own in releases}, live_version(serving), versions(serving)
+    if not releases:
+        history.workdir.model_path()  # says that there is none
+    release = by_version.get(version or live or 0)
+    if release is None:
+        raise InputError(
+            f"There has been no version {version or live}.\nChoose from: {', '.join(map(str, by_version))}."
+        )
+
+    serves = live_release(serving)
+
+    def entry(own: Release) -> dict[str, Any]:
+        out = bool(serves and serves.withdrawal_of(own.fingerprint))
+        state = {"live": own.version == live, "withdrawn": out, "removed": own.version not in kept}
+        return own.model_dump(include=_SHOWN) | state | {"miou": (own.metrics or {}).get("miou")}
+
+    run = _run_of(history, release)
+    verdict = run.verdict if run else {}
+    before, now = _inventory(_run_of(history, by_version.get(release.baseline or 0))), _inventory(run)
+    job = run and run.outputs.get(("Trainer", "model_run"))
+    planned = json.loads((job / "job.json").read_bytes()) if job and (job / "job.json").exists() else None
+    evaluation = ("metrics", "baseline", "baseline_metrics", "difference", "reference", "reasons", "warnings")
+    return entry(release) | {
+        **{name: verdict.get("provenance", {}).get(name) for name in ("data_digest", "config", "code")},
+        "pairs": len(now) if now else None,
+        "plan": planned and {key: planned["plan"][key] for key in ("model", "train", "runtime", "seed")},
+        "plan_reasons": planned and dict(planned["reasons"]),
+        "evaluation": {name: verdict.get(name) for name in evaluation} if verdict else None,
+        "report": run and run.report,
+        "changes": changes(before, now) if before and now else None,
+        "history": [entry(own) for own in releases],
+    }
+
+
+def _run_of(history: History, release: Release | None) -> RunRecord | None:
+    """None for a model that came from elsewhere."""
+    try:
+        return history.run(release.run_id) if release and release.run_id else None
+    except InputError:
+        return None
+
+
+def _inventory(run: RunRecord | None) -> list[Entry] | None:
+    folder = run and run.outputs.get(("Ingest", "inventory"))
+    return read_inventory(folder) if folder and (folder / INVENTORY_FILE).exists() else None

@@ -1,14 +1,18 @@
-"""Connects to a workdir's ML Metadata: its own SQLite file, or a PostgreSQL or MySQL database."""
+"""Connects to a workdir's ML Metadata: its own SQLite file, or a database server."""
 
 import json
 import os
 import re
 import secrets
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
+from functools import cache, wraps
+from typing import Any
 from urllib.parse import unquote
 
 import ml_metadata as mlmd
+from google.protobuf.message import Message
 from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.modules.config.passwords import redacted, reveal
@@ -16,11 +20,59 @@ from maskline.modules.config.runtime import STORE_ADDRESS
 from maskline.modules.environment import native_output_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, write_atomically
-from maskline.pipeline.metadata.postgres import protect_queries
 from maskline.pipeline.workdir import Workdir
+
+STAND_IN = "\uf05c"  # from the private-use area, as Cygwin and WSL store a backslash
 
 _FILE = "store.json"  # the address, so that later commands need no setting, and the workdir's mark in that store
 _OWNER_TYPE = "workdir"
+
+
+@cache
+def protect_queries() -> None:
+    """For the class, since TFX makes clients of its own. Those of other databases are left as they are."""
+    client, connect = mlmd.MetadataStore, mlmd.MetadataStore.__init__
+
+    @wraps(connect)
+    def connecting(store: mlmd.MetadataStore, config: Any, *others: Any, **options: Any) -> None:
+        connect(store, config, *others, **options)
+        if isinstance(config, schema.ConnectionConfig) and config.HasField("postgresql"):
+            for name in dir(client):
+                if name.startswith(("put_", "get_")):
+                    setattr(store, name, _translating(getattr(store, name)))
+
+    client.__init__ = connecting
+
+
+def _translating(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        sent = {name: _replaced(value, "\\", STAND_IN) for name, value in options.items()}
+        return _replaced(method(*_replaced(arguments, "\\", STAND_IN), **sent), STAND_IN, "\\")
+
+    return call
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    """The value itself if it has nothing to replace, and otherwise a copy."""
+    if isinstance(value, str):
+        return value.replace(old, new)
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(item, old, new) for item in value)
+    if isinstance(value, Message) and old.encode() in value.SerializeToString():
+        value = type(value).FromString(value.SerializeToString())
+        _replace_in(value, old, new)
+    return value
+
+
+def _replace_in(message: Message, old: str, new: str) -> None:
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            setattr(message, field.name, value.replace(old, new))
+        elif field.message_type:
+            is_map = field.message_type.GetOptions().map_entry
+            for item in [value] if isinstance(value, Message) else value.values() if is_map else value:
+                if isinstance(item, Message):
+                    _replace_in(item, old, new)
 
 
 def open_store(workdir: Workdir, address: str | None = None) -> mlmd.MetadataStore:

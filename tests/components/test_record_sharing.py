@@ -1,7 +1,7 @@
 import pytest
 import tensorflow as tf
 
-from maskline.components.record_sharing import share_records
+from maskline.components.record_files import share_records
 
 pytestmark = pytest.mark.integration
 

@@ -13,8 +13,7 @@ from tfx.orchestration.local.local_dag_runner import LocalDagRunner
 from tfx.types import standard_artifacts
 
 from maskline import create_vertex_training
-from maskline.modules.cloud.custom_jobs import job_spec_for, run_custom_job
-from maskline.modules.cloud.deployment import deploy_live
+from maskline.modules.cloud.vertex import deploy_live, job_spec_for, run_custom_job
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import RunError
 from tests.cloud.vertex import serving_vertex

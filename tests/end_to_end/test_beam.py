@@ -14,9 +14,8 @@ import maskline
 from maskline.pipeline.beam_options import beam_options
 from tests.cloud.platforms import container_environment
 from tests.processes import free_port, is_listening, running, wait_until
-from tests.samples import ROOT, command, command_json, package_files, save, sets, write_learnable
+from tests.samples import QUICK, ROOT, command, command_json, package_files, save, sets, write_learnable
 
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 WARNING = "No test image has class_7"
 
 

@@ -1,63 +1,81 @@
 """`cross-validate` and `audit`, with real training."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from maskline import InputError, audit, cross_validate, load_config
-from tests.samples import command_json, save, sets, write_learnable
+from tests.samples import QUICK_SETTINGS, command_json, save, sets, write_learnable
+from tests.snapshots import Snapshot
 
-QUICK = [
-    "model.depth=2",
-    "model.width=8",
-    "train.steps=80",
-    "train.learning_rate=0.01",
-    r"data.group_pattern=part\d*(\d)",
-]
+SETTINGS = [*QUICK_SETTINGS, r"data.group_pattern=part\d*(\d)"]
+SPOILS = {
+    "images/part3.jpg": ("missed object", lambda mask: mask * (mask == 90)),
+    "images/part14.jpg": ("swapped classes", lambda mask: np.where(mask, 290 - mask.astype(int), 0).astype(np.uint8)),
+}
 
 
-def test_every_pair_is_scored_once_the_folds_resume_and_audit_finds_the_spoiled_labels(tmp_path):
-    data, work = write_learnable(tmp_path / "<b>parts [1]"), tmp_path / "work [1]"
-    spoils = {
-        "images/part3.jpg": ("missed object", lambda mask: mask * (mask == 90)),
-        "images/part14.jpg": (
-            "swapped classes",
-            lambda mask: np.where(mask, 290 - mask.astype(int), 0).astype(np.uint8),
-        ),
-    }
-    for name, (_, spoil) in spoils.items():
+@pytest.fixture(scope="module")
+def after_cross_validation(tmp_path_factory):
+    home = tmp_path_factory.mktemp("folds")
+    data, work = write_learnable(home / "<b>parts [1]"), home / "work [1]"
+    for name, (_, spoil) in SPOILS.items():
         path = data / "masks" / f"{Path(name).stem}.png"
         save(path, spoil(np.asarray(Image.open(path))))
-    before = {path: path.read_bytes() for path in data.rglob("*.*")}
-    options = ["--data", data, "--workdir", work, "--folds", 3, *sets(*QUICK)]
-
+    options = ["--data", data, "--workdir", work, "--folds", 3, *sets(*SETTINGS)]
+    in_python = {"config": load_config(overrides=SETTINGS), "workdir": work}
     scored = command_json("cross-validate", *options)
-    assert sorted(own["image"] for own in scored["images"]) == sorted(map(str, data.glob("images/*")))
-    assert len({(own["group"], own["fold"]) for own in scored["images"]}) == 10
-    assert [own["steps"] for own in scored["folds"]] == [80] * 3
+    return Snapshot(home, SimpleNamespace(data=data, work=work, options=options, in_python=in_python, scored=scored))
+
+
+@pytest.fixture
+def task(after_cross_validation):
+    return after_cross_validation.restore()
+
+
+def test_every_pair_is_scored_once_and_a_group_stays_in_one_fold(task):
+    scored = task.scored
+    assert sorted(entry["image"] for entry in scored["images"]) == sorted(map(str, task.data.glob("images/*")))
+    assert len({(entry["group"], entry["fold"]) for entry in scored["images"]}) == 10
+    assert [fold["steps"] for fold in scored["folds"]] == [80] * 3
     for name, (low, high) in scored["metrics"]["intervals"]["iou"].items():
         assert 0.5 < low < scored["metrics"]["iou"][name] < high <= 1
 
-    (folder,) = (path.parent for path in work.glob("folds/*/fold-2.json"))
-    kept = (folder / "fold-0.json").stat().st_mtime_ns
-    (folder / "fold-2.json").unlink()  # as if it had been stopped
-    found = command_json("audit", *options)
-    assert (folder / "fold-0.json").stat().st_mtime_ns == kept
-    assert {own["name"]: own["finding"] for own in found["pairs"][:2]} == {key: own[0] for key, own in spoils.items()}
-    assert "<b>parts" not in (page := Path(found["report"]).read_text()) and "part14.jpg" in page
-    assert before == {path: path.read_bytes() for path in data.rglob("*.*")}
 
-    config = load_config(overrides=QUICK)
-    again = cross_validate(data, 3, config=config, workdir=work)
-    assert again.metrics["miou"] == pytest.approx(scored["metrics"]["miou"], abs=1e-3)  # so no fold began from another
-    assert "95% interval" in again._repr_html_()
-    assert "images/part14.jpg" in load_config(found["leave_out"]).data.leave_out
-    save(found["leave_out"], "data: {leave_out: []}")
-    assert audit(data, 3, config=config, workdir=work).leave_out.endswith("leave-out-2.yaml")
+def test_a_stopped_command_trains_only_the_missing_fold_and_from_the_same_start(task):
+    (folder,) = (path.parent for path in task.work.glob("folds/*/fold-2.json"))
+    kept = (folder / "fold-0.json").stat().st_mtime_ns
+    (folder / "fold-2.json").unlink()
+    again = command_json("cross-validate", *task.options)
+    assert (folder / "fold-0.json").stat().st_mtime_ns == kept
+    assert again["metrics"]["miou"] == pytest.approx(task.scored["metrics"]["miou"], abs=1e-3)
+
+
+def test_audit_finds_the_spoiled_labels_and_changes_none(task):
+    before = {path: path.read_bytes() for path in task.data.rglob("*.*")}
+    found = command_json("audit", *task.options)
+    assert {pair["name"]: pair["finding"] for pair in found["pairs"][:2]} == {
+        name: finding for name, (finding, _) in SPOILS.items()
+    }
+    page = Path(found["report"]).read_text()
+    assert "<b>parts" not in page and "part14.jpg" in page
+    assert before == {path: path.read_bytes() for path in task.data.rglob("*.*")}
+
+
+def test_audit_never_overwrites_an_edited_list(task):
+    leave_out = audit(task.data, 3, **task.in_python).leave_out
+    assert "images/part14.jpg" in load_config(leave_out).data.leave_out
+    save(leave_out, "data: {leave_out: []}")
+    assert audit(task.data, 3, **task.in_python).leave_out.endswith("leave-out-2.yaml")
+
+
+def test_python_shows_the_intervals_and_refuses_more_folds_than_groups(task):
+    assert "95% interval" in cross_validate(task.data, 3, **task.in_python)._repr_html_()
     with pytest.raises(InputError, match="too few pairs for 11 folds"):
-        cross_validate(data, 11, config=config, workdir=work)
+        cross_validate(task.data, 11, **task.in_python)
 
 
 def test_a_frozen_encoder_runs_once_for_all_folds_of_tiled_images(tmp_path):

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.samples import ROOT, command_json, package_files, save, sets, write_learnable
+from tests.samples import QUICK, ROOT, command_json, package_files, save, sets, write_learnable
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):
 
 def test_a_new_training_method_trains_again_and_an_edit_alone_does_not(wheel, tmp_path):
     copy = shutil.copytree(wheel, tmp_path / "code")
-    settings = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+    settings = QUICK
     arguments = [
         "run",
         "--data",

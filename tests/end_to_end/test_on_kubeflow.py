@@ -14,14 +14,13 @@ from PIL import Image
 from maskline.pipeline.steps import STEPS
 from tests.cloud.platforms import OnKubeflow
 from tests.releases import RELEASES, THE_OLD_COMMAND, source_of
-from tests.samples import command, save, sets, write_learnable
+from tests.samples import QUICK_CONFIG, command, save, sets, write_learnable
 
-QUICK = {"model": {"depth": 2, "width": 8}, "train": {"steps": 80, "learning_rate": 0.01}}
 LENIENT = {"gate": {"max_drop": 1, "max_class_drop": 1, "undecided": "push"}}
 
 
 def sized(side):
-    return QUICK | LENIENT | {"model": QUICK["model"] | {"input_size": side}}
+    return QUICK_CONFIG | LENIENT | {"model": QUICK_CONFIG["model"] | {"input_size": side}}
 
 
 @pytest.mark.slow
@@ -35,14 +34,14 @@ def test_every_command_works_in_the_workdir_of_a_run_that_the_platform_gave_no_i
     def look(task):
         states[task] = task == "Trainer" and cluster.ask("runs")[0]["status"]
 
-    logs = cluster.run("first", data, QUICK, names_runs=False, before=look).ended_well().logs
+    logs = cluster.run("first", data, QUICK_CONFIG, names_runs=False, before=look).ended_well().logs
     first = cluster.result("first")
     assert (first["status"], first["version"], states["Trainer"]) == ("pushed", 1, "running")
     assert "No test image has class_7" in first["warnings"][0] and first["warnings"][0] in logs["Ingest"]
     assert "No test image has class_7" in Path(first["report"]).read_text()
     assert "train.batch_size=8" in logs["Trainer"] and Path(first["plan"]).exists()
 
-    cluster.run("again", data, QUICK).ended_well()
+    cluster.run("again", data, QUICK_CONFIG).ended_well()
     assert (cluster.result("again")["status"], cluster.result("again")["metrics"]) == ("unchanged", first["metrics"])
     assert [path.stem for path in (cluster.work / "runs/again/steps").iterdir()] == ["Ingest"]
 
@@ -79,12 +78,12 @@ def test_a_crash_is_no_rejection(tmp_path):
         if task == "Report":
             shutil.rmtree(next(tmp_path.glob("objects/**/Evaluator")))
 
-    statuses = cluster.run("first", data, QUICK, before=lose_the_scores)
+    statuses = cluster.run("first", data, QUICK_CONFIG, before=lose_the_scores)
     assert (statuses["Report"], "Verdict" in statuses, cluster.result("first")["status"]) == (1, False, "pushed")
     (record,) = cluster.ask("runs")
     assert record["status"] == "pushed" and record["warnings"][-1].startswith("Report failed.")
 
-    assert cluster.run("second", tmp_path / "volume/absent", QUICK) == {"Ingest": 2}
+    assert cluster.run("second", tmp_path / "volume/absent", QUICK_CONFIG) == {"Ingest": 2}
     record = cluster.ask("runs")[1]
     assert record["status"] == "failed" and "absent does not exist" in record["reasons"][0]
     asking = {"cloud": {"resources": {"Ingest": {"accelerator": "nvidia.com/gpu"}}}}
@@ -94,7 +93,7 @@ def test_a_crash_is_no_rejection(tmp_path):
 
 @pytest.mark.engines
 @pytest.mark.parametrize("release", RELEASES)
-def test_the_spec_and_the_workdir_of_an_earlier_release_go_on(tmp_path, release):
+def test_the_workdir_of_an_earlier_release_goes_on_with_a_spec_that_is_compiled_again(tmp_path, release):
     old = {"PYTHONPATH": str(source_of(release, tmp_path / "source"))}
 
     def old_command(*arguments):
@@ -107,13 +106,16 @@ def test_the_spec_and_the_workdir_of_an_earlier_release_go_on(tmp_path, release)
         write_learnable(tmp_path / "volume/data"),
         OnKubeflow(tmp_path, *arguments, compile_with=old_command),
     )
-    cluster.run("old", data, QUICK | {"model": QUICK["model"] | {"input_size": 16}}, variables=old).ended_well()
+    cluster.run(
+        "old", data, QUICK_CONFIG | {"model": QUICK_CONFIG["model"] | {"input_size": 16}}, variables=old
+    ).ended_well()
 
-    assert list(cluster.run("new", data, QUICK).ended_well()) == list(STEPS)
+    cluster = OnKubeflow(tmp_path, *arguments)
+    assert list(cluster.run("new", data, QUICK_CONFIG).ended_well()) == [*STEPS, "Verdict"]
     assert [(own["run_id"], own["version"], own["baseline"]) for own in cluster.ask("runs")] == [
         ("old", 1, None),
         ("new", 2, 1),
     ]
     assert cluster.ask("lineage", 1)["miou"] == cluster.result("old")["metrics"]["miou"]
     cluster.ask("rollback")
-    assert 3 in cluster.run("again", data, QUICK).values()
+    assert cluster.run("again", data, QUICK_CONFIG)["Verdict"] == 3

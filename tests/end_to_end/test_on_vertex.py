@@ -10,9 +10,7 @@ from maskline import load_model
 from tests.cloud.platforms import container_environment, like_a_flat_bucket, run_spec
 from tests.cloud.vertex import serving_vertex
 from tests.jobs import log_of
-from tests.samples import ROOT, command_json, sets, write_learnable
-
-QUICK = {"model": {"depth": 2, "width": 8}, "train": {"steps": 80, "learning_rate": 0.01}}
+from tests.samples import QUICK_CONFIG, ROOT, command_json, sets, write_learnable
 
 
 @pytest.mark.engines
@@ -44,9 +42,11 @@ def test_three_runs_and_a_rollback(tmp_path):
             "--out",
             "job.json",
         ]
-        arguments += sets(f"cloud={json.dumps(cloud)}", f"model={json.dumps(QUICK['model'])}", "model.input_size=16x16")
+        arguments += sets(
+            f"cloud={json.dumps(cloud)}", f"model={json.dumps(QUICK_CONFIG['model'])}", "model.input_size=16x16"
+        )
         arguments += sets("runtime.environment={API_KEY: '${TOKEN}'}")  # with no such variable, no worker starts
-        arguments += ["--data", "gs://shop/week1", *sets(f"train={json.dumps(QUICK['train'])}")]
+        arguments += ["--data", "gs://shop/week1", *sets(f"train={json.dumps(QUICK_CONFIG['train'])}")]
         subprocess.run([sys.executable, ROOT / "kubeflow_runner.py", *arguments], cwd=tmp_path, check=True)
         spec = json.loads((tmp_path / "job.json").read_bytes())["pipelineSpec"]
 
@@ -61,7 +61,7 @@ def test_three_runs_and_a_rollback(tmp_path):
 
         # Other data and settings, through the same spec; and a CustomJob of two replicas trains.
         write_learnable(tmp_path / "gcs/shop/week2", count=45)
-        settings = QUICK | {"cloud": {"training": {"machine_type": "n1-standard-4", "workers": 1}}}
+        settings = QUICK_CONFIG | {"cloud": {"training": {"machine_type": "n1-standard-4", "workers": 1}}}
         week2 = {"data": "gs://shop/week2", "settings": json.dumps(settings)}
         logs = run("second", **week2).ended_well().logs
         assert "Training on 2 devices" in logs["Trainer"]  # which the job's chief has told it
@@ -74,7 +74,7 @@ def test_three_runs_and_a_rollback(tmp_path):
 
         assert ask("rollback")["version"] == 3
         assert vertex.served() == "gs://shop/root/serving/3"
-        run("third", data=week2["data"], settings=json.dumps(QUICK)).ended_well()
+        run("third", data=week2["data"], settings=json.dumps(QUICK_CONFIG)).ended_well()
         assert result("third")["decision"] == "withdrawn"
         assert (vertex.served(), load_model(work).card.geometry.size) == ("gs://shop/root/serving/3", (16, 16))
 
@@ -82,7 +82,7 @@ def test_three_runs_and_a_rollback(tmp_path):
         assert vertex.served() == "gs://shop/root/serving/4"
 
         # The job's machine has no GPU, and the step that waits for it says so.
-        settings = QUICK | {"cloud": {"training": {"machine_type": "g2-standard-8", "accelerator": "NVIDIA_L4"}}}
+        settings = QUICK_CONFIG | {"cloud": {"training": {"machine_type": "g2-standard-8", "accelerator": "NVIDIA_L4"}}}
         statuses = run("fourth", settings=json.dumps(settings))
         assert statuses["Trainer"] == 2 and "asks for 1 GPU, but TensorFlow sees none" in statuses.logs["Trainer"]
 

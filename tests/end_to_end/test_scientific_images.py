@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from tests.exports import assert_every_format_passes
-from tests.samples import command_json, random_for, save, sets, shapes
+from tests.samples import QUICK, command_json, random_for, save, shapes
 
 
 def faint_16_bit(mask, random):
@@ -32,7 +32,7 @@ def test_it_trains_passes_the_gate_and_predicts(tmp_path, make, suffix):
         save(tmp_path / f"{folder}/images/{number}.{suffix}", make(mask.astype(int), random_for(number)), **options)
         save(tmp_path / f"{folder}/masks/{number}.png", mask * 7)
         truth[number] = mask * 7
-    settings = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
+    settings = QUICK
     assert command_json("run", "--data", "data", *settings, cwd=tmp_path)["metrics"]["miou"] > 0.85
     command_json("predict", "new/images", "--out", "out", cwd=tmp_path)
     for number in range(30, 34):

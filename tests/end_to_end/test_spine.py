@@ -25,11 +25,10 @@ from maskline.pipeline.local.result import RunResult
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of
-from tests.samples import command, command_json, save, sets, survey_of, write_learnable
+from tests.samples import QUICK, command, command_json, save, sets, survey_of, write_learnable
 from tests.snapshots import Snapshot
 
 VALUES = (0, 90, 200)
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +69,32 @@ def test_the_first_model_is_pushed(task):
     assert json.loads((task.workdir / "format.json").read_text()) == {"format_version": 1}
     card = json.loads((task.workdir / "serving/1/assets.extra/maskline.json").read_text())
     assert [item["value"] for item in card["classes"]] == list(VALUES)
+
+
+def test_the_standard_steps_leave_what_the_libraries_of_tfx_read(task, tmp_path):
+    import tensorflow_data_validation as tfdv
+    import tensorflow_transform as tft
+
+    artifacts = shutil.copytree(task.workdir / "artifacts", tmp_path / "artifacts")  # a path that is no pattern
+    (statistics,) = artifacts.glob("StatisticsGen/statistics/*/Split-test/FeatureStats.pb")
+    assert tfdv.load_stats_binary(str(statistics)).datasets[0].num_examples == len(task.test_images)
+    (schema,) = artifacts.glob("SchemaGen/schema/*/schema.pbtxt")
+    assert "brightness" in {feature.name for feature in tfdv.load_schema_text(str(schema)).feature}
+    (graph,) = artifacts.glob("Transform/transform_graph/*")
+    assert {"image", "mask"} <= set(tft.TFTransformOutput(str(graph)).transformed_feature_spec())
+
+
+def test_the_verdict_and_the_report_say_what_has_shifted_in_the_data(task):
+    assert not any("shifted" in text for text in task.first["warnings"])
+    for number in range(3):
+        save(
+            task.data / f"images/dark{number}.png", np.asarray(Image.open(task.data / f"images/part{number}.jpg")) // 4
+        )
+        shutil.copy(task.data / f"masks/part{number}.png", task.data / f"masks/dark{number}.png")
+    second = task.run(*sets("gate.max_drop=1", "gate.max_class_drop=1"))
+    shifts = [text for text in second["warnings"] if "shifted" in text]
+    assert "mean brightness now ranges from 2" in shifts[0] and not any("width" in text for text in shifts)
+    assert "mean brightness now ranges" in Path(second["report"]).read_text()
 
 
 def test_predict_and_evaluate_agree_with_the_evaluator(task):

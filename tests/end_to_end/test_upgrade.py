@@ -14,11 +14,10 @@ from PIL import Image
 
 from maskline import load_model
 from tests.releases import RELEASES, THE_OLD_COMMAND, source_of
-from tests.samples import command, command_json, sets, write_learnable
+from tests.samples import QUICK, command, command_json, sets, write_learnable
 
 pytestmark = pytest.mark.slow
 
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 EXPORTS = {"onnx": "model.onnx", "litert": "model.tflite"}
 
 

@@ -12,11 +12,10 @@ from ml_metadata.proto import metadata_store_pb2 as schema
 
 from maskline.pipeline.steps import STEPS
 from tests.processes import free_port, is_listening, running, wait_until
-from tests.samples import command, command_json, save, sets, write_learnable
+from tests.samples import QUICK, command, command_json, save, sets, write_learnable
 
 pytestmark = pytest.mark.engines
 PASSWORD = "hunter2-p@ss"
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 ACCOUNT = f"""
 DELETE FROM mysql.global_priv WHERE User = '';
 FLUSH PRIVILEGES;

@@ -12,10 +12,9 @@ import pytest
 from tests.cloud.platforms import container_environment
 from tests.jobs import log_of
 from tests.processes import running, wait_until
-from tests.samples import MASKLINE, save, sets, write_learnable
+from tests.samples import MASKLINE, QUICK, save, sets, write_learnable
 
 pytestmark = pytest.mark.engines
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 HOSTS = {"node-a": "192.0.2.1", "node-b": "192.0.2.2"}  # only their own cable leads there
 JOBS, WORKERS = 8099, 50000
 

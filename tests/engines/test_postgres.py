@@ -13,11 +13,10 @@ from urllib.parse import quote
 import pytest
 
 from tests.processes import free_port
-from tests.samples import command, command_json, save, sets, write_learnable
+from tests.samples import QUICK, command, command_json, save, sets, write_learnable
 
 pytestmark = pytest.mark.engines
 PASSWORD = "hunter2 'p@ss/"
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 
 
 @pytest.fixture(scope="module")

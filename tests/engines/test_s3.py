@@ -13,11 +13,10 @@ from maskline import load_model
 from tests.engines.s3 import serving_s3
 from tests.exports import exported
 from tests.processes import wait_until
-from tests.samples import MASKLINE, command, command_json, photo, save, sets, write_learnable
+from tests.samples import MASKLINE, QUICK, command, command_json, photo, save, sets, write_learnable
 from tests.servers import serving, upload
 
 pytestmark = pytest.mark.engines
-QUICK = sets("model.depth=2", "model.width=8", "train.steps=80", "train.learning_rate=0.01")
 PAIRS = 1100  # so that each folder's listing has a second page
 
 

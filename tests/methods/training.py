@@ -12,23 +12,20 @@ from maskline import load_config
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import TrainConfig
 from maskline.modules.events import ignore
-from maskline.modules.exports.decision import decide
-from maskline.modules.exports.saved_model import export_model
-from maskline.modules.exports.tiles import in_tiles
+from maskline.modules.exports.saved_model import decide, export_model, in_tiles
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
-from maskline.modules.planning.machine import Machine
+from maskline.modules.planning.plan import Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.planning.situation import Situation
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.distribution.cluster import Cluster
-from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.input.batches import Share, training_batches, training_records
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
 from maskline.modules.training.losses import LOSSES, make_loss
 from maskline.modules.training.optimisers import Optimiser, rate_factor
-from maskline.modules.training.setup.initial_weights import load_encoder
+from maskline.modules.training.setup.job_planner import load_encoder
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.thresholds import tune
 from tests.encoders import timm_weights, write_weights

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from maskline.modules.threads import cpu_quota, first_call_alone, in_threads
+from maskline.modules.environment import cpu_quota, first_call_alone, in_threads
 from tests.samples import save
 
 

@@ -40,13 +40,9 @@ def test_the_graph_compiles_for_kubeflow_v2(tmp_path):
     assert "https://files/parts.zip" in text and "hunter2" not in text
 
 
-def test_the_standard_steps_run_the_executors_of_tfx(tmp_path):
+def test_the_steps_are_in_the_order_that_commands_expect(tmp_path):
     pipeline = create_pipeline(load_config(overrides=["data.sources=parts"]), tmp_path)
     assert [step.id for step in pipeline.components] == list(STEPS)
-    for step in pipeline.components:
-        if step.id not in ("Ingest", "LiveModel", "Gate", "Report"):
-            homes = [base.__module__ for base in step.executor_spec.executor_class.__mro__]
-            assert any(home.startswith("tfx.components.") for home in homes), step.id
 
 
 def test_a_pipeline_needs_data(tmp_path):

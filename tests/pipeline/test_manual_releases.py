@@ -19,16 +19,20 @@ from maskline.modules.config.gate import GateConfig
 from maskline.modules.exports.card import CARD_FILE, model_digest, read_card
 from maskline.modules.exports.export_file import ONNX_FILE
 from maskline.modules.releases import publishing
-from maskline.modules.releases.claims import finish_pending, use_claims
-from maskline.modules.releases.integrity import require_sound
+from maskline.modules.releases.integrity import require_sound, why_unusable
 from maskline.modules.releases.publishing import RefusedError, publish
-from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
-from maskline.modules.releases.smoke_test import why_unusable
+from maskline.modules.releases.serving_folder import (
+    Release,
+    finish_pending,
+    live_release,
+    live_version,
+    use_claims,
+    versions,
+)
 from maskline.pipeline.cleanup import plan_removals, remove
 from maskline.pipeline.manual_releases import promote, roll_back
 from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
-from maskline.pipeline.metadata.history import History
-from maskline.pipeline.metadata.lineage import lineage_of
+from maskline.pipeline.metadata.history import History, lineage_of
 from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, command_json, photo, save

@@ -1,4 +1,4 @@
-"""Reads one mask into codes. What the codes mean is a fact of the whole set: see data/labels/."""
+"""Reads one mask into codes. What the codes mean is a fact of the whole set, which is settled in labels/."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,11 +6,67 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.data.decoding import codes, nodata
-from maskline.modules.data.decoding.one_hot import has_planes, merge_planes
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
-from maskline.modules.data.decoding.transparency import without_alpha
+
+_MOST_LAYERS = 8  # more flat levels are the steps of an enlarged soft edge
+_SAVE_OPAQUE = "save it without transparency, in one colour for each class"
 
 _CHROMA_NOISE = 24  # how far lossy compression pulls a grey pixel's channels apart
+
+
+def has_planes(raster: Raster) -> bool:
+    pixels, planes = raster.pixels, raster.pixels.shape[2]
+    if planes == 1 or (planes == 3 and (raster.rgb or pixels.max() > 1)):  # pure red, green and blue are colours
+        return False
+    on = pixels > 0
+    if ((pixels != 0) & (pixels != pixels.max())).any():
+        return False
+    if raster.alpha:
+        # Writers call a fourth plane alpha unasked. But no drawing has colour only where it is transparent.
+        count = on.sum(axis=2, dtype=np.uint8)
+        unlike_rgb = count.all() or on[..., 3].any() or pixels.dtype.kind != "u"  # RGB may have an unused alpha of 0
+        return bool(planes == 4 and on[..., :3].any() and count.max() == 1 and unlike_rgb)
+    return not (on == on[..., :1]).all()  # a grey mask, repeated
+
+
+def merge_planes(pixels: np.ndarray) -> tuple[np.ndarray, int]:
+    """Plane n is the value n, counted from 1, and the smaller lies on top. Also gives how many pixels a plane lost."""
+    areas, values = np.count_nonzero(pixels, axis=(0, 1)), np.zeros(pixels.shape[:2], np.uint8)
+    for plane in np.argsort(-areas, kind="stable"):
+        values[pixels[..., plane] > 0] = plane + 1
+    return values, int(areas.sum() - np.count_nonzero(values))
+
+
+def without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
+    """The mask's own channels, and what the user should be told."""
+    colour, alpha = pixels[..., :-1], pixels[..., -1:]
+    opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+    one_colour = (colour == colour[0, 0]).all()
+    if (alpha == alpha[0, 0]).all() and (alpha[0, 0] > 0 or not one_colour):
+        return colour, ""
+    visible = alpha > alpha.max() / 2
+    layers = _faint_layers(pixels, ~visible[..., 0] & (alpha[..., 0] > opaque / 10))
+    if one_colour and len(layers) and alpha.min() == 0:
+        raise UnreadableError(f"has areas that differ only in opacity, which may be different classes; {_SAVE_OPAQUE}")
+    for layer in layers if alpha.min() == 0 else ():  # with nothing clear, the faintest is the background
+        visible |= (pixels == layer).all(axis=2, keepdims=True)
+    if one_colour or not (colour * visible).any():
+        note = "Some masks are drawn only in their transparency (alpha). Their visible pixels are the foreground."
+        return (visible * opaque).astype(alpha.dtype), note
+    if (visible & ~colour.any(axis=2, keepdims=True)).any() and not visible.all():
+        raise UnreadableError(
+            f"has both black and transparent areas, and either could be the background; {_SAVE_OPAQUE}"
+        )
+    return colour * visible, "Transparent mask pixels are read as 0."
+
+
+def _faint_layers(pixels: np.ndarray, faint: np.ndarray) -> np.ndarray:  # -> [layers, channels]
+    """Faint values that fill areas, as a translucent layer does and a soft edge does not."""
+    rows, columns = np.nonzero(faint[:-1, :-1])
+    own = pixels[rows, columns]
+    flat = np.all([(pixels[rows + down, columns + right] == own).all(1) for down, right in ((0, 1), (1, 0), (1, 1))], 0)
+    values, counts = np.unique(own[flat], axis=0, return_counts=True)
+    return values[(counts >= 8) & (4 * flat.sum() > len(own)) & (len(values) <= _MOST_LAYERS)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,23 +1,26 @@
-"""Decodes an image file by its content: upright, at its full depth, with all its channels."""
+"""Decodes an image file by its content: upright, at its full depth, and within the limits on size."""
 
 import io
 import logging
 import os
 import re
+import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from maskline.modules.data.decoding import jpeg2000, npy
 from maskline.modules.data.limits import MAX_CHANNELS, MAX_IMAGE_BYTES, MAX_IMAGE_FILE_BYTES, MAX_PIXELS
+
+_CODESTREAM = b"\xff\x4f\xff\x51"  # its start, and then the segment that states the size
+
+_NPY_MARKS = (b"\x93NUMPY",)
 
 # Often a copy or a cache of another image in the same data, so they are used only where they add something.
 SECOND_CHOICES = ("avif", "jp2", "j2k", "jpx", "npy")
@@ -25,14 +28,55 @@ _USUAL = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tif
 EXTENSIONS = (*_USUAL, *SECOND_CHOICES)
 FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF or .npy"
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
-_ARRAY_FORMATS = (jpeg2000, npy)  # each has MARKS, `header` and `decode`
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION_TAG, NODATA_TAG = 274, 42113
 _SMALL_FILE = 2**24  # bytes; reading such a file whole costs less than parsing its header twice
-
 Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
+
+
+class _ArrayFormat(NamedTuple):
+    """A format that Pillow doesn't read in full."""
+
+    marks: tuple[bytes, ...]  # how a file starts
+    header: Callable[[BinaryIO], tuple[tuple[int, ...], np.dtype]]
+    decode: Callable[[bytes], np.ndarray]
+
+
+def _jpeg2000_header(stream: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
+    if stream.read(4) != _CODESTREAM:
+        stream.seek(0)
+        while (box := struct.unpack(">I4s", stream.read(8)))[1] != b"jp2c":
+            if box[0] < 8:
+                raise ValueError("it holds no picture")
+            stream.seek(box[0] - 8, 1)
+        stream.seek(12 if box[0] == 1 else 4, 1)  # a length of 1 means that a longer one follows
+    right, bottom, left, top, bands, depth = struct.unpack(">4x4I16xHB", stream.read(39))
+    bits = (depth & 0x7F) + 1
+    return (bottom - top, right - left, bands), np.dtype("uint8" if bits <= 8 else "uint16" if bits <= 16 else "uint32")
+
+
+# Pillow would keep only 8 bits of at most four bands.
+_JPEG2000 = _ArrayFormat(
+    (b"\0\0\0\x0cjP  ", _CODESTREAM), _jpeg2000_header, lambda data: imagecodecs.jpeg2k_decode(data, planar=False)
+)
+
+
+def _npy_header(stream: BinaryIO) -> tuple[tuple[int, ...], np.dtype]:
+    first = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(stream)
+    return shape, dtype
+
+
+_NPY = _ArrayFormat(_NPY_MARKS, _npy_header, lambda data: np.load(io.BytesIO(data), allow_pickle=False))
+
+
+_ARRAY_FORMATS = (_JPEG2000, _NPY)
+
+
 # Pillow warns of odd metadata, which doesn't affect pixels. A filter for each call would not be safe in threads.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+
+
 for _library in ("imagecodecs", "tifffile"):  # their remarks on odd metadata name no file
     logging.getLogger(_library).addHandler(logging.NullHandler())
 
@@ -94,7 +138,7 @@ def _check_header(stream: BinaryIO) -> int:
 
         with tifffile.TiffFile(stream) as file:
             return _check_tiff(file)
-    if own := next((own for own in _ARRAY_FORMATS if start.startswith(own.MARKS)), None):
+    if own := next((own for own in _ARRAY_FORMATS if start.startswith(own.marks)), None):
         return _check_array(own, stream)
     if start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
         return _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
@@ -106,14 +150,14 @@ def decode_raster(data: bytes) -> Raster:
     if not data:
         raise UnreadableError("is an empty file")
     with decoding():
-        if own := next((own for own in _ARRAY_FORMATS if data.startswith(own.MARKS)), None):
+        if own := next((own for own in _ARRAY_FORMATS if data.startswith(own.marks)), None):
             _check_array(own, io.BytesIO(data))
             pixels = _array_channels_last(own, own.decode(data))
-            return Raster(np.ascontiguousarray(pixels, np.uint8 if pixels.dtype == bool else None), rgb=own is not npy)
+            return Raster(np.ascontiguousarray(pixels, np.uint8 if pixels.dtype == bool else None), rgb=own is not _NPY)
         return _decode_tiff(data) if data.startswith(TIFF_MARKS) else _decode_with_pillow(data)
 
 
-def _check_array(own: ModuleType, stream: BinaryIO) -> int:
+def _check_array(own: _ArrayFormat, stream: BinaryIO) -> int:
     shape, dtype = own.header(stream)
     if dtype.kind not in "buif":
         raise UnreadableError("holds Python objects or text, which are never loaded; save a plain array of numbers")
@@ -121,8 +165,8 @@ def _check_array(own: ModuleType, stream: BinaryIO) -> int:
     return _check_size(height, width, channels * dtype.itemsize)
 
 
-def _array_channels_last(own: ModuleType, pixels: np.ndarray) -> np.ndarray:
-    if own is not npy:
+def _array_channels_last(own: _ArrayFormat, pixels: np.ndarray) -> np.ndarray:
+    if own is not _NPY:
         return channels_last(pixels, "YXS"[: pixels.ndim])
     # An array has no pages. Its channels are the shorter outer axis, which PyTorch puts first.
     axes = "CYX" if pixels.ndim >= 3 and pixels.shape[-3] < pixels.shape[-1] else "YXC"

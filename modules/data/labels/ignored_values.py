@@ -5,13 +5,13 @@ import re
 import numpy as np
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data.authority import Authority, Claim, Question, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.labels.mapping import LabelClass, Reading
 from maskline.modules.data.labels.named_classes import resolve
 from maskline.modules.data.labels.value_counts import ValueHistogram
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME
+from maskline.modules.data.problems import Authority, Claim, Question, offer
 
 VOID_NAME = re.compile(r"_*(void|unlabell?ed|ignored?|no.?data)[_*]*", re.IGNORECASE)
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import yaml
 
 from maskline.modules.config.data import DataConfig
-from maskline.modules.data.authority import offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.labels.mapping import LabelClass, Reading
 from maskline.modules.data.labels.value_counts import ValueHistogram
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable, TableEntry
+from maskline.modules.data.problems import offer
 from maskline.modules.errors import InputError, suggestion
 
 

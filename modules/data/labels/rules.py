@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from maskline.modules.config.data import DataConfig, DeclaredClass
-from maskline.modules.data.authority import Authority, Claim, Decisions, Question, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import Facts
 from maskline.modules.data.labels import value_counts
@@ -22,6 +21,7 @@ from maskline.modules.data.labels.named_classes import (
 from maskline.modules.data.labels.value_counts import ValueHistogram, reads_by_index
 from maskline.modules.data.limits import MAX_CLASSES
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable
+from maskline.modules.data.problems import Authority, Claim, Decisions, Question, offer
 from maskline.modules.errors import InputError
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.pair_facts import BETWEEN, BORDER, COLOUR, FLAT, PIXELS, VALUE, Facts
+from maskline.modules.data.problems import Question
 
 _NOISE = 24  # of 255: values this near a commoner one are its compression noise
 

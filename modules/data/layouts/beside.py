@@ -15,8 +15,7 @@ from maskline.modules.data.pairing.by_name import (
     pair_files,
 )
 from maskline.modules.data.pairing.pairs import Discovery
-from maskline.modules.data.sources.folder_names import role_of
-from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, stem
+from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, role_of, stem
 
 NAME = "beside"
 RANK = Rank.GENERAL

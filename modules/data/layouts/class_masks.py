@@ -11,15 +11,14 @@ import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import Annotation, RawMask, as_mask, looks_like_mask
+from maskline.modules.data.decoding.polygons import area, paint, runs_of, smaller_on_top, union
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
-from maskline.modules.data.decoding.runs import area, paint, runs_of, smaller_on_top, union
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark, loose_mask_key, make_pair
 from maskline.modules.data.pairing.listed import by_alphabet, number_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.folder_names import role_of, split_of, words_without_splits
-from maskline.modules.data.sources.tree import Tree, fold, lies_in, stem
+from maskline.modules.data.sources.tree import Tree, fold, lies_in, role_of, split_of, stem, words_without_splits
 
 NAME = "class-masks"
 RANK = Rank.MERGED

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.decoding.polygons import Outlines, encoded_runs, polygon_runs
+from maskline.modules.data.decoding.polygons import Outlines, Runs, encoded_runs, polygon_runs
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.data.decoding.runs import Runs
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry

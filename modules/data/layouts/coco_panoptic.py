@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding.images import as_image
 from maskline.modules.data.decoding.masks import Annotation, RawMask
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.layouts import Rank, coco
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
-from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.folder_names import role_of, split_of
-from maskline.modules.data.sources.tree import Tree
+from maskline.modules.data.problems import SKIP_FIX, Problem, Question
+from maskline.modules.data.sources.tree import Tree, role_of, split_of
 from maskline.modules.text_files import read_json
 
 NAME = "coco-panoptic"

@@ -9,14 +9,12 @@ from xml.etree.ElementTree import Element, ParseError
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.decoding.polygons import Outlines, polygon_runs, rectangle, turned
+from maskline.modules.data.decoding.polygons import Outlines, Runs, polygon_runs, rectangle, runs_of, turned
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.data.decoding.runs import Runs, runs_of
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
 from maskline.modules.data.pairing.pairs import Discovery
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree
+from maskline.modules.data.sources.tree import Tree, split_of
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import MAX_NESTING, require_within_limit
 

@@ -7,8 +7,7 @@ from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
 from maskline.modules.data.pairing.pairs import DEFECTS, Discovery
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, fold, stem
+from maskline.modules.data.sources.tree import Tree, fold, split_of, stem
 from maskline.modules.text_files import read_text
 
 NAME = "dagm"

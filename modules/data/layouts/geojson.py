@@ -13,17 +13,14 @@ import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.maps import WGS84, Placement, crs_named, placement_of
-from maskline.modules.data.decoding.polygons import Outlines
+from maskline.modules.data.decoding.polygons import Outlines, Runs, runs_of
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.data.decoding.runs import Runs, runs_of
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
-from maskline.modules.data.pairing.class_fields import labels_of
-from maskline.modules.data.pairing.listed import Listing, Shape, Shapes, in_format
+from maskline.modules.data.pairing.listed import Listing, Shape, Shapes, in_format, labels_of
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.folder_names import role_of, split_of
-from maskline.modules.data.sources.tree import Tree, lies_in
+from maskline.modules.data.sources.tree import Tree, lies_in, role_of, split_of
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json
 

@@ -12,14 +12,13 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Authority, Claim, Question
 from maskline.modules.data.decoding.masks import as_mask
-from maskline.modules.data.decoding.polygons import Outlines, ellipse, polygon_runs
+from maskline.modules.data.decoding.polygons import Outlines, Runs, ellipse, polygon_runs, runs_of
 from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
-from maskline.modules.data.decoding.runs import Runs, runs_of
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.listed import Listing, Shape, Shapes, in_format, require_size
 from maskline.modules.data.pairing.pairs import Discovery
+from maskline.modules.data.problems import Authority, Claim, Question
 from maskline.modules.data.sources.tree import Tree, is_image
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.text_files import read_json

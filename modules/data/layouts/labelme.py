@@ -20,9 +20,9 @@ from maskline.modules.data.decoding.rasters import UnreadableError, decode_raste
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.limits import MAX_LABELME_POINTS
 from maskline.modules.data.pairing.by_name import make_pair
-from maskline.modules.data.pairing.class_tables import find_class_table
 from maskline.modules.data.pairing.listed import Locator, require_size, spelled_two_ways
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
+from maskline.modules.data.pairing.tables import find_class_table
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.sources.tree import Tree, extension, fold, stem
 from maskline.modules.errors import InputError

@@ -7,15 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Question
 from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.layouts import Rank, run_lengths
 from maskline.modules.data.pairing.listed import Locator
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
-from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, extension, is_image, stem
+from maskline.modules.data.problems import SKIP_FIX, Problem, Question
+from maskline.modules.data.sources.tree import Tree, extension, is_image, split_of, stem
 from maskline.modules.errors import InputError
 from maskline.modules.wording import counted
 

@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Authority, Claim, Question, offer
-from maskline.modules.data.decoding.polygons import Outlines
+from maskline.modules.data.decoding.polygons import Outlines, Runs, paint, runs_of, union
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
-from maskline.modules.data.decoding.runs import Runs, paint, runs_of, union
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import make_pair
-from maskline.modules.data.pairing.class_fields import labels_of
-from maskline.modules.data.pairing.listed import Listing, Shape, Shapes
+from maskline.modules.data.pairing.listed import Listing, Shape, Shapes, labels_of
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.pairing.tables import BrokenTableError, Row, heading, read_rows
+from maskline.modules.data.problems import Authority, Claim, Question, offer
 from maskline.modules.data.sources.tree import Tree, fold, is_image
 from maskline.modules.errors import InputError
 

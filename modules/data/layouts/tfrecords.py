@@ -12,11 +12,10 @@ from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, Pair, TableEntry
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, lies_in
-from maskline.modules.digests import file_digest
+from maskline.modules.data.sources.tree import Tree, lies_in, split_of
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
+from maskline.modules.files import file_digest
 
 NAME = "tfrecords"
 RANK = Rank.GENERAL

@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.decoding.polygons import Outlines, ellipse, polygon_runs, rectangle
-from maskline.modules.data.decoding.runs import Runs
+from maskline.modules.data.decoding.polygons import Outlines, Runs, ellipse, polygon_runs, rectangle
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing.class_fields import labels_of
-from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
+from maskline.modules.data.pairing.listed import Listing, Shapes, in_format, labels_of
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.sources.tree import Tree
 from maskline.modules.text_files import read_json

@@ -5,9 +5,9 @@ import re
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
-from maskline.modules.data.pairing.class_tables import find_class_table, numbered
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.pairing.split_lists import apply_split_lists
+from maskline.modules.data.pairing.tables import find_class_table, numbered
 from maskline.modules.data.sources.tree import Tree, fold
 
 NAME = "voc"

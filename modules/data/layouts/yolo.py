@@ -11,17 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import offer
 from maskline.modules.data.decoding.masks import Annotation, RawMask
-from maskline.modules.data.decoding.polygons import Outlines, outlined_runs
+from maskline.modules.data.decoding.polygons import Outlines, outlined_runs, paint, smaller_on_top
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.data.decoding.runs import paint, smaller_on_top
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
-from maskline.modules.data.pairing.class_tables import find_class_table
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
+from maskline.modules.data.pairing.tables import find_class_table
 from maskline.modules.data.pairing.ultralytics import DataYaml, apply_splits, find_yaml
-from maskline.modules.data.problems import Problem
+from maskline.modules.data.problems import Problem, offer
 from maskline.modules.data.sources.tree import Tree, fold, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text

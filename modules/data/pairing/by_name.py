@@ -11,8 +11,7 @@ from maskline.modules.data.decoding.masks import Annotation, MaskFile
 from maskline.modules.data.decoding.rasters import EXTENSIONS
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, fold, stem
+from maskline.modules.data.sources.tree import Tree, fold, split_of, stem
 
 _MASK_WORD = (
     r"masks?|labels?|lbl|lab|gt|ground[-_ ]?truth|seg|segm|segmap|segmentation|anno?|annot|annotation"

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from maskline.modules.data.authority import Decisions
 from maskline.modules.data.decoding.masks import Annotation
-from maskline.modules.data.problems import SKIP_FIX, Problem
+from maskline.modules.data.problems import SKIP_FIX, Decisions, Problem
 
 BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, fold, is_image, stem
+from maskline.modules.data.sources.tree import Tree, fold, is_image, split_of, stem
 from maskline.modules.text_files import read_text
 from maskline.modules.wording import counted
 

@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.authority import Authority, Claim, Question
-from maskline.modules.data.pairing.class_tables import chosen_table
 from maskline.modules.data.pairing.pairs import Discovery, Pair
-from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, extension, fold
+from maskline.modules.data.pairing.tables import chosen_table
+from maskline.modules.data.problems import Authority, Claim, Problem, Question
+from maskline.modules.data.sources.tree import Tree, extension, fold, split_of
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text, read_yaml
 from maskline.modules.wording import counted

@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from maskline.modules import events
 from maskline.modules.cache import cached_data
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH, MAX_UNPACKED_BYTES, MAX_UNPACKED_FILES
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import is_litter
-from maskline.modules.digests import file_digest
+from maskline.modules.data.sources.tree import is_litter, split_of
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
+from maskline.modules.files import file_digest
 
 _DAMAGE = (
     tarfile.TarError,
@@ -54,7 +54,7 @@ def unpack(archives: list[Path], listener: Listener) -> Path:
 
     def fill(folder: Path) -> None:
         for archive in archives:
-            listener({"kind": "note", "text": f"Unpacking {one_line(archive.name)}"})
+            listener(events.note(f"Unpacking {one_line(archive.name)}"))
             # train.zip and test.zip may hold the same paths.
             inner = archive.name.partition(".")[0]
             try:
@@ -95,7 +95,7 @@ def _extract(archive: Path, folder: Path, listener: Listener) -> None:
             while block := source.read(2**20):
                 written += file.write(block)
                 _require_room(archive, count, written, room)
-        listener({"kind": "progress", "task": "Unpacking", "done": count, "total": 0, "note": f"{count:,} files"})
+        listener(events.progress("Unpacking", count, 0, f"{count:,} files"))
 
 
 def _require_room(archive: Path, files: int, size: int, room: int) -> None:

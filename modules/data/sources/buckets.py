@@ -15,14 +15,14 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
+from maskline.modules import events
 from maskline.modules.cache import BUCKET_COPIES, cache_root
 from maskline.modules.config.passwords import redacted, reveal, split_address
 from maskline.modules.data.sources.tree import is_workdir
-from maskline.modules.digests import digest
+from maskline.modules.environment import in_threads
 from maskline.modules.errors import InputError, RunError, one_line
 from maskline.modules.events import Listener, ignore, warning, with_progress
-from maskline.modules.files import whole_or_not_at_all, write_atomically
-from maskline.modules.threads import in_threads
+from maskline.modules.files import digest, whole_or_not_at_all, write_atomically
 
 Result = TypeVar("Result")
 Info = dict[str, Any]  # of one object or folder, as fsspec lists it
@@ -122,7 +122,7 @@ class Mirror:
                 "Set MASKLINE_CACHE to a folder on a larger disk, or mount the bucket."
             )
         text = f"Fetching {len(changed):,} of {len(objects):,} files ({size / 1e6:,.1f} MB) from {self}"
-        self._listener({"kind": "note", "text": text})
+        self._listener(events.note(text))
         self._each(lambda path: self._fetch(path, objects[path]), changed, "Downloading")
 
     def _fetch(self, path: PurePosixPath, info: Info) -> None:

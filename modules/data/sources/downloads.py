@@ -10,12 +10,13 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import quote, unquote, urlsplit
 
+from maskline.modules import events
 from maskline.modules.cache import cache_folder, require_checksum, staged
 from maskline.modules.config.passwords import has_plain_host, redacted, reveal, split_address
 from maskline.modules.data.limits import MAX_UNPACKED_BYTES
-from maskline.modules.digests import file_digest
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
+from maskline.modules.files import file_digest
 
 _TIMEOUT = 60
 
@@ -103,11 +104,11 @@ def _save(url: str, known: dict[str, str], path: Path, shown: str, listener: Lis
             return None
         total = int(response.headers.get("Content-Length") or 0)
         room = min(MAX_UNPACKED_BYTES, shutil.disk_usage(path.parent).free)
-        listener({"kind": "note", "text": f"Downloading {shown}" + (f" ({total / 1e6:,.1f} MB)" if total else "")})
+        listener(events.note(f"Downloading {shown}" + (f" ({total / 1e6:,.1f} MB)" if total else "")))
         while max(total, file.tell()) <= room and (block := response.read(2**18)):
             file.write(block)
             note = f"{file.tell() / 1e6:,.1f} MB"
-            listener({"kind": "progress", "task": "Downloading", "done": file.tell(), "total": total, "note": note})
+            listener(events.progress("Downloading", file.tell(), total, note))
         if max(total, file.tell()) > room:
             raise InputError(
                 f"{shown} is larger than the {room / 2**30:,.0f} GiB that the cache has room for.\n"

@@ -1,4 +1,4 @@
-"""A source folder's files, listed once, without the litter of operating systems and editors."""
+"""A source folder's files, listed once without litter, and what the names of its folders say."""
 
 import fnmatch
 import os
@@ -7,18 +7,73 @@ import re
 import unicodedata
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Literal
 
+from maskline.modules.config.data import Split
 from maskline.modules.data.decoding.rasters import EXTENSIONS
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH
-from maskline.modules.data.sources.folder_names import role_of, split_of
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions
+
+_MASK_WORDS = re.compile(
+    r"masks?|labels?|labell?ed|lbls?|ann(s|o|os|ot|ots|otated|otations?)?|gts?|ground|truths?|groundtruths?"
+    r"|seg(s|m|maps?|masks?|mented|mentations?)?|trimaps?|targets?|manual|labelmaps?"
+)
+_IMAGE_WORDS = re.compile(
+    r"images?|imgs?|ims?|jpe?gs?|jpegimages|raw|rgb|photos?|pictures?|pics?|inputs?|originals?|frames?|scans?"
+)
+_SPLIT_WORDS: dict[str, Split] = {
+    **dict.fromkeys(("train", "training", "trainval", "trainset"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset", "eval", "evaluation", "holdout"), "test"),
+}
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 TEXT_EXTENSIONS = ("txt", "csv", "tsv", "json", "geojson", "yaml", "yml", "xml", "names", "lst")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
+
+
+@lru_cache(maxsize=4096)
+def _words(name: str) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words: list[str] = []
+    for word in re.findall(r"[^\W\d_]+|\d+", spaced):
+        glued = re.fullmatch(r"(train|val|test)(.+)", word)  # trainannot
+        words += glued.groups() if glued and _role(glued[2]) else [word]
+    return tuple(words)
+
+
+def _role(word: str) -> Literal["mask", "image"] | None:
+    return "mask" if _MASK_WORDS.fullmatch(word) else "image" if _IMAGE_WORDS.fullmatch(word) else None
+
+
+def role_of(folder: str) -> Literal["mask", "image"] | None:
+    """The deepest name that says anything decides; `mask_images` holds masks."""
+    for name in reversed(folder.split("/")):
+        roles = {_role(word) for word in _words(name)} - {None}
+        if roles:
+            return "mask" if "mask" in roles else "image"
+    return None
+
+
+def split_of(path: str) -> Split | None:
+    """The deepest name that has a word for just one split decides."""
+    for name in reversed(path.split("/")):
+        splits = {_SPLIT_WORDS[word] for word in _words(name) if word in _SPLIT_WORDS}
+        if splits:
+            return splits.pop() if len(splits) == 1 else None
+    return None
+
+
+def words_without_splits(name: str) -> list[str]:
+    return [word for word in _words(name) if word not in _SPLIT_WORDS]
+
+
+def subject_of(folder: str) -> set[str]:
+    """The words that are left: those that parallel folders of images and masks have in common."""
+    return {word for name in folder.split("/") for word in words_without_splits(name) if not _role(word)}
 
 
 def is_litter(name: str) -> bool:

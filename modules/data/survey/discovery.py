@@ -3,33 +3,49 @@
 import os
 import posixpath
 import re
+import secrets
+import shutil
 import sys
-from contextlib import suppress
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
-from maskline.modules.cache import address_of
+from maskline.modules.cache import address_of, cache_root
 from maskline.modules.config.data import DataConfig, Source
-from maskline.modules.data.authority import Authority, Claim, offer
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.rasters import SECOND_CHOICES
-from maskline.modules.data.layouts import manifest
-from maskline.modules.data.pairing.class_tables import chosen_table, find_class_table
+from maskline.modules.data.labels.named_classes import as_mapping
+from maskline.modules.data.layouts import Layout, Rank, all_layouts, manifest
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.pairing.split_lists import LIST_NAMES, apply_split_lists
-from maskline.modules.data.problems import Problem
+from maskline.modules.data.pairing.tables import chosen_table, find_class_table
+from maskline.modules.data.problems import Authority, Claim, Problem, Question, offer
 from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import Tree, extension, fold, lies_in, list_files
-from maskline.modules.data.survey.detection import detect
-from maskline.modules.data.survey.name_problems import name_problems
-from maskline.modules.errors import InputError
+from maskline.modules.data.sources.tree import (
+    TEXT_EXTENSIONS,
+    Tree,
+    extension,
+    fold,
+    is_image,
+    lies_in,
+    list_files,
+    split_of,
+)
+from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
+from maskline.modules.files import copy_folder
 from maskline.modules.mounts import is_remote
+from maskline.modules.text_files import legacy_encoding
 from maskline.modules.wording import counted
 
 _MOST_NAMES = 32  # for one folder; more are a tangle of links, and no layout
+
+SOURCES_FOLDER = "sources"  # in the workdir
 
 
 @dataclass
@@ -221,3 +237,143 @@ def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pai
     split = settings.split or next(iter(stated), None) or (None if config.resplit else pair.split)
     slices = (f"source={source_name(settings)}", f"folder={folder or '.'}", *pair.slices)
     return replace(pair, source=index, group=group, split=split, slices=tuple(map(sys.intern, slices)))
+
+
+def detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
+    if not tree.files:
+        raise InputError(f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/.")
+    for key in ("images", "masks"):
+        wanted = getattr(settings, key)
+        places = {posixpath.dirname(file) for file in tree.files} if wanted else set()
+        if wanted and not any(lies_in(path, wanted) for path in (*places, *tree.files)):
+            hint = suggestion(wanted, sorted(places - {""})[:50])
+            raise InputError(f"data.{key} is {wanted}, but {tree.root} has no such folder or file.\n{hint}")
+
+    layouts = all_layouts()
+    if settings.layout:
+        if fold(settings.layout) not in layouts:
+            raise InputError(
+                f"data.layout is {settings.layout}, which is not a known layout. {suggestion(settings.layout, layouts)}"
+            )
+        layouts = {fold(settings.layout): layouts[fold(settings.layout)]}
+    ordered = sorted(layouts.values(), key=lambda layout: layout.RANK)
+    for rank, rivals in groupby(ordered, key=lambda layout: layout.RANK):
+        tried = {layout.NAME: layout.discover(tree, settings) for layout in rivals}
+        matches = {name: found for name, found in tried.items() if found and _honours(found, tree, settings)}
+        if len(matches) > 1:
+            raise _choice(tree, matches).error()
+        if matches:
+            name, found = matches.popitem()
+            if rank < Rank.DRAWN and not settings.masks:
+                _name_rivals(tree, settings, name, found, [own for own in ordered if own.RANK == Rank.DRAWN])
+            return name, found
+    raise _no_pairs(tree, settings)
+
+
+def _choice(tree: Tree, matches: dict[str, Discovery]) -> Question:
+    answers = {f"For {name} ({_about(tree, found)})": f"data.layout={name}" for name, found in matches.items()}
+    return Question(f"{tree.root} can be read in more than one layout.", answers)
+
+
+def _about(tree: Tree, found: Discovery) -> str:
+    example = next((f", such as in {tree.name_of(pair.mask.path)}" for pair in found.pairs if pair.mask), "")
+    return counted(len(found.pairs), "pair") + example
+
+
+def _name_rivals(tree: Tree, settings: Source, name: str, found: Discovery, others: list[Layout]) -> None:
+    """Masks are often made from a tool's own file, which then stays beside them."""
+    taken = {pair.mask.path for pair in found.pairs if pair.mask} | found.used.keys()
+    rest = Tree(tree.root, [file for file in tree.files if is_image(file) or tree.path(file) not in taken])
+    for layout in others:
+        with suppress(InputError):  # the ledger shows that the file is not used
+            if (other := layout.discover(rest, settings)) and other.pairs:
+                choice = _choice(tree, {name: found, layout.NAME: other})
+                finding = f"{choice.finding} It is read as {name}."
+                found.problems.append(Problem("rival files", str(tree.root), finding, choice.fix, "warning"))
+
+
+def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
+    """A layout that takes its masks from elsewhere than data.masks is not the one meant."""
+    if not settings.masks or settings.layout or found.listing:
+        return True
+    paths = (pair.mask.path.removeprefix(tree.path("")) for pair in found.pairs if pair.mask)
+    return all(lies_in(path, settings.masks) or settings.masks == "." for path in paths)
+
+
+def _no_pairs(tree: Tree, settings: Source) -> InputError:
+    counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
+    seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))
+    others = {extension(file): file for file in tree.files if not is_image(file)}
+    unread = (
+        f" These files are in no format that Maskline reads: {', '.join([*others.values()][:4])}." if others else ""
+    )
+    kind = f"in the {settings.layout} layout" if settings.layout else "of image and mask"
+    return InputError(
+        f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).{'' if settings.layout else unread}\n"
+        "Put the images in images/, and masks of the same names in masks/.\n"
+        "If the folders have other names, give them with data.images and data.masks.\n"
+        "If the files' names differ, say how they match with data.image_pattern and data.mask_pattern."
+    )
+
+
+def name_problems(found: Discovery, place: str) -> Iterator[Problem]:
+    yield from _similar_labels(found, place)
+    yield from _legacy_text(found)
+
+
+def _similar_labels(found: Discovery, place: str) -> Iterator[Problem]:
+    if not (found.table and found.table.shapes):
+        return
+    series = defaultdict(list)
+    for name in dict.fromkeys(entry.name for entry in found.table.entries if entry.name != "__ignore__"):
+        series[re.sub(r"(?<=[^\W\d_])[-_ ]?\d+$|(?<=\w)[.,;:]+$", "", unicodedata.normalize("NFKC", name))].append(name)
+    if alike := next((names for names in series.values() if len(names) > 1), None):
+        finding = f"The labels {', '.join(alike[:3])} are nearly the same, but each is read as a class of its own."
+        merged = as_mapping({names[0] if len(names) == 1 else stem: names for stem, names in series.items()})
+        fix = offer("If they are one class, as where numbers count objects", f"data.classes={merged}")
+        yield Problem("similar labels", place, finding, fix, "warning")
+
+
+def _legacy_text(found: Discovery) -> Iterator[Problem]:
+    """Bytes alone can't tell one code page from another, but a person sees at once if a word is garbled."""
+    names = [entry.name for entry in found.table.entries] if found.table else []
+    names += [text for pair in found.pairs for text in (pair.group or "", *pair.slices)]
+    files = [problem.file for problem in found.problems if problem.kind == "unreadable file"]
+    if not all(text.isascii() and text.isprintable() for text in (*names, *(own.finding for own in found.problems))):
+        files += [*found.used, *(pair.mask.path for pair in found.pairs if pair.mask)]
+    for path in dict.fromkeys(files):
+        is_guessed = extension(path) in TEXT_EXTENSIONS and extension(path) != "xml"  # which states its own
+        if is_guessed and os.access(path, os.R_OK) and (legacy := legacy_encoding(Path(path))):
+            finding = "{} is not in UTF-8. It is read as {}, which gives words such as {}.".format(path, *legacy)
+            fix = "If that looks wrong, the file has another encoding, such as GBK or Shift-JIS. Save it as UTF-8."
+            yield Problem("text encoding", path, finding, fix, "warning")
+
+
+@contextmanager
+def discovered_for_workers(config: DataConfig, shared: str | None, listener: Listener) -> Iterator[list[FoundSource]]:
+    """With a `shared` folder, they are read from copies there, which last until the block ends."""
+    if shared is None:
+        yield discover(config, listener)
+        return
+    home, cache = Path(shared, secrets.token_hex(4)), cache_root()
+
+    def copy_of(folder: Path) -> Path:
+        if not folder.is_relative_to(cache):
+            return folder
+        if not (copy := home / folder.relative_to(cache)).exists():
+            copy_folder(folder, copy)
+        return copy
+
+    def with_shared_image(pair: Pair) -> Pair:
+        """An image that was inside its annotation file has a folder of its own in the cache."""
+        image = Path(pair.image)
+        is_embedded = image.is_relative_to(cache) and not image.is_relative_to(home)
+        return replace(pair, image=str(copy_of(image.parent) / image.name)) if is_embedded else pair
+
+    try:
+        sources = read_sources([(own, copy_of(folder)) for own, folder in fetch_sources(config, listener)], config)
+        for source in sources:
+            source.found.pairs = list(map(with_shared_image, source.found.pairs))
+        yield sources
+    finally:
+        shutil.rmtree(home, ignore_errors=True)

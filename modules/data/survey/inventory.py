@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from maskline.modules.digests import digest
+from maskline.modules.files import digest
 
 if TYPE_CHECKING:
     from maskline.modules.data.survey.samples import Survey

@@ -1,5 +1,6 @@
-"""What a check has found in a data set: its usable pairs, classes, splits and problems."""
+"""What a check has found in a data set: its usable pairs, classes, splits, slices and problems."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import numpy as np
 from maskline.modules.config.data import Split
 from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
 from maskline.modules.data.description import Description
-from maskline.modules.data.labels.class_list import ClassList
-from maskline.modules.data.labels.mapping import IGNORE, Labels
+from maskline.modules.data.labels.mapping import IGNORE, ClassList, Labels
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem, describe_kinds, summarise
 from maskline.modules.data.survey.duplicates import Sketch
 from maskline.modules.data.survey.splits import families_of
 from maskline.modules.errors import InputError
+
+_MOST_VALUES = 100  # a column with more is an id or a time, and its slices would be single images
 
 
 @dataclass(slots=True)
@@ -83,3 +85,24 @@ class Survey:
         if self.errors or self.description is None:
             raise InputError(summarise(self.errors))
         return self.description
+
+
+def slices_of(pair: Pair, facts: Facts) -> list[str]:
+    longest = max(256, 1 << (max(facts.height, facts.width) - 1).bit_length())
+    size = f"{longest // 2 + 1 if longest > 256 else 1}-{longest}"
+    return [item.encode("utf-8", "backslashreplace").decode() for item in (*pair.slices, f"image_size={size}")]
+
+
+def key_of(name: str) -> str:
+    return name.partition("=")[0]
+
+
+def telling_keys(slices: Iterable[list[str]]) -> tuple[str, ...]:
+    """Those that divide these images into parts. Takes each image's slices."""
+    by_image = list(slices)
+    values: dict[str, dict[str, int]] = {}
+    for name in (name for own in by_image for name in set(own)):
+        counts = values.setdefault(key_of(name), {})
+        counts[name] = counts.get(name, 0) + 1
+    dividing = {key: counts for key, counts in values.items() if min(counts.values()) < len(by_image)}
+    return tuple(sorted(key for key, counts in dividing.items() if len(counts) <= _MOST_VALUES))

@@ -12,8 +12,7 @@ from maskline.modules.config.data import SPLITS, DataConfig, Split
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
-from maskline.modules.data.sources.folder_names import split_of
-from maskline.modules.data.sources.tree import fold
+from maskline.modules.data.sources.tree import fold, split_of
 from maskline.modules.data.survey.duplicates import Sketch, connected, duplicate_sets
 from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed

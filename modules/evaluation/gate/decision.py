@@ -1,17 +1,56 @@
-"""Decides, from each test image's counts, whether a model may take another's place."""
+"""Decides whether a model may replace another, says how much that rests on, and what the user can do."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.gate import advice, support
-from maskline.modules.evaluation.gate.drops import check_classes, check_drops, miou_difference
-from maskline.modules.evaluation.gate.floors import check_floors
-from maskline.modules.evaluation.gate.measures import ON_EARLIER_IMAGES, Rival, measures_for
-from maskline.modules.evaluation.gate.references import measures_led_by, next_references
+from maskline.modules.evaluation.gate.measures import (
+    ON_EARLIER_IMAGES,
+    Measure,
+    Rival,
+    iou,
+    measures_for,
+    measures_led_by,
+    next_references,
+    paired_estimate,
+)
+from maskline.modules.evaluation.gate.rules import check_classes, check_drops, check_floors, miou_difference
 from maskline.modules.evaluation.gate.verdict import Check, Decision, Verdict
-from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, ImageResults
-from maskline.modules.evaluation.metrics import Metrics
+from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, ImageResults, Metrics
+from maskline.modules.wording import counted, listed
+
+_FEW_IMAGES = 10  # with a class, for a first model's scores
+_NAMED = 6
+
+Finding = tuple[Check, Measure, Rival]
+
+_LONGER = "Train for longer with --time-budget"
+_FEWER_ALARMS = "Add clean images like those with false alarms, or raise model.thresholds or model.min_region."
+_FOR_FLOORS = {
+    "gate.blind_margin": (
+        f"{_LONGER}. If that doesn't help, see that each mask fits its image: `maskline check DATA --preview sheet.png`"
+    ),
+    "gate.min_miou": f"{_LONGER}, or label more images.",
+    "gate.min_iou": f"{_LONGER}, or label more images of the class that is below its floor.",
+    "gate.min_slice_miou": "Label more images of the slice that is below its floor.",
+    "gate.min_region_recall": "To find more regions, lower model.thresholds, or label more images that have them.",
+    "gate.max_false_alarm_rate": _FEWER_ALARMS,
+}
+_CHECK_NEW_LABELS = (
+    "The new model does worse on the images that were tested before than on the others. Check the labels that you have "
+    "added since: they may be drawn in another way. More test images would not settle this."
+)
+_HOW_TO_ADD = (
+    "A share of all new pairs goes to the test by itself. To send a new pair there, name it in data.hold_out. "
+    "To release a model that is not clearly worse, use --set gate.undecided=push"
+)
+
+FOR_LOST_CLASS = (
+    "If the labels of that class are missing or were renamed by mistake, put them back, or give the old name in "
+    "data.classes. To drop or rename the class on purpose, release this model with `maskline promote`."
+)
 
 
 def decide(
@@ -20,7 +59,7 @@ def decide(
     """`metrics` are by role. `rivals` are the live model and then the references, newest first; or none at all."""
     floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules))
     measures = {rival.role: measures_for(results, data, rival) for rival in rivals}
-    findings: list[advice.Finding] = []
+    findings: list[Finding] = []
     for rival in rivals:
         own = measures[rival.role]
         if rival.role != BASELINE and rival.version != rules.reference:
@@ -34,22 +73,22 @@ def decide(
     decision: Decision = "passed"
     reasons, next_steps, warnings = _texts([*below, *lost, *(own[0] for own in harm)]), [], []
     if below:
-        decision, next_steps = "below_floor", list(map(advice.advice_on_floor, below))
+        decision, next_steps = "below_floor", list(map(advice_on_floor, below))
     elif lost:
-        decision, next_steps = "worse", [advice.FOR_LOST_CLASS]
+        decision, next_steps = "worse", [FOR_LOST_CLASS]
     elif harm:
-        decision, next_steps = "worse", list(advice.advice_on_harm(harm))
+        decision, next_steps = "worse", list(advice_on_harm(harm))
     elif doubt and rules.undecided == "keep":
         decision, reasons = "undecided", _texts(own[0] for own in doubt)
-        next_steps = list(advice.advice_on_doubt(doubt, results, data))
+        next_steps = list(advice_on_doubt(doubt, results, data))
     elif doubt:
         warnings = [f"{text} It passes since gate.undecided is push." for text in _texts(own[0] for own in doubt)]
 
-    unjudged = support.not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
+    unjudged = not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
     if unjudged:
-        warnings.append(support.describe_not_judged(unjudged))
+        warnings.append(describe_not_judged(unjudged))
     if not (rivals or below):
-        warnings.append(support.describe_first_verdict(metrics[CANDIDATE], results, data))
+        warnings.append(describe_first_verdict(metrics[CANDIDATE], results, data))
     if data.is_scribbled("test"):
         warnings.append(
             f"The test masks are scribbles, on {data.labelled_share['test']:.1%} of the pixels. "
@@ -79,3 +118,89 @@ def _texts(checks: Iterable[Check]) -> list[str]:
     for check in checks:
         told.setdefault((check.rule, check.measure.removesuffix(ON_EARLIER_IMAGES)), check.text)
     return list(told.values())
+
+
+def not_judged(
+    measures: list[Measure], results: ImageResults, data: Description, rival: Rival, rules: GateConfig
+) -> list[str]:
+    true = results.overlaps(CANDIDATE)[2]
+    absent = [data.class_names[index] for index in rival.shared_classes if not true[:, index].any()]
+    few = [own for own in measures if own.earlier is None and own.support < rules.support_needed]
+    few.sort(key=lambda own: not own.is_whole)
+    return [
+        *(f"IoU of {name} (no test image)" for name in absent),
+        *(f"{own.name} ({counted(own.support, 'test image')})" for own in few),
+    ]
+
+
+def describe_not_judged(names: list[str]) -> str:
+    return (
+        f"There are too few test images to judge these, so a drop there may go unseen: {listed(names, _NAMED, '; ')}."
+    )
+
+
+def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Description) -> str:
+    images = (results.overlaps(CANDIDATE)[2] > 0).sum(axis=0).tolist()  # of each class
+    foreground = sorted((count, at) for at, count in enumerate(images) if at != data.background and data.pixels[at])
+    scarce = [
+        f"{data.class_names[at]} is in {f'only {count}' if count else 'none'} of them"
+        for count, at in foreground
+        if count < _FEW_IMAGES
+    ]
+    text = f"There is no earlier model to compare with, and this verdict rests on {counted(len(results), 'test image')}"
+    sentences = [f"{text}: {listed(scarce, _NAMED)}." if scarce else f"{text}."]
+
+    ours = iou(results, list(range(len(data.classes))), CANDIDATE)
+    nothing = replace(ours, numerators=0 * ours.numerators)
+    if interval := paired_estimate(ours, nothing, results.groups).interval(0.95):
+        sentences.append(f"On other images, its mIoU could be from {max(0, interval[0]):.2f} to {interval[1]:.2f}.")
+    if metrics["false_alarms"]:
+        clean = counted(metrics["clean_images"], "clean image")
+        sentences.append(f"It raised a false alarm on {metrics['false_alarms']:,} of {clean}.")
+    if scarce or len(results) < _FEW_IMAGES:
+        sentences.append("That is very little. Label more before you rely on this model.")
+    return " ".join(sentences)
+
+
+def advice_on_floor(check: Check) -> str:
+    if check.value is None:
+        return "Label more images, so that the test split can show every score that has a floor."
+    return _FOR_FLOORS[check.rule]
+
+
+def advice_on_harm(findings: list[Finding]) -> Iterator[str]:
+    on_all = [measure for _, measure, _ in findings if measure.earlier is None]
+    if not on_all:
+        yield _CHECK_NEW_LABELS
+    elif on_all[0].rule == "max_drop":
+        yield f"Check the labels and settings that have changed since the last release. Or: {_LONGER.lower()}."
+    else:
+        for measure in on_all:
+            if measure.rule == "max_false_alarm_rise":
+                yield _FEWER_ALARMS
+            else:
+                yield f"Check the labels of the images{measure.images}, and add more such images to the data."
+
+
+def advice_on_doubt(findings: list[Finding], results: ImageResults, data: Description) -> Iterator[str]:
+    needed: dict[str, int] = {}  # by the kind of image
+    for check, measure, rival in findings:
+        if check.more_images:
+            kind = measure.images or _least_certain_class(results, data, rival)
+            needed[kind] = max(needed.get(kind, 0), check.more_images)
+    for kind, count in needed.items():
+        yield f"To settle it, add about {counted(count, 'more test image')}{kind}."
+    if any(measure.rule == "max_false_alarm_rise" for _, measure, _ in findings):
+        yield _FEWER_ALARMS
+    yield _HOW_TO_ADD if needed else _CHECK_NEW_LABELS
+
+
+def _least_certain_class(results: ImageResults, data: Description, rival: Rival) -> str:
+    def error(index: int) -> float:
+        ours, theirs = (iou(results, [index], role) for role in (CANDIDATE, rival.role))
+        estimate = paired_estimate(ours, theirs, results.groups)
+        return math.inf if estimate.groups < 2 else estimate.error
+
+    true = results.overlaps(CANDIDATE)[2]
+    present = [index for index in rival.shared_classes if index != data.background and true[:, index].any()]
+    return f", above all with {data.class_names[max(present, key=error)]}" if present else ""

@@ -1,20 +1,102 @@
-"""The measures on which a candidate is held against an earlier model. On each of them, higher is better."""
+"""The measures on which a candidate is held against an earlier model, and how far a difference may be luck."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from scipy import special
 
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation.counts import REGION_SIZES
-from maskline.modules.evaluation.gate.bootstrap import Ratios
-from maskline.modules.evaluation.image_results import CANDIDATE, ImageResults
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
+
+_RESAMPLES = 2000
+_MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
 
 ON_EARLIER_IMAGES = " on the earlier test images"
 _SMALL_SIZES = ("tiny", "small")
 _RARE_IMAGES, _RARE_PIXELS = 0.5, 0.01  # a class is rare below either share of the test images
 _MOST_RARE_CLASSES = 3  # more are pooled, since no model could prove itself on each of many
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """A score that is the mean of pooled ratios, as mIoU is. Each array is [images, ratios]."""
+
+    numerators: np.ndarray
+    denominators: np.ndarray
+    support: np.ndarray  # a ratio counts only if this is above 0 somewhere
+
+    def within(self, images: np.ndarray) -> "Ratios":
+        return Ratios(*(array * images[:, None] for array in self.arrays))
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        return self.numerators, self.denominators, self.support
+
+    @property
+    def value(self) -> float:
+        return float(_score(np.stack(self.arrays, 1).sum(axis=0)))
+
+
+def _score(sums: np.ndarray) -> np.ndarray:  # [..., 3, ratios] -> [...], NaN where nothing counts
+    numerators, denominators, support = np.moveaxis(sums, -2, 0)
+    with np.errstate(invalid="ignore"):
+        return np.where(support > 0, numerators / denominators, 0).sum(axis=-1) / (support > 0).sum(axis=-1)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of our score less theirs."""
+
+    value: float
+    error: float  # the standard error; NaN with under two groups
+    groups: int  # that the score rests on
+    none_worse: bool  # whether we have as many hits as they do in every group
+
+    def reach(self, confidence: float) -> float:
+        """How far the truth may lie from the value, on one side.
+
+        It is the standard error times Student's t: the bootstrap's percentiles are far too narrow for a few groups.
+        """
+        return float(self.error * special.stdtrit(self.groups - 1, confidence)) if self.groups > 1 else 2.0
+
+    def interval(self, confidence: float) -> tuple[float, float] | None:
+        reach = self.reach((1 + confidence) / 2)
+        return (max(-1.0, self.value - reach), min(1.0, self.value + reach)) if self.groups > 1 else None
+
+
+def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimate:
+    """Whole groups are drawn, the same for both."""
+    images = np.stack([np.stack(side.arrays, 1) for side in (ours, theirs)], 1)  # [images, 2, 3, ratios]
+    sums = np.zeros((groups.max() + 1, *images.shape[1:]))
+    np.add.at(sums, groups, images)
+    supporting = int(np.count_nonzero(sums[:, 0, 2].any(axis=-1)))
+    sums = sums[sums.any(axis=(1, 2, 3))]
+    error = _spread(sums) * (supporting / (supporting - 1)) ** 0.5 if supporting > 1 else math.nan
+    return Estimate(ours.value - theirs.value, error, supporting, bool((sums[:, 0, 0] >= sums[:, 1, 0]).all()))
+
+
+def own_interval(ours: Ratios, groups: np.ndarray, confidence: float) -> list[float] | None:
+    """Of one model's score. None if it rests on under two groups."""
+    if not ours.support.any():
+        return None
+    nothing = Ratios(0 * ours.numerators, ours.denominators, ours.support)
+    interval = paired_estimate(ours, nothing, groups).interval(confidence)
+    return [max(0.0, interval[0]), interval[1]] if interval else None
+
+
+def _spread(sums: np.ndarray) -> float:  # [groups, 2, 3, ratios]
+    random, differences = np.random.default_rng(0), []
+    at_once = max(1, _MOST_NUMBERS // (len(sums) + sums[0].size))
+    for done in range(0, _RESAMPLES, at_once):
+        draws = random.multinomial(len(sums), np.full(len(sums), 1 / len(sums)), min(at_once, _RESAMPLES - done))
+        scores = _score(np.tensordot(draws, sums, 1))  # [resamples, 2]
+        differences.append(scores[:, 0] - scores[:, 1])
+    return float(np.nanstd(np.concatenate(differences)))
 
 
 @dataclass(frozen=True)
@@ -138,3 +220,44 @@ def _rare_classes(results: ImageResults, classes: list[int]) -> list[int]:
     true = results.overlaps(CANDIDATE)[2]  # [images, classes]
     is_rare = ((true > 0).mean(axis=0) < _RARE_IMAGES) | (true.sum(axis=0) < _RARE_PIXELS * true.sum())
     return [index for index in classes if is_rare[index] and true[:, index].any()]
+
+
+Measures = dict[str, list[Measure]]  # by the rival's role
+
+
+def _lead(measure: Measure, role: str, others: list[str]) -> float:
+    return measure.value(role) - max(map(measure.value, others))
+
+
+def measures_led_by(reference: Rival, rivals: list[Rival], measures: list[Measure], rules: GateConfig) -> list[Measure]:
+    """Those on which it is the best of the rivals, which come newest first. Of equals, the newest is the best."""
+    roles = [rival.role for rival in rivals]
+    newer, led = roles[: roles.index(reference.role)], []
+    for measure in measures:
+        if not (_lead(measure, reference.role, newer) > 0 and _lead(measure, reference.role, roles) >= 0):
+            continue
+        if _lead(measure, CANDIDATE, [BASELINE]) < 0:
+            led.append(measure)
+        elif measure.support >= rules.support_needed:
+            # Nothing slides here, and the best of many releases is partly the luckiest. So only clear harm counts.
+            led.append(replace(measure, needs_proof=False))
+    return led
+
+
+def next_references(rivals: list[Rival], measures: Measures, rules: GateConfig, most: int) -> list[Rival]:
+    """Those that would still be the best at something. Past `most`, the smallest leads are given up."""
+    kept: list[Rival] = []
+
+    def importance(rival: Rival) -> tuple[bool, float]:
+        others = [CANDIDATE, *(own.role for own in kept)]
+        leads = [(own, _lead(own, rival.role, others)) for own in measures[rival.role]]
+        sizes = [(own.needs_proof, lead / (rules.allowance(own.rule) or 1)) for own, lead in leads if lead > 0]
+        return max(sizes, default=(False, 0.0))
+
+    while len(kept) < min(most, len(rivals)):
+        weighed = [(importance(rival), rival) for rival in rivals if rival not in kept]
+        (_, lead), best = max(weighed, key=lambda item: item[0])
+        if not lead:
+            break
+        kept.append(best)
+    return kept

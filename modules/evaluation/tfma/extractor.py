@@ -1,29 +1,102 @@
-"""The step inside TFMA that calls the models, and counts."""
+"""The step inside TFMA that calls the models, and counts.
 
+Masks are kept, so that the live model never predicts an image twice. They are counted anew against today's labels.
+"""
+
+import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
 import numpy as np
+import tensorflow as tf
 from tensorflow_model_analysis import constants
 
-from maskline.modules.data.slices import key_of
-from maskline.modules.evaluation.blind import predict_blind
-from maskline.modules.evaluation.confusion import count_confusion
-from maskline.modules.evaluation.counts import Predicted, Truth
+from maskline.modules.data.description import Description
+from maskline.modules.data.records import decode_mask, encode_mask
+from maskline.modules.data.survey.samples import key_of
+from maskline.modules.environment import in_threads
+from maskline.modules.evaluation.counts import THRESHOLDS, Predicted, Truth, count_confusion, predict_blind, translation
 from maskline.modules.evaluation.examples import Example
-from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
-from maskline.modules.evaluation.predicted_masks import PredictedMasks
+from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
+from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.evaluation.tfma.metric import COUNTS, Settings
-from maskline.modules.threads import in_threads
+from maskline.modules.exports.card import model_digest, read_card
+from maskline.modules.files import digest
+from maskline.modules.inference.predictor import fits_whole
+from maskline.modules.inference.runtimes import SavedModel
+
+_CHECKSUM_BYTES = 32
 
 _LINE = "maskline_result"
 _REQUEST_IMAGES = 8
 _SMALL_AREA = 4e6  # pixels; the logits of two larger images may not fit in memory
+
+
+def forget_other_models(root: str, models: Iterable[Path]) -> None:
+    known = {name.rstrip("/") for name in tf.io.gfile.listdir(root)} if tf.io.gfile.isdir(root) else set()
+    for name in known and known - set(map(model_digest, models)):
+        with suppress(tf.errors.OpError):
+            tf.io.gfile.rmtree(os.path.join(root, name))
+
+
+class PredictedMasks:
+    """Threads may share one. The model is loaded only if an image is new to it."""
+
+    def __init__(self, model: Path, root: str, data: Description) -> None:
+        self._card, self._path, self._folder = read_card(model), model, os.path.join(root, model_digest(model))
+        self._columns = translation(self._card.classes, data.classes)
+        # Only the slower signature gives probabilities, and "is there anything?" is no question in a whole scene.
+        self._with_levels = data.is_sparse or len(data.classes) == 2
+        self._model: SavedModel | None = None
+        self._loading = threading.Lock()
+        tf.io.gfile.makedirs(self._folder)
+
+    def of(self, examples: Sequence[Example]) -> list[Predicted]:
+        """In the data's class indices."""
+        pngs = [self._kept(example) for example in examples]
+        new = [at for at, png in enumerate(pngs) if not png]
+        for at, png in zip(new, self._predict([examples[at] for at in new]) if new else [], strict=True):
+            pngs[at] = png
+            with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(examples[at]), "wb") as kept:
+                kept.write(hashlib.sha256(png).digest() + png)
+        planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
+        return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
+
+    def _place(self, example: Example) -> str:
+        about = [example.mask.shape, example.dtype, self._with_levels and THRESHOLDS]
+        return os.path.join(self._folder, digest([hashlib.sha256(example.content).hexdigest(), *about])[:32])
+
+    def _kept(self, example: Example) -> bytes:
+        """Empty, unless a whole one is there."""
+        with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(example), "rb") as file:
+            checksum, png = file.read(_CHECKSUM_BYTES), file.read()
+            if hashlib.sha256(png).digest() == checksum:
+                return png
+        return b""
+
+    def _predict(self, examples: list[Example]) -> list[bytes]:
+        with self._loading:
+            model = self._model = self._model or SavedModel(self._path)
+
+        def from_pixels(example: Example) -> bytes:
+            mask, levels = predict_for_scoring(model, example.raster())
+            return encode_mask(np.concatenate([mask, levels]) if self._with_levels else mask)
+
+        def goes_as_file(example: Example) -> bool:
+            return example.is_file and not self._with_levels and fits_whole(self._card, example.mask.shape)
+
+        files = [at for at, example in enumerate(examples) if goes_as_file(example)]
+        pngs = (
+            dict(zip(files, model.segment_files([examples[at].content for at in files]), strict=True)) if files else {}
+        )
+        return [pngs.get(at) or from_pixels(example) for at, example in enumerate(examples)]
 
 
 @beam.ptransform_fn

@@ -6,7 +6,7 @@ from tensorflow_model_analysis.extractors.extractor import Extractor
 from tensorflow_model_analysis.extractors.slice_key_extractor import SliceKeyExtractor
 from tensorflow_model_analysis.proto import config_pb2
 
-from maskline.modules.evaluation.image_results import BASELINE, CANDIDATE
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE
 from maskline.modules.evaluation.tfma.extractor import count_images
 from maskline.modules.evaluation.tfma.metric import settings_in
 

@@ -16,15 +16,11 @@ from tensorflow_model_analysis.metrics import metric_types
 from tensorflow_model_analysis.proto import config_pb2
 
 from maskline.modules.data.description import Description, Stored
-from maskline.modules.evaluation.confusion import score
-from maskline.modules.evaluation.counts import Counts, add_counts
-from maskline.modules.evaluation.image_results import BASELINE, BLIND, CANDIDATE
-from maskline.modules.evaluation.metrics import OVERALL, Metrics, metrics_of, sliced_metrics
+from maskline.modules.evaluation.counts import Counts, add_counts, score
+from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, OVERALL, Metrics, metrics_of, sliced_metrics
 
 COUNTS = "maskline_counts"
 ByRole = dict[str, Counts]
-
-_STORED_AS = "maskline.modules.evaluation.tfma_metric"
 
 
 class Settings(Stored):
@@ -45,7 +41,7 @@ def make_eval_config(settings: Settings) -> config_pb2.EvalConfig:
         ],
         metrics_specs=[
             config_pb2.MetricsSpec(
-                metrics=[config_pb2.MetricConfig(class_name="PooledScores", module=_STORED_AS, config=config)]
+                metrics=[config_pb2.MetricConfig(class_name="PooledScores", module=__name__, config=config)]
             )
         ],
         slicing_specs=[

@@ -1,24 +1,73 @@
-"""Writes images that come in bands of rows, so that none has to be in memory whole."""
+"""Writes `predict`'s files: images that come in bands of rows, and outlines. Each says which model made it."""
 
 import json
+import re
 import struct
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+import xxhash
+from PIL import Image
 
-from maskline.modules.data.decoding.rasters import NODATA_TAG
+from maskline.modules.data.decoding.maps import mapped, placement_of
+from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, decoding
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.files import whole_or_not_at_all
-from maskline.modules.inference.batch.stamps import STAMP_KEY, UNFAMILIARITY_KEY
+from maskline.modules.exports.card import Card
+from maskline.modules.files import whole_or_not_at_all, write_atomically
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.unfamiliarity.examination import Unfamiliarity
+from maskline.modules.inference.unfamiliarity import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
 
+STAMP_KEY = "maskline"  # a PNG's text field; the first word of a TIFF's description; a GeoJSON file's first member
+UNFAMILIARITY_KEY = "maskline-unfamiliarity"  # in a mask, so that an image which is skipped keeps its score
+
 _TILE = 256
+
+
+def content_digest(files: Sequence[Path]) -> str:
+    digest = xxhash.xxh3_128()
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                while block := file.read(2**22):
+                    digest.update(block)
+        except OSError as error:
+            raise UnreadableError(f"can't be read: {error.strerror}") from error
+    return digest.hexdigest()
+
+
+def read_unfamiliarity(mask: Path) -> Unfamiliarity | None:
+    with decoding(), Image.open(mask, formats=["PNG"]) as image:
+        score, ways = json.loads(image.info.get(UNFAMILIARITY_KEY, "[null, []]"))
+    return None if score is None else Unfamiliarity(score, tuple(ways))
+
+
+def read_stamp(path: Path, whole: bool = False) -> str | None:
+    """None if the file is not one of ours; with `whole`, also if it is damaged."""
+    with suppress(UnreadableError), decoding():
+        if path.suffix == ".geojson":
+            text = path.read_text("ascii")
+            found = re.match(rf'{{"{STAMP_KEY}": "([^"]+)"', text)
+            return found[1] if found and (not whole or text.endswith("\n]}\n")) else None
+        if path.suffix == ".tif":
+            import tifffile
+
+            with tifffile.TiffFile(path) as file:
+                page = file.pages.first
+                key, _, stamp = page.description.partition(" ")
+                cut_short = page.dataoffsets[-1] + page.databytecounts[-1] > file.filehandle.size
+                return stamp if key == STAMP_KEY and not (whole and cut_short) else None
+        with Image.open(path, formats=["PNG"]) as image:
+            if whole:
+                image.verify()
+            return image.info.get(STAMP_KEY)
+    return None
 
 
 @dataclass(frozen=True)
@@ -131,3 +180,36 @@ def _regrouped(bands: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
             held = [rows[end:]]
     if sum(map(len, held)):
         yield np.concatenate(held)
+
+
+def write_geojson(path: Path, mask: np.ndarray, card: Card, image: Path, stamp: str) -> None:
+    """A feature for each region of regions.csv, the largest first."""
+    from rasterio import features
+
+    from maskline.modules.inference.regions import LabelledRegions
+
+    placement, regions, parts = placement_of(str(image)), LabelledRegions(mask), defaultdict(list)
+    # Pixels that touch only at a corner are one region, but a valid polygon can't hold both.
+    for geometry, _ in features.shapes(mask, mask != card.background, connectivity=4):
+        rings = [np.array(ring) for ring in geometry["coordinates"]]
+        first = (rings[0][:, 1] * (mask.shape[1] + 1) + rings[0][:, 0]).argmin()  # the corner of its first pixel
+        run = np.searchsorted(regions.starts, rings[0][first] @ (1, mask.shape[1]), "right") - 1
+        placed = [mapped(placement.to_map, ring) if placement else ring.astype(int) for ring in rings]
+        parts[regions.region_of_run[run]].append([ring.tolist() for ring in placed])
+
+    lines = []
+    for region in sorted(parts, key=lambda region: -regions.areas[region]):
+        name, polygons = card.class_names[regions.classes[region]], parts[region]
+        kind, coordinates = ("Polygon", polygons[0]) if len(polygons) == 1 else ("MultiPolygon", polygons)
+        properties = {"class": name, "area": int(regions.areas[region])}
+        if not placement:  # as QuPath reads them
+            properties |= {"objectType": "annotation", "classification": {"name": name}}
+        geometry = {"type": kind, "coordinates": coordinates}
+        lines.append(json.dumps({"type": "Feature", "properties": properties, "geometry": geometry}))
+
+    head: dict[str, object] = {STAMP_KEY: stamp, "type": "FeatureCollection"}
+    if placement and placement.crs:
+        code = placement.crs.to_epsg(confidence_threshold=100)
+        name = f"urn:ogc:def:crs:EPSG::{code}" if code else placement.crs.to_wkt()
+        head["crs"] = {"type": "name", "properties": {"name": name}}
+    write_atomically(path, json.dumps(head)[:-1] + ', "features": [\n' + ",\n".join(lines) + "\n]}\n")

@@ -1,22 +1,26 @@
-"""Which files `predict` reads and writes. Every output name is settled before anything is written."""
+"""Which files `predict` reads and writes, here or in a bucket. All names are settled before the first is written."""
 
+import fnmatch
 import glob
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError
+from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter, list_files
 from maskline.modules.errors import InputError, one_line
+from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable
-from maskline.modules.inference.batch.stamps import read_stamp
+from maskline.modules.inference.batch.image_writers import read_stamp
 from maskline.modules.inference.scenes import TiffFacts, tiff_facts
+from maskline.modules.mounts import is_remote, mounted
 from maskline.modules.wording import counted, listed
 
 # Pictures in formats that are not read. Each becomes a job that fails, as a part with no mask must not go unnoticed.
@@ -193,3 +197,36 @@ def _below(folder: Path, left_out: dict[Path, str]) -> list[Path]:
     files, _ = list_files(folder, skipped=skipped)
     left_out.update(dict.fromkeys((folder / path for path in skipped), _HIDDEN))
     return [folder / file for file in files]
+
+
+def local_input(given: str, listener: Listener) -> str:
+    """A file, a folder or a pattern on this machine."""
+    if not is_remote(given):
+        return mounted(given)
+    parts = given.rstrip("/").split("/")
+    fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+    pattern = parts[len(fixed) :]
+    if pattern and Mirror(given, listener).kind():  # a name such as part[1].png
+        fixed, pattern = parts, []
+    place = Mirror("/".join(fixed), listener)
+    if not (kind := place.kind()):
+        raise InputError(f"{place} does not exist.\nCheck the bucket's name and the path.")
+    if kind == "file":
+        return str(place.pull_file())
+    leading = list(itertools.takewhile(lambda part: part != "**", pattern))
+
+    def may_match(path: PurePosixPath) -> bool:
+        return not is_litter(path.name) and all(map(fnmatch.fnmatchcase, path.parts, leading))
+
+    return str(Path(place.pull(may_match), *pattern))
+
+
+class OutputFolder:
+    def __init__(self, given: str, listener: Listener) -> None:
+        """What a bucket already holds is fetched, since it decides what is skipped and what must not be replaced."""
+        self._remote = Mirror(given, listener) if is_remote(given) else None
+        self.path = self._remote.pull(keep_unsent=True) if self._remote else Path(mounted(given)).expanduser()
+
+    def send(self, files: Iterable[Path]) -> None:
+        if self._remote:
+            self._remote.push(files)

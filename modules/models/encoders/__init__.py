@@ -19,8 +19,6 @@ from maskline.modules.errors import InputError, suggestion
 if TYPE_CHECKING:
     from keras import KerasTensor
 
-    from maskline.modules.models.encoder_parts import EncoderParts
-
 PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
 USERS_STRIDE = 32  # that a user's own network is taken to have
 Tensors = dict[str, np.ndarray]  # by timm's names, in PyTorch's layouts
@@ -42,7 +40,7 @@ class Pin(NamedTuple):
 class Encoder:
     name: str
     weights: str  # a model on the Hugging Face Hub
-    build: Callable[["KerasTensor", "EncoderParts"], Features]
+    build: Callable[..., Features]  # takes the images and an EncoderParts
     first_layer: str  # timm's name for the convolution that sees the pixels
     operations: float  # floating-point operations for each pixel of a prediction
     channels: tuple[int, int, int, int]  # of each stage's output

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from maskline.modules.data.description import Stored
-from maskline.modules.digests import digest
 from maskline.modules.errors import InputError
-from maskline.modules.planning.machine import Workers
+from maskline.modules.files import digest
+from maskline.modules.planning.plan import Workers
 
 # Variables for the rank and for the number of ranks. Horovod comes first, as it may itself run under MPI.
 _LAUNCHERS = {

@@ -14,12 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.config.hosts import own_hosts, parameter_server_count
 from maskline.modules.config.passwords import reveal, variables_in
-from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.config.runtime import RuntimeConfig, own_hosts, parameter_server_count
 from maskline.modules.environment import worker_environment
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.events import Event, Listener
+from maskline.modules.events import Listener
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.worker import MARK
 from maskline.modules.training.job import Job
@@ -42,9 +41,9 @@ def failure_of(rank: int, finding: str, log: Path | None) -> RunError:
 class WorkerProcess:
     def __init__(self, rank: int, host: str | None, runtime: RuntimeConfig, log: Path) -> None:
         self.rank, self.host, self._log, self._timeout = rank, host, log, runtime.start_timeout
-        self.hello: Event | None = None
-        self.outcome: Event | None = None
-        self._events, self._heard = queue.Queue[Event](), time.monotonic()
+        self.hello: dict[str, Any] | None = None
+        self.outcome: dict[str, Any] | None = None
+        self._events, self._heard = queue.Queue[Any](), time.monotonic()
         self._sending = threading.Lock()
 
         command = [sys.executable, "-m", "maskline.modules.training.distribution.worker"]

@@ -17,8 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.config.hosts import parameter_server_count
-from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.config.runtime import RuntimeConfig, parameter_server_count
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
 from maskline.modules.training.distribution.cluster import Cluster, Membership, reserved_port

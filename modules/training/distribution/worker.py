@@ -14,12 +14,12 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
 from maskline.modules.errors import InputError, RunError
-from maskline.modules.events import Event, Listener
+from maskline.modules.events import Listener
 
 MARK = "maskline-worker "  # a login shell may print lines of its own
 
@@ -30,7 +30,7 @@ def main() -> None:
     os.dup2(2, 1)  # what libraries print goes to the log
     stop, orders = threading.Event(), queue.Queue[dict[str, Any]]()
 
-    def report(event: Event) -> None:
+    def report(event: Mapping[str, Any]) -> None:
         with lock:
             channel.write(f"{MARK}{json.dumps(event)}\n")
             channel.flush()

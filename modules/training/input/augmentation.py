@@ -1,4 +1,4 @@
-"""Random changes that move an image and its mask together. A seed fixes them, whichever worker draws them."""
+"""Random changes that move an image and its mask together. A seed fixes them."""
 
 import math
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from maskline.modules.preprocessing.pixels import as_written, normalise
-from maskline.modules.training.features.views import Planes, Views
+from maskline.modules.training.features import Planes, Views
 from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.input.sampling import aim, stream

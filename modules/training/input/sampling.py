@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.preprocessing.pixels import as_written
-from maskline.modules.training.features.views import Views
+from maskline.modules.training.features import Views
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import Job
 

@@ -4,16 +4,16 @@ import tensorflow as tf
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
+from maskline.modules.environment import usable_cores
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.inference.latency import BareModel, milliseconds_for
 from maskline.modules.inference.runtimes import Network, onnxruntime_network
 from maskline.modules.models.network import build_network
-from maskline.modules.planning.network import SHAPE_KEYS
+from maskline.modules.planning.plan import SHAPE_KEYS
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
-from maskline.modules.threads import usable_cores
 
 
 class Stopwatch:

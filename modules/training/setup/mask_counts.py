@@ -6,8 +6,8 @@ import numpy as np
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.data.shapes import class_shapes, shrinking_counts, thickness_counts
-from maskline.modules.evaluation import blind
+from maskline.modules.data.statistics import class_shapes, shrinking_counts, thickness_counts
+from maskline.modules.evaluation.counts import class_votes
 
 Counts = tuple[np.ndarray, ...]  # of classes by place, by thickness, and after shrinking
 
@@ -15,7 +15,7 @@ Counts = tuple[np.ndarray, ...]  # of classes by place, by thickness, and after 
 def count_mask(mask: np.ndarray, data: Description) -> Counts:
     regions = _grown(mask) if data.is_scribbled("train") else mask
     classes = len(data.classes)
-    return blind.votes(mask, classes), thickness_counts(regions, classes), shrinking_counts(regions, classes)
+    return class_votes(mask, classes), thickness_counts(regions, classes), shrinking_counts(regions, classes)
 
 
 def _grown(strokes: np.ndarray) -> np.ndarray:

@@ -15,9 +15,8 @@ from maskline.modules.models.pretrained import RANDOM, fetch_weights, require_on
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.latency import choose_speed
-from maskline.modules.planning.machine import Machine, measure_machine
+from maskline.modules.planning.plan import LiveNetwork, Machine, Situation, Speed, measure_machine
 from maskline.modules.planning.planner import is_timed, make_plan
-from maskline.modules.planning.situation import LiveNetwork, Situation, Speed
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.training.job import training_folder
 

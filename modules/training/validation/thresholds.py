@@ -1,18 +1,25 @@
-"""Tunes each class's threshold and smallest region on the validation images."""
+"""Tunes each class's threshold and smallest region on the validation images, also to meet the gate's floors."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.confusion import count_confusion, score
-from maskline.modules.evaluation.operating_points import Aim
-from maskline.modules.evaluation.regions import Regions
+from maskline.modules.evaluation import operating_points
+from maskline.modules.evaluation.counts import Regions, count_confusion, score
+from maskline.modules.evaluation.operating_points import Aim, Curve
 from maskline.modules.exports.card import handicap
-from maskline.modules.training.validation.logits import Seen
+from maskline.modules.inference.predictor import likeliest
 from maskline.modules.wording import counted
+
+Prediction = tuple[np.ndarray, np.ndarray]  # logits [height, width, classes], and the truth [height, width]
+Seen = list[Prediction]  # one for each image
+
+KEPT_LOGITS = 100_000_000  # in float16
+_SHARED_AMONG = 20  # images at least, where there are as many: a few huge ones must not use up the limit
 
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _EVEN = THRESHOLDS.index(0.5)
@@ -20,6 +27,56 @@ _REGION_SIZES = np.array([0, 4, 8, 16, 32, 64, 128, 256, 512])
 _LEAST_IMAGES = 5  # with the class; fewer would tune it to luck
 _SAMPLED_PIXELS = 150_000  # of each half
 _CAUTION = 0.002  # of IoU, that each step away from an even threshold must gain
+
+
+class ValidationLogits:
+    """Of an image that is larger than its share, the first pieces are kept, and the first to show each other class."""
+
+    def __init__(self, images: int, limit: int = KEPT_LOGITS) -> None:
+        self._left, self._share = limit, limit / min(images, _SHARED_AMONG)
+        self._images: list[tuple[Sequence[int], list[Prediction]]] = []  # the grid of each, and its kept pieces
+        self._kept, self._classes = 0, np.zeros(IGNORE, bool)  # of the latest image
+
+    def add(self, logits: np.ndarray, truth: np.ndarray, place: Sequence[int]) -> None:
+        """`place` is the piece's number in reading order, and its image's rows and columns of pieces."""
+        if self._left <= 0:
+            return
+        if place[0] == 0 or not self._images:
+            self._images.append((place[1:], []))
+            self._kept, self._classes = 0, np.zeros(IGNORE, bool)
+        classes = np.bincount(truth.ravel(), minlength=IGNORE)[:IGNORE] > 0
+        if self._kept < self._share or (classes & ~self._classes).any():
+            self._images[-1][1].append((logits, truth.astype(np.uint8)))
+            self._kept += logits.size
+            self._left -= logits.size
+            self._classes |= classes
+
+    def take(self) -> Seen:
+        """Gives up the pieces as it joins them, so that the logits are not held twice."""
+        seen = []
+        while self._images:
+            (rows, columns), pieces = self._images.pop(0)
+            seen.append(joined(pieces, columns) if len(pieces) == rows * columns else _stacked(pieces))
+        return seen
+
+
+def joined(pieces: list[Prediction], columns: int) -> Prediction:
+    rows = [pieces[start : start + columns] for start in range(0, len(pieces), columns)]
+    return (
+        np.block([[[logits] for logits, _ in row] for row in rows]),
+        np.block([[truth for _, truth in row] for row in rows]),
+    )
+
+
+def _stacked(pieces: list[Prediction]) -> Prediction:
+    """Pieces that may not be neighbours, with a line of ignored pixels between them."""
+    width = max(truth.shape[1] for _, truth in pieces)
+    margins = [((0, 1), (0, width - truth.shape[1])) for _, truth in pieces]
+    padded = [
+        (np.pad(logits, (*margin, (0, 0))), np.pad(truth, margin, constant_values=IGNORE))
+        for (logits, truth), margin in zip(pieces, margins, strict=True)
+    ]
+    return joined(padded, columns=1)
 
 
 @dataclass(frozen=True)
@@ -181,3 +238,39 @@ def _count(true: Regions, predicted: np.ndarray, sizes: np.ndarray) -> np.ndarra
         found = only_true.found_by(np.concatenate([[False], kept])[owners])
         counts[:, column] = hits[kept].sum(), regions.areas[kept].sum(), found.sum(), (kept & (hits == 0)).sum()
     return counts
+
+
+def aimed_at(aim: Aim, usual: Tuning, seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
+    """One value is tried for all classes that `stated` leaves open. None stands for the `usual` values."""
+    names = [name for index, name in enumerate(data.class_names) if index != data.background]
+    fixed = by_class(stated.thresholds, names), by_class(stated.min_region, names)
+
+    def thresholds_at(value: float | None) -> dict[str, float]:
+        return usual.thresholds if value is None else dict.fromkeys(names, value) | fixed[0]
+
+    def sizes_at(value: int | None) -> dict[str, int]:
+        return usual.min_region if value is None else dict.fromkeys(names, value) | fixed[1]
+
+    thresholds: Sequence[float | None] = (None, *operating_points.THRESHOLDS)
+    sizes: Sequence[int | None] = (None, *operating_points.REGION_SIZES)
+    handicaps = [[handicap(thresholds_at(own).get(name, 0.5)) for name in data.class_names] for own in thresholds]
+    least = np.array([[sizes_at(own).get(name, 0) / area_ratio for name in data.class_names] for own in sizes])
+    curve = Curve(len(data.classes), data.background, thresholds, sizes)
+    for logits, truth in seen:
+        planes = np.nan_to_num(np.array(logits.transpose(2, 0, 1), np.float32, order="C"))
+        curve.add(truth, (likeliest(planes, own) for own in handicaps), least)
+
+    points = curve.points()
+    if aim.slack(points[0]) >= 1:
+        return replace(usual, aim=aim, meets_aim=True)
+    if not (best := aim.best_of(points)):
+        return replace(usual, aim=aim)
+    return replace(
+        usual,
+        thresholds={name: value for name, value in thresholds_at(best.threshold).items() if value != 0.5},
+        min_region={name: size for name, size in sizes_at(best.min_region).items() if size > 1},
+        tuned=tuple(name for name in names if not all(name in own for own in fixed)),
+        too_rare={},
+        aim=aim,
+        meets_aim=True,
+    )

@@ -9,12 +9,12 @@ import click
 
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
-from maskline.pipeline.cli.commands.run import REJECTED
+from maskline.pipeline.cli.commands.training import REJECTED
 from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
 
 if TYPE_CHECKING:
     from maskline.modules.config.cloud import CloudConfig
-    from maskline.pipeline.cluster.platform import Platform
+    from maskline.pipeline.cluster.following import Platform
 
 
 @click.command()

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from maskline import InputError, load_config, run
-from maskline.modules.cloud import dataflow
 from maskline.modules.mounts import mounted
+from maskline.pipeline import beam_options
 from tests.samples import save
 
 CLOUD = load_config(overrides=["cloud.project=shop", "cloud.region=europe-west4"]).cloud
@@ -13,7 +13,7 @@ CLOUD = load_config(overrides=["cloud.project=shop", "cloud.region=europe-west4"
 def test_workers_mount_every_bucket_and_stated_options_stand(monkeypatch):
     monkeypatch.setenv("MASKLINE_MOUNTS", "/mounts")
     paths = ["gs://work/root/", "/mounts/gcs/work/serving", "gs://photos/parts", "/local"]
-    assert dataflow.dataflow_options(["--region=us-east1"], CLOUD, paths) == [
+    assert beam_options.dataflow_options(["--region=us-east1"], CLOUD, paths) == [
         "--project=shop",
         "--temp_location=gs://work/root/dataflow",
         "--experiments=gcsfuse_buckets=work:rw;photos:rw",
@@ -22,15 +22,15 @@ def test_workers_mount_every_bucket_and_stated_options_stand(monkeypatch):
 
 def test_workers_run_our_image_unless_the_user_brings_code():
     cloud = CLOUD.model_copy(update={"image": "parts:1"})
-    assert "--sdk_container_image=parts:1" in dataflow.dataflow_options([], cloud, [])
-    assert not [own for own in dataflow.dataflow_options(["--setup_file=a"], cloud, []) if "sdk" in own]
+    assert "--sdk_container_image=parts:1" in beam_options.dataflow_options([], cloud, [])
+    assert not [own for own in beam_options.dataflow_options(["--setup_file=a"], cloud, []) if "sdk" in own]
 
 
 def test_a_task_names_its_files_as_the_workers_will(monkeypatch, tmp_path):
     monkeypatch.setenv("MASKLINE_MOUNTS", str(tmp_path / "vertex"))
-    monkeypatch.setattr(dataflow, "WORKER_MOUNTS", str(tmp_path / "workers"))
+    monkeypatch.setattr(beam_options, "WORKER_MOUNTS", str(tmp_path / "workers"))
     save(tmp_path / "vertex/gcs/photos/a.txt", "here")
-    dataflow.see_buckets_as_workers_do()
+    beam_options.see_buckets_as_workers_do()
     assert mounted("gs://photos/a.txt") == str(tmp_path / "workers/gcs/photos/a.txt")
     assert Path(mounted("gs://photos/a.txt")).read_text() == "here"
 

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from maskline import InputError
-from maskline.modules.cloud.deployment import deploy_live
-from maskline.modules.cloud.secrets import load_secrets
+from maskline.modules.cloud.vertex import deploy_live, load_secrets
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.passwords import redacted
 from maskline.modules.releases.serving_folder import RELEASE_FILE, Release

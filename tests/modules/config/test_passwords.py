@@ -14,8 +14,7 @@ from maskline.modules.config.passwords import conceal, redacted, reveal
 from maskline.modules.data.sources.downloads import download
 from maskline.modules.events import ignore
 from maskline.pipeline.beam_options import beam_options, revealed_options
-from maskline.pipeline.cluster.parameters import as_parameters, from_parameters
-from maskline.pipeline.cluster.requirements import withheld
+from maskline.pipeline.cluster.requirements import as_parameters, from_parameters, withheld
 from tests.samples import command, sets
 
 

@@ -9,17 +9,15 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.gate import GateConfig
-from maskline.modules.conversion.converter import checked_export, make_export
-from maskline.modules.conversion.labelled_images import Labelled, LabelledData
-from maskline.modules.conversion.litert import to_litert
+from maskline.modules.conversion.converter import checked_export, make_export, require_score, to_litert
 from maskline.modules.conversion.quantisation import quantise
-from maskline.modules.conversion.score_check import require_score
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
+from maskline.modules.evaluation.labelled_data import Labelled, LabelledData
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.onnx_graph import to_onnx
-from maskline.modules.inference.prediction import Prediction
-from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.inference.model import StoredModel
+from maskline.modules.inference.runtimes import Prediction
 from tests.exports import TILES, card_for, exported, random_network, threshold_network
 from tests.samples import described, photo, random_for, shapes
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from maskline.modules.conversion.timing import step_seconds, summarise
+from maskline.modules.inference.latency import step_seconds, summarise
 from tests.samples import save
 
 

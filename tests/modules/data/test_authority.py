@@ -11,9 +11,9 @@ import tifffile
 from PIL import Image
 
 from benchmarks.label_files import NAMES, corners, put, put_images, scenes
-from maskline.modules.data.authority import Authority, Claim, Decisions, Question
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, read_raster
+from maskline.modules.data.problems import Authority, Claim, Decisions, Question
 from maskline.modules.data.records import decode_raw_image
 from maskline.modules.data.survey.ledger import ledger_of
 from tests.samples import (

@@ -2,7 +2,7 @@ import pytest
 
 from maskline import InputError
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.pairing.class_tables import read_class_table
+from maskline.modules.data.pairing.tables import read_class_table
 from tests.samples import classes_of, save, survey_of, write_pairs
 
 

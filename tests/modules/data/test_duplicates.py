@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from maskline import load_config
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.inventory import sketch_lines
-from maskline.modules.releases.held_out import data_history, remember_sketches
-from maskline.modules.training.folds.assignment import assign_folds
+from maskline.modules.releases.data_history import data_history, remember_sketches
+from maskline.modules.training.folds.predictions import assign_folds
 from tests.samples import messages, offered, photo, random_for, save, shapes, survey_of
 
 SIDE = 256

@@ -3,7 +3,7 @@ import numpy as np
 from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.decoding.pair_facts import inspect
 from maskline.modules.data.pairing.pairs import Pair
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.check import FactsCache
 from tests.samples import photo, save, write_pairs
 
 

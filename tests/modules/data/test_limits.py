@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_masks
 
 from maskline.modules.data.decoding.pair_facts import inspect
-from maskline.modules.data.decoding.polygons import polygon_runs
+from maskline.modules.data.decoding.polygons import paint, polygon_runs, smaller_on_top
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
-from maskline.modules.data.decoding.runs import paint, smaller_on_top
 from maskline.modules.data.pairing.pairs import Pair
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.check import FactsCache
 from tests.samples import messages, photo, read_back, save, survey_of
 
 

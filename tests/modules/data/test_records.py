@@ -7,8 +7,7 @@ import pytest
 from maskline import InputError, load_config
 from maskline.modules.data import records
 from maskline.modules.data.records import Encoder
-from maskline.modules.data.survey.check import check
-from maskline.modules.data.survey.facts_cache import FactsCache
+from maskline.modules.data.survey.check import FactsCache, check
 from tests.samples import photo, record_of, save, shapes, survey_of, with_palette, write_pairs
 
 

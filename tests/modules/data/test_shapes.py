@@ -3,8 +3,8 @@ import pytest
 from PIL import Image
 
 from maskline.modules.data.description import SCALES
-from maskline.modules.data.shapes import class_shapes, shrinking_counts, thickness_counts
-from maskline.modules.evaluation.blind import votes
+from maskline.modules.data.statistics import class_shapes, shrinking_counts, thickness_counts
+from maskline.modules.evaluation.counts import votes
 
 
 def test_thickness_and_place_are_measured_for_each_class():

@@ -19,7 +19,7 @@ import pytest
 from maskline import load_config
 from maskline.modules.data.sources import archives, fetching
 from maskline.modules.data.survey.check import check
-from maskline.modules.data.survey.shared_sources import discovered_for_workers
+from maskline.modules.data.survey.discovery import discovered_for_workers
 from maskline.modules.events import ignore
 from tests.samples import assert_reads, classes_of, messages, offered, photo, save, shapes, survey_of, write_pairs
 

@@ -11,7 +11,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.splits import DataHistory, assign_splits, position
-from maskline.modules.releases.held_out import data_history, remember_test_pictures
+from maskline.modules.releases.data_history import data_history, remember_test_pictures
 from maskline.pipeline.workdir import Workdir
 from tests.samples import command, command_json, messages, save, survey_of, write_pairs
 

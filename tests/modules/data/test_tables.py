@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maskline import InputError
-from maskline.modules.data.pairing.class_tables import read_class_table
-from maskline.modules.data.pairing.tables import read_rows
+from maskline.modules.data.pairing.tables import read_class_table, read_rows
 from tests.samples import messages, save, survey_of, write_pairs
 
 

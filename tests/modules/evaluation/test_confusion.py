@@ -1,8 +1,7 @@
 import numpy as np
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.evaluation import blind
-from maskline.modules.evaluation.confusion import count_confusion, score, translation
+from maskline.modules.evaluation.counts import class_votes, count_confusion, predict_blind, score, translation
 
 NAMES = ["a", "b", "c"]
 
@@ -31,5 +30,5 @@ def test_classes_are_matched_by_name_and_made_up_names_by_value():
 
 def test_the_blind_predictor_follows_position():
     masks = [np.repeat([[0], [top]], 5, axis=0).repeat(7, axis=1) for top in (1, 1, 255, 255, 255, 0)]
-    commonest = sum(blind.votes(mask, 2) for mask in masks).argmax(-1)
-    assert blind.predict_blind(commonest, 4, 2).tolist() == [[0, 0], [0, 0], [1, 1], [1, 1]]
+    commonest = sum(class_votes(mask, 2) for mask in masks).argmax(-1)
+    assert predict_blind(commonest, 4, 2).tolist() == [[0, 0], [0, 0], [1, 1], [1, 1]]

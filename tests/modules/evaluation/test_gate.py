@@ -4,7 +4,7 @@ import pytest
 from maskline import InputError
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.evaluation.gate.comparability import can_compare_live
+from maskline.modules.evaluation.gate.verdict import can_compare_live
 from maskline.modules.releases.serving_folder import Release, Withdrawal
 from maskline.modules.releases.verdicts import Released, judge
 from tests.evaluations import DATA, as_candidate, card_for, evaluate, parts, record_for, sloppy

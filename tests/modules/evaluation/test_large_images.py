@@ -8,12 +8,11 @@ import pytest
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.records import encode_mask
-from maskline.modules.evaluation import confusion, regions
 from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
-from maskline.modules.evaluation.predicted_masks import PredictedMasks
 from maskline.modules.evaluation.scoring import predict_for_scoring
-from maskline.modules.inference import bands
+from maskline.modules.evaluation.tfma.extractor import PredictedMasks
+from maskline.modules.inference import predictor
 from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.model import Model
 from maskline.modules.preprocessing.geometry import Geometry
@@ -30,8 +29,7 @@ def test_counts_do_not_depend_on_the_bands(monkeypatch, at_once, block):
     mask = np.where(random.random(truth.shape) < 0.1, truth % 255, 0).astype(np.uint8)
     predicted = Predicted(mask, random.integers(0, 9, truth.shape, np.uint8))
     whole = Truth(truth, data).count(predicted)
-    for module in (confusion, regions):
-        monkeypatch.setattr(module, "PIXELS_AT_ONCE", at_once)
+    monkeypatch.setattr("maskline.modules.evaluation.counts.PIXELS_AT_ONCE", at_once)
     np.testing.assert_equal(Truth(truth, data).count(predicted), whole)
 
 
@@ -44,7 +42,7 @@ def test_bands_give_the_signatures_answer_without_calling_them(tmp_path, monkeyp
     pixels = np.tile(photo(1), (4, 3, 1))
     whole = predict_for_scoring(saved, Raster(pixels))
     assert 0 < whole.mask.mean() < 1
-    monkeypatch.setattr(bands, "_MOST_WHOLE_VALUES", 100)
+    monkeypatch.setattr(predictor, "_MOST_WHOLE_VALUES", 100)
     for name in ("segment", "segment_files"):
         monkeypatch.delattr(type(saved), name)
     for runtime in ("tensorflow", "onnxruntime"):
@@ -73,6 +71,6 @@ def test_an_export_is_checked_alike_in_bands(tmp_path, monkeypatch):
     images = [Raster(np.tile(photo(1), (4, 3, 1)))]
     whole = compare(original, other, images)
     assert whole.differing > 0 and 0 < whole.drifting < 1
-    monkeypatch.setattr(bands, "_MOST_WHOLE_VALUES", 100)
+    monkeypatch.setattr(predictor, "_MOST_WHOLE_VALUES", 100)
     monkeypatch.delattr(type(original), "segment")
     assert compare(original, other, images) == whole and compare(original, original, images).drifting == 0

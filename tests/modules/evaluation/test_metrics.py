@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
-from maskline.modules.data.slices import telling_keys
+from maskline.modules.data.survey.samples import telling_keys
 from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, levels_of
-from maskline.modules.evaluation.gate.bootstrap import Ratios, paired_estimate
+from maskline.modules.evaluation.gate.measures import Ratios, paired_estimate
 from maskline.modules.evaluation.metrics import metrics_of
 from maskline.modules.inference.regions import LabelledRegions
 from tests.samples import described

@@ -18,7 +18,7 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import Normalisation
 from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
 from maskline.modules.exports.onnx_graph import to_onnx
-from maskline.modules.inference.stored_model import StoredModel
+from maskline.modules.inference.model import StoredModel
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, exported, random_network
 from tests.modules.conversion.test_converter import CLASSES, labelled

@@ -8,8 +8,8 @@ from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.examples import Example
-from maskline.modules.evaluation.predicted_masks import PredictedMasks, forget_other_models
-from maskline.modules.inference.tensorflow_runtime import SavedModel
+from maskline.modules.evaluation.tfma.extractor import PredictedMasks, forget_other_models
+from maskline.modules.inference.runtimes import SavedModel
 from tests.exports import TILES, exported
 from tests.samples import described, photo, save
 

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
-from maskline.modules.exports.decision import region_areas
-from maskline.modules.exports.tiles import in_tiles
+from maskline.modules.exports.saved_model import in_tiles, region_areas
 from maskline.modules.preprocessing.geometry import Geometry
 
 GEOMETRY = Geometry(mode="tiles", height=96, width=128, overlap=32)

@@ -14,10 +14,9 @@ from maskline import InputError, load_model
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import CARD_FILE, read_card
-from maskline.modules.exports.checksums import RELEASE_FILE, WEIGHTS_FILE, checksums_of
-from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
-from maskline.modules.inference import resampling
-from maskline.modules.inference.decision import MaskBuilder
+from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of, read_export, seal
+from maskline.modules.inference import predictor
+from maskline.modules.inference.predictor import MaskBuilder
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.serving_folder import Release
@@ -43,7 +42,7 @@ def pair(request, tmp_path_factory):
 def test_onnxruntime_gives_the_answers_of_the_saved_model_in_bands_of_any_size(pair, height, width, at_once):
     (saved, portable), image = pair, photo((height, width), (height, width))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resampling, "_VALUES_AT_ONCE", at_once)
+        patch.setattr(predictor, "_VALUES_AT_ONCE", at_once)
         expected, actual = saved.segment(Raster(image)), portable(image)
     assert portable.runtime == "onnxruntime"
     assert np.sum(actual.mask != expected.mask) <= max(2, 1e-3 * height * width)  # a close call may go either way

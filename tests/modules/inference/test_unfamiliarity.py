@@ -5,12 +5,11 @@ import pytest
 from scipy import ndimage
 
 from maskline import load_model
-from maskline.modules.data.appearance import appearance_of, usual_ranges
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.exports.training_summary import Neighbours, TrainingSummary, embedding_of
+from maskline.modules.data.statistics import appearance_of, usual_ranges
+from maskline.modules.exports.card import Neighbours, TrainingSummary, embedding_of
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.unfamiliarity.drift import drift_warnings
-from maskline.modules.inference.unfamiliarity.examination import Examination, Unfamiliarity
+from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings
 from maskline.modules.models.network import deepest_features
 from tests.exports import exported, random_network
 from tests.samples import command_json, random_for, save

@@ -4,8 +4,7 @@ import tifffile
 from PIL import Image
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.inference.batch.image_writers import in_own_values, write_png, write_tiff
-from maskline.modules.inference.batch.stamps import read_stamp
+from maskline.modules.inference.batch.image_writers import in_own_values, read_stamp, write_png, write_tiff
 from tests.samples import photo
 
 

@@ -14,7 +14,7 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.records import Encoder
 from maskline.modules.data.survey.check import check
 from maskline.modules.labelling.selection import UNCERTAIN, UNLIKE, Impression, Labelled, select
-from maskline.modules.releases.held_out import data_history
+from maskline.modules.releases.data_history import data_history
 from tests.encoders import timm_weights, write_weights
 from tests.exports import TILES, exported
 from tests.samples import command_json, photo, random_for, save, survey_of, write_pairs

@@ -12,7 +12,7 @@ from maskline.modules.config.train import TrainConfig
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.saved_model import rebuilt_network
-from maskline.modules.models.custom import require_sound_network
+from maskline.modules.models.network import require_sound_network
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.training.losses import make_loss
 from tests.exports import card_for

@@ -6,21 +6,20 @@ import tensorflow as tf
 
 from maskline import load_model
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.conversion.converter import checked_export
-from maskline.modules.conversion.litert import to_litert
+from maskline.modules.conversion.converter import checked_export, to_litert
 from maskline.modules.conversion.quantisation import quantise
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.errors import InputError
 from maskline.modules.events import ignore
 from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.inference.model import StoredModel
 from maskline.modules.inference.runtimes import onnxruntime_network
-from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models import encoders
 from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import build_encoder, features_name, named_weights, set_weights
 from maskline.modules.models.pretrained import fetch_weights
-from maskline.modules.training.setup.initial_weights import load_encoder
+from maskline.modules.training.setup.job_planner import load_encoder
 from tests.encoders import write_weights
 from tests.exports import TILES, card_for, exported, random_network
 from tests.jobs import job_in, log_of, train_and_export_here

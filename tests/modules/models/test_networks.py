@@ -6,12 +6,12 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.config.reference import describe_settings
+from maskline.modules.config.schema import describe_settings
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.layers import BatchNorm
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
-from maskline.modules.training.setup.initial_weights import load_initial_weights
+from maskline.modules.training.setup.job_planner import load_initial_weights
 from tests.exports import card_for, with_random_weights
 
 pytestmark = pytest.mark.integration

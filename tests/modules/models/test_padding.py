@@ -7,14 +7,13 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.conversion.converter import checked_export, make_export
-from maskline.modules.conversion.litert import to_litert
+from maskline.modules.conversion.converter import checked_export, make_export, to_litert
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.exports.saved_model import prepare, rebuilt_network
-from maskline.modules.inference.resampling import at_working_size
+from maskline.modules.inference.model import StoredModel
+from maskline.modules.inference.predictor import at_working_size
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.inference.stored_model import StoredModel
 from maskline.modules.models.layers import PadToMultiple
 from maskline.modules.models.network import named_weights, set_weights
 from maskline.modules.planning.resolution import geometry_of

@@ -8,7 +8,7 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import build_network
-from maskline.modules.training.setup.initial_weights import load_encoder
+from maskline.modules.training.setup.job_planner import load_encoder
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import final_weights, job_in, log_of, train_here
 from tests.samples import save

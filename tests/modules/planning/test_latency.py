@@ -8,9 +8,8 @@ import pytest
 
 from maskline import InputError, load_config
 from maskline.modules.planning.latency import choose_speed, describe_speed
-from maskline.modules.planning.machine import Machine
+from maskline.modules.planning.plan import LiveNetwork, Machine, Situation
 from maskline.modules.planning.planner import make_plan
-from maskline.modules.planning.situation import LiveNetwork, Situation
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.jobs import job_in
 from tests.samples import described

@@ -7,11 +7,18 @@ from hypothesis import strategies as st
 
 from maskline import InputError, load_config
 from maskline.modules.data.description import ClassInfo, ClassShape
-from maskline.modules.planning.machine import Machine, Workers, measure_machine
-from maskline.modules.planning.plan import SEPARATOR, as_config, reasons
+from maskline.modules.planning.plan import (
+    SEPARATOR,
+    LiveNetwork,
+    Machine,
+    Situation,
+    Workers,
+    as_config,
+    measure_machine,
+    reasons,
+)
 from maskline.modules.planning.planner import make_plan, stored_as, window_of
 from maskline.modules.planning.resolution import geometry_of
-from maskline.modules.planning.situation import LiveNetwork, Situation
 from tests.samples import described, save
 
 PHOTOS = described(pixels=(6, 3, 1))

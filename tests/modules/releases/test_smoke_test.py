@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from maskline.modules.releases.smoke_test import why_unusable
+from maskline.modules.releases.integrity import why_unusable
 from tests.exports import exported
 from tests.samples import save
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from maskline.modules.exports.card import model_digest
-from maskline.modules.releases.model_labels import suggestions_in
+from maskline.modules.releases.data_history import suggestions_in
 from tests.exports import exported
 from tests.samples import save
 from tests.servers import serving

@@ -9,15 +9,15 @@ import tensorflow as tf
 from maskline import load_model
 from maskline.modules.events import ignore
 from maskline.modules.exports.saved_model import stored_weights
-from maskline.modules.training.data import from_views
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.launcher import launch
-from maskline.modules.training.distribution.team import Team
+from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.input.batches import Share, training_batches
 from maskline.modules.training.job import FEATURES_FOLDER
 from maskline.modules.training.learner import Learner
+from maskline.modules.training.loop import from_views
 from maskline.modules.training.tracking import Trackers
-from maskline.modules.training.validation.watch import score_checkpoints
+from maskline.modules.training.validation.validator import score_checkpoints
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import COUNTS, final_weights, job_in, largest_difference, log_of, train_and_export_here, train_here
 from tests.samples import photo

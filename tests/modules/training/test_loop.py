@@ -9,12 +9,11 @@ import tensorflow as tf
 from maskline import InputError
 from maskline.modules.errors import RunError
 from maskline.modules.exports.saved_model import export_model
-from maskline.modules.training import step
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, write_checkpoint
-from maskline.modules.training.distribution import team
+from maskline.modules.training.distribution import strategies
 from maskline.modules.training.input.batches import Share, training_batches, training_records
-from maskline.modules.training.learner import Learner
-from maskline.modules.training.validation.watch import score_checkpoints
+from maskline.modules.training.learner import Learner, _all_finite
+from maskline.modules.training.validation.validator import score_checkpoints
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 
 pytestmark = pytest.mark.integration
@@ -46,7 +45,7 @@ def test_it_learns_and_logs(unbroken):
 
 
 def test_the_step_is_traced_once(tmp_path):
-    with mock.patch.object(step, "_all_finite", wraps=step._all_finite) as traced:
+    with mock.patch("maskline.modules.training.learner._all_finite", wraps=_all_finite) as traced:
         train_here(job_in(tmp_path))
     assert traced.call_count == 1
 
@@ -80,7 +79,7 @@ def test_the_chosen_weights_have_statistics_measured_for_them(tmp_path):
 
 def poison(monkeypatch, value, attempts=1):
     """Spoils the eighth batch of the first attempts."""
-    real = team.training_batches
+    real = strategies.training_batches
 
     def spoiled(job, records, share, start, attempt):
         def spoil(index, batch):
@@ -88,7 +87,7 @@ def poison(monkeypatch, value, attempts=1):
 
         return real(job, records, share, start, attempt).enumerate().map(spoil)
 
-    monkeypatch.setattr(team, "training_batches", spoiled)
+    monkeypatch.setattr(strategies, "training_batches", spoiled)
 
 
 @pytest.mark.parametrize("value", [float("nan"), 1e12])

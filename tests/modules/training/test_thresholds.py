@@ -7,9 +7,7 @@ from maskline.modules.exports.card import handicap
 from maskline.modules.models.network import named_weights
 from maskline.modules.training.input.batches import Share, training_records
 from maskline.modules.training.input.records import Records
-from maskline.modules.training.validation.floors import aimed_at
-from maskline.modules.training.validation.logits import ValidationLogits
-from maskline.modules.training.validation.thresholds import describe_tuning, tune
+from maskline.modules.training.validation.thresholds import ValidationLogits, aimed_at, describe_tuning, tune
 from maskline.modules.training.validation.validator import Validator
 from tests.jobs import COUNTS, TINY, job_in
 from tests.samples import described

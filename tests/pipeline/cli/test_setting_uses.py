@@ -7,7 +7,7 @@ from PIL import Image
 from maskline import InputError
 from maskline.modules.config.loading import setting_names
 from maskline.pipeline.cli.main import maskline
-from maskline.pipeline.cli.setting_uses import USES, require_accepted
+from maskline.pipeline.cli.options import USES, require_accepted
 from tests.exports import exported
 from tests.samples import save, sets
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from maskline import InputError, load_config
 from maskline.modules.errors import RunError
 from maskline.pipeline.cli.main import maskline
-from maskline.pipeline.cluster.parameters import as_parameters, from_parameters
+from maskline.pipeline.cluster.requirements import as_parameters, from_parameters
 from maskline.pipeline.cluster.vertex import Vertex
 from maskline.pipeline.local.result import RunResult
 from maskline.pipeline.steps import STEPS

@@ -3,11 +3,10 @@ import json
 import pytest
 
 from maskline import InputError
-from maskline.modules.config.hosts import own_hosts, read_hostfile
-from maskline.modules.config.runtime import RuntimeConfig
-from maskline.modules.planning.machine import Workers
-from maskline.modules.training.distribution.accelerators import require_accelerators, require_slurms_gpus
+from maskline.modules.config.runtime import RuntimeConfig, own_hosts, read_hostfile
+from maskline.modules.planning.plan import Workers
 from maskline.modules.training.distribution.cluster import Cluster, detect_membership
+from maskline.modules.training.distribution.strategies import require_accelerators, require_slurms_gpus
 from tests.samples import save
 
 

@@ -18,7 +18,7 @@ from maskline.modules.events import ignore
 from maskline.modules.training.distribution.cluster import Membership, detect_membership
 from maskline.modules.training.distribution.launcher import WorkerProcess, launch
 from maskline.modules.training.distribution.roster import Roster
-from maskline.pipeline.local.ranks import leading
+from maskline.pipeline.local.runner import leading
 from maskline.pipeline.workdir import Workdir
 from tests.jobs import final_weights, job_in, largest_difference, log_of, train_here
 from tests.processes import free_port, wait_until, wait_until_gone, workers_below

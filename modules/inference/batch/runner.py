@@ -1,0 +1,205 @@
+"""From image files to mask files. Several images are under way at once, on the quickest runtime."""
+
+import itertools
+import platform
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from maskline.modules import events
+from maskline.modules.cache import cache_folder
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.overlays import class_colours, overlay, to_rgb
+from maskline.modules.environment import in_threads, usable_cores
+from maskline.modules.events import Listener
+from maskline.modules.exports.card import Card
+from maskline.modules.exports.export_file import ExportError
+from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.inference.agreement import MOST_DIFFERING, compare
+from maskline.modules.inference.batch.image_writers import (
+    Picture,
+    content_digest,
+    in_own_values,
+    read_stamp,
+    read_unfamiliarity,
+    with_nodata,
+    write_geojson,
+    write_png,
+    write_tiff,
+)
+from maskline.modules.inference.batch.jobs import Job
+from maskline.modules.inference.batch.region_table import RegionTable
+from maskline.modules.inference.model import Model, StoredModel
+from maskline.modules.inference.predictor import MaskBuilder, Region, logits_of, softmax
+from maskline.modules.inference.runtimes import Runtime, has_openvino
+from maskline.modules.inference.scenes import Scene, open_scene
+from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
+
+MOST_LANES = 8  # each holds an image
+_WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than it can save
+_TRIAL_IMAGES, _TRIAL_SIDE = 6, 768
+_CLEAR_LEAD = 0.95
+
+_OVERLAY_SIDE = 6000  # at most; a larger image is thinned
+
+
+def lanes_for(jobs: list[Job]) -> int:
+    """A core for each image is quicker than all cores for one image after another."""
+    return min(usable_cores(), MOST_LANES, _amount(jobs))
+
+
+def _amount(jobs: list[Job]) -> int:
+    return sum(_WORTH_A_TRIAL if job.tiff.huge else 1 for job in jobs)
+
+
+def _verdict_file(stored: StoredModel) -> Path | None:
+    """None where there is no choice."""
+    if not (stored.export and stored.export.card.export.format == "onnx" and has_openvino()):
+        return None
+    setting = [stored.digest, platform.node(), usable_cores(), *map(metadata.version, ("onnxruntime", "openvino"))]
+    return cache_folder("runtimes", repr(setting))
+
+
+def known_fastest(stored: StoredModel) -> Runtime | None:
+    """From an earlier trial on this machine."""
+    with suppress(OSError):
+        if verdict := _verdict_file(stored):
+            return "openvino" if verdict.read_text() == "openvino" else "onnxruntime"
+    return None
+
+
+def fastest_model(stored: StoredModel, jobs: list[Job], lanes: int) -> Model:
+    if _amount(jobs) < _WORTH_A_TRIAL or not (verdict := _verdict_file(stored)):
+        return Model(stored, lanes=lanes)
+    if runtime := known_fastest(stored):
+        return Model(stored, runtime, lanes)
+
+    winner = usual = Model(stored, "onnxruntime", lanes)
+    if not (images := list(_trial_images(usual, jobs))):
+        return usual
+    with suppress(ExportError, RuntimeError, ImportError, UnreadableError):  # then it is not the one
+        other = Model(stored, "openvino", lanes)
+        assert stored.export
+        compare(usual, other, images).require(MOST_DIFFERING - stored.export.card.export.differing_share)
+        times = [[_seconds(model, images, lanes) for model in (usual, other)] for _ in range(2)]
+        usual_time, other_time = map(min, zip(*times, strict=True))
+        winner = other if other_time < _CLEAR_LEAD * usual_time else usual
+    with suppress(OSError), whole_or_not_at_all(verdict) as partial:
+        partial.write_text(winner.runtime)
+    return winner
+
+
+def _trial_images(model: Model, jobs: list[Job]) -> Iterator[Raster]:
+    for job in jobs[:: max(1, len(jobs) // _TRIAL_IMAGES)][:_TRIAL_IMAGES]:
+        with suppress(UnreadableError), open_scene(job.image, job.more_channels, job.tiff, model.card) as scene:
+            top, left = (max(0, side - _TRIAL_SIDE) // 2 for side in scene.size)
+            yield Raster(scene.rows(top, min(scene.size[0], top + _TRIAL_SIDE))[:, left : left + _TRIAL_SIDE].copy())
+
+
+def _seconds(model: Model, images: list[Raster], lanes: int) -> float:
+    started = time.perf_counter()
+    scenes = [Scene.of(images[at % len(images)], model.card) for at in range(max(len(images), lanes))]
+    deque(in_threads(lambda scene: deque(model.logits(scene), 0), scenes, lanes), 0)
+    return time.perf_counter() - started
+
+
+@dataclass(frozen=True)
+class Outcome:
+    job: Job
+    stamp: str = ""
+    skipped: bool = False
+    problem: str | None = None
+    regions: list[Region] | None = None  # if they were asked for
+    unfamiliarity: Unfamiliarity | None = None
+
+
+class Predictor:
+    def __init__(self, model: Model, model_digest: str, lanes: int, table: RegionTable | None = None) -> None:
+        self._model, self._digest, self._lanes, self._table = model, model_digest, lanes, table
+
+    def run(self, jobs: list[Job], listener: Listener) -> list[Outcome]:
+        """Finishes every image that can be read. The outcomes are in the jobs' order."""
+        outcomes: dict[int, Outcome] = {}
+
+        def show(part: float = 0) -> None:
+            note = f"{len(outcomes):,} of {len(jobs):,}" + (f", and {part:.0%} of the next" if part else "")
+            done = len(outcomes) + part
+            listener(events.progress("Predicting", done, len(jobs), note))
+
+        usual, huge = ([job for job in jobs if job.tiff.huge == kind] for kind in (False, True))
+        # One thread more than the network has lanes, for the time that each spends on files.
+        finished = in_threads(self._attempt, usual, self._lanes + 1)
+        for outcome in itertools.chain(finished, (self._attempt(job, show) for job in huge)):
+            outcomes[id(outcome.job)] = outcome
+            if self._table and outcome.regions is not None and not outcome.skipped:
+                self._table.remember(outcome.stamp, outcome.regions)
+            show()
+        ordered = [outcomes[id(job)] for job in jobs]
+        if self._table:
+            self._table.write((own.job.image, own.regions) for own in ordered)
+        return ordered
+
+    def _attempt(self, job: Job, show: Callable[[float], None] = lambda _: None) -> Outcome:
+        stamp = ""
+        try:
+            stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
+            regions = self._table.known.get(stamp) if self._table else None
+            is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
+            if is_done and not (self._table and regions is None):
+                found = read_unfamiliarity(job.outputs["mask"])
+                return Outcome(job, stamp, skipped=True, regions=regions, unfamiliarity=found)
+            with open_scene(job.image, job.more_channels, job.tiff, self._model.card) as scene:
+                return self._segment(job, scene, stamp, show)
+        except UnreadableError as error:
+            for path in job.outputs.values() if stamp else ():
+                # A mask of what the file held before would pass for this one's.
+                if (old := read_stamp(path)) and old.partition(":")[2] != stamp.partition(":")[2]:
+                    path.unlink()
+            return Outcome(job, problem=f"{job.image} {error}.")
+
+    def _segment(self, job: Job, scene: Scene, stamp: str, show: Callable[[float], None]) -> Outcome:
+        card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
+        drawing, examination = MaskBuilder(card, with_regions=bool(self._table)), Examination(self._model)
+
+        def drawn() -> Iterator[np.ndarray]:
+            rows = 0
+            for logits in logits_of(examination, scene, self._lanes if job.tiff.huge else 0):
+                drawing.add(logits)
+                rows += logits.shape[1]
+                show(rows / scene.size[0])
+                yield logits
+
+        if path := outputs.get("probabilities"):
+            bands = (softmax(logits).transpose(1, 2, 0) for logits in drawn())
+            picture = Picture(scene.size, len(card.classes), np.dtype(np.float32), bands)
+            write_tiff(path, with_nodata(picture, scene), stamp, place)
+        else:
+            deque(drawn(), maxlen=0)
+        if path := outputs.get("overlay"):
+            write_png(path, overlay_of(scene, drawing.bands(), card), stamp)
+        if path := outputs.get("tiff"):
+            picture = in_own_values(scene.size, drawing.bands(), card.classes)
+            write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
+        if path := outputs.get("geojson"):
+            write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
+        found = examination.result(scene)
+        write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, found)
+        return Outcome(job, stamp, regions=drawing.regions() if self._table else None, unfamiliarity=found)
+
+
+def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:
+    step, top, parts = -(-max(scene.size) // side), 0, []
+    for mask in masks:
+        kept = np.s_[-top % step :: step, ::step]
+        parts.append((scene.rows(top, top + len(mask))[kept][..., :3].copy(), mask[kept].copy()))
+        top += len(mask)
+    image, mask = to_rgb(np.concatenate([own for own, _ in parts])), np.concatenate([own for _, own in parts])
+    colours, starts = class_colours(len(card.classes), card.background), range(0, len(mask), 256)
+    bands = (overlay(image[at : at + 256], mask[at : at + 256], colours, card.background) for at in starts)
+    return Picture((len(mask), mask.shape[1]), 3, np.dtype(np.uint8), bands, is_colour=True)

@@ -1,0 +1,110 @@
+"""Completes what the first release stored: a model's training record, its references, and a withdrawal's change.
+
+The metadata store is not asked, since a rollback must work without it.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
+from maskline.modules.config.schema import Config
+from maskline.modules.data.description import DESCRIPTION_FILE, Description
+from maskline.modules.data.survey.inventory import read_inventory
+from maskline.modules.errors import InputError
+from maskline.modules.exports.card import CARD_FILE, read_card
+from maskline.modules.exports.export_file import WEIGHTS_FILE, checksums_of
+from maskline.modules.mounts import mounted
+from maskline.modules.planning.fingerprint import resolved_settings
+from maskline.modules.releases.serving_folder import Release, Withdrawal, read_seen, releases_in, versions
+from maskline.modules.releases.training_record import (
+    Change,
+    RecordedPair,
+    TrainingRecord,
+    change_between,
+    read_training_record,
+)
+
+_UNREADABLE = (OSError, ValueError, KeyError)  # a killed step leaves folders that look whole
+
+
+def training_record(workdir: Path, model: Path, fingerprint: str) -> TrainingRecord | None:
+    """`model` is its folder, which `clean` may have removed."""
+    if record := read_training_record(model):
+        return record
+    provenance = next(_provenances(workdir, fingerprint), {})
+    config = Config.model_validate(provenance.get("config", {}))
+    for path in workdir.glob(f"artifacts/Ingest/description/*/{DESCRIPTION_FILE}") if provenance else ():
+        with suppress(*_UNREADABLE):
+            data = Description.model_validate_json(path.read_bytes())
+            if data.digest == provenance["data_digest"]:
+                return TrainingRecord.of(read_inventory(path.parents[2] / "inventory" / path.parent.name), data, config)
+    # A cluster keeps its artifacts elsewhere. What is left is the list of the pictures that the model learned from.
+    if not ((model / CARD_FILE).exists() and (seen := read_seen(model))):
+        return None
+    pairs = tuple(RecordedPair(image=image, split="train") for image in sorted(seen))
+    settings = resolved_settings(config) if provenance else {}
+    return TrainingRecord(classes=read_card(model).classes, pairs=pairs, settings=settings)
+
+
+def _provenances(workdir: Path, fingerprint: str) -> Iterator[dict[str, Any]]:
+    blessings = list(workdir.glob("artifacts/Gate/blessing/*"))
+    for result in workdir.glob("runs/*/result.json"):  # of a cluster's runs
+        with suppress(*_UNREADABLE):
+            blessings.append(Path(mounted(json.loads(result.read_bytes())["origin"]["blessing"])))
+    for blessing in blessings:
+        with suppress(*_UNREADABLE):
+            verdict = json.loads((blessing / "verdict.json").read_bytes())
+            if verdict["fingerprint"] == fingerprint:
+                yield verdict["provenance"]
+
+
+def record_of(serving: Path, release: Release | Withdrawal) -> TrainingRecord | None:
+    return training_record(serving.parent, serving / str(release.version), release.fingerprint)
+
+
+def _with_change(withdrawal: Withdrawal, serving: Path) -> Withdrawal:
+    """With its weights and its change, as far as they can be found. The first release stored neither."""
+    if withdrawal.change is not None:
+        return withdrawal
+    releases = releases_in(serving)
+    own = next((release for release in releases if release.version == withdrawal.version), None)
+    first = own.restores if own and own.action == "rollback" and own.restores else withdrawal.version
+    others = [release for release in releases if release.fingerprint != withdrawal.fingerprint]
+    # The one that it replaced. If `clean` has left no earlier one, the rollback's copy of it is the next.
+    replaced = next((release for release in reversed(others) if release.version < first), others[0] if others else None)
+    before, after = replaced and record_of(serving, replaced), record_of(serving, withdrawal)
+    checksums = (own and own.checksums) or checksums_of(serving / str(withdrawal.version))
+    change = change_between(before, after) if before and after else Change()
+    return withdrawal.model_copy(update={"change": change, "weights": checksums.get(WEIGHTS_FILE)})
+
+
+def with_changes(live: Release, serving: Path) -> Release:
+    checksums = live.checksums or checksums_of(serving / str(live.version))
+    withdrawn = [_with_change(own, serving) for own in live.withdrawn]
+    return live.model_copy(update={"withdrawn": withdrawn, "checksums": checksums})
+
+
+def reference_versions(serving: Path, live: Release, rules: GateConfig) -> list[int]:
+    """The versions that a new model is held to, beside the live one."""
+    known = versions(serving)
+    if isinstance(rules.reference, int):
+        if rules.reference not in known:
+            raise InputError(
+                f"gate.reference is {rules.reference}, but {serving} has no such version.\n"
+                f"Choose from: {', '.join(map(str, known))}, best, none."
+            )
+        return [rules.reference] if rules.reference != live.version else []
+    chosen = [] if rules.reference == "none" else references_of(live, serving)
+    return [version for version in chosen if version in known]
+
+
+def references_of(release: Release, serving: Path) -> list[int]:
+    chosen = release.references
+    if chosen is None:  # the first release tracked only mIoU, so any version since a person last chose may be a best
+        earlier = [own for own in releases_in(serving) if own.version <= release.version]
+        start = max((own.version for own in earlier if own.action != "push" or own.reason), default=0)
+        chosen = [own.version for own in earlier if own.version >= start][-MOST_REFERENCES:]
+    return sorted({*chosen, release.reference or release.version} - {release.version})

@@ -1,0 +1,221 @@
+"""Trains a model for each fold within one time budget. None is released, so this needs no pipeline."""
+
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from maskline.modules import events
+from maskline.modules.cache import plain_path
+from maskline.modules.config.runtime import RuntimeConfig
+from maskline.modules.config.schema import Config
+from maskline.modules.data.decoding.images import conform
+from maskline.modules.data.description import Description
+from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.records import Encoder
+from maskline.modules.data.statistics import looks_inverted
+from maskline.modules.data.survey.samples import Sample, Survey
+from maskline.modules.environment import in_threads, usable_cores
+from maskline.modules.events import Listener, with_progress
+from maskline.modules.inference.model import with_decisions
+from maskline.modules.inference.predictor import MaskBuilder, at_own_size, softmax
+from maskline.modules.planning.plan import Situation, measure_machine
+from maskline.modules.planning.planner import make_plan, stored_as
+from maskline.modules.preprocessing.pixels import resize_mask, to_working_form
+from maskline.modules.training.checkpoints import State
+from maskline.modules.training.distribution.cluster import Cluster
+from maskline.modules.training.distribution.strategies import Team
+from maskline.modules.training.features import Encoding, FeatureCache
+from maskline.modules.training.folds.predictions import FoldRecord, Predictions
+from maskline.modules.training.input.batches import Samples, Share, training_batches
+from maskline.modules.training.input.records import Records
+from maskline.modules.training.job import Job
+from maskline.modules.training.learner import Learner
+from maskline.modules.training.loop import fit
+from maskline.modules.training.setup.job_planner import Places, plan_job
+from maskline.modules.training.setup.mask_counts import add_counts, count_mask, with_shapes
+from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.validator import Validator
+from maskline.modules.wording import counted
+
+# Shares of the budget: by when more views stop being encoded; for scoring at the end; and for training, at least.
+_ENCODING, _SCORING, _LEAST_TRAINING = 0.4, 0.07, 0.25
+_FIRST_OVERHEAD = 0.3  # of a fold's time, until it is measured
+
+_MEASURED = 200  # pairs, for the shapes and the normalisation
+_ENCODING_RUN = 0.6  # of the budget: a frozen encoder runs once for all folds, so it is planned as for this long a run
+
+
+def predict_folds(
+    survey: Survey, folds: list[list[int]], config: Config, stored: Predictions, started: float, listener: Listener
+) -> None:
+    """The budget counts from the moment `started`, and includes what finished folds have spent."""
+    records = [stored.finished(number) for number in range(len(folds))]
+    waiting, budget = [at for at, record in enumerate(records) if not record], config.train.time_budget
+    seconds_left = (1 - _SCORING) * (budget or np.inf) - sum(record.seconds for record in records if record)
+    deadline, overhead = started + seconds_left, None
+    stored.folder.mkdir(parents=True, exist_ok=True)
+    job = prepare(survey, folds, config, plain_path(stored.folder.parent) / stored.folder.name, listener)
+    trainer = FoldTrainer(job, listener, started + _ENCODING * seconds_left)
+    card = with_decisions(job.card, config.model.thresholds, config.model.min_region)
+
+    def keep(item: tuple[int, np.ndarray]) -> None:
+        index, logits = item[0], np.array(item[1].transpose(2, 0, 1), np.float32, order="C")
+        facts, builder = survey.samples[index].facts, MaskBuilder(card)
+        for band in at_own_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
+            builder.add(band)
+        stored.write(index, np.concatenate(list(builder.bands())), softmax(logits))
+
+    for done, number in enumerate(waiting):
+        began, task, seconds = time.monotonic(), f"Fold {number + 1} of {len(folds)}", None
+        if budget:
+            share = (deadline - began) / (len(waiting) - done)
+            seconds = max(share - (overhead or _FIRST_OVERHEAD * share), _LEAST_TRAINING * budget / len(folds))
+        training, held_out = trainer.samples(number)
+        state = trainer.train(training, seconds, task)
+        kept = in_threads(keep, zip(folds[number], trainer.predict(training, held_out), strict=True), 2)
+        list(with_progress(kept, f"{task}, predicting", len(folds[number]), listener))
+        now = time.monotonic()
+        stored.finish(number, FoldRecord(state.step, round(now - started, 1)))
+        started, overhead = now, now - began - state.seconds
+        listener(events.step(task, True, now - began))
+    for scratch in (stored.folder / "records", job.folder):
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+class FoldTrainer:
+    """Trains one network again and again from the same start, so that it is built and traced only once."""
+
+    def __init__(self, job: Job, listener: Listener, more_views_until: float) -> None:
+        """The job's `validation_files` are the folds. A frozen encoder runs now, once for all of them."""
+        self._job, self._listener = job, listener
+        self._learner = learner = Learner(job, Team(job, Cluster(), 0), with_checkpoints=False)
+        learner.load_starting_weights()
+        self._start = {name: variable.numpy() for name, variable in learner.optimiser.variables.items()}
+        self._first_state = learner.state
+        self._encoding: Encoding | None = None
+        if learner.encoder:
+            self._encoding = encoding = Encoding(job, learner.encoder, FeatureCache(job, learner.frozen))
+            files = with_progress(job.validation_files, "Encoding", len(job.validation_files), listener)
+            self._whole = [encoding.encode(Records(job, [file], training=False), 0) for file in files]
+            folds = [Records(job, [file], training=True) for file in job.validation_files]
+            self._views = encoding.encode_views(folds, listener, lambda: time.monotonic() < more_views_until)
+
+    def samples(self, fold: int) -> tuple[Samples, Samples]:
+        """Those of the other folds, and its own."""
+        files = self._job.validation_files
+        if self._encoding:
+            others = [view for at, own in enumerate(self._views) if at != fold for view in own]
+            return self._encoding.finished(others), self._encoding.finished(self._whole[fold])
+        rest = files[:fold] + files[fold + 1 :]
+        return Records(self._job, rest, training=True), Records(self._job, [files[fold]], training=False)
+
+    def train(self, samples: Samples, seconds: float | None, task: str) -> State:
+        config = self._job.plan.train.model_copy(update={"time_budget": seconds})
+        learner, trackers = self._learner, Trackers(self._job, active=False)
+        learner.state = replace(self._first_state)
+        for name, variable in learner.optimiser.variables.items():
+            variable.assign(self._start[name])
+        # Not through the strategy, whose iterator can take most of a minute to free.
+        batches = iter(training_batches(self._job, samples, Share(), step=0, attempt=0))
+        fit(learner, config, lambda _: batches, None, trackers, self._listener, task=task)
+        return learner.state
+
+    def predict(self, training: Samples, held_out: Samples) -> Iterator[np.ndarray]:
+        """Each image's logits at the working size, [height, width, classes], in the records' order."""
+        return Validator(self._job, training, held_out).logits_of_each_image(self._learner.weights())
+
+
+def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path, listener: Listener) -> Job:
+    """The job's `validation_files` are the folds, one each, and it has no others."""
+    inverted = _inverted(survey)
+    if inverted:
+        text = f"  No fold trains on {counted(len(inverted), 'mask')} that may be inverted."
+        listener(events.note(text))
+    data, statistics = _measured(
+        survey, [own for at, own in enumerate(survey.samples) if at not in inverted], len(folds)
+    )
+    config = _for_a_fold(config, data, len(folds))
+    encoder, form = Encoder.of(survey), stored_as(config, data)
+
+    def record(index: int) -> bytes:
+        sample = survey.samples[index]
+        raster, mask = encoder.read(sample)
+        mask = np.full_like(mask, IGNORE) if index in inverted else mask
+        image = to_working_form(tf.cast(conform(raster, data.channels, data.dtype), tf.float32), form, data.dtype)
+        tensors = {"image": tf.cast(image, data.dtype), "mask": resize_mask(mask[..., None], tf.shape(image)[:2])}
+        example = tf.train.Example()
+        features = example.features.feature
+        for name, tensor in tensors.items():
+            features[name].bytes_list.value.append(tf.io.serialize_tensor(tensor).numpy())
+        features["name"].bytes_list.value.append(b"%09d" % index)  # records are read in the order of their names
+        features["source"].int64_list.value.append(sample.pair.source)
+        foreground = bool(survey.classes_in(sample) - {data.background})
+        for name, values in (statistics | {"foreground_share": [float(foreground)]}).items():
+            features[name].float_list.value.extend(values)
+        return example.SerializeToString()
+
+    (folder / "records").mkdir(parents=True, exist_ok=True)
+    files = tuple(str(folder / "records" / f"{number}.gz") for number in range(len(folds)))
+    for file, fold in with_progress(zip(files, folds, strict=True), "Preparing the folds", len(folds), listener):
+        with tf.io.TFRecordWriter(file, tf.io.TFRecordOptions("GZIP", compression_level=0)) as writer:
+            for content in in_threads(record, fold, min(usable_cores(), 4)):
+                writer.write(content)
+    places = Places(files, files, serving=None, training=str(folder.parent), export="")
+    job = plan_job(config, data, places, is_chief=True, listener=listener)
+    return job.model_copy(update={"train_files": ()})
+
+
+def _inverted(survey: Survey) -> set[int]:
+    """Where foreground is rare, a few masks with the classes swapped hold most of it, and would ruin every fold."""
+    pixels, background = np.array(list(map(survey.class_pixels, survey.samples))), survey.class_list.background
+    shares = (pixels.sum(1) - pixels[:, background]) / np.maximum(pixels.sum(1), 1)
+    return set(np.flatnonzero(looks_inverted(shares)).tolist())
+
+
+def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Description, dict[str, list[float]]]:
+    """As if one fold were the validation split. Also gives the pixels' mean and deviation."""
+    encoder, data, count = Encoder.of(survey), survey.require_sound(), len(survey.samples)
+    by_pair, shares = (
+        np.array(list(map(survey.class_pixels, samples))),
+        {"train": 1 - 1 / folds, "validation": 1 / folds},
+    )
+    changes = {
+        "splits": {"train": count - count // folds, "validation": count // folds, "test": 0},
+        "class_pixels": {split: tuple(map(math.ceil, by_pair.sum(0) * share)) for split, share in shares.items()},
+        "class_images": {"train": tuple((by_pair > 0).sum(0).tolist())},
+    }
+    data, counts, pixels = data.model_copy(update=changes), [], []
+    # Pairs with foreground come first, as it may be rare.
+    ranked = sorted(samples, key=lambda own: (len(survey.classes_in(own)) < 2, own.facts.image_digest))
+    for sample in ranked[:_MEASURED]:
+        raster, mask = encoder.read(sample)
+        counts.append(count_mask(mask, data))
+        values = conform(raster, data.channels, data.dtype).reshape(-1, data.channels)
+        pixels.append(values[:: 1 + len(values) // 1000].astype(np.float64))
+    mean, deviation = np.concatenate(pixels).mean(0), np.concatenate(pixels).std(0)
+    statistics = {"mean": mean.tolist(), "deviation": np.where(deviation > 0, deviation, 1).tolist()}
+    return with_shapes(data, add_counts(counts)), statistics
+
+
+def _for_a_fold(config: Config, data: Description, folds: int) -> Config:
+    """Nothing is chosen by the held-out pairs, and all folds train in this process."""
+
+    def lasting(seconds: float | None) -> Config:
+        inputs = config.train.input.model_copy(update={"parallelism": 2, "prefetch": 2, "service": None})
+        train = {"time_budget": seconds, "validation_until": 1.0, "validations": 1, "input": inputs}
+        runtime = RuntimeConfig(**config.runtime.model_dump(include={"precision", "xla", "code_folders"}))
+        runtime = runtime.model_copy(update={"strategy": "one_device", "gpus": min(1, config.runtime.gpus)})
+        train |= {"initial_weights": None}  # or a model could start from weights that have seen its fold
+        return config.model_copy(update={"train": config.train.model_copy(update=train), "runtime": runtime})
+
+    if not (budget := config.train.time_budget):
+        return lasting(None)
+    shared = lasting(_ENCODING_RUN * budget)
+    situation = Situation(data, data.splits["train"], measure_machine(shared.runtime))
+    return shared if make_plan(shared, situation).config.train.views else lasting(budget / folds)
