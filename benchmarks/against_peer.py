@@ -18,7 +18,7 @@ from PIL import Image
 
 from maskline import load_config
 from maskline.modules.data.decoding.images import conform
-from maskline.modules.data.records import Encoder, encode_mask
+from maskline.modules.data.records import RecordMaker, encode_mask
 from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.samples import Survey
 
@@ -29,7 +29,7 @@ INTERVAL = 2  # seconds between looks at the memory; each look takes processor t
 
 def write_pairs(survey: Survey, folder: Path) -> None:
     """Gives the peer the pixels, class indices and splits that Maskline reads. Each split's images get a folder."""
-    encoder, lines = Encoder.of(survey), ["image,mask,split"]
+    encoder, lines = RecordMaker.of(survey), ["image,mask,split"]
     for name in ("masks", *encoder.description.splits):
         (folder / name).mkdir()
     for number, sample in enumerate(survey.samples):

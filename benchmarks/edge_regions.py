@@ -29,7 +29,7 @@ def false_regions(predicted: np.ndarray, truth: np.ndarray, background: int) -> 
     regions = Regions.of(predicted != background)
     false = set(np.flatnonzero(regions.covered_by(truth != background) == 0) + 1)
     touching = {name: false.intersection(regions.labels[edge]) for name, edge in EDGES.items()}
-    counts = {name: len(own) for name, own in touching.items()}
+    counts = {name: len(regions) for name, regions in touching.items()}
     return Counter(counts | {"no edge": len(false.difference(*touching.values())), "all": len(false)})
 
 

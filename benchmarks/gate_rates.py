@@ -127,7 +127,9 @@ def model_with(change: float, specks_kept: float, luck: int) -> Model:
 def verdict_on(images: np.ndarray, candidate: Model, released: dict[int, Model], rules: GateConfig) -> Verdict:
     """`released` are the live model and the references, by version."""
     newest_first = sorted(released, reverse=True)
-    rivals = [Rival(str(own) if at else BASELINE, "", [0, 1, 2], own) for at, own in enumerate(newest_first)]
+    rivals = [
+        Rival(str(version) if at else BASELINE, "", [0, 1, 2], version) for at, version in enumerate(newest_first)
+    ]
     models = {CANDIDATE: candidate} | {rival.role: released[rival.version or 0] for rival in rivals}
     lines = [
         result_line(
@@ -147,7 +149,9 @@ def specks_lost_in_a_slide(images: np.ndarray, candidates: list[Model], rules: G
     for candidate in candidates:
         verdict = verdict_on(images, candidate, released, rules)
         if verdict.decision == "passed":
-            released = {own: released[own] for own in verdict.next_references} | {max(released) + 1: candidate}
+            released = {next_reference: released[next_reference] for next_reference in verdict.next_references} | {
+                max(released) + 1: candidate
+            }
     return 1 - released[max(released)].specks_kept
 
 
@@ -199,7 +203,7 @@ def main() -> None:
     # Each is a little better at the blobs than the one before, and finds a seventh fewer of the specks.
     slide = [Model(SLOPPINESS * 0.96**step, (6 / 7) ** step, 2 + step) for step in range(1, RELEASES + 1)]
     few = arguments.trials // 4
-    lost = [np.mean([specks_lost_in_a_slide(own, slide, rules) for own in tests[size][:few]]) for size in SIZES]
+    lost = [np.mean([specks_lost_in_a_slide(test, slide, rules) for test in tests[size][:few]]) for size in SIZES]
     row(f"Tiny defects lost over a slide of {RELEASES} releases", lost)
     print_false_alarm_rates(arguments.trials, random, rules)
 

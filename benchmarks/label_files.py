@@ -101,7 +101,7 @@ def via(root: Path, items: list[Scene]) -> None:
         return {"shape_attributes": shape, "region_attributes": {"kind": NAMES[box[0]]}}
 
     put_images(root, items)
-    entries = {own.name: {"filename": f"{own.name}.png", "regions": list(map(region, own.boxes))} for own in items}
+    entries = {item.name: {"filename": f"{item.name}.png", "regions": list(map(region, item.boxes))} for item in items}
     put(root / "via.json", entries)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from maskline import load_config
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.check import check
 
 
@@ -21,9 +21,9 @@ class Pair:
 def read_pairs(data: str) -> tuple[list[Pair], int]:
     """Also gives the number of classes."""
     survey = check(load_config(overrides={"data.sources": [data]}).data)
-    encoder, order = Encoder.of(survey), np.arange(256, dtype=np.uint8)
+    encoder, order = RecordMaker.of(survey), np.arange(256, dtype=np.uint8)
     order[[0, encoder.description.background]] = order[[encoder.description.background, 0]]
-    pairs = [Pair(Path(own.pair.image), order[encoder.read(own)[1]], own.split) for own in survey.samples]
+    pairs = [Pair(Path(sample.pair.image), order[encoder.read(sample)[1]], sample.split) for sample in survey.samples]
     return pairs, len(encoder.description.classes)
 
 

@@ -78,12 +78,14 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
     image, mask = ((folder / "data" / name).read_bytes() for name in ("images/a.jpg", "masks/a.png"))
     example = Example(image, True, "uint8", mask)
     predictions = [
-        PredictedMasks(folder / "model", str(folder / own), data).of([example])[0] for own in ("new", "live")
+        PredictedMasks(folder / "model", str(folder / role), data).of([example])[0] for role in ("new", "live")
     ]
     truth = Truth(example.mask, data)
-    print([truth.count(own)["confusion"].trace() for own in predictions], truth.doubted_share(predictions))
+    print(
+        [truth.count(prediction)["confusion"].trace() for prediction in predictions], truth.doubted_share(predictions)
+    )
     del truth
-    draw_panels(example.raster().pixels, [example.mask, *(own.mask for own in predictions)], data)
+    draw_panels(example.raster().pixels, [example.mask, *(prediction.mask for prediction in predictions)], data)
 
 
 def export(folder: Path, _: argparse.Namespace) -> None:

@@ -37,7 +37,11 @@ async def ask(url: str, files: Iterator[bytes], clients: int) -> list[Reply]:
         return replies
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        return [reply for own in await asyncio.gather(*(client(session) for _ in range(clients))) for reply in own]
+        return [
+            reply
+            for of_client in await asyncio.gather(*(client(session) for _ in range(clients)))
+            for reply in of_client
+        ]
 
 
 def load_test(workdir: Path, images: Path, requests: int) -> None:
@@ -45,7 +49,7 @@ def load_test(workdir: Path, images: Path, requests: int) -> None:
     predicted = json.loads(
         measure(maskline("predict", str(images), "--out", str(workdir / "out"), "--json", *there)).output
     )
-    files = [Path(own["image"]).read_bytes() for own in predicted["masks"]]
+    files = [Path(entry["image"]).read_bytes() for entry in predicted["masks"]]
     print(f"predict: {len(files) / predicted['seconds']:.1f} images/s, with {predicted['runtime']}")
 
     started = time.perf_counter()
@@ -74,9 +78,9 @@ def load_test(workdir: Path, images: Path, requests: int) -> None:
 
             replies, _ = load(5000, clients=320)
             refused = statistics.median(seconds for status, _, seconds in replies if status == 429)
-            print(f"320 clients: {dict(Counter(own[0] for own in replies))}; a 429 takes {refused:.2f} s")
+            print(f"320 clients: {dict(Counter(reply[0] for reply in replies))}; a 429 takes {refused:.2f} s")
             replies, rate = load(2 * len(files))
-            print(f"Then 8 again: {dict(Counter(own[0] for own in replies))}, {rate:.1f} images/s")
+            print(f"Then 8 again: {dict(Counter(reply[0] for reply in replies))}, {rate:.1f} images/s")
         finally:
             server.terminate()
 

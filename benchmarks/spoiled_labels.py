@@ -32,7 +32,7 @@ def spoiled(kind: str, mask: np.ndarray, other: np.ndarray, classes: int, random
         first, second = random.choice(classes, 2, replace=False)
         result[mask == first], result[mask == second] = second, first
     else:
-        rows, columns = (np.arange(own) * theirs // own for own, theirs in zip(mask.shape, other.shape, strict=True))
+        rows, columns = (np.arange(ours) * theirs // ours for ours, theirs in zip(mask.shape, other.shape, strict=True))
         result = other[rows][:, columns]
     return result
 
@@ -43,19 +43,19 @@ def main(data: str, home: str, seed: str = "0") -> None:
     drawn = [at for at, pair in enumerate(pairs) if pair.mask.any()]
     chosen = {at: KINDS[order % 5] for order, at in enumerate(random.choice(drawn, len(pairs) // 10, replace=False))}
     for at, pair in enumerate(pairs):
-        other = pairs[random.choice([own for own in drawn if own != at])].mask
+        other = pairs[random.choice([index for index in drawn if index != at])].mask
         mask = spoiled(chosen[at], pair.mask, other, classes, random) if at in chosen else pair.mask
         write_pair(folder / "data", str(at), pair.image, mask)
 
     options = ["--workdir", str(folder / "work"), "--time-budget", "5m", "--set", "data.background=0", "--json"]
     audit = measure(maskline("audit", "--data", str(folder / "data"), *options), interval=2)
-    ranked = [(chosen.get(int(Path(own["image"]).stem)), own) for own in json.loads(audit.output)["pairs"]]
+    ranked = [(chosen.get(int(Path(pair["image"]).stem)), pair) for pair in json.loads(audit.output)["pairs"]]
     found = Counter(kind for kind, _ in ranked[: len(pairs) // 5] if kind)
-    named = Counter(kind for kind, own in ranked if kind == own["finding"])
+    named = Counter(kind for kind, pair in ranked if kind == pair["finding"])
     print(f"{audit.seconds:.0f} s, {audit.megabytes:,.0f} MB; the first fifth has {found.total()} of {len(chosen)}")
     for kind, count in Counter(chosen.values()).items():
         print(f"  {kind}: {found[kind]} of {count} found, {named[kind]} named rightly")
-    suspects = [kind for kind, own in ranked if own["suspect"]]
+    suspects = [kind for kind, pair in ranked if pair["suspect"]]
     print(f"{len(suspects)} suspects, of which {sum(map(bool, suspects))} were spoiled")
 
 

@@ -41,7 +41,7 @@ def write_copies(pets: Path, folder: Path, copies: int, side: int | None) -> int
 
 def megabytes_in(folder: Path) -> float:
     """A file with several links counts in part for each."""
-    return sum(own.stat().st_size / own.stat().st_nlink for own in folder.rglob("*") if own.is_file()) / 1e6
+    return sum(file.stat().st_size / file.stat().st_nlink for file in folder.rglob("*") if file.is_file()) / 1e6
 
 
 def costs_of(data: Path, workdir: Path, side: int | None) -> dict[str, tuple[float, float, float]]:
@@ -54,7 +54,7 @@ def costs_of(data: Path, workdir: Path, side: int | None) -> dict[str, tuple[flo
         if time.monotonic() - looked > _LOOK_SECONDS or event["kind"] == "survey":
             with suppress(psutil.Error):
                 family = [psutil.Process(), *psutil.Process().children(True)]
-                peaks[step] = max(peaks[step], sum(own.memory_full_info().pss for own in family))
+                peaks[step] = max(peaks[step], sum(member.memory_full_info().pss for member in family))
             looked = time.monotonic()
 
     settings = {"data.sources": str(data), "data.group_pattern": r"(.*)-\d+", "train.steps": 20}

@@ -21,8 +21,8 @@ def call(*arguments: object) -> Any:
 
 def main(data: str, home: str, seed: str, seconds: str = "60") -> None:
     folder, pairs = Path(home), read_pairs(data)[0]
-    order = np.random.default_rng(int(seed)).permutation([at for at, own in enumerate(pairs) if own.split != "test"])
-    start, pool, tests = order[:START], order[START:], [at for at, own in enumerate(pairs) if own.split == "test"]
+    order = np.random.default_rng(int(seed)).permutation([at for at, pair in enumerate(pairs) if pair.split != "test"])
+    start, pool, tests = order[:START], order[START:], [at for at, pair in enumerate(pairs) if pair.split == "test"]
     for at in pool:
         link_image(folder / "pool", str(at), pairs[at].image)
 
@@ -36,7 +36,7 @@ def main(data: str, home: str, seed: str, seconds: str = "60") -> None:
     model = train("start", [*start])
     picks = call("suggest", folder / "pool", "--count", ADDED, "--out", folder / "picked", "--model", model)["images"]
     print(f"{np.mean([pairs[at].mask.any() for at in pool]):.0%} of the pool has foreground")
-    for name, added in (("suggested", [int(Path(own["image"]).stem) for own in picks]), ("random", pool[:ADDED])):
+    for name, added in (("suggested", [int(Path(pick["image"]).stem) for pick in picks]), ("random", pool[:ADDED])):
         model, runtime = train(name, [*start, *added]), ["--runtime", "onnxruntime"]
         metrics = call("evaluate", "--data", folder / name / "data", "--model", model, *runtime)["metrics"]
         found = "{found} of {total} regions".format(**metrics["regions"])

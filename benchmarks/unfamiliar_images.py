@@ -38,7 +38,7 @@ def share_unfamiliar(name: str, workdir: str, images: str) -> None:
     with tempfile.TemporaryDirectory() as out:
         result = json.loads(measure(maskline("predict", images, "--workdir", workdir, "--out", out, "--json")).output)
     masks = result["masks"]
-    print(f"{name}: {sum(own['unfamiliar'] for own in masks) / len(masks):.0%} of {len(masks)}", flush=True)
+    print(f"{name}: {sum(mask['unfamiliar'] for mask in masks) / len(masks):.0%} of {len(masks)}", flush=True)
 
 
 def cost(workdir: str, files: list[Path]) -> float:
@@ -58,7 +58,7 @@ def main(workdir: str, tests: str, *others: str) -> None:
     mode = "L" if load_model(workdir).card.channels == 1 else "RGB"
     share_unfamiliar("as they are", workdir, tests)
     sets = [(name, tests, change) for name, change in CHANGES.items()] + [
-        (own, own, Image.Image.copy) for own in others
+        (other, other, Image.Image.copy) for other in others
     ]
     for name, folder, change in sets:
         with tempfile.TemporaryDirectory() as scratch:

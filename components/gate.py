@@ -69,7 +69,8 @@ def Gate(
 ) -> None:
     data, config = read_description(description), Config.model_validate_json(settings)
     earlier = {
-        reference_role(own): Released.read(folder, own) for own, folder in references_in(reference_model).items()
+        reference_role(number): Released.read(folder, number)
+        for number, folder in references_in(reference_model).items()
     }
     if version := version_in(baseline_model):
         earlier[BASELINE] = Released.read(model_folder(baseline_model), version)

@@ -23,7 +23,7 @@ from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
-from maskline.modules.data.records import Encoder, Record
+from maskline.modules.data.records import Record, RecordMaker
 from maskline.modules.data.statistics import Appearance, appearance_of, usual_ranges
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.check import FactsCache
@@ -95,7 +95,7 @@ def _inspect(batch: list[tuple[int, Pair, Facts | None]]) -> Iterator[tuple[int,
     return in_threads(lambda item: (item[0], item[2] or inspect(item[1])), batch, _threads())
 
 
-def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
+def _encode(batch: list[Sample], encoder: RecordMaker) -> Iterator[Any]:
     def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
         (image, mask), data = encoder.read(sample), encoder.description
         outputs: dict[str, Any] = {sample.split: _serialise(encoder.record_of(sample, image, mask))}
@@ -110,7 +110,7 @@ def _encode(batch: list[Sample], encoder: Encoder) -> Iterator[Any]:
         yield from outputs
 
 
-def _describe(counts: Counts, encoder: Encoder, appearances: list[Appearance]) -> str:
+def _describe(counts: Counts, encoder: RecordMaker, appearances: list[Appearance]) -> str:
     data = with_shapes(encoder.description, counts)
     return data.model_copy(update={"appearance": usual_ranges(appearances)}).model_dump_json()
 
@@ -157,7 +157,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Write findings"
                 >> beam.io.WriteToText(os.path.join(inventory.uri, FINDINGS_FILE), shard_name_template="")
             )
-            encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(Encoder.of))
+            encoder = beam.pvalue.AsSingleton(survey | "Encoder" >> beam.Map(RecordMaker.of))
             encoded = (
                 survey
                 | "Samples" >> beam.FlatMap(_mixed)

@@ -43,8 +43,8 @@ def share_records(artifact: str, copy_of: str | None = None, stated_once: Collec
     home = Path(artifact)
     if not home.is_dir() or bucket_driver(home):
         return
-    earlier = [own for own in home.parent.iterdir() if own != home and any(own.glob(f"Split-*/{_PREFIX}*"))]
-    source = Path(copy_of) if copy_of else max(earlier, key=lambda own: own.stat().st_mtime, default=home)
+    earlier = [folder for folder in home.parent.iterdir() if folder != home and any(folder.glob(f"Split-*/{_PREFIX}*"))]
+    source = Path(copy_of) if copy_of else max(earlier, key=lambda path: path.stat().st_mtime, default=home)
     for split in home.glob("Split-*"):
         _regroup(split, sorted((source / split.name).glob(f"{_PREFIX}*")), stated_once)
 
@@ -63,12 +63,12 @@ def _regroup(split: Path, candidates: list[Path], stated_once: Collection[str]) 
     for file in candidates:
         with suppress(tf.errors.OpError, OSError, EOFError, zlib.error):  # damage, or a disk with no hard links
             gzip.decompress(file.read_bytes())  # TensorFlow reads a file that is cut short without a word
-            if (own := Counter(map(_digest, _read([file])))) <= wanted:
+            if (in_file := Counter(map(_digest, _read([file])))) <= wanted:
                 os.link(file, next(names))
-                wanted.subtract(own)
+                wanted.subtract(in_file)
 
     def new_records() -> Iterator[bytes]:
-        for record in (_without(stated_once, own) for own in _read(written)):
+        for record in (_without(stated_once, record) for record in _read(written)):
             if wanted[digest := _digest(record)]:
                 wanted[digest] -= 1
                 yield record

@@ -53,7 +53,7 @@ def Report(
     files = tf.io.gfile.glob(io_utils.all_files_pattern(artifact_utils.get_split_uri([examples], "test")))
     records = (Example.parse(record, data) for record in tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator())
     models = [model, baseline_model] if results.has(BASELINE) else [model]
-    masks = [PredictedMasks(model_folder(own), masks_folder, data) for own in models]
+    masks = [PredictedMasks(model_folder(model), masks_folder, data) for model in models]
 
     refusal = pushed_model.get_string_custom_property("refusal")
     outcome = Outcome(

@@ -107,5 +107,7 @@ class VertexTrainingExecutor(BaseExecutor):
         )
         cloud = CloudConfig.model_validate(job["cloud"])
         # Its outputs' places tell one run's step from another's. With none, a retry can't be told from a new run.
-        places = sorted(artifact.uri for own in outputs.values() for artifact in own) or [secrets.token_hex()]
+        places = sorted(artifact.uri for artifacts in outputs.values() for artifact in artifacts) or [
+            secrets.token_hex()
+        ]
         run_custom_job(cloud, job["name"], job_spec_for(cloud, command, args), digest(places)[:32])

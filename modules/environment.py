@@ -39,8 +39,8 @@ def cpu_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):  # in a container, only the last is there
+        inner = Path(group.lstrip("/"))
+        for folder in (inner, *inner.parents):  # in a container, only the last is there
             with suppress(OSError, ValueError):  # no limit is `max`, or -1
                 text = " ".join((mount / controllers / folder / name).read_text() for name in files)
                 quota, period = map(int, text.split())
@@ -106,8 +106,8 @@ def child_environment() -> dict[str, str]:
     """Also makes a child process run this very copy of Maskline, installed or not."""
     home = Path(__file__).parents[2]
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
-    own = [] if home.name in ("site-packages", "dist-packages") else [str(home)]
-    return tensorflow_environment() | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*own, *paths]))}
+    checkout = [] if home.name in ("site-packages", "dist-packages") else [str(home)]
+    return tensorflow_environment() | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*checkout, *paths]))}
 
 
 def worker_environment() -> dict[str, str]:

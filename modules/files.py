@@ -47,7 +47,7 @@ def require_writable(folder: Path, option: str = "--out") -> None:
 
 
 @contextmanager
-def whole_or_not_at_all(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives the path to write to."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
@@ -60,13 +60,13 @@ def whole_or_not_at_all(path: Path) -> Iterator[Path]:
 
 def copy_folder(folder: Path, copy: Path) -> None:
     """Only the files' content, since a mounted bucket may refuse to set their modes and times."""
-    for file in (own for own in folder.rglob("*") if own.is_file()):
+    for file in (entry for entry in folder.rglob("*") if entry.is_file()):
         (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
 
 
 def write_atomically(path: Path, text: str) -> None:
-    with whole_or_not_at_all(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, "utf-8")
 
 

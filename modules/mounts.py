@@ -70,8 +70,8 @@ def bucket_driver(path: Path) -> str | None:
     import psutil  # slow to import, and `predict` never needs it
 
     real = Path(os.path.realpath(path))
-    holders = [own for own in psutil.disk_partitions(all=True) if real.is_relative_to(own.mountpoint)]
-    mount = max(reversed(holders), key=lambda own: len(own.mountpoint), default=None)
+    holders = [partition for partition in psutil.disk_partitions(all=True) if real.is_relative_to(partition.mountpoint)]
+    mount = max(reversed(holders), key=lambda partition: len(partition.mountpoint), default=None)
     if not (mount and "fuse" in mount.fstype):
         return None
     if mount.fstype == "fuse":  # some drivers for buckets give no name, and it does no harm to take it for one
@@ -84,7 +84,9 @@ def why_unfit_for_workdir(path: Path) -> str | None:
     """Tries, in a mounted bucket, what a run does to its files. It leaves nothing behind."""
     if not (driver := bucket_driver(path)):
         return None
-    folder = Path(tempfile.mkdtemp(prefix=".", dir=next(own for own in (path, *path.parents) if own.exists())))
+    folder = Path(
+        tempfile.mkdtemp(prefix=".", dir=next(ancestor for ancestor in (path, *path.parents) if ancestor.exists()))
+    )
     file, doing = folder / "file", "write a file"
     try:
         file.write_text("one")

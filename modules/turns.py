@@ -29,7 +29,7 @@ class Turns:
         """Each with the time at which it lapses, and its run."""
         with suppress(FileNotFoundError):
             names = [name.partition("_") for name in os.listdir(self._folder)]
-            return [(self._folder / "".join(own), int(own[0]), own[2]) for own in names if own[0].isdigit()]
+            return [(self._folder / "".join(name), int(name[0]), name[2]) for name in names if name[0].isdigit()]
         return []
 
     def holders(self) -> set[str]:

@@ -94,7 +94,7 @@ def dataflow_options(stated: Sequence[str], cloud: CloudConfig, paths: Iterable[
     uris = [uri for path in paths if (uri := as_uri(mounted(path))).startswith("gs://")]
     buckets = ";".join(dict.fromkeys(f"{uri.split('/')[2]}:rw" for uri in uris))
     # Beam's own image is too old for TFX. But whoever brings code in another way has chosen their own.
-    image = None if any(own.partition("=")[0] in BRING_CODE for own in stated) else cloud.image
+    image = None if any(option.partition("=")[0] in BRING_CODE for option in stated) else cloud.image
     usual = {
         "--project": cloud.project,
         "--region": cloud.region,
@@ -104,7 +104,9 @@ def dataflow_options(stated: Sequence[str], cloud: CloudConfig, paths: Iterable[
         "--temp_location": uris and f"{uris[0].rstrip('/')}/dataflow",
         "--experiments=gcsfuse_buckets": buckets,
     }
-    missing = {name: value for name, value in usual.items() if not any(own.startswith(f"{name}=") for own in stated)}
+    missing = {
+        name: value for name, value in usual.items() if not any(option.startswith(f"{name}=") for option in stated)
+    }
     return [f"{name}={value}" for name, value in missing.items() if value]
 
 
@@ -118,7 +120,7 @@ def see_buckets_as_workers_do() -> None:
 
 
 def require_reachable(paths: Iterable[str]) -> None:
-    for path in (own for own in paths if not is_remote(own)):  # those are copied to the workdir
+    for path in (path for path in paths if not is_remote(path)):  # those are copied to the workdir
         if not Path(os.path.abspath(mounted(path))).is_relative_to(f"{WORKER_MOUNTS}/gcs"):
             raise InputError(
                 f"Dataflow's workers can't reach {path}: they see only buckets.\n"

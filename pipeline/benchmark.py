@@ -14,7 +14,7 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.runtime import ONE_PROCESS
 from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.environment import tensorflow_silenced
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import survey_for
@@ -70,7 +70,7 @@ def time_inference(
 
 def _own_images(card: Card, data: DataConfig, listener: Listener) -> tuple[tuple[int, int], Iterator[Raster]]:
     survey, _ = survey_for(card, data, listener)
-    encoder, samples = Encoder.of(survey), sorted(survey.samples, key=lambda sample: sample.split != "test")
+    encoder, samples = RecordMaker.of(survey), sorted(survey.samples, key=lambda sample: sample.split != "test")
     return encoder.description.median_size, (encoder.read(sample)[0] for sample in itertools.cycle(samples))
 
 

@@ -107,8 +107,8 @@ def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list
     if keep is None or live is None:
         return []
     kept = [*releases[-keep:], *rollback_targets(releases, live)[:1]]
-    needed = {*(own.version for own in kept), live.reference, *(live.references or ()), rules.reference}
-    return [workdir.serving / str(own.version) for own in releases if own.version not in needed]
+    needed = {*(release.version for release in kept), live.reference, *(live.references or ()), rules.reference}
+    return [workdir.serving / str(release.version) for release in releases if release.version not in needed]
 
 
 def _size(path: Path) -> int:

@@ -105,7 +105,7 @@ def compare(
                 rival, lost_classes=tuple(info.name for info, at in matches if at is None and info in learned)
             )
     verdict = decide(metrics, results, description, [rival], config.gate)
-    flattered = [describe_seen(f"The model {names[role]}", own, samples) for role, own in seen.items()]
+    flattered = [describe_seen(f"The model {names[role]}", pictures, samples) for role, pictures in seen.items()]
     fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
     fields["warnings"] = [*listener.texts, *filter(None, flattered), *verdict.warnings]
     return Comparison(split=split, pairs=len(samples), **fields)
@@ -115,7 +115,7 @@ def _find(name: str, workdir: Location | None, config: Config) -> Side:
     given = Path(mounted(name)).expanduser()
     if name.isdigit() or given.exists() or is_remote(name):
         path = find_model(name, workdir)
-        is_model = name.isdigit() or path.is_file() or any((path / own).exists() for own in (CARD_FILE, GRAPH_FILE))
+        is_model = name.isdigit() or path.is_file() or any((path / file).exists() for file in (CARD_FILE, GRAPH_FILE))
         return StoredModel.read(path) if is_model else given
     try:
         place = Workdir.existing(workdir)
@@ -124,7 +124,7 @@ def _find(name: str, workdir: Location | None, config: Config) -> Side:
         raise InputError(f"{name} is not a file or a folder, and no run of that name was found.\n{error}") from error
     if run.candidate and run.candidate.is_dir():
         return StoredModel.read(run.candidate)
-    served = [own.version for own in releases_in(place.serving) if own.fingerprint == run.fingerprint]
+    served = [release.version for release in releases_in(place.serving) if release.fingerprint == run.fingerprint]
     if not served:
         raise InputError(
             f"Run {run.run_id} has no model on the disk: it did not finish training, or `maskline clean` removed it.\n"

@@ -8,7 +8,7 @@ from maskline.modules.errors import InputError
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, Damage, published_checksums, verify
 from maskline.modules.files import copy_folder
 from maskline.modules.releases.integrity import command_for, damage_of, intact_copies
-from maskline.modules.releases.publishing import OvertakenError, RefusedError, completed, publish
+from maskline.modules.releases.publishing import OvertakenError, RefusedError, publish
 from maskline.modules.releases.serving_folder import (
     SEEN_FILE,
     Release,
@@ -20,7 +20,7 @@ from maskline.modules.releases.serving_folder import (
     rollback_targets,
 )
 from maskline.modules.releases.training_record import TRAINING_FILE, Change
-from maskline.modules.releases.upgrades import references_of
+from maskline.modules.releases.upgrades import references_of, with_change
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
 
@@ -55,13 +55,17 @@ def roll_back(
         raise InputError(f"The model of version {version} is live already.\n`maskline lineage` shows the others.")
 
     # Not the live model alone: a job that trains one in between would undo the rollback too.
-    later = [own for own in releases if own.version > target.version and own.fingerprint != target.fingerprint]
+    later = [
+        release
+        for release in releases
+        if release.version > target.version and release.fingerprint != target.fingerprint
+    ]
     withdrawn = []
-    for own in (own for own in later if not live.withdrawal_of(own.fingerprint)):
+    for restored in (release for release in later if not live.withdrawal_of(release.fingerprint)):
         # That its files were damaged says nothing against its data or settings.
-        change = Change() if is_damaged and own.version == live.version else None
-        about = own.model_dump(include={"fingerprint", "version", "run_id"})
-        withdrawn.append(completed(Withdrawal(reason=reason, change=change, **about), serving))
+        change = Change() if is_damaged and restored.version == live.version else None
+        about = restored.model_dump(include={"fingerprint", "version", "run_id"})
+        withdrawn.append(with_change(Withdrawal(reason=reason, change=change, **about), serving))
     draft = Release(
         action="rollback",
         baseline=live.version,
@@ -117,7 +121,7 @@ def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None
     """Gives the live release, and whether it is new. A version's number stands for the run that trained it."""
     finish_pending(workdir.serving)
     releases = releases_in(workdir.serving)
-    run_id = next((own.run_id for own in releases if str(own.version) == run_id and own.run_id), run_id)
+    run_id = next((release.run_id for release in releases if str(release.version) == run_id and release.run_id), run_id)
     record = History(workdir, store).run(run_id)
     if not record.fingerprint:
         raise InputError(
@@ -139,8 +143,8 @@ def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None
         metrics=record.metrics,
     )
     # A run that trained nothing, as its model was withdrawn, stands for the run that did.
-    copies = [own for own in releases if own.fingerprint == record.fingerprint]
-    if served := [own for own in copies if own.run_id == record.run_id or not record.candidate]:
+    copies = [release for release in releases if release.fingerprint == record.fingerprint]
+    if served := [copy for copy in copies if copy.run_id == record.run_id or not record.candidate]:
         draft = draft.model_copy(update={"restores": served[-1].version, "run_id": served[-1].run_id})
         _, model = _first_intact(workdir.serving, served[-1:], served[-1].version)
         records = workdir.serving / str(served[-1].version)

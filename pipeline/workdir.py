@@ -133,7 +133,7 @@ class Workdir:
         first["serving"] = {"image": _FIRST_SERVING_IMAGE} | first.get("serving", {})
         later = (json.loads(path.read_bytes()) for path in sorted(self.root.glob(f"{_DEPLOYMENTS}/*.json")))
         found = map(CloudConfig.model_validate, (first, *later))
-        return list({_deployment_name(own): own for own in found if own.serving.model}.values())
+        return list({_deployment_name(candidate): candidate for candidate in found if candidate.serving.model}.values())
 
     def plain_root(self) -> Path:
         return plain_path(self.root)

@@ -70,13 +70,13 @@ def evaluate(candidate, images=None, data=DATA, earlier=None, rules=None, about=
     for part in images:
         truth, predicted = Truth(part.mask, data), {role: model(part) for role, model in models.items()}
         predicted = {role: Predicted(mask, 8 * (mask > 0).astype(np.uint8)) for role, mask in predicted.items()}
-        own = {role: truth.count(prediction) for role, prediction in predicted.items()}
+        counted = {role: truth.count(prediction) for role, prediction in predicted.items()}
         facts = {"file": part.file, "group": part.group, "slices": part.slices, "picture": f"p{part.number}"}
-        lines.append(result_line(facts | {"doubted": truth.doubted_share(list(predicted.values()))}, own))
+        lines.append(result_line(facts | {"doubted": truth.doubted_share(list(predicted.values()))}, counted))
         for role, name in ((role, name) for role in models for name in ("", *part.slices)):
-            counts[role].setdefault(name, []).append(own[role])
+            counts[role].setdefault(name, []).append(counted[role])
     metrics = {
-        role: sliced_metrics({name: reduce(add_counts, own) for name, own in by_slice.items()}, data)
+        role: sliced_metrics({name: reduce(add_counts, parts) for name, parts in by_slice.items()}, data)
         for role, by_slice in counts.items()
     }
     blind = sum(count_confusion(part.mask, 0 * part.mask, len(data.classes)) for part in images)

@@ -32,9 +32,9 @@ def running(command, log, **options):
     finally:
         with suppress(psutil.Error):
             family = [*process.children(recursive=True), process]
-            for own in family:
+            for member in family:
                 with suppress(psutil.Error):
-                    own.kill()
+                    member.kill()
             process.wait()
 
 

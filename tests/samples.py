@@ -14,7 +14,7 @@ from PIL import Image
 
 from maskline import load_config
 from maskline.modules.data.description import ClassInfo, ClassShape, Description
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.check import check
 
 ROOT = Path(__file__).parent.parent
@@ -115,7 +115,7 @@ def described(size=(300, 400), pixels=(9, 1), thin=None, kept=(), **facts):
     names = ["background", "crack", *(f"class_{index}" for index in range(2, len(pixels)))]
     splits = facts.pop("splits", {"train": 300, "validation": 30, "test": 60})
     counts = {
-        split: [round(own * count * size[0] * size[1] / sum(pixels)) for own in pixels]
+        split: [round(share * count * size[0] * size[1] / sum(pixels)) for share in pixels]
         for split, count in splits.items()
     }
     shape = ClassShape(images=10, thin=thin or 20, thick=50, top_share=0.5, left_share=0.5, kept=kept)
@@ -144,11 +144,11 @@ def survey_of(root, *settings):
 def read_back(survey):
     """The class indices that training would see, by the image's stem."""
     survey.require_sound()
-    return {Path(sample.pair.image).stem: Encoder.of(survey).read(sample)[1] for sample in survey.samples}
+    return {Path(sample.pair.image).stem: RecordMaker.of(survey).read(sample)[1] for sample in survey.samples}
 
 
 def record_of(survey, sample):
-    encoder = Encoder.of(survey)
+    encoder = RecordMaker.of(survey)
     return encoder.record_of(sample, *encoder.read(sample))
 
 

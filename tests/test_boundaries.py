@@ -73,9 +73,9 @@ def test_private_names_of_others_are_used_in_one_module():
     def reaches_in(file):
         nodes = list(ast.walk(ast.parse(file.read_text())))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-        own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_exit"}
-        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
-        return any(n.attr.startswith("_") and not n.attr.endswith("__") and n.attr not in own for n in attributes)
+        defined = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)} | {"_exit"}
+        defined |= {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
+        return any(n.attr.startswith("_") and not n.attr.endswith("__") and n.attr not in defined for n in attributes)
 
     assert [file.name for file in SOURCE if reaches_in(file)] == ["tfx_internals.py"]
 

@@ -56,7 +56,10 @@ def test_every_command_and_option_is_documented():
     table, text = (ROOT / "docs/commands.md").read_text(), "".join(page.read_text() for page in PAGES)
     assert [name for name in maskline.commands if not re.search(rf"`{name}[ `]", table)] == []
     options = {
-        own.opts[0] for command in maskline.commands.values() for own in command.params if isinstance(own, click.Option)
+        param.opts[0]
+        for command in maskline.commands.values()
+        for param in command.params
+        if isinstance(param, click.Option)
     }
     assert [name for name in options if not re.search(rf"{name}(?![a-z-])", text)] == []
 
@@ -68,7 +71,7 @@ def test_every_link_leads_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w-]", "", own.lower().replace(" ", "-")) for own in headings], target
+            assert anchor in [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings], target
 
 
 @each_page

@@ -39,10 +39,10 @@ class Recorder:
 
     def _catch_up(self) -> None:
         events = self._incoming.new()
-        news = [_redacted(own) for own in events if own["kind"] in _LASTING]
+        news = [_redacted(event) for event in events if event["kind"] in _LASTING]
         self._events += news
         if time.monotonic() - self._written > _PROGRESS_SECONDS:
-            news += [own for own in events if own["kind"] in _PASSING][-1:]
+            news += [event for event in events if event["kind"] in _PASSING][-1:]
         if not news:
             return
         self._progress = news[-1] if news[-1]["kind"] in _PASSING else self._progress

@@ -45,7 +45,7 @@ def fetch_model(address: str, version: int | None = None) -> Path:
 
 def fetch_newest(serving: Mirror, count: int) -> None:
     """Afterwards the copy holds only these versions. One that lacks its graph is still being published."""
-    whole = (own for own in versions_among(serving.names()) if GRAPH_FILE in (serving / str(own)).names())
+    whole = (version for version in versions_among(serving.names()) if GRAPH_FILE in (serving / str(version)).names())
     chosen = set(map(str, itertools.islice(whole, count)))
     serving.pull(lambda path: path.parts[0] in chosen)
     for version in versions(serving.local):

@@ -81,7 +81,7 @@ def explained() -> Iterator[None]:
         raise RunError(f"Vertex AI could not be reached, or failed: {error}") from error
 
 
-def looks(longest: float) -> Iterator[None]:
+def poll(longest: float) -> Iterator[None]:
     """Yields at once, and then without end."""
     pause = longest / 30
     while True:
@@ -145,16 +145,16 @@ def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence
     """What a stated spec says stands: only what it leaves open is filled in."""
     pools = [
         {
-            "replica_count": own.replicas,
-            "machine_spec": {"machine_type": own.machine_type}
+            "replica_count": pool.replicas,
+            "machine_spec": {"machine_type": pool.machine_type}
             | (
-                {"accelerator_type": own.accelerator, "accelerator_count": own.accelerator_count}
-                if own.accelerator
+                {"accelerator_type": pool.accelerator, "accelerator_count": pool.accelerator_count}
+                if pool.accelerator
                 else {}
             ),
         }
-        for own in ([] if cloud.training.job_spec else cloud.training.pools)
-        if own.replicas
+        for pool in ([] if cloud.training.job_spec else cloud.training.pools)
+        if pool.replicas
     ]
     spec = parse_job_spec(cloud.training.job_spec or {"worker_pool_specs": pools})
     if not spec.worker_pool_specs:
@@ -166,7 +166,7 @@ def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence
             if not (container.command or container.args):
                 container.command, container.args = list(command), list(arguments)
             stated = {variable.name for variable in container.env}
-            container.env.extend(own for own in container_variables(cloud) if own["name"] not in stated)
+            container.env.extend(variable for variable in container_variables(cloud) if variable["name"] not in stated)
             pool.container_spec = container
     spec.service_account = spec.service_account or cloud.service_account or ""
     spec.network = spec.network or cloud.network or ""
@@ -193,7 +193,7 @@ def run_custom_job(
         try:
             job = start()
             logging.info("Waiting for %s", job.name)
-            for _ in looks(cloud.poll_interval):
+            for _ in poll(cloud.poll_interval):
                 job = client.get_custom_job(name=job.name, retry=retrying)
                 at_each_look()
                 if job.state.name == "JOB_STATE_SUCCEEDED":
@@ -269,9 +269,9 @@ def _deploy(client: Any, model: Any, cloud: CloudConfig) -> None:
 
     def ours() -> list[Any]:
         deployed = client.get_endpoint(name=name).deployed_models
-        return [own for own in deployed if own.model.partition("@")[0] == resource]
+        return [served for served in deployed if served.model.partition("@")[0] == resource]
 
-    if not any(own.model_version_id == model.version_id for own in ours()):
+    if not any(served.model_version_id == model.version_id for served in ours()):
         machines = {
             "machine_spec": {"machine_type": wanted.machine_type},
             "min_replica_count": 1,
@@ -279,6 +279,6 @@ def _deploy(client: Any, model: Any, cloud: CloudConfig) -> None:
         }
         deployed = {"model": f"{resource}@{model.version_id}", "dedicated_resources": machines}
         client.deploy_model(endpoint=name, deployed_model=deployed, traffic_split={"0": 100}).result(_TIMEOUT)
-    for own in ours():
-        if own.model_version_id != model.version_id:  # it has no traffic now, and would only cost money
-            client.undeploy_model(endpoint=name, deployed_model_id=own.id).result(_TIMEOUT)
+    for listed_model in ours():
+        if listed_model.model_version_id != model.version_id:  # it has no traffic now, and would only cost money
+            client.undeploy_model(endpoint=name, deployed_model_id=listed_model.id).result(_TIMEOUT)

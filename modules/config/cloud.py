@@ -177,5 +177,9 @@ class CloudConfig(Section):
         """What they are decides the plan, and so the model. Empty if nothing is asked for."""
         if self.training.is_wanted:
             return [pool for pool in self.training.pools if pool.replicas]
-        own = self.resources.get("Trainer", Resources())
-        return [[own.cpu, own.accelerator, own.accelerator_count]] if own.cpu or own.accelerator else []
+        resources = self.resources.get("Trainer", Resources())
+        return (
+            [[resources.cpu, resources.accelerator, resources.accelerator_count]]
+            if resources.cpu or resources.accelerator
+            else []
+        )

@@ -219,6 +219,6 @@ def _nearest_setting(place: list[str], value: Any) -> str:
         or difflib.get_close_matches(place[-1], [name.split(".")[-1] for name in siblings], n=1)
         or difflib.get_close_matches(place[-1], by_ending, n=1, cutoff=0.7)
     ):
-        own = f"{parent}.{ending}"
-        return f"Did you mean {own if own in names else by_ending[ending]}?"
+        dotted = f"{parent}.{ending}"
+        return f"Did you mean {dotted if dotted in names else by_ending[ending]}?"
     return f"Choose from: {', '.join(siblings or Config.model_fields)}."

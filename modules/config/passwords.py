@@ -105,13 +105,13 @@ def conceal(value: Any, public: Collection[str] = (), key: str = "") -> Any:
     """`public` names the variables, Beam options and query parameters that the user has declared harmless."""
     if isinstance(value, dict) and key == "environment":
         return {
-            name: _concealed_unless(name in public or is_harmless_variable(str(name), str(own)), own, name, public)
-            for name, own in value.items()
+            name: _concealed_unless(name in public or is_harmless_variable(str(name), str(item)), item, name, public)
+            for name, item in value.items()
         }
     if isinstance(value, dict):
-        return {name: conceal(own, public, name) for name, own in value.items()}
+        return {name: conceal(item, public, name) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [conceal(own, public, key) for own in value]
+        return [conceal(item, public, key) for item in value]
     if not isinstance(value, str) or isinstance(value, Public):
         return value
     if key == "beam_options" and (option := _BEAM_OPTION.fullmatch(value)):
@@ -136,7 +136,9 @@ def _replaced(text: str, hide: Callable[[str, str], str], public: Collection[str
     user, colon, password = account.partition(":")
     if account and not REFERENCE.fullmatch(password):  # or the secret has been taken out already
         parts = ((user, "user"), (password, "password"))
-        user, password = (hide(own, part) if own and not REFERENCE.fullmatch(own) else own for own, part in parts)
+        user, password = (
+            hide(label, part) if label and not REFERENCE.fullmatch(label) else label for label, part in parts
+        )
     if scheme.lower() in ("s3://", "minio://", "gs://"):
         public = [*public, *BUCKET_OPTIONS]
 

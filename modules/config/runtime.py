@@ -110,7 +110,7 @@ def parameter_server_count(runtime: RuntimeConfig) -> int:
     return runtime.parameter_servers or int(runtime.strategy == "parameter_server")
 
 
-def own_hosts(runtime: RuntimeConfig) -> list[str | None]:
+def launched_hosts(runtime: RuntimeConfig) -> list[str | None]:
     """For each rank of a run that starts its own processes, the ssh host, or None for this machine."""
     workers: list[str | None] = [None] * runtime.workers
     if runtime.hostfile:

@@ -153,7 +153,9 @@ class TrainConfig(Section):
         if isinstance(given, str):
             given = given.replace("+", ",").split(",")
         weights = given if isinstance(given, dict) else dict.fromkeys(map(str, as_list(given)), 1.0)
-        return {name if names_code(name.strip()) else key_name(name): own for name, own in sorted(weights.items())}
+        return {
+            name if names_code(name.strip()) else key_name(name): weight for name, weight in sorted(weights.items())
+        }
 
     @field_validator("validation_steps")
     @classmethod

@@ -48,8 +48,8 @@ def users_function(name: str) -> Callable[..., Any]:
     except Exception as error:  # whatever their file raises
         raise failure_of(name, "can't be imported", error) from error
     if not callable(getattr(module, function, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
-        advice = suggestion(function, own) if own else "Define it there, or give your file a name of its own."
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
+        advice = suggestion(function, defined) if defined else "Define it there, or give your file a name of its own."
         raise InputError(f"Your settings name {name}, but {module.__file__} has no function {function}.\n{advice}")
     return getattr(module, function)
 
@@ -57,15 +57,17 @@ def users_function(name: str) -> Callable[..., Any]:
 def failure_of(name: str, finding: str, error: Exception) -> InputError:
     home = name.partition(":")[0].partition(".")[0]
     frames = traceback.walk_tb(error.__traceback__)
-    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").partition(".")[0] == home]
-    place = f" in {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
+    users_frames = [
+        (frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").partition(".")[0] == home
+    ]
+    place = f" in {users_frames[-1][0].f_code.co_filename}, line {users_frames[-1][1]}" if users_frames else ""
     return InputError(f"{name} {finding}. It raised {type(error).__name__}{place}: {error}\nCorrect it, and run again.")
 
 
 def _locate(name: str, config: Config) -> tuple[Path, Path]:
     """The folder that Python would import it from, and its file."""
     module = name.partition(":")[0]
-    for folder in (Path(own).expanduser().absolute() for own in (*sys.path, *config.runtime.code_folders, ".")):
+    for folder in (Path(folder).expanduser().absolute() for folder in (*sys.path, *config.runtime.code_folders, ".")):
         if file := _file_of(folder, module.split(".")):
             return folder, file
     raise InputError(

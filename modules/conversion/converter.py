@@ -100,7 +100,9 @@ def make_export(
     listener(events.step("Converting"))
     network = to_litert(original) if kind == "litert" else _onnx_of(stored)
     pairs = data.spread("validation", "Checking", listener, count)
-    checked = checked_export(network, "litert" if kind == "litert" else "onnx", original, (own.image for own in pairs))
+    checked = checked_export(
+        network, "litert" if kind == "litert" else "onnx", original, (pair.image for pair in pairs)
+    )
     return _to_int8(checked, stored.path, data, config, listener) if kind == "onnx-int8" else Made(checked)
 
 
@@ -143,7 +145,7 @@ def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, lis
     from maskline.modules.conversion.quantisation import quantise, window_of
 
     pairs = data.spread("train", "Reading", listener, config.export.calibration_images)
-    windows = [window_of(own.image, own.mask, source.card, data.description.background) for own in pairs]
+    windows = [window_of(pair.image, pair.mask, source.card, data.description.background) for pair in pairs]
     if not windows:
         raise ExportError("there is no training image to calibrate it on")
     card = source.card.model_copy(update={"export": source.card.export.model_copy(update={"format": "onnx-int8"})})

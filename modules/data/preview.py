@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable
@@ -19,7 +19,7 @@ _TILES, _COLUMNS, _SIDE, _LINE = 12, 3, 240, 20
 
 def write_preview(survey: Survey, path: Path) -> None:
     _require_free(path, survey)
-    encoder = Encoder.of(survey)
+    encoder = RecordMaker.of(survey)
     data = encoder.description
     samples = _choose(survey)
     colours = class_colours(len(data.classes), data.background)

@@ -94,7 +94,7 @@ class Decisions:
 
     def settle(self, *claims: Claim[T]) -> T:
         """The value of the highest authority that has one. Of two equals, the first."""
-        claim = min((own for own in claims if own.value is not None), key=lambda own: own.authority)
+        claim = min((claim for claim in claims if claim.value is not None), key=lambda claim: claim.authority)
         if claim.loss:
             self.questions.append(claim.loss)
         elif claim.shown:

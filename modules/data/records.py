@@ -32,7 +32,7 @@ _CHANGED_FIX = "Wait until nothing is writing to the data, and then run the comm
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RecordMaker:
     """What a worker needs of the survey to read any one pair."""
 
     description: Description
@@ -40,7 +40,7 @@ class Encoder:
     class_list: ClassList
 
     @classmethod
-    def of(cls, survey: Survey) -> "Encoder":
+    def of(cls, survey: Survey) -> "RecordMaker":
         assert survey.description is not None
         return cls(survey.description, survey.labels, survey.class_list)
 

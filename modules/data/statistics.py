@@ -49,7 +49,9 @@ def usual_ranges(images: Sequence[Appearance]) -> dict[str, UsualRange]:
     low, middle, high = np.quantile(np.array(images), [_OUTLIERS, 0.5, 1 - _OUTLIERS], axis=0)
     widening, typical = 1 + 16 / len(images), Appearance(*middle)
     # Values may be signed, so a change of light is measured against their spread too.
-    scales = [max(abs(own), typical.contrast) for own in (typical.brightness, typical.highlight)] + [typical.sharpness]
+    scales = [max(abs(level), typical.contrast) for level in (typical.brightness, typical.highlight)] + [
+        typical.sharpness
+    ]
 
     def usual(at: int, scale: float) -> UsualRange:
         below, above = (max(widening * abs(end[at] - middle[at]), _LEAST_CHANGE * scale, 1e-9) for end in (low, high))
@@ -76,12 +78,12 @@ def shrinking_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
     """Each class's intersection and union with the same mask, shrunk to each of SCALES and enlarged again."""
     step = 2 * (mask.size // (2 * _MOST_PIXELS)) + 1  # odd, so that the rows meet each scale's grid in every phase
     rows, counts = np.arange(0, len(mask), step), np.zeros((256, len(SCALES), 2), np.int64)
-    own = mask[rows]
-    area = np.array(Image.fromarray(own).histogram())
+    band = mask[rows]
+    area = np.array(Image.fromarray(band).histogram())
     for at, scale in enumerate(SCALES):
         restored = mask[_there_and_back(len(mask), scale)[rows]].take(_there_and_back(mask.shape[1], scale), 1)
-        differ = restored != own
-        lost, gained = (np.bincount(values[differ], minlength=256) for values in (own, restored))
+        differ = restored != band
+        lost, gained = (np.bincount(values[differ], minlength=256) for values in (band, restored))
         counts[:, at] = np.stack([area - lost, area + gained], 1)
     return step * counts[:classes]
 

@@ -131,14 +131,14 @@ class TrueRegions:
             band = LabelledRegions(self._mask[rows])
             is_new = np.arange(len(band.starts)) >= len(above)
             sums = [
-                np.bincount(band.region_of_run, own * is_new)
-                for own in (band.lengths, band.hits_by_run(predicted[rows]))
+                np.bincount(band.region_of_run, per_run * is_new)
+                for per_run in (band.lengths, band.hits_by_run(predicted[rows]))
             ]
             parts = np.hstack([unfinished, [band.classes, *sums]])
             part_of_run = band.region_of_run + unfinished.shape[1]
             joins = sparse.coo_matrix((np.ones(len(above), bool), (above, part_of_run[~is_new])), (parts.shape[1],) * 2)
             count, owners = csgraph.connected_components(joins, directed=False)
-            regions = np.stack([np.zeros(count), *(np.bincount(owners, own) for own in parts[1:])])
+            regions = np.stack([np.zeros(count), *(np.bincount(owners, part) for part in parts[1:])])
             regions[0, owners] = parts[0]
             in_last_row = band.starts >= self._mask[rows].size - width
             going_on, above = np.unique(owners[part_of_run[in_last_row]], return_inverse=True)

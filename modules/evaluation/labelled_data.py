@@ -11,7 +11,7 @@ from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
 from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.check import inspect_all
 from maskline.modules.data.survey.discovery import discover
@@ -128,12 +128,12 @@ class LabelledData:
 
     @classmethod
     def of_survey(cls, survey: Survey, chosen: Sequence[Sample]) -> "LabelledData":
-        encoder = Encoder.of(survey)
+        encoder = RecordMaker.of(survey)
         sizes = {split: sum(sample.split == split for sample in chosen) for split in encoder.description.splits}
 
         def read(split: str, places: Container[int]) -> Iterator[Labelled]:
             samples = (sample for sample in chosen if sample.split == split)
-            for sample in (own for at, own in enumerate(samples) if at in places):
+            for sample in (sample for at, sample in enumerate(samples) if at in places):
                 file = sample.pair.file_name(len(encoder.labels))
                 slices = tuple(slices_of(sample.pair, sample.facts))
                 yield Labelled(*encoder.read(sample), file, sample.pair.unit(len(encoder.labels)), slices)
@@ -152,8 +152,8 @@ class LabelledData:
 
             files = sorted(str(file) for file in plain_path(folder).glob(f"Split-{split}/*"))
             records = tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator()
-            for record in (own for at, own in enumerate(records) if at in places):
-                own = Example.parse(record, description)
-                yield Labelled(own.raster(), own.mask, own.file, own.group, own.slices)
+            for record in (content for at, content in enumerate(records) if at in places):
+                example = Example.parse(record, description)
+                yield Labelled(example.raster(), example.mask, example.file, example.group, example.slices)
 
         return cls(description, read)

@@ -35,8 +35,8 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
     foreground = [(at, name) for at, name in enumerate(names) if at != data.background]
     boundary = {name: _ratio(*counts["boundary"][at]) if true[at] else None for at, name in enumerate(names)}
 
-    def by_size(own: np.ndarray) -> dict[str, Any]:
-        return {size: _regions(own[..., at, :]) for at, size in enumerate(REGION_SIZES)}
+    def by_size(found: np.ndarray) -> dict[str, Any]:
+        return {size: _regions(found[..., at, :]) for at, size in enumerate(REGION_SIZES)}
 
     def at_threshold(threshold: float, flagged: int, cleared: int, dice: int) -> dict[str, Any]:
         rates = {"tpr": _ratio(flagged, with_foreground), "tnr": _ratio(cleared, clean)}
@@ -90,12 +90,16 @@ def reference_role(version: int) -> str:
 def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:
     """`about` has the image's `file`, `group`, `slices`, `picture` and `doubted` share. `counts` is by model."""
     models = {}
-    for model, own in counts.items():
-        confusion, classes = own["confusion"], len(own["confusion"])
+    for model, of_model in counts.items():
+        confusion, classes = of_model["confusion"], len(of_model["confusion"])
         sums = [np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)[:classes]]
-        rows = np.column_stack([*sums, own["regions"].reshape(classes, -1)])  # [classes, _WIDTH]
+        rows = np.column_stack([*sums, of_model["regions"].reshape(classes, -1)])  # [classes, _WIDTH]
         present = {index: row.tolist() for index, row in enumerate(rows) if row.any()}
-        models[model] = {"classes": present, "false_alarm": int(own["images"][3]), "stray": int(own["stray"][0])}
+        models[model] = {
+            "classes": present,
+            "false_alarm": int(of_model["images"][3]),
+            "stray": int(of_model["stray"][0]),
+        }
     return json.dumps(about | {"clean": int(counts[CANDIDATE]["images"][2]), "models": models})
 
 
@@ -111,8 +115,8 @@ class ImageResults:
         for row, image in enumerate(self.images):
             for name in image["slices"]:
                 self.slices.setdefault(name, np.zeros(len(self), bool))[row] = True
-            for model, own in image["models"].items():
-                for index, values in own.pop("classes").items():
+            for model, of_model in image["models"].items():
+                for index, values in of_model.pop("classes").items():
                     self._counts[model][row, int(index)] = values
 
     def __len__(self) -> int:

@@ -74,7 +74,7 @@ class Aim:
         best = max((point.quality for point in meeting), default=0)
         return max(
             (point for point in meeting if point.quality >= best / 2),  # room is not worth useless masks
-            key=lambda own: (min(self.slack(own), 1), own.quality - _caution(own)),
+            key=lambda candidate: (min(self.slack(candidate), 1), candidate.quality - _caution(candidate)),
             default=None,
         )
 
@@ -106,7 +106,7 @@ class Curve:
             # Stretches of a row in which neither mask changes.
             starts = np.union1d(true.starts, drawn.starts)
             ours, theirs = (
-                own.region_of_run[np.searchsorted(own.starts, starts, "right") - 1] for own in (drawn, true)
+                side.region_of_run[np.searchsorted(side.starts, starts, "right") - 1] for side in (drawn, true)
             )
             marked = np.diff(starts, append=truth.size) * (drawn.classes[ours] != self._background)
             marked *= true.classes[theirs] != IGNORE
@@ -117,7 +117,9 @@ class Curve:
                 found = wanted & (np.bincount(theirs, hits * kept[ours]) >= FOUND_SHARE * true.areas)
                 false = np.count_nonzero(kept & (marked_in > 0) & (hits_in == 0))
                 self._counts[row, column] += found.sum(), is_clean and false > 0, false
-                self._pixels[row, column] += [self._by_class(drawn.classes, own * kept) for own in (hits_in, marked_in)]
+                self._pixels[row, column] += [
+                    self._by_class(drawn.classes, pixels * kept) for pixels in (hits_in, marked_in)
+                ]
 
     def _by_class(self, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         return np.bincount(classes, pixels, self._classes)[: self._classes]
@@ -145,7 +147,7 @@ def _caution(point: Point) -> float:
 def frontier(points: Iterable[Point]) -> list[Point]:
     """Those that no other beats: each finds more than the one before, and has more false alarms."""
     best: list[Point] = []
-    for point in sorted(points, key=lambda own: (false_count(own), -own.found, -own.quality)):
+    for point in sorted(points, key=lambda candidate: (false_count(candidate), -candidate.found, -candidate.quality)):
         if point.found > (best[-1].found if best else 0):
             best.append(point)
     return best

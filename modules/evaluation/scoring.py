@@ -12,7 +12,7 @@ from maskline.modules.data.decoding.masks import MaskFile, RawMask
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, LabelClass, Labels
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.sources.tree import Tree, fold
 from maskline.modules.data.survey.samples import Sample, Survey, key_of, slices_of, telling_keys
 from maskline.modules.errors import InputError
@@ -116,7 +116,7 @@ def count_samples(
     with_blind: bool = False,
 ) -> tuple[dict[str, Metrics], ImageResults]:
     """Both `predictors` and the metrics are by role. `with_blind` also scores the guess that ignores the image."""
-    encoder = Encoder.of(survey)
+    encoder = RecordMaker.of(survey)
     data, keys = encoder.description, telling_keys(slices_of(sample.pair, sample.facts) for sample in samples)
     commonest, classes = _commonest_classes(survey, samples) if with_blind else None, len(data.classes)
     scorer, blind_confusion = Scorer(data), np.zeros((classes, classes + 1), np.int64)
@@ -138,7 +138,7 @@ def count_samples(
 
 def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
     """At each position, in the training masks that are not scored. With none, the commonest class of all."""
-    encoder, taken = Encoder.of(survey), set(map(id, scored))
+    encoder, taken = RecordMaker.of(survey), set(map(id, scored))
     training = [sample for sample in survey.samples if sample.split == "train" and id(sample) not in taken]
     pixels = encoder.description.pixels
     if not training:
@@ -183,8 +183,8 @@ class MaskFolder:
         elif len(data.classes) == 2 and data.classes[data.background].value == 0 and mask.values.max() == 1:
             values = [int(at != data.background) for at in range(2)]  # a mask of true and false
         else:
-            own = self._survey.labels[source]
-            strict = own if own.others == "foreground" else replace(own, others="error")
+            labels = self._survey.labels[source]
+            strict = labels if labels.others == "foreground" else replace(labels, others="error")
             return strict, self._survey.class_list.lookup(source)
         classes = tuple(LabelClass(name, (value,)) for name, value in zip(data.class_names, values, strict=True))
         return Labels(classes, by_index=True), np.arange(IGNORE + 1)

@@ -69,7 +69,7 @@ class TrainingSummary(Stored):
     neighbours: Neighbours | None = None  # None for a network whose features Maskline doesn't know
 
 
-def handicap(threshold: float) -> float:
+def logit_offset(threshold: float) -> float:
     """What is taken off a class's logit, so that it needs this probability against the background alone."""
     return math.log(threshold / (1 - threshold))
 
@@ -109,8 +109,8 @@ class Card(Stored):
         return tuple(item.name for item in self.classes)
 
     @property
-    def handicaps(self) -> list[float]:
-        return [handicap(self.thresholds.get(item.name, 0.5)) for item in self.classes]
+    def logit_offsets(self) -> list[float]:
+        return [logit_offset(self.thresholds.get(item.name, 0.5)) for item in self.classes]
 
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":

@@ -124,8 +124,8 @@ def _attention(add: Add, layer: Any, x: str) -> str:
     width = layer.output.shape[-1]
 
     def by_head(part: int, order: list[int]) -> str:
-        own = add("Slice", x, [part * width], [(part + 1) * width], [2])
-        return add("Transpose", add("Reshape", own, [0, 0, layer.heads, width // layer.heads]), perm=order)
+        piece = add("Slice", x, [part * width], [(part + 1) * width], [2])
+        return add("Transpose", add("Reshape", piece, [0, 0, layer.heads, width // layer.heads]), perm=order)
 
     queries = add("Mul", by_head(0, [0, 2, 1, 3]), (width // layer.heads) ** -0.5)
     shares = add("Softmax", add("MatMul", queries, by_head(1, [0, 2, 3, 1])), axis=-1)

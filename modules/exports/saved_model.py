@@ -75,19 +75,19 @@ def _in_bands(logits_of: Logits, image: tf.Tensor, most: int, overlap: int, clas
 
 
 def decide(logits: tf.Tensor, card: Card) -> tf.Tensor:  # [height, width, classes] -> int32 [height, width]
-    mask = _likeliest(logits, card.handicaps)
+    mask = _likeliest(logits, card.logit_offsets)
     if not card.min_region:
         return mask
     least = tf.constant([card.min_region.get(item.name, 0) for item in card.classes])
     return tf.where(region_areas(mask, card.background) < tf.gather(least, mask), card.background, mask)
 
 
-def _likeliest(logits: tf.Tensor, handicaps: list[float]) -> tf.Tensor:
-    if len(handicaps) > _FEW_CLASSES:
-        return tf.argmax(logits - tf.constant(handicaps) if any(handicaps) else logits, -1, tf.int32)
+def _likeliest(logits: tf.Tensor, logit_offsets: list[float]) -> tf.Tensor:
+    if len(logit_offsets) > _FEW_CLASSES:
+        return tf.argmax(logits - tf.constant(logit_offsets) if any(logit_offsets) else logits, -1, tf.int32)
     # Over so short an axis, argmax and broadcasting are several times slower than whole planes.
     best, *others = (
-        plane - shift for plane, shift in zip(tf.unstack(logits, len(handicaps), -1), handicaps, strict=True)
+        plane - shift for plane, shift in zip(tf.unstack(logits, len(logit_offsets), -1), logit_offsets, strict=True)
     )
     mask = tf.zeros_like(best, tf.int32)
     for index, plane in enumerate(others, start=1):
@@ -197,7 +197,9 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
 
         images, sizes = _one_by_one(before, files, (tf.float32, tf.int32))
         logits = run_network(images)
-        return _one_by_one(lambda own: encoded(tf.image.resize(*own, "bilinear")), (logits, sizes), tf.string)
+        return _one_by_one(
+            lambda arguments: encoded(tf.image.resize(*arguments, "bilinear")), (logits, sizes), tf.string
+        )
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="image_bytes")], autograph=False)
     def serving_default(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -38,7 +38,9 @@ def with_decisions(
                 finding = "is the background" if name in card.class_names else "is not a class of this model"
                 raise InputError(f"model.{key} names {name!r}, which {finding}.\n{suggestion(name, foreground)}")
         if by_name:
-            changes[key] = {name: own for name, own in (getattr(card, key) | by_name).items() if own not in neutral}
+            changes[key] = {
+                name: value for name, value in (getattr(card, key) | by_name).items() if value not in neutral
+            }
     return card.model_copy(update=changes)
 
 

@@ -68,13 +68,13 @@ def _mixed(values: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.nd
     return np.einsum("ntv,nt->nv", lines, weights).reshape(-1, *values.shape[1:])
 
 
-def at_own_size(bands: Iterable[np.ndarray], working: Size, own: Size) -> Iterator[np.ndarray]:
+def at_original_size(bands: Iterable[np.ndarray], working: Size, original: Size) -> Iterator[np.ndarray]:
     """Bilinear. Bands of logits are [classes, rows, width], and those that come out are of a bounded size."""
-    (above, below, down), across = _neighbours(working[0], own[0]), _neighbours(working[1], own[1])
+    (above, below, down), across = _neighbours(working[0], original[0]), _neighbours(working[1], original[1])
     done, first, last_row = 0, 0, None  # rows that came out; the place of this band's first row
     for band in bands:
-        step = max(1, _VALUES_AT_ONCE // (len(band) * max(own[1], working[1])))
-        if working == own:
+        step = max(1, _VALUES_AT_ONCE // (len(band) * max(original[1], working[1])))
+        if working == original:
             yield from (band[:, top : top + step] for top in range(0, band.shape[1], step))
             continue
         band = band if last_row is None else np.concatenate([last_row, band], 1)
@@ -124,9 +124,9 @@ def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
     return powers
 
 
-def likeliest(logits: np.ndarray, handicaps: list[float]) -> np.ndarray:
+def likeliest(logits: np.ndarray, logit_offsets: list[float]) -> np.ndarray:
     """Plane by plane, which is several times as quick as argmax."""
-    planes = (plane - np.float32(shift) if shift else plane for plane, shift in zip(logits, handicaps, strict=True))
+    planes = (plane - np.float32(shift) if shift else plane for plane, shift in zip(logits, logit_offsets, strict=True))
     best = next(planes).copy()
     mask = np.zeros(best.shape, np.uint8)
     for index, plane in enumerate(planes, start=1):
@@ -153,7 +153,7 @@ class MaskBuilder:
     def add(self, logits: np.ndarray) -> None:
         if self._last.size:
             self._packed.append(zlib.compress(self._last.data, 1))
-        self._last = mask = likeliest(logits, self._card.handicaps)
+        self._last = mask = likeliest(logits, self._card.logit_offsets)
         if self._tracker:
             confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
             self._tracker.add(mask, confidence)
@@ -192,8 +192,8 @@ def _measured(box: np.ndarray, index: int, area: int) -> tuple[float | None, flo
     from maskline.modules.inference.regions import measure_region
 
     labels = ndimage.label(box == index, np.ones((3, 3)))[0]  # other regions may reach into the box
-    own = 1 + np.flatnonzero(np.bincount(labels.ravel())[1:] == area)[0]
-    length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(labels == own))
+    number = 1 + np.flatnonzero(np.bincount(labels.ravel())[1:] == area)[0]
+    length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(labels == number))
     return length, mean, greatest, perimeter
 
 
@@ -261,7 +261,7 @@ def logits_of(model: Segmenter, scene: Scene, threads: int = 0) -> Iterator[np.n
     """Bands of [classes, rows, width] at the scene's own size, from the top down."""
     working = at_working_size(scene, model.card.geometry)
     bands = logits_in_bands(model.network, working, model.card.geometry, threads)
-    bands = at_own_size(bands, working.size, scene.size)
+    bands = at_original_size(bands, working.size, scene.size)
     return bands if scene.missing is None else _background_on_nodata(bands, scene, model.card.background)
 
 

@@ -74,7 +74,9 @@ class RegionTracker:
         count, joins = self._firsts[-1], np.concatenate(self._joins, 1)
         graph = sparse.coo_matrix((np.ones(joins.shape[1], bool), tuple(joins)), (count, count))
         owners = csgraph.connected_components(graph, directed=False)[1]
-        regions = _combined({key: np.concatenate([own[key] for own in self._parts]) for key in self._parts[0]}, owners)
+        regions = _combined(
+            {key: np.concatenate([part[key] for part in self._parts]) for key in self._parts[0]}, owners
+        )
         return regions, regions["area"] < self._least[regions["index"]], owners
 
     def without_small_regions(self, band: int, mask: np.ndarray) -> np.ndarray:
@@ -141,7 +143,7 @@ def _along_skeleton(inside: np.ndarray) -> tuple[float, float]:
     paths = list(_branches(inside, points, radii))
     on_paths = np.concatenate([path for path, _ in paths])
     areas = np.bincount(KDTree(points[on_paths]).query(pixels)[1], minlength=len(on_paths)).astype(float)
-    lengths = np.concatenate([own for _, own in paths])
+    lengths = np.concatenate([path for _, path in paths])
     # Area for each length, averaged over a stretch. A short bulge shows only in the largest circle that
     # fits. Its radius runs to a pixel's centre outside, so it is half a pixel too long, and more in a thin region.
     stretch, radius = 8 + 2 * float(np.median(radii)), radii.max()

@@ -73,7 +73,7 @@ def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Outputs:
 
     def outputs(images: np.ndarray) -> list[np.ndarray]:
         logits, *features = run(images)
-        return [logits, *(own.transpose(0, 2, 3, 1) for own in features)]
+        return [logits, *(feature.transpose(0, 2, 3, 1) for feature in features)]
 
     return first_call_alone(outputs)
 
@@ -147,14 +147,14 @@ def _litert(export: Export, threads: int) -> Outputs:
     interpreter()  # so that a faulty file fails now
 
     def run(images: np.ndarray) -> list[np.ndarray]:
-        own = interpreter()
-        (entry,), (result,) = own.get_input_details(), own.get_output_details()
+        of_thread = interpreter()
+        (entry,), (result,) = of_thread.get_input_details(), of_thread.get_output_details()
         if tuple(entry["shape"]) != images.shape:
-            own.resize_tensor_input(entry["index"], images.shape)
-        own.allocate_tensors()
-        own.set_tensor(entry["index"], images)
-        own.invoke()
-        return [own.get_tensor(result["index"])]
+            of_thread.resize_tensor_input(entry["index"], images.shape)
+        of_thread.allocate_tensors()
+        of_thread.set_tensor(entry["index"], images)
+        of_thread.invoke()
+        return [of_thread.get_tensor(result["index"])]
 
     return run
 
@@ -193,7 +193,7 @@ class SavedModel:
     def outputs(self, images: np.ndarray) -> list[np.ndarray]:
         if not self.card.keeps_features:
             return [self.network(images)]
-        return [own.numpy() for own in self._loaded.outputs(images)]
+        return [output.numpy() for output in self._loaded.outputs(images)]
 
     def segment(self, raster: Raster) -> Prediction:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)

@@ -130,8 +130,8 @@ def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
     mean, missing = (None, None) if nodata_of(page) is None else _survey_nodata(part, size)
 
     def rows(top: int, bottom: int) -> np.ndarray:
-        own = part(top, bottom)
-        return conform(replace(own, pixels=nodata.filled(own, mean), missing=None), card.channels, card.dtype)
+        raster = part(top, bottom)
+        return conform(replace(raster, pixels=nodata.filled(raster, mean), missing=None), card.channels, card.dtype)
 
     return Scene(size, rows, missing)
 
@@ -142,10 +142,10 @@ def _survey_nodata(part: Callable[[int, int], Raster], size: Size) -> tuple[np.n
 
     def parts() -> Iterator[Raster]:
         for top in range(0, size[0], _ROWS_AT_ONCE):
-            own = part(top, min(size[0], top + _ROWS_AT_ONCE))
-            if own.missing is not None:
-                missing[top : top + _ROWS_AT_ONCE] = np.packbits(own.missing, axis=1)
-            yield own
+            raster = part(top, min(size[0], top + _ROWS_AT_ONCE))
+            if raster.missing is not None:
+                missing[top : top + _ROWS_AT_ONCE] = np.packbits(raster.missing, axis=1)
+            yield raster
 
     return nodata.mean_of_measured(parts()), missing if missing.any() else None
 

@@ -48,7 +48,7 @@ class Examination:
 
     def network(self, images: np.ndarray) -> np.ndarray:
         logits, *features = self._model.outputs(images)
-        self.embeddings += [embedding_of(own[0]) for own in features]
+        self.embeddings += [embedding_of(feature[0]) for feature in features]
         return logits
 
     def segment(self, raster: Raster) -> Prediction:
@@ -63,8 +63,8 @@ class Examination:
         )
         # A model that shrinks each image doesn't mind if a larger one is soft from pixel to pixel.
         step = max(1, round(side / largest)) if self.card.geometry.mode == "resize" else 1
-        own, usual = appearance_of(scene.rows, scene.size[0], step), summary.appearance
-        brightness, highlight, sharpness = (usual[name].place_of(getattr(own, name)) for name in RANGES)
+        appearance, usual = appearance_of(scene.rows, scene.size[0], step), summary.appearance
+        brightness, highlight, sharpness = (usual[name].place_of(getattr(appearance, name)) for name in RANGES)
         scores = {"darker": -min(brightness, highlight), "brighter": brightness, "blurred": -sharpness}
         if summary.neighbours and self.embeddings:
             known = summary.neighbours
@@ -79,10 +79,10 @@ class Examination:
 
 def drift_warnings(results: Iterable[Unfamiliarity | None]) -> list[str]:
     """A few images in any batch are unfamiliar. This speaks only of more than chance would give."""
-    images = [own for own in results if own]
-    strange, expected = [own for own in images if own.is_unfamiliar], _BY_CHANCE * len(images)
+    images = [result for result in results if result]
+    strange, expected = [image for image in images if image.is_unfamiliar], _BY_CHANCE * len(images)
     if len(strange) > max(expected + 2.5 * expected**0.5, _LEAST_SHARE * len(images)):
-        ways = Counter(way for own in strange for way in own.ways).most_common()
+        ways = Counter(way for result in strange for way in result.ways).most_common()
         if len(images) == 1:
             how = " and ".join(_WORDS.get(way, way) for way, _ in ways)
             return [f"This image is unlike those that the model was trained on: it is {how}. Its mask may be wrong."]
@@ -92,7 +92,7 @@ def drift_warnings(results: Iterable[Unfamiliarity | None]) -> list[str]:
             "Their masks may be wrong, however sure the model is. Check the camera and the light. "
             "If these images are as they should be, label some of them and train again."
         ]
-    if 2 * (resized := sum("another size" in own.ways for own in images)) > len(images):
+    if 2 * (resized := sum("another size" in image.ways for image in images)) > len(images):
         return [
             f"{counted(resized, 'image')} {_verb(resized)} of another size than those that the model was trained on. "
             "If things in them also look larger or smaller, the masks may be wrong."

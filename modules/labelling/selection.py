@@ -45,23 +45,25 @@ class Impression:
 
 
 @dataclass(frozen=True)
-class Labelled:
+class AlreadyLabelled:
     digests: frozenset[bytes]
     thumbnails: Sequence[bytes]
     embeddings: np.ndarray | None  # [images, channels], of some of them
 
 
-def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str], count: int) -> list[tuple[int, str]]:
+def select(
+    pool: Sequence[Impression], labelled: AlreadyLabelled, rare: dict[int, str], count: int
+) -> list[tuple[int, str]]:
     """Positions in the pool, each with its reason. The reasons take turns. `rare` names the rare classes."""
-    thumbnails = [own.thumbnail for own in pool]
+    thumbnails = [image.thumbnail for image in pool]
     usual = usual_detail([*thumbnails, *labelled.thumbnails])
     copies = has_duplicate(thumbnails, labelled.thumbnails, usual)
-    firsts = {own.digest: at for at, own in reversed(list(enumerate(pool)))}
+    firsts = {image.digest: at for at, image in reversed(list(enumerate(pool)))}
     free = np.zeros(len(pool), bool)
     free[[at for digest, at in firsts.items() if digest not in labelled.digests and at not in copies]] = True
     if not free.any():
         return []
-    coverage = _Coverage(np.array([own.embedding for own in pool], np.float32), labelled.embeddings, free)
+    coverage = _Coverage(np.array([image.embedding for image in pool], np.float32), labelled.embeddings, free)
 
     def highest(scores: Sequence[float]) -> Callable[[], int]:
         """The very highest are often one scene over and over, so it takes the most novel of a shortlist."""
@@ -77,20 +79,20 @@ def select(pool: Sequence[Impression], labelled: Labelled, rare: dict[int, str],
     by_class = [
         (
             f"likely to hold the rare class {name}",
-            highest([own.presence[index] for own in pool if own.presence is not None]),
+            highest([image.presence[index] for image in pool if image.presence is not None]),
         )
         for index, name in rare.items()
     ]
     others = [(UNLIKE, lambda: coverage.most_typical_uncovered(free))]
     if pool[0].presence is not None:
-        others.append((UNCERTAIN, highest([own.uncertainty for own in pool])))
+        others.append((UNCERTAIN, highest([image.uncertainty for image in pool])))
 
     chosen: list[tuple[int, str]] = []
     turns = _turns(by_class, others)
     reason, pick = next(turns)
     while len(chosen) < count and free.any():
         free[at := pick()] = False
-        earlier = [thumbnails[own] for own, _ in chosen]
+        earlier = [thumbnails[picked] for picked, _ in chosen]
         if not (coverage.is_repeat(at) or has_duplicate([thumbnails[at]], earlier, usual)):
             chosen.append((at, reason))
             coverage.add(at)

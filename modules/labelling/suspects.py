@@ -51,9 +51,9 @@ def evidence_of(label: np.ndarray, probabilities: np.ndarray, background: int) -
     overlaps, labelled = _overlaps(label, soft)
     disagreement, same = _disagreement(overlaps, labelled, background, speck), np.arange(len(soft))
     swaps = [
-        np.where(same == own, other, np.where(same == other, own, same))
-        for own, other in enumerate(overlaps.argmax(1))
-        if labelled[own] and own != other
+        np.where(same == index, other, np.where(same == other, index, same))
+        for index, other in enumerate(overlaps.argmax(1))
+        if labelled[index] and index != other
     ]
     swapped = [_disagreement(overlaps[order], labelled[order], background, speck) for order in swaps]
     shifted = _disagreement(*_overlaps(_shifted(label, soft, background), soft), background, speck)
@@ -130,29 +130,29 @@ def judged(evidence: list[Evidence], in_weak_folds: Container[int] = ()) -> list
     def by_label_alone(pair: Evidence, is_inverted: bool) -> tuple[float, str]:
         return (0.6, SWAPPED) if is_inverted else (0.6, BOX) if pair.is_boxes and boxes_are_odd else (0.0, NOT_JUDGED)
 
-    def judge(own: Evidence, is_inverted: bool) -> tuple[float, str]:
-        whole, extra, unseen = own.disagreement, _unmatched(own.predicted), _unmatched(own.labelled)
+    def judge(pair: Evidence, is_inverted: bool) -> tuple[float, str]:
+        whole, extra, unseen = pair.disagreement, _unmatched(pair.predicted), _unmatched(pair.labelled)
         excess = max(0.0, whole - usual) / (1 - usual)
         if is_inverted and whole > 0.5:
             finding, strength = SWAPPED, 0.95
-        elif own.is_boxes and boxes_are_odd:
+        elif pair.is_boxes and boxes_are_odd:
             finding, strength = BOX, 0.9
-        elif own.if_swapped < min(whole - 0.05, (whole + usual) / 2):
-            finding, strength = SWAPPED, whole - own.if_swapped
-        elif own.if_shifted < min(whole - 0.1, (whole + usual) / 2):
-            finding, strength = SHIFTED, min(0.9, 2 * (whole - own.if_shifted))
+        elif pair.if_swapped < min(whole - 0.05, (whole + usual) / 2):
+            finding, strength = SWAPPED, whole - pair.if_swapped
+        elif pair.if_shifted < min(whole - 0.1, (whole + usual) / 2):
+            finding, strength = SHIFTED, min(0.9, 2 * (whole - pair.if_shifted))
         elif max(extra, unseen) > 0.2:
-            surprises = surprise_at_extra(own.predicted), surprise_at_unseen(own.labelled)
+            surprises = surprise_at_extra(pair.predicted), surprise_at_unseen(pair.labelled)
             finding = OTHER if min(extra, unseen) > 0.5 else MISSED if extra > unseen else UNSEEN
             strength = 1 - (1 - surprises[0] * extra**0.25) * (1 - surprises[1] * unseen**0.25)
             excess *= strength
-        elif own.foreground and excess > 0.1:
+        elif pair.foreground and excess > 0.1:
             finding, strength = (OTHER, excess) if excess > 0.35 else (OUTLINE, 0.0)
         else:
             finding, strength, excess = NONE, 0.0, 0.0
         return round(1 - (1 - max(0.01 * whole, 0.5 * excess)) * (1 - strength), 4), finding
 
-    inverted = looks_inverted(np.array([own.foreground for own in evidence]))
+    inverted = looks_inverted(np.array([pair.foreground for pair in evidence]))
     return [(by_label_alone if at in in_weak_folds else judge)(pair, inverted[at]) for at, pair in enumerate(evidence)]
 
 

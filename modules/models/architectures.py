@@ -131,10 +131,10 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         return parts.activate(parts.normalise(x, f"{name}_norm"), f"{name}_activation")
 
     path, fine = {1: block(image, 1, 3, "path1")} if config.output_stride == 1 else {}, image
-    for own in (own for own in (2, 4, 8) if own < stride):
+    for finer in (level for level in (2, 4, 8) if level < stride):
         # Padded alike on odd and even sides, which `same` is not.
-        fine = layers.ZeroPadding2D(1, name=f"path{own}_pad", **parts.layout)(fine)
-        path[own] = fine = block(fine, own, 3, f"path{own}", strides=2, padding="valid")
+        fine = layers.ZeroPadding2D(1, name=f"path{finer}_pad", **parts.layout)(fine)
+        path[finer] = fine = block(fine, finer, 3, f"path{finer}", strides=2, padding="valid")
 
     name = _level_name(stride)
     # A transformer's features already hold their surroundings; mixing neighbours again only overfits.

@@ -107,8 +107,8 @@ class BatchNorm(keras.layers.BatchNormalization):
             mean, variance = tf.nn.moments(tf.cast(features, tf.float32), [0, 2, 3] if channels_first else [0, 1, 2])
             # One exchange, in float64, as a difference of squares loses digits. Replicas may differ in size.
             mean, variance = tf.cast(mean, tf.float64), tf.cast(variance, tf.float64)
-            own = tf.stack([tf.ones_like(mean), mean, variance + mean**2])  # [3, channels]
-            sums = replica.all_reduce("sum", own * tf.cast(tf.size(features) // tf.size(mean), tf.float64))
+            moments = tf.stack([tf.ones_like(mean), mean, variance + mean**2])  # [3, channels]
+            sums = replica.all_reduce("sum", moments * tf.cast(tf.size(features) // tf.size(mean), tf.float64))
             count, mean = sums[0], sums[1] / sums[0]
             variance = tf.maximum(sums[2] / count - mean**2, 0)
             count, mean, variance = (tf.cast(value, tf.float32) for value in (count, mean, variance))

@@ -46,7 +46,7 @@ def users_network(name: str, channels: int, classes: int) -> keras.Model:
 def require_sound_network(name: str, channels: int, classes: int) -> None:
     """Tries it on one image, so that a mistake stops the run before it trains."""
     model, shape = _users_model(name, channels, classes), (2, 2 * USERS_STRIDE, 3 * USERS_STRIDE)
-    if any(side for own in getattr(model, "inputs", None) or () for side in own.shape[1:3]):
+    if any(side for tensor in getattr(model, "inputs", None) or () for side in tensor.shape[1:3]):
         raise InputError(f"{name} takes images of only one size, {model.inputs[0].shape[1:3]}.\n{_CONTRACT}")
     try:
         logits = np.asarray(model(np.random.default_rng(0).normal(size=(*shape, channels)).astype(np.float32)))
@@ -112,11 +112,13 @@ def build_network(
         if encoded:
             widths = encoder_named(config.encoder).channels_by_stride(config.encoder_stages or 4)
             given = {
-                own: keras.Input((None, None, width), dtype=FEATURES_TYPE, name=features_name(own))
-                for own, width in widths.items()
+                level: keras.Input((None, None, width), dtype=FEATURES_TYPE, name=features_name(level))
+                for level, width in widths.items()
             }
             inputs = {"image": image} | {tensor.name: tensor for tensor in given.values()}
-            by_stride = {own: _in_own_layout(tensor, parts, f"{tensor.name}_first") for own, tensor in given.items()}
+            by_stride = {
+                level: _in_own_layout(tensor, parts, f"{tensor.name}_first") for level, tensor in given.items()
+            }
             features = pixel_path_decoder(features, by_stride, parts)
         elif config.has_encoder:
             decoder = pixel_path_decoder if config.pixel_path else light_decoder
@@ -159,8 +161,10 @@ def _encode(image: keras.KerasTensor, parts: Parts) -> ByStride:
     stages, stem = encoder.build(image, EncoderParts(parts))
     by_stride = {} if stem is None or parts.config.pixel_path else {2: stem}
     for stride in encoder.channels_by_stride(len(stages)):
-        own = [features for features, its in zip(stages, encoder.strides, strict=False) if its == stride]
-        by_stride[stride] = keras.layers.Concatenate(parts.axis, name=f"{PREFIX}{stride}")(own) if own[1:] else own[0]
+        at_stride = [features for features, its in zip(stages, encoder.strides, strict=False) if its == stride]
+        by_stride[stride] = (
+            keras.layers.Concatenate(parts.axis, name=f"{PREFIX}{stride}")(at_stride) if at_stride[1:] else at_stride[0]
+        )
     return by_stride
 
 

@@ -112,7 +112,9 @@ def ranked_options(config: Config, situation: Situation, last: str | None = None
         names.append(last)
     steps = [_STEPS_BEFORE_THE_NEXT.get(name, 1) for name in names[:-1]] + [len(_SHRINKS)]
     return [
-        Option(encoder=name, shrink=shrink) for name, own in zip(names, steps, strict=True) for shrink in _SHRINKS[:own]
+        Option(encoder=name, shrink=shrink)
+        for name, least_steps in zip(names, steps, strict=True)
+        for shrink in _SHRINKS[:least_steps]
     ]
 
 

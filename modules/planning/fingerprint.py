@@ -53,7 +53,7 @@ def resolved_settings(config: Config) -> dict[str, Any]:
 
 def _floors_tuned_for(config: Config) -> dict[str, float]:
     """Those of the gate's rules that tuning aims at, unless the settings leave it nothing to tune."""
-    if all(isinstance(own, float | int) for own in (config.model.thresholds, config.model.min_region)):
+    if all(isinstance(value, float | int) for value in (config.model.thresholds, config.model.min_region)):
         return {}
     return config.gate.model_dump(include={"min_region_recall", "max_false_alarm_rate"}, exclude_defaults=True)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig, own_hosts
+from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig, launched_hosts
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import Section, format_duration
 from maskline.modules.data.description import Description, Stored
@@ -133,7 +133,7 @@ def measure_machine(runtime: RuntimeConfig, launched: Workers | None = None) -> 
             precision, flops = short, flops * gain**0.5  # much of a step is not convolution
         else:
             reason += ", which is too little to give up precision for"
-    hosts = own_hosts(runtime)
+    hosts = launched_hosts(runtime)
     workers = launched or Workers(len(hosts), len(set(hosts)), len(set(hosts)))
     # A launcher may show each rank only its own GPU.
     all_gpus = max(workers.hosts * len(gpus), workers.processes if launched and gpus else 0)
@@ -238,9 +238,9 @@ class LiveNetwork(Stored):
 
     def agrees_with(self, model: ModelConfig) -> bool:
         """In every setting of the network's shape that is not open."""
-        own = {"architecture": "unet", "encoder": "none", "pixel_path": False} | self.network
+        shape = {"architecture": "unet", "encoder": "none", "pixel_path": False} | self.network
         stated = model.model_dump(include={"architecture", *SHAPE_KEYS}, exclude_none=True)
-        return all(own.get(key) == value for key, value in stated.items())
+        return all(shape.get(key) == value for key, value in stated.items())
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def _choose_patches(draft: Draft, data: Description, side: int, runs_once: bool)
     assert model.scale
     most = WINDOW if runs_once else side
     most = min(most, model.tile_size or most)
-    patch = tuple(min(most, max(32, math.ceil(own * model.scale / 32) * 32)) for own in data.median_size)
+    patch = tuple(min(most, max(32, math.ceil(side * model.scale / 32) * 32)) for side in data.median_size)
     patch = draft.config.train.augment.crop or patch
     cause = why_patches(data) or "your settings ask for that"
     draft.choose(f"training sees patches cut from the images, because {cause}", {"model.patch_size": patch})

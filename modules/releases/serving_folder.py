@@ -70,7 +70,9 @@ class Release(Stored):
         """The weights that this release serves are not withdrawn, even if a withdrawn model shared them."""
         weights = weights if weights != self.checksums.get(WEIGHTS_FILE) else None
         found = (
-            own for own in self.withdrawn if own.fingerprint == fingerprint or (weights and own.weights == weights)
+            withdrawal
+            for withdrawal in self.withdrawn
+            if withdrawal.fingerprint == fingerprint or (weights and withdrawal.weights == weights)
         )
         return next(found, None)
 
@@ -135,7 +137,7 @@ def live_release(serving: Path) -> Release | None:
             return last
         raise
     if last and last.version > version:
-        withdrawn = {own.fingerprint: own for own in (*live.withdrawn, *last.withdrawn)}
+        withdrawn = {withdrawal.fingerprint: withdrawal for withdrawal in (*live.withdrawn, *last.withdrawn)}
         return live.model_copy(update={"withdrawn": list(withdrawn.values())})
     return live
 
@@ -158,8 +160,8 @@ def read_seen(model: Path) -> frozenset[str]:
 
 def rollback_targets(releases: list[Release], live: Release) -> list[Release]:
     """The versions that are neither the live model nor a withdrawn one, newest first."""
-    others = [own for own in reversed(releases) if own.fingerprint != live.fingerprint]
-    return [own for own in others if not live.withdrawal_of(own.fingerprint)]
+    others = [release for release in reversed(releases) if release.fingerprint != live.fingerprint]
+    return [release for release in others if not live.withdrawal_of(release.fingerprint)]
 
 
 def use_claims(serving: Path) -> None:

@@ -44,8 +44,8 @@ class TrainingRecord(Stored):
         """For each pair, as a model with these classes knows it. So giving the classes names relabels nothing."""
         matches = match_classes(self.classes, classes or self.classes)
         names = [
-            own.name if at is None or not classes else classes[at].name
-            for own, at in zip(self.classes, matches, strict=True)
+            info.name if at is None or not classes else classes[at].name
+            for info, at in zip(self.classes, matches, strict=True)
         ]
         return [
             (pair.image, pair.labels if pair.classes is None else labels_digest(pair.mask, pair.classes, names))
@@ -79,8 +79,8 @@ class Change(Stored):
 
     def pairs_in(self, record: TrainingRecord) -> list[int]:
         """The positions of the record's pairs that are part of this change."""
-        own = set(self.pairs)
-        return [at for at, key in enumerate(record.keys(self.classes)) if key in own or (key[0], "") in own]
+        changed = set(self.pairs)
+        return [at for at, key in enumerate(record.keys(self.classes)) if key in changed or (key[0], "") in changed]
 
     def settings_in(self, record: TrainingRecord) -> dict[str, Any]:
         kept = {name: value for name, value in self.settings.items() if record.settings.get(name) == value}
@@ -116,7 +116,9 @@ def change_between(before: TrainingRecord, after: TrainingRecord) -> Change:
         return Change(removed=tuple(sorted(removed)))
 
     names = sorted(before.settings.keys() | after.settings.keys()) if before.settings and after.settings else []
-    settings = {own: after.settings.get(own) for own in names if before.settings.get(own) != after.settings.get(own)}
+    settings = {
+        name: after.settings.get(name) for name in names if before.settings.get(name) != after.settings.get(name)
+    }
     if len(settings) > 1:
         settings.pop("seed", None)  # or another seed would count as mending
     return Change(settings=settings) if settings else Change(recipe=_recipe(after))

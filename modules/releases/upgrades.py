@@ -65,25 +65,29 @@ def record_of(serving: Path, release: Release | Withdrawal) -> TrainingRecord | 
     return training_record(serving.parent, serving / str(release.version), release.fingerprint)
 
 
-def _with_change(withdrawal: Withdrawal, serving: Path) -> Withdrawal:
+def with_change(withdrawal: Withdrawal, serving: Path) -> Withdrawal:
     """With its weights and its change, as far as they can be found. The first release stored neither."""
     if withdrawal.change is not None:
         return withdrawal
     releases = releases_in(serving)
-    own = next((release for release in releases if release.version == withdrawal.version), None)
-    first = own.restores if own and own.action == "rollback" and own.restores else withdrawal.version
+    withdrawn = next((release for release in releases if release.version == withdrawal.version), None)
+    first = (
+        withdrawn.restores
+        if withdrawn and withdrawn.action == "rollback" and withdrawn.restores
+        else withdrawal.version
+    )
     others = [release for release in releases if release.fingerprint != withdrawal.fingerprint]
     # The one that it replaced. If `clean` has left no earlier one, the rollback's copy of it is the next.
     replaced = next((release for release in reversed(others) if release.version < first), others[0] if others else None)
     before, after = replaced and record_of(serving, replaced), record_of(serving, withdrawal)
-    checksums = (own and own.checksums) or checksums_of(serving / str(withdrawal.version))
+    checksums = (withdrawn and withdrawn.checksums) or checksums_of(serving / str(withdrawal.version))
     change = change_between(before, after) if before and after else Change()
     return withdrawal.model_copy(update={"change": change, "weights": checksums.get(WEIGHTS_FILE)})
 
 
 def with_changes(live: Release, serving: Path) -> Release:
     checksums = live.checksums or checksums_of(serving / str(live.version))
-    withdrawn = [_with_change(own, serving) for own in live.withdrawn]
+    withdrawn = [with_change(withdrawal, serving) for withdrawal in live.withdrawn]
     return live.model_copy(update={"withdrawn": withdrawn, "checksums": checksums})
 
 
@@ -104,7 +108,7 @@ def reference_versions(serving: Path, live: Release, rules: GateConfig) -> list[
 def references_of(release: Release, serving: Path) -> list[int]:
     chosen = release.references
     if chosen is None:  # the first release tracked only mIoU, so any version since a person last chose may be a best
-        earlier = [own for own in releases_in(serving) if own.version <= release.version]
-        start = max((own.version for own in earlier if own.action != "push" or own.reason), default=0)
-        chosen = [own.version for own in earlier if own.version >= start][-MOST_REFERENCES:]
+        earlier = [other for other in releases_in(serving) if other.version <= release.version]
+        start = max((other.version for other in earlier if other.action != "push" or other.reason), default=0)
+        chosen = [other.version for other in earlier if other.version >= start][-MOST_REFERENCES:]
     return sorted({*chosen, release.reference or release.version} - {release.version})

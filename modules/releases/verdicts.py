@@ -68,7 +68,7 @@ def judge(
     live, rivals = earlier.get(BASELINE), []
     warnings: list[str] = []
     newest_first = sorted(earlier.items(), key=lambda item: -item[1].release.version)
-    for role, model in (own for own in newest_first if own[0] in metrics and BASELINE in metrics):
+    for role, model in (item for item in newest_first if item[0] in metrics and BASELINE in metrics):
         judged, relabelled = candidate.record.tested_alike(model.record) if model.record else (frozenset(), 0)
         name = "the live model" if role == BASELINE else "an earlier release"
         shared, lost = shared_classes(model.card, data), model.classes_lost_in(data)
@@ -81,7 +81,9 @@ def judge(
         warnings.append(f"It was not compared with version {live.release.version}, as this run starts anew: {anew}")
     if live and rules.reference == "best":
         lacking = set(live.release.references or ()) - {model.release.version for model in earlier.values()}
-        warnings += [f"It was not compared with version {own}, which is missing or damaged." for own in sorted(lacking)]
+        warnings += [
+            f"It was not compared with version {version}, which is missing or damaged." for version in sorted(lacking)
+        ]
     fields: dict[str, object] = {
         "fingerprint": candidate.fingerprint,
         "warnings": [*warnings, *verdict.warnings],
@@ -104,10 +106,10 @@ def withdrawn_fields(
     objection = objection_to(candidate.record, candidate.files, live, live_record)
     if not (itself or objection):
         return {}
-    own = filter(None, [itself and itself.explanation, objection and objection.reason])
+    objections = filter(None, [itself and itself.explanation, objection and objection.reason])
     return {
         "decision": "withdrawn",
-        "reasons": [*own, *reasons],
+        "reasons": [*objections, *reasons],
         "advice": [objection.advice if objection else "Change the data or the settings, and run again."],
         "withdrawn_files": objection.files if objection else [],
     }

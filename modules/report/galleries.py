@@ -65,7 +65,9 @@ def draw_galleries(
     results: ImageResults, examples: Iterable["Example"], models: Sequence["PredictedMasks"], data: Description
 ) -> dict[str, list[Row]]:
     chosen = choose_images(results)
-    wanted = {(results.images[at]["file"], results.images[at]["picture"]): at for own in chosen.values() for at in own}
+    wanted = {
+        (results.images[at]["file"], results.images[at]["picture"]): at for places in chosen.values() for at in places
+    }
     drawn = {}
     for example in examples:
         if (at := wanted.get((example.file, example.picture))) is not None:

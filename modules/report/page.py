@@ -47,8 +47,8 @@ def charts_of(log: list[dict[str, Any]]) -> list[Chart]:
     for title, key in (("Loss", "loss"), ("Validation mIoU", "miou")):
         lines = {kind: points for kind in ("train", "validation") if (points := _series(log, kind, key))}
         if lines and last:
-            top = 1.0 if key == "miou" else _round_up(max(value for own in lines.values() for _, value in own))
-            scaled = {kind: [(step / last, value / top) for step, value in own] for kind, own in lines.items()}
+            top = 1.0 if key == "miou" else _round_up(max(value for points in lines.values() for _, value in points))
+            scaled = {kind: [(step / last, value / top) for step, value in points] for kind, points in lines.items()}
             charts.append(Chart(title, scaled, last, top))
     return charts
 
@@ -106,17 +106,19 @@ def region_bars(metrics: Metrics, live: Metrics | None) -> dict[str, list[Bar]]:
 
     groups = {
         "By class": bars(
-            {name: name for name in metrics["regions_by_class"]}, lambda own, name: own["regions_by_class"][name]
+            {name: name for name in metrics["regions_by_class"]}, lambda scores, name: scores["regions_by_class"][name]
         )
     }
     for key, names in slices_by_key(metrics).items():
         labels = {name: name.partition("=")[2] for name in names}
-        groups[f"By {key}"] = bars(labels, lambda own, name: own["slices"][name]["regions"])
-    groups = {heading: sorted(own, key=lambda bar: bar.ours["recall"])[:_MOST_BARS] for heading, own in groups.items()}
+        groups[f"By {key}"] = bars(labels, lambda scores, name: scores["slices"][name]["regions"])
+    groups = {
+        heading: sorted(bars, key=lambda bar: bar.ours["recall"])[:_MOST_BARS] for heading, bars in groups.items()
+    }
     limits = [f", <{area:,} px" for area in list(REGION_SIZES.values())[1:]] + [""]
     sizes = {size: size + limit for size, limit in zip(REGION_SIZES, limits, strict=True)}
-    groups["By area"] = bars(sizes, lambda own, name: own["regions_by_size"][name])
-    return {heading: own for heading, own in groups.items() if len(own) > 1 or (own and heading == "By area")}
+    groups["By area"] = bars(sizes, lambda scores, name: scores["regions_by_size"][name])
+    return {heading: bars for heading, bars in groups.items() if len(bars) > 1 or (bars and heading == "By area")}
 
 
 @dataclass(frozen=True)

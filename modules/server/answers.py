@@ -101,8 +101,8 @@ class Answers:
 
     def doubts(self) -> dict[str, Any]:
         """For a reply's JSON, with an item for each image."""
-        images = [fields_of(own) for own in self.unfamiliarity]
-        return {key: [own[key] for own in images] for key in fields_of(None)} | {
+        images = [fields_of(score) for score in self.unfamiliarity]
+        return {key: [image[key] for image in images] for key in fields_of(None)} | {
             "warnings": drift_warnings(self.unfamiliarity)
         }
 
@@ -117,10 +117,10 @@ def _as_pixels(values: Any, card: Card) -> np.ndarray:
     if not fits_whole(card, pixels.shape):
         raise HTTPException(413, "The image is too large for a reply with every probability. Send it as a file.")
     with np.errstate(invalid="ignore", over="ignore"):
-        own = pixels.astype(card.dtype)
-    if not (np.isfinite(own).all() if card.dtype == "float32" else np.array_equal(own, pixels)):
+        converted = pixels.astype(card.dtype)
+    if not (np.isfinite(converted).all() if card.dtype == "float32" else np.array_equal(converted, pixels)):
         raise bad_request(f"This model takes raw {DEPTH_NAMES[card.dtype]} values, and the image has others.")
-    return np.atleast_3d(own)
+    return np.atleast_3d(converted)
 
 
 def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) -> Response:

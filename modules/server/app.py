@@ -89,7 +89,7 @@ class Metrics:
                 self._since_warning = 0
 
     def _unfamiliar_share(self) -> float:
-        return sum(own.is_unfamiliar for own in self._recent) / len(self._recent) if self._recent else math.nan
+        return sum(score.is_unfamiliar for score in self._recent) / len(self._recent) if self._recent else math.nan
 
     def page(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
@@ -136,9 +136,13 @@ class Routes:
             post[f"/v2/{model}/infer"] = self._masks("open-inference", _read_tensors)
         # Vertex AI chooses its own paths, which may look like those above.
         vertex = (("AIP_HEALTH_ROUTE", healthy, "GET"), ("AIP_PREDICT_ROUTE", predict, "POST"))
-        routes = [Route(environment[key], own, methods=[method]) for key, own, method in vertex if environment.get(key)]
-        routes += [Route(path, own, methods=["GET"]) for path, own in get.items()]
-        routes += [Route(path, own, methods=["POST"]) for path, own in post.items()]
+        routes = [
+            Route(environment[key], handler, methods=[method])
+            for key, handler, method in vertex
+            if environment.get(key)
+        ]
+        routes += [Route(path, handler, methods=["GET"]) for path, handler in get.items()]
+        routes += [Route(path, handler, methods=["POST"]) for path, handler in post.items()]
         return Starlette(routes=routes, exception_handlers={HTTPException: lambda _, error: self._refusal(error)})
 
     async def _read_for_backend(
@@ -182,8 +186,8 @@ class Routes:
                     model, answer = Answers(self._served_for(request)), await read(limited)
                     response = await self._admission.work(request, partial(answer, model))
                 response.headers.update(_naming(model.served))
-                if scores := [own for own in model.unfamiliarity if own]:
-                    response.headers[UNFAMILIARITY_HEADER] = ", ".join(str(own.score) for own in scores)
+                if scores := [score for score in model.unfamiliarity if score]:
+                    response.headers[UNFAMILIARITY_HEADER] = ", ".join(str(score.score) for score in scores)
                     self._metrics.count_images(model.served.digest, scores)
             except Exception as error:
                 response = self._refusal(_as_http(error))

@@ -44,8 +44,8 @@ class Control:
         try:
             view = ElementTree.fromstring(config, forbid_dtd=True)
             brush = next(view.iter("BrushLabels"))
-            image = next(own for own in view.iter("Image") if own.get("name") == brush.get("toName"))
-            labels = frozenset(own.attrib["value"] for own in brush.iter("Label"))
+            image = next(tag for tag in view.iter("Image") if tag.get("name") == brush.get("toName"))
+            labels = frozenset(label.attrib["value"] for label in brush.iter("Label"))
             return cls(brush.attrib["name"], image.attrib["name"], image.attrib["value"].removeprefix("$"), labels)
         except (ParseError, ValueError, TypeError, KeyError, StopIteration) as error:
             raise bad_request(fix) from error
@@ -122,7 +122,9 @@ class Backend:
 
 def _require_labels(control: Control, model: Answers) -> None:
     if missing := [
-        own for own in Classes.of(model.card.classes, model.card.background).colours if own not in control.labels
+        colour
+        for colour in Classes.of(model.card.classes, model.card.background).colours
+        if colour not in control.labels
     ]:
         raise bad_request(
             f"The labelling config has no Label for {', '.join(missing)}. Add one for each of these classes."

@@ -47,8 +47,8 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
         values = _values(tensor, body[end:] if binary else None)
         usually = bool((request.get("parameters") or {}).get("binary_data_output"))
         asked = {
-            own["name"]: (own.get("parameters") or {}).get("binary_data", usually)
-            for own in request.get("outputs") or ()
+            output["name"]: (output.get("parameters") or {}).get("binary_data", usually)
+            for output in request.get("outputs") or ()
         }
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         reason = f"{error} is missing or not known" if isinstance(error, KeyError) else error
@@ -66,7 +66,9 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
     outputs = [_output(key, results[key], binary) for key, binary in (asked or dict.fromkeys(offered, usually)).items()]
     reply: dict[str, Any] = {"model_name": name, "model_version": str(model.served.version)}
     reply["outputs"] = [entry for entry, _ in outputs]
-    reply["parameters"] = {key: json.dumps(own) for key, own in model.doubts().items()}  # the protocol allows no lists
+    reply["parameters"] = {
+        key: json.dumps(doubt) for key, doubt in model.doubts().items()
+    }  # the protocol allows no lists
     reply |= {"id": request["id"]} if "id" in request else {}
     head, tail = json.dumps(reply).encode(), b"".join(content for _, content in outputs)
     if not tail:

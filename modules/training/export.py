@@ -26,7 +26,7 @@ from maskline.modules.exports.card import Card, Neighbours, TrainingSummary, emb
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model, stored_weights
-from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.files import atomic_write
 from maskline.modules.inference.runtimes import SavedModel
 from maskline.modules.models.network import ARCHITECTURES, deepest_features, set_weights
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
@@ -109,7 +109,7 @@ def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT)
             listener(events.note("  Converting the network to ONNX with tf2onnx."))
             network = convert_with_library(original.path, seconds)
         export = checked_export(network, "onnx", original, list(_validation_images(job)))
-        with whole_or_not_at_all(Path(job.export_folder, ONNX_FILE)) as partial:
+        with atomic_write(Path(job.export_folder, ONNX_FILE)) as partial:
             partial.write_bytes(export.content)
 
 
@@ -152,8 +152,8 @@ def summarise(job: Job, network: keras.Model, training: Samples, validation: Sam
             images = [normalise(image, scaling.mean, scaling.deviation)] * (2 if lone_images_are_slow() else 1)
             return encoder(tf.stack(images), training=False)[0]
 
-        embeddings = [np.array(list(_embeddings(own, encode))) for own in (training, validation)]
-        if all(own.size and np.isfinite(own).all() for own in embeddings):
+        embeddings = [np.array(list(_embeddings(samples, encode))) for samples in (training, validation)]
+        if all(embedding.size and np.isfinite(embedding).all() for embedding in embeddings):
             neighbours = Neighbours.of(*embeddings)
     sizes = {"smallest_size": data.smallest_size, "largest_size": data.largest_size}
     return TrainingSummary(appearance=data.appearance, neighbours=neighbours, **sizes)
@@ -162,7 +162,7 @@ def summarise(job: Job, network: keras.Model, training: Samples, validation: Sam
 def _embeddings(samples: Samples, encode: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[np.ndarray]:
     pieces, pixels = samples.dataset(), 0
     if isinstance(samples, Views):  # the first view is the image as it is
-        pieces = pieces.filter(as_written(lambda own: tf.strings.regex_full_match(own["planes"], ".*-0")))
+        pieces = pieces.filter(as_written(lambda piece: tf.strings.regex_full_match(piece["planes"], ".*-0")))
     for number, piece in enumerate(pieces.shuffle(samples.shuffle_buffer, seed=1).take(_IMAGES), start=1):
         if isinstance(samples, Views):
             yield embedding_of(samples.deepest_features(piece).numpy())

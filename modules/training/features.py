@@ -19,7 +19,7 @@ from maskline.modules import events, methods
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.events import Listener
-from maskline.modules.files import digest, whole_or_not_at_all
+from maskline.modules.files import atomic_write, digest
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import FEATURES_TYPE, Weights, features_name
@@ -71,7 +71,7 @@ class FeatureCache:
         os.utime(self.folder)
 
     def has_planes(self, key: str, size: Size) -> bool:
-        values = sum(math.prod(-(-side // own.stride) for side in size) * own.channels for own in self.planes)
+        values = sum(math.prod(-(-side // plane.stride) for side in size) * plane.channels for plane in self.planes)
         return self._has(key, _VALUE_BYTES * values)
 
     def has_mask(self, key: str, size: Size) -> bool:
@@ -79,7 +79,7 @@ class FeatureCache:
 
     def write_planes(self, key: str, planes: dict[str, tf.Tensor]) -> None:
         planes = planes | {"image": tf.clip_by_value(planes["image"], -_LARGEST_FLOAT16, _LARGEST_FLOAT16)}
-        self._write(key, [tf.cast(planes[own.name], own.dtype) for own in self.planes])
+        self._write(key, [tf.cast(planes[plane.name], plane.dtype) for plane in self.planes])
 
     def write_mask(self, key: str, mask: tf.Tensor) -> None:
         self._write(key, [tf.cast(mask, tf.uint8)])
@@ -90,14 +90,14 @@ class FeatureCache:
     def read_planes(self, key: tf.Tensor, size: tf.Tensor, top: tf.Tensor, rows: tf.Tensor) -> dict[str, tf.Tensor]:
         """Up to so many rows of pixels, from a `top` that every stride divides."""
         content, start, planes = self._read(key), 0, {}
-        for own in self.planes:
-            height, width = tf.unstack(-(-size // own.stride))
-            row_bytes, first = _VALUE_BYTES * width * own.channels, top // own.stride
-            count = tf.minimum(-(-rows // own.stride), height - first)
+        for plane in self.planes:
+            height, width = tf.unstack(-(-size // plane.stride))
+            row_bytes, first = _VALUE_BYTES * width * plane.channels, top // plane.stride
+            count = tf.minimum(-(-rows // plane.stride), height - first)
             values = tf.io.decode_raw(
                 tf.strings.substr(content, start + first * row_bytes, count * row_bytes), tf.int16
             )
-            planes[own.name] = tf.bitcast(tf.reshape(values, [count, width, own.channels]), own.dtype)
+            planes[plane.name] = tf.bitcast(tf.reshape(values, [count, width, plane.channels]), plane.dtype)
             start += height * row_bytes
         return planes
 
@@ -109,7 +109,7 @@ class FeatureCache:
             return False
 
     def _write(self, key: str, tensors: list[tf.Tensor]) -> None:
-        with whole_or_not_at_all(self.folder / key) as partial, partial.open("wb") as file:
+        with atomic_write(self.folder / key) as partial, partial.open("wb") as file:
             file.writelines(tensor.numpy().tobytes() for tensor in tensors)
 
     def _read(self, key: tf.Tensor | str) -> tf.Tensor:
@@ -157,7 +157,7 @@ class Views:
         self, piece: Piece, mask: tf.Tensor, place: tf.Tensor, seed: tf.Tensor, dropout: float | None
     ) -> tuple[Planes, tf.Tensor]:
         """A training sample that holds the (x, y) `place`. Its corner lies on the coarsest features' grid."""
-        size, window, grid = piece["size"], self._job.window, max(own.stride for own in self._cache.planes)
+        size, window, grid = piece["size"], self._job.window, max(plane.stride for plane in self._cache.planes)
         near = place[::-1] - window * tf.random.stateless_uniform([2], seed, 0.2, 0.8)
         last = -(-tf.maximum(size - window, 0) // grid)  # clipped, so that the borders are seen as often as the middle
         top, left = tf.unstack(grid * tf.clip_by_value(tf.cast(tf.round(near / grid), tf.int32), 0, last))
@@ -169,11 +169,11 @@ class Views:
             return tf.ensure_shape(tf.pad(part, missing, constant_values=fill), [height, width, rows.shape[-1]])
 
         bands = self._cache.read_planes(piece["planes"], size, top, tf.constant(window[0]))
-        planes = {own.name: cut(bands[own.name], own.stride) for own in self._cache.planes}
+        planes = {plane.name: cut(bands[plane.name], plane.stride) for plane in self._cache.planes}
         if dropout:
-            for own in self._cache.planes[1:]:
-                kept = tf.random.stateless_uniform([own.channels], seed + (own.stride << 40)) >= dropout
-                planes[own.name] *= tf.cast(tf.where(kept, 1 / (1 - dropout), 0), own.dtype)
+            for plane in self._cache.planes[1:]:
+                kept = tf.random.stateless_uniform([plane.channels], seed + (plane.stride << 40)) >= dropout
+                planes[plane.name] *= tf.cast(tf.where(kept, 1 / (1 - dropout), 0), plane.dtype)
         return planes, cut(mask[top : top + window[0], :, None], 1, IGNORE)[..., 0]
 
 
@@ -246,7 +246,9 @@ class Encoding:
     def finished(self, views: list[View]) -> Views:
         """Those of them that any worker has encoded."""
         cache = self._cache
-        whole = [own for own in views if cache.has_planes(own.planes, own.size) and cache.has_mask(own.mask, own.size)]
+        whole = [
+            view for view in views if cache.has_planes(view.planes, view.size) and cache.has_mask(view.mask, view.size)
+        ]
         return Views(self._job, cache, whole)
 
     def _pieces(self, records: Records, number: int) -> Iterator[_Piece]:
@@ -255,7 +257,7 @@ class Encoding:
             pieces = pieces.shuffle(records.shuffle_buffer, seed=1, reshuffle_each_iteration=False)
         options = tf.data.Options()
         options.autotune.enabled = False  # or freeing the iterator waits for its thread, for seconds
-        loaded = pieces.map(as_written(lambda own: (own, records.load(own)))).with_options(options)
+        loaded = pieces.map(as_written(lambda piece: (piece, records.load(piece)))).with_options(options)
         for piece, (image, mask) in loaded.as_numpy_iterator():
             # Where the foreground is rare, there is background enough without variants of it.
             if not (number and data.is_sparse) or np.delete(piece["pixels"], data.background).any():
@@ -285,6 +287,6 @@ class Encoding:
         images = list(waiting.values()) * (2 if len(waiting) == 1 and lone_images_are_slow() else 1)
         features = self._run_encoder(tf.stack(images))
         for at, (key, image) in enumerate(waiting.items()):
-            self._cache.write_planes(key, {"image": image} | {name: own[at] for name, own in features.items()})
+            self._cache.write_planes(key, {"image": image} | {name: batch[at] for name, batch in features.items()})
             self.new_images.add(key.partition("-")[0])
         self.new_views += len(waiting)

@@ -82,7 +82,7 @@ class Learner:
     @property
     def frozen(self) -> Weights:
         """Those of `encoder`."""
-        return {name: own.numpy() for name, own in named_weights(self.encoder).items()} if self.encoder else {}
+        return {name: weight.numpy() for name, weight in named_weights(self.encoder).items()} if self.encoder else {}
 
     @cached_property
     def run_steps(self) -> "StepRunner":
@@ -117,7 +117,7 @@ class Learner:
 
     def restore(self) -> bool:
         """Every worker reads the newest checkpoint, if there is one."""
-        self.team.meet()
+        self.team.barrier()
         checkpoint = newest_checkpoint(self.job.path("checkpoints"))
         if checkpoint and self.encoder:
             if frozen := read_frozen(self.job.path("checkpoints")):
@@ -196,14 +196,14 @@ def _step_runner(job: Job, team: Team, learner: Learner) -> StepRunner:
         scalars = [tf.constant([rate, step + ahead + 1, scale], tf.float32) for ahead, rate in enumerate(rates)]
         if team.coordinator:  # a step is then one update for each worker, from its share of the batch
             pending = [
-                team.coordinator.schedule(one_step, (batches, own))
-                for own in scalars
+                team.coordinator.schedule(one_step, (batches, scalar))
+                for scalar in scalars
                 for _ in range(team.share.workers)
             ]
             team.coordinator.join()
             results = team.coordinator.fetch(pending)
         else:
-            results = [one_step(batches, own) for own in scalars]
+            results = [one_step(batches, scalar) for scalar in scalars]
         loss, updated, waited = np.mean(results, axis=0)
         return float(loss), bool(updated < 1), float(waited) * len(rates)
 

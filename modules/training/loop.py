@@ -61,7 +61,7 @@ def from_views(
     encoding = Encoding(job, learner.encoder, features, team.rank, team.members)
     validation_records = Records(job, job.validation_files, training=False)
     files = [job.train_files, job.validation_files] if config.trains_on_validation else [job.train_files]
-    to_train_on = [Records(job, own, training=True) for own in files]
+    to_train_on = [Records(job, file, training=True) for file in files]
     allowed = MOST_ENCODING_SHARE * ((config.time_budget or np.inf) - state.seconds)
     started = time.monotonic()
 
@@ -85,7 +85,7 @@ def from_views(
             "images. The next run encodes more of them, and so does a longer --time-budget."
         )
         listener(warning(text))
-    both = encoding.finished([view for own in views for view in own]) if views[1:] else training
+    both = encoding.finished([view for of_set in views for view in of_set]) if views[1:] else training
     return TrainingData(lambda: training, cache(partial(encoding.finished, validation)), lambda: both)
 
 
@@ -125,7 +125,7 @@ def train_and_export(
         trackers.close(status)
     if team.is_chief:
         export_trained(job, learner, validator(), listener)
-    team.meet()  # no worker is done before the model is there
+    team.barrier()  # no worker is done before the model is there
 
 
 def train(
@@ -218,7 +218,7 @@ def fit(
         if stopping or learner.save_is_due() or state.share_done(config) >= 1:
             learner.save()
         if stopping:
-            team.meet()
+            team.barrier()
             listener(events.note(f"Saved step {state.step}. The same command resumes from there."))
             raise KeyboardInterrupt
 

@@ -18,12 +18,12 @@ _MOST_WEIGHT = 10
 _PIXELS = (0, 1, 2)
 
 
-def total(own: tf.Tensor) -> tf.Tensor:
+def total(values: tf.Tensor) -> tf.Tensor:
     """The sum over all replicas, with the gradient of this replica's part alone; gradients are summed later."""
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1:
-        return own
-    return own + tf.stop_gradient(replica.all_reduce("sum", tf.stop_gradient(own)) - own)
+        return values
+    return values + tf.stop_gradient(replica.all_reduce("sum", tf.stop_gradient(values)) - values)
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ def class_weights(config: TrainConfig, data: Description) -> list[float]:
     pixels = np.array(data.class_pixels["train"], np.float64)
     rarity = np.median(pixels[pixels > 0]) / np.maximum(pixels, 1)
     balanced = np.clip(rarity ** (config.class_balance or 0), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
-    return [config.class_weights.get(name, float(own)) for name, own in zip(data.class_names, balanced, strict=True)]
+    return [
+        config.class_weights.get(name, float(weight)) for name, weight in zip(data.class_names, balanced, strict=True)
+    ]
 
 
 def make_loss(config: TrainConfig, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:

@@ -112,7 +112,9 @@ class MlflowRun:
             self._id = run.info.run_id
             settings = job.plan.model_dump(include={"model", "train"})
             params = [
-                Param(f"{name}.{key}", str(value)) for name, own in settings.items() for key, value in own.items()
+                Param(f"{name}.{key}", str(value))
+                for name, section in settings.items()
+                for key, value in section.items()
             ]
             client.log_batch(self._id, params=[] if earlier else params)
         except Exception as error:  # each kind of store raises its own

@@ -114,10 +114,10 @@ def unlike_the_model(command: str, settings: "ModelConfig", card: "Card") -> dic
 
     geometry, found = card.geometry, {}
     if geometry.mode == "tiles":
-        own: dict[str, Any] = {"tile_size": geometry.height, "scale": geometry.scale}
+        fixed: dict[str, Any] = {"tile_size": geometry.height, "scale": geometry.scale}
         works = f"works in tiles of {geometry.height} pixels, at the scale {geometry.scale:g}"
     else:
-        own, works = (
+        fixed, works = (
             {"input_size": geometry.size},
             f"works on whole images, resized to {geometry.height}x{geometry.width}",
         )
@@ -126,7 +126,7 @@ def unlike_the_model(command: str, settings: "ModelConfig", card: "Card") -> dic
         if (value := getattr(settings, key)) is None:
             continue
         retrain = f"train a model with `maskline run --set {name}=...`."
-        if name in _GEOMETRY and value != own.get(key):
+        if name in _GEOMETRY and value != fixed.get(key):
             found[name] = (
                 f"`maskline {command}` can't apply {name}. This model {works}, which was fixed when it was trained.\n"
                 f"Leave the setting out, or {retrain}"
@@ -220,13 +220,13 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else, on stdout.")
     @wraps(command)
     def with_shared(
-        workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **own: Any
+        workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **arguments: Any
     ) -> int:
-        row = row_for(str(click.get_current_context().command.name), own)
+        row = row_for(str(click.get_current_context().command.name), arguments)
         shared = Shared(workdir, files, overrides, as_json, row)
         if files or overrides:
             shared.check_uses()
-        status = command(shared, **own)
+        status = command(shared, **arguments)
         _warn_if_withdrawn_is_live(workdir)
         return status
 

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -102,7 +102,7 @@ class ProgressDisplay:
         self._logged = time.monotonic()
         self._console.print(printable(text), style=style, soft_wrap=True)
 
-    def _print_plan(self, reasons: list[tuple[str, str]]) -> None:
+    def _print_plan(self, reasons: Sequence[tuple[str, str]]) -> None:
         from maskline.modules.planning.plan import SEPARATOR
 
         if reasons:
@@ -118,6 +118,8 @@ class ProgressDisplay:
     def _print_survey(self, survey: Any, with_splits: bool) -> None:
         data = survey.description
         self._print(f"{describe_pairs(data, with_splits)} Classes: {one_line(', '.join(data.class_names))}.")
-        for inference in (own for own in survey.inferences if with_splits or own not in survey.split_inferences):
+        for inference in (
+            inference for inference in survey.inferences if with_splits or inference not in survey.split_inferences
+        ):
             self._print(f"  {one_line(inference)}", "dim")
         self.warn(survey.warnings)

@@ -19,11 +19,11 @@ def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Li
     columns = [("IoU", metrics, "iou"), *([(f"{other} IoU", live, "iou")] if live else [])]
     columns += [(heading, metrics, key) for heading, key in _BY_CLASS.items() if key in metrics]
     rows = [
-        [name, *(figure(own[key][name]) for _, own, key in columns), f"{pixels:,}"]
+        [name, *(figure(scores[key][name]) for _, scores, key in columns), f"{pixels:,}"]
         for name, pixels in metrics["pixels"].items()
     ]
-    means = [(own, "miou" if key == "iou" else f"mean_{key}") for _, own, key in columns]
-    rows.append(["mean", *(figure(own[key]) if key in own else "" for own, key in means), ""])
+    means = [(scores, "miou" if key == "iou" else f"mean_{key}") for _, scores, key in columns]
+    rows.append(["mean", *(figure(scores[key]) if key in scores else "" for scores, key in means), ""])
     print_table(["Class", *(heading for heading, *_ in columns), "Pixels"], rows)
     if metrics.get("slices"):
         _print_slices(metrics["slices"], live["slices"] if live else None, other)
@@ -50,7 +50,7 @@ def _print_slices(slices: dict[str, Metrics], live: dict[str, Metrics] | None, o
         [
             name,
             f"{slices[name]['images']:,}",
-            *(figure(own[name]["miou"]) for own in (slices, live) if own),
+            *(figure(scores[name]["miou"]) for scores in (slices, live) if scores),
             "{found:,} of {total:,}".format(**slices[name]["regions"]),
         ]
         for name in names

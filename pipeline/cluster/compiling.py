@@ -27,17 +27,17 @@ _RUN_NAMES = {"vertex": "{{$.pipeline_job_name}}", "kfp": "{{$.pipeline_job_uuid
 
 def pod_of(step: str, cloud: CloudConfig) -> dict[str, Any]:
     """Empty if there is nothing to say."""
-    own, keys = cloud.resources.get(step, Resources()), defaultdict(list)
+    resources, keys = cloud.resources.get(step, Resources()), defaultdict(list)
     for variable, place in cloud.secrets.items():
         secret, _, key = place.partition("/")
         keys[secret].append({"secretKey": key, "envVar": variable})
-    nodes = cloud.node_selector | own.node_selector
+    nodes = cloud.node_selector | resources.node_selector
     pod = {
         "podMetadata": {"labels": dict(cloud.labels)} if cloud.labels else None,
         "pvcMount": [{"constant": claim, "mountPath": path} for claim, path in cloud.volumes.items()],
         "secretAsEnv": [{"secretName": secret, "keyToEnv": pairs} for secret, pairs in keys.items()],
         "nodeSelector": {"labels": nodes} if nodes else None,
-        "tolerations": [item.for_kubernetes() for item in (*cloud.tolerations, *own.tolerations)],
+        "tolerations": [item.for_kubernetes() for item in (*cloud.tolerations, *resources.tolerations)],
         "imagePullSecret": [{"secretName": secret} for secret in cloud.pull_secrets],
     }
     return {name: value for name, value in pod.items() if value}
@@ -72,11 +72,11 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
     for step, task in spec["root"]["dag"]["tasks"].items():
         settings = as_parameters(config)[0] if step == VERDICT_TASK else fixed
         constants = {"step": step, "config": settings, "run": _RUN_NAMES[target]}
-        own: dict[str, Any] = {name: {"runtimeValue": {"constant": value}} for name, value in constants.items()}
-        own |= {name: {"componentInputParameter": name} for name in defaults}
-        task.setdefault("inputs", {})["parameters"] = own
+        literals: dict[str, Any] = {name: {"runtimeValue": {"constant": value}} for name, value in constants.items()}
+        literals |= {name: {"componentInputParameter": name} for name in defaults}
+        task.setdefault("inputs", {})["parameters"] = literals
         component = spec["components"][step]
-        component.setdefault("inputDefinitions", {})["parameters"] = {name: dict(_TEXT) for name in own}
+        component.setdefault("inputDefinitions", {})["parameters"] = {name: dict(_TEXT) for name in literals}
         container = spec["deploymentSpec"]["executors"][component["executorLabel"]]["container"]
         container["args"] = container["args"][: container["args"].index("{{$}}") + 1]
         if cloud.environment:
@@ -87,7 +87,7 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
         f"PIPELINE_FAILURE_POLICY_FAIL_{'SLOW' if cloud.continue_on_failure else 'FAST'}"
     )
     return job | {
-        key: own for key, own in (("serviceAccount", cloud.service_account), ("network", cloud.network)) if own
+        key: value for key, value in (("serviceAccount", cloud.service_account), ("network", cloud.network)) if value
     }
 
 
@@ -127,7 +127,11 @@ def as_text(job: dict[str, Any], cloud: CloudConfig, target: Target, file: Path)
     spec = job["pipelineSpec"]
     if target == "vertex":
         return yaml.safe_dump(spec) if file.suffix in (".yaml", ".yml") else json.dumps(job, indent=2, sort_keys=True)
-    pods = {own["executorLabel"]: pod for step, own in spec["components"].items() if (pod := pod_of(step, cloud))}
+    pods = {
+        component["executorLabel"]: pod
+        for step, component in spec["components"].items()
+        if (pod := pod_of(step, cloud))
+    }
     if not pods:
         return json.dumps(spec, indent=2, sort_keys=True) if file.suffix == ".json" else yaml.safe_dump(spec)
     return yaml.safe_dump_all([spec, {"platforms": {"kubernetes": {"deploymentSpec": {"executors": pods}}}}])

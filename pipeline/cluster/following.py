@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from maskline.modules import events
 from maskline.modules.cloud.messages import Replay
-from maskline.modules.cloud.vertex import looks
+from maskline.modules.cloud.vertex import poll
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
@@ -22,7 +22,7 @@ Reader = Callable[[str], bytes | None]  # of a file in the workdir; None if this
 
 
 @dataclass(frozen=True)
-class Progress:
+class RunState:
     state: str  # running, succeeded, failed or cancelled
     steps: dict[str, str] = field(default_factory=dict)  # in the same words
     error: str = ""
@@ -35,7 +35,7 @@ class Platform(Protocol):
     def schedule(self, job: dict[str, Any], cron: str) -> str:
         """Replaces the schedule of the same name, and gives the new one's id."""
 
-    def progress(self, run_id: str) -> Progress: ...
+    def progress(self, run_id: str) -> RunState: ...
 
     def cancel(self, run_id: str) -> None: ...
 
@@ -75,9 +75,9 @@ def follow(platform: Platform, run_id: str, cloud: CloudConfig, listener: Listen
     raise RunError(f"Run {run_id} {ending}. {cause}\n{advice}")
 
 
-def _wait(platform: Platform, run_id: str, cloud: CloudConfig, read: Reader, listener: Listener) -> Progress:
+def _wait(platform: Platform, run_id: str, cloud: CloudConfig, read: Reader, listener: Listener) -> RunState:
     replays = {step: Replay(listener) for step in STEPS}  # of the steps that are not yet done
-    for _ in looks(cloud.poll_interval):
+    for _ in poll(cloud.poll_interval):
         progress = platform.progress(run_id)
         for step in list(replays):
             listener(events.progress(step, len(STEPS) - len(replays), len(STEPS)))

@@ -16,12 +16,12 @@ import kfp
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from maskline.modules.cloud.vertex import looks
+from maskline.modules.cloud.vertex import poll
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.passwords import reveal
 from maskline.modules.errors import InputError, RunError
 from maskline.pipeline.cluster.compiling import as_text
-from maskline.pipeline.cluster.following import Progress, state_of
+from maskline.pipeline.cluster.following import RunState, state_of
 
 _PATIENCE = 20  # poll intervals, for which a transient error is retried
 _TOKEN_VARIABLE = "MASKLINE_KFP_TOKEN"
@@ -40,7 +40,7 @@ class Kubeflow:
     def _call(self, request: Callable[[], Any]) -> Any:
         """The request must be safe to make again."""
         deadline = time.monotonic() + _PATIENCE * self._cloud.poll_interval
-        for _ in looks(self._cloud.poll_interval):
+        for _ in poll(self._cloud.poll_interval):
             try:
                 with redirect_stdout(io.StringIO()):  # the client prints links
                     return request()
@@ -59,7 +59,7 @@ class Kubeflow:
         found, token = [], ""
         while True:
             page = getattr(self._client, f"list_{kind}")(page_token=token, page_size=100, experiment_id=experiment)
-            found += [own for own in getattr(page, kind) or () if own.display_name == name]
+            found += [item for item in getattr(page, kind) or () if item.display_name == name]
             if not (token := page.next_page_token):
                 return found
 
@@ -103,11 +103,11 @@ class Kubeflow:
         self._call(remove_others)
         return made
 
-    def progress(self, run_id: str) -> Progress:
+    def progress(self, run_id: str) -> RunState:
         run = self._call(lambda: self._client.get_run(run_id))
         tasks = (run.run_details and run.run_details.task_details) or ()
         steps = {task.display_name: state_of(task.state) for task in tasks}
-        return Progress(state_of(run.state), steps, run.error.message if run.error else "")
+        return RunState(state_of(run.state), steps, run.error.message if run.error else "")
 
     def cancel(self, run_id: str) -> None:
         self._call(lambda: self._client.terminate_run(run_id))

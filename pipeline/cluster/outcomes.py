@@ -43,23 +43,28 @@ class Invocation:
 
     @property
     def uris(self) -> list[str]:
-        return [own["uri"] for own in self._outputs.values()]
+        return [artifact["uri"] for artifact in self._outputs.values()]
 
     def skip(self) -> None:
         """Leaves the outputs empty."""
         self._make_folders()
-        self._report({key: {"name": own.get("name", ""), "uri": own["uri"]} for key, own in self._outputs.items()})
+        self._report(
+            {key: {"name": artifact.get("name", ""), "uri": artifact["uri"]} for key, artifact in self._outputs.items()}
+        )
 
     def execute(self, step: str, config: Config, workdir: Workdir, warnings: list[str]) -> Described:
         self._make_folders()
         self._call_tfx(step, config, workdir, warnings)
         made = _unwrapped(json.loads(self._output_file.read_bytes()))
-        made = {key: own | {"uri": self._outputs[key]["uri"]} for key, own in made.items()}
+        made = {key: artifact | {"uri": self._outputs[key]["uri"]} for key, artifact in made.items()}
         self._report(made)
         return made
 
     def _make_folders(self) -> None:
-        for folder in (str(self._output_file.parent), *(mounted(own["uri"]) for own in self._outputs.values())):
+        for folder in (
+            str(self._output_file.parent),
+            *(mounted(artifact["uri"]) for artifact in self._outputs.values()),
+        ):
             os.makedirs(folder, exist_ok=True)
 
     def _report(self, made: Described) -> None:
@@ -75,21 +80,26 @@ class Invocation:
         serving, training, masks = map(str, (workdir.serving, workdir.training, workdir.artifacts / MASKS_FOLDER))
         root = config.cloud.pipeline_root or config.cloud.shared_workdir
         pipeline = create_pipeline(config, Storage(root, serving, training, masks, cloud=True), warnings=warnings)
-        step = next(own for own in pipeline.components if own.id == step_id)
+        step = next(component for component in pipeline.components if component.id == step_id)
 
         def typed(artifacts: Described, channels: dict[str, Any]) -> dict[str, Any]:
             def kind(key: str) -> dict[str, Any]:
                 return MessageToDict(compiler_utils.build_input_artifact_spec(channels[key]).artifact_type)
 
             return _wrapped(
-                {key: own | {"uri": mounted(own["uri"]), "type": kind(key)} for key, own in artifacts.items()}
+                {
+                    key: artifact | {"uri": mounted(artifact["uri"]), "type": kind(key)}
+                    for key, artifact in artifacts.items()
+                }
             )
 
         properties = {name: value for name, value in step.exec_properties.items() if value is not None}
         values = {
-            name: MessageToDict(compiler_utils.value_converter(own))["constant"] for name, own in properties.items()
+            name: MessageToDict(compiler_utils.value_converter(value))["constant"] for name, value in properties.items()
         }
-        kinds = {name: MessageToDict(compiler_utils.build_parameter_type_spec(own)) for name, own in properties.items()}
+        kinds = {
+            name: MessageToDict(compiler_utils.build_parameter_type_spec(value)) for name, value in properties.items()
+        }
         invocation = {
             "inputs": {"artifacts": typed(self._inputs, step.inputs), "parameterValues": values},
             "outputs": {"artifacts": typed(self._outputs, step.outputs), "outputFile": str(self._output_file)},
@@ -106,11 +116,11 @@ class Invocation:
 
 def _unwrapped(side: dict[str, Any]) -> Described:
     """The platform has a list for each name, and each of our channels has one artifact."""
-    return {key: own["artifacts"][0] for key, own in side.get("artifacts", {}).items()}
+    return {key: channel["artifacts"][0] for key, channel in side.get("artifacts", {}).items()}
 
 
 def _wrapped(artifacts: Described) -> dict[str, Any]:
-    return {key: {"artifacts": [own]} for key, own in artifacts.items()}
+    return {key: {"artifacts": [artifact]} for key, artifact in artifacts.items()}
 
 
 def messages_file(run_id: str, step: str) -> str:
@@ -165,12 +175,12 @@ def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
     history = history_of(workdir)
     history.releases.catch_up()
     record = history.run(run_id)
-    seconds = {step: own.seconds for step, own in FolderLog(workdir).steps(run_id).items()}
+    seconds = {step: logged.seconds for step, logged in FolderLog(workdir).steps(run_id).items()}
     seconds["total"] = round(sum(seconds.values()), 2)
     findings = Findings.read(record.outputs["Ingest", "inventory"])
     result = asdict(result_of(history, run_id, config, seconds, findings, []))
     result |= {name: as_uri(result[name]) for name in ("workdir", "model", "report", "plan") if result[name]}
     parts = {"model": ("Trainer", "model"), "blessing": ("Gate", "blessing")}
-    origin = {name: as_uri(str(record.outputs[own])) for name, own in parts.items() if own in record.outputs}
+    origin = {name: as_uri(str(record.outputs[output])) for name, output in parts.items() if output in record.outputs}
     content = {"result": result, "origin": {"fingerprint": record.fingerprint, **origin}}
     write_atomically(workdir.runs / run_id / RESULT_FILE, json.dumps(content))

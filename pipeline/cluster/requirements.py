@@ -45,17 +45,17 @@ def as_parameters(config: Config) -> tuple[str, dict[str, str]]:
 
 def _pruned(settings: dict[str, Any]) -> dict[str, Any]:
     inner = {
-        key: _pruned(own) if key in Config.model_fields and isinstance(own, dict) else own
-        for key, own in settings.items()
+        key: _pruned(section) if key in Config.model_fields and isinstance(section, dict) else section
+        for key, section in settings.items()
     }
-    return {key: own for key, own in inner.items() if own != {}}
+    return {key: item for key, item in inner.items() if item != {}}
 
 
 def _as_public(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_public(own) for key, own in value.items()}
+        return {key: _as_public(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_as_public(own) for own in value]
+        return [_as_public(item) for item in value]
     return Public(value) if isinstance(value, str) else value
 
 
@@ -158,7 +158,9 @@ def unset_variables(config: Config) -> Iterator[str]:
 def _for_steps(config: Config) -> list[tuple[str, str]]:
     """Each setting that they need, as text."""
     settings = describe_settings(config).items()
-    return [(name, own["shown"]) for name, own in settings if name not in ("cloud.host", "runtime.metadata_store")]
+    return [
+        (name, secret["shown"]) for name, secret in settings if name not in ("cloud.host", "runtime.metadata_store")
+    ]
 
 
 def withheld(config: Config) -> Iterator[str]:

@@ -135,7 +135,7 @@ def _prepare(step: str, config: Config) -> None:
 def main() -> None:
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
     # A task's credentials come from the metadata server, which a run on a laptop is told not to look for.
-    os.environ.update({name: own for name, own in child_environment().items() if name != "NO_GCE_CHECK"})
+    os.environ.update({name: value for name, value in child_environment().items() if name != "NO_GCE_CHECK"})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a cancelled step gives up its turn
     parser = argparse.ArgumentParser()
     parser.add_argument("--executor_class_path", required=True)

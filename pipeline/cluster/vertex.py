@@ -9,9 +9,9 @@ from typing import Any
 from google.api_core.exceptions import AlreadyExists
 from google.cloud.aiplatform_v1 import PipelineJob
 
-from maskline.modules.cloud.vertex import connect, explained, location, looks, patiently
+from maskline.modules.cloud.vertex import connect, explained, location, patiently, poll
 from maskline.modules.config.cloud import CloudConfig
-from maskline.pipeline.cluster.following import Progress, state_of
+from maskline.pipeline.cluster.following import RunState, state_of
 
 
 class Vertex:
@@ -38,7 +38,7 @@ class Vertex:
 
     def _file_under(self, experiment: str, run_id: str) -> None:
         """An experiment is a context in Vertex's metadata, and a run has one only once it has started."""
-        for _ in looks(self._cloud.poll_interval):
+        for _ in poll(self._cloud.poll_interval):
             job = self._get(run_id)
             if job.job_detail.pipeline_run_context.name:
                 break
@@ -66,7 +66,7 @@ class Vertex:
 
         def named() -> list[Any]:
             listed = client.list_schedules({"parent": self._parent, "filter": f'display_name="{name}"'})
-            return [own for own in listed if own.state.name != "COMPLETED"]
+            return [schedule for schedule in listed if schedule.state.name != "COMPLETED"]
 
         # The new one first, so that a failure leaves a schedule; any that a retry doubled go with the old.
         made = client.create_schedule(parent=self._parent, schedule=schedule, retry=self._retry)
@@ -76,10 +76,10 @@ class Vertex:
         return made.name
 
     @explained()
-    def progress(self, run_id: str) -> Progress:
+    def progress(self, run_id: str) -> RunState:
         job = self._get(run_id)
         steps = {task.task_name: state_of(task.state.name) for task in job.job_detail.task_details}
-        return Progress(state_of(job.state.name), steps, job.error.message)
+        return RunState(state_of(job.state.name), steps, job.error.message)
 
     @explained()
     def cancel(self, run_id: str) -> None:

@@ -16,12 +16,12 @@ import yaml
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import format_duration
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.counts import Predicted
-from maskline.modules.evaluation.gate.measures import Ratios, own_interval
+from maskline.modules.evaluation.gate.measures import Ratios, confidence_interval
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.evaluation.metrics import CANDIDATE
 from maskline.modules.evaluation.scoring import count_samples
@@ -139,7 +139,7 @@ def audit(
     folder = Path(out).expanduser() if out else place.root / "audit"
     require_writable(folder)
     with out_of_fold(config, folds, place, listener) as done:
-        samples, encoder = done.survey.samples, Encoder.of(done.survey)
+        samples, encoder = done.survey.samples, RecordMaker.of(done.survey)
 
         def weigh(at: int) -> Evidence:
             label = encoder.read(samples[at])[1]
@@ -181,7 +181,7 @@ def audit(
 def _unless_edited(path: Path, text: str) -> Path:
     """An earlier list may hold hours of someone's review, so another list gets another name."""
     names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, 10**6))
-    return next(own for own in names if not own.exists() or own.read_bytes() == text.encode())
+    return next(name for name in names if not name.exists() or name.read_bytes() == text.encode())
 
 
 def _entry(sample: Sample, score: float, finding: str, sources: int) -> dict[str, Any]:
@@ -196,11 +196,11 @@ def _batches(samples: list[Sample], pairs: list[dict[str, Any]]) -> list[dict[st
         source = sample.pair.slices[0].partition("=")[2]
         members.setdefault((source, posixpath.dirname(sample.pair.name)), []).append(pair)
     batches = []
-    for (source, folder), own in members.items():
-        findings = Counter(pair["finding"] for pair in own if pair["suspect"])
-        counts = {"pairs": len(own), "suspects": findings.total(), "findings": dict(findings.most_common())}
+    for (source, folder), entries in members.items():
+        findings = Counter(pair["finding"] for pair in entries if pair["suspect"])
+        counts = {"pairs": len(entries), "suspects": findings.total(), "findings": dict(findings.most_common())}
         batches.append({"source": source, "folder": folder, **counts})
-    return sorted(batches, key=lambda own: -own["suspects"] / own["pairs"])  # type: ignore[operator]
+    return sorted(batches, key=lambda batch: -batch["suspects"] / batch["pairs"])  # type: ignore[operator]
 
 
 @dataclass(frozen=True)
@@ -234,22 +234,24 @@ def cross_validate(
 
     names = survey.require_sound().class_names
     by_file = {
-        samples[at].pair.file_name(len(survey.labels)): (own, at) for own, fold in enumerate(done.folds) for at in fold
+        samples[at].pair.file_name(len(survey.labels)): (number, at)
+        for number, fold in enumerate(done.folds)
+        for at in fold
     }
     fold_of, order = np.array([by_file[image["file"]] for image in results.images]).T
     overlaps, confidence = Ratios(*results.overlaps(CANDIDATE)), config.gate.confidence
-    of_class = {name: Ratios(*(own[:, [at]] for own in overlaps.arrays)) for at, name in enumerate(names)}
+    of_class = {name: Ratios(*(array[:, [at]] for array in overlaps.arrays)) for at, name in enumerate(names)}
 
     def scores(images: np.ndarray) -> dict[str, Any]:
         def value(ratios: Ratios) -> float | None:
             return ratios.within(images).value if ratios.support[images].any() else None
 
-        return {"miou": value(overlaps), "iou": {name: value(own) for name, own in of_class.items()}}
+        return {"miou": value(overlaps), "iou": {name: value(ratios) for name, ratios in of_class.items()}}
 
     intervals = {
         "confidence": confidence,
-        "miou": own_interval(overlaps, results.groups, confidence),
-        "iou": {name: own_interval(own, results.groups, confidence) for name, own in of_class.items()},
+        "miou": confidence_interval(overlaps, results.groups, confidence),
+        "iou": {name: confidence_interval(ratios, results.groups, confidence) for name, ratios in of_class.items()},
     }
     if done.budget and (steps := min(record.steps for record in done.records)) < FEW_STEPS:
         finding = f"A fold's model had only {steps} training steps, so these scores are too low."

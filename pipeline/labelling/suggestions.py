@@ -22,13 +22,13 @@ from maskline.modules.environment import in_threads
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, Warnings, ignore, with_progress
 from maskline.modules.files import require_writable
-from maskline.modules.inference.batch.jobs import Job, describe_left_out, plan_jobs
+from maskline.modules.inference.batch.jobs import ImageJob, describe_left_out, plan_jobs
 from maskline.modules.inference.batch.runner import fastest_model, lanes_for
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.predictor import segment_in_bands
 from maskline.modules.labelling import selection
-from maskline.modules.labelling.formats import IMAGES_FOLDER, Classes, Draft
-from maskline.modules.labelling.selection import Impression, Labelled, select
+from maskline.modules.labelling.formats import IMAGES_FOLDER, Classes, Suggestion
+from maskline.modules.labelling.selection import AlreadyLabelled, Impression, select
 from maskline.modules.preprocessing.geometry import RARE_SHARE
 from maskline.modules.releases.data_history import data_history, pictures_seen_by, remember_suggestion
 from maskline.modules.wording import counted, listed
@@ -52,7 +52,7 @@ class Suggestions:
     def _repr_html_(self) -> str:
         from maskline.modules.report.views import images_view
 
-        shown = [(Path(own["image"]), own["reason"]) for own in self.images[:_SHOWN]]
+        shown = [(Path(image["image"]), image["reason"]) for image in self.images[:_SHOWN]]
         return images_view(
             f"{counted(len(self.images), 'image')} to label, in {self.out}", shown, self.how + self.warnings
         )
@@ -80,7 +80,7 @@ def suggest(
     path = newest_model(workdir, config) if model is None else find_model(str(model), workdir)
     stored = StoredModel.read(path).deciding_by(config.model) if path else None
     home = workdir_of(path, workdir) if path else Workdir(workdir or DEFAULT_WORKDIR)
-    inputs = [os.fspath(own) for own in ([images] if isinstance(images, str | os.PathLike) else images)]
+    inputs = [os.fspath(given) for given in ([images] if isinstance(images, str | os.PathLike) else images)]
     left_out: dict[Path, str] = {}
     jobs = plan_jobs(inputs, folder, stored.card.channels if stored else 1, left_out=left_out)
     for line in describe_left_out(left_out):
@@ -94,12 +94,12 @@ def suggest(
     look = selection.by_model(loaded) if loaded else _without_a_model(config, listener)
     seen = _look_at(jobs, look, lanes + 1, "Looking", listener)
     warnings = listener.texts
-    if problems := [own for own in seen if isinstance(own, str)]:
+    if problems := [found for found in seen if isinstance(found, str)]:
         warnings.append(
             f"Left out, as they can't be used: {counted(len(problems), 'image')}. {listed(problems, 3, ' ')}"
         )
-    jobs = [job for job, own in zip(jobs, seen, strict=True) if isinstance(own, Impression)]
-    if not (pool := [own for own in seen if isinstance(own, Impression)]):
+    jobs = [job for job, found in zip(jobs, seen, strict=True) if isinstance(found, Impression)]
+    if not (pool := [impression for impression in seen if isinstance(impression, Impression)]):
         raise InputError(f"{problems[0]}\nNone of the images can be used. Give images like the training images.")
     labelled = _known(survey, stored, home, look, len(pool[0].embedding), listener)
     chosen = select(pool, labelled, _rare_classes(loaded, survey, pool), count)
@@ -136,9 +136,9 @@ def _without_a_model(config: Config, listener: Listener) -> selection.Look:
 
 
 def _look_at(
-    jobs: list[Job], look: selection.Look, threads: int, task: str, listener: Listener
+    jobs: list[ImageJob], look: selection.Look, threads: int, task: str, listener: Listener
 ) -> list[Impression | str]:
-    def attempt(job: Job) -> Impression | str:
+    def attempt(job: ImageJob) -> Impression | str:
         try:
             return look(read_image(job.image, job.more_channels))
         except UnreadableError as error:
@@ -155,20 +155,22 @@ def _known(
     look: selection.Look,
     width: int,
     listener: Listener,
-) -> Labelled:
+) -> AlreadyLabelled:
     samples, history = survey.samples if survey else [], data_history(home.root, stored)
-    digests = {own.facts.image_digest for own in samples} | history.tested | history.splits.keys()
+    digests = {sample.facts.image_digest for sample in samples} | history.tested | history.splits.keys()
     digests |= set(map(bytes.fromhex, pictures_seen_by(stored, home.root) if stored else ()))
     summary = stored.card.training_summary if stored else None
     if summary and summary.neighbours and summary.neighbours.channels == width:
         embeddings = summary.neighbours.matrix
     else:
         some = samples[:: 1 + len(samples) // _LABELLED_LOOKED_AT]
-        jobs = [Job(Path(own.pair.image), tuple(map(Path, own.pair.more_channels))) for own in some]
+        jobs = [ImageJob(Path(sample.pair.image), tuple(map(Path, sample.pair.more_channels))) for sample in some]
         seen = _look_at(jobs, look, 2, "Looking at the labelled images", listener)
-        embeddings = np.array([own.embedding for own in seen if isinstance(own, Impression)], np.float32)
-    thumbnails = [own.facts.thumbnail for own in samples]
-    return Labelled(frozenset(digests), thumbnails, embeddings if len(embeddings) else None)
+        embeddings = np.array(
+            [impression.embedding for impression in seen if isinstance(impression, Impression)], np.float32
+        )
+    thumbnails = [sample.facts.thumbnail for sample in samples]
+    return AlreadyLabelled(frozenset(digests), thumbnails, embeddings if len(embeddings) else None)
 
 
 def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impression]) -> dict[int, str]:
@@ -180,27 +182,31 @@ def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impress
         images = np.sum(list(data.class_images.values()), axis=0) / sum(data.splits.values())
         is_rare = ((images < 2 / 3) & (np.array(data.pixels) < RARE_SHARE * sum(data.pixels)))[np.array(matches)]
     else:
-        is_rare = np.mean([own.presence > 0 for own in pool if own.presence is not None], axis=0) < 0.5
+        is_rare = (
+            np.mean([impression.presence > 0 for impression in pool if impression.presence is not None], axis=0) < 0.5
+        )
     return {at: name for at, name in enumerate(card.class_names) if is_rare[at] and at != card.background}
 
 
 def _classes(model: Model | None, survey: Survey | None, config: Config) -> Classes:
     if known := model.card if model else survey and survey.description:
         return Classes.of(known.classes, known.background)
-    return Classes(tuple(ClassInfo(name=own.name, value=at) for at, own in enumerate(config.data.classes)), 0)
+    return Classes(tuple(ClassInfo(name=declared.name, value=at) for at, declared in enumerate(config.data.classes)), 0)
 
 
-def _copy_of(job: Job, folder: Path) -> Path:
+def _copy_of(job: ImageJob, folder: Path) -> Path:
     return (folder / IMAGES_FOLDER / job.outputs["mask"].relative_to(folder)).with_suffix(job.image.suffix)
 
 
-def _drafts(picks: list[tuple[Job, str]], folder: Path, model: Model | None, home: Workdir) -> Iterator[Draft]:
+def _drafts(
+    picks: list[tuple[ImageJob, str]], folder: Path, model: Model | None, home: Workdir
+) -> Iterator[Suggestion]:
     for job, reason in picks:
         image, copy = read_image(job.image, job.more_channels), _copy_of(job, folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         for file in (job.image, *job.more_channels):
             shutil.copyfile(file, copy.with_name(file.name))
         size, mask = (len(image.pixels), image.pixels.shape[1]), segment_in_bands(model, image) if model else None
-        yield (draft := Draft(copy.relative_to(folder / IMAGES_FOLDER).as_posix(), size, reason, mask))
+        yield (draft := Suggestion(copy.relative_to(folder / IMAGES_FOLDER).as_posix(), size, reason, mask))
         if draft.mask is not None:  # as it was written
             remember_suggestion(home.root, image, draft.mask)

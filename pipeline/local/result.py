@@ -133,7 +133,9 @@ def decide_without_training(
     if withdrawal := live.withdrawal_of(stamp):
         from maskline.modules.report.page import Outcome, render
 
-        metrics = next((own.metrics for own in history.releases.all() if own.version == withdrawal.version), None)
+        metrics = next(
+            (release.metrics for release in history.releases.all() if release.version == withdrawal.version), None
+        )
         verdict = Verdict(
             fingerprint=stamp, baseline=live.version, metrics=metrics, warnings=listener.texts, **withdrawn
         )
@@ -162,5 +164,5 @@ def _withdrawn_fields(
     if not live.withdrawn:
         return {}
     entries = list(pairs)
-    record, files = TrainingRecord.of(entries, data, config), [own["file"] for own in entries]
+    record, files = TrainingRecord.of(entries, data, config), [entry["file"] for entry in entries]
     return withdrawn_fields(Candidate(stamp, record, files), with_changes(live, serving), record_of(serving, live))

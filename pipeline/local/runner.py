@@ -14,7 +14,7 @@ from ml_metadata.errors import StatusError
 from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
-from maskline.modules.config.runtime import ONE_PROCESS, RuntimeConfig, own_hosts, parameter_server_count
+from maskline.modules.config.runtime import ONE_PROCESS, RuntimeConfig, launched_hosts, parameter_server_count
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import code_folders
 from maskline.modules.data.demo import write_demo
@@ -149,7 +149,7 @@ def _require_runnable(config: Config, membership: Membership | None) -> None:
     recipe_digest(config)
     for text in (config.runtime.mlflow or "", *config.runtime.environment.values()):
         reveal(text)
-    processes = membership.size if membership else len(own_hosts(config.runtime))
+    processes = membership.size if membership else len(launched_hosts(config.runtime))
     cluster = membership and membership.cluster
     servers = cluster.parameter_servers if cluster else parameter_server_count(config.runtime)
     workers = processes - (servers + 1 if servers else 0)

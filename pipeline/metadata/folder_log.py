@@ -51,7 +51,7 @@ class FolderLog:
 
     def steps(self, run_id: str, wanted: Collection[str] = STEPS) -> dict[str, StepRecord]:
         found = {step: _read(self._workdir.root / step_file(run_id, step)) for step in wanted}
-        return {step: StepRecord.model_validate(own) for step, own in found.items() if own}
+        return {step: StepRecord.model_validate(fields) for step, fields in found.items() if fields}
 
     def _started(self, run_id: str) -> float | None:
         if first := self.steps(run_id, STEPS[:1]):
@@ -80,17 +80,17 @@ class FolderLog:
         if not (steps := self.steps(run_id)):
             return None
         outputs = {
-            (step, key): Output(self._workdir.root / mounted(own.place), own.properties)
+            (step, key): Output(self._workdir.root / mounted(output.place), output.properties)
             for step, record in steps.items()
-            for key, own in record.outputs.items()
+            for key, output in record.outputs.items()
         }
         return LoggedRun(
             run_id,
-            _as_text(min(own.started for own in steps.values())),
-            {step: own.state for step, own in steps.items()},
+            _as_text(min(record.started for record in steps.values())),
+            {step: record.state for step, record in steps.items()},
             outputs,
-            {step: own.error for step, own in steps.items() if own.error},
-            list(dict.fromkeys(warning for own in steps.values() for warning in own.warnings)),
+            {step: record.error for step, record in steps.items() if record.error},
+            list(dict.fromkeys(warning for record in steps.values() for warning in record.warnings)),
             self.outcome(run_id),
         )
 

@@ -58,7 +58,9 @@ class RunRecord:
         return model and model / "Format-Serving"
 
     def as_json(self) -> dict[str, Any]:
-        return {own.name: getattr(self, own.name) for own in fields(self) if own.name not in ("verdict", "outputs")}
+        return {
+            field.name: getattr(self, field.name) for field in fields(self) if field.name not in ("verdict", "outputs")
+        }
 
 
 def _log_of(workdir: Workdir, address: str | None) -> Log:
@@ -85,8 +87,8 @@ class History:
     def run(self, run_id: str) -> RunRecord:
         """By its id, or by a beginning or an end that only it has."""
         known = self.log.run_ids()
-        found = [own for own in known if own == run_id] or [
-            own for own in known if run_id and (own.startswith(run_id) or own.endswith(run_id))
+        found = [record for record in known if record == run_id] or [
+            record for record in known if run_id and (record.startswith(run_id) or record.endswith(run_id))
         ]
         if len(found) != 1:
             offer = suggestion(run_id, (found or known)[-5:]) if known else ""
@@ -96,13 +98,15 @@ class History:
 
     def run_of(self, name: str) -> RunRecord:
         """`name` is a run's id, or a version, which stands for the run that trained its model."""
-        trained = {str(own.version): own.run_id for own in self.releases.all() if own.run_id}
+        trained = {str(release.version): release.run_id for release in self.releases.all() if release.run_id}
         return self.run(trained.get(name, name))
 
     def origin_of(self, record: RunRecord) -> RunRecord:
         """For an unchanged run, the run that trained its model."""
         if record.status == "unchanged":
-            run_id = next((own.run_id for own in self.releases.all() if own.version == record.version), None)
+            run_id = next(
+                (release.run_id for release in self.releases.all() if release.version == record.version), None
+            )
             if run_id and run_id in self.log.run_ids():
                 return self.run(run_id)
         return record
@@ -146,7 +150,11 @@ class History:
 def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
     """By default, of the live version."""
     serving, releases = history.workdir.serving, history.releases.all()
-    by_version, live, kept = {own.version: own for own in releases}, live_version(serving), versions(serving)
+    by_version, live, kept = (
+        {release.version: release for release in releases},
+        live_version(serving),
+        versions(serving),
+    )
     if not releases:
         history.workdir.model_path()  # says that there is none
     release = by_version.get(version or live or 0)
@@ -157,10 +165,10 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
 
     serves = live_release(serving)
 
-    def entry(own: Release) -> dict[str, Any]:
-        out = bool(serves and serves.withdrawal_of(own.fingerprint))
-        state = {"live": own.version == live, "withdrawn": out, "removed": own.version not in kept}
-        return own.model_dump(include=_SHOWN) | state | {"miou": (own.metrics or {}).get("miou")}
+    def entry(version: Release) -> dict[str, Any]:
+        out = bool(serves and serves.withdrawal_of(version.fingerprint))
+        state = {"live": version.version == live, "withdrawn": out, "removed": version.version not in kept}
+        return version.model_dump(include=_SHOWN) | state | {"miou": (version.metrics or {}).get("miou")}
 
     run = _run_of(history, release)
     verdict = run.verdict if run else {}
@@ -176,7 +184,7 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
         "evaluation": {name: verdict.get(name) for name in evaluation} if verdict else None,
         "report": run and run.report,
         "changes": changes(before, now) if before and now else None,
-        "history": [entry(own) for own in releases],
+        "history": [entry(release) for release in releases],
     }
 
 

@@ -60,8 +60,8 @@ class JoinedLog:
 
     def read(self, run_ids: list[str]) -> list[LoggedRun]:
         first = set(self.earlier.run_ids())
-        runs = self.earlier.read([own for own in run_ids if own in first])
-        return runs + self.later.read([own for own in run_ids if own not in first])
+        runs = self.earlier.read([run_id for run_id in run_ids if run_id in first])
+        return runs + self.later.read([run_id for run_id in run_ids if run_id not in first])
 
     def is_running(self, run_id: str) -> bool:
         return self.later.is_running(run_id)
@@ -89,7 +89,7 @@ class ReleaseLog:
 
     def all(self) -> list[Release]:
         """Oldest first."""
-        merged = {release_name(own): own for own in (*self._log.releases(), *releases_in(self._serving))}
+        merged = {release_name(release): release for release in (*self._log.releases(), *releases_in(self._serving))}
         return sorted(merged.values(), key=lambda release: (release.version, release.time))
 
     def restore_last_release(self) -> None:

@@ -31,7 +31,10 @@ class StoreLog:
         self._steps: dict[int, str] = {}  # by the execution's type, of which each step has its own
 
     def run_ids(self) -> list[str]:
-        return [own.name for own in sorted(self.store.get_contexts_by_type(RUN_TYPE), key=lambda own: own.id)]
+        return [
+            context.name
+            for context in sorted(self.store.get_contexts_by_type(RUN_TYPE), key=lambda context: context.id)
+        ]
 
     def is_running(self, run_id: str) -> bool:
         return self._workdir.is_busy() and run_id == self.run_ids()[-1]
@@ -47,24 +50,29 @@ class StoreLog:
         store = self.store
         contexts = [store.get_context_by_type_and_name(RUN_TYPE, run_id) for run_id in run_ids]
         executions = {context.id: store.get_executions_by_context(context.id) for context in contexts}
-        ids = [execution.id for own in executions.values() for execution in own]
+        ids = [execution.id for of_run in executions.values() for execution in of_run]
         events = [event for event in store.get_events_by_execution_ids(ids) if event.type == event.OUTPUT]
-        artifacts = {own.id: own for own in store.get_artifacts_by_id({event.artifact_id for event in events})}
+        artifacts = {
+            artifact.id: artifact for artifact in store.get_artifacts_by_id({event.artifact_id for event in events})
+        }
         outputs: dict[int, dict[str, Output]] = {}
         for event in events:
             artifact = artifacts[event.artifact_id]
-            properties = {key: own.string_value for key, own in artifact.custom_properties.items()}
+            properties = {key: value.string_value for key, value in artifact.custom_properties.items()}
             output = Output(self._workdir.own_path(artifact.uri), properties)
             outputs.setdefault(event.execution_id, {})[event.path.steps[0].key] = output
 
         runs = []
         for context in contexts:
-            steps, noted = [(self._step_of(own), own) for own in executions[context.id]], context.custom_properties
+            steps, noted = (
+                [(self._step_of(execution), execution) for execution in executions[context.id]],
+                context.custom_properties,
+            )
             run = LoggedRun(
                 context.name,
                 datetime.fromtimestamp(context.create_time_since_epoch // 1000, timezone.utc).isoformat(),
-                {step: _STATES.get(own.last_known_state, "running") for step, own in steps},
-                {(step, key): item for step, own in steps for key, item in outputs.get(own.id, {}).items()},
+                {step: _STATES.get(execution.last_known_state, "running") for step, execution in steps},
+                {(step, key): item for step, execution in steps for key, item in outputs.get(execution.id, {}).items()},
                 outcome=json.loads(noted["outcome"].string_value) if "outcome" in noted else {},
             )
             runs.append(run)
@@ -72,13 +80,13 @@ class StoreLog:
 
     def _step_of(self, execution: schema.Execution) -> str:
         if execution.type_id not in self._steps:
-            names = [own.name.partition(".") for own in self.store.get_contexts_by_execution(execution.id)]
+            names = [context.name.partition(".") for context in self.store.get_contexts_by_execution(execution.id)]
             steps = (step for start, _, step in names if start == PIPELINE_NAME and step)
             self._steps[execution.type_id] = next(steps, "")
         return self._steps[execution.type_id]
 
     def mark_removed(self, outputs: Collection[Path]) -> None:
-        gone = [own for own in self.store.get_artifacts() if self._workdir.own_path(own.uri) in outputs]
+        gone = [artifact for artifact in self.store.get_artifacts() if self._workdir.own_path(artifact.uri) in outputs]
         for artifact in gone:
             artifact.state = schema.Artifact.DELETED
         if gone:
@@ -86,7 +94,7 @@ class StoreLog:
 
     def releases(self) -> list[Release]:
         contexts = self.store.get_contexts_by_type(RELEASE_TYPE)
-        return [Release.model_validate_json(own.custom_properties["record"].string_value) for own in contexts]
+        return [Release.model_validate_json(context.custom_properties["record"].string_value) for context in contexts]
 
     def add_release(self, release: Release) -> None:
         with suppress(mlmd.errors.AlreadyExistsError):  # another command was quicker

@@ -29,7 +29,7 @@ def _answer(fake, verb, path, query, body):
         things[name.removesuffix(":terminate")]["state"] = "CANCELED"
     else:
         state, steps = fake.course.pop(0) if fake.course[1:] else fake.course[0]
-        details = {"task_details": [{"display_name": step, "state": own} for step, own in steps.items()]}
+        details = {"task_details": [{"display_name": step, "state": step_state} for step, step_state in steps.items()]}
         error = {"message": "out of memory" * (state == "FAILED")}
         return {"run_id": things[name]["run_id"], "state": state, "run_details": details, "error": error}
     return {}

@@ -74,7 +74,7 @@ def run_spec(spec, target, buckets, run, variables=None, names_runs=True, before
     inputs, and adds an output. It stops at the first task that fails."""
     declared = spec["root"]["inputDefinitions"]["parameters"]
     assert parameters.keys() <= declared.keys()
-    values = {name: own["defaultValue"] for name, own in declared.items()} | parameters
+    values = {name: parameter["defaultValue"] for name, parameter in declared.items()} | parameters
     tasks, made, statuses = spec["root"]["dag"]["tasks"], {}, Statuses()
     order = graphlib.TopologicalSorter({name: task.get("dependentTasks", []) for name, task in tasks.items()})
     for name in order.static_order():
@@ -89,28 +89,32 @@ def run_spec(spec, target, buckets, run, variables=None, names_runs=True, before
             root = spec.get("defaultPipelineRoot", "minio://mlpipeline/private")
             home = f"{root}/{spec['pipelineInfo']['name']}/{run}/{name}"
         inputs = {
-            key: dict(made[own["taskOutputArtifact"]["producerTask"], own["taskOutputArtifact"]["outputArtifactKey"]])
-            for key, own in task["inputs"].get("artifacts", {}).items()
+            key: dict(
+                made[channel["taskOutputArtifact"]["producerTask"], channel["taskOutputArtifact"]["outputArtifactKey"]]
+            )
+            for key, channel in task["inputs"].get("artifacts", {}).items()
         }
         outputs = {
             key: {
                 "uri": f"{home}/{key}",
-                "type": own["artifactType"],
+                "type": channel["artifactType"],
                 "name": f"artifacts/{uuid.uuid4()}",
                 "metadata": {},
             }
-            for key, own in component["outputDefinitions"]["artifacts"].items()
+            for key, channel in component["outputDefinitions"]["artifacts"].items()
         }
         own_values = {
-            key: own["runtimeValue"]["constant"] if "runtimeValue" in own else values[own["componentInputParameter"]]
-            for key, own in task["inputs"]["parameters"].items()
+            key: parameter["runtimeValue"]["constant"]
+            if "runtimeValue" in parameter
+            else values[parameter["componentInputParameter"]]
+            for key, parameter in task["inputs"]["parameters"].items()
         }
         placeholder = "{{$.pipeline_job_name}}" if target == "vertex" else "{{$.pipeline_job_uuid}}"
 
         with tempfile.TemporaryDirectory() as pod:
             mounts, output_file = buckets, f"{home}/executor_output.json"
             environment = {"MASKLINE_CACHE": f"{pod}/cache", **(variables or {})}
-            environment |= {own["name"]: own["value"] for own in container.get("env", ())}
+            environment |= {variable["name"]: variable["value"] for variable in container.get("env", ())}
             if target == "kfp":
                 environment["KFP_POD_NAME"] = name
                 mounts, output_file = Path(pod), f"{pod}/kfp_outputs/output_metadata.json"
@@ -121,13 +125,17 @@ def run_spec(spec, target, buckets, run, variables=None, names_runs=True, before
             given = {
                 "inputs": {
                     "parameterValues": {
-                        key: own.replace(placeholder, run if names_runs else placeholder)
-                        for key, own in own_values.items()
+                        key: value.replace(placeholder, run if names_runs else placeholder)
+                        for key, value in own_values.items()
                     },
-                    **({"artifacts": {key: {"artifacts": [own]} for key, own in inputs.items()}} if inputs else {}),
+                    **(
+                        {"artifacts": {key: {"artifacts": [artifact]} for key, artifact in inputs.items()}}
+                        if inputs
+                        else {}
+                    ),
                 },
                 "outputs": {
-                    "artifacts": {key: {"artifacts": [own]} for key, own in outputs.items()},
+                    "artifacts": {key: {"artifacts": [artifact]} for key, artifact in outputs.items()},
                     "outputFile": output_file,
                 },
             }
@@ -144,8 +152,8 @@ def run_spec(spec, target, buckets, run, variables=None, names_runs=True, before
             if done.returncode:
                 break
             reported = json.loads((Path(output_file) if target == "kfp" else place(mounts, output_file)).read_bytes())
-            for key, own in reported["artifacts"].items():
-                made[name, key] = outputs[key] | own["artifacts"][0]
+            for key, channel in reported["artifacts"].items():
+                made[name, key] = outputs[key] | channel["artifacts"][0]
                 if target == "kfp":
                     copy_objects(place(mounts, made[name, key]["uri"]), place(buckets, made[name, key]["uri"]))
     return statuses

@@ -77,7 +77,9 @@ class FakeVertex(grpc.GenericRpcHandler):
         """One to a page, after an empty first one."""
         key, wanted = re.fullmatch(r'([\w.-]+)="(.*)"', request.filter).groups()
         found = [
-            own for own in self.all(kind) if wanted == (own.labels.get(key[7:]) if "." in key else getattr(own, key))
+            thing
+            for thing in self.all(kind)
+            if wanted == (thing.labels.get(key[7:]) if "." in key else getattr(thing, key))
         ]
         at = int(request.page_token or 0)
         return found[max(0, at - 1) : at], str(at + 1) if at < len(found) else ""
@@ -92,7 +94,7 @@ class FakeVertex(grpc.GenericRpcHandler):
 
     def GetPipelineJob(self, request):
         state, steps = self.course.pop(0) if self.course[1:] else self.course[0]
-        detail = {"task_details": [{"task_name": name, "state": own} for name, own in steps.items()]}
+        detail = {"task_details": [{"task_name": name, "state": step_state} for name, step_state in steps.items()]}
         detail["pipeline_run_context"] = {"name": "" if state == "PENDING" else "contexts/run"}
         error = {"message": "out of memory" * (state == "FAILED")}
         return api.PipelineJob(
@@ -169,7 +171,7 @@ class FakeVertex(grpc.GenericRpcHandler):
         if name in self.things and not request.parent_model:
             raise FileExistsError
         model = request.model
-        model.name, model.version_id = name, str(len({own.version_id for own in self.all("models")}) + 1)
+        model.name, model.version_id = name, str(len({stored.version_id for stored in self.all("models")}) + 1)
         self.things |= {name: model} | {
             f"{name}@{alias}": model for alias in (*model.version_aliases, model.version_id)
         }
@@ -199,7 +201,11 @@ class FakeVertex(grpc.GenericRpcHandler):
     def UndeployModel(self, request):
         endpoint = self._get(request.endpoint)
         assert request.deployed_model_id not in endpoint.traffic_split
-        endpoint.deployed_models = [own for own in endpoint.deployed_models if own.id != request.deployed_model_id]
+        endpoint.deployed_models = [
+            deployed_model
+            for deployed_model in endpoint.deployed_models
+            if deployed_model.id != request.deployed_model_id
+        ]
         return finished(api.UndeployModelResponse())
 
     def served(self):

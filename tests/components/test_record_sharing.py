@@ -30,6 +30,6 @@ def test_only_files_with_a_change_are_written_again_and_a_damaged_one_is_not_sha
     damaged.write_bytes(damaged.read_bytes()[:-40])
     second = written(tmp_path, 2, names[::-1], 0.25)
     records = read(second.iterdir())
-    assert sorted(own["name"].int64_list.value[0] for own in records) == sorted(names)
-    assert [list(own["mean"].float_list.value) for own in records[:2]] == [[0.25], []]
+    assert sorted(record["name"].int64_list.value[0] for record in records) == sorted(names)
+    assert [list(record["mean"].float_list.value) for record in records[:2]] == [[0.25], []]
     assert 250 < len(read(file for file in second.iterdir() if file.stat().st_nlink == 1)) < 400

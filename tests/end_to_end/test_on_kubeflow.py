@@ -46,7 +46,7 @@ def test_every_command_works_in_the_workdir_of_a_run_that_the_platform_gave_no_i
     assert [path.stem for path in (cluster.work / "runs/again/steps").iterdir()] == ["Ingest"]
 
     shutil.rmtree(tmp_path / "objects")
-    assert [(own["run_id"], own["status"]) for own in cluster.ask("runs")] == [
+    assert [(record["run_id"], record["status"]) for record in cluster.ask("runs")] == [
         ("first", "pushed"),
         ("again", "unchanged"),
     ]
@@ -54,7 +54,7 @@ def test_every_command_works_in_the_workdir_of_a_run_that_the_platform_gave_no_i
     assert (lineage["run_id"], lineage["pairs"], lineage["plan"]["train"]["steps"]) == ("first", 40, 80)
     assert "Pushed as version 1" in Path(cluster.ask("report")["report"]).read_text()
     assert cluster.ask("tune")["curve"]
-    assert "candidate models" in {own["kind"] for own in cluster.ask("clean", "--yes", "--keep-runs", 0)["items"]}
+    assert "candidate models" in {item["kind"] for item in cluster.ask("clean", "--yes", "--keep-runs", 0)["items"]}
     assert cluster.ask("lineage") == lineage
     assert "maskline kubeflow" in command("run", "--data", data, "--workdir", cluster.work).stderr
 
@@ -63,9 +63,9 @@ def test_every_command_works_in_the_workdir_of_a_run_that_the_platform_gave_no_i
 def test_two_runs_that_start_at_once_take_turns(tmp_path):
     data, cluster = write_learnable(tmp_path / "volume/data"), OnKubeflow(tmp_path)
     runs = ThreadPoolExecutor(2).map(lambda side: cluster.run(f"at-{side}", data, sized(side)).ended_well(), (16, 32))
-    assert sum("Waiting for run at-" in own.logs["Ingest"] for own in runs) == 1
+    assert sum("Waiting for run at-" in run.logs["Ingest"] for run in runs) == 1
     first, second = sorted(map(cluster.result, ("at-16", "at-32")), key=lambda result: result["version"])
-    assert [(own["version"], own["baseline"]) for own in (first, second)] == [(1, None), (2, 1)]
+    assert [(result["version"], result["baseline"]) for result in (first, second)] == [(1, None), (2, 1)]
     assert second["baseline_metrics"] == first["metrics"] != second["metrics"]
 
 
@@ -112,7 +112,7 @@ def test_the_workdir_of_an_earlier_release_goes_on_with_a_spec_that_is_compiled_
 
     cluster = OnKubeflow(tmp_path, *arguments)
     assert list(cluster.run("new", data, QUICK_CONFIG).ended_well()) == [*STEPS, "Verdict"]
-    assert [(own["run_id"], own["version"], own["baseline"]) for own in cluster.ask("runs")] == [
+    assert [(record["run_id"], record["version"], record["baseline"]) for record in cluster.ask("runs")] == [
         ("old", 1, None),
         ("new", 2, 1),
     ]

@@ -70,7 +70,7 @@ def test_three_runs_and_a_rollback(tmp_path):
         assert second["baseline_metrics"]["miou"] < second["metrics"]["miou"]
         assert vertex.served() == "gs://shop/root/serving/2"
         trained = work / "training" / load_model(work).card.fingerprint[:16]
-        assert [(own["strategy"], own["replicas"]) for own in log_of(trained, "start")] == [("multi_worker", 2)]
+        assert [(entry["strategy"], entry["replicas"]) for entry in log_of(trained, "start")] == [("multi_worker", 2)]
 
         assert ask("rollback")["version"] == 3
         assert vertex.served() == "gs://shop/root/serving/3"
@@ -86,9 +86,9 @@ def test_three_runs_and_a_rollback(tmp_path):
         statuses = run("fourth", settings=json.dumps(settings))
         assert statuses["Trainer"] == 2 and "asks for 1 GPU, but TensorFlow sees none" in statuses.logs["Trainer"]
 
-    assert [own["status"] for own in ask("runs")] == ["pushed", "unchanged", "pushed", "rejected", "failed"]
+    assert [record["status"] for record in ask("runs")] == ["pushed", "unchanged", "pushed", "rejected", "failed"]
     assert len(list(work.glob("1234/*/Ingest*/records/Split-train"))) == 5
     ask("clean", "--yes", "--keep-versions", 1)
     assert sorted(path.parts[-4] for path in work.glob("1234/*/Ingest*/records/Split-train")) == ["fourth", "third"]
-    assert [own["removed"] for own in ask("lineage")["history"]] == [True, True, False, False]
+    assert [entry["removed"] for entry in ask("lineage")["history"]] == [True, True, False, False]
     assert not [path for path in work.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

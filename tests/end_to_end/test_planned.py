@@ -59,6 +59,6 @@ def test_benchmark_trains_and_predicts_and_leaves_nothing_behind(tmp_path):
     data = write_learnable(tmp_path / "data")
     settings = sets("model.depth=1", "train.batch_size=3")
     figures = command_json("benchmark", "--data", data, "--warmup", 3, "--iterations", 7, *settings, cwd=tmp_path)
-    assert [(own["batch_size"], own["iterations"]) for own in figures.values()] == [(3, 7), (1, 7)]
-    assert all(own["images_per_second"] > 0 for own in figures.values())
+    assert [(timing["batch_size"], timing["iterations"]) for timing in figures.values()] == [(3, 7), (1, 7)]
+    assert all(timing["images_per_second"] > 0 for timing in figures.values())
     assert list(tmp_path.iterdir()) == [data]

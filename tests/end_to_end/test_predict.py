@@ -49,7 +49,7 @@ def with_box(top=5, left=8, size=(40, 50)):
 
 
 def done_anew(result):
-    return sorted(os.path.basename(own["image"]) for own in result["masks"] if not own["skipped"])
+    return sorted(os.path.basename(entry["image"]) for entry in result["masks"] if not entry["skipped"])
 
 
 def test_it_skips_only_what_this_model_made_from_this_content(predict, tmp_path):
@@ -71,7 +71,7 @@ def test_it_skips_only_what_this_model_made_from_this_content(predict, tmp_path)
     assert len(done_anew(predict("--overlays", model=other))) == 4
 
     save(paths[1], "no longer an image")
-    assert [own["file"] for own in predict(status=2)["problems"]] == ["in/b.bmp"]
+    assert [problem["file"] for problem in predict(status=2)["problems"]] == ["in/b.bmp"]
     assert sorted(path.name for path in (tmp_path / "out").glob("*.png")) == ["a.png", "c.png", "d.png"]
 
 
@@ -124,11 +124,11 @@ def test_regions_as_geojson_lie_on_the_map_or_in_pixels(predict, tmp_path):
         places = (opened.transform, rasterio.Affine.identity())
     for written, place in zip(predict("--geojson")["masks"], places, strict=True):
         content = json.loads((tmp_path / written["geojson"]).read_text())
-        assert [(own["properties"]["class"], own["properties"]["area"]) for own in content["features"]] == [
+        assert [(feature["properties"]["class"], feature["properties"]["area"]) for feature in content["features"]] == [
             ("=1+1", 203),
             ("=1+1", 20),
         ]
-        drawn = features.rasterize([own["geometry"] for own in content["features"]], (40, 50), transform=place)
+        drawn = features.rasterize([feature["geometry"] for feature in content["features"]], (40, 50), transform=place)
         np.testing.assert_array_equal(drawn * 255, image[..., 0])
     with (tmp_path / "out/field.geojson").open() as file:
         assert rasterio.CRS.from_string(json.load(file)["crs"]["properties"]["name"]).to_epsg() == 32633
@@ -145,7 +145,7 @@ def test_regions_are_measured_in_pixels_and_in_real_units(predict, tmp_path):
     def measured(*settings):
         predict("--regions", *settings)
         with (tmp_path / "out/regions.csv").open(newline="") as file:
-            return [(own["length"], own["unit"], own["real_length"], own["real_area"]) for own in csv.DictReader(file)]
+            return [(row["length"], row["unit"], row["real_length"], row["real_area"]) for row in csv.DictReader(file)]
 
     plain = ("20.0", "", "", "")
     assert measured() == [
@@ -225,4 +225,6 @@ def test_openvino_is_tried_once_on_a_large_job_and_reports_to_nobody(predict, mo
         verdict.write_text(runtime)
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
         assert predict()["runtime"] == runtime
-        assert all(own.read_bytes() == (tmp_path / "out" / own.name).read_bytes() for own in tmp_path.glob("first/*"))
+        assert all(
+            file.read_bytes() == (tmp_path / "out" / file.name).read_bytes() for file in tmp_path.glob("first/*")
+        )

@@ -25,8 +25,8 @@ def tell_story(home, work, run):
     promoted = command_json("promote", results[2]["run_id"], "--reason", "a trial", "--workdir", work)
     assert (promoted["version"], promoted["overruled"]) == (4, results[2]["reasons"])
 
-    records = (json.loads((work / f"serving/{own}/assets.extra/training.json").read_bytes()) for own in (1, 2))
-    first, second = ({pair["image"] for pair in own["pairs"] if pair["split"] == "test"} for own in records)
+    records = (json.loads((work / f"serving/{version}/assets.extra/training.json").read_bytes()) for version in (1, 2))
+    first, second = ({pair["image"] for pair in record["pairs"] if pair["split"] == "test"} for record in records)
     assert first and first <= second
     return results
 
@@ -65,6 +65,8 @@ def test_all_three_runners_give_the_same_verdicts(tmp_path):
     verdicts += [("rejected", "below_floor", None, 2), ("rejected", "withdrawn", None, 3)]
     results = [story.result() for story in stories]
     for story in results:
-        assert [tuple(own[name] for name in ("status", "decision", "version", "baseline")) for own in story] == verdicts
+        assert [
+            tuple(result[name] for name in ("status", "decision", "version", "baseline")) for result in story
+        ] == verdicts
         for name in ("metrics", "checks", "difference"):
-            assert [own[name] for own in story] == [own[name] for own in results[0]]
+            assert [result[name] for result in story] == [result[name] for result in results[0]]

@@ -136,9 +136,9 @@ def test_a_better_one_replaces_it(job, second):
     for version, metrics in ((1, second["baseline_metrics"]), (2, second["metrics"])):
         alone = job.ask("evaluate", "--data", job.data, "--model", version, "--split", "test", *WEEKLY)["metrics"]
         assert list(metrics["slices"]) == ["line=<b>0", "line=<b>1"]
-        for name, own in metrics["slices"].items():
-            np.testing.assert_allclose(own["confusion_matrix"], alone["slices"][name]["confusion_matrix"], atol=2)
-            assert own["regions"] == alone["slices"][name]["regions"]
+        for name, of_slice in metrics["slices"].items():
+            np.testing.assert_allclose(of_slice["confusion_matrix"], alone["slices"][name]["confusion_matrix"], atol=2)
+            assert of_slice["regions"] == alone["slices"][name]["regions"]
 
 
 def test_one_trained_on_shuffled_labels_is_rejected(third):
@@ -182,7 +182,8 @@ def test_lineage_shows_all_of_it(job, first, second, third, promoted):
     promoted.restore()
     found, run_1, run_2 = job.ask("lineage"), first.result["run_id"], second.result["run_id"]
     assert [
-        (own["action"], own["run_id"], own["baseline"], own["reason"], own["live"]) for own in found["history"]
+        (entry["action"], entry["run_id"], entry["baseline"], entry["reason"], entry["live"])
+        for entry in found["history"]
     ] == [
         ("push", run_1, None, None, False),
         ("push", run_2, 1, None, False),
@@ -253,8 +254,8 @@ def test_two_runs_at_once_and_kills_leave_a_loadable_model_and_a_true_history(jo
     no_runs.restore()
     write_manifest(job.data, range(50))
     runs = [job.start(*sets(f"seed={seed}")) for seed in (1, 2)]
-    results = sorted((json.loads(run.communicate(timeout=900)[0]) for run in runs), key=lambda own: own["version"])
-    assert [(own["version"], own["baseline"]) for own in results] == [(1, None), (2, 1)]
+    results = sorted((json.loads(run.communicate(timeout=900)[0]) for run in runs), key=lambda entry: entry["version"])
+    assert [(result["version"], result["baseline"]) for result in results] == [(1, None), (2, 1)]
 
     with holding(job.work / "serving"):  # so the Pusher waits, and is killed before it can publish
         run = job.start(*sets("seed=3", "gate.reference=1"))
@@ -266,7 +267,7 @@ def test_two_runs_at_once_and_kills_leave_a_loadable_model_and_a_true_history(jo
     run = job.start(*sets("seed=3", "gate.reference=1"))
     wait_until((job.work / "serving/3").exists)
     kill(run)
-    assert [own["status"] for own in job.ask("runs")] == ["pushed", "pushed", "interrupted", "pushed"]
+    assert [record["status"] for record in job.ask("runs")] == ["pushed", "pushed", "interrupted", "pushed"]
     assert job.ask("lineage")["evaluation"]["reference"] == 1
     assert load_model(job.work)(job.data / "images/part1.jpg").mask.any()
     assert job.run(*sets("seed=3"))["status"] == "unchanged"

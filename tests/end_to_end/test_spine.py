@@ -234,7 +234,7 @@ def test_export_refuses_a_file_that_gives_other_masks_and_keeps_the_one_before(t
     (copy / "assets.extra/release.json").unlink()  # whose checksums would refuse the model before any export
     sound = read_export(copy / ONNX_FILE)
     graph = onnx.load_from_string(sound.content)
-    head = next(own for own in graph.graph.initializer if own.name.startswith("head/"))
+    head = next(tensor for tensor in graph.graph.initializer if tensor.name.startswith("head/"))
     head.raw_data = bytes(len(head.raw_data))
     (copy / ONNX_FILE).write_bytes(seal(graph.SerializeToString(), sound.card).content)
     out.write_bytes(sound.content)
@@ -282,7 +282,9 @@ def test_a_run_with_two_more_pairs_shares_its_records_and_tells_mlflow(task, mon
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     from mlflow import MlflowClient
 
-    for kind, name in [(own.parent.name, own.name) for own in task.data.glob("*/part[01].*")]:  # the median size stays
+    for kind, name in [
+        (file.parent.name, file.name) for file in task.data.glob("*/part[01].*")
+    ]:  # the median size stays
         save(
             task.data / kind / f"more-{name}", Image.open(task.data / kind / name).transpose(Image.Transpose.ROTATE_180)
         )
@@ -297,14 +299,18 @@ def test_a_run_with_two_more_pairs_shares_its_records_and_tells_mlflow(task, mon
         files = [file.stat() for file in newest.glob("*/*")]
         assert (
             0
-            < sum(own.st_size for own in files if own.st_ino not in earlier)
-            < 0.25 * sum(own.st_size for own in files)
+            < sum(file.st_size for file in files if file.st_ino not in earlier)
+            < 0.25 * sum(file.st_size for file in files)
         )
 
     client = MlflowClient(f"sqlite:///{task.home}/tracking/mlflow.db")
     (run,) = client.search_runs([client.get_experiment_by_name("maskline").experiment_id])
     assert (run.data.tags["status"], run.data.metrics["test/miou"]) == ("pushed", second["metrics"]["miou"])
-    assert {own.path for own in client.list_artifacts(run.info.run_id)} == {"model", "report.html", "verdict.json"}
+    assert {artifact.path for artifact in client.list_artifacts(run.info.run_id)} == {
+        "model",
+        "report.html",
+        "verdict.json",
+    }
     assert "Pushed as version 2" in RunResult(**second)._repr_html_()
 
 

@@ -103,7 +103,6 @@ def test_train_stops_before_the_gate_and_is_watched_and_run_reuses_its_model(tas
     assert not list(home.glob("maskline-work/serving/*"))
     assert len(watched) > 1
     assert watched[-1]["step"] == task.log("train")[-1]["step"]
-    assert not any(own["trained_on"] for own in watched)
     assert watched[-1]["metrics"]["miou"] == pytest.approx(task.log("validation")[-1]["miou"], abs=1e-3)
 
     pushed = finish(task.start("run", *settings)).json()

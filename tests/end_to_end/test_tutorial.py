@@ -70,7 +70,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
     assert "images/week2_000.png" in " ".join(withdrawn["reasons"])
 
     releases = command_json("lineage", cwd=folder)["history"]
-    assert [(own["action"], own["restores"], own["live"]) for own in releases] == [
+    assert [(release["action"], release["restores"], release["live"]) for release in releases] == [
         ("push", None, False),
         ("push", None, False),
         ("rollback", 1, False),

@@ -64,7 +64,7 @@ def assert_same_masks(folder):
     expected = sorted(Path("masks").glob("*.png"))
     assert len(expected) == 50
     pixels = [np.asarray(Image.open(file)) != np.asarray(Image.open(Path(folder, file.name))) for file in expected]
-    assert sum(own.sum() for own in pixels) <= 2  # a tie may round either way in another runtime
+    assert sum(image.sum() for image in pixels) <= 2  # a tie may round either way in another runtime
 
 
 def test_the_history_reads_as_it_did(stored):

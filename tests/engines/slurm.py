@@ -54,7 +54,7 @@ def running_slurm():
             assert done.returncode == 0, done.stderr + "".join(log.read_text() for log in home.glob("*.log"))
             return done.stdout.strip()
 
-        node = " ".join(own for own in call("slurmd", "-C").splitlines()[0].split() if "Memory" not in own)
+        node = " ".join(word for word in call("slurmd", "-C").splitlines()[0].split() if "Memory" not in word)
         ports = {"controller": free_port(), "daemon": free_port()}
         host = socket.gethostname().partition(".")[0]
         (home / "slurm.conf").write_text(CONFIG.format(home=home, host=host, node=node, **ports))

@@ -54,10 +54,10 @@ def test_a_run_is_recorded_there_and_a_plain_client_reads_its_lineage(port, tmp_
     account = {"host": "127.0.0.1", "port": port, "database": "history", "user": "keeper", "password": PASSWORD}
     client = mlmd.MetadataStore(schema.ConnectionConfig(mysql=account))
     run = client.get_context_by_type_and_name("pipeline_run", result["run_id"])
-    states = [own.last_known_state for own in client.get_executions_by_context(run.id)]
+    states = [execution.last_known_state for execution in client.get_executions_by_context(run.id)]
     assert states == [schema.Execution.COMPLETE] * len(STEPS)
     (served,) = client.get_artifacts_by_type("maskline.ServedModel")
     (release,) = client.get_events_by_artifact_ids([served.id])
     events = client.get_events_by_execution_ids([release.execution_id])
-    (model,) = client.get_artifacts_by_id([own.artifact_id for own in events if own.type == own.INPUT])
+    (model,) = client.get_artifacts_by_id([event.artifact_id for event in events if event.type == event.INPUT])
     assert served.uri == result["model"] and Path(model.uri, "Format-Serving/saved_model.pb").exists()

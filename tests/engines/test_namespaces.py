@@ -33,11 +33,12 @@ def nodes(tmp_path):
             script = f"hostname {name}; mount --bind {hosts} /etc/hosts; mount -t tmpfs none {cache}; exec sleep 3600"
             command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", script]
             holders[name] = stack.enter_context(running(command, tmp_path / "nodes.log"))
-        wait_until(lambda: all(own.name() == "sleep" for own in holders.values()), 30)
+        wait_until(lambda: all(holder.name() == "sleep" for holder in holders.values()), 30)
         enter = {
-            name: ["nsenter", f"-t{own.pid}", "-n", "-u", "-m", f"--wd={tmp_path}"] for name, own in holders.items()
+            name: ["nsenter", f"-t{holder.pid}", "-n", "-u", "-m", f"--wd={tmp_path}"]
+            for name, holder in holders.items()
         }
-        ends = [["cable", "netns", str(own.pid)] for own in holders.values()]
+        ends = [["cable", "netns", str(holder.pid)] for holder in holders.values()]
         if subprocess.run(["ip", "link", "add", *ends[0], "type", "veth", "peer", "name", *ends[1]]).returncode:
             pytest.skip("this machine can't join two network namespaces")
         for name, address in HOSTS.items():
@@ -79,8 +80,10 @@ def test_workers_with_networks_and_caches_of_their_own_train_from_an_archive(nod
 
     assert json.loads(chief.stdout)["status"] == "pushed"
     (trained,) = tmp_path.glob("maskline-work/training/*/log.jsonl")
-    assert [(own["strategy"], own["replicas"]) for own in log_of(trained.parent, "start")] == [("multi_worker", 2)]
+    assert [(entry["strategy"], entry["replicas"]) for entry in log_of(trained.parent, "start")] == [
+        ("multi_worker", 2)
+    ]
     assert "Starting worker with command" in (tmp_path / "workers.log").read_text()
     cached = [subprocess.check_output([*enter, "ls", cache], text=True) for enter in nodes.values()]
-    assert ["archives" in own for own in cached] == [True, False] and not os.listdir(cache)
+    assert ["archives" in path for path in cached] == [True, False] and not os.listdir(cache)
     assert not os.listdir(tmp_path / "maskline-work/sources")

@@ -76,12 +76,12 @@ def test_predict_reads_and_writes_there(s3, tmp_path):
         arguments = ["--out", "s3://shop/out", "--model", "s3://shop/model", "--regions"]
         return command_json("predict", images, *arguments, env=environment)["masks"]
 
-    assert [own["mask"] for own in predict("s3://shop/in/[a]/*.png", "one")] == [
+    assert [entry["mask"] for entry in predict("s3://shop/in/[a]/*.png", "one")] == [
         "s3://shop/out/a/1.png",
         "s3://shop/out/a/2 é#%.png",
     ]
     assert not (tmp_path / "one/buckets/s3/shop/in/b").exists()
-    assert [own["skipped"] for own in predict("s3://shop/in", "other")] == [True, True, False]
+    assert [entry["skipped"] for entry in predict("s3://shop/in", "other")] == [True, True, False]
     with s3.files.open("shop/out/b/1.png") as file:
         np.testing.assert_array_equal(
             np.asarray(Image.open(file)) > 0, load_model(tmp_path / "model")(photo("b/1.png")).mask
@@ -125,7 +125,7 @@ def test_a_mounted_workdir_releases_and_a_server_follows_it_through_a_restart(s3
         time.sleep(3)
 
     with s3.mounted("shop", tmp_path / "elsewhere", *driver) as mount:
-        assert [own["versions"] for own in command_json("runs", "--workdir", mount / "work")] == [[1, 3], [2]]
+        assert [record["versions"] for record in command_json("runs", "--workdir", mount / "work")] == [[1, 3], [2]]
         assert load_model(mount / "work").card.geometry.size == (16, 16)
 
 

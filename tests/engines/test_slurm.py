@@ -36,6 +36,8 @@ def test_a_job_of_two_tasks_is_preempted_resumes_and_is_pushed(tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["status"] == "pushed"
     (resumed,) = log("resume")
     assert resumed["seconds"] > 8 and f"Saved step {resumed['step']}." in output
-    assert [(own["strategy"], own["replicas"], own["threads"]) for own in log("start")] == [("multi_worker", 2, 1)] * 2
+    assert [(entry["strategy"], entry["replicas"], entry["threads"]) for entry in log("start")] == [
+        ("multi_worker", 2, 1)
+    ] * 2
     assert "each of the 2 devices gets" in output
-    assert [own["status"] for own in command_json("runs", cwd=tmp_path)] == ["interrupted", "pushed"]
+    assert [record["status"] for record in command_json("runs", cwd=tmp_path)] == ["interrupted", "pushed"]

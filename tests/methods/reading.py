@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from maskline.modules.data.records import Encoder, decode_mask, decode_raw_image
+from maskline.modules.data.records import RecordMaker, decode_mask, decode_raw_image
 from tests.methods.results import approximate, exact
 from tests.samples import in_values, photo, record_of, save, shapes, survey_of, with_palette
 
@@ -73,12 +73,12 @@ def results(folder):
         for number in range(6):
             write(folder / write.__name__, f"part{number}")
         survey = survey_of(folder / write.__name__)
-        data, encoder = survey.require_sound(), Encoder.of(survey)
+        data, encoder = survey.require_sound(), RecordMaker.of(survey)
         samples = sorted(survey.samples, key=lambda sample: sample.pair.name)
         records = [record_of(survey, sample) for sample in samples]
 
         yield f"{kind}: pixels", exact([encoder.read(sample)[0].pixels for sample in samples[:2]])
-        yield f"{kind}: classes", exact([(own.name, own.value) for own in data.classes], data.ignored_values)
+        yield f"{kind}: classes", exact([(info.name, info.value) for info in data.classes], data.ignored_values)
         yield f"{kind}: facts", exact([[getattr(sample.facts, name) for name in FACTS] for sample in samples])
         yield f"{kind}: digests", exact([record["digest"][0].decode() for record in records])
         yield f"{kind}: splits", exact([sample.split for sample in samples])
@@ -91,7 +91,7 @@ def _content(record, data):
     """Without the compressed bytes, which are up to the libraries."""
     shape = record["height"][0], record["width"][0]
     pixels = None if record["is_file"][0] else decode_raw_image(record["image"][0], *shape, data.dtype)
-    features = [[own.decode() if isinstance(own, bytes) else own for own in record[name]] for name in FEATURES]
+    features = [[item.decode() if isinstance(item, bytes) else item for item in record[name]] for name in FEATURES]
     return pixels, decode_mask(record["mask"][0]), features, np.float32(record["moments"])
 
 
@@ -99,7 +99,9 @@ def _transformed(records, data, form):
     from maskline.modules.preprocessing import transform
 
     inputs = {name: tf.constant([record[name] for record in records]) for name in records[0] if name != "slices"}
-    inputs = {name: tf.cast(own, tf.int64) if own.dtype == tf.int32 else own for name, own in inputs.items()}
+    inputs = {
+        name: tf.cast(tensor, tf.int64) if tensor.dtype == tf.int32 else tensor for name, tensor in inputs.items()
+    }
     # This one batch is all the data, so the analyzer needs no Beam job. test_transform.py runs the real one.
     with mock.patch.object(transform.tft, "mean", lambda values, **_: tf.reduce_mean(values, 0)):
         outputs = transform.preprocessing_fn(inputs, {"form": form, "channels": data.channels, "dtype": data.dtype})

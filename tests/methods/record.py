@@ -36,7 +36,9 @@ def as_text(records):
     """A line for each result, so that a diff shows which have changed."""
     parts = []
     for method, record in records.items():
-        lines = ",\n".join(f"    {json.dumps(name)}: {json.dumps(own)}" for name, own in record["results"].items())
+        lines = ",\n".join(
+            f"    {json.dumps(name)}: {json.dumps(result)}" for name, result in record["results"].items()
+        )
         parts.append(f'  "{method}": {{"version": {record["version"]}, "results": {{\n{lines}\n  }}}}')
     return "{\n" + ",\n".join(parts) + "\n}\n"
 

@@ -17,9 +17,9 @@ def exact(*values):
         if isinstance(value, np.ndarray | np.generic):
             return plain(value.tolist())
         if isinstance(value, dict):
-            return {str(key): plain(own) for key, own in value.items()}
+            return {str(key): plain(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [plain(own) for own in value]
+            return [plain(item) for item in value]
         return round(value, 7) if isinstance(value, float) else value
 
     return hashlib.sha256(json.dumps(plain(values), sort_keys=True).encode()).hexdigest()[:12]

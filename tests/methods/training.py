@@ -65,7 +65,7 @@ def with_drawn_weights(network):
             return values * np.sqrt(3 / np.prod(shape[:-1]), dtype=np.float32)
         return 0.2 * values + name.endswith(("gamma", "variance"))
 
-    set_weights(network, {name: drawn(name, tuple(own.shape)) for name, own in named_weights(network).items()})
+    set_weights(network, {name: drawn(name, tuple(weight.shape)) for name, weight in named_weights(network).items()})
     return network
 
 
@@ -87,7 +87,10 @@ def plans(folder):
 
 
 def batches(folder):
-    patches = [own for own in TINY if "input_size" not in own] + ["model.patch_size=8", "model.scale=1"]
+    patches = [overrides for overrides in TINY if "input_size" not in overrides] + [
+        "model.patch_size=8",
+        "model.scale=1",
+    ]
     changes = "flip_vertical: true, quarter_turns: true, rotation: 20, zoom: 0.2, brightness: 0.2, contrast: 0.2"
     settings = ["train.foreground_share=0.5", f"train.augment={{{changes}, gamma: 0.2, noise: 0.1}}"]
     job = job_in(folder, *settings, base=patches, weights=(1, 3))

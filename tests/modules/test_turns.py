@@ -24,7 +24,7 @@ def test_no_two_processes_have_the_turn_at_once(tmp_path):
                 time.sleep(0.002)
                 count.write_text(str(before + 1))
 
-    processes = [multiprocessing.get_context("fork").Process(target=add, args=[f"run_{own}"]) for own in range(6)]
+    processes = [multiprocessing.get_context("fork").Process(target=add, args=[f"run_{number}"]) for number in range(6)]
     for action in ("start", "join"):
         for process in processes:
             getattr(process, action)()
@@ -39,7 +39,9 @@ def test_a_turn_is_kept_for_the_next_step_until_it_lapses(tmp_path):
     assert (place.holders(), told) == ({"first"}, [])
     with place.taken("second", told.append):
         assert place.holders() == {"second"}
-    assert [own["text"].split()[:4] for own in told if own["kind"] == "note"] == [["Waiting", "for", "run", "first"]]
+    assert [event["text"].split()[:4] for event in told if event["kind"] == "note"] == [
+        ["Waiting", "for", "run", "first"]
+    ]
 
 
 def test_a_long_step_keeps_its_turn_and_a_failed_one_gives_it_up(tmp_path, monkeypatch):

@@ -189,7 +189,7 @@ def test_a_deleted_rollback_is_reported_and_mended(workdir, models, has_second_c
     with pytest.raises(InputError, match="maskline rollback"):
         require_sound(workdir.serving, live_release(workdir.serving))
     release, _ = roll_back(workdir, None, None)
-    assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
+    assert (release.restores, [withdrawal.version for withdrawal in release.withdrawn]) == (1, [2, 3])
     assert command("runs", "--workdir", workdir.root).stderr == ""
 
 
@@ -255,7 +255,7 @@ def test_a_rollback_passes_over_a_damaged_version_and_a_damaged_record(workdir, 
         roll_back(workdir, 2, None)
     (workdir.serving / "3/assets.extra/release.json").write_text("{")
     release, _ = roll_back(workdir, None, None)
-    assert (release.restores, [own.version for own in release.withdrawn]) == (1, [2, 3])
+    assert (release.restores, [withdrawal.version for withdrawal in release.withdrawn]) == (1, [2, 3])
 
 
 def test_report_takes_a_version_and_says_whose_it_gives(workdir):
@@ -284,7 +284,7 @@ def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models
     assert plan_removals(history, rules, 1, None) == []
     remove(history, plan_removals(history, rules, 1, 1), rules, 1)
     assert versions(workdir.serving) == [1, 4, 5]  # the reference, the rollback's target, and the live one
-    states = [(own["removed"], own["withdrawn"]) for own in lineage_of(history)["history"]]
+    states = [(entry["removed"], entry["withdrawn"]) for entry in lineage_of(history)["history"]]
     assert states == [(False, False), (True, False), (True, True), (False, False), (False, False)]
     assert roll_back(workdir, None, None)[0].restores == 4
 
@@ -296,8 +296,8 @@ def test_a_workdir_that_a_cluster_takes_over_keeps_its_history(workdir, models):
     FolderLog(workdir).write_step("run-c", "Ingest", StepRecord(started=1, state="complete"))
     push(workdir, models["c"])
     history = History(workdir)
-    assert [(own.run_id, own.version) for own in history.runs()] == [("run-a", 1), ("run-b", 2), ("run-c", 3)]
-    assert [own["removed"] for own in lineage_of(history)["history"]] == [True, False, False]
+    assert [(record.run_id, record.version) for record in history.runs()] == [("run-a", 1), ("run-b", 2), ("run-c", 3)]
+    assert [entry["removed"] for entry in lineage_of(history)["history"]] == [True, False, False]
 
 
 def test_clean_takes_the_encoder_of_a_run_that_never_reached_the_trainer(workdir):
@@ -353,7 +353,7 @@ def test_a_fault_at_each_step_leaves_a_whole_model_and_a_true_history(workdir, m
         outcome, history = served(place), History(place)
         outcomes.add(outcome)
         assert model_digest(place.model_path()) == model_digest(models[outcome[-1]])  # which a fresh process has called
-        assert "".join(own.fingerprint for own in history.releases.all()) == outcome
+        assert "".join(logged.fingerprint for logged in history.releases.all()) == outcome
         assert history.run("run-c").status == ("pushed" if outcome == "abc" else "interrupted")
 
         if outcome == "ab":

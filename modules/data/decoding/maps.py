@@ -40,8 +40,8 @@ class Placement:
         from rasterio.warp import transform_bounds
 
         corners = mapped(self.to_map, np.array([(0, 0), (1, 0), (0, 1), (1, 1)]) * (self.width, self.height))
-        own = (*corners.min(axis=0), *corners.max(axis=0))
-        return transform_bounds(self.crs, crs, *own) if crs and self.crs else own
+        bounds = (*corners.min(axis=0), *corners.max(axis=0))
+        return transform_bounds(self.crs, crs, *bounds) if crs and self.crs else bounds
 
 
 def mapped(affine: "Affine", points: np.ndarray) -> np.ndarray:  # [points, 2]

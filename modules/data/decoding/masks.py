@@ -63,10 +63,12 @@ def without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
 def _faint_layers(pixels: np.ndarray, faint: np.ndarray) -> np.ndarray:  # -> [layers, channels]
     """Faint values that fill areas, as a translucent layer does and a soft edge does not."""
     rows, columns = np.nonzero(faint[:-1, :-1])
-    own = pixels[rows, columns]
-    flat = np.all([(pixels[rows + down, columns + right] == own).all(1) for down, right in ((0, 1), (1, 0), (1, 1))], 0)
-    values, counts = np.unique(own[flat], axis=0, return_counts=True)
-    return values[(counts >= 8) & (4 * flat.sum() > len(own)) & (len(values) <= _MOST_LAYERS)]
+    sampled = pixels[rows, columns]
+    flat = np.all(
+        [(pixels[rows + down, columns + right] == sampled).all(1) for down, right in ((0, 1), (1, 0), (1, 1))], 0
+    )
+    values, counts = np.unique(sampled[flat], axis=0, return_counts=True)
+    return values[(counts >= 8) & (4 * flat.sum() > len(sampled)) & (len(values) <= _MOST_LAYERS)]
 
 
 @dataclass(frozen=True, slots=True)

@@ -194,13 +194,13 @@ def _tally(mask: RawMask, starts: np.ndarray) -> np.ndarray:
     for places in (starts[1:], starts[1:] - 1, steps, steps + width):
         on_edge[places] = True
     edge = np.flatnonzero(on_edge)
-    own, left, right, above, below = (line.take(edge + step, mode="clip") for step in (0, -1, 1, -width, width))
+    centre, left, right, above, below = (line.take(edge + step, mode="clip") for step in (0, -1, 1, -width, width))
     between = np.zeros(len(edge), bool)
     for before, after in ((left, right), (above, below)):
-        between |= (before != own) & (own != after) & (before != after)
+        between |= (before != centre) & (centre != after) & (before != after)
     border = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
     colours = found if mask.palette is None else mask.palette.take(found, mode="clip")
-    tally = np.stack([found, colours, pixels, pixels - count(own), count(own[between]), count(border)], axis=1)
+    tally = np.stack([found, colours, pixels, pixels - count(centre), count(centre[between]), count(border)], axis=1)
     tally = tally[found != _MISSING]
     if len(tally) > MOST_VALUES:
         tally = tally[np.sort(np.argsort(-pixels, kind="stable")[:MOST_VALUES])]

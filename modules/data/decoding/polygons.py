@@ -51,8 +51,8 @@ def paint(regions: Iterable[tuple[int, Runs]], height: int, width: int) -> tuple
         by_value[value].append(runs)
         for start, end in runs.tolist():
             columns[start:end] = value
-    own = [union(parts) for parts in by_value.values()]
-    return np.ascontiguousarray(columns.reshape(width, height).T), sum(map(area, own)) - area(union(own))
+    merged = [union(parts) for parts in by_value.values()]
+    return np.ascontiguousarray(columns.reshape(width, height).T), sum(map(area, merged)) - area(union(merged))
 
 
 class Outlines:
@@ -93,7 +93,7 @@ def polygon_runs(polygons: list[np.ndarray], height: int, width: int) -> Runs:
     outlines = [points.ravel().tolist() for points in polygons if len(points) >= 3]  # fewer enclose nothing
     encoded = coco_masks.frPyObjects(outlines, height, width) if outlines else []
     # The COCO tools' own merge takes time in the square of the polygons' number.
-    return union([_runs(_counts(own["counts"].decode())) for own in encoded])
+    return union([_runs(_counts(rle["counts"].decode())) for rle in encoded])
 
 
 def outlined_runs(points: np.ndarray, height: int, width: int) -> Runs:

@@ -138,8 +138,10 @@ def _check_header(stream: BinaryIO) -> int:
 
         with tifffile.TiffFile(stream) as file:
             return _check_tiff(file)
-    if own := next((own for own in _ARRAY_FORMATS if start.startswith(own.marks)), None):
-        return _check_array(own, stream)
+    if array_format := next(
+        (array_format for array_format in _ARRAY_FORMATS if start.startswith(array_format.marks)), None
+    ):
+        return _check_array(array_format, stream)
     if start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
         return _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
     image = Image.open(stream, formats=_FORMATS)
@@ -150,23 +152,27 @@ def decode_raster(data: bytes) -> Raster:
     if not data:
         raise UnreadableError("is an empty file")
     with decoding():
-        if own := next((own for own in _ARRAY_FORMATS if data.startswith(own.marks)), None):
-            _check_array(own, io.BytesIO(data))
-            pixels = _array_channels_last(own, own.decode(data))
-            return Raster(np.ascontiguousarray(pixels, np.uint8 if pixels.dtype == bool else None), rgb=own is not _NPY)
+        if array_format := next(
+            (array_format for array_format in _ARRAY_FORMATS if data.startswith(array_format.marks)), None
+        ):
+            _check_array(array_format, io.BytesIO(data))
+            pixels = _array_channels_last(array_format, array_format.decode(data))
+            return Raster(
+                np.ascontiguousarray(pixels, np.uint8 if pixels.dtype == bool else None), rgb=array_format is not _NPY
+            )
         return _decode_tiff(data) if data.startswith(TIFF_MARKS) else _decode_with_pillow(data)
 
 
-def _check_array(own: _ArrayFormat, stream: BinaryIO) -> int:
-    shape, dtype = own.header(stream)
+def _check_array(array_format: _ArrayFormat, stream: BinaryIO) -> int:
+    shape, dtype = array_format.header(stream)
     if dtype.kind not in "buif":
         raise UnreadableError("holds Python objects or text, which are never loaded; save a plain array of numbers")
-    height, width, channels = _array_channels_last(own, np.broadcast_to(0, shape)).shape
+    height, width, channels = _array_channels_last(array_format, np.broadcast_to(0, shape)).shape
     return _check_size(height, width, channels * dtype.itemsize)
 
 
-def _array_channels_last(own: _ArrayFormat, pixels: np.ndarray) -> np.ndarray:
-    if own is not _NPY:
+def _array_channels_last(array_format: _ArrayFormat, pixels: np.ndarray) -> np.ndarray:
+    if array_format is not _NPY:
         return channels_last(pixels, "YXS"[: pixels.ndim])
     # An array has no pages. Its channels are the shorter outer axis, which PyTorch puts first.
     axes = "CYX" if pixels.ndim >= 3 and pixels.shape[-3] < pixels.shape[-1] else "YXC"

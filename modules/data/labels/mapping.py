@@ -83,11 +83,11 @@ class ClassList:
         positions = {}
         for source in sources:
             labels = by_source[source]
-            own = [_info(labels, index) for index in range(len(labels.classes))]
-            matches = match_classes(own, infos)
-            if infos and matches[labels.background] is None and not own[labels.background].named:
+            source_infos = [_info(labels, index) for index in range(len(labels.classes))]
+            matches = match_classes(source_infos, infos)
+            if infos and matches[labels.background] is None and not source_infos[labels.background].named:
                 matches[labels.background] = first.background
-            for index, info in enumerate(own):
+            for index, info in enumerate(source_infos):
                 if matches[index] is None:
                     matches[index] = len(infos)
                     infos.append(info)
@@ -116,14 +116,14 @@ class ClassList:
             if match is not None and info.value != live[match].value:
                 info = info.model_copy(update=live[match].model_dump(include=kept))
             elif match is None and (info.value in taken or type(info.value) is not type(live[0].value)):
-                value = _free_value(type(live[0].value), taken | {own.value for own in self.infos})
+                value = _free_value(type(live[0].value), taken | {info.value for info in self.infos})
                 info = ClassInfo(name=info.name, value=value, named=info.named)
             taken.add(info.value)
             infos.append(info)
 
         places = [match if reorder and match is not None else len(live) for match in matches]
         order = sorted(range(len(infos)), key=places.__getitem__)
-        positions = {source: [order.index(at) for at in own] for source, own in self.positions.items()}
+        positions = {source: [order.index(at) for at in positions] for source, positions in self.positions.items()}
         ignored = tuple(value for value in self.ignored_values if value not in {info.value for info in infos})
         return ClassList(tuple(infos[at] for at in order), order.index(self.background), ignored, positions)
 

@@ -32,8 +32,8 @@ def table_classes(
     for entry, code in zip(table.entries, listed, strict=False):
         if code is not None:
             groups.setdefault((entry.name, entry.ignored), []).append(code)
-    classes = [LabelClass(name, tuple(own)) for (name, ignored), own in groups.items() if not ignored]
-    voids = [LabelClass(name, tuple(own)) for (name, ignored), own in groups.items() if ignored]
+    classes = [LabelClass(name, tuple(values)) for (name, ignored), values in groups.items() if not ignored]
+    voids = [LabelClass(name, tuple(values)) for (name, ignored), values in groups.items() if ignored]
     if not classes:
         return [], voids
     reading.inferences.append(f"Class names come from {table.origin}.")
@@ -70,7 +70,7 @@ def _fitted(table: ClassTable, histogram: ValueHistogram, drawn: list[int]) -> C
     one_short = 0 in wanted and max(wanted) == count and len(wanted) > 2 and not has_background
     # A value in few files is more likely a new class or a slip, which the list lacks.
     one_short = one_short and 4 * histogram.counts[count].files >= max(
-        histogram.counts[own].files for own in wanted - {0}
+        histogram.counts[code].files for code in wanted - {0}
     )
     if table.in_order and (one_short or histogram.planes == count):
         entries = tuple(replace(entry, value=value) for value, entry in enumerate(table.entries, start=1))
@@ -128,7 +128,7 @@ def resolve(texts: tuple[str, ...], named: list[LabelClass], histogram: ValueHis
     resolved: list[int] = []
     for text in texts:
         code = codes.parse(text)
-        matches = [own for item in named if item.name.casefold() == text.casefold() for own in item.codes]
+        matches = [code for item in named if item.name.casefold() == text.casefold() for code in item.codes]
         if code is not None:
             resolved.append(code if re.fullmatch(r"[-+\d.]+", text) else indices.get(code, code))
         elif matches:

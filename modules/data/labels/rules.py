@@ -206,7 +206,7 @@ def _background(config: DataConfig, classes: list[LabelClass], histogram: ValueH
 
     def shares(column: str) -> np.ndarray:
         counts = [[histogram.counts[c] for c in item.codes if c in histogram.counts] for item in classes]
-        totals = np.array([sum(getattr(count, column) for count in own) for own in counts], float)
+        totals = np.array([sum(getattr(count, column) for count in column_counts) for column_counts in counts], float)
         return totals / max(totals.sum(), 1)
 
     def claim(authority: Authority, index: int | None, reason: str) -> Claim[int]:

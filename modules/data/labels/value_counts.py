@@ -89,9 +89,9 @@ def reads_by_index(facts: Sequence[Facts]) -> bool | None:
 def _some_are_inverted(facts: Sequence[Facts]) -> bool:
     """Whether all masks store one number at their borders, but some palettes show it as black and others as white."""
     tallies = [item.tally for item in facts if len(item.tally) > 1]
-    if not any((own[:, VALUE] + own[:, COLOUR] == 255).all() for own in tallies):
+    if not any((tally[:, VALUE] + tally[:, COLOUR] == 255).all() for tally in tallies):
         return False
-    rims = [own[own[:, BORDER].argmax()] for own in tallies]
+    rims = [tally[tally[:, BORDER].argmax()] for tally in tallies]
     return len({rim[VALUE] for rim in rims}) == 1 < len({rim[COLOUR] for rim in rims})
 
 

@@ -51,7 +51,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     kinds = {"color": None} if own_classes else {"labelIds": _TABLE, "labelTrainIds": _TRAIN_IDS}
     images = tree.matching(r"[^/]+_leftImg8bit\.\w+")
     choices = (
-        (tree.matching(rf"[^/]+_gt{own}_{kind}\.png"), kinds[kind]) for kind in kinds for own in ("Fine", "Coarse")
+        (tree.matching(rf"[^/]+_gt{quality}_{kind}\.png"), kinds[kind])
+        for kind in kinds
+        for quality in ("Fine", "Coarse")
     )
     masks, table = next((choice for choice in choices if images and choice[0]), ([], None))
     if not images or not masks:

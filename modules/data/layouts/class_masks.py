@@ -67,10 +67,10 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     by_image = defaultdict(list)
     for mask, (image, _) in owners.items():
         by_image[image].append(mask)
-    several = [own for own in by_image.values() if len(own) > 1]
+    several = [masks for masks in by_image.values() if len(masks) > 1]
     # A few masks whose images are gone, such as a_flipped.png beside a.png, are not this layout.
     meant = 5 * len(several) > max(5, len(by_image)) or any(
-        len({*map(loose_mask_key, own)}) < len(own) for own in several
+        len({*map(loose_mask_key, masks)}) < len(masks) for masks in several
     )
     if not owners or not (stated or (meant and _are_parts(tree, several[:: 1 + len(several) // 8]))):
         return None
@@ -114,9 +114,9 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
     def only(key: Callable[[str], Iterable[object]]) -> dict[object, str]:
         holders = defaultdict(list)
         for image in images:
-            for own in key(image):
-                holders[own].append(image)
-        return {own: files[0] for own, files in holders.items() if len(files) == 1}
+            for candidate in key(image):
+                holders[candidate].append(image)
+        return {holder: files[0] for holder, files in holders.items() if len(files) == 1}
 
     def split(file: str) -> str | None:
         return split_of(posixpath.dirname(file))
@@ -124,15 +124,18 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
     def homes(file: str) -> list[str]:
         return [folder for folder in (posixpath.dirname(file), posixpath.dirname(posixpath.dirname(file))) if folder]
 
-    by_home, by_stem = only(homes), only(lambda image: {(own, fold(stem(image))) for own in (split(image), None)})
+    by_home, by_stem = (
+        only(homes),
+        only(lambda image: {(in_split, fold(stem(image))) for in_split in (split(image), None)}),
+    )
     in_home, by_start, in_folder = Owners(), Owners(), Owners()
     for mask in masks:
-        name, own = fold(stem(mask)), split(mask)
+        name, mask_split = fold(stem(mask)), split(mask)
         cuts = [len(name), *(gap.start() for gap in reversed(list(re.finditer(r"[-_. ]", name))))]
-        if cut := next((cut for cut in cuts if (own, name[:cut]) in by_stem), None):
-            by_start[mask] = by_stem[own, name[:cut]], name[cut:]
-        if folder := next((f for f in fold(mask).split("/")[-2::-1] if (own, f) in by_stem), None):
-            in_folder[mask] = by_stem[own, folder], name
+        if cut := next((cut for cut in cuts if (mask_split, name[:cut]) in by_stem), None):
+            by_start[mask] = by_stem[mask_split, name[:cut]], name[cut:]
+        if folder := next((f for f in fold(mask).split("/")[-2::-1] if (mask_split, f) in by_stem), None):
+            in_folder[mask] = by_stem[mask_split, folder], name
         if home := next((home for home in homes(mask) if home in by_home), None):
             in_home[mask] = by_home[home], name.removeprefix(fold(stem(by_home[home])))
     return max(in_home, by_start, in_folder, key=lambda rule: (len(rule), len({image for image, _ in rule.values()})))
@@ -155,16 +158,18 @@ def _are_parts(tree: Tree, samples: list[list[str]]) -> bool:
 
 def _name(mask: str, image: str, rest: str) -> tuple[list[str], str]:
     """The words that say what a mask shows, and the number at the end of its file's name."""
-    own = [f for f in mask.split("/")[:-1] if f not in image.split("/") and fold(f) != fold(stem(image))]
+    mask_folders = [f for f in mask.split("/")[:-1] if f not in image.split("/") and fold(f) != fold(stem(image))]
     words = words_without_splits(rest)
     number = words.pop() if words and words[-1].isdigit() else ""
-    return [word for folder in own for word in words_without_splits(folder)] + words, number
+    return [word for folder in mask_folders for word in words_without_splits(folder)] + words, number
 
 
 def _number(names: dict[str, tuple[list[str], str]], found: Discovery) -> dict[str, int]:
     """Gives each mask's value, and sets the class table."""
     common = set.intersection(*(set(words) for words, _ in names.values()))
-    words = {mask: " ".join(word for word in own if word not in common) for mask, (own, _) in names.items()}
+    words = {
+        mask: " ".join(word for word in mask_words if word not in common) for mask, (mask_words, _) in names.items()
+    }
     labels = {mask: f"{words[mask]} {number}".strip() for mask, (_, number) in names.items()}
     kinds = sorted(set(labels.values()), key=by_alphabet)
     repeats = 2 * len(kinds) <= len(labels) or len(kinds) <= 4

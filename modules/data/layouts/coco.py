@@ -48,7 +48,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     contents = {file: read_json(Path(tree.path(file))) for file in files}
     listing = Listing(tree, settings, CocoShapes)
     with in_format(" or ".join(map(tree.path, files)), "COCO's format", FORMAT_FIX):
-        used = [{int(own["category_id"]) for own in content["annotations"]} for content in contents.values()]
+        used = [
+            {int(annotation["category_id"]) for annotation in content["annotations"]} for content in contents.values()
+        ]
         listing.values.update(category_values(list(contents.values()), used))
         for file, content in contents.items():
             _add_file(tree, file, content, listing)
@@ -60,9 +62,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 def category_values(contents: list[Any], used: list[set[int]]) -> dict[str, int]:
     """A category's id is its mask value where it can be; files of one set may number them differently."""
     ids: dict[str, int] = {}
-    for content, own in zip(contents, used, strict=True):
+    for content, used_ids in zip(contents, used, strict=True):
         for category in content["categories"]:
-            if int(category["id"]) != 0 or 0 in own:  # Roboflow adds an unused parent category as 0
+            if int(category["id"]) != 0 or 0 in used_ids:  # Roboflow adds an unused parent category as 0
                 ids.setdefault(str(category["name"]), int(category["id"]))
     background = next((name for name in ids if name.strip("_").lower() == "background"), "background")
     ids.pop(background, None)
@@ -89,6 +91,6 @@ def _add_file(tree: Tree, file: str, content: Any, listing: Listing) -> None:
         listing.found.unused_annotations["the image is missing"] += sum(len(shapes[stray]) for stray in strays)
 
     for entry in content["images"]:
-        own = shapes[str(entry["id"])]
-        if image := listing.locate(file, entry["file_name"], shapes=len(own)):
-            listing.add(file, image, own, (entry.get("height"), entry.get("width")))
+        drawn = shapes[str(entry["id"])]
+        if image := listing.locate(file, entry["file_name"], shapes=len(drawn)):
+            listing.add(file, image, drawn, (entry.get("height"), entry.get("width")))

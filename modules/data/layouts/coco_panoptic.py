@@ -31,9 +31,9 @@ class Segments(Annotation):
         pixels = as_image(read_raster(Path(self.path))).pixels[..., :3].astype(np.int32)
         ids = pixels @ np.array([1, 256, 256**2], np.int32)[: pixels.shape[2]]
         found = np.unique(ids)
-        if strays := [own for own in found.tolist() if own and own not in self.values]:
+        if strays := [segment_id for segment_id in found.tolist() if segment_id and segment_id not in self.values]:
             raise UnreadableError(f"has the segment {strays[0]}, which its `segments_info` doesn't list")
-        values = np.array([self.values.get(own, 0) for own in found.tolist()], np.int32)
+        values = np.array([self.values.get(segment_id, 0) for segment_id in found.tolist()], np.int32)
         return RawMask(values[np.searchsorted(found, ids)])
 
     def count(self) -> int:
@@ -57,16 +57,20 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     listing = Listing(Tree(tree.root, [file for file in tree.files if not file.startswith(folders)]), settings, Shapes)
     with in_format(" or ".join(map(tree.path, files)), "COCO's panoptic format", coco.FORMAT_FIX):
         used = [
-            {int(segment["category_id"]) for own in content["annotations"] for segment in own["segments_info"]}
+            {
+                int(segment["category_id"])
+                for annotation in content["annotations"]
+                for segment in annotation["segments_info"]
+            }
             for content in contents.values()
         ]
         values = coco.category_values(list(contents.values()), used)
-        categories = [own for content in contents.values() for own in content["categories"]]
+        categories = [category for content in contents.values() for category in content["categories"]]
         # Where sky and road are labelled too, a pixel in no segment is one that nobody labelled.
-        whole = any(own.get("isthing") == 0 for own in categories)
+        whole = any(category.get("isthing") == 0 for category in categories)
         entries = [TableEntry(name, value) for name, value in sorted(values.items(), key=lambda item: item[1])]
         if whole:
-            if entries[0].name in {own["name"] for own in categories}:
+            if entries[0].name in {category["name"] for category in categories}:
                 values[entries[0].name] = max(values.values()) + 1
                 entries.append(TableEntry(entries[0].name, values[entries[0].name]))
             entries[0] = TableEntry("unlabelled", 0, ignored=True)
@@ -78,22 +82,24 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 def _add_file(tree: Tree, file: str, content: Any, values: dict[str, int], listing: Listing) -> None:
     names = {int(category["id"]): str(category["name"]) for category in content["categories"]}
-    annotations, found = {str(own["image_id"]): own for own in content["annotations"]}, listing.found
+    annotations, found = {str(record["image_id"]): record for record in content["annotations"]}, listing.found
     for entry in content["images"]:
-        own = annotations.get(str(entry["id"]))
+        annotation = annotations.get(str(entry["id"]))
         segments = (
-            {int(one["id"]): values[names[int(one["category_id"])]] for one in own["segments_info"]} if own else {}
+            {int(one["id"]): values[names[int(one["category_id"])]] for one in annotation["segments_info"]}
+            if annotation
+            else {}
         )
         if not (image := listing.locate(file, entry["file_name"], shapes=len(segments))):
             continue
         pair = listing.pair_of(file, image)
-        if own is None:
+        if annotation is None:
             found.unlabelled.append(pair)
-        elif (mask := tree.locate(own["file_name"], posixpath.splitext(file)[0], "mask", split_of(file))) in (
+        elif (mask := tree.locate(annotation["file_name"], posixpath.splitext(file)[0], "mask", split_of(file))) in (
             None,
             image,
         ):
-            finding = f"{tree.path(file)} lists the segments' picture {own['file_name']}, which can't be found."
+            finding = f"{tree.path(file)} lists the segments' picture {annotation['file_name']}, which can't be found."
             found.problems.append(Problem("listed but missing", image, finding, f"Add it, {SKIP_FIX}"))
             found.unused_annotations["the picture of segments is missing"] += len(segments)
         else:

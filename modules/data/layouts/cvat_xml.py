@@ -29,16 +29,16 @@ class CvatShapes(Shapes):
     __slots__ = ()
 
     def measure(self, shape: Any, outlines: Outlines) -> Callable[[], Runs]:
-        (kind, own), size = shape, (outlines.height, outlines.width)
+        (kind, attributes), size = shape, (outlines.height, outlines.width)
 
         def numbers(*keys: str) -> list[float]:
-            return [float(own[key]) for key in keys]
+            return [float(attributes[key]) for key in keys]
 
         if kind == "mask":
             left, top, width, height = map(int, numbers("left", "top", "width", "height"))
             outlines.checked(rectangle(left, top, left + width, top + height))
-            return partial(_mask, own["rle"], (height, width), size, top, left)
-        degrees = float(own.get("rotation") or 0)
+            return partial(_mask, attributes["rle"], (height, width), size, top, left)
+        degrees = float(attributes.get("rotation") or 0)
         if kind == "ellipse":
             x, y, across, down = numbers("cx", "cy", "rx", "ry")
             outlines.checked(rectangle(x - across, y - down, x + across, y + down))
@@ -47,7 +47,7 @@ class CvatShapes(Shapes):
             corners = rectangle(*numbers("xtl", "ytl", "xbr", "ybr"))
             points = turned(corners, corners.mean(axis=0), degrees) if degrees else corners
         else:
-            points = np.array(own["points"].replace(";", ",").split(","), np.float32)  # Datumaro's precision
+            points = np.array(attributes["points"].replace(";", ",").split(","), np.float32)  # Datumaro's precision
         return partial(polygon_runs, [outlines.checked(points)], *size)
 
 
@@ -88,11 +88,11 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 def _add_image(tree: Tree, file: str, element: Element, listing: Listing) -> None:
     name, subset = tree.with_ending(element.attrib["name"]), element.get("subset", "default")
-    drawn = sorted((own for own in element if own.tag in _AREAS), key=lambda own: int(own.get("z_order", 0)))
-    shapes = [(own.attrib["label"], (own.tag, own.attrib)) for own in drawn]
+    drawn = sorted((child for child in element if child.tag in _AREAS), key=lambda child: int(child.get("z_order", 0)))
+    shapes = [(child.attrib["label"], (child.tag, child.attrib)) for child in drawn]
     spellings = (name, f"images/{subset}/{name}")
     if image := listing.locate(file, *spellings, split=split_of(subset), shapes=len(shapes)):
-        no_area = [own.tag for own in element if own.tag not in (*_AREAS, "tag")]
+        no_area = [child.tag for child in element if child.tag not in (*_AREAS, "tag")]
         listing.add(file, image, shapes, (element.get("height"), element.get("width")), split_of(subset), no_area)
 
 

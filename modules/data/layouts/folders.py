@@ -82,9 +82,9 @@ class FolderMatcher:
         return self._splits[mask] == self._splits[image] or None in (self._splits[mask], self._splits[image])
 
     def _likeness(self, mask: str, image: str) -> Likeness:
-        own, other = self._subjects[mask], self._subjects[image]
+        mask_subjects, other = self._subjects[mask], self._subjects[image]
         return (
-            len(own & other) - len(own ^ other),
+            len(mask_subjects & other) - len(mask_subjects ^ other),
             self._splits[mask] == self._splits[image],
             role_of(image) == "image",
             len(posixpath.commonpath([mask, image])),
@@ -123,7 +123,7 @@ def read_folders(tree: Tree, settings: LayoutSettings, found: Discovery) -> Disc
     names = set() if settings.mask_pattern else set().union(*images.values())
 
     def key(mask: str) -> str | None:  # an image's own name may look marked, as in eye_L or mask_01
-        return own if (own := image_key(mask)) in names else mask_key(mask)
+        return subject if (subject := image_key(mask)) in names else mask_key(mask)
 
     masks: Keys = {f: {*filter(None, map(key, tree.images[f]))} for f in roles if roles[f] == "mask"}
     partners = FolderMatcher(images, masks).partners()

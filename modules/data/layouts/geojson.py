@@ -73,7 +73,9 @@ class Layer:
 
     @cached_property
     def is_qupath(self) -> bool:
-        return not self.crs and any("objectType" in own or "isLocked" in own for own in self.properties)
+        return not self.crs and any(
+            "objectType" in properties or "isLocked" in properties for properties in self.properties
+        )
 
     @cached_property
     def system(self) -> Any:
@@ -88,7 +90,10 @@ class Layer:
         if not rings:
             return {}
         points = placement.in_pixels(np.concatenate(rings), self.system)
-        moved = (_near(own, placement).tolist() for own in np.split(points, np.cumsum([len(ring) for ring in rings])))
+        moved = (
+            _near(points_of_ring, placement).tolist()
+            for points_of_ring in np.split(points, np.cumsum([len(ring) for ring in rings]))
+        )
         return {at: (self.labels[at], [[next(moved) for _ in rings] for rings in self.shapes[at]]) for at in near}
 
     def in_pixels(self) -> list[Shape]:
@@ -143,7 +148,12 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     kind = SlideShapes if any(layer.is_qupath for layer in layers.values()) else MapShapes
     listing, origin = Listing(tree, settings, kind), tree.path(files[0])
     labels = iter(
-        labels_of([own for layer in layers.values() for own in layer.properties], settings, origin, listing.found)
+        labels_of(
+            [properties for layer in layers.values() for properties in layer.properties],
+            settings,
+            origin,
+            listing.found,
+        )
     )
     for layer in layers.values():
         layer.labels = [next(labels) for _ in layer.shapes]

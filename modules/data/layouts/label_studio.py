@@ -106,8 +106,12 @@ def _has_tasks(tree: Tree, file: str, keys: tuple[str, ...] = (*_LABELS, '"predi
 
 def _finished(task: dict[str, Any]) -> list[dict[str, Any]]:
     """Oldest first. Skipped tasks, drafts and a model's predictions are no labels."""
-    done = [own for own in task.get("annotations") or task.get("completions") or () if not own.get("was_cancelled")]
-    return sorted(done, key=lambda own: str(own.get("updated_at") or own.get("created_at") or ""))
+    done = [
+        annotation
+        for annotation in task.get("annotations") or task.get("completions") or ()
+        if not annotation.get("was_cancelled")
+    ]
+    return sorted(done, key=lambda annotation: str(annotation.get("updated_at") or annotation.get("created_at") or ""))
 
 
 def _author(annotation: dict[str, Any]) -> str:
@@ -116,11 +120,11 @@ def _author(annotation: dict[str, Any]) -> str:
 
 
 def _preferred(annotations: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [own for own in annotations if own.get("ground_truth")] or annotations
+    return [annotation for annotation in annotations if annotation.get("ground_truth")] or annotations
 
 
 def _annotator(tasks: list[dict[str, Any]], settings: LayoutSettings, path: str, found: Discovery) -> str:
-    authors = sorted({_author(own) for task in tasks for own in _finished(task)})
+    authors = sorted({_author(annotation) for task in tasks for annotation in _finished(task)})
     if settings.annotator not in (None, "latest", *authors):
         raise InputError(
             f"data.annotator is {settings.annotator}, who has no annotation in {path}.\n"
@@ -138,16 +142,18 @@ def _annotator(tasks: list[dict[str, Any]], settings: LayoutSettings, path: str,
 
 def _add_task(file: str, task: dict[str, Any], annotator: str, listing: Listing) -> None:
     done = _finished(task)
-    chosen = _preferred([own for own in done if annotator in ("latest", _author(own))])[-1:]
+    chosen = _preferred([annotation for annotation in done if annotator in ("latest", _author(annotation))])[-1:]
     unused = listing.found.unused_annotations
-    unused["another annotation of the task is used"] += sum(len(own["result"]) for own in done if [own] != chosen)
-    predictions = (own for own in task.get("predictions") or () if isinstance(own, dict))
-    unused["it is a model's prediction"] += sum(len(own.get("result") or ()) for own in predictions)
+    unused["another annotation of the task is used"] += sum(
+        len(annotation["result"]) for annotation in done if [annotation] != chosen
+    )
+    predictions = (prediction for prediction in task.get("predictions") or () if isinstance(prediction, dict))
+    unused["it is a model's prediction"] += sum(len(prediction.get("result") or ()) for prediction in predictions)
 
     results = chosen[0]["result"] if chosen else []
     shapes, no_area = _shapes(results)
     if image := listing.locate(file, *_spellings(task["data"]), shapes=len(shapes)):
-        sized: dict[str, Any] = next((own for own in results if own.get("original_height")), {})
+        sized: dict[str, Any] = next((result for result in results if result.get("original_height")), {})
         size = (sized.get("original_height"), sized.get("original_width"))
         listing.add(file, image, shapes if chosen else None, size, no_area=no_area)
 
@@ -155,7 +161,11 @@ def _add_task(file: str, task: dict[str, Any], annotator: str, listing: Listing)
 def _shapes(results: list[dict[str, Any]]) -> tuple[list[Shape], list[str]]:
     """The outlines, and the kinds of the other shapes. A label may be a result of its own, with the shape's id."""
     labels: dict[Any, list[str]] = defaultdict(list)
-    drawn = [(own.get("id") or at, own["type"], own["value"]) for at, own in enumerate(results) if "value" in own]
+    drawn = [
+        (result.get("id") or at, result["type"], result["value"])
+        for at, result in enumerate(results)
+        if "value" in result
+    ]
     for key, kind, value in drawn:
         labels[key] += value.get(kind) or () if kind.endswith("labels") else ()
     shapes, no_area = [], []
@@ -170,7 +180,7 @@ def _shapes(results: list[dict[str, Any]]) -> tuple[list[Shape], list[str]]:
 def _spellings(data: dict[str, Any]) -> list[str]:
     """The paths that a task's image may have here. An upload gets a prefix of eight digits."""
     addresses = (urlsplit(value) for value in data.values() if isinstance(value, str))
-    paths = [parse_qs(own.query).get("d", [unquote(own.path)])[0] for own in addresses]
+    paths = [parse_qs(address.query).get("d", [unquote(address.path)])[0] for address in addresses]
     if len(images := list(dict.fromkeys(filter(is_image, paths)))) != 1:
         raise ValueError(f"a task names {len(images)} image files, and not one")
     name = images[0].rpartition("/")[2]

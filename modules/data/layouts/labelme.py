@@ -110,8 +110,8 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     found, labels = Discovery([]), set[str]()
     values: dict[str, int] = {}  # shared by the pairs, and filled once every label is known
     by_stem, locator = defaultdict(list), Locator(tree)
-    for own in tree.images_in(""):
-        by_stem[fold(posixpath.splitext(own)[0])].append(tree.path(own))
+    for picture in tree.images_in(""):
+        by_stem[fold(posixpath.splitext(picture)[0])].append(tree.path(picture))
     for file in files:
         path, twins = tree.path(file), by_stem.get(fold(posixpath.splitext(file)[0]), [])
         if file not in ours and not twins:
@@ -153,7 +153,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 def _twin(path: str, twins: list[str], written: str) -> str | None:
     """Of the images with a file's name, the one that it was drawn on. Another may be a mask that was made from it."""
-    if len(twins) > 1 and len(twins := [own for own in twins if extension(own) == extension(written)]) != 1:
+    if len(twins) > 1 and len(twins := [twin for twin in twins if extension(twin) == extension(written)]) != 1:
         raise InputError(f"{path} has the name of several images, and its `imagePath` doesn't say which it is for.")
     return next(iter(twins), None)
 

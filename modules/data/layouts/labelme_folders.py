@@ -41,10 +41,10 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     if not names:
         return None
     values = {"_background_": 0}
-    labels = sorted({name for own in names.values() for name in own} - set(values), key=by_alphabet)
+    labels = sorted({name for labels in names.values() for name in labels} - set(values), key=by_alphabet)
     found = Discovery([], number_labels("LabelMe's label_names.txt files", labels, values))
-    for folder, own in names.items():
-        mask = Renumbered(tree.path(f"{folder}/label.png"), tuple(values[name] for name in own))
+    for folder, in_folder in names.items():
+        mask = Renumbered(tree.path(f"{folder}/label.png"), tuple(values[name] for name in in_folder))
         found.pairs.append(make_pair(tree, f"{folder}/img.png", mask))
         found.used[tree.path(f"{folder}/label_names.txt")] = "class table"
     return found

@@ -20,7 +20,7 @@ _SECOND_SET = {"test_public/ground_truth/": "ground_truth/", "test_public/": "te
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
-    names = ((re.sub("|".join(_SECOND_SET), lambda own: _SECOND_SET[own[0]], fold(f)), f) for f in tree.images)
+    names = ((re.sub("|".join(_SECOND_SET), lambda match: _SECOND_SET[match[0]], fold(f)), f) for f in tree.images)
     folders = {match.groups(): tree.images[folder] for name, folder in names if (match := _FOLDER.fullmatch(name))}
     if not any(part == "ground_truth" and (product, "test", kind) in folders for product, part, kind in folders):
         return None

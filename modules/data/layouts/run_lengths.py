@@ -67,7 +67,7 @@ def find_columns(rows: list[Row]) -> tuple[int, int, int] | None:
     """The header's position among the rows, and the columns of the images and of the runs."""
     for at, (_, header) in enumerate(rows[:20]):
         image, runs = (
-            [c for c, title in enumerate(header) if own.fullmatch(heading(title))] for own in (_IMAGE, _RUNS)
+            [c for c, title in enumerate(header) if pattern.fullmatch(heading(title))] for pattern in (_IMAGE, _RUNS)
         )
         runs = [c for c in runs if any(c < len(row) and _NUMBERS.fullmatch(row[c]) for _, row in rows[at + 1 :])]
         if image and runs:

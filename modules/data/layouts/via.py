@@ -45,7 +45,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         for file in files:
             content = read_json(Path(tree.path(file)))
             for entry in _items(content.get("_via_img_metadata", content) if isinstance(content, dict) else content):
-                regions = [(own["shape_attributes"], own["region_attributes"]) for own in _items(entry["regions"])]
+                regions = [
+                    (region["shape_attributes"], region["region_attributes"]) for region in _items(entry["regions"])
+                ]
                 images.append((file, entry["filename"], regions))
         areas = [about for _, _, regions in images for shape, about in regions if shape["name"] in _AREAS]
         labels = iter(labels_of(areas, settings, origin, listing.found))

@@ -79,15 +79,15 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         before, hit, after = f"/{fold(folder)}/".rpartition("/images/")
         others = _NOT_LABELS - {fold(stem(image)) for image in images}
         labels, beside = (
-            [file for file in texts.get(own, ()) if fold(stem(file)) not in others]
-            for own in (f"{before}/labels/{after}".strip("/") if hit else "/", fold(folder))
+            [file for file in texts.get(place, ()) if fold(stem(file)) not in others]
+            for place in (f"{before}/labels/{after}".strip("/") if hit else "/", fold(folder))
         )
         if not labels and {*map(stem, beside)} & {*map(stem, images)}:
             labels = beside
         if labels or hit:
             pair_files(tree, images, labels, settings, found, YoloShapes)
     contents = (YoloShapes(pair.mask.path).lines() for pair in found.pairs if pair.mask)
-    lines = [line for own in itertools.islice(filter(None, contents), 20) for _, line in own]
+    lines = [line for numbered in itertools.islice(filter(None, contents), 20) for _, line in numbered]
     if not lines or not re.match(r"\d+(\.0)?([ \t]+[-+.\deE]+){4,}", lines[0]):
         return None
     if 2 * sum(len(line.split()) % 2 == 0 for line in lines) > len(lines):
@@ -113,7 +113,7 @@ def _table(tree: Tree, settings: LayoutSettings, data: DataYaml | None, found: D
         table = find_class_table(tree, settings)
         listed = table and _shifted(table.origin, dict(enumerate(_names_in(table))))
     if declared and listed and declared.entries != listed.entries and not settings.class_table:
-        names = [tree.name_of(own.origin) for own in (declared, listed)]
+        names = [tree.name_of(table.origin) for table in (declared, listed)]
         finding = f"{' and '.join(names)} in {tree.root} list different classes. {names[0]} is used, as in Ultralytics."
         fix = "\n".join(offer(f"For {name}", f"data.class_table={name}") for name in names)
         found.problems.append(Problem("rival files", listed.origin, finding, fix, "warning"))

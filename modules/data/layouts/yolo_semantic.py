@@ -30,14 +30,17 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 
 def _table(data: DataYaml) -> ClassTable:
-    names, mapping = data.names, {int(value): own for value, own in (data.content.get("label_mapping") or {}).items()}
+    names, mapping = (
+        data.names,
+        {int(value): target for value, target in (data.content.get("label_mapping") or {}).items()},
+    )
     if len(names) == 1 and not mapping:
         return ClassTable(data.path, (DEFECTS.entries[0], TableEntry(min(names.values()), 255)), binary=True)
-    ignored = [value for value, own in mapping.items() if own in _IGNORED]
+    ignored = [value for value, target in mapping.items() if target in _IGNORED]
     # A value that is not mapped stays as it is.
     classes = {index: index for index in names} | {
-        value: int(own) for value, own in mapping.items() if own not in _IGNORED
+        value: int(target) for value, target in mapping.items() if target not in _IGNORED
     }
     kept = sorted((value not in mapping, index, value) for value, index in classes.items() if value not in ignored)
-    entries = [TableEntry(names[index], value) for _, index, value in sorted(kept, key=lambda own: own[1])]
+    entries = [TableEntry(names[index], value) for _, index, value in sorted(kept, key=lambda item: item[1])]
     return ClassTable(data.path, (*entries, *(TableEntry("ignore_label", value, ignored=True) for value in ignored)))

@@ -36,7 +36,7 @@ def labels_of(shapes: Sequence[dict[str, Any]], settings: LayoutSettings, origin
     for properties in shapes:
         for key, value in properties.items():
             values[key].add(_as_name(value))
-    values = {key: own - {""} for key, own in values.items() if own != {""}}
+    values = {key: seen - {""} for key, seen in values.items() if seen != {""}}
     field = found.settle(_by_setting(values, settings, origin), *_by_data(values, len(shapes)))
     return [(_as_name(properties.get(field)) or _NO_CLASS) if field else _ONE_CLASS for properties in shapes]
 
@@ -59,7 +59,7 @@ def _by_data(values: dict[str, set[str]], shapes: int) -> list[Claim[str]]:
         return Claim(authority, field, shown)
 
     # Not those that differ in nearly every shape, such as an id or an area.
-    dividing = [key for key, own in values.items() if 1 < len(own) <= min(MAX_CLASSES, max(2, shapes // 3))]
+    dividing = [key for key, seen in values.items() if 1 < len(seen) <= min(MAX_CLASSES, max(2, shapes // 3))]
     dividing = [
         key for key in dividing if heading(key) not in ("id", "fid", "osmid", "objectid", "objecttype", "islocked")
     ]
@@ -218,7 +218,7 @@ class Listing:
         if image in self._files:
             rivals = dict.fromkeys((self._files[image], file))
             finding = f"{image} is listed twice, in {' and in '.join(rivals)}."
-            question = Question(finding, {f"For {own}": f"data.masks={own}" for own in rivals})
+            question = Question(finding, {f"For {rival}": f"data.masks={rival}" for rival in rivals})
             raise question.error() if len(rivals) > 1 else InputError(f"{finding}\nList each image once.")
         self._files[image], path, name = file, self._tree.path(file), self._tree.name_of(image)
         self.found.used[path] = "annotations"
@@ -280,7 +280,7 @@ class Listing:
     def _number(self, origin: str, declared: list[str]) -> ClassTable:
         """A label that was typed in another letter case is the declared one, or else the commonest."""
         usual = {fold(label): label for label in reversed([*declared, *dict(self._labels.most_common())])}
-        strays = {own: usual[fold(own)] for own in self._labels if own not in (*declared, usual[fold(own)])}
+        strays = {label: usual[fold(label)] for label in self._labels if label not in (*declared, usual[fold(label)])}
         table = number_labels(
             origin, [*declared, *sorted(self._labels.keys() - strays.keys(), key=by_alphabet)], self.values
         )

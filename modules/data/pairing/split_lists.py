@@ -24,8 +24,8 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
 
     def key(pair: Pair) -> str:
         """A stem that several folders have is listed with its folder."""
-        own = fold(stem(pair.name))
-        return own if stems[own] == 1 else f"{fold(Path(pair.name).parent.name)}/{own}"
+        key = fold(stem(pair.name))
+        return key if stems[key] == 1 else f"{fold(Path(pair.name).parent.name)}/{key}"
 
     known = set(map(key, everything))
     splits: dict[str, str] = {}

@@ -133,7 +133,7 @@ def find_class_table(tree: Tree, settings: LayoutSettings) -> ClassTable | None:
     fullest = max(tables, key=lambda table: (table.entries[0].colour is not None, len(table.entries)))
     for table in tables:
         if _disagrees(table, fullest):
-            names = (tree.name_of(own.origin) for own in (table, fullest))
+            names = (tree.name_of(rival.origin) for rival in (table, fullest))
             finding = f"{table.origin} and {fullest.origin} list different classes. If each is right for its own "
             finding += "part of the data, give each part as a source of its own."
             raise Question(finding, {f"For {name}": f"data.class_table={name}" for name in names}).error()
@@ -147,8 +147,8 @@ def _disagrees(table: ClassTable, fullest: ClassTable) -> bool:
     ):
         return True
     names = {entry.colour: entry.name.casefold() for entry in fullest.entries if entry.colour is not None}
-    own = {entry.colour: entry.name.casefold() for entry in table.entries if entry.colour is not None}
-    return any(own[colour] != names[colour] for colour in own.keys() & names.keys())
+    by_colour = {entry.colour: entry.name.casefold() for entry in table.entries if entry.colour is not None}
+    return any(by_colour[colour] != names[colour] for colour in by_colour.keys() & names.keys())
 
 
 def chosen_table(tree: Tree, settings: LayoutSettings) -> str:
@@ -254,7 +254,7 @@ def _from_lines(text: str, path: Path) -> tuple[list[TableEntry], list[str]]:
 
 
 def _line_number(text: str, line: str) -> int:
-    return [own.strip(_PADDING) for own in text.split("\n")].index(line) + 1
+    return [line.strip(_PADDING) for line in text.split("\n")].index(line) + 1
 
 
 def _are_names(parsed: list[TableEntry | None], lines: list[str]) -> bool:
@@ -287,7 +287,7 @@ def _parse_line(line: str) -> TableEntry | None:
 
 def _classes_in(content: Any) -> Any:
     inner = (content.get(key) for key in ("classes", "labels", "id2label", "colors") if isinstance(content, dict))
-    return next((own for own in inner if isinstance(own, list | dict)), content)
+    return next((item for item in inner if isinstance(item, list | dict)), content)
 
 
 def _from_json(content: Any, path: Path) -> list[TableEntry]:

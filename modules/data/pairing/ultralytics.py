@@ -53,7 +53,7 @@ def find_yaml(tree: Tree, settings: LayoutSettings, found: Discovery) -> DataYam
         "rival files",
     )
     first = next(iter(rivals))
-    agree = all(_meaning(own) == _meaning(rivals[first]) for own in rivals.values())
+    agree = all(_meaning(rival) == _meaning(rivals[first]) for rival in rivals.values())
     file = found.settle(
         Claim(Authority.DECLARATION, [*usual, first][0] if agree else None),
         Claim(Authority.CONVENTION, usual[0] if len(usual) == 1 else None),
@@ -62,13 +62,13 @@ def find_yaml(tree: Tree, settings: LayoutSettings, found: Discovery) -> DataYam
     if not agree and len(usual) == 1:
         finding = f"{question.finding} {file} is used, as that is the usual name."
         found.problems.append(Problem(question.kind, tree.path(file), finding, question.fix, "warning"))
-    found.left_out |= {own.path: "another file describes the data" for own in rivals.values()}
+    found.left_out |= {rival.path: "another file describes the data" for rival in rivals.values()}
     found.used[rivals[file].path] = "class table"
     return rivals[file]
 
 
-def _meaning(own: DataYaml) -> list[Any]:
-    return [own.names, *(own.content.get(key) for key in ("label_mapping", "masks_dir", "val", "test"))]
+def _meaning(declared: DataYaml) -> list[Any]:
+    return [declared.names, *(declared.content.get(key) for key in ("label_mapping", "masks_dir", "val", "test"))]
 
 
 def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
@@ -84,7 +84,7 @@ def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
         for place in map(str, given if isinstance(given, list) else [given]):
             listing = tree.locate(place) if extension(place) == "txt" else None
             places = read_text(Path(listing)).split("\n") if listing else [place]
-            inside = [path for own in places if (path := _inside(own, known))]
+            inside = [path for place in places if (path := _inside(place, known))]
             for path in inside:
                 splits.setdefault(path, set()).add(split)
             if listing:
@@ -96,10 +96,12 @@ def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
                 found.problems.append(Problem("listed but missing", data.path, finding, fix, "warning"))
 
     def with_split(pair: Pair) -> Pair:
-        own = next((splits[path] for path in map(fold, _paths_to(pair.name)) if path in splits), set())
-        if not own or ("train" in own and len(own) > 1):  # validating on the training images declares no split
+        listed_in = next((splits[path] for path in map(fold, _paths_to(pair.name)) if path in splits), set())
+        if not listed_in or (
+            "train" in listed_in and len(listed_in) > 1
+        ):  # validating on the training images declares no split
             return pair
-        return replace(pair, split="test" if "test" in own else min(own))
+        return replace(pair, split="test" if "test" in listed_in else min(listed_in))
 
     declared = set().union(*splits.values())
 

@@ -22,7 +22,7 @@ from maskline.modules.data.sources.tree import is_workdir
 from maskline.modules.environment import in_threads
 from maskline.modules.errors import InputError, RunError, one_line
 from maskline.modules.events import Listener, ignore, warning, with_progress
-from maskline.modules.files import digest, whole_or_not_at_all, write_atomically
+from maskline.modules.files import atomic_write, digest, write_atomically
 
 Result = TypeVar("Result")
 Info = dict[str, Any]  # of one object or folder, as fsspec lists it
@@ -126,7 +126,7 @@ class Mirror:
         self._each(lambda path: self._fetch(path, objects[path]), changed, "Downloading")
 
     def _fetch(self, path: PurePosixPath, info: Info) -> None:
-        with whole_or_not_at_all(self.local / path) as partial:
+        with atomic_write(self.local / path) as partial:
             try:
                 self._request(lambda: self._files.get_file(self._remote(path), str(partial)))
             except FileNotFoundError:
@@ -160,7 +160,10 @@ class Mirror:
 
     def _stamp_for(self, path: PurePosixPath, info: Info) -> list[Any]:
         values = (info[key] for key in ("size", *_VERSION_KEYS) if key in info)
-        return [[str(own.timestamp() if isinstance(own, datetime) else own) for own in values], self._state(path)]
+        return [
+            [str(value.timestamp() if isinstance(value, datetime) else value) for value in values],
+            self._state(path),
+        ]
 
     def _state(self, path: PurePosixPath) -> list[int] | None:
         with suppress(OSError):
@@ -191,11 +194,15 @@ class Mirror:
         folders = [PurePosixPath()]
         while folders:
             listings = zip(folders, self._in_threads(self._entries, folders), strict=True)
-            kept = (own for folder, own in listings if not (folder.parts and is_workdir(path.name for path, _ in own)))
-            level = [own for entries in kept for own in entries if wanted(own[0])]
+            kept = (
+                listing
+                for folder, listing in listings
+                if not (folder.parts and is_workdir(path.name for path, _ in listing))
+            )
+            level = [entry for entries in kept for entry in entries if wanted(entry[0])]
             folders = [path for path, info in level if info["type"] == "directory"]
             taken = set(folders)
-            for path, info in (own for own in level if own[1]["type"] != "directory"):
+            for path, info in (item for item in level if item[1]["type"] != "directory"):
                 if path not in taken:
                     yield path, info
                 elif info["size"]:  # an empty one is how some tools mark a folder

@@ -84,7 +84,9 @@ def aggregate(
 
 def _report(survey: Survey, decisions: Decisions, place: str) -> None:
     survey.inferences += decisions.inferences
-    survey.problems += [set_problem(own.kind, place, own.finding, own.fix) for own in decisions.questions]
+    survey.problems += [
+        set_problem(question.kind, place, question.finding, question.fix) for question in decisions.questions
+    ]
 
 
 def _reject(survey: Survey, problems: list[Problem | None]) -> None:
@@ -115,11 +117,11 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
         )
 
     def problem(sample: Sample) -> Problem | None:
-        own, file = sample.facts, sample.pair.image
-        if own.dtype != dtype:
-            finding = f"{file} is {DEPTH_NAMES[own.dtype]}, but most images are {DEPTH_NAMES[dtype]}."
-        elif not convertible(own.channels, own.alpha, channels):
-            finding = f"{file} has {own.channels} channels, but most images have {channels}."
+        found, file = sample.facts, sample.pair.image
+        if found.dtype != dtype:
+            finding = f"{file} is {DEPTH_NAMES[found.dtype]}, but most images are {DEPTH_NAMES[dtype]}."
+        elif not convertible(found.channels, found.alpha, channels):
+            finding = f"{file} has {found.channels} channels, but most images have {channels}."
         else:
             return None
         return Problem("image unlike the others", file, finding, f"Export it as the others are, {SKIP_FIX}")
@@ -137,11 +139,11 @@ def _require_like_planes(survey: Survey) -> None:
     usual = dict(sorted(counts, key=counts.__getitem__))  # by source
 
     def problem(sample: Sample) -> Problem | None:
-        mask, own = sample.pair.mask, sample.facts
-        if not mask or not any(own.codes(by_index=True)) or own.planes == usual[sample.pair.source]:
+        mask, found = sample.pair.mask, sample.facts
+        if not mask or not any(found.codes(by_index=True)) or found.planes == usual[sample.pair.source]:
             return None
         kinds = [
-            f"{count} classes in channels" if count else "values" for count in (own.planes, usual[sample.pair.source])
+            f"{count} classes in channels" if count else "values" for count in (found.planes, usual[sample.pair.source])
         ]
         finding = "{} is read as {}, but most masks as {}.".format(mask.path, *kinds)
         fix = f"Save all masks alike, best with one value for each class, {SKIP_FIX}"
@@ -182,9 +184,9 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
 
 
 def _follow_live_classes(survey: Survey, history: DataHistory, config: DataConfig) -> None:
-    own = {info.name: info.value for info in survey.class_list.infos}
+    before = {info.name: info.value for info in survey.class_list.infos}
     survey.class_list = survey.class_list.following(history.classes, reorder=not config.classes)
-    changed = [info for info in survey.class_list.infos if info.value != own[info.name]]
+    changed = [info for info in survey.class_list.infos if info.value != before[info.name]]
     if values := [f"{info.name} is {codes.show_value(info.value)}" for info in changed]:
         survey.inferences.append(f"Predicted masks keep the values of the live model, so {listed(values, 6)}.")
 
@@ -267,7 +269,7 @@ def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) ->
     if not config.leave_out:
         return []
     stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.sources))} for pair in pairs]
-    named = [at for at, own in enumerate(names) if own & stated]
+    named = [at for at, spellings in enumerate(names) if spellings & stated]
     tested = [pairs[at].name for at in named if assignment.splits[at] == "test"]
     for at in (at for at in named if assignment.splits[at] != "test"):
         assignment.splits[at] = None
@@ -384,8 +386,8 @@ def _stray_values(description: Description, place: str) -> Iterator[Problem]:
 
 def _missing_classes(description: Description, split: str, place: str) -> Problem | None:
     classes = list(zip(description.class_names, description.class_pixels[split], description.pixels, strict=True))
-    shown = [name for name, own, _ in classes if own]
-    absent = ", ".join(name for name, own, anywhere in classes if anywhere and not own)
+    shown = [name for name, in_split, _ in classes if in_split]
+    absent = ", ".join(name for name, in_split, anywhere in classes if anywhere and not in_split)
     fix = f"Label more images that have {absent}, or move some of them to the {split} split."
     if len(shown) == 1:
         finding = f"The {split} masks in {place} hold only {shown[0]}, and no {absent}, so {_CONSEQUENCES[split]}."

@@ -51,7 +51,7 @@ def _key(pair: Pair) -> str | None:
 class FactsCache:
     def __init__(self, file: Path) -> None:
         """A file that is missing, damaged or from another method knows nothing."""
-        self._readers = digest([methods.READING, [own.name for own in fields(Facts)], *map(version, _DECODERS)])
+        self._readers = digest([methods.READING, [field.name for field in fields(Facts)], *map(version, _DECODERS)])
         self._facts: dict[str, Facts] = {}
         self.changed = False
         with suppress(OSError, ValueError):
@@ -78,7 +78,7 @@ class FactsCache:
         return [found[at] for at in range(len(pairs))]
 
     def as_text(self) -> str:
-        body = json.dumps({key: astuple(own) for key, own in self._facts.items()}, default=_encoded)
+        body = json.dumps({key: astuple(facts) for key, facts in self._facts.items()}, default=_encoded)
         return f"{digest([self._readers, body])}\n{body}"
 
 

@@ -265,7 +265,7 @@ def detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
         if matches:
             name, found = matches.popitem()
             if rank < Rank.DRAWN and not settings.masks:
-                _name_rivals(tree, settings, name, found, [own for own in ordered if own.RANK == Rank.DRAWN])
+                _name_rivals(tree, settings, name, found, [entry for entry in ordered if entry.RANK == Rank.DRAWN])
             return name, found
     raise _no_pairs(tree, settings)
 
@@ -339,7 +339,9 @@ def _legacy_text(found: Discovery) -> Iterator[Problem]:
     names = [entry.name for entry in found.table.entries] if found.table else []
     names += [text for pair in found.pairs for text in (pair.group or "", *pair.slices)]
     files = [problem.file for problem in found.problems if problem.kind == "unreadable file"]
-    if not all(text.isascii() and text.isprintable() for text in (*names, *(own.finding for own in found.problems))):
+    if not all(
+        text.isascii() and text.isprintable() for text in (*names, *(problem.finding for problem in found.problems))
+    ):
         files += [*found.used, *(pair.mask.path for pair in found.pairs if pair.mask)]
     for path in dict.fromkeys(files):
         is_guessed = extension(path) in TEXT_EXTENSIONS and extension(path) != "xml"  # which states its own
@@ -371,7 +373,9 @@ def discovered_for_workers(config: DataConfig, shared: str | None, listener: Lis
         return replace(pair, image=str(copy_of(image.parent) / image.name)) if is_embedded else pair
 
     try:
-        sources = read_sources([(own, copy_of(folder)) for own, folder in fetch_sources(config, listener)], config)
+        sources = read_sources(
+            [(source, copy_of(folder)) for source, folder in fetch_sources(config, listener)], config
+        )
         for source in sources:
             source.found.pairs = list(map(with_shared_image, source.found.pairs))
         yield sources

@@ -116,8 +116,8 @@ def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, only_
     """[some, others] bool"""
     (first, first_lit), (second, second_lit) = ((_detail(side), _away_from_black(side)) for side in (some, others))
     whole = _unit(first * first_lit) @ _unit(second * second_lit).T
-    own = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T
-    return ((whole > _SAME_DETAIL) & (not only_own)) | (own > _SAME_OWN_DETAIL)
+    beyond_usual = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T
+    return ((whole > _SAME_DETAIL) & (not only_own)) | (beyond_usual > _SAME_OWN_DETAIL)
 
 
 def _away_from_black(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2] bool

@@ -40,7 +40,7 @@ class Ledger:
     @property
     def accounts(self) -> dict[str, Account]:
         uses, reasons = (
-            Counter(filter(None, (getattr(own, key) for own in self.files))) for key in ("used_as", "left_out")
+            Counter(filter(None, (getattr(file, key) for file in self.files))) for key in ("used_as", "left_out")
         )
         return {"files": Account(uses, reasons), "annotations": self.annotations, "pixels": self.pixels}
 
@@ -70,7 +70,7 @@ def ledger_of(survey: Survey) -> Ledger:
                 reason = next((faults[path] for path in roles if path in faults), _UNREAD)
                 reasons |= dict.fromkeys(roles, reason)
                 annotations.left_out[reason] += count
-    use_at, reason_at = ({place(path): text for path, text in own.items()} for own in (uses, faults | reasons))
+    use_at, reason_at = ({place(path): text for path, text in texts.items()} for texts in (uses, faults | reasons))
 
     entries = {}
     for path, is_litter in (item for root in survey.roots for item in _all_files(root)):
@@ -101,7 +101,7 @@ def _all_files(root: Path) -> Iterator[tuple[str, bool]]:
     except InputError:  # the survey has said why
         return
     yield from ((os.path.join(root, file), False) for file in files)
-    for path in (os.path.join(root, own) for own in skipped):
+    for path in (os.path.join(root, litter) for litter in skipped):
         inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
         yield from ((file, True) for file in (inside if path.endswith("/") else [path]))
 

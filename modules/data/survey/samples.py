@@ -101,7 +101,7 @@ def telling_keys(slices: Iterable[list[str]]) -> tuple[str, ...]:
     """Those that divide these images into parts. Takes each image's slices."""
     by_image = list(slices)
     values: dict[str, dict[str, int]] = {}
-    for name in (name for own in by_image for name in set(own)):
+    for name in (name for names in by_image for name in set(names)):
         counts = values.setdefault(key_of(name), {})
         counts[name] = counts.get(name, 0) + 1
     dividing = {key: counts for key, counts in values.items() if min(counts.values()) < len(by_image)}

@@ -161,7 +161,13 @@ def assign_splits(
         _spread_rare_classes(with_classes, names, config, result)
     for split in reversed(SPLITS):
         if split not in result.splits:
-            _borrow(split, families, [own for own in free if split != "test" or barred.isdisjoint(own)], pairs, result)
+            _borrow(
+                split,
+                families,
+                [members for members in free if split != "test" or barred.isdisjoint(members)],
+                pairs,
+                result,
+            )
     result.borrowed = [name for name, old, new in zip(names, usual, result.splits, strict=True) if old != new == "test"]
     return result
 
@@ -249,9 +255,9 @@ def _family(
         open_to = set()
     elif earlier != {None}:
         open_to = open_to & {"train", *earlier}
-    own = frozenset().union(*(classes[index] for index in members))
+    shown = frozenset().union(*(classes[index] for index in members))
     place = min(position(pairs[index]) for index in members)
-    return Family(members, own, place, split, frozenset(open_to), "validation" in earlier)
+    return Family(members, shown, place, split, frozenset(open_to), "validation" in earlier)
 
 
 def _spread_rare_classes(families: list[Family], names: Sequence[str], config: DataConfig, result: Assignment) -> None:

@@ -31,7 +31,7 @@ def stratify(families: list[Family], test_share: float) -> list[Family]:
     for family in sorted(families, key=lambda family: family.position):
         for index in family.classes:
             by_class[index].append(family)
-    rare = sorted((len(own), index) for index, own in by_class.items() if len(own) < _RARE * len(families))
+    rare = sorted((len(having), index) for index, having in by_class.items() if len(having) < _RARE * len(families))
     counts = Counter((family.split, index) for family in families for index in family.classes)
     moved: list[Family] = []
 
@@ -44,7 +44,9 @@ def stratify(families: list[Family], test_share: float) -> list[Family]:
         )
 
     def move_first(able: list[Family], split: Split) -> bool:
-        family = next((own for own in able if split in own.may_go_to and own not in moved), None)
+        family = next(
+            (candidate for candidate in able if split in candidate.may_go_to and candidate not in moved), None
+        )
         if family:
             counts.subtract((family.split, index) for index in family.classes)
             counts.update((split, index) for index in family.classes)
@@ -55,7 +57,7 @@ def stratify(families: list[Family], test_share: float) -> list[Family]:
     for _, index in rare:
         if not counts["train", index]:
             move_first(sorted(by_class[index], key=lambda family: family.split == "test"), "train")
-    room = math.ceil(_MOST_GROWTH * test_share * len(families)) - sum(own.split == "test" for own in families)
+    room = math.ceil(_MOST_GROWTH * test_share * len(families)) - sum(family.split == "test" for family in families)
     for level in range(1, _ENOUGH + 1):  # each class gets its first before any gets a second
         for total, index in rare:
             wanted = max(round(test_share * total), min(_LEAST, (total + 1) // 3))
@@ -63,6 +65,9 @@ def stratify(families: list[Family], test_share: float) -> list[Family]:
                 room -= move_first(list(filter(can_be_spared, by_class[index])), "test")
     for total, index in rare:
         if total >= _FOR_VALIDATION and not counts["validation", index]:
-            able = sorted(filter(can_be_spared, by_class[index]), key=lambda own: (own.was_validation, own.position))
+            able = sorted(
+                filter(can_be_spared, by_class[index]),
+                key=lambda candidate: (candidate.was_validation, candidate.position),
+            )
             move_first(able[::-1], "validation")
     return moved

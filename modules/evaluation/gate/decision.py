@@ -61,17 +61,17 @@ def decide(
     measures = {rival.role: measures_for(results, data, rival) for rival in rivals}
     findings: list[Finding] = []
     for rival in rivals:
-        own = measures[rival.role]
+        of_rival = measures[rival.role]
         if rival.role != BASELINE and rival.version != rules.reference:
-            own = measures_led_by(rival, rivals, own, rules)
-        checks = check_drops(results, own, rival, rules)
-        findings += [(check, measure, rival) for check, measure in zip(checks, own, strict=True)]
+            of_rival = measures_led_by(rival, rivals, of_rival, rules)
+        checks = check_drops(results, of_rival, rival, rules)
+        findings += [(check, measure, rival) for check, measure in zip(checks, of_rival, strict=True)]
 
     below = [check for check in floors if check.outcome == "failed"]
-    harm, doubt = ([own for own in findings if own[0].outcome == kind] for kind in ("failed", "undecided"))
+    harm, doubt = ([finding for finding in findings if finding[0].outcome == kind] for kind in ("failed", "undecided"))
     lost = list(check_classes(rivals[0], rules)) if rivals else []
     decision: Decision = "passed"
-    reasons, next_steps, warnings = _texts([*below, *lost, *(own[0] for own in harm)]), [], []
+    reasons, next_steps, warnings = _texts([*below, *lost, *(item[0] for item in harm)]), [], []
     if below:
         decision, next_steps = "below_floor", list(map(advice_on_floor, below))
     elif lost:
@@ -79,10 +79,10 @@ def decide(
     elif harm:
         decision, next_steps = "worse", list(advice_on_harm(harm))
     elif doubt and rules.undecided == "keep":
-        decision, reasons = "undecided", _texts(own[0] for own in doubt)
+        decision, reasons = "undecided", _texts(item[0] for item in doubt)
         next_steps = list(advice_on_doubt(doubt, results, data))
     elif doubt:
-        warnings = [f"{text} It passes since gate.undecided is push." for text in _texts(own[0] for own in doubt)]
+        warnings = [f"{text} It passes since gate.undecided is push." for text in _texts(item[0] for item in doubt)]
 
     unjudged = not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
     if unjudged:
@@ -104,7 +104,7 @@ def decide(
         advice=list(dict.fromkeys(next_steps)),
         warnings=warnings,
         not_judged=unjudged,
-        checks=[*floors, *lost, *(own[0] for own in findings)],
+        checks=[*floors, *lost, *(finding[0] for finding in findings)],
         metrics=metrics[CANDIDATE],
         baseline_metrics=metrics.get(BASELINE),
         difference=miou_difference(results, rivals[0], rules.confidence) if rivals else None,
@@ -125,11 +125,11 @@ def not_judged(
 ) -> list[str]:
     true = results.overlaps(CANDIDATE)[2]
     absent = [data.class_names[index] for index in rival.shared_classes if not true[:, index].any()]
-    few = [own for own in measures if own.earlier is None and own.support < rules.support_needed]
-    few.sort(key=lambda own: not own.is_whole)
+    few = [measure for measure in measures if measure.earlier is None and measure.support < rules.support_needed]
+    few.sort(key=lambda measure: not measure.is_whole)
     return [
         *(f"IoU of {name} (no test image)" for name in absent),
-        *(f"{own.name} ({counted(own.support, 'test image')})" for own in few),
+        *(f"{measure.name} ({counted(measure.support, 'test image')})" for measure in few),
     ]
 
 

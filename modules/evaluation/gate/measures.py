@@ -80,7 +80,7 @@ def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimat
     return Estimate(ours.value - theirs.value, error, supporting, bool((sums[:, 0, 0] >= sums[:, 1, 0]).all()))
 
 
-def own_interval(ours: Ratios, groups: np.ndarray, confidence: float) -> list[float] | None:
+def confidence_interval(ours: Ratios, groups: np.ndarray, confidence: float) -> list[float] | None:
     """Of one model's score. None if it rests on under two groups."""
     if not ours.support.any():
         return None
@@ -168,11 +168,11 @@ def measures_for(results: ImageResults, data: Description, rival: Rival) -> list
     # New labels may share the candidate's fault, so the images from before them are judged by themselves too.
     earlier = np.array([image["picture"] in rival.judged for image in results.images])
     again = [
-        replace(own, name=own.name + ON_EARLIER_IMAGES, is_whole=False, earlier=earlier)
-        for own in every
-        if own.rule != "max_false_alarm_rise"  # a clean image has no labels that could be drawn in another way
-        and (own.needs_proof or own.rule == "max_class_drop")
-        and own.of(CANDIDATE).denominators[~earlier].any()
+        replace(measure, name=measure.name + ON_EARLIER_IMAGES, is_whole=False, earlier=earlier)
+        for measure in every
+        if measure.rule != "max_false_alarm_rise"  # a clean image has no labels that could be drawn in another way
+        and (measure.needs_proof or measure.rule == "max_class_drop")
+        and measure.of(CANDIDATE).denominators[~earlier].any()
     ]
     return [every[0], *(measure for measure in (*every[1:], *again) if measure.support)]
 
@@ -249,9 +249,11 @@ def next_references(rivals: list[Rival], measures: Measures, rules: GateConfig, 
     kept: list[Rival] = []
 
     def importance(rival: Rival) -> tuple[bool, float]:
-        others = [CANDIDATE, *(own.role for own in kept)]
-        leads = [(own, _lead(own, rival.role, others)) for own in measures[rival.role]]
-        sizes = [(own.needs_proof, lead / (rules.allowance(own.rule) or 1)) for own, lead in leads if lead > 0]
+        others = [CANDIDATE, *(reference.role for reference in kept)]
+        leads = [(measure, _lead(measure, rival.role, others)) for measure in measures[rival.role]]
+        sizes = [
+            (measure.needs_proof, lead / (rules.allowance(measure.rule) or 1)) for measure, lead in leads if lead > 0
+        ]
         return max(sizes, default=(False, 0.0))
 
     while len(kept) < min(most, len(rivals)):

@@ -45,9 +45,9 @@ def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig) -> Iterato
         if floor:
             pixels = counted(metrics["pixels"].get(name, 0), "test pixel")
             yield _floor("min_iou", f"IoU of {name}", metrics["iou"].get(name), floor, pixels)
-    for name, own in metrics["slices"].items() if rules.min_slice_miou else ():
-        support = counted(own["images"], "test image")
-        yield _floor("min_slice_miou", f"mIoU on {name}", own["miou"], rules.min_slice_miou, support)
+    for name, of_slice in metrics["slices"].items() if rules.min_slice_miou else ():
+        support = counted(of_slice["images"], "test image")
+        yield _floor("min_slice_miou", f"mIoU on {name}", of_slice["miou"], rules.min_slice_miou, support)
     if rules.min_region_recall:
         regions = counted(metrics["regions"]["total"], "region")
         yield _floor(
@@ -159,7 +159,9 @@ class _Comparison:
         if self.measure.earlier is None or self.drop > margin:
             return False
         # Later images lend their weight, unless they favour the candidate more than the earlier ones do.
-        ours, theirs = (self.measure.scores(own).within(~self.measure.earlier) for own in (CANDIDATE, self.rival.role))
+        ours, theirs = (
+            self.measure.scores(role).within(~self.measure.earlier) for role in (CANDIDATE, self.rival.role)
+        )
         return not ours.value - theirs.value > estimate.value + estimate.reach(_PROOF)
 
     def _is_one_unlucky_alarm(self, margin: float) -> bool:

@@ -138,14 +138,16 @@ class _CountImages(beam.DoFn):
         examples = [Example.parse(record, self._data) for record in records]
         predictions = {role: masks.of(examples) for role, masks in self._masks.items()}
         return [
-            self._count(example, {role: own[index] for role, own in predictions.items()})
+            self._count(example, {role: predicted[index] for role, predicted in predictions.items()})
             for index, example in enumerate(examples)
         ]
 
     def _count(self, example: Example, predictions: dict[str, Predicted]) -> dict[str, Any]:
         truth = Truth(example.mask, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
-        doubted = truth.doubted_share([own for role, own in predictions.items() if role in (CANDIDATE, BASELINE)])
+        doubted = truth.doubted_share(
+            [predicted for role, predicted in predictions.items() if role in (CANDIDATE, BASELINE)]
+        )
         about = {name: getattr(example, name) for name in ("file", "group", "slices", "picture")}
         blind = count_confusion(truth.mask, predict_blind(self._commonest, *truth.mask.shape), len(self._data.classes))
         features: dict[str, list[str]] = {}

@@ -65,8 +65,8 @@ def read_metrics(evaluation: str, data: Description) -> dict[str, Metrics]:
             role, _, rest = entry.key.name.partition("/")
             if rest.startswith("counts/"):
                 array = np.array(entry.value.array_value.int64_values, np.int64)
-                own = counts.setdefault(role, {}).setdefault(name, {})
-                own[rest.removeprefix("counts/")] = array.reshape(list(entry.value.array_value.shape))
+                of_slice = counts.setdefault(role, {}).setdefault(name, {})
+                of_slice[rest.removeprefix("counts/")] = array.reshape(list(entry.value.array_value.shape))
     blind = score(counts.pop(BLIND)[OVERALL]["confusion"], data.class_names)
     return {role: sliced_metrics(by_slice, data) for role, by_slice in counts.items()} | {BLIND: blind}
 
@@ -93,7 +93,7 @@ class _SumCounts(beam.CombineFn):
         return {}
 
     def add_input(self, total: ByRole, counts: ByRole) -> ByRole:
-        return total | {role: add_counts(total.get(role, {}), own) for role, own in counts.items()}
+        return total | {role: add_counts(total.get(role, {}), of_role) for role, of_role in counts.items()}
 
     def merge_accumulators(self, totals: Iterable[ByRole]) -> ByRole:
         return functools.reduce(self.add_input, totals, {})

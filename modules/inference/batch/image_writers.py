@@ -19,7 +19,7 @@ from maskline.modules.data.decoding.maps import mapped, placement_of
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, decoding
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import Card
-from maskline.modules.files import whole_or_not_at_all, write_atomically
+from maskline.modules.files import atomic_write, write_atomically
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
@@ -98,7 +98,7 @@ def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) ->
         return picture
     top = np.iinfo(picture.dtype).max if picture.dtype.kind == "u" else 0
     used = {np.max(value) for value in taken if np.ptp(value) == 0}  # type: ignore[call-overload]
-    value = next(own for own in range(top, -1, -1) if own not in used) if top else np.nan
+    value = next(level for level in range(top, -1, -1) if level not in used) if top else np.nan
 
     def bands() -> Iterator[np.ndarray]:
         row = 0
@@ -110,7 +110,7 @@ def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) ->
 
 
 def write_png(path: Path, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
-    with whole_or_not_at_all(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         encode_png(file, picture, stamp, found)
 
 
@@ -149,7 +149,7 @@ def write_tiff(path: Path, picture: Picture, stamp: str, georeferencing: Sequenc
 
     shape, palette = (*picture.size, picture.channels), picture.palette
     nodata = [] if picture.nodata is None else [(NODATA_TAG, "s", 0, str(picture.nodata), True)]
-    with whole_or_not_at_all(path) as partial:
+    with atomic_write(path) as partial:
         tifffile.imwrite(
             partial,
             tiles(),

@@ -34,7 +34,7 @@ _HIDDEN = "hidden, or of the system or a workdir"
 
 
 @dataclass(frozen=True)
-class Job:
+class ImageJob:
     image: Path
     more_channels: tuple[Path, ...] = ()
     tiff: TiffFacts = field(default_factory=TiffFacts)
@@ -50,7 +50,7 @@ def plan_jobs(
     probabilities: bool = False,
     geojson: bool = False,
     left_out: dict[Path, str] | None = None,
-) -> list[Job]:
+) -> list[ImageJob]:
     """Gives a job for each image. Every other file among the inputs is added to `left_out`, with the reason."""
     require_writable(out)
     left_out = {} if left_out is None else left_out
@@ -68,7 +68,7 @@ def plan_jobs(
             outputs["geojson"] = out / f"{name}.geojson"
         if probabilities:
             outputs["probabilities"] = out / "probabilities" / f"{name}.tif"
-        jobs.append(Job(image, (), tiff, outputs))
+        jobs.append(ImageJob(image, (), tiff, outputs))
     jobs = _stack_channel_files(jobs, channels)
     _require_free(jobs, {_identity(image) for image in named.values() if image.exists()})
     return jobs
@@ -85,7 +85,7 @@ def describe_left_out(left_out: dict[Path, str]) -> list[str]:
     ]
 
 
-def _require_free(jobs: list[Job], inputs: set[tuple[int, int]]) -> None:
+def _require_free(jobs: list[ImageJob], inputs: set[tuple[int, int]]) -> None:
     claimed: dict[str, Path] = {}
     for job in jobs:
         for path in job.outputs.values():
@@ -104,7 +104,7 @@ def _require_free(jobs: list[Job], inputs: set[tuple[int, int]]) -> None:
                 )
 
 
-def _stack_channel_files(jobs: list[Job], channels: int) -> list[Job]:
+def _stack_channel_files(jobs: list[ImageJob], channels: int) -> list[ImageJob]:
     """nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
     stacked, taken = [], set[Path]()
     for job in jobs:
@@ -186,9 +186,9 @@ def _matches(pattern: Path) -> set[Path]:
     if "**" not in pattern.parts:
         return set(map(Path, glob.glob(str(pattern))))
     at, found = pattern.parts.index("**"), set[Path]()
-    for top in (own for own in _matches(Path(*pattern.parts[:at])) if own.is_dir()):
+    for top in (match for match in _matches(Path(*pattern.parts[:at])) if match.is_dir()):
         folders = {top / folder for file in Tree(top).files for folder in Path(file).parents}
-        found.update(*(_matches(Path(glob.escape(str(own)), *pattern.parts[at + 1 :])) for own in folders))
+        found.update(*(_matches(Path(glob.escape(str(folder)), *pattern.parts[at + 1 :])) for folder in folders))
     return found
 
 

@@ -15,7 +15,7 @@ from maskline.modules.cache import address_of
 from maskline.modules.data.decoding.maps import placement_of
 from maskline.modules.data.decoding.rasters import TIFF_MARKS, UnreadableError, decoding, main_series
 from maskline.modules.errors import InputError
-from maskline.modules.files import whole_or_not_at_all, write_atomically
+from maskline.modules.files import atomic_write, write_atomically
 from maskline.modules.inference.predictor import Region
 
 MEASURES = ("length", "mean_thickness", "max_thickness", "perimeter")
@@ -92,10 +92,10 @@ class RegionTable:
             )
         self.known: dict[str, list[Region]] = {}
         lines = self._memory.read_text("latin-1").split("\n") if self._memory.exists() else []
-        own = [line for line in lines if line.startswith(f'["{model_digest}:')]
-        if len(own) < len([line for line in lines if line]):  # another model's would only pile up
-            write_atomically(self._memory, "\n".join(own))
-        for line in own:
+        of_model = [line for line in lines if line.startswith(f'["{model_digest}:')]
+        if len(of_model) < len([line for line in lines if line]):  # another model's would only pile up
+            write_atomically(self._memory, "\n".join(of_model))
+        for line in of_model:
             with suppress(ValueError, TypeError):  # a kill may have cut it short, or it has no measurements
                 stamp, regions = json.loads(line)
                 self.known[stamp] = [Region(*fields) for fields in regions]
@@ -110,7 +110,7 @@ class RegionTable:
 
     def write(self, images: Iterable[tuple[Path, list[Region] | None]]) -> None:
         with (
-            whole_or_not_at_all(self.path) as partial,
+            atomic_write(self.path) as partial,
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             table = csv.writer(file)
@@ -118,7 +118,9 @@ class RegionTable:
             for image, regions in images:
                 start = [_as_text(address_of(image)), verdict_of(regions)]
                 size = pixel_size_of(image, self._pixel_size) if regions else None
-                rows = [[_as_text(own.name), *astuple(own)[1:], *_in_units(own, size)] for own in regions or ()]
+                rows = [
+                    [_as_text(region.name), *astuple(region)[1:], *_in_units(region, size)] for region in regions or ()
+                ]
                 table.writerows([*start, *row] for row in rows or [[""] * (len(_ALL_HEADINGS) - len(start))])
 
 

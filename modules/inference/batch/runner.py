@@ -20,7 +20,7 @@ from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import ExportError
-from maskline.modules.files import whole_or_not_at_all
+from maskline.modules.files import atomic_write
 from maskline.modules.inference.agreement import MOST_DIFFERING, compare
 from maskline.modules.inference.batch.image_writers import (
     Picture,
@@ -33,7 +33,7 @@ from maskline.modules.inference.batch.image_writers import (
     write_png,
     write_tiff,
 )
-from maskline.modules.inference.batch.jobs import Job
+from maskline.modules.inference.batch.jobs import ImageJob
 from maskline.modules.inference.batch.region_table import RegionTable
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.predictor import MaskBuilder, Region, logits_of, softmax
@@ -49,12 +49,12 @@ _CLEAR_LEAD = 0.95
 _OVERLAY_SIDE = 6000  # at most; a larger image is thinned
 
 
-def lanes_for(jobs: list[Job]) -> int:
+def lanes_for(jobs: list[ImageJob]) -> int:
     """A core for each image is quicker than all cores for one image after another."""
     return min(usable_cores(), MOST_LANES, _amount(jobs))
 
 
-def _amount(jobs: list[Job]) -> int:
+def _amount(jobs: list[ImageJob]) -> int:
     return sum(_WORTH_A_TRIAL if job.tiff.huge else 1 for job in jobs)
 
 
@@ -74,7 +74,7 @@ def known_fastest(stored: StoredModel) -> Runtime | None:
     return None
 
 
-def fastest_model(stored: StoredModel, jobs: list[Job], lanes: int) -> Model:
+def fastest_model(stored: StoredModel, jobs: list[ImageJob], lanes: int) -> Model:
     if _amount(jobs) < _WORTH_A_TRIAL or not (verdict := _verdict_file(stored)):
         return Model(stored, lanes=lanes)
     if runtime := known_fastest(stored):
@@ -90,12 +90,12 @@ def fastest_model(stored: StoredModel, jobs: list[Job], lanes: int) -> Model:
         times = [[_seconds(model, images, lanes) for model in (usual, other)] for _ in range(2)]
         usual_time, other_time = map(min, zip(*times, strict=True))
         winner = other if other_time < _CLEAR_LEAD * usual_time else usual
-    with suppress(OSError), whole_or_not_at_all(verdict) as partial:
+    with suppress(OSError), atomic_write(verdict) as partial:
         partial.write_text(winner.runtime)
     return winner
 
 
-def _trial_images(model: Model, jobs: list[Job]) -> Iterator[Raster]:
+def _trial_images(model: Model, jobs: list[ImageJob]) -> Iterator[Raster]:
     for job in jobs[:: max(1, len(jobs) // _TRIAL_IMAGES)][:_TRIAL_IMAGES]:
         with suppress(UnreadableError), open_scene(job.image, job.more_channels, job.tiff, model.card) as scene:
             top, left = (max(0, side - _TRIAL_SIDE) // 2 for side in scene.size)
@@ -110,8 +110,8 @@ def _seconds(model: Model, images: list[Raster], lanes: int) -> float:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    job: Job
+class ImageOutcome:
+    job: ImageJob
     stamp: str = ""
     skipped: bool = False
     problem: str | None = None
@@ -123,9 +123,9 @@ class Predictor:
     def __init__(self, model: Model, model_digest: str, lanes: int, table: RegionTable | None = None) -> None:
         self._model, self._digest, self._lanes, self._table = model, model_digest, lanes, table
 
-    def run(self, jobs: list[Job], listener: Listener) -> list[Outcome]:
+    def run(self, jobs: list[ImageJob], listener: Listener) -> list[ImageOutcome]:
         """Finishes every image that can be read. The outcomes are in the jobs' order."""
-        outcomes: dict[int, Outcome] = {}
+        outcomes: dict[int, ImageOutcome] = {}
 
         def show(part: float = 0) -> None:
             note = f"{len(outcomes):,} of {len(jobs):,}" + (f", and {part:.0%} of the next" if part else "")
@@ -142,10 +142,10 @@ class Predictor:
             show()
         ordered = [outcomes[id(job)] for job in jobs]
         if self._table:
-            self._table.write((own.job.image, own.regions) for own in ordered)
+            self._table.write((outcome.job.image, outcome.regions) for outcome in ordered)
         return ordered
 
-    def _attempt(self, job: Job, show: Callable[[float], None] = lambda _: None) -> Outcome:
+    def _attempt(self, job: ImageJob, show: Callable[[float], None] = lambda _: None) -> ImageOutcome:
         stamp = ""
         try:
             stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
@@ -153,7 +153,7 @@ class Predictor:
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
                 found = read_unfamiliarity(job.outputs["mask"])
-                return Outcome(job, stamp, skipped=True, regions=regions, unfamiliarity=found)
+                return ImageOutcome(job, stamp, skipped=True, regions=regions, unfamiliarity=found)
             with open_scene(job.image, job.more_channels, job.tiff, self._model.card) as scene:
                 return self._segment(job, scene, stamp, show)
         except UnreadableError as error:
@@ -161,9 +161,9 @@ class Predictor:
                 # A mask of what the file held before would pass for this one's.
                 if (old := read_stamp(path)) and old.partition(":")[2] != stamp.partition(":")[2]:
                     path.unlink()
-            return Outcome(job, problem=f"{job.image} {error}.")
+            return ImageOutcome(job, problem=f"{job.image} {error}.")
 
-    def _segment(self, job: Job, scene: Scene, stamp: str, show: Callable[[float], None]) -> Outcome:
+    def _segment(self, job: ImageJob, scene: Scene, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
         drawing, examination = MaskBuilder(card, with_regions=bool(self._table)), Examination(self._model)
 
@@ -190,7 +190,7 @@ class Predictor:
             write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
         found = examination.result(scene)
         write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, found)
-        return Outcome(job, stamp, regions=drawing.regions() if self._table else None, unfamiliarity=found)
+        return ImageOutcome(job, stamp, regions=drawing.regions() if self._table else None, unfamiliarity=found)
 
 
 def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:
@@ -199,7 +199,7 @@ def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int 
         kept = np.s_[-top % step :: step, ::step]
         parts.append((scene.rows(top, top + len(mask))[kept][..., :3].copy(), mask[kept].copy()))
         top += len(mask)
-    image, mask = to_rgb(np.concatenate([own for own, _ in parts])), np.concatenate([own for _, own in parts])
+    image, mask = to_rgb(np.concatenate([part for part, _ in parts])), np.concatenate([part for _, part in parts])
     colours, starts = class_colours(len(card.classes), card.background), range(0, len(mask), 256)
     bands = (overlay(image[at : at + 256], mask[at : at + 256], colours, card.background) for at in starts)
     return Picture((len(mask), mask.shape[1]), 3, np.dtype(np.uint8), bands, is_colour=True)

@@ -32,11 +32,11 @@ class Classes:
     def colours(self) -> dict[str, str]:
         """Of the foreground classes, by name."""
         table = class_colours(len(self.infos) or 1, self.background)
-        return {own.name: f"#{bytes(table[at]).hex()}" for at, own in enumerate(self.infos) if at != self.background}
+        return {info.name: f"#{bytes(table[at]).hex()}" for at, info in enumerate(self.infos) if at != self.background}
 
 
 @dataclass
-class Draft:
+class Suggestion:
     """An image to label, and the model's mask as a start. A format that can't hold it exactly replaces the mask."""
 
     name: str  # inside IMAGES_FOLDER

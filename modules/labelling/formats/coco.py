@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.labelling.formats import MARK, Classes, Draft, patches_of, run_lengths
+from maskline.modules.labelling.formats import MARK, Classes, Suggestion, patches_of, run_lengths
 
 HOW = (
     "In your tool, open the files in images/, and import annotations/instances_default.json as COCO.",
@@ -14,7 +14,7 @@ HOW = (
 )
 
 
-def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
+def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     ids = {name: number for number, name in enumerate(classes.colours, start=1)}
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []

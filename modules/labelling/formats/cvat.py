@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from maskline.modules.labelling.formats import Classes, Draft, patches_of, run_lengths
+from maskline.modules.labelling.formats import Classes, Suggestion, patches_of, run_lengths
 
 HOW = (
     "In CVAT, make a task of the files in images/, paste cvat-labels.json under Labels > Raw, and upload "
@@ -15,7 +15,7 @@ HOW = (
 )
 
 
-def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
+def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     root = Element("annotations")
     SubElement(root, "version").text = "1.1"
     labels = SubElement(SubElement(SubElement(root, "meta"), "task"), "labels")

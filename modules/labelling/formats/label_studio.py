@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Draft, patches_of, run_lengths
+from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Suggestion, patches_of, run_lengths
 
 HOW = (
     "In this folder, run: LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT=$PWD "
@@ -20,7 +20,7 @@ HOW = (
 _LENGTH_BITS = (3, 4, 8, 16)  # the format's four sizes of a run's length
 
 
-def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
+def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     view = Element("View")
     SubElement(view, "Image", name="image", value="$image", zoom="true", zoomControl="true")
     brush = SubElement(view, "BrushLabels", name="label", toName="image")
@@ -29,7 +29,7 @@ def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
     indent(view)
     (folder / "label-config.xml").write_text(tostring(view, "unicode") + "\n", "utf-8")
 
-    def task(draft: Draft) -> dict[str, Any]:
+    def task(draft: Suggestion) -> dict[str, Any]:
         address = f"/data/local-files/?d={IMAGES_FOLDER}/{quote(draft.name, errors='surrogateescape')}"
         results = brush_results(draft.mask, classes, "label", "image")
         predictions = [] if draft.mask is None else [{"model_version": MARK, "result": results}]

@@ -12,7 +12,7 @@ from scipy import ndimage
 
 from maskline.modules.data.layouts.labelme import draw_shape
 from maskline.modules.data.records import encode_mask
-from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Draft, Patch, patches_of
+from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Patch, Suggestion, patches_of
 
 HOW = (
     "In this folder, run: labelme images --labels labels.txt",
@@ -22,7 +22,7 @@ _TOLERANCES = (1.0, 0.5, 0.0)  # pixels by which a polygon may stray, for the sa
 _KEPT_IOU = 0.99
 
 
-def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
+def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     names = ["__ignore__", "background", *classes.colours]
     (folder / "labels.txt").write_text("".join(f"{name}\n" for name in names), "utf-8")
     for draft in drafts:
@@ -37,7 +37,7 @@ def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
 def _faithful_shapes(mask: np.ndarray, classes: Classes) -> tuple[list[dict[str, Any]], np.ndarray]:
     """Also gives the mask that they make."""
     patches = [(patch, ndimage.binary_fill_holes(patch.inside)) for patch in patches_of(mask, classes.background)]
-    patches.sort(key=lambda own: -own[1].sum())  # what lies in a hole is drawn later
+    patches.sort(key=lambda item: -item[1].sum())  # what lies in a hole is drawn later
     for tolerance in (*_TOLERANCES, None):
         canvas, shapes = Image.new("I", list(mask.shape[::-1]), classes.background), []
         for patch, filled in patches:

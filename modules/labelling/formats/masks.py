@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from maskline.modules.inference.batch.image_writers import in_own_values, write_png
-from maskline.modules.labelling.formats import MARK, Classes, Draft
+from maskline.modules.labelling.formats import MARK, Classes, Suggestion
 
 HOW = (
     "Correct the files in masks/ with any image editor. If there are none yet, draw one for each file in images/.",
@@ -13,14 +13,16 @@ HOW = (
 )
 
 
-def write(folder: Path, drafts: Iterable[Draft], classes: Classes) -> None:
+def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     for draft in drafts:
         if draft.mask is not None:
             picture = in_own_values(draft.size, [draft.mask], classes.infos)
             write_png((folder / "masks" / draft.name).with_suffix(".png"), picture, MARK)
-    if any(own.named for own in classes.infos):
+    if any(info.named for info in classes.infos):
         # Not a .csv file, in which a spreadsheet would run a name as a formula.
         with (folder / "classes.txt").open("w", encoding="utf-8", newline="") as file:
             is_grey = isinstance(classes.infos[0].value, int)
-            rows = ([own.name, *([own.value] if isinstance(own.value, int) else own.value)] for own in classes.infos)
+            rows = (
+                [info.name, *([info.value] if isinstance(info.value, int) else info.value)] for info in classes.infos
+            )
             csv.writer(file).writerows([["name", *(["value"] if is_grey else "rgb")], *rows])

@@ -57,7 +57,9 @@ class Encoder:
     def channels_by_stride(self, stages: int) -> dict[int, int]:
         """Stages of one stride are concatenated."""
         used = list(zip(self.strides, self.channels, strict=True))[:stages]
-        return {stride: sum(channels for own, channels in used if own == stride) for stride, _ in used}
+        return {
+            stride: sum(channels for stage_stride, channels in used if stage_stride == stride) for stride, _ in used
+        }
 
 
 def all_encoders() -> dict[str, Encoder]:

@@ -16,12 +16,12 @@ _BLOCKS, _WIDTHS = (3, 3, 9, 3), (96, 192, 384, 768)
 
 def _convnext(image: KerasTensor, parts: EncoderParts) -> Features:
     x, stages = _normalise(parts.patches(image, _WIDTHS[0], 4, "stem_0"), parts, "stem_1"), []
-    for own, (count, width) in parts.stages(zip(_BLOCKS, _WIDTHS, strict=True)):
-        name = f"stages_{own.stage - 1}"
-        if own.stage > 1:
-            x = own.patches(_normalise(x, own, f"{name}_downsample_0"), width, 2, f"{name}_downsample_1")
+    for stage, (count, width) in parts.stages(zip(_BLOCKS, _WIDTHS, strict=True)):
+        name = f"stages_{stage.stage - 1}"
+        if stage.stage > 1:
+            x = stage.patches(_normalise(x, stage, f"{name}_downsample_0"), width, 2, f"{name}_downsample_1")
         for index in range(count):
-            x = _block(x, own, f"{name}_blocks_{index}")
+            x = _block(x, stage, f"{name}_blocks_{index}")
         stages.append(x)
     return Features(stages)
 

@@ -21,11 +21,11 @@ _PRETRAINED_GRID, _LARGEST_GRID = 37, 128  # patches along a side
 def _dinov2(image: KerasTensor, parts: EncoderParts) -> Features:
     grid = parts.patches(image, _WIDTH, _PATCH, "patch_embed_proj")
     x, stages = parts.embed(grid, _PRETRAINED_GRID, _LARGEST_GRID, "embedding"), []
-    for own, first in parts.stages(range(0, 4 * _BLOCKS_A_STAGE, _BLOCKS_A_STAGE)):
+    for stage, first in parts.stages(range(0, 4 * _BLOCKS_A_STAGE, _BLOCKS_A_STAGE)):
         for index in range(first, first + _BLOCKS_A_STAGE):
-            x = _block(x, own, f"blocks_{index}")
-        name = f"norm{own.stage}"
-        stages.append(own.to_grid(own.layer_norm(x, name), grid, name, skipped=1))
+            x = _block(x, stage, f"blocks_{index}")
+        name = f"norm{stage.stage}"
+        stages.append(stage.to_grid(stage.layer_norm(x, name), grid, name, skipped=1))
     return Features(stages)
 
 

@@ -29,15 +29,15 @@ _BOTTLENECKS = ((96, _THIRD), (128, _FOURTH))
 def _mobilenet(image: KerasTensor, parts: EncoderParts) -> Features:
     stem = parts.relu(parts.batch_norm(parts.conv(image, 32, 3, "conv_stem", stride=2), "bn1"), "act1")
     x, stages = stem, []
-    for own, number in parts.stages(range(4)):
+    for stage, number in parts.stages(range(4)):
         if number < len(_FILTERS):
-            x = _plain(x, own, f"blocks_{number}_0", _FILTERS[number][0], size=3, stride=2)
-            x = _plain(x, own, f"blocks_{number}_1", _FILTERS[number][1])
+            x = _plain(x, stage, f"blocks_{number}_0", _FILTERS[number][0], size=3, stride=2)
+            x = _plain(x, stage, f"blocks_{number}_1", _FILTERS[number][1])
         else:
             filters, shapes = _BOTTLENECKS[number - len(_FILTERS)]
             for index, shape in enumerate(shapes):
-                x = _bottleneck(x, own, f"blocks_{number}_{index}", _Bottleneck(*shape), filters, 1 if index else 2)
-        stages.append(_plain(x, own, "blocks_4_0", 960) if own.stage == 4 else x)
+                x = _bottleneck(x, stage, f"blocks_{number}_{index}", _Bottleneck(*shape), filters, 1 if index else 2)
+        stages.append(_plain(x, stage, "blocks_4_0", 960) if stage.stage == 4 else x)
     return Features(stages, stem)
 
 

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 def _resnet(blocks: tuple[int, ...], widening: int, image: KerasTensor, parts: EncoderParts) -> Features:
     stem = parts.relu(parts.batch_norm(parts.conv(image, 64, 7, "conv1", stride=2), "bn1"), "act1")
     x, stages = parts.max_pool(stem, "maxpool"), []
-    for own, count in parts.stages(blocks):
+    for stage, count in parts.stages(blocks):
         for index in range(count):
-            stride = 2 if own.stage > 1 and not index else 1
-            x = _block(x, own, f"layer{own.stage}_{index}", 32 * 2**own.stage, widening, stride)
+            stride = 2 if stage.stage > 1 and not index else 1
+            x = _block(x, stage, f"layer{stage.stage}_{index}", 32 * 2**stage.stage, widening, stride)
         stages.append(x)
     return Features(stages, stem)
 

@@ -104,8 +104,8 @@ def _from_tf_config(text: str) -> Membership | None:
         ]
         if len(tasks) < 2:
             return None
-        own = (content["task"]["type"], int(content["task"]["index"]))
-        if own[0] == "evaluator":
+        this_task = (content["task"]["type"], int(content["task"]["index"]))
+        if this_task[0] == "evaluator":
             raise InputError(
                 "TF_CONFIG says that this task is the evaluator, which doesn't train.\n"
                 "Run `maskline evaluate --watch` in this task instead."
@@ -113,7 +113,7 @@ def _from_tf_config(text: str) -> Membership | None:
         addresses = tuple(jobs[kind][index] for kind, index in tasks)
         servers, sharers = len(jobs.get("ps", [])), content.get(_SHARERS, ())
         cluster = Cluster(addresses=addresses, parameter_servers=servers, sharers=sharers)
-        return Membership("TF_CONFIG", tasks.index(own), len(tasks), cluster, digest(addresses)[:12])
+        return Membership("TF_CONFIG", tasks.index(this_task), len(tasks), cluster, digest(addresses)[:12])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"The variable TF_CONFIG must describe a cluster and name one of its tasks, but it is: {text}\n"

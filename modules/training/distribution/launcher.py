@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from maskline.modules.config.passwords import reveal, variables_in
-from maskline.modules.config.runtime import RuntimeConfig, own_hosts, parameter_server_count
+from maskline.modules.config.runtime import RuntimeConfig, launched_hosts, parameter_server_count
 from maskline.modules.environment import worker_environment
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
@@ -133,14 +133,14 @@ def worker_log(job: Job, rank: int) -> Path:
 
 def _variables(runtime: RuntimeConfig) -> dict[str, str]:
     """They go through the worker's pipe, as passwords must be on no command line."""
-    own = {name: reveal(value) for name, value in runtime.environment.items()} | variables_in(runtime.mlflow or "")
-    return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | own
+    stated = {name: reveal(value) for name, value in runtime.environment.items()} | variables_in(runtime.mlflow or "")
+    return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | stated
 
 
 def launch(job: Job, listener: Listener, member: tuple[Cluster, int] | None = None) -> None:
     """Starts every worker; or, as one `member` of a cluster that someone else started, only that rank's."""
     runtime = job.plan.runtime
-    hosts = {member[1]: None} if member else dict(enumerate(own_hosts(runtime)))
+    hosts = {member[1]: None} if member else dict(enumerate(launched_hosts(runtime)))
     with ExitStack() as stack:
         stop = stack.enter_context(_stop_signals())
         workers = []

@@ -191,7 +191,7 @@ class Team:
         values = values.astype(np.float64)
         return values if self.members == 1 else self._sum(tf.constant(values)).numpy() / self.share.devices
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.add_up(np.zeros(1))
 
     def _sum_over_members(self, values: tf.Tensor) -> tf.Tensor:

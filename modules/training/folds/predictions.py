@@ -10,7 +10,7 @@ import numpy as np
 from maskline.modules.data.survey.samples import Survey
 from maskline.modules.data.survey.splits import families_of, position
 from maskline.modules.errors import InputError
-from maskline.modules.files import whole_or_not_at_all, write_atomically
+from maskline.modules.files import atomic_write, write_atomically
 
 FOLDS_FOLDER = "folds"  # in a workdir
 
@@ -18,20 +18,20 @@ FOLDS_FOLDER = "folds"  # in a workdir
 def assign_folds(survey: Survey, count: int) -> list[list[int]]:
     """Each fold's positions in the samples. A group stays in one fold, and each class is spread over all of them."""
     samples = survey.samples
-    families = families_of([own.pair for own in samples], [own.facts.image_digest for own in samples])
+    families = families_of([sample.pair for sample in samples], [sample.facts.image_digest for sample in samples])
     if len(families) < count:
         raise InputError(
             f"The data has too few pairs for {count} folds: {len(families)}, if a group or a repeated image counts as "
             "one.\nLabel more images, or lower --folds."
         )
     classes = [frozenset().union(*(survey.classes_in(samples[at]) for at in family)) for family in families]
-    frequency = Counter(index for own in classes for index in own)
-    rarest = [min(((frequency[index], index) for index in own), default=(0, -1)) for own in classes]
+    frequency = Counter(index for shown in classes for index in shown)
+    rarest = [min(((frequency[index], index) for index in shown), default=(0, -1)) for shown in classes]
     folds: list[list[int]] = [[] for _ in range(count)]
     dealt: dict[tuple[int, int], np.ndarray] = {key: np.zeros(count) for key in rarest}
     order = sorted(range(len(families)), key=lambda at: (rarest[at], position(samples[families[at][0]].pair)))
     for at in order:
-        fold = min(range(count), key=lambda own: (dealt[rarest[at]][own], len(folds[own])))
+        fold = min(range(count), key=lambda number: (dealt[rarest[at]][number], len(folds[number])))
         dealt[rarest[at]][fold] += len(families[at])
         folds[fold] += families[at]
     return [sorted(fold) for fold in folds]
@@ -59,7 +59,7 @@ class Predictions:
     def write(self, pair: int, mask: np.ndarray, probabilities: np.ndarray) -> None:
         # As square roots, since bytes would round small probabilities away.
         roots = np.rint(255 * np.sqrt(probabilities)).astype(np.uint8)
-        with whole_or_not_at_all(self.folder / f"{pair}.npz") as partial, partial.open("wb") as file:
+        with atomic_write(self.folder / f"{pair}.npz") as partial, partial.open("wb") as file:
             np.savez_compressed(file, mask=mask, roots=roots)
 
     def mask(self, pair: int) -> np.ndarray:  # -> [height, width] class indices

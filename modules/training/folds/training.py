@@ -17,13 +17,13 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.statistics import looks_inverted
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.model import with_decisions
-from maskline.modules.inference.predictor import MaskBuilder, at_own_size, softmax
+from maskline.modules.inference.predictor import MaskBuilder, at_original_size, softmax
 from maskline.modules.planning.plan import Situation, measure_machine
 from maskline.modules.planning.planner import make_plan, stored_as
 from maskline.modules.preprocessing.pixels import resize_mask, to_working_form
@@ -67,7 +67,7 @@ def predict_folds(
     def keep(item: tuple[int, np.ndarray]) -> None:
         index, logits = item[0], np.array(item[1].transpose(2, 0, 1), np.float32, order="C")
         facts, builder = survey.samples[index].facts, MaskBuilder(card)
-        for band in at_own_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
+        for band in at_original_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
             builder.add(band)
         stored.write(index, np.concatenate(list(builder.bands())), softmax(logits))
 
@@ -110,7 +110,7 @@ class FoldTrainer:
         """Those of the other folds, and its own."""
         files = self._job.validation_files
         if self._encoding:
-            others = [view for at, own in enumerate(self._views) if at != fold for view in own]
+            others = [view for at, of_fold in enumerate(self._views) if at != fold for view in of_fold]
             return self._encoding.finished(others), self._encoding.finished(self._whole[fold])
         rest = files[:fold] + files[fold + 1 :]
         return Records(self._job, rest, training=True), Records(self._job, [files[fold]], training=False)
@@ -138,10 +138,10 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
         text = f"  No fold trains on {counted(len(inverted), 'mask')} that may be inverted."
         listener(events.note(text))
     data, statistics = _measured(
-        survey, [own for at, own in enumerate(survey.samples) if at not in inverted], len(folds)
+        survey, [sample for at, sample in enumerate(survey.samples) if at not in inverted], len(folds)
     )
     config = _for_a_fold(config, data, len(folds))
-    encoder, form = Encoder.of(survey), stored_as(config, data)
+    encoder, form = RecordMaker.of(survey), stored_as(config, data)
 
     def record(index: int) -> bytes:
         sample = survey.samples[index]
@@ -180,7 +180,7 @@ def _inverted(survey: Survey) -> set[int]:
 
 def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Description, dict[str, list[float]]]:
     """As if one fold were the validation split. Also gives the pixels' mean and deviation."""
-    encoder, data, count = Encoder.of(survey), survey.require_sound(), len(survey.samples)
+    encoder, data, count = RecordMaker.of(survey), survey.require_sound(), len(survey.samples)
     by_pair, shares = (
         np.array(list(map(survey.class_pixels, samples))),
         {"train": 1 - 1 / folds, "validation": 1 / folds},
@@ -192,7 +192,7 @@ def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Descri
     }
     data, counts, pixels = data.model_copy(update=changes), [], []
     # Pairs with foreground come first, as it may be rare.
-    ranked = sorted(samples, key=lambda own: (len(survey.classes_in(own)) < 2, own.facts.image_digest))
+    ranked = sorted(samples, key=lambda sample: (len(survey.classes_in(sample)) < 2, sample.facts.image_digest))
     for sample in ranked[:_MEASURED]:
         raster, mask = encoder.read(sample)
         counts.append(count_mask(mask, data))

@@ -52,14 +52,14 @@ def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data
         def draw(purpose: int, index: tf.Tensor) -> tf.Tensor:
             return tf.stack([seed + (purpose << 40), -1 - number * 2**32 - index])
 
-        def shuffled(purpose: int, own: tf.data.Dataset) -> tf.data.Dataset:
+        def shuffled(purpose: int, pieces: tf.data.Dataset) -> tf.data.Dataset:
             # Dataset.shuffle takes no tensor as its seed, so this permutes one buffer at a time.
             @as_written
             def permute(index: tf.Tensor, block: Piece) -> Piece:
                 order = tf.argsort(tf.random.stateless_uniform(tf.shape(block["source"]), draw(purpose, index)))
                 return {key: tf.gather(column, order) for key, column in block.items()}
 
-            return own.batch(records.shuffle_buffer).repeat().enumerate().map(permute).unbatch()
+            return pieces.batch(records.shuffle_buffer).repeat().enumerate().map(permute).unbatch()
 
         @as_written
         def pick(index: tf.Tensor) -> tf.Tensor:

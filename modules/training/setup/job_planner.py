@@ -172,16 +172,16 @@ def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
     origin = str(config.encoder_weights)
     with tf.io.gfile.GFile(path, "rb") as file:
         weights = convert_weights(file.read(), encoder_named(config.encoder), network.input.shape[-1], origin)
-    own = {name: variable for name, variable in named_weights(network).items() if name.startswith(PREFIX)}
-    used = set(map(_part_of, own))
+    of_encoder = {name: variable for name, variable in named_weights(network).items() if name.startswith(PREFIX)}
+    used = set(map(_part_of, of_encoder))
     # A deeper network has every weight of a shallower one, so those left over count too.
-    for name in [*own, *sorted(name for name in weights if _part_of(name) in used)]:
-        if name not in own or name not in weights or weights[name].shape != tuple(own[name].shape):
+    for name in [*of_encoder, *sorted(name for name in weights if _part_of(name) in used)]:
+        if name not in of_encoder or name not in weights or weights[name].shape != tuple(of_encoder[name].shape):
             raise InputError(
                 f"{origin} doesn't hold the weights of {config.encoder}: they differ at {name.removeprefix(PREFIX)}.\n"
                 "Set model.encoder to the network that they are for, or give model.encoder_weights another file."
             )
-    for name, variable in own.items():
+    for name, variable in of_encoder.items():
         variable.value.assign(weights[name])
 
 

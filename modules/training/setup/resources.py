@@ -25,7 +25,7 @@ _FILE = "circumstances.json"
 _SECONDS_FOR_THE_CHIEF = 1800
 
 
-class Resources(Stored):
+class Measurements(Stored):
     machine: Machine | None
     live: LiveNetwork | None = None
     speed: Speed | None = None
@@ -72,7 +72,7 @@ def settle(
                 "Put that folder on storage that all workers share, and check that the first worker has started."
             )
         time.sleep(0.5)
-    return Resources.model_validate_json(path.read_bytes()).added_to(situation)
+    return Measurements.model_validate_json(path.read_bytes()).added_to(situation)
 
 
 def _network_of(live: Path | None) -> LiveNetwork | None:
@@ -91,7 +91,7 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     situation = replace(situation, machine=machine, live=_network_of(live))
     time_live = partial(milliseconds_of_stored, live, situation.data.median_size) if live else None
     speed = choose_speed(config, situation, Stopwatch(situation.data), time_live)
-    resources = Resources(machine=machine, live=situation.live, speed=speed)
+    resources = Measurements(machine=machine, live=situation.live, speed=speed)
     plan = make_plan(config, resources.added_to(situation)).config
     source = plan.model.encoder_weights
     if source and source != RANDOM and not plan.train.initial_weights:

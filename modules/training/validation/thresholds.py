@@ -11,7 +11,7 @@ from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.evaluation import operating_points
 from maskline.modules.evaluation.counts import Regions, count_confusion, score
 from maskline.modules.evaluation.operating_points import Aim, Curve
-from maskline.modules.exports.card import handicap
+from maskline.modules.exports.card import logit_offset
 from maskline.modules.inference.predictor import likeliest
 from maskline.modules.wording import counted
 
@@ -95,7 +95,7 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
     """Only what `stated` leaves open. `area_ratio` is original pixels for each one in `seen`."""
     names = {index: name for index, name in enumerate(data.class_names) if index != data.background}
     thresholds, min_region = (by_class(value, list(names.values())) for value in (stated.thresholds, stated.min_region))
-    handicaps = np.array([handicap(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
+    logit_offsets = np.array([logit_offset(thresholds.get(name, 0.5)) for name in data.class_names], np.float32)
     samples = None if data.is_sparse or len(seen) < _LEAST_IMAGES else [_sample(half) for half in _halves(seen)]
     tuned, too_rare = [], {}
     for index, name in names.items():
@@ -106,13 +106,13 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
             continue
         tuned.append(name)
         if samples:
-            thresholds[name] = _tune_for_pixels(samples, handicaps, index)
+            thresholds[name] = _tune_for_pixels(samples, logit_offsets, index)
         else:
             sizes = np.array([min_region[name] / area_ratio]) if name in min_region else _REGION_SIZES
             tried = (thresholds[name],) if name in thresholds else THRESHOLDS
-            thresholds[name], size = _tune_for_regions(seen, handicaps, index, tried, sizes)
+            thresholds[name], size = _tune_for_regions(seen, logit_offsets, index, tried, sizes)
             min_region.setdefault(name, round(size * area_ratio))
-        handicaps[index] = handicap(thresholds.get(name, 0.5))
+        logit_offsets[index] = logit_offset(thresholds.get(name, 0.5))
     return Tuning(
         {name: value for name, value in thresholds.items() if value != 0.5},
         {name: size for name, size in min_region.items() if size > 1},
@@ -163,7 +163,7 @@ def by_class(stated: float | dict | None, names: list[str]) -> dict:
 
 def _sample(seen: Seen) -> tuple[np.ndarray, np.ndarray]:
     stride = max(1, round((sum(truth.size for _, truth in seen) / _SAMPLED_PIXELS) ** 0.5))
-    logits = np.concatenate([own[::stride, ::stride].reshape(-1, own.shape[-1]) for own, _ in seen])
+    logits = np.concatenate([scores[::stride, ::stride].reshape(-1, scores.shape[-1]) for scores, _ in seen])
     return logits.astype(np.float32), np.concatenate([truth[::stride, ::stride].ravel() for _, truth in seen])
 
 
@@ -177,35 +177,42 @@ def _cautious_best(scores: np.ndarray, in_halves: np.ndarray, caution: float) ->
     return int(np.argmax(np.where(is_luck, -np.inf, scores - caution * np.abs(np.arange(len(scores)) - _EVEN))))
 
 
-def _tune_for_pixels(samples: list[tuple[np.ndarray, np.ndarray]], handicaps: np.ndarray, index: int) -> float:
-    classes, names = len(handicaps), list(map(str, range(len(handicaps))))
+def _tune_for_pixels(samples: list[tuple[np.ndarray, np.ndarray]], logit_offsets: np.ndarray, index: int) -> float:
+    classes, names = len(logit_offsets), list(map(str, range(len(logit_offsets))))
 
     def confusions(logits: np.ndarray, truth: np.ndarray) -> list[np.ndarray]:
-        rivals = logits - handicaps
+        rivals = logits - logit_offsets
         rivals[:, index] = -np.inf
         lead, runner_up = logits[:, index] - rivals.max(-1), rivals.argmax(-1)
-        return [count_confusion(truth, np.where(lead > handicap(own), index, runner_up), classes) for own in THRESHOLDS]
+        return [
+            count_confusion(truth, np.where(lead > logit_offset(threshold), index, runner_up), classes)
+            for threshold in THRESHOLDS
+        ]
 
     first, second = (np.array(confusions(*sample)) for sample in samples)
-    scores = np.array([[score(own, names)["miou"] or 0 for own in part] for part in (first + second, first, second)])
+    scores = np.array(
+        [[score(confusion, names)["miou"] or 0 for confusion in part] for part in (first + second, first, second)]
+    )
     return THRESHOLDS[_cautious_best(scores[0] * classes, scores[1:], _CAUTION)]
 
 
 def _tune_for_regions(
-    seen: Seen, handicaps: np.ndarray, index: int, thresholds: tuple[float, ...], sizes: np.ndarray
+    seen: Seen, logit_offsets: np.ndarray, index: int, thresholds: tuple[float, ...], sizes: np.ndarray
 ) -> tuple[float, float]:
     """Weighs IoU and the F1 score of regions alike, and gives up no found region for a cleaner mask."""
     counts = np.zeros((2, 4, len(thresholds), len(sizes)))  # for each half of the images
     true_areas: tuple[list[int], list[int]] = ([], [])
     # Sorted, so that each half gets as many of the images with the class.
-    for half, images in enumerate(_halves(sorted(seen, key=lambda own: bool((own[1] == index).any())))):
+    for half, images in enumerate(_halves(sorted(seen, key=lambda image: bool((image[1] == index).any())))):
         for logits, truth in images:
-            rivals = [logits[..., at].astype(np.float32) - shift for at, shift in enumerate(handicaps) if at != index]
+            rivals = [
+                logits[..., at].astype(np.float32) - shift for at, shift in enumerate(logit_offsets) if at != index
+            ]
             lead = np.where(truth == IGNORE, -np.inf, logits[..., index] - np.maximum.reduce(rivals))
             true = Regions.of(truth == index)
             true_areas[half].extend(true.areas.tolist())
             for row, threshold in enumerate(thresholds):
-                counts[half, :, row] += _count(true, lead > handicap(threshold), sizes)
+                counts[half, :, row] += _count(true, lead > logit_offset(threshold), sizes)
     all_areas = [*true_areas[0], *true_areas[1]]
     scores, found = _region_scores(counts.sum(0), all_areas), counts.sum(0)[2]
     if len(sizes) > 1:
@@ -253,12 +260,14 @@ def aimed_at(aim: Aim, usual: Tuning, seen: Seen, data: Description, stated: Mod
 
     thresholds: Sequence[float | None] = (None, *operating_points.THRESHOLDS)
     sizes: Sequence[int | None] = (None, *operating_points.REGION_SIZES)
-    handicaps = [[handicap(thresholds_at(own).get(name, 0.5)) for name in data.class_names] for own in thresholds]
-    least = np.array([[sizes_at(own).get(name, 0) / area_ratio for name in data.class_names] for own in sizes])
+    logit_offsets = [
+        [logit_offset(thresholds_at(threshold).get(name, 0.5)) for name in data.class_names] for threshold in thresholds
+    ]
+    least = np.array([[sizes_at(size).get(name, 0) / area_ratio for name in data.class_names] for size in sizes])
     curve = Curve(len(data.classes), data.background, thresholds, sizes)
     for logits, truth in seen:
         planes = np.nan_to_num(np.array(logits.transpose(2, 0, 1), np.float32, order="C"))
-        curve.add(truth, (likeliest(planes, own) for own in handicaps), least)
+        curve.add(truth, (likeliest(planes, logit_offset) for logit_offset in logit_offsets), least)
 
     points = curve.points()
     if aim.slack(points[0]) >= 1:
@@ -269,7 +278,7 @@ def aimed_at(aim: Aim, usual: Tuning, seen: Seen, data: Description, stated: Mod
         usual,
         thresholds={name: value for name, value in thresholds_at(best.threshold).items() if value != 0.5},
         min_region={name: size for name, size in sizes_at(best.min_region).items() if size > 1},
-        tuned=tuple(name for name in names if not all(name in own for own in fixed)),
+        tuned=tuple(name for name in names if not all(name in stated_values for stated_values in fixed)),
         too_rare={},
         aim=aim,
         meets_aim=True,

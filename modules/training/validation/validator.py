@@ -63,7 +63,7 @@ class Validator:
         loss_of = make_loss(train, data)
 
         batch_size = min(_BATCH_SIZE, job.batch_size) if job.card.geometry.mode == "resize" else 1  # sizes differ
-        pieces = validation.dataset().map(as_written(lambda own: (*validation.load(own), own["place"])))
+        pieces = validation.dataset().map(as_written(lambda piece: (*validation.load(piece), piece["place"])))
         limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
         self._batches, self._all_batches = pieces.take(limit).batch(batch_size), pieces.batch(batch_size)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
@@ -74,15 +74,19 @@ class Validator:
             count = tf.shape(masks)[0]
             if lone_images_are_slow():
                 rows = tf.range(tf.maximum(count, 2)) % count
-                inputs = tf.nest.map_structure(lambda own: tf.gather(own, rows), inputs)
+                inputs = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), inputs)
             if not self._encoded:
                 inputs = normalise(inputs, self._normalisation.mean, self._normalisation.deviation)
             logits = self.network(inputs, training=False)[:count]
             return tf.cast(logits, tf.float16), tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
 
         self._predict = predict
-        norms = (own for own in all_layers(self.network) if isinstance(own, BatchNormalization) and own.trainable)
-        self._moving = [(weight, own.momentum) for own in norms for weight in (own.moving_mean, own.moving_variance)]
+        norms = (
+            layer for layer in all_layers(self.network) if isinstance(layer, BatchNormalization) and layer.trainable
+        )
+        self._moving = [
+            (weight, norm.momentum) for norm in norms for weight in (norm.moving_mean, norm.moving_variance)
+        ]
         self._calibration = _calibration_images(job, training) if self._moving and training else []
         self._observe = tf.function(lambda images: self.network(images, training=True), autograph=False)
 

@@ -91,7 +91,7 @@ def _as_json(survey: "Survey", ledger: "Ledger") -> dict[str, Any]:
             for problem in survey.problems
         ],
         "ledger": {name: vars(account) for name, account in ledger.accounts.items()},
-        "files": [{"file": own.file, "used_as": own.used_as, "left_out": own.left_out} for own in ledger.files],
+        "files": [{"file": file.file, "used_as": file.used_as, "left_out": file.left_out} for file in ledger.files],
     }
 
 
@@ -125,14 +125,14 @@ def _print_survey(survey: "Survey", ledger: "Ledger") -> None:
             return ", ".join(map(codes.show_value, values[:4])) + (", ..." if len(values) > 4 else "")
 
         values = [shown((item.value, *item.merged_values)) for item in data.classes]
-        images = [[f"{count:,}" for count in own] for own in zip(*data.class_images.values(), strict=True)]
+        images = [[f"{count:,}" for count in counts] for counts in zip(*data.class_images.values(), strict=True)]
         rows = list(zip(data.class_names, values, data.pixels, images, strict=True))
         rows.append(("(ignored)", shown(data.ignored_values), data.ignored_pixels, []))
         print_table(
             ["Class", "Value", "Pixels", "Share", *(f"{split.capitalize()} images" for split in data.class_images)],
             [
-                (name, value, f"{pixels:,}", f"{pixels / total:.2%}", *own)
-                for name, value, pixels, own in rows
+                (name, value, f"{pixels:,}", f"{pixels / total:.2%}", *images)
+                for name, value, pixels, images in rows
                 if pixels
             ],
         )

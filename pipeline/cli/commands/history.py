@@ -85,15 +85,15 @@ def lineage(shared: Shared, version: int | None) -> int:
         return 0
     rows = [
         (
-            own["version"],
-            ", ".join(state for state in ("live", "withdrawn", "removed") if own[state]),
-            local_time(own["time"]),
-            _action(own),
-            own["run_id"] or "",
-            own["reason"] or "",
-            figure(own["miou"]),
+            entry["version"],
+            ", ".join(state for state in ("live", "withdrawn", "removed") if entry[state]),
+            local_time(entry["time"]),
+            _action(entry),
+            entry["run_id"] or "",
+            entry["reason"] or "",
+            figure(entry["miou"]),
         )
-        for own in found["history"]
+        for entry in found["history"]
     ]
     print_table(["Version", "", "Released", "By", "Trained in run", "Reason", "mIoU"], rows, text_columns=6)
     say(f"Version {found['version']}", "bold")
@@ -181,7 +181,7 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
         path = path if copy.exists() and copy.samefile(path) else shutil.copyfile(path, copy)
     if show:
         click.launch(str(path))
-    versions = [own.version for own in releases if own.run_id == record.run_id]
+    versions = [release.version for release in releases if release.run_id == record.run_id]
     states = {
         "live": bool(live and live.run_id == record.run_id),
         "withdrawn": bool(live and live.withdrawal_of(record.fingerprint or "")),
@@ -201,9 +201,9 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
 
 
 def _latest(history: "History", live: "Release | None") -> "RunRecord | None":
-    reported = [own for own in history.runs() if own.report]
+    reported = [record for record in history.runs() if record.report]
     if reported and live and live.action != "push" and live.time[:19] >= reported[-1].started[:19]:
-        return next((own for own in reported if own.run_id == live.run_id), reported[-1])
+        return next((record for record in reported if record.run_id == live.run_id), reported[-1])
     return reported[-1] if reported else None
 
 
@@ -244,7 +244,7 @@ def clean(shared: Shared, keep_runs: int, keep_versions: int | None, yes: bool, 
 
     size = sum(removal.size for removal in removals)
     if shared.as_json:
-        items = [{"path": str(own.path), "kind": own.kind, "bytes": own.size} for own in removals]
+        items = [{"path": str(removal.path), "kind": removal.kind, "bytes": removal.size} for removal in removals]
         print_json({"removed": agreed, "bytes": size, "items": items})
     elif not removals:
         say("There is nothing to remove.")
@@ -262,8 +262,8 @@ def _print_removals(removals: list["Removal"]) -> None:
 
     rows = []
     for kind in dict.fromkeys(removal.kind for removal in removals):
-        own = [removal for removal in removals if removal.kind == kind]
-        paths = [short_path(removal.path) for removal in own]
+        of_kind = [removal for removal in removals if removal.kind == kind]
+        paths = [short_path(removal.path) for removal in of_kind]
         shown = paths if kind == "served versions" or len(paths) < 4 else [*paths[:2], f"and {len(paths) - 2:,} more"]
-        rows.append((kind, "\n".join(shown), format_bytes(sum(removal.size for removal in own))))
+        rows.append((kind, "\n".join(shown), format_bytes(sum(removal.size for removal in of_kind))))
     print_table(["To remove", "Paths", "Size"], rows, text_columns=2)

@@ -54,7 +54,9 @@ def suggest(
     if shared.as_json:
         print_json(asdict(result))
     elif result.images:
-        print_table(["Image", "Why"], ([short_path(own["image"]), own["reason"]] for own in result.images[:_SHOWN]), 2)
+        print_table(
+            ["Image", "Why"], ([short_path(image["image"]), image["reason"]] for image in result.images[:_SHOWN]), 2
+        )
         start = "with model-labelled masks as a start" if result.model else "with no masks, as there is no model yet"
         say(f"Copied {counted(len(result.images), 'image')} to {out}, {start}.")
         for number, step in enumerate(result.how, start=1):

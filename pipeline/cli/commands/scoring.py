@@ -230,7 +230,7 @@ def _show(result: "TuneResult") -> None:
         settings = ("its own" if value is None else value for value in (point.threshold, point.min_region))
         return [name, *settings, *counts, figure(point.iou)]
 
-    points, chosen = [Point(**own) for own in result.curve], Point(**result.chosen) if result.chosen else None
+    points, chosen = [Point(**fields) for fields in result.curve], Point(**result.chosen) if result.chosen else None
     best, size = frontier(points), chosen.min_region if chosen else 0
     sweep = [point for point in points if point.min_region == size and point.threshold in _SHOWN_THRESHOLDS]
     names = dict.fromkeys([*sweep, *best[:: -(-len(best) // _MOST_BEST) or 1], *best[-1:]], "")
@@ -240,7 +240,7 @@ def _show(result: "TuneResult") -> None:
         ["", "Threshold", "Smallest region", "Regions found", "Clean images flagged", "False regions", "IoU"],
         [
             row(names[point], point)
-            for point in sorted(names, key=lambda own: (false_count(own), own.found, own.false_regions))
+            for point in sorted(names, key=lambda point: (false_count(point), point.found, point.false_regions))
         ],
     )
     say(f"The plot is {short_path(result.plot)}")

@@ -14,7 +14,7 @@ from maskline.pipeline.cli.options import Shared, model_option, runtime_option, 
 
 if TYPE_CHECKING:
     from maskline.modules.exports.export_file import Format
-    from maskline.modules.inference.batch.runner import Outcome
+    from maskline.modules.inference.batch.runner import ImageOutcome
     from maskline.modules.inference.runtimes import Runtime
 
 _SUFFIXES = {"onnx": ".onnx", "onnx-int8": ".onnx", "litert": ".tflite"}
@@ -80,16 +80,17 @@ def predict(
         folder.send([*(file for job in jobs for file in job.outputs.values()), *(table.files if table else ())])
     seconds, table_file = time.perf_counter() - started, address_of(table.path) if table else None
 
-    problems = [own for own in outcomes if own.problem]
-    warnings += drift_warnings(own.unfamiliarity for own in outcomes)
+    problems = [outcome for outcome in outcomes if outcome.problem]
+    warnings += drift_warnings(outcome.unfamiliarity for outcome in outcomes)
     if shared.as_json:
         print_json(
             {
                 "model": address_of(stored.path),
                 "runtime": loaded.runtime,
-                "masks": [_entry(own) for own in outcomes if not own.problem],
+                "masks": [_entry(outcome) for outcome in outcomes if not outcome.problem],
                 "problems": [
-                    {"severity": "error", "file": address_of(own.job.image), "message": own.problem} for own in problems
+                    {"severity": "error", "file": address_of(problem.job.image), "message": problem.problem}
+                    for problem in problems
                 ],
                 "left_out": [{"file": address_of(file), "reason": reason} for file, reason in left_out.items()],
                 "warnings": warnings,
@@ -107,7 +108,7 @@ def predict(
         say(
             "\n".join(
                 [
-                    *(one_line(own.problem) for own in problems),
+                    *(one_line(problem.problem) for problem in problems),
                     "These files got no mask. Replace them, or leave them out.",
                 ]
             ),
@@ -117,7 +118,7 @@ def predict(
     return 2 if problems else 0
 
 
-def _entry(outcome: "Outcome") -> dict[str, Any]:
+def _entry(outcome: "ImageOutcome") -> dict[str, Any]:
     from maskline.modules.cache import address_of
     from maskline.modules.inference.batch.region_table import verdict_of
     from maskline.modules.inference.unfamiliarity import fields_of
@@ -129,20 +130,22 @@ def _entry(outcome: "Outcome") -> dict[str, Any]:
     )
 
 
-def _summarise(outcomes: "list[Outcome]", where: str, table: str | None) -> None:
+def _summarise(outcomes: "list[ImageOutcome]", where: str, table: str | None) -> None:
     from maskline.modules.wording import counted, listed
     from maskline.pipeline.cli.display import say
 
-    skipped, failed = sum(own.skipped for own in outcomes), sum(bool(own.problem) for own in outcomes)
+    skipped, failed = sum(outcome.skipped for outcome in outcomes), sum(bool(outcome.problem) for outcome in outcomes)
     if skipped:
         say(f"Skipped {counted(skipped, 'image')} that this model has done already, with the same settings.")
     if skipped < len(outcomes):
         share = f"{len(outcomes) - skipped - failed:,} of " if failed else ""
         say(f"Wrote {share}{counted(len(outcomes) - skipped, 'mask')} to {where}.")
-    if strange := [own.job.image.name for own in outcomes if own.unfamiliarity and own.unfamiliarity.is_unfamiliar]:
+    if strange := [
+        outcome.job.image.name for outcome in outcomes if outcome.unfamiliarity and outcome.unfamiliarity.is_unfamiliar
+    ]:
         say(f"Unlike the training images, so look at their masks: {one_line(listed(strange, 5))}")
     if table:
-        flagged = sum(bool(own.regions) for own in outcomes)
+        flagged = sum(bool(outcome.regions) for outcome in outcomes)
         clean = len(outcomes) - failed - flagged
         say(f"{flagged:,} flagged and {clean:,} clean. The regions found in the flagged images are in {table}")
 
@@ -213,7 +216,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.events import Warnings, warning
     from maskline.modules.exports.export_file import ExportError
-    from maskline.modules.files import whole_or_not_at_all
+    from maskline.modules.files import atomic_write
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.metadata.store import why_damaged
@@ -240,7 +243,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
             print_json(result | {"status": "refused", "file": None, "reasons": [str(error)]})
         return REJECTED
 
-    with whole_or_not_at_all(target) as partial:
+    with atomic_write(target) as partial:
         partial.write_bytes(made.export.content)
     result |= {"status": "exported", "file": str(target), "reasons": [], "bytes": len(made.export.content)}
     result |= made.export.card.export.model_dump(include={"checked_images", "differing_share"}) | made.figures

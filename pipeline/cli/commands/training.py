@@ -192,7 +192,7 @@ def benchmark(
     if shared.as_json:
         print_json(figures)
     else:
-        _print_figures({name: own for name, own in figures.items() if own})
+        _print_figures({name: timing for name, timing in figures.items() if timing})
     return 0
 
 
@@ -202,12 +202,12 @@ def _print_figures(figures: dict[str, Any]) -> None:
     last = figures["inference"]
     rows = [
         [
-            f"{name}, {own['runtime']}" if "runtime" in own else name,
-            "{} of {}x{}, {}".format(own["batch_size"], *own["size"], own["precision"]),
-            f"{own['images_per_second']:,.1f}",
-            *(f"{value:,.1f}" for value in own["latency_ms"].values()),
+            f"{name}, {timing['runtime']}" if "runtime" in timing else name,
+            "{} of {}x{}, {}".format(timing["batch_size"], *timing["size"], timing["precision"]),
+            f"{timing['images_per_second']:,.1f}",
+            *(f"{value:,.1f}" for value in timing["latency_ms"].values()),
         ]
-        for name, own in figures.items()
+        for name, timing in figures.items()
     ]
     say(f"\n{last['iterations']} batches timed, after {last['warmup']} to warm up:")
     print_table(["", "Batch", "Images a second", *(f"{name} ms" for name in last["latency_ms"])], rows, 2)

@@ -23,7 +23,7 @@ def test_workers_mount_every_bucket_and_stated_options_stand(monkeypatch):
 def test_workers_run_our_image_unless_the_user_brings_code():
     cloud = CLOUD.model_copy(update={"image": "parts:1"})
     assert "--sdk_container_image=parts:1" in beam_options.dataflow_options([], cloud, [])
-    assert not [own for own in beam_options.dataflow_options(["--setup_file=a"], cloud, []) if "sdk" in own]
+    assert not [option for option in beam_options.dataflow_options(["--setup_file=a"], cloud, []) if "sdk" in option]
 
 
 def test_a_task_names_its_files_as_the_workers_will(monkeypatch, tmp_path):

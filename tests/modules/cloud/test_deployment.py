@@ -36,8 +36,8 @@ def test_version_1_of_a_new_workdir_is_not_that_of_the_old_one(vertex, tmp_path)
 def test_our_own_image_serves_unless_another_is_named(vertex, tmp_path):
     for serving in ({}, {"image": "tf-serving:2"}):
         deploy_live(with_version_1(tmp_path, "a"), vertex.cloud(serving={"model": "parts"} | serving))
-    containers = [own.model.container_spec for own in vertex.requests("UploadModel")]
-    assert [(own.image_uri, own.command) for own in containers] == [
+    containers = [request.model.container_spec for request in vertex.requests("UploadModel")]
+    assert [(container.image_uri, container.command) for container in containers] == [
         ("parts:1", ["maskline", "serve"]),
         ("tf-serving:2", []),
     ]
@@ -49,8 +49,12 @@ def test_a_second_spec_leaves_the_endpoints_of_the_others(vertex, tmp_path):
     for serving in ({"model": "parts", "endpoint": "line-1"}, {}, {"model": "parts", "endpoint": "line-2"}):
         workdir.create_shared(vertex.cloud(serving=serving))
     workdir.create_shared(vertex.cloud(serving={"model": "parts", "endpoint": "line-1", "max_replicas": 3}))
-    found = [own.serving for own in workdir.deployments()]
-    assert [(own.endpoint, own.max_replicas) for own in found] == [(None, 1), ("line-1", 3), ("line-2", 1)]
+    found = [deployment.serving for deployment in workdir.deployments()]
+    assert [(deployment.endpoint, deployment.max_replicas) for deployment in found] == [
+        (None, 1),
+        ("line-1", 3),
+        ("line-2", 1),
+    ]
     assert "tf2-cpu" in found[0].image and not found[1].image
 
 

@@ -128,7 +128,7 @@ def test_variables_and_beam_options_are_hidden_unless_known_to_be_harmless():
     assert redacted("It said 'Bearer hunter2'.") == "It said '***'."
 
     for_tfx = beam_options(config.runtime.beam_options)
-    assert not any("hunter2" in str(own if isinstance(own, str) else own.encode()) for own in for_tfx)
+    assert not any("hunter2" in str(option if isinstance(option, str) else option.encode()) for option in for_tfx)
     assert set(options) <= set(revealed_options(for_tfx, config.runtime.beam_options))
 
 

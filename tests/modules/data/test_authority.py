@@ -129,7 +129,7 @@ def test_a_background_that_is_tagged_as_nodata(tmp_path):
     write_masks(tmp_path, ending="tif", **tagged(0))
     ignore, keep = offered(survey_of(tmp_path))
     assert_reads(survey_of(tmp_path, keep), TRUTH)
-    assert survey_of(tmp_path, ignore).description.ignored_pixels == sum((own == 0).sum() for own in TRUTH.values())
+    assert survey_of(tmp_path, ignore).description.ignored_pixels == sum((mask == 0).sum() for mask in TRUTH.values())
 
 
 @pytest.mark.parametrize("nodata", [-9999, np.nan, float(np.finfo(np.float64).min)])
@@ -171,7 +171,7 @@ def test_class_tables_that_disagree_are_both_named(tmp_path):
     save(tmp_path / "colours/colors.txt", "0 0 0 background\n9 0 0 crack\n0 9 0 spot")
     save(tmp_path / "colours/palette.txt", "0 0 0 background\n9 0 0 dent\n0 9 0 spot")
     settings = offered(survey_of(tmp_path / "colours"))
-    assert {names_of(survey_of(tmp_path / "colours", own))[1] for own in settings} == {"crack", "dent"}
+    assert {names_of(survey_of(tmp_path / "colours", setting))[1] for setting in settings} == {"crack", "dent"}
     write_yolo(tmp_path / "yolo")
     save(tmp_path / "yolo/data.yaml", "names: [crack, spot]"), save(tmp_path / "yolo/classes.txt", "spot\ncrack")
     assert "data.class_table=classes.txt" in messages(survey_of(tmp_path / "yolo"), "warning")
@@ -231,7 +231,11 @@ def test_answers_about_void_leave_255_ignored_and_a_new_name_needs_none(tmp_path
     save(tmp_path / "classes.txt", "background\ncrack\nvoid")
     settings = [*offered(survey_of(tmp_path)), "data.classes={good: 0, crack: crack, pore: void}"]
     edge, voids = 8 * 32, sum((mask == 2).sum() for mask in TRUTH.values())
-    assert [survey_of(tmp_path, own).require_sound().ignored_pixels for own in settings] == [edge, edge + voids, edge]
+    assert [survey_of(tmp_path, setting).require_sound().ignored_pixels for setting in settings] == [
+        edge,
+        edge + voids,
+        edge,
+    ]
 
 
 def test_a_mask_of_values_among_masks_of_planes_is_named(tmp_path):
@@ -253,7 +257,7 @@ def test_objects_numbered_across_images_are_a_question(tmp_path):
 def test_numbered_labels_get_a_warning_with_a_setting_that_merges_them(tmp_path):
     write_yolo(tmp_path)
     save(tmp_path / "classes.txt", "crack-1\ncrack-2")
-    (warning,) = (own for own in survey_of(tmp_path).problems if own.kind == "similar labels")
+    (warning,) = (problem for problem in survey_of(tmp_path).problems if problem.kind == "similar labels")
     assert names_of(survey_of(tmp_path, shlex.split(warning.fix)[-1])) == ["background", "crack"]
 
 
@@ -278,7 +282,10 @@ def test_data_yaml_gives_the_splits_however_it_was_saved(tmp_path, text):
 def test_rival_yaml_files_are_both_named(tmp_path):
     write_yolo(tmp_path)
     save(tmp_path / "a.yaml", "names: [person, car]"), save(tmp_path / "b.yaml", "names: [crack, spot]")
-    assert [names_of(survey_of(tmp_path, own))[1] for own in offered(survey_of(tmp_path))] == ["person", "crack"]
+    assert [names_of(survey_of(tmp_path, setting))[1] for setting in offered(survey_of(tmp_path))] == [
+        "person",
+        "crack",
+    ]
     (tmp_path / "b.yaml").rename(tmp_path / "data.yaml")
     survey = survey_of(tmp_path)
     assert names_of(survey) == list(NAMES) and "data.class_table=a.yaml" in messages(survey, "warning")
@@ -299,7 +306,7 @@ def test_yolo_with_confidences_an_image_called_test_and_names_with_numbers(tmp_p
 def test_lists_with_longer_names_give_the_splits(tmp_path):
     write_masks(tmp_path)
     for name, items in (("train_list", ITEMS[:6]), ("vallist", ITEMS[6:])):
-        save(tmp_path / f"{name}.txt", "".join(f"images/{own.name}.png masks/{own.name}.png\n" for own in items))
+        save(tmp_path / f"{name}.txt", "".join(f"images/{item.name}.png masks/{item.name}.png\n" for item in items))
     assert held_out(survey_of(tmp_path)) == {"part06", "part07"}
 
 
@@ -307,7 +314,7 @@ def test_lists_with_longer_names_give_the_splits(tmp_path):
 def test_the_left_side_is_no_mask(tmp_path, image, mask):
     for item in ITEMS:
         save(tmp_path / image.format(item.name), item.image), save(tmp_path / mask.format(item.name), item.mask)
-    assert_reads(survey_of(tmp_path), {f"{name}_L": own for name, own in TRUTH.items()})
+    assert_reads(survey_of(tmp_path), {f"{name}_L": mask for name, mask in TRUTH.items()})
 
 
 def test_labelme_beside_the_masks_that_were_made_from_it(tmp_path):

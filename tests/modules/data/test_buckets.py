@@ -26,7 +26,7 @@ class Flaky(MemoryFileSystem):
         return super()._strip_protocol(path.removeprefix("flaky://"))
 
     def _strike(self, path):
-        if errors := next((own for ending, own in self.faults.items() if path.endswith(ending)), None):
+        if errors := next((errors for ending, errors in self.faults.items() if path.endswith(ending)), None):
             raise errors.pop()
 
     def ls(self, path, **options):
@@ -67,7 +67,7 @@ def test_a_source_reads_as_its_folder_does_and_only_changes_are_fetched_again(bu
 
 def test_where_a_listing_has_no_versions_a_change_of_the_same_size_is_not_missed(bucket, monkeypatch):
     def without_times(files, path, listed=Flaky.ls, **options):
-        return [{key: own[key] for key in ("name", "size", "type")} for own in listed(files, path, **options)]
+        return [{key: info[key] for key in ("name", "size", "type")} for info in listed(files, path, **options)]
 
     monkeypatch.setattr(Flaky, "ls", without_times)
     for content in (b"old", b"new"):

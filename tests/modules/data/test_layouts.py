@@ -384,9 +384,9 @@ def test_labelme(tmp_path):
         [("spot", "rectangle", [[0, 0], [3, 3]])],
         [],
     ]
-    for number, own in enumerate(drawn):
+    for number, outlines in enumerate(drawn):
         content = {"imagePath": f"..\\old\\{number}.jpg", "imageHeight": 32, "imageWidth": 40}
-        content["shapes"] = [{"label": n, "shape_type": kind, "points": p, "mask": stamp} for n, kind, p in own]
+        content["shapes"] = [{"label": n, "shape_type": kind, "points": p, "mask": stamp} for n, kind, p in outlines]
         if number == 2:
             content["imageData"] = base64.b64encode((tmp_path / "2.jpg").read_bytes()).decode()
             (tmp_path / "2.jpg").unlink()

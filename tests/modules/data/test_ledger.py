@@ -45,7 +45,7 @@ def test_each_file_has_its_own_reason_and_the_terminal_has_the_totals(tmp_path):
     (tmp_path / "images/part01.png").unlink()
     result = command_json("check", tmp_path, "--set", "data.on_error=skip")
     assert {
-        own["file"].removeprefix(f"{tmp_path}/"): own["left_out"] for own in result["files"] if own["left_out"]
+        entry["file"].removeprefix(f"{tmp_path}/"): entry["left_out"] for entry in result["files"] if entry["left_out"]
     } == {
         "images/part00.png": "unreadable file",
         "images/new.png": "it is in no annotation file",

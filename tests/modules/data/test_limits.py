@@ -90,13 +90,21 @@ def test_a_large_file_within_the_limits_is_read(tmp_path, suffix):
 def write_outlines(root, layout, outlines, side=500):
     save(root / "a.png", photo(0, (side, side), 1))
     if layout == "coco":
-        annotations = [{"image_id": 1, "category_id": 1, "segmentation": [own.ravel().tolist()]} for own in outlines]
+        annotations = [
+            {"image_id": 1, "category_id": 1, "segmentation": [outline.ravel().tolist()]} for outline in outlines
+        ]
         content = {"images": [{"id": 1, "file_name": "a.png"}], "categories": [{"id": 1, "name": "crack"}]}
         save(root / "a.json", json.dumps(content | {"annotations": annotations}))
     elif layout == "labelme":
-        save(root / "a.json", json.dumps({"shapes": [{"label": "crack", "points": own.tolist()} for own in outlines]}))
+        save(
+            root / "a.json",
+            json.dumps({"shapes": [{"label": "crack", "points": outline.tolist()} for outline in outlines]}),
+        )
     else:
-        save(root / "a.txt", "\n".join(" ".join(map(str, [0, *(own.ravel() / side).tolist()])) for own in outlines))
+        save(
+            root / "a.txt",
+            "\n".join(" ".join(map(str, [0, *(outline.ravel() / side).tolist()])) for outline in outlines),
+        )
 
 
 def zigzag(points):
@@ -135,9 +143,11 @@ POLYGON = st.lists(st.tuples(st.floats(-9, 49), st.floats(-9, 41)), min_size=3, 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @given(st.lists(st.lists(POLYGON, min_size=1, max_size=3), max_size=4))
 def test_polygons_cover_the_same_pixels_as_in_the_coco_tools(objects):
-    encoded = [coco_masks.merge(coco_masks.frPyObjects([p.ravel().tolist() for p in own], 32, 40)) for own in objects]
+    encoded = [
+        coco_masks.merge(coco_masks.frPyObjects([p.ravel().tolist() for p in rings], 32, 40)) for rings in objects
+    ]
     expected = np.zeros((32, 40), int)
     for value, region in sorted(enumerate(map(coco_masks.decode, encoded), 1), key=lambda item: -int(item[1].sum())):
         expected[region > 0] = value
-    regions = [(value, polygon_runs(own, 32, 40)) for value, own in enumerate(objects, 1)]
+    regions = [(value, polygon_runs(rings, 32, 40)) for value, rings in enumerate(objects, 1)]
     np.testing.assert_array_equal(paint(smaller_on_top(regions), 32, 40)[0], expected)

@@ -6,13 +6,13 @@ import pytest
 
 from maskline import InputError, load_config
 from maskline.modules.data import records
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.check import FactsCache, check
 from tests.samples import photo, record_of, save, shapes, survey_of, with_palette, write_pairs
 
 
 def assert_refuses_only_the_first(survey, file):
-    encoder = Encoder.of(survey)
+    encoder = RecordMaker.of(survey)
     with pytest.raises(InputError, match=f"{file}.* changed while"):
         encoder.read(survey.samples[0])
     encoder.read(survey.samples[1])

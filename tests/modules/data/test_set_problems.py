@@ -5,8 +5,8 @@ from tests.samples import messages, save, shapes, survey_of, write_pairs
 
 
 def survey_with(root, split, mask):
-    for own in ("train", "validation", "test"):
-        write_pairs(root, (0, 1, 2), 3, f"{own}/images", f"{own}/masks")
+    for part in ("train", "validation", "test"):
+        write_pairs(root, (0, 1, 2), 3, f"{part}/images", f"{part}/masks")
     for path in (root / split / "masks").iterdir():
         save(path, mask.astype(np.uint8))
     return survey_of(root, "data.ignore_value=255")

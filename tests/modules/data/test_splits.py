@@ -73,9 +73,9 @@ def test_a_damaged_list_of_test_pictures_gets_a_message(tmp_path, content):
 def spread(classes, history=None, split=lambda name: None):
     """`classes` has the foreground classes of each name."""
     pairs = [Pair(name, name, None, split(name)) for name in classes]
-    pictures, own = [name.encode() for name in classes], list(map(frozenset, classes.values()))
+    pictures, shown = [name.encode() for name in classes], list(map(frozenset, classes.values()))
     return dict(
-        zip(classes, assign_splits(pairs, pictures, DataConfig(), history or DataHistory(), own).splits, strict=True)
+        zip(classes, assign_splits(pairs, pictures, DataConfig(), history or DataHistory(), shown).splits, strict=True)
     )
 
 
@@ -147,7 +147,8 @@ def test_check_counts_the_images_of_each_class_in_each_split(tmp_path):
             save(tmp_path / f"masks/{name}.png", np.zeros((32, 40), np.uint8))
     found = command_json("check", tmp_path)
     background, defect = (
-        {split: own[name] for split, own in found["class_images"].items()} for name in ("background", "foreground")
+        {split: counts[name] for split, counts in found["class_images"].items()}
+        for name in ("background", "foreground")
     )
     assert background == found["splits"] and sum(defect.values()) == 6 and defect["test"] >= 2
     assert "Test images" in command("check", tmp_path).stdout

@@ -121,7 +121,7 @@ def test_label_studio_predictions_and_skipped_tasks_are_no_labels(tmp_path):
     tasks[1]["annotations"][0]["was_cancelled"] = True
     tasks[2]["annotations"][0]["result"] = []
     put(tmp_path / "project.json", tasks)
-    assert [os.path.basename(own.file) for own in survey_of(tmp_path).errors] == ["part00.png", "part01.png"]
+    assert [os.path.basename(error.file) for error in survey_of(tmp_path).errors] == ["part00.png", "part01.png"]
     survey = survey_of(tmp_path, "data.missing_masks=skip")
     assert_reads(survey, {item.name: item.mask * (item.number != 2) for item in ITEMS[2:]})
     assert ledger_of(survey).annotations.left_out["it is a model's prediction"] == 2
@@ -245,7 +245,7 @@ def test_a_mask_file_for_each_class_or_object(tmp_path, image, mask, names):
             save(tmp_path / path, np.uint8(255) * (item.mask == value))
     survey = survey_of(tmp_path)
     assert names_of(survey) == list(names)
-    assert_reads(survey, {name: np.minimum(own, len(names) - 1) for name, own in TRUTH.items()})
+    assert_reads(survey, {name: np.minimum(mask, len(names) - 1) for name, mask in TRUTH.items()})
 
 
 def test_numbered_mask_files_are_a_question(tmp_path):

@@ -47,8 +47,8 @@ def datumaro(root, name, random):
     data.export(str(root / "data" / name), "cvat")
     data.transform("polygons_to_masks").transform("boxes_to_masks")
     mask = np.zeros((HEIGHT, WIDTH))
-    for own in sorted(next(iter(data)).annotations, key=lambda own: own.z_order):
-        mask[own.image > 0] = own.label + 1
+    for annotation in sorted(next(iter(data)).annotations, key=lambda annotation: annotation.z_order):
+        mask[annotation.image > 0] = annotation.label + 1
     keep(root, name, mask)
 
 

@@ -214,9 +214,9 @@ def test_what_could_not_be_judged_is_listed_and_a_stated_support_waives_it():
     assert {"mIoU on line=b (4 test images)", "recall of tiny regions (4 test images)"} <= set(verdict.not_judged)
     assert "mIoU on line=b (4 test images)" in verdict.warnings[0]
     verdict = evaluate(misses_half, with_specks_in_four(), baseline=sloppy).verdict
-    assert [own.outcome for own in verdict.checks if own.measure == "recall of tiny regions"] == ["undecided"]
+    assert [check.outcome for check in verdict.checks if check.measure == "recall of tiny regions"] == ["undecided"]
     waived = evaluate(misses_half, with_specks_in_four(), baseline=sloppy, rules={"min_support": 5}).verdict
-    assert [own.outcome for own in waived.checks if own.measure == "recall of tiny regions"] == ["few"]
+    assert [check.outcome for check in waived.checks if check.measure == "recall of tiny regions"] == ["few"]
 
 
 def as_box(mask):
@@ -253,7 +253,7 @@ def test_new_test_images_that_agree_with_the_earlier_ones_can_settle_a_doubt():
     )
     today = as_candidate(record_for(dict.fromkeys(range(120), "m"), "test"))
     verdict = evaluate(uneven, parts(120), earlier={"baseline": live}, about=today, baseline=sloppy).verdict
-    assert verdict.decision == "passed" and any("earlier test images" in own.measure for own in verdict.checks)
+    assert verdict.decision == "passed" and any("earlier test images" in check.measure for check in verdict.checks)
 
 
 def test_a_first_verdict_says_how_little_it_rests_on():
@@ -272,8 +272,8 @@ def test_each_measure_is_held_to_its_own_best_release():
     assert evaluate(finds(7, 0), baseline=models["baseline"]).verdict.decision == "passed"
     verdict = evaluate(finds(7, 0), **models).verdict
     assert verdict.decision != "passed"
-    assert any("recall of tiny regions is 0.6857, and version 2 gets 1.0000" in own for own in verdict.reasons)
-    assert {own.against for own in verdict.checks if own.measure == "mIoU"} == {None, 7, 3}
+    assert any("recall of tiny regions is 0.6857, and version 2 gets 1.0000" in reason for reason in verdict.reasons)
+    assert {check.against for check in verdict.checks if check.measure == "mIoU"} == {None, 7, 3}
     kept = evaluate(finds(9, 0), **models).verdict
     assert (kept.decision, kept.next_reference, kept.next_references) == ("passed", None, [2])
     assert evaluate(perfect, **models).verdict.next_references == []

@@ -77,8 +77,8 @@ def test_region_recall_by_class_and_size():
                 regions.append((NAMES[index], size, np.mean(probabilities.argmax(-1)[inside] == index) >= 0.1))
     assert len({size for _, size, _ in regions}) == 4
     assert 0 < METRICS["regions"]["recall"] == np.mean([found for *_, found in regions]) < 1
-    for size, own in METRICS["regions_by_size"].items():
-        assert own["recall"] == np.mean([found for _, other, found in regions if other == size])
+    for size, counts in METRICS["regions_by_size"].items():
+        assert counts["recall"] == np.mean([found for _, other, found in regions if other == size])
         for name in NAMES[1:]:
             found = [found for *kind, found in regions if kind == [name, size]]
             counted = METRICS["regions_by_class"][name]["by_size"][size]

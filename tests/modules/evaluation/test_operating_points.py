@@ -24,14 +24,16 @@ def test_the_curve_counts_as_the_gate_does(seed):
         curve.add(truth, [mask])
     for size, point in zip(sizes, curve.points(), strict=True):
         total = {}
-        for truth, mask in zip(truths, (own.copy() for own in masks), strict=True):
+        for truth, mask in zip(truths, (mask.copy() for mask in masks), strict=True):
             for index in (1, 2):
                 labels = ndimage.label(mask == index, np.ones((3, 3)))[0]
                 mask[(labels > 0) & (np.bincount(labels.ravel())[labels] < size)] = 0
             total = add_counts(total, Truth(truth, data).count(Predicted(mask)))
         gate = metrics_of(total, data)
         assert (point.recall, point.false_alarm_rate) == (gate["regions"]["recall"], gate["false_alarm_rate"])
-        assert point.iou == pytest.approx(np.mean([own for own in list(gate["iou"].values())[1:] if own is not None]))
+        assert point.iou == pytest.approx(
+            np.mean([value for value in list(gate["iou"].values())[1:] if value is not None])
+        )
 
 
 def point(threshold, found, alarms, iou=0.5, clean=100):
@@ -46,4 +48,4 @@ def test_an_aim_is_met_with_room_to_spare_where_that_is_possible():
     assert Aim(0.9, 0.1).best_of(points) is None
     assert Aim(max_false_alarms=0).best_of(points) is None  # to find nothing is no answer
     assert Aim(max_false_alarms=0.5).best_of([point(0.5, 80, 0, clean=0)]) is None
-    assert [own.threshold for own in frontier(points)] == [0.5, 0.3, 0.1]
+    assert [point.threshold for point in frontier(points)] == [0.5, 0.3, 0.1]

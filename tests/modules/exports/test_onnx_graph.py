@@ -16,7 +16,7 @@ MORE = [{"encoder": "resnet50", "depth": None, "encoder_stages": 2, "output_stri
 
 @pytest.mark.parametrize(
     "options",
-    [own for own in VARIANTS + MORE if "initialiser" not in own],
+    [variant for variant in VARIANTS + MORE if "initialiser" not in variant],
     ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_every_network_gives_the_same_logits_at_any_size(options):

@@ -30,7 +30,9 @@ TUNED = {"classes": [ClassInfo(name=name, value=at) for at, name in enumerate("a
 
 def example(word):
     (found,) = [
-        own for own in re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S) if word in own
+        block
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text(), re.S)
+        if word in block
     ]
     return found
 
@@ -48,13 +50,15 @@ def answer(signatures, request):
         if isinstance(value, dict):
             (text,) = [value.pop("b64"), *value.values()]
             return base64.b64decode(text, validate=True)
-        return [decoded(own) for own in value] if isinstance(value, list) else value
+        return [decoded(item) for item in value] if isinstance(value, list) else value
 
     def encoded(name, tensor):
         values = tensor.numpy().tolist()
         if tensor.dtype != tf.string:
             return values
-        return [{"b64": base64.b64encode(own).decode()} if name.endswith("_bytes") else own.decode() for own in values]
+        return [
+            {"b64": base64.b64encode(value).decode()} if name.endswith("_bytes") else value.decode() for value in values
+        ]
 
     function = signatures[request.pop("signature_name", "serving_default")]
     ((name, spec),), ((form, values),) = function.structured_input_signature[1].items(), request.items()
@@ -63,7 +67,8 @@ def answer(signatures, request):
     elif isinstance(values, dict):
         values = values[name]
     outputs = {
-        key: encoded(key, own) for key, own in function(**{name: tf.constant(decoded(values), spec.dtype)}).items()
+        key: encoded(key, tensor)
+        for key, tensor in function(**{name: tf.constant(decoded(values), spec.dtype)}).items()
     }
     if len(outputs) == 1:  # a lone output loses its name
         return {"predictions" if form == "instances" else "outputs": outputs.popitem()[1]}

@@ -27,10 +27,10 @@ pytestmark = pytest.mark.integration
 
 THREE = [ClassInfo(name=name, value=index) for index, name in enumerate("abc")]
 SCALED = [{"scale": 0.63}, {"scale": 1.5}, {"scale": 0.5, "multiple": 16}]
-GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update=own) for own in SCALED)]
+GEOMETRIES = [Geometry(height=48, width=64), TILES, *(TILES.model_copy(update=changes) for changes in SCALED)]
 
 
-@pytest.fixture(scope="module", params=GEOMETRIES, ids=lambda own: f"{own.mode}-{own.scale}")
+@pytest.fixture(scope="module", params=GEOMETRIES, ids=lambda geometry: f"{geometry.mode}-{geometry.scale}")
 def pair(request, tmp_path_factory):
     tuned = {"thresholds": {"b": 0.4}, "min_region": {"c": 4}, "classes": THREE, "geometry": request.param}
     saved = exported(tmp_path_factory.mktemp("model"), network=random_network(classes=3), **tuned)
@@ -81,8 +81,8 @@ def test_regions_that_cross_bands_are_those_of_scipy(mask, rows, background):
                 regions.append(("abc"[index], inside.sum(), *box, confidence[inside].mean()))
     np.testing.assert_array_equal(np.concatenate(list(drawing.bands())), kept)
     found = sorted(tuple(vars(region).values())[:7] for region in drawing.regions())
-    assert [own[:-1] for own in found] == [own[:-1] for own in sorted(regions)]
-    assert [own[-1] for own in found] == pytest.approx([own[-1] for own in sorted(regions)], abs=1e-4)
+    assert [region[:-1] for region in found] == [region[:-1] for region in sorted(regions)]
+    assert [region[-1] for region in found] == pytest.approx([region[-1] for region in sorted(regions)], abs=1e-4)
 
 
 @pytest.fixture(scope="module")

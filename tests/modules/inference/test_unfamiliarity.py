@@ -40,9 +40,9 @@ def model(tmp_path_factory):
 
     network, images = random_network(), [texture(at) for at in range(40)]
     features = keras.Model(network.input, deepest_features(network))((np.array(images, np.float32) - 128.5) / 10)
-    embeddings = np.array([embedding_of(own) for own in features.numpy()])
+    embeddings = np.array([embedding_of(of_image) for of_image in features.numpy()])
     summary = TrainingSummary(
-        appearance=usual_ranges([appearance_of(lambda a, b, own=own: own[a:b], len(own)) for own in images]),
+        appearance=usual_ranges([appearance_of(lambda a, b, image=image: image[a:b], len(image)) for image in images]),
         smallest_size=SIZE,
         largest_size=SIZE,
         neighbours=Neighbours.of(embeddings[:30], embeddings[30:]),
@@ -60,9 +60,9 @@ def test_each_kind_of_change_is_named_alike_in_every_runtime(model):
     loaded = [load_model(model, runtime) for runtime in ("onnxruntime", "openvino", "tensorflow")]
     assert not any(judged(loaded[0], texture(f"new {at}")).is_unfamiliar for at in range(20))
     for way, change in CHANGES.items():
-        results = [judged(own, change(texture("new"))) for own in loaded]
-        assert all(own.is_unfamiliar and way in own.ways for own in results)
-        assert np.ptp([own.score for own in results]) <= 0.02
+        results = [judged(model, change(texture("new"))) for model in loaded]
+        assert all(result.is_unfamiliar and way in result.ways for result in results)
+        assert np.ptp([result.score for result in results]) <= 0.02
     assert judged(loaded[0], CHANGES["other content"](texture("new"))).ways == ("other content",)
     assert "another size" in judged(loaded[0], texture("new", (80, 90))).ways
 
@@ -71,27 +71,27 @@ def test_the_onnx_file_still_has_one_output(model):
     import onnxruntime
 
     session = onnxruntime.InferenceSession(model / "assets.extra/model.onnx")
-    assert [own.name for own in session.get_outputs()] == ["logits"]
+    assert [output.name for output in session.get_outputs()] == ["logits"]
 
 
 @pytest.mark.parametrize("pixels", [np.zeros((1, 1, 1)), np.full((50, 3, 2), -7.0), np.zeros((20, 20, 3), np.uint16)])
 def test_flat_and_tiny_images_have_finite_ranges(pixels):
-    own = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
-    assert [usual.place_of(getattr(own, name)) for name, usual in usual_ranges([own]).items()] == [0, 0, 0]
+    measured = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
+    assert [usual.place_of(getattr(measured, name)) for name, usual in usual_ranges([measured]).items()] == [0, 0, 0]
 
 
 def test_predict_warns_also_of_skipped_images_and_older_models_give_null(model, tmp_path):
     for at in range(6):
         save(tmp_path / f"in/{at}.png", CHANGES["darker"](texture(at)) if at > 1 else texture(at))
     first, again = (command_json("predict", tmp_path / "in", "--out", tmp_path / "out", "--model", model) for _ in "ab")
-    assert [own["unfamiliar"] for own in first["masks"]] == [False] * 2 + [True] * 4
+    assert [entry["unfamiliar"] for entry in first["masks"]] == [False] * 2 + [True] * 4
     assert "4 of 6 images" in first["warnings"][0] and "4 are darker" in first["warnings"][0]
-    assert again["masks"] == [own | {"skipped": True} for own in first["masks"]]
+    assert again["masks"] == [entry | {"skipped": True} for entry in first["masks"]]
     assert again["warnings"] == first["warnings"]
     old = command_json(
         "predict", tmp_path / "in", "--out", tmp_path / "out", "--model", exported(tmp_path / "old").path
     )
-    assert {(own["unfamiliarity"], own["unfamiliar"]) for own in old["masks"]} == {(None, None)}
+    assert {(entry["unfamiliarity"], entry["unfamiliar"]) for entry in old["masks"]} == {(None, None)}
     assert old["warnings"] == []
 
 
@@ -103,9 +103,11 @@ def test_chance_alone_gives_no_warning():
 
 
 def test_the_server_gives_the_score_the_share_and_real_sizes(model, tmp_path):
-    files = [save(tmp_path / "a.png", own).read_bytes() for own in (texture("a"), CHANGES["blurred"](texture("a")))]
+    files = [
+        save(tmp_path / "a.png", pixels).read_bytes() for pixels in (texture("a"), CHANGES["blurred"](texture("a")))
+    ]
     with serving("--model", model, "--set", "data.pixel_size=0.5mm") as client:
-        usual, blurred = (upload(client, own, headers={"Accept": "application/json"}) for own in files)
+        usual, blurred = (upload(client, file, headers={"Accept": "application/json"}) for file in files)
         assert (usual.json()["unfamiliar"], usual.json()["warnings"], usual.json()["unit"]) == (False, [], "mm")
         assert blurred.json()["unfamiliar"] and "blurred" in blurred.json()["warnings"][0]
         assert float(blurred.headers["Maskline-Unfamiliarity"]) == blurred.json()["unfamiliarity"]

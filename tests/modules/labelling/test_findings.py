@@ -31,7 +31,7 @@ def test_each_mistake_is_named_and_ranks_above_a_rough_outline(finding):
     rough, partly = discs((31, 30, 15, 1), (70, 84, 15, 2)), np.where(np.arange(120) < 60, TRUE, np.uint8(255))
     labels = (SPOILED[finding], rough, partly, *[TRUE] * 8)
     (score, named), *sound = judged([evidence_of(label, PROBABILITIES, 0) for label in labels])
-    assert named == finding and score > 2 * max(own for own, _ in sound)
+    assert named == finding and score > 2 * max(other for other, _ in sound)
 
 
 def test_boxes_are_no_mistake_where_all_labels_are_boxes():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from maskline import load_model, suggest
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from tests.modules.data.test_real_tools import TOOLS
 from tests.modules.labelling.test_suggest import NAME, scene, survey_in, write_model_and_pool
 from tests.samples import save
@@ -47,7 +47,7 @@ def assert_comes_back(home, work, folder, count):
     survey = survey_in(work, folder)
     assert len(survey.samples) == len(survey.model_labelled) == count and survey.description.class_names[1] == NAME
     for sample in survey.samples:
-        assert_kept(home, sample.pair.image, Encoder.of(survey).read(sample)[1])
+        assert_kept(home, sample.pair.image, RecordMaker.of(survey).read(sample)[1])
 
 
 @pytest.mark.parametrize("form", ["cvat", "coco"])
@@ -62,8 +62,8 @@ def test_datumaro_loads_the_files_and_its_export_comes_back(home, tmp_path, form
 def test_labelme_loads_the_files(home, tmp_path):
     result = suggest(home / "pool", 8, tmp_path / "out", "labelme", model=home / "model", workdir=tmp_path / "work")
     subprocess.run([TOOLS / "labelme/bin/python", "-c", LABELME, tmp_path / "out", NAME], check=True)
-    for own in result.images:
-        assert_kept(home, own["copy"], np.load(Path(own["copy"]).with_suffix(".npy")))
+    for image in result.images:
+        assert_kept(home, image["copy"], np.load(Path(image["copy"]).with_suffix(".npy")))
 
 
 @contextmanager
@@ -124,10 +124,13 @@ def test_label_studio_imports_suggestions_asks_the_backend_and_exports(home, tmp
             everything = {"selectedItems": {"all": True, "excluded": []}}
             post("dm/actions", params={"id": "retrieve_tasks_predictions", "project": project}, json=everything)
         predictions = studio.get("/api/predictions/", params={"project": project}).json()
-        drawn = [own for own in predictions if own["model_version"].startswith("maskline-1-")]
+        drawn = [prediction for prediction in predictions if prediction["model_version"].startswith("maskline-1-")]
         assert (len(predictions), len(drawn)) == (17, 9)
-        for own in {own["task"]: own for own in [*drawn, *(own for own in predictions if own not in drawn)]}.values():
-            post(f"tasks/{own['task']}/annotations/", json={"result": own["result"]})
+        for prediction in {
+            prediction["task"]: prediction
+            for prediction in [*drawn, *(prediction for prediction in predictions if prediction not in drawn)]
+        }.values():
+            post(f"tasks/{prediction['task']}/annotations/", json={"result": prediction["result"]})
         save(
             out / "project-1.json", studio.get(f"/api/projects/{project}/export", params={"exportType": "JSON"}).content
         )

@@ -11,9 +11,9 @@ from scipy import ndimage
 
 from maskline import InputError, load_config, load_model, suggest
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.check import check
-from maskline.modules.labelling.selection import UNCERTAIN, UNLIKE, Impression, Labelled, select
+from maskline.modules.labelling.selection import UNCERTAIN, UNLIKE, AlreadyLabelled, Impression, select
 from maskline.modules.releases.data_history import data_history
 from tests.encoders import timm_weights, write_weights
 from tests.exports import TILES, exported
@@ -58,17 +58,17 @@ def test_each_format_comes_back_as_the_models_mask_and_stays_out_of_test(home, t
     assert len(result.images) == 20 and NAME not in result._repr_html_()
     if form == "label-studio":  # as if someone had accepted each prediction
         tasks = json.loads((out / "tasks.json").read_text())
-        save(out / "project-1.json", json.dumps([own | {"annotations": own["predictions"]} for own in tasks]))
+        save(out / "project-1.json", json.dumps([task | {"annotations": task["predictions"]} for task in tasks]))
     write_pairs(labelled := tmp_path / "labelled", count=20, prefix="old")
     if form in ("cvat", "labelme"):  # the same list as the shapes have, but for the values 0 and 255
         save(labelled / "classes.txt", f"background\n{NAME}\n")
     survey, model = survey_in(work, labelled, out), load_model(home / "model")
     assert survey.errors == [] and survey.description.class_names == ["background", NAME]
-    returned = [own for own in survey.samples if own.pair.source == 1]
-    assert len(returned) == len(survey.model_labelled) == 20 and "test" not in {own.split for own in returned}
-    assert "test" in {own.split for own in survey_of(out).samples}
+    returned = [sample for sample in survey.samples if sample.pair.source == 1]
+    assert len(returned) == len(survey.model_labelled) == 20 and "test" not in {sample.split for sample in returned}
+    assert "test" in {sample.split for sample in survey_of(out).samples}
     for sample in returned:
-        ours, theirs = model(sample.pair.image).mask > 0, Encoder.of(survey).read(sample)[1] > 0
+        ours, theirs = model(sample.pair.image).mask > 0, RecordMaker.of(survey).read(sample)[1] > 0
         assert (ours & theirs).sum() >= 0.99 * (ours | theirs).sum()
 
 
@@ -83,12 +83,12 @@ def test_a_background_with_a_name_of_its_own_keeps_it(home, tmp_path, form):
 
 def test_a_corrected_mask_may_be_tested_on(home, tmp_path):
     suggest(home / "pool", 20, tmp_path / "out", model=home / "model", workdir=tmp_path / "work")
-    sample = next(own for own in survey_of(tmp_path / "out").samples if own.split == "test")
+    sample = next(sample for sample in survey_of(tmp_path / "out").samples if sample.split == "test")
     mask = np.array(Image.open(sample.pair.mask.path))
     mask[0, 0] = 255 - mask[0, 0]
     save(sample.pair.mask.path, mask)
     survey = survey_in(tmp_path / "work", tmp_path / "out")
-    assert [own.pair.name for own in survey.samples if own.split == "test"] == [sample.pair.name]
+    assert [sample.pair.name for sample in survey.samples if sample.split == "test"] == [sample.pair.name]
     assert "19 masks came back just as suggested" in "".join(survey.inferences)
     with pytest.raises(InputError, match="is not empty"):
         suggest(home / "pool", 20, tmp_path / "out", model=home / "model", workdir=tmp_path / "work")
@@ -107,7 +107,7 @@ def test_rare_classes_come_first_and_duplicates_never(home, tmp_path):
         )
     options = ["--model", home / "model", "--data", tmp_path / "labelled", "--workdir", tmp_path / "work"]
     result = command_json("suggest", pool, "--count", 60, "--out", tmp_path / "out", *options)
-    numbers = [int(Path(own["image"]).stem.strip("copyart.")) for own in result["images"]]
+    numbers = [int(Path(entry["image"]).stem.strip("copyart.")) for entry in result["images"]]
     assert sorted(numbers) == list(range(3, 40))
     assert max(numbers[:4]) < 15 and "rare class" in result["images"][0]["reason"]
     assert "broken.png" in result["warnings"][0] and "Only 37" in result["warnings"][1]
@@ -124,7 +124,7 @@ def test_the_reasons_take_turns_and_unlabelled_kinds_are_covered():
             np.zeros(2),
         )
 
-    chosen = select([impression(at) for at in range(40)], Labelled(frozenset(), [], np.eye(8)[:1]), {}, 5)
+    chosen = select([impression(at) for at in range(40)], AlreadyLabelled(frozenset(), [], np.eye(8)[:1]), {}, 5)
     assert [reason for _, reason in chosen[:3]] == [UNLIKE, UNCERTAIN, UNLIKE] and 9 <= chosen[1][0] <= 11
     assert {at % 4 for at, _ in chosen[:3]} == {1, 2, 3}  # the first kind is labelled
 
@@ -137,5 +137,5 @@ def test_with_no_model_the_first_batch_is_varied(tmp_path):
     weights = write_weights(tmp_path / "resnet18.safetensors", timm_weights())
     options = ["--workdir", tmp_path / "work", "--format", "label-studio", "--set", f"model.encoder_weights={weights}"]
     result = command_json("suggest", tmp_path / "pool", "--count", 3, "--out", tmp_path / "out", *options)
-    assert result["model"] is None and {int(Path(own["image"]).stem) % 3 for own in result["images"]} == {0, 1, 2}
-    assert [own["predictions"] for own in json.loads((tmp_path / "out/tasks.json").read_text())] == [[]] * 3
+    assert result["model"] is None and {int(Path(entry["image"]).stem) % 3 for entry in result["images"]} == {0, 1, 2}
+    assert [task["predictions"] for task in json.loads((tmp_path / "out/tasks.json").read_text())] == [[]] * 3

@@ -60,7 +60,7 @@ def summed(truth, logits):
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [own for own in sys.path if own not in ("", ".")])
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder not in ("", ".")])
     save(tmp_path / "Mine.py", MINE)
     yield tmp_path
     sys.modules.pop("Mine", None)

@@ -28,7 +28,9 @@ from tests.samples import photo, random_for, save
 pytestmark = pytest.mark.integration
 
 ENCODERS = all_encoders()
-FAMILIES = {getattr(own.build, "func", own.build).__module__: name for name, own in reversed(ENCODERS.items())}
+FAMILIES = {
+    getattr(encoder.build, "func", encoder.build).__module__: name for name, encoder in reversed(ENCODERS.items())
+}
 each_family = pytest.mark.parametrize("name", sorted(FAMILIES.values()))
 IMAGE = np.random.default_rng(0).normal(size=(1, 32, 64, 3)).astype(np.float32)
 # The mean size of the features at each stride, and of an eighth of those in the first corner, as timm computes them.
@@ -50,7 +52,7 @@ def test_the_features_have_the_strides_and_channels_that_it_declares(name):
     declared = ENCODERS[name].channels_by_stride(4) | (
         {2: features["features_2"].shape[-1]} if ENCODERS[name].has_stem else {}
     )
-    assert {key: tuple(own.shape) for key, own in features.items()} == {
+    assert {key: tuple(tensor.shape) for key, tensor in features.items()} == {
         features_name(stride): (2, -(-37 // stride), -(-70 // stride), width) for stride, width in declared.items()
     }
 
@@ -59,12 +61,14 @@ def test_the_features_have_the_strides_and_channels_that_it_declares(name):
 def test_only_the_stages_that_are_not_frozen_learn_and_folding_the_others_changes_nothing(name):
     network = network_on(name, frozen_stages=1)
     first = set(named_weights(build_encoder(ModelConfig(encoder=name, encoder_stages=1), 3)))
-    learning = {key for key, own in named_weights(network).items() if own.trainable and key.startswith("encoder_")}
+    learning = {
+        key for key, weight in named_weights(network).items() if weight.trainable and key.startswith("encoder_")
+    }
     assert learning and not learning & first
     with tf.GradientTape() as tape:
         logits = fold_frozen(network)(IMAGE, training=True)
         loss = tf.reduce_mean(tf.sin(logits))
-    assert all(np.isfinite(own).all() for own in tape.gradient(loss, network.trainable_weights))
+    assert all(np.isfinite(gradient).all() for gradient in tape.gradient(loss, network.trainable_weights))
     np.testing.assert_allclose(logits, network(IMAGE, training=True), atol=2e-3)
 
 
@@ -111,8 +115,8 @@ def test_timms_own_weights_give_timms_own_features_for_colour_and_for_grey(name)
     colour, grey = (build_encoder(config, channels) for channels in (3, 1))
     for network in (colour, grey):
         load_encoder(network, path, config)
-    found = {key: np.abs(own.numpy()) for key, own in colour(IMAGE).items()}
-    found = [(own.mean(), own[:, 0, 0, : own.shape[-1] // 8].mean()) for own in found.values()]
+    found = {key: np.abs(tensor.numpy()) for key, tensor in colour(IMAGE).items()}
+    found = [(array.mean(), array[:, 0, 0, : array.shape[-1] // 8].mean()) for array in found.values()]
     np.testing.assert_allclose(sorted(found), sorted(IN_TIMM[name]), rtol=2e-4, atol=1e-5)
     for ours, theirs in zip(grey(IMAGE[..., :1]).values(), colour(IMAGE[..., :1].repeat(3, -1)).values(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
@@ -138,7 +142,9 @@ ENCODERS = [Encoder("toy", "someone/toy", build, "a", operations=200, channels=(
 def test_one_file_adds_an_encoder_that_trains_and_is_served(tmp_path, monkeypatch, frozen):
     monkeypatch.setattr(encoders, "__path__", [*encoders.__path__, str(save(tmp_path / "new/toy.py", TOY).parent)])
     kernels = {f"{name}.weight": random_for(name).normal(0, 0.2, (8, 3 if name == "a" else 8, 3, 3)) for name in "abcd"}
-    file = write_weights(tmp_path / "toy.safetensors", {key: own.astype(np.float32) for key, own in kernels.items()})
+    file = write_weights(
+        tmp_path / "toy.safetensors", {key: kernel.astype(np.float32) for key, kernel in kernels.items()}
+    )
     settings = ["model.encoder=toy", f"model.encoder_weights={file}", f"model.frozen_stages={frozen}"]
     job = job_in(tmp_path, *settings, base=["train.steps=40", "model.input_size=16x24", "model.width=8"])
     train_and_export_here(job)

@@ -31,7 +31,7 @@ def test_on_a_cluster_the_trainers_machines_do_too():
         "training={machine_type: a, workers: 1}",
         f"training.job_spec={pool % ('b', 1)}",
     ]
-    assert len({of(), *(of(f"cloud.{own}") for own in machines)}) == 6
+    assert len({of(), *(of(f"cloud.{machine}") for machine in machines)}) == 6
     assert of("cloud.training={machine_type: a}") == of(f"cloud.training.job_spec={pool % ('a', 500)}")
     assert of() == of("cloud.resources={Evaluator: {cpu: 8}, Trainer: {memory_gb: 4}}", "cloud.image=parts:2")
     assert fingerprint("digest", without_cloud_machines(load_config(overrides=f"cloud.{machines[2]}"))) == of()
@@ -64,9 +64,12 @@ def test_a_default_or_a_method_changes_it_and_a_comment_does_not(tmp_path, file,
 
 def test_decisions_and_the_floors_that_tuning_aims_at_change_the_model_but_not_its_weights():
     settings = [[], ["model.thresholds=0.3"], ["model.min_region=9"], ["gate.min_region_recall=0.9"]]
-    configs = [load_config(overrides=own) for own in settings]
-    assert len({fingerprint("data", own) for own in configs}) == 4
-    assert len({weights_fingerprint("data", own) for own in configs}) == 1
+    configs = [load_config(overrides=overrides) for overrides in settings]
+    assert len({fingerprint("data", config) for config in configs}) == 4
+    assert len({weights_fingerprint("data", config) for config in configs}) == 1
     assert weights_fingerprint("data", load_config(overrides=["seed=1"])) != weights_fingerprint("data", configs[0])
     fixed = ["model.thresholds=0.3", "model.min_region=9"]
-    assert len({fingerprint("data", load_config(overrides=fixed + own)) for own in (settings[0], settings[3])}) == 1
+    assert (
+        len({fingerprint("data", load_config(overrides=fixed + overrides)) for overrides in (settings[0], settings[3])})
+        == 1
+    )

@@ -101,10 +101,10 @@ def test_large_things_get_whole_images_in_their_own_shape():
 
 def test_more_time_or_a_faster_machine_buys_a_stronger_encoder_then_views_and_then_its_training():
     short, usual, longer, long = (
-        plan(PHOTOS, f"train.time_budget={own}").config for own in ("30s", "5m", "30m", "48h")
+        plan(PHOTOS, f"train.time_budget={budget}").config for budget in ("30s", "5m", "30m", "48h")
     )
-    assert [own.model.encoder for own in (short, usual, longer, long)] == ["resnet18", *["dinov2-small"] * 3]
-    assert [own.model.frozen_stages for own in (short, usual, longer, long)] == [4, 4, 4, 0]
+    assert [config.model.encoder for config in (short, usual, longer, long)] == ["resnet18", *["dinov2-small"] * 3]
+    assert [config.model.frozen_stages for config in (short, usual, longer, long)] == [4, 4, 4, 0]
     assert 0 == long.train.views < usual.train.views < longer.train.views
     assert math.prod(long.model.input_size) == math.prod(stored_as(load_config(), PHOTOS))
     assert plan(PHOTOS, "train.time_budget=30s", on=machine(1e12)).config.model == usual.model

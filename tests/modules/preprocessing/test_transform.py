@@ -4,7 +4,7 @@ import tensorflow as tf
 import tensorflow_transform as tft
 import tensorflow_transform.beam as tft_beam
 
-from maskline.modules.data.records import Encoder
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.exports.saved_model import prepare
 from maskline.modules.preprocessing.geometry import Geometry
@@ -30,10 +30,10 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geom
         save(tmp_path / f"data/images/{index}.{suffix}", make(index, size))
         save(tmp_path / f"data/masks/{index}.png", in_values(shapes(index, 2, size), (0, 200)))
     survey = survey_of(tmp_path / "data")
-    data, encoder = survey.require_sound(), Encoder.of(survey)
+    data, encoder = survey.require_sound(), RecordMaker.of(survey)
     records = [record_of(survey, sample) for sample in survey.samples]
     types = {bytes: tf.string, int: tf.int64, float: tf.float32}
-    spec = {name: tf.io.FixedLenFeature([len(own)], types[type(own[0])]) for name, own in records[0].items()}
+    spec = {name: tf.io.FixedLenFeature([len(values)], types[type(values[0])]) for name, values in records[0].items()}
     settings = {
         "form": [24, 32] if geometry.mode == "resize" else geometry.scale,
         "channels": data.channels,

@@ -36,7 +36,10 @@ def page():
         part.slices = [name.replace("night", "</table><b>night") for name in part.slices]
         part.raster = lambda: Raster(photo(0, (64, 96)))
     found = evaluate(blind_at_night, images, data, baseline=sloppy)
-    models = [SimpleNamespace(of=lambda some, own=own: [Predicted(own(some[0]))]) for own in (blind_at_night, sloppy)]
+    models = [
+        SimpleNamespace(of=lambda some, predict=predict: [Predicted(predict(some[0]))])
+        for predict in (blind_at_night, sloppy)
+    ]
     verdict = found.verdict.model_copy(update={"provenance": {"config": {"data": {"classes": list(NAMES)}}}})
     galleries = draw_galleries(found.results, images, models, data)
     return render(Outcome("r1", None, verdict.reasons), verdict, data, [("a=1", f"{NAMES[1]} is thin")], LOG, galleries)
@@ -48,7 +51,7 @@ def test_names_stay_text_and_the_page_needs_no_other_file(page):
     parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), text.append
     parser.feed(page)
     assert not {"script", "b"} & {tag for tag, _ in tags}
-    attributes = [attribute for _, own in tags for attribute in own]
+    attributes = [attribute for _, attributes in tags for attribute in attributes]
     assert not [name for name, _ in attributes if name.startswith("on")]
     assert {value[:5] for name, value in attributes if name in ("src", "href")} == {"data:"}
     assert all(name in "".join(text) for name in (*NAMES, FILE))
@@ -108,7 +111,7 @@ def test_the_galleries_hold_the_worst_the_regressions_and_a_missing_label():
         return true[part.number] * (part.number != 7)
 
     results = evaluate(candidate, images, baseline=lambda part: true[part.number]).results
-    files = {name: [results.images[at]["file"] for at in own] for name, own in choose_images(results).items()}
+    files = {name: [results.images[at]["file"] for at in places] for name, places in choose_images(results).items()}
     assert files == {"worst": ["part2.png", "part7.png"], "regressions": ["part7.png"], "mistakes": ["part2.png"]}
 
 

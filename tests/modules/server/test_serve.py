@@ -208,7 +208,9 @@ def test_it_follows_releases_and_rollbacks_and_skips_what_is_damaged(home, tmp_p
             served_is(2)
             release(home, tmp_path, "first", 3, damaged=True, withdraws="second")
             served_is(1)  # and not the withdrawn one
-            skipped = [own["status"]["error_message"] for own in client.get(V1).json()["model_version_status"][1:]]
+            skipped = [
+                status["status"]["error_message"] for status in client.get(V1).json()["model_version_status"][1:]
+            ]
             assert "not the file that was published" in skipped[0] and "withdrew" in skipped[1]
             shutil.copy(home / "first" / WEIGHTS_FILE, tmp_path / "3" / WEIGHTS_FILE)
             served_is(3)
@@ -324,7 +326,7 @@ def test_as_a_vertex_container_with_its_model_in_a_bucket(home, tmp_path):
     class Bucket(BaseHTTPRequestHandler):
         def do_GET(self):
             name = unquote(urlsplit(self.path).path.partition("/o/")[2])
-            listing = {"items": [{"name": own, "generation": "1"} for own in files]}
+            listing = {"items": [{"name": file, "generation": "1"} for file in files]}
             content = files[name].read_bytes() if name else json.dumps(listing).encode()
             self.send_response(200), self.send_header("Content-Length", len(content)), self.end_headers()
             self.wfile.write(content)

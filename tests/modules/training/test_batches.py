@@ -35,7 +35,7 @@ def test_workers_divide_the_same_global_batches(tmp_path, workers, devices):
     job = job_in(tmp_path, "train.augment={rotation: 20, noise: 0.1}")
     parts = [take(job, 3 * devices, Share(worker, workers, devices)) for worker in range(workers)]
     for step, whole in enumerate(take(job, 3)):
-        joined = [part for own in parts for part in own[step * devices : (step + 1) * devices]]
+        joined = [part for of_worker in parts for part in of_worker[step * devices : (step + 1) * devices]]
         np.testing.assert_array_equal(np.concatenate(joined), whole)
 
 

@@ -62,7 +62,9 @@ def test_a_later_run_encodes_only_what_is_new_or_damaged(tmp_path, base):
     encode(second)
     assert encoded(second) == (1, 1)
 
-    other = write_weights(tmp_path / "other.safetensors", {key: 2 * own for key, own in timm_weights((2, 2)).items()})
+    other = write_weights(
+        tmp_path / "other.safetensors", {key: 2 * weight for key, weight in timm_weights((2, 2)).items()}
+    )
     encode(third := job_in(tmp_path, f"model.encoder_weights={other}", base=base))
     assert encoded(third) == encoded(first)
 
@@ -79,8 +81,11 @@ def test_a_window_holds_the_features_and_the_mask_of_its_own_pixels(tmp_path, ba
         np.testing.assert_allclose(tf.cast(planes["features_8"], tf.float32), expected, rtol=0.01, atol=0.01)
 
     def cut(planes, mask, top, left):
-        features = [planes[f"features_{own}"][top // own :, left // own :][: 8 // own, : 16 // own] for own in (4, 8)]
-        parts = [own[top:, left:][:8, :16] for own in (planes["image"], mask)] + features
+        features = [
+            planes[f"features_{stride}"][top // stride :, left // stride :][: 8 // stride, : 16 // stride]
+            for stride in (4, 8)
+        ]
+        parts = [whole[top:, left:][:8, :16] for whole in (planes["image"], mask)] + features
         return b"".join(np.asarray(part).tobytes() for part in parts)
 
     corners = {cut(*view, top, left): (top, left) for view in whole for top in (0, 8) for left in (0, 8)}
@@ -101,7 +106,7 @@ def test_a_stopped_run_resumes_to_the_same_weights_and_its_checkpoints_start_oth
     train_and_export_here(whole)
     events = []
     with pytest.raises(KeyboardInterrupt):
-        train_here(broken, events.append, lambda: sum(own["kind"] == "training" for own in events) >= 3)
+        train_here(broken, events.append, lambda: sum(event["kind"] == "training" for event in events) >= 3)
     train_here(broken)
     assert encoded(broken) == (0, 0) and largest_difference(final_weights(whole), final_weights(broken)) < 1e-6
     assert not any(name.startswith("encoder_") for name in final_weights(whole))

@@ -3,7 +3,7 @@ import pytest
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.evaluation.operating_points import Aim
-from maskline.modules.exports.card import handicap
+from maskline.modules.exports.card import logit_offset
 from maskline.modules.models.network import named_weights
 from maskline.modules.training.input.batches import Share, training_records
 from maskline.modules.training.input.records import Records
@@ -21,11 +21,11 @@ BLOB, CRACK, SPECK = np.s_[:40, :40], np.s_[60, 10:30], np.s_[80:82, 80]
 def seen(true, predicted, count=8):
     """`predicted` are pairs of a place and its probability."""
     truth, logits = np.zeros((100, 100), np.uint8), np.zeros((100, 100, 2), np.float16)
-    logits[..., 1] = handicap(0.01)
+    logits[..., 1] = logit_offset(0.01)
     for place in true:
         truth[place] = 1
     for place, probability in predicted:
-        logits[(*place, 1)] = handicap(probability)
+        logits[(*place, 1)] = logit_offset(probability)
     return [(logits, truth)] * count
 
 
@@ -100,7 +100,7 @@ def test_the_tiles_of_one_image_count_as_one_image(tmp_path, cache):
         geometry = job.card.geometry.model_copy(update={"height": side, "width": side})
         tiled = job.model_copy(update={"card": job.card.model_copy(update={"geometry": geometry})})
         validator = Validator(tiled, training_records(job, Share()), Records(tiled, job.validation_files, False))
-        return validator.seen_with({name: own.numpy() for name, own in named_weights(validator.network).items()})
+        return validator.seen_with({name: weight.numpy() for name, weight in named_weights(validator.network).items()})
 
     whole, joined = seen_in_tiles(96), seen_in_tiles(7)
     assert len(joined) == COUNTS["validation"]

@@ -52,13 +52,15 @@ def test_compiling_takes_local_paths_and_needs_no_project(tmp_path):
     place = ["--pipeline-root", tmp_path, "--data", "parts", "--time-budget", "1h", "--out", tmp_path / "job.json"]
     assert kubeflow("--target", "vertex", *place, resources=resources)[1]["status"] == "compiled"
     spec = json.loads((tmp_path / "job.json").read_text())["pipelineSpec"]
-    defaults = {name: own["defaultValue"] for name, own in spec["root"]["inputDefinitions"]["parameters"].items()}
+    defaults = {
+        name: parameter["defaultValue"] for name, parameter in spec["root"]["inputDefinitions"]["parameters"].items()
+    }
     assert defaults == {"data": "parts", "settings": '{"train": {"time_budget": 3600.0}}'}
     assert (spec["schemaVersion"], sorted(spec["root"]["dag"]["tasks"])) == ("2.1.0", sorted(STEPS))
     sized = {
-        name: own["container"]["resources"]
-        for name, own in spec["deploymentSpec"]["executors"].items()
-        if "resources" in own["container"]
+        name: executor["container"]["resources"]
+        for name, executor in spec["deploymentSpec"]["executors"].items()
+        if "resources" in executor["container"]
     }
     assert sized == {
         "Trainer_executor": {"cpuLimit": 8, "memoryLimit": 32, "accelerator": {"type": "NVIDIA_L4", "count": "1"}}
@@ -193,7 +195,7 @@ def test_a_schedule_on_vertex_replaces_its_own_and_no_other(vertex):
     vertex.command("--schedule", "0 2 * * *")
     vertex.faults = {"CreateSchedule": ["lost"], "ListSchedules": [UNAVAILABLE]}
     vertex.command("--schedule", "0 3 * * 1")
-    assert [(own.display_name, own.cron) for own in vertex.all("schedules")] == [
+    assert [(schedule.display_name, schedule.cron) for schedule in vertex.all("schedules")] == [
         ("other", "0 1 * * *"),
         ("maskline", "0 3 * * 1"),
     ]
@@ -233,6 +235,7 @@ def test_a_schedule_on_kubeflow_replaces_its_own_and_no_other(kfp):
         kfp.faults = {"POST recurringruns": [504] * (name == "maskline")}
         kfp.command("--schedule", cron, name=name)
     found = [
-        (own["display_name"], own["trigger"]["cron_schedule"]["cron"]) for own in kfp.things["recurringruns"].values()
+        (schedule["display_name"], schedule["trigger"]["cron_schedule"]["cron"])
+        for schedule in kfp.things["recurringruns"].values()
     ]
     assert found == [("other", "0 0 1 * * *"), ("maskline", "0 0 3 * * 1")]

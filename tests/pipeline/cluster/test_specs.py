@@ -69,8 +69,8 @@ def test_on_vertex_the_root_is_the_workdir_and_only_the_last_task_fails_a_reject
     job = compile_job(config_with("cloud.fail_if_rejected=true"), "vertex")
     assert job["runtimeConfig"]["gcsOutputDirectory"] == "gs://shop/work"
     tasks = job["pipelineSpec"]["root"]["dag"]["tasks"]
-    configs = {name: own["inputs"]["parameters"]["config"]["runtimeValue"]["constant"] for name, own in tasks.items()}
-    assert [name for name, own in configs.items() if json.loads(own)["cloud"].get("fail_if_rejected")] == ["Verdict"]
+    configs = {name: task["inputs"]["parameters"]["config"]["runtimeValue"]["constant"] for name, task in tasks.items()}
+    assert [name for name, text in configs.items() if json.loads(text)["cloud"].get("fail_if_rejected")] == ["Verdict"]
     assert (set(tasks), tasks["Verdict"]["dependentTasks"]) == ({*STEPS, "Verdict"}, ["Report"])
 
 
@@ -96,7 +96,7 @@ def test_what_the_steps_may_lack_is_told():
     config = config_with(
         "runtime.mlflow=https://me:${PASS}@${HOST}/", "cloud.secrets={PASS: a}", "data.sources=s3://a/b"
     )
-    assert [own.split()[3] for own in unset_variables(config)] == ["${HOST}."]
+    assert [line.split()[3] for line in unset_variables(config)] == ["${HOST}."]
     assert not list(obstacles(config, "vertex"))
     (obstacle,) = obstacles(config_with("cloud.resources={Trainer: {accelerator: nvidia.com/gpu}}"), "vertex")
     assert "such as NVIDIA_L4" in obstacle

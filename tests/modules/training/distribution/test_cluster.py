@@ -3,7 +3,7 @@ import json
 import pytest
 
 from maskline import InputError
-from maskline.modules.config.runtime import RuntimeConfig, own_hosts, read_hostfile
+from maskline.modules.config.runtime import RuntimeConfig, launched_hosts, read_hostfile
 from maskline.modules.planning.plan import Workers
 from maskline.modules.training.distribution.cluster import Cluster, detect_membership
 from maskline.modules.training.distribution.strategies import require_accelerators, require_slurms_gpus
@@ -63,7 +63,7 @@ def test_hostfiles(tmp_path):
     path = save(tmp_path / "hosts", "# racks\r\none\r\n\r\nme@two slots=2  # big\r\n127.0.0.1:2\r\n".encode("utf-16"))
     assert read_hostfile(path) == ["one", "me@two", "me@two", "127.0.0.1", "127.0.0.1"]
     runtime = RuntimeConfig(hostfile=str(save(tmp_path / "two", "a\nb:1")), workers=2, parameter_servers=2)
-    assert own_hosts(runtime) == ["a", "a", "a", "b", "a", "b"]
+    assert launched_hosts(runtime) == ["a", "a", "a", "b", "a", "b"]
 
 
 @pytest.mark.parametrize("line", ["-v", "a b", "a slots=0", "a;b"])

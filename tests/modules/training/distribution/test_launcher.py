@@ -35,7 +35,7 @@ def alone(tmp_path_factory):
     job = job_in(tmp_path_factory.mktemp("alone"), *SGD)
     start = job_in(tmp_path_factory.mktemp("start"), *SGD, "train.learning_rate=0")
     train_here(job), train_here(start)
-    kernels = [{k: v for k, v in final_weights(own).items() if k.endswith("kernel")} for own in (job, start)]
+    kernels = [{k: v for k, v in final_weights(trained).items() if k.endswith("kernel")} for trained in (job, start)]
     assert largest_difference(*kernels) > 1e-2
     return job
 
@@ -49,7 +49,7 @@ def assert_exported(job, strategy, replicas):
 def assert_same_training(job, alone):
     assert largest_difference(final_weights(job), final_weights(alone)) < 1e-4
     for kind, name in (("train", "loss"), ("validation", "loss"), ("validation", "miou")):
-        ours, theirs = (log_of(own.folder, kind)[-1][name] for own in (job, alone))
+        ours, theirs = (log_of(trained.folder, kind)[-1][name] for trained in (job, alone))
         assert ours == pytest.approx(theirs, abs=1e-3)
 
 
