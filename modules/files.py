@@ -65,9 +65,9 @@ def copy_folder(folder: Path, copy: Path) -> None:
         shutil.copyfile(file, target)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    with atomic_write(path) as partial:
-        partial.write_text(text, "utf-8")
+def write_atomically(path: Path | str, content: str | bytes) -> None:
+    with atomic_write(Path(path)) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def file_digest(path: Path) -> str:

@@ -219,8 +219,8 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
         options=tf.saved_model.SaveOptions(experimental_custom_gradients=False),
     )
     path = os.path.join(folder, CARD_FILE)
-    tf.io.gfile.makedirs(os.path.dirname(path))
-    with tf.io.gfile.GFile(path, "wb") as file:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
         file.write(card.model_dump_json(indent=2).encode())
 
 

@@ -6,17 +6,18 @@ import logging
 import os
 import zipfile
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from maskline.modules.config.train import TrainConfig
+from maskline.modules.files import write_atomically
 
 _CALM_STEPS = 2000  # without an overflow, before the loss scale is doubled
 CHECKPOINT_FORMAT = 1
 _FROZEN_FILE = "frozen.npz"
-_DAMAGE = (tf.errors.NotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError)
+_DAMAGE = (FileNotFoundError, zipfile.BadZipFile, ValueError, KeyError, EOFError, TypeError)
 Arrays = dict[str, np.ndarray]
 
 
@@ -105,8 +106,7 @@ def part_of(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 def list_checkpoints(folder: str) -> list[str]:
     """Oldest first."""
-    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
-    return [os.path.join(folder, name) for name in sorted(names) if name.startswith("step-") and name.endswith(".npz")]
+    return sorted(map(str, Path(folder).glob("step-*.npz")))
 
 
 def write_checkpoint(folder: str, checkpoint: Checkpoint, kept: int) -> None:
@@ -115,17 +115,19 @@ def write_checkpoint(folder: str, checkpoint: Checkpoint, kept: int) -> None:
     content = io.BytesIO()
     np.savez(content, about=np.array(json.dumps(about)), **checkpoint.arrays)  # type: ignore[arg-type]
     path = os.path.join(folder, f"step-{checkpoint.state.step:09}.npz")
-    write_whole(path, content.getvalue())
+    write_atomically(path, content.getvalue())
     earlier = [other for other in list_checkpoints(folder) if other <= path]
     for other in earlier[:-kept]:
-        tf.io.gfile.remove(other)
+        os.remove(other)
+    for partial in Path(folder).glob(".*.partial"):  # of a save that was killed
+        partial.unlink()
 
 
 def write_frozen(folder: str, weights: Arrays) -> None:
     """Of an encoder that runs only once. They never change, so the checkpoints in this folder leave them out."""
     content = io.BytesIO()
     np.savez(content, **weights)  # type: ignore[arg-type]
-    write_whole(os.path.join(folder, _FROZEN_FILE), content.getvalue())
+    write_atomically(os.path.join(folder, _FROZEN_FILE), content.getvalue())
 
 
 def read_frozen(folder: str) -> Arrays:
@@ -137,16 +139,8 @@ def read_frozen(folder: str) -> Arrays:
 
 
 def _read_arrays(path: str) -> Arrays:
-    with tf.io.gfile.GFile(path, "rb") as file, np.load(io.BytesIO(file.read())) as archive:
+    with np.load(io.BytesIO(Path(path).read_bytes())) as archive:
         return dict(archive)
-
-
-def write_whole(path: str, content: bytes) -> None:
-    partial = os.path.join(os.path.dirname(path), ".partial")
-    tf.io.gfile.makedirs(os.path.dirname(path))
-    with tf.io.gfile.GFile(partial, "wb") as file:
-        file.write(content)
-    tf.io.gfile.rename(partial, path, overwrite=True)
 
 
 def read_checkpoint(path: str) -> Checkpoint | None:

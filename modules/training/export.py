@@ -26,14 +26,13 @@ from maskline.modules.exports.card import Card, Neighbours, TrainingSummary, emb
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model, stored_weights
-from maskline.modules.files import atomic_write
+from maskline.modules.files import write_atomically
 from maskline.modules.inference.runtimes import SavedModel
 from maskline.modules.models.network import ARCHITECTURES, deepest_features, set_weights
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.preprocessing.pixels import as_written, normalise, to_working_form
 from maskline.modules.releases.integrity import damage_of
 from maskline.modules.releases.serving_folder import read_release, versions
-from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.features import Views
 from maskline.modules.training.input import records
 from maskline.modules.training.input.batches import Samples
@@ -68,7 +67,7 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
         "recoveries": state.recoveries,
         "metrics": state.metrics,
     }
-    write_whole(job.path(FINISHED_FILE), json.dumps(outcome).encode())
+    write_atomically(job.path(FINISHED_FILE), json.dumps(outcome))
 
 
 def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listener: Listener) -> None:
@@ -89,11 +88,10 @@ def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listene
 
 def write_onnx(job: Job, network: keras.Model) -> None:
     """On the chief, which has the network. It leaves a graph for `add_onnx`, if our own writer knows its layers."""
-    unchecked = job.path(UNCHECKED_ONNX_FILE)
-    if tf.io.gfile.exists(unchecked):  # of an earlier start, which was stopped
-        tf.io.gfile.remove(unchecked)
+    unchecked = Path(job.path(UNCHECKED_ONNX_FILE))
+    unchecked.unlink(missing_ok=True)  # of an earlier start, which was stopped
     try:
-        write_whole(unchecked, to_onnx(network, job.card))
+        write_atomically(unchecked, to_onnx(network, job.card))
     except Exception:  # nothing here may cost a trained model
         logging.warning("The network is left to tf2onnx.", exc_info=True)
 
@@ -109,8 +107,7 @@ def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT)
             listener(events.note("  Converting the network to ONNX with tf2onnx."))
             network = convert_with_library(original.path, seconds)
         export = checked_export(network, "onnx", original, list(_validation_images(job)))
-        with atomic_write(Path(job.export_folder, ONNX_FILE)) as partial:
-            partial.write_bytes(export.content)
+        write_atomically(Path(job.export_folder, ONNX_FILE), export.content)
 
 
 @contextmanager
@@ -226,8 +223,8 @@ def export_again(job: Job, listener: Listener) -> None:
     validator = Validator(job, None, Records(job, job.validation_files, training=False))
     metrics = validator(stored_weights(Path(job.reused_model)))
     export_tuned(job, validator.network, job.card, validator.seen_with(validator.weights()), listener)
-    write_whole(
+    write_atomically(
         job.path(LOG_FILE), json.dumps({"kind": "reuse", "step": 0, "model": job.reused_model}).encode() + b"\n"
     )
     times = dict.fromkeys(("steps", "seconds", "encoding_seconds", "input_wait", "recoveries"), 0)
-    write_whole(job.path(FINISHED_FILE), json.dumps(times | {"metrics": metrics}).encode())
+    write_atomically(job.path(FINISHED_FILE), json.dumps(times | {"metrics": metrics}))

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -113,7 +114,7 @@ class Learner:
         """Unless it is the only one."""
         if self.team.is_chief:
             for path in list_checkpoints(self.job.path("checkpoints"))[1:][-1:]:
-                tf.io.gfile.remove(path)
+                Path(path).unlink()
 
     def restore(self) -> bool:
         """Every worker reads the newest checkpoint, if there is one."""

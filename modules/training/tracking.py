@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -37,6 +38,8 @@ class Trackers:
     def __init__(self, job: Job, active: bool, log_file: str = LOG_FILE) -> None:
         self._job, self._active, self._log_file, runtime = job, active, log_file, job.plan.runtime
         self._board = self._mlflow = None
+        if active:
+            os.makedirs(job.folder, exist_ok=True)
         self._profiling = self._profiled = False
         if active and runtime.tensorboard:
             self._board = tf.summary.create_file_writer(job.path("tensorboard"), flush_millis=10_000)
@@ -46,7 +49,7 @@ class Trackers:
     def record(self, kind: str, step: int, values: dict[str, Any], sample: Sample | None = None) -> None:
         if not self._active:
             return
-        with tf.io.gfile.GFile(self._job.path(self._log_file), "a") as file:
+        with open(self._job.path(self._log_file), "a") as file:
             file.write(json.dumps({"kind": kind, "step": step, "time": round(time.time(), 3), **values}) + "\n")
         numbers = _numbers(values, kind)
         if self._mlflow:

@@ -2,14 +2,13 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from maskline.modules.events import Warnings, relay
+from maskline.modules.files import write_atomically
 from maskline.modules.planning.plan import PLAN_FILE, as_config
-from maskline.modules.training.checkpoints import write_whole
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.export import add_onnx, export_again, job_with_earlier_weights
@@ -28,16 +27,15 @@ def run_fn(arguments: Any) -> None:
         if not job.reused_model:
             launch(job, listener, place)
         return
-    if tf.io.gfile.exists(job.path(FINISHED_FILE)):
-        tf.io.gfile.remove(job.path(FINISHED_FILE))
-    write_whole(job.path(PLAN_FILE), as_config(job.plan, job.reasons, job.remarks).encode())
-    write_whole(job.path(JOB_FILE), job.model_dump_json().encode())
+    Path(job.path(FINISHED_FILE)).unlink(missing_ok=True)
+    write_atomically(job.path(PLAN_FILE), as_config(job.plan, job.reasons, job.remarks))
+    write_atomically(job.path(JOB_FILE), job.model_dump_json())
     if job.reused_model:
         export_again(job, listener)
     else:
         relay({"kind": "job", "path": job.path(JOB_FILE), "reasons": job.reasons, "remarks": job.remarks})
         launch(job, listener, place)
     add_onnx(job, listener)
-    write_whole(str(warnings_file(Path(job.export_folder))), json.dumps(listener.texts).encode())
+    write_atomically(warnings_file(Path(job.export_folder)), json.dumps(listener.texts))
     for name in (PLAN_FILE, JOB_FILE, LOG_FILE, FINISHED_FILE):
-        tf.io.gfile.copy(job.path(name), os.path.join(arguments.model_run_dir, name), overwrite=True)
+        shutil.copyfile(job.path(name), Path(arguments.model_run_dir, name))

@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import math
 import os
+import shutil
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,7 +16,6 @@ from typing import Any
 
 import apache_beam as beam
 import numpy as np
-import tensorflow as tf
 from tensorflow_model_analysis import constants
 
 from maskline.modules.data.description import Description
@@ -40,10 +40,9 @@ _SMALL_AREA = 4e6  # pixels; the logits of two larger images may not fit in memo
 
 
 def forget_other_models(root: str, models: Iterable[Path]) -> None:
-    known = {name.rstrip("/") for name in tf.io.gfile.listdir(root)} if tf.io.gfile.isdir(root) else set()
-    for name in known and known - set(map(model_digest, models)):
-        with suppress(tf.errors.OpError):
-            tf.io.gfile.rmtree(os.path.join(root, name))
+    wanted = set(map(model_digest, models))
+    for folder in (folder for folder in Path(root).glob("*") if folder.name not in wanted):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class PredictedMasks:
@@ -56,7 +55,7 @@ class PredictedMasks:
         self._with_levels = data.is_sparse or len(data.classes) == 2
         self._model: SavedModel | None = None
         self._loading = threading.Lock()
-        tf.io.gfile.makedirs(self._folder)
+        os.makedirs(self._folder, exist_ok=True)
 
     def of(self, examples: Sequence[Example]) -> list[Predicted]:
         """In the data's class indices."""
@@ -64,7 +63,7 @@ class PredictedMasks:
         new = [at for at, png in enumerate(pngs) if not png]
         for at, png in zip(new, self._predict([examples[at] for at in new]) if new else [], strict=True):
             pngs[at] = png
-            with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(examples[at]), "wb") as kept:
+            with suppress(OSError), open(self._place(examples[at]), "wb") as kept:
                 kept.write(hashlib.sha256(png).digest() + png)
         planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
         return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
@@ -75,7 +74,7 @@ class PredictedMasks:
 
     def _kept(self, example: Example) -> bytes:
         """Empty, unless a whole one is there."""
-        with suppress(tf.errors.OpError), tf.io.gfile.GFile(self._place(example), "rb") as file:
+        with suppress(OSError), open(self._place(example), "rb") as file:
             checksum, png = file.read(_CHECKSUM_BYTES), file.read()
             if hashlib.sha256(png).digest() == checksum:
                 return png

@@ -4,6 +4,7 @@ There is one stream of records, fixed by the seed, and each worker takes its own
 number of workers changes no batch, and a resumed run goes on at the record where it stopped.
 """
 
+import os
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -39,7 +40,7 @@ def shards_by_file(job: Job, share: Share) -> bool:
     if not (wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)):
         return False
     # Each worker fills as much of a batch, so unequal shares would weigh some images more.
-    sizes = [tf.io.gfile.stat(file).length for file in job.train_files]
+    sizes = [os.path.getsize(file) for file in job.train_files]
     shares = [sum(sizes[worker :: share.workers]) for worker in range(share.workers)]
     return max(shares) <= 1.25 * min(shares)
 

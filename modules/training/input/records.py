@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -59,7 +60,7 @@ class Records:
     def __init__(self, job: Job, files: Sequence[str], training: bool) -> None:
         self._job, self._files, self.is_for_training = job, list(files), training
         config, geometry = job.plan.train.input, job.card.geometry
-        sizes = [tf.io.gfile.stat(file).length for file in files]
+        sizes = [os.path.getsize(file) for file in files]
         if isinstance(job.stored, tuple):
             self._shrink = math.sqrt(math.prod(geometry.size) / math.prod(job.stored))
         else:
@@ -69,7 +70,7 @@ class Records:
         if config.cache == "memory" or (config.cache == "auto" and size <= _MEMORY_CACHE_BYTES):
             self._fill_memory()
         elif config.cache == "disk":
-            stamps = [tf.io.gfile.stat(file).mtime_nsec for file in files]
+            stamps = [os.stat(file).st_mtime_ns for file in files]
             folder = cached_folder("training-records", repr((files, sizes, stamps)), self._copy_to)
             self._files = [str(folder / os.path.basename(file)) for file in files]
         self.count = job.train_records
@@ -80,7 +81,7 @@ class Records:
 
     def _copy_to(self, folder: Path) -> None:
         for file in self._files:
-            tf.io.gfile.copy(file, str(folder / os.path.basename(file)))
+            shutil.copyfile(file, folder / os.path.basename(file))
 
     def _fill_memory(self) -> None:
         # Sorted, so that the order in which Beam's workers wrote them doesn't matter.

@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.config.model import ModelConfig
@@ -116,7 +115,7 @@ def plan_job(
         train_records=count,
         epoch_size=epoch_size(plan, situation),
         stored=stored_as(config, description),
-        encoder_weights=encoder_weights if tf.io.gfile.exists(encoder_weights) else None,
+        encoder_weights=encoder_weights if os.path.exists(encoder_weights) else None,
         folder=folder,
         export_folder=places.export,
         token=secrets.token_hex(4),
@@ -170,7 +169,7 @@ def network_of(path: str) -> dict[str, Any]:
 
 def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
     origin = str(config.encoder_weights)
-    with tf.io.gfile.GFile(path, "rb") as file:
+    with open(path, "rb") as file:
         weights = convert_weights(file.read(), encoder_named(config.encoder), network.input.shape[-1], origin)
     of_encoder = {name: variable for name, variable in named_weights(network).items() if name.startswith(PREFIX)}
     used = set(map(_part_of, of_encoder))

@@ -11,6 +11,7 @@ from maskline.modules.data.description import Description, Stored
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
+from maskline.modules.files import write_atomically
 from maskline.modules.models.pretrained import RANDOM, fetch_weights, require_one_of
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
@@ -84,7 +85,6 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     """Stores the resources, and puts the encoder's weights where workers on other hosts can read them."""
     # Only now, since `require_weights` runs in processes that have no TensorFlow.
     from maskline.modules.inference.latency import milliseconds_of_stored
-    from maskline.modules.training.checkpoints import write_whole
     from maskline.modules.training.setup.latency import Stopwatch
 
     machine = measure_machine(config.runtime, situation.workers) if is_timed(config) else None
@@ -95,5 +95,5 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     plan = make_plan(config, resources.added_to(situation)).config
     source = plan.model.encoder_weights
     if source and source != RANDOM and not plan.train.initial_weights:
-        write_whole(str(folder / ENCODER_FILE), fetch_weights(source, listener).read_bytes())
-    write_whole(str(folder / _FILE), resources.model_dump_json().encode())
+        write_atomically(folder / ENCODER_FILE, fetch_weights(source, listener).read_bytes())
+    write_atomically(folder / _FILE, resources.model_dump_json())

@@ -9,7 +9,7 @@ import pytest
 from maskline import load_model
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model
-from maskline.modules.training.checkpoints import write_whole
+from maskline.modules.files import write_atomically
 from maskline.modules.training.export import add_onnx, write_onnx
 from maskline.modules.training.job import UNCHECKED_ONNX_FILE
 from tests.exports import threshold_network
@@ -42,7 +42,7 @@ def test_a_sound_network_gets_its_file(job):
 
 @pytest.mark.parametrize("writer", ["refuses", "crashes"])
 def test_what_our_writer_leaves_goes_to_the_library_and_if_that_is_slow_it_is_a_warning(job, writer):
-    write_whole(job.path(UNCHECKED_ONNX_FILE), to_onnx(threshold_network(), job.card))  # left by an earlier start
+    write_atomically(job.path(UNCHECKED_ONNX_FILE), to_onnx(threshold_network(), job.card))  # left by an earlier start
     image, notes = keras.Input((None, None, 3)), []
     unbuilt = keras.Sequential([keras.layers.Conv2D(2, 1)])
     write_onnx(job, keras.Model(image, keras.layers.Softmax()(image)) if writer == "refuses" else unbuilt)
@@ -53,7 +53,7 @@ def test_what_our_writer_leaves_goes_to_the_library_and_if_that_is_slow_it_is_a_
 def test_a_graph_that_loads_but_fails_on_an_image_is_a_warning(job):
     graph, notes = onnx.load_from_string(to_onnx(threshold_network(), job.card)), []
     graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2  # the batch
-    write_whole(job.path(UNCHECKED_ONNX_FILE), graph.SerializeToString())
+    write_atomically(job.path(UNCHECKED_ONNX_FILE), graph.SerializeToString())
     add_onnx(job, notes.append)
     assert "fails when it is run on an image" in only_warning(job, notes)
     assert not Path(job.path(UNCHECKED_ONNX_FILE)).exists()

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.training.input.records import aim
+from maskline.modules.training.input.sampling import aim
 from maskline.modules.training.setup.mask_counts import count_mask, with_shapes
 from tests.jobs import job_in
 from tests.samples import photo, save, survey_of
