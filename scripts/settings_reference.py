@@ -15,6 +15,13 @@ Give a setting as `--set train.steps=500`, or in a file for `--config`. Where no
 from the data, [plans it](planning.md), or does without. A size is a side or `HEIGHTxWIDTH`. A time is in seconds, or
 such as `5m`. `maskline list settings` shows the values under your config.
 """
+_MOST_USED = (
+    *("data.sources", "data.classes", "data.ignore_value", "data.missing_masks", "data.group_pattern"),
+    *("data.on_error", "data.pixel_size", "data.leave_out"),
+    *("model.encoder", "model.max_latency", "model.input_size", "model.thresholds", "model.min_region"),
+    *("train.time_budget", "train.steps", "train.batch_size", "train.validation_until"),
+    *("gate.min_region_recall", "gate.max_false_alarm_rate", "gate.min_iou", "seed"),
+)
 _WORDS = {bool: "true or false", int: "whole number", float: "number", str: "text", dict: "mapping"}
 _FOUND_KINDS = {"model.encoder": ", ".join(f"`{name}`" for name in ("none", *all_encoders()))}
 
@@ -45,8 +52,9 @@ def _rows(section: Section, prefix: str = "") -> dict[str, str]:
 
 
 def page() -> str:
-    sections: dict[str, list[str]] = {}
-    for name, row in _rows(Config()).items():
+    settings = _rows(Config())
+    sections = {"The settings that people use most": [settings[name] for name in _MOST_USED]}
+    for name, row in settings.items():
         sections.setdefault(name.partition(".")[0], []).append(row)
     sections["Each of data.sources"] = list(_rows(Source(path=".")).values())
     heading = "| Setting | Takes | Default | Meaning |\n| --- | --- | --- | --- |\n"

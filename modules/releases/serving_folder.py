@@ -23,7 +23,7 @@ from maskline.modules.files import write_atomically
 from maskline.modules.mounts import bucket_driver
 from maskline.modules.releases.training_record import Change
 
-CLAIMS = ".claims"  # in a serving folder that machines share; see claims.py
+CLAIMS = ".claims"  # in a serving folder that machines share
 SEEN_FILE = "assets.extra/seen.txt"  # the digest of each picture that the model learned from
 LAST_RELEASE_FILE = "last-release.json"  # beside the serving folder, so that it outlives a version's own
 
