@@ -58,7 +58,7 @@ def choose_pixel_path(draft: Draft) -> None:
 
 
 def runs_once(config: Config, situation: Situation) -> bool:
-    """Whether the encoder does."""
+    """Says whether the encoder runs only once on each view, with its features stored."""
     model, views = config.model, config.train.views
     if not (is_frozen(model) and model.pixel_path):
         if views:

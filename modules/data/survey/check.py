@@ -153,6 +153,8 @@ def _start_worker() -> None:
 
     # Ctrl-C is the parent's to handle, and a killed parent must leave no worker behind.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A broken pool ends its workers with SIGTERM. With the command's handler, one could live on and hang the check.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     parent = os.getppid()
 
     def watch() -> None:

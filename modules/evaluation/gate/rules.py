@@ -158,7 +158,8 @@ class _Comparison:
             return self._is_one_unlucky_alarm(margin)
         if self.measure.earlier is None or self.drop > margin:
             return False
-        # Later images lend their weight, unless they favour the candidate more than the earlier ones do.
+        # The earlier test images are too few for proof, so the later ones count too. They don't if the candidate
+        # does clearly better on them, since that could hide a drop on the earlier ones.
         ours, theirs = (
             self.measure.scores(role).within(~self.measure.earlier) for role in (CANDIDATE, self.rival.role)
         )

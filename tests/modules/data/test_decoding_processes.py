@@ -1,10 +1,14 @@
+import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
 import numpy as np
 import psutil
 import pytest
 
+from maskline.modules.data.survey.check import _start_worker
 from tests.processes import wait_until, wait_until_gone
 from tests.samples import MASKLINE, save
 
@@ -22,3 +26,12 @@ def test_a_killed_decoding_process_gives_a_message(tmp_path):
     assert check.returncode == 1
     assert "Traceback" not in message and "out of memory" in message and "data/images/" in message
     wait_until_gone(workers)
+
+
+def test_a_decoding_process_ends_on_sigterm_whatever_handler_its_parent_has():
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with ProcessPoolExecutor(1, get_context("fork"), _start_worker) as pool:
+            assert pool.submit(signal.getsignal, signal.SIGTERM).result() == signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGTERM, before)
