@@ -18,8 +18,8 @@ from maskline.modules.evaluation.counts import count_values
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.model import StoredModel
-from maskline.modules.releases.serving_folder import live_version, read_release, read_seen
-from maskline.modules.releases.upgrades import references_of, training_record
+from maskline.modules.releases.serving_folder import live_version, read_seen, versions
+from maskline.modules.releases.upgrades import training_record
 
 _HELD_OUT_FILE = "held-out.json"
 
@@ -37,11 +37,8 @@ def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory
     record = training_record(workdir, path, card.fingerprint)
     splits = {bytes.fromhex(pair.image): pair.split for pair in record.pairs} if record else {}
     tested |= {image for image, split in splits.items() if split == "test"}
-    seen = read_seen(path)
-    if not model:
-        with suppress(InputError):  # a damaged record is reported where it is used
-            references = references_of(read_release(path, int(path.name)), serving)
-            seen = seen.union(*(read_seen(serving / str(version)) for version in references))
+    # Every version counts, as a rollback may bring it back. That also keeps the splits the same after a release.
+    seen = read_seen(path).union(*(read_seen(serving / str(version)) for version in versions(serving)))
     learned = frozenset(map(bytes.fromhex, seen)) | {image for image, split in splits.items() if split != "test"}
     return DataHistory(tested, splits, card.classes, suggested, learned, _sketches(workdir))
 

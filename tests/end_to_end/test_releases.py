@@ -81,9 +81,10 @@ def first(job, no_runs):
 def second(job, first):
     first.restore()
     write_manifest(job.data, range(1, 50))
-    (job.data / "manifest.csv").write_text(
-        (job.data / "manifest.csv").read_text().replace("part3.png,train", "part3.png,test")
-    )
+    manifest = (job.data / "manifest.csv").read_text()
+    for number, split in ((3, "test"), (8, "validation"), (48, "test")):
+        manifest = manifest.replace(f"part{number}.png,train", f"part{number}.png,{split}")
+    (job.data / "manifest.csv").write_text(manifest)
     mask = np.array(Image.open(job.data / "masks/part5.png"))
     mask[0, 0] = 90 if mask[0, 0] != 90 else 0
     save(job.data / "masks/part5.png", mask)
@@ -94,7 +95,7 @@ def second(job, first):
 def third(job, second):
     second.restore()
     shuffled = shutil.copytree(job.data, job.home / "shuffled")
-    learned = [number for number in range(50) if number % 5 != 2 and number != 3]
+    learned = [number for number in range(50) if number % 5 != 2 and number not in (3, 48)]
     for size in range(6):  # the pairs of one size
         numbers = [number for number in learned if number % 6 == size]
         for number, other in zip(numbers, np.roll(numbers, random_for(size).integers(1, 4)), strict=True):
@@ -130,7 +131,7 @@ def test_a_better_one_replaces_it(job, second):
     assert (second["status"], second["version"], second["baseline"]) == ("pushed", 2, 1)
     assert second["difference"]["low"] > 0 and second["decision"] == "passed"
     assert "mIoU on the earlier test images" in [check["measure"] for check in second["checks"]]
-    assert "was trained on 1 of today's 11 test images, such as images/part3.jpg" in second["warnings"][0]
+    assert second["metrics"]["images"] == 11  # part48 is new; version 1 has learned from part3, which is left out
 
     # TFMA's sums for each slice equal those made outside the pipeline, one image at a time.
     for version, metrics in ((1, second["baseline_metrics"]), (2, second["metrics"])):
@@ -193,13 +194,13 @@ def test_lineage_shows_all_of_it(job, first, second, third, promoted):
     two = job.ask("lineage", 2)
     assert two["changes"] == {
         "added": ["images/part48.jpg", "images/part49.jpg"],
-        "removed": ["images/part0.jpg"],
+        "removed": ["images/part0.jpg", "images/part3.jpg"],
         "relabelled": ["images/part5.jpg"],
         "replaced": [],
-        "moved": ["images/part3.jpg"],
+        "moved": ["images/part8.jpg"],
     }
     assert two["data_digest"] == load_model(job.work).card.data_digest != job.ask("lineage", 1)["data_digest"]
-    assert (two["config"]["train"]["steps"], two["plan"]["train"]["batch_size"], two["pairs"]) == (80, 8, 49)
+    assert (two["config"]["train"]["steps"], two["plan"]["train"]["batch_size"], two["pairs"]) == (80, 8, 48)
     assert (two["evaluation"]["metrics"]["miou"], two["evaluation"]["baseline"]) == (
         second.result["metrics"]["miou"],
         1,
@@ -246,7 +247,7 @@ def test_clean_shows_first_and_leaves_all_that_a_rollback_or_a_promotion_needs(j
     assert job.ask("rollback")["restores"] == 4
     job.ask("clean", "--yes", "--keep-runs", 0, "--keep-versions", 1)
     assert sorted(path.name for path in (job.work / "serving").iterdir()) == ["3", "6"]
-    assert job.ask("lineage", 2)["changes"]["removed"] == ["images/part0.jpg"]
+    assert job.ask("lineage", 2)["changes"]["removed"] == ["images/part0.jpg", "images/part3.jpg"]
     assert Path(job.ask("report", first.result["run_id"])["report"]).exists()
 
 

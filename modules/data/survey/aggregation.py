@@ -341,7 +341,7 @@ def training_problems(description: Description, place: str) -> list[Problem]:
         finding = (
             f"{place} has {counted(sum(counts.values()), 'usable pair')}, so no image is left for "
             f"{' and '.join(empty)}. Copies and near-duplicates count as one image, and so does a group. "
-            "An image that the live model has learned from can't be a test image."
+            "An image that a released model has learned from can't be a test image."
         )
         fix = (
             "Add labelled images: training, validation and the test each need their own.\n"

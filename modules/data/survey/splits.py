@@ -33,7 +33,7 @@ class DataHistory:
     splits: Mapping[bytes, str] = field(default_factory=dict)  # of the live model's pictures
     classes: tuple[ClassInfo, ...] = ()  # the live model's
     suggested: Mapping[bytes, set[Areas]] = field(default_factory=dict)  # the masks that models drew, by picture
-    learned: frozenset[bytes] = frozenset()  # what the live model and the gate's references trained or validated on
+    learned: frozenset[bytes] = frozenset()  # what the released models trained or validated on
     sketches: Mapping[bytes, Sketch] = field(default_factory=dict)  # of the pictures of earlier runs
 
 
@@ -134,9 +134,9 @@ def assign_splits(
 
     asked = _asked_for(pairs, names, config, result)
     held = asked | {at for at, known in enumerate(earlier) if not history.tested.isdisjoint(known)}
-    # What a live model has learned, with the split that it had then.
+    # What a released model has learned, with the split that it has for the live model, if any.
     learned = {
-        at: "validation" if {*map(history.splits.get, known)} - {None} == {"validation"} else "train"
+        at: min(filter(None, map(history.splits.get, known)), key=SPLITS.index, default=None)
         for at, known in enumerate(earlier)
         if not history.learned.isdisjoint(known)
     }
@@ -196,17 +196,18 @@ def _asked_for(pairs: Sequence[Pair], names: Sequence[str], config: DataConfig, 
 
 def _keep_learned(
     family: list[int],
-    learned: Mapping[int, str],
+    learned: Mapping[int, str | None],
     held: set[int],
     stated: Sequence[Split | None],
     carved: bool,
     result: Assignment,
 ) -> None:
-    """Keeps a family that a live model has learned from out of `test`, where it would flatter that model.
+    """Keeps a family that a released model has learned from out of `test`, where it would flatter that model.
 
     Members that must not be trained on either, as they were test images or the data says they are, are left out.
     """
-    split: Split = "validation" if {learned[at] for at in family if at in learned} == {"validation"} else "train"
+    before = {learned.get(at) for at in family} - {None} or {result.splits[at] for at in family}
+    split: Split = "validation" if before == {"validation"} else "train"
     for at in family:
         if at in held or (result.given and stated[at] == "test"):
             result.splits[at] = None
@@ -226,15 +227,13 @@ def _describe_changes(
     changed = defaultdict(list)
     for at, split in enumerate(result.splits):
         if split is None and (at in tested or stated[at] == "test"):
-            changed["Left out of `test`: {} that the live model has learned from, or near-duplicates of those"].append(
-                at
-            )
+            changed["Left out of `test`: {} that a released model has learned, or their near-duplicates"].append(at)
         elif split is None:
             changed["Left out: {} with a copy or a near-duplicate in the test or validation split"].append(at)
         elif split != usual[at] and at in tested:
             changed["Kept in `test`: {} that earlier runs in this workdir were tested on"].append(at)
         elif split != usual[at] and split != "test":
-            changed["Kept in their splits: {} that the live model has learned from"].append(at)
+            changed["Kept in their splits: {} that a released model has learned from"].append(at)
     for text, places in changed.items():
         files = listed([names[at] for at in places], _NAMED)
         result.inferences.append(f"{text.format(counted(len(places), 'pair'))} ({files}).")
@@ -244,7 +243,7 @@ def _family(
     members: list[int],
     pairs: Sequence[Pair],
     classes: Sequence[frozenset[int]],
-    learned: Mapping[int, str],
+    learned: Mapping[int, str | None],
     held: set[int],
     open_to: set[Split],
     result: Assignment,
