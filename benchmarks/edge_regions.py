@@ -14,11 +14,11 @@ import numpy as np
 
 from maskline import load_config, load_model
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.evaluation.counts import Regions
 from maskline.modules.evaluation.labelled_data import LabelledData, survey_for
 from maskline.modules.events import ignore
 from maskline.modules.inference.model import StoredModel
 from maskline.modules.releases.data_history import data_history
+from maskline.modules.tasks.regions import Regions
 from maskline.pipeline.workdir import workdir_of
 
 EDGES = {"top": np.s_[0], "left": np.s_[:, 0], "bottom": np.s_[-1], "right": np.s_[:, -1]}

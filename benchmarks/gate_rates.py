@@ -23,7 +23,6 @@ from scipy.optimize import brentq
 from maskline import load_config
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import ClassInfo, Description
-from maskline.modules.evaluation.counts import Counts, Predicted, Truth, add_counts, count_confusion, score
 from maskline.modules.evaluation.gate.decision import decide
 from maskline.modules.evaluation.gate.measures import Rival
 from maskline.modules.evaluation.gate.verdict import Verdict
@@ -36,6 +35,7 @@ from maskline.modules.evaluation.metrics import (
     result_line,
     sliced_metrics,
 )
+from maskline.modules.tasks.counts import Counts, Predicted, Truth, add_counts, count_confusion, score
 
 SIDE, POOL, SIZES, RELEASES = 160, 3000, (10, 20, 50, 200), 10
 SLOPPINESS = 0.12  # the live model's: how far out of place a blob is, in radii

@@ -69,10 +69,10 @@ def evaluate(folder: Path, _: argparse.Namespace) -> None:
 def pipeline(folder: Path, _: argparse.Namespace) -> None:
     import maskline.pipeline.graph  # noqa: F401
     from maskline.modules.data.description import Description
-    from maskline.modules.evaluation.counts import Truth
     from maskline.modules.evaluation.examples import Example
     from maskline.modules.evaluation.tfma.extractor import PredictedMasks
     from maskline.modules.report.galleries import draw_panels
+    from maskline.modules.tasks.counts import Truth
 
     data = Description.model_validate_json((folder / "description.json").read_bytes())
     image, mask = ((folder / "data" / name).read_bytes() for name in ("images/a.jpg", "masks/a.png"))

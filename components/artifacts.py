@@ -1,9 +1,7 @@
 """Reading and writing the small artifacts that our steps exchange."""
 
-import os
 from pathlib import Path
 
-from tfx.dsl.io import fileio
 from tfx.types import Artifact
 from tfx.utils import path_utils
 
@@ -16,8 +14,7 @@ Artifacts = dict[str, list[Artifact]]
 
 
 def _read(artifact: Artifact, name: str) -> bytes:
-    with fileio.open(os.path.join(artifact.uri, name), "rb") as file:
-        return file.read()
+    return Path(artifact.uri, name).read_bytes()
 
 
 def read_description(artifact: Artifact) -> Description:
@@ -37,10 +34,10 @@ def model_folder(artifact: Artifact) -> Path:
 
 
 def references_in(artifact: Artifact) -> dict[int, Path]:
-    """The folder of each model, by its version."""
+    """Gives the folder of each model, by its version."""
     return {version: Path(artifact.uri, str(version)) for version in versions(Path(artifact.uri))}
 
 
 def version_in(artifact: Artifact) -> int | None:
-    """LiveModel always has its output; version 0 means that no model is live."""
+    """Gives the version that LiveModel copied, or None if no model is live."""
     return artifact.get_int_custom_property("version") or None

@@ -28,10 +28,10 @@ from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
 from maskline.modules.evaluation.metrics import BASELINE, reference_role
 from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
-from maskline.modules.exports.export_file import checksums_of
+from maskline.modules.exports.export_file import WEIGHTS_FILE, checksums_of
 from maskline.modules.files import code_version
 from maskline.modules.inference.latency import milliseconds_of_stored
-from maskline.modules.releases.serving_folder import SEEN_FILE, WEIGHTS_FILE, read_seen
+from maskline.modules.releases.serving_folder import SEEN_FILE, read_seen
 from maskline.modules.releases.training_record import TRAINING_FILE, TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, Released, judge
 from maskline.modules.training.job import training_warnings
@@ -45,7 +45,7 @@ def _latency(model: Path, live: Path | None, data: Description) -> Latency:
 
 
 def _over_the_limit(latency: Latency, config: Config) -> Iterator[str]:
-    """No reason to reject: the plan met the limit, and one slow moment of the machine says little."""
+    """Warns if the model was too slow. That rejects nothing: the plan met the limit, and the machine may be busy."""
     if latency.milliseconds > (config.model.max_milliseconds or math.inf):
         yield (
             f"The model took {format_milliseconds(latency.milliseconds)} for an image just now, and model.max_latency "

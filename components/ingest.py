@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
-import tensorflow as tf
 from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
 from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
@@ -23,7 +22,7 @@ from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
 from maskline.modules.data.pairing.pairs import Pair
-from maskline.modules.data.records import Record, RecordMaker
+from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.statistics import Appearance, appearance_of, usual_ranges
 from maskline.modules.data.survey.aggregation import aggregate
 from maskline.modules.data.survey.check import FactsCache
@@ -42,7 +41,8 @@ from maskline.modules.data.survey.splits import DataHistory
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
 from maskline.modules.releases.data_history import data_history, remember_sketches, remember_test_pictures
-from maskline.modules.training.setup.mask_counts import Counts, add_counts, count_mask, with_shapes
+from maskline.modules.training.input.records import serialise
+from maskline.modules.training.setup.mask_counts import MaskCounts, count_mask, sum_mask_counts, with_shapes
 
 _BATCH = 64  # pairs that a Beam worker spreads over its threads
 
@@ -75,16 +75,8 @@ def _aggregate(
 
 
 def _mixed(survey: Survey) -> list[Sample]:
-    """Files come sorted by folder and name, which no shuffle buffer could undo in a large set."""
+    """Mixes the samples. Files come sorted by folder and name, which no shuffle buffer could undo in a large set."""
     return sorted(survey.samples, key=lambda sample: sample.facts.image_digest)
-
-
-def _serialise(record: Record) -> bytes:
-    example = tf.train.Example()
-    for name, values in record.items():
-        kind = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(values[0])]
-        getattr(example.features.feature[name], kind).value.extend(values)
-    return example.SerializeToString(deterministic=True)
 
 
 def _threads() -> int:
@@ -98,7 +90,7 @@ def _inspect(batch: list[tuple[int, Pair, Facts | None]]) -> Iterator[tuple[int,
 def _encode(batch: list[Sample], encoder: RecordMaker) -> Iterator[Any]:
     def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
         (image, mask), data = encoder.read(sample), encoder.description
-        outputs: dict[str, Any] = {sample.split: _serialise(encoder.record_of(sample, image, mask))}
+        outputs: dict[str, Any] = {sample.split: serialise(encoder.record_of(sample, image, mask))}
         if sample.split != "test":
             pixels = conform(image, data.channels, data.dtype)
             outputs["appearance"] = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
@@ -110,7 +102,7 @@ def _encode(batch: list[Sample], encoder: RecordMaker) -> Iterator[Any]:
         yield from outputs
 
 
-def _describe(counts: Counts, encoder: RecordMaker, appearances: list[Appearance]) -> str:
+def _describe(counts: MaskCounts, encoder: RecordMaker, appearances: list[Appearance]) -> str:
     data = with_shapes(encoder.description, counts)
     return data.model_copy(update={"appearance": usual_ranges(appearances)}).model_dump_json()
 
@@ -170,7 +162,7 @@ class IngestExecutor(BaseBeamExecutor):
                 encoded[split] | f"Write {split}" >> write_records(os.path.join(folder, "records"))
             (
                 encoded["counts"]
-                | "Add counts" >> beam.CombineGlobally(add_counts).without_defaults()
+                | "Add counts" >> beam.CombineGlobally(sum_mask_counts).without_defaults()
                 | "Describe" >> beam.Map(_describe, encoder, beam.pvalue.AsList(encoded["appearance"]))
                 | "Write description"
                 >> beam.io.WriteToText(os.path.join(description.uri, DESCRIPTION_FILE), shard_name_template="")

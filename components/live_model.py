@@ -10,8 +10,9 @@ from tfx.utils import io_utils
 from maskline.components.artifacts import model_folder
 from maskline.components.statistics_gen import schema_allowing
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.exports.export_file import RELEASE_FILE
 from maskline.modules.releases.integrity import damage_of, require_sound
-from maskline.modules.releases.serving_folder import RELEASE_FILE, Release, finish_pending, live_release, releases_in
+from maskline.modules.releases.serving_folder import Release, finish_pending, live_release, releases_in
 from maskline.modules.releases.training_record import TRAINING_FILE
 from maskline.modules.releases.upgrades import record_of, reference_versions, with_changes
 
@@ -41,7 +42,7 @@ def LiveModel(
 
 
 def _copy(serving: Path, release: Release, copy: Path) -> None:
-    """The copy's records are whole, even where the first release stored the version."""
+    """Copies a version, and completes any records that the first release did not store."""
     io_utils.copy_dir(str(serving / str(release.version)), str(copy))
     io_utils.write_string_file(str(copy / RELEASE_FILE), release.model_dump_json())
     if record := record_of(serving, release):

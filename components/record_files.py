@@ -18,6 +18,7 @@ import xxhash
 from apache_beam.io.filebasedsink import FileBasedSink
 
 from maskline.modules.mounts import bucket_driver
+from maskline.modules.training.input.records import record_writer
 
 _MOST_RECORDS, _MOST_BYTES = 128, 2**23  # in a file, all of which one changed pair makes a run write again
 _PREFIX = "shared-"
@@ -25,7 +26,7 @@ _PREFIX = "shared-"
 
 class _StoredRecordSink(FileBasedSink):
     def open(self, temp_path: str) -> tf.io.TFRecordWriter:
-        return tf.io.TFRecordWriter(temp_path, tf.io.TFRecordOptions("GZIP", compression_level=0))
+        return record_writer(temp_path)
 
     def write_encoded_record(self, writer: tf.io.TFRecordWriter, record: bytes) -> None:
         writer.write(record)
@@ -84,7 +85,7 @@ def _read(files: Iterable[Path]) -> Iterator[bytes]:
 
 
 def _without(features: Collection[str], record: bytes) -> bytes:
-    """The same content always gives the same bytes."""
+    """Removes these features from a record. The same content always gives the same bytes."""
     example = tf.train.Example.FromString(record)
     for name in features:
         del example.features.feature[name]
@@ -98,7 +99,7 @@ def _digest(record: bytes) -> bytes:
 def _write(records: Iterable[bytes], names: Iterator[Path]) -> None:
     records = iter(records)
     for record in records:
-        with tf.io.TFRecordWriter(str(next(names)), tf.io.TFRecordOptions("GZIP", compression_level=0)) as writer:
+        with record_writer(str(next(names))) as writer:
             writer.write(record)
             count, size = 1, len(record)
             while count < _MOST_RECORDS and size < _MOST_BYTES and (more := next(records, None)):

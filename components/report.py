@@ -50,8 +50,8 @@ def Report(
 ) -> None:
     data, verdict = read_description(description), read_verdict(blessing)
     results = read_image_results(evaluation, data)
-    files = tf.io.gfile.glob(io_utils.all_files_pattern(artifact_utils.get_split_uri([examples], "test")))
-    records = (Example.parse(record, data) for record in tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator())
+    shards = sorted(map(str, Path(artifact_utils.get_split_uri([examples], "test")).iterdir()))
+    records = (Example.parse(record, data) for record in tf.data.TFRecordDataset(shards, "GZIP").as_numpy_iterator())
     models = [model, baseline_model] if results.has(BASELINE) else [model]
     masks = [PredictedMasks(model_folder(model), masks_folder, data) for model in models]
 
@@ -77,7 +77,7 @@ def _tell_mlflow(job_file: Path, outcome: Outcome, verdict: Verdict, files: list
     status = "pushed" if outcome.version else "unchanged" if verdict.unchanged else "rejected"
     tags = {"status": status, "decision": verdict.decision, "version": outcome.version or "", "run_id": outcome.run_id}
     try:
-        run = MlflowRun(job.model_copy(update={"plan": job.plan.model_copy(update={"runtime": runtime})}))
+        run = MlflowRun(job.model_copy(update={"plan": job.plan.with_settings({"runtime": runtime})}))
     except InputError as error:  # the release has happened, and stands
         events.relay(events.warning(str(error)))
         return

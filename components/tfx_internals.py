@@ -34,7 +34,7 @@ def scratch_folder(executor: BaseExecutor) -> str:
 
 
 def run_id(executor: BaseExecutor) -> str | None:
-    """Kubeflow's entry point gives none, so there the task's wrapper sets a variable."""
+    """Gives the run's id. Kubeflow's entry point has none, so there the task's wrapper sets a variable."""
     return (executor._context and executor._context.pipeline_run_id) or os.environ.get(RUN_VARIABLE)
 
 

@@ -43,7 +43,7 @@ class TransformExecutor(executor.Executor):
         share_records(outputs["transformed_examples"][0].uri, stated_once=("mean", "deviation"))
 
     def _with_pixels(self, inferred: Artifact, channels: int) -> Artifact:
-        """StatisticsGen skips the large features, so the inferred schema lacks them."""
+        """Adds the large features to the inferred schema, since StatisticsGen skips them."""
         schema = io_utils.SchemaReader().read(io_utils.get_only_uri_in_dir(inferred.uri))
         skipped = [
             *((name, schema_pb2.BYTES, 1) for name in BYTES_FEATURES),

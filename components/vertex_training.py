@@ -43,8 +43,8 @@ def create_vertex_training(
     parameters: Mapping[str, int | float | str] | None = None,
     cloud: Mapping[str, Any] | None = None,
 ) -> BaseComponent:
-    """A `job_spec` wins over `machine_type`, and keeps its own image and arguments. `cloud` has other settings of
-    that section, such as `service_account`."""
+    """Makes a step that runs a container on Vertex. A `job_spec` wins over `machine_type`, and keeps its own image and
+    arguments. `cloud` has other settings of that section, such as `service_account`."""
     inputs, outputs, parameters = inputs or {}, outputs or {}, parameters or {}
     if not region:
         raise ValueError("A region is needed.")

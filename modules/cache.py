@@ -19,7 +19,7 @@ def cache_root() -> Path:
 
 
 def cache_folder(kind: str, key: str) -> Path:
-    """A path for one thing of a kind. It is not created."""
+    """Gives a path for one thing of a kind. It is not created."""
     return cache_root() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
 
 
@@ -35,7 +35,7 @@ def address_of(path: Path) -> str:
 
 
 def plain_path(folder: Path) -> Path:
-    """Beam and TensorFlow read paths as patterns, so an unusual one is reached through a link."""
+    """Gives a link to a folder whose path has special characters, since Beam and TensorFlow read paths as patterns."""
     if not re.search(r"[\[\]*?\\%#@]", str(folder)):
         return folder
     link = cache_folder("links", str(folder.absolute()))
@@ -78,7 +78,7 @@ def cached_data(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _state_of(folder: Path) -> str:
-    """A digest of its files' names, sizes and times."""
+    """Gives a digest of its files' names, sizes and times."""
     state = hashlib.sha256()
     for parent, folders, names in os.walk(folder):
         folders.sort()
@@ -91,7 +91,7 @@ def _state_of(folder: Path) -> str:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """An empty scratch folder beside this one, held by one process at a time."""
+    """Gives an empty scratch folder beside this one, held by one process at a time."""
     from filelock import FileLock  # slow to import, and `predict` never needs it
 
     staging = folder.with_suffix(".partial")
@@ -111,7 +111,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def cached_bytes(content: bytes, name: str) -> Path | None:
-    """A file with this content, or None if there is none to store."""
+    """Gives a file with this content, or None if there is none to store."""
     if not content:
         return None
 

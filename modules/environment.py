@@ -24,7 +24,7 @@ _ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
 
 
 def usable_cores() -> int:
-    """Those that this process is pinned to, or fewer if its container has less CPU time than that."""
+    """Counts the cores that this process is pinned to, or fewer if its container has less CPU time than that."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
     return max(1, int(min(len(os.sched_getaffinity(0)), cpu_quota() + 0.5)))
@@ -32,7 +32,7 @@ def usable_cores() -> int:
 
 @cache
 def cpu_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> float:
-    """In cores: the lowest limit of this process's control groups and of those above them, in version 1 or 2."""
+    """Finds the lowest limit, in cores, of this process's control groups and of those above them, in version 1 or 2."""
     limits = [math.inf]
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, group = line.split(":", 2)
@@ -49,7 +49,7 @@ def cpu_quota(groups: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """In order. Unlike a pool's `map` it runs only a little ahead, so large results don't pile up."""
+    """Maps in threads, in order. Unlike a pool's `map` it runs only a little ahead, so large results don't pile up."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Result]] = deque()
         for item in items:
@@ -61,7 +61,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item], thread
 
 
 def first_call_alone(function: Callable[[Item], Result]) -> Callable[[Item], Result]:
-    """A native library may set itself up in its first call. OpenVINO deadlocks if two threads make that at once."""
+    """Lets only one thread make a function's first call. OpenVINO sets itself up then, and deadlocks if two do."""
     returned = threading.Event()
 
     def call(item: Item) -> Result:
@@ -78,14 +78,14 @@ def first_call_alone(function: Callable[[Item], Result]) -> Callable[[Item], Res
 
 @cache
 def cpu_has(*features: str) -> bool:
-    """Any of them, by Linux's names."""
+    """Says whether the processor has any of these features, by Linux's names."""
     info = Path("/proc/cpuinfo")
     return info.exists() and not set(features).isdisjoint(info.read_text().split())
 
 
 def lone_images_are_slow() -> bool:
-    """With only AVX2, oneDNN trains up to 1.5 times as fast as TensorFlow's own kernels, but takes ten times as long
-    for a batch of one. So there only the workers use it."""
+    """Says whether a batch of one image is slow here. With only AVX2, oneDNN takes ten times as long for one. It trains
+    up to 1.5 times as fast as TensorFlow's own kernels, so the workers still use it."""
     return os.environ.get(_ONEDNN) == "1" and not cpu_has("avx512f")
 
 
@@ -103,7 +103,7 @@ def tensorflow_environment() -> dict[str, str]:
 
 
 def child_environment() -> dict[str, str]:
-    """Also makes a child process run this very copy of Maskline, installed or not."""
+    """Gives a child's variables. They make it run this very copy of Maskline, installed or not."""
     home = Path(__file__).parents[2]
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     checkout = [] if home.name in ("site-packages", "dist-packages") else [str(home)]
@@ -111,7 +111,7 @@ def child_environment() -> dict[str, str]:
 
 
 def worker_environment() -> dict[str, str]:
-    """Workers use oneDNN on any x86 processor."""
+    """Gives a training worker's variables. Workers use oneDNN on any x86 processor."""
     defaults = {_ONEDNN: "1"} if platform.machine() == "x86_64" else {}
     return child_environment() | {name: os.environ.get(name, value) for name, value in defaults.items()}
 
@@ -126,7 +126,7 @@ def tensorflow_silenced(to_train: bool = False) -> Iterator[None]:
 
 @contextmanager
 def native_output_silenced() -> Iterator[None]:
-    """Native code writes to the descriptor itself, whatever the log level."""
+    """Hides what native code writes to the descriptor itself, whatever the log level."""
     sys.stderr.flush()
     terminal = os.dup(2)
     with tempfile.TemporaryFile() as chatter:

@@ -30,12 +30,12 @@ class RunError(Exception):
 
 
 def one_line(name: object) -> str:
-    """A name for a message: line breaks and other control characters are written as escapes, such as \\n."""
+    """Gives a name for a message: line breaks and other control characters are written as escapes, such as \\n."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(name))
 
 
 def path_fault(error: OSError) -> str | None:
-    """The cause and the fix, where the system refused a path for a reason that the user can mend."""
+    """Gives the cause and the fix, where the system refused a path for a reason that the user can mend."""
     if error.errno not in _PATH_FAULTS or not isinstance(error.filename, str | os.PathLike):
         return None
     finding, fix = _PATH_FAULTS[error.errno]
@@ -43,13 +43,13 @@ def path_fault(error: OSError) -> str | None:
 
 
 def described(error: Exception) -> str:
-    """What a step failed with, for people. Beam appends the name of its stage to a message."""
+    """Describes what a step failed with, for people. It drops the name of the stage, which Beam appends."""
     message = re.sub(r" \[while running '.*'\]$", "", str(error))
     return message if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {message[:2000]}"
 
 
 def suggestion(typed: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them if none is near."""
+    """Gives a sentence that offers the nearest choice, or all of them if none is near."""
     choices = list(choices)
     nearest = difflib.get_close_matches(typed, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -104,11 +104,11 @@ def failure(error: Exception, message: str) -> Failure:
 
 
 def ignore(event: Event) -> None:
-    """The listener for callers who want no progress."""
+    """Does nothing: the listener for callers who want no progress."""
 
 
 def relay(event: Event) -> None:
-    """The listener for code inside a step. It does nothing where no other process listens."""
+    """Passes an event from inside a step to the process that listens, if there is one."""
     if event["kind"] != "tick" and (path := os.environ.get(EVENTS_VARIABLE)):
         with open(path, "a", encoding="utf-8") as file:
             file.write(json.dumps(event) + "\n")

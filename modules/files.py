@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def require_reachable(path: Path) -> None:
-    """It need not exist. But `Path.exists` calls a link to itself missing, which would send the user the wrong way."""
+    """Refuses a path that the system can't follow, such as a link to itself. The path need not exist."""
     try:
         os.stat(path)
     except OSError as error:
@@ -33,7 +33,7 @@ def require_reachable(path: Path) -> None:
 
 
 def require_writable(folder: Path, option: str = "--out") -> None:
-    """Before the work whose results go there. It makes nothing."""
+    """Refuses a folder that can't be written, before the work whose results go there. It makes nothing."""
     require_reachable(folder)
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     try:
@@ -59,7 +59,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def copy_folder(folder: Path, copy: Path) -> None:
-    """Only the files' content, since a mounted bucket may refuse to set their modes and times."""
+    """Copies only the files' content, since a mounted bucket may refuse to set their modes and times."""
     for file in (entry for entry in folder.rglob("*") if entry.is_file()):
         (target := copy / file.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, target)
@@ -83,7 +83,7 @@ def digest(value: Any) -> str:
 
 
 def code_version() -> dict[str, str | None]:
-    """For the lineage. The digest tells an edited checkout from the release whose number it carries."""
+    """Describes the code, for the lineage. The digest tells an edited checkout from the release of the same number."""
     files = [*_PACKAGE.glob("*.py"), *_PACKAGE.glob("*/**/*.py")]  # `**` alone would not enter a checkout's links
     source = {file.relative_to(_PACKAGE).as_posix(): file.read_text("utf-8") for file in files}
     return {"maskline": _installed("maskline"), "digest": digest(source)} | {

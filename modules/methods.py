@@ -5,5 +5,5 @@ tests/modules/test_methods.py fails if a method's results change and its number 
 """
 
 READING = 3  # from users' files to records, and Transform's preprocessing
-TRAINING = 2  # from records to a SavedModel: the plan, the networks, the steps and the thresholds
+TRAINING = 3  # from records to a SavedModel: the plan, the networks, the steps and the thresholds
 SCORING = 1  # from masks to scores, which also choose checkpoints and thresholds

@@ -22,12 +22,12 @@ def is_bucket(path: str) -> bool:
 
 
 def is_address(path: str) -> bool:
-    """Whether fsspec could read it. Only Kubeflow knows where minio:// is."""
+    """Says whether fsspec could read it. Only Kubeflow knows where minio:// is."""
     return bool(re.match(r"(?!(?:https?|file|minio)://)[a-z][a-z0-9+.-]+://", path, re.IGNORECASE))
 
 
 def is_remote(path: str) -> bool:
-    """Whether it must be read through fsspec, as no mount shows it."""
+    """Says whether it must be read through fsspec, as no mount shows it."""
     if not is_bucket(path):
         return is_address(path)
     if _KUBEFLOW_VARIABLE in os.environ:  # there a bucket's folder may hold only the step's own artifacts
@@ -36,7 +36,7 @@ def is_remote(path: str) -> bool:
 
 
 def mounted(path: str) -> str:
-    """Any other path stays as it is."""
+    """Gives the folder at which an address is mounted. Any other path stays as it is."""
     scheme, _, rest = path.partition("://")
     if is_bucket(path):
         return f"{_root()}/{_FOLDERS[scheme]}/{rest.partition('?')[0]}"
@@ -66,7 +66,7 @@ def why_unmounted(path: str) -> str | None:
 
 
 def bucket_driver(path: Path) -> str | None:
-    """The program that shows this path, if it lies in a mounted bucket. The path need not exist."""
+    """Gives the program that shows this path, if it lies in a mounted bucket. The path need not exist."""
     import psutil  # slow to import, and `predict` never needs it
 
     real = Path(os.path.realpath(path))

@@ -32,7 +32,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def _decoded(path: Path) -> tuple[str, str]:
-    """The text, and its encoding: that of a byte order mark, or UTF-8, or what Windows calls ANSI."""
+    """Gives the text, and its encoding: that of a byte order mark, or UTF-8, or what Windows calls ANSI."""
     from bs4 import UnicodeDammit  # detectors that go by statistics misread some short UTF-8 files
 
     decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "cp1252"])
@@ -44,7 +44,7 @@ def read_text(path: Path) -> str:
 
 
 def legacy_encoding(path: Path) -> tuple[str, str] | None:
-    """If the file's letters depend on a guess at its encoding: that encoding, and a word as it was read."""
+    """Gives the guessed encoding and a word as it was read, if the file's letters depend on that guess."""
     text, encoding = _decoded(path)
     if encoding.startswith("utf") and "\0" not in text:
         return None
@@ -83,7 +83,8 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str) -> Any:
-    """Scalars stay text, or None: YAML's own guesses turn a class `no` into False and `010` into 8."""
+    """Parses YAML, and leaves scalars as text or None. YAML's own guesses turn a class `no` into False and `010` into
+    8."""
     try:
         return _plain(yaml.compose(text, Loader=yaml.SafeLoader), depth=0, budget=[1_000_000])
     except RecursionError as error:
@@ -114,6 +115,6 @@ def _plain(node: yaml.Node | None, depth: int, budget: list[int]) -> Any:
 
 
 def mentions(path: Path, *words: str) -> bool:
-    """A quick look at what kind of file this is, without parsing it."""
+    """Says whether a file holds all these words: a quick look at what kind of file it is."""
     data = read_bytes(path).replace(b"\0", b"")  # the words are ASCII, which UTF-16 only pads
     return all(word.encode() in data for word in words)

@@ -26,7 +26,7 @@ class Turns:
         self._folder = folder
 
     def _tickets(self) -> list[tuple[Path, int, str]]:
-        """Each with the time at which it lapses, and its run."""
+        """Lists the tickets, each with the time at which it lapses, and its run."""
         with suppress(FileNotFoundError):
             names = [name.partition("_") for name in os.listdir(self._folder)]
             return [(self._folder / "".join(name), int(name[0]), name[2]) for name in names if name[0].isdigit()]
@@ -36,7 +36,7 @@ class Turns:
         return {run for _, until, run in self._tickets() if until > time.time()}
 
     def _put_down(self, run: str, seconds: float) -> None:
-        """The new one comes first, so that the run is never without one. With no seconds, it gives the turn up."""
+        """Renews a run's ticket, the new one first so that it always has one. With no seconds, it gives the turn up."""
         ticket = self._folder / f"{math.ceil(time.time() + seconds)}_{run}" if seconds else None
         if ticket:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -17,13 +17,12 @@ def describe_interval(interval: Sequence[float] | None) -> str:
 
 
 def describe_difference(difference: dict[str, Any], other: int | str) -> str:
-    """`other` is a version, or a name."""
+    """Describes the difference from `other`, which is a version or a name."""
     name = f"version {other}" if isinstance(other, int) else other
     text = f"mIoU against {name}: {difference['value']:+.3f}"
     if difference["low"] is None:
         return f"{text}, with too few test images for an interval."
-    scenes = difference["groups"]
-    images = difference.get("images") or scenes  # the first release stored only the groups
+    scenes, images = difference["groups"], difference["images"]
     support = counted(images, "test image") + (f" of {counted(scenes, 'scene')}" if scenes < images else "")
     return f"{text} on {support}" + " ({confidence:.0%} interval {low:+.3f} to {high:+.3f}).".format(**difference)
 

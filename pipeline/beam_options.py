@@ -23,7 +23,7 @@ BRING_CODE = {"--sdk_container_image", "--extra_package", "--setup_file", "--req
 
 
 def beam_options(stated: Sequence[str] = ()) -> list[Any]:
-    """TFX logs and stores them. So one that holds `${NAME}` becomes a placeholder, which is filled as a step starts."""
+    """Completes the options. TFX logs them, so one that holds `${NAME}` becomes a placeholder until a step starts."""
     return [_as_placeholder(option) if REFERENCE.search(option) else option for option in _completed(stated)]
 
 
@@ -37,13 +37,13 @@ def _as_placeholder(option: str) -> Any:
 
 
 def _without_secrets(record: logging.LogRecord) -> bool:
-    """Beam quotes the options that it doesn't know."""
+    """Hides the values in a log line, since Beam quotes the options that it doesn't know."""
     record.msg, record.args = re.sub(r"(--\w+=).*", r"\1***", redacted(record.getMessage())), ()
     return True
 
 
 def revealed_options(options: Sequence[Any], stated: Sequence[str]) -> list[str]:
-    """For a caller that gives the options to Beam itself, and so must fill the placeholders."""
+    """Fills the placeholders, for a caller that gives the options to Beam itself."""
     hidden = (reveal(option) for option in stated if REFERENCE.search(option))
     return [option if isinstance(option, str) else next(hidden) for option in options]
 
@@ -67,7 +67,7 @@ def _completed(stated: Sequence[str]) -> list[str]:
 
 
 def source_package() -> Path:
-    """Of this very copy of Maskline, edited or not, which may have no checkout around it."""
+    """Builds a package of this very copy of Maskline, edited or not, which may have no checkout around it."""
     code, package = code_version(), Path(__file__).parents[1]
     version = f"{code['maskline'] or 0}+{str(code['digest'])[:12]}"
     name = f"maskline-{version}"
@@ -90,7 +90,7 @@ def uses_dataflow(options: Sequence[str]) -> bool:
 
 
 def dataflow_options(stated: Sequence[str], cloud: CloudConfig, paths: Iterable[str]) -> list[str]:
-    """What the user left out. `paths` are all that the workers read or write, the pipeline's root first."""
+    """Gives the options that the user left out. `paths` are all that the workers use, the pipeline's root first."""
     uris = [uri for path in paths if (uri := as_uri(mounted(path))).startswith("gs://")]
     buckets = ";".join(dict.fromkeys(f"{uri.split('/')[2]}:rw" for uri in uris))
     # Beam's own image is too old for TFX. But whoever brings code in another way has chosen their own.
@@ -111,7 +111,7 @@ def dataflow_options(stated: Sequence[str], cloud: CloudConfig, paths: Iterable[
 
 
 def see_buckets_as_workers_do() -> None:
-    """In a task's container, where Vertex has mounted them elsewhere."""
+    """Links the buckets to where Dataflow's workers have them. In a task's container, Vertex mounts them elsewhere."""
     link = Path(WORKER_MOUNTS, "gcs")
     if not link.exists():
         link.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import numpy as np
 from maskline.modules.config.data import DataConfig
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.runtime import ONE_PROCESS
-from maskline.modules.config.schema import Config
+from maskline.modules.config.schema import Config, Plan
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.environment import tensorflow_silenced
@@ -23,7 +23,7 @@ from maskline.modules.exports.card import Card
 from maskline.modules.inference.latency import inference_seconds, step_seconds, summarise
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import Runtime
-from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, window_of
+from maskline.modules.planning.planner import window_of
 from maskline.modules.training.distribution.cluster import detect_membership
 from maskline.modules.training.job import FINISHED_FILE, LOG_FILE
 from maskline.pipeline.local import runner
@@ -42,13 +42,14 @@ def time_training(
         )
     steps = warmup + iterations
     length = {"steps": steps, "epochs": None, "time_budget": None, "patience": None}
-    train = config.train.model_copy(update=length | {"validate_every": steps, "validation_steps": 1})
-    runtime = config.runtime.model_copy(update={"log_every": 1, "mlflow": None, "metadata_store": None})
-    result = runner.run(config.model_copy(update={"train": train, "runtime": runtime}), scratch, listener, gate=False)
+    length |= {"validate_every": steps, "validation_steps": 1}
+    settings = {f"train.{name}": value for name, value in length.items()}
+    settings |= {"runtime.log_every": 1, "runtime.mlflow": None, "runtime.metadata_store": None}
+    result = runner.run(config.with_settings(settings), scratch, listener, gate=False)
     assert result.run_id and result.model and result.plan
     folder = History(Workdir(scratch)).run(result.run_id).outputs["Trainer", "model_run"]
-    plan = load_config(result.plan)
-    batch_size = plan.train.batch_size or DEFAULT_BATCH_SIZE
+    plan = Plan.of(load_config(result.plan))
+    batch_size = plan.train.batch_size
     figures = summarise(step_seconds(folder / LOG_FILE, batch_size), batch_size, warmup)
     waited = json.loads((folder / FINISHED_FILE).read_bytes())["input_wait"]
     figures |= {"size": window_of(plan), "precision": plan.runtime.precision, "input_wait": round(waited, 4)}
@@ -58,7 +59,7 @@ def time_training(
 def time_inference(
     stored: StoredModel, runtime: Runtime | None, data: DataConfig, warmup: int, iterations: int, listener: Listener
 ) -> dict[str, Any]:
-    """On the data's images, test images first; with no data, on noise of the model's working size."""
+    """Times the model on the data's images, test images first; with no data, on noise of the model's working size."""
     card, runtime = stored.card, stored.runtime_for(runtime)
     size, images = _own_images(card, data, listener) if data.sources else _noise(card)
     with tensorflow_silenced():

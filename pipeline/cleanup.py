@@ -10,14 +10,9 @@ from pathlib import Path
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.survey.discovery import SOURCES_FOLDER
+from maskline.modules.exports.export_file import GRAPH_FILE
 from maskline.modules.releases.publishing import holding
-from maskline.modules.releases.serving_folder import (
-    GRAPH_FILE,
-    live_release,
-    releases_in,
-    rollback_targets,
-    uses_claims,
-)
+from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets, uses_claims
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER
 from maskline.modules.training.job import FEATURES_FOLDER
 from maskline.pipeline.local.runner import RANKS_FOLDER
@@ -45,7 +40,7 @@ class Removal:
 
 
 def plan_removals(history: History, rules: GateConfig, keep_runs: int, keep_versions: int | None) -> list[Removal]:
-    """The caller holds the workdir, so that no run is under way."""
+    """Lists what can be removed. The caller holds the workdir, so that no run is under way."""
     workdir = history.workdir
     found = [*_outputs(history, keep_runs), *_training(workdir), (workdir.root / _TRASH, "leftovers")]
     found.append((workdir.root / SOURCES_FOLDER, "leftovers"))
@@ -86,7 +81,7 @@ def _outputs(history: History, keep_runs: int) -> Iterator[tuple[Path, str]]:
 
 
 def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
-    """The newest unfinished training keeps its checkpoints, since the same command resumes it."""
+    """Lists old checkpoints and features. The newest unfinished training keeps its own, so that it can resume."""
     jobs = sorted(workdir.training.glob("*/job.json"), key=lambda path: path.stat().st_mtime)
     unfinished = [job for job in jobs if not job.with_name("finished.json").exists()]
     for job in jobs:
@@ -112,7 +107,7 @@ def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list
 
 
 def _size(path: Path) -> int:
-    """A file that several runs share counts in part for each."""
+    """Adds up the bytes. A file that several runs share counts in part for each."""
     files = (file.lstat() for file in (path, *path.rglob("*")) if not file.is_dir())
     return sum(file.st_size // max(1, file.st_nlink) for file in files)
 
@@ -122,22 +117,23 @@ def remove(history: History, removals: list[Removal], rules: GateConfig, keep_ve
     workdir = history.workdir
     done = [removal for removal in removals if removal.kind != _VERSIONS]
     if is_shared := uses_claims(workdir.serving):  # there a folder goes file by file, and the cache must not find half
-        history.log.mark_removed({removal.path for removal in done})
+        history.mark_removed({removal.path for removal in done})
     for removal in done:
         _discard(removal.path, None if is_shared else workdir.root / _TRASH)
-    history.releases.catch_up()
+    history.catch_up()
     if len(done) < len(removals):
         with nullcontext() if is_shared else holding(workdir.serving) as scratch:
             still_old = _old_versions(workdir, rules, keep_versions)  # a rollback may have come in between
             for removal in (removal for removal in removals if removal.path in still_old):
                 _discard(removal.path, scratch and scratch / _TRASH)
                 done.append(removal)
-    history.log.mark_removed({removal.path for removal in done})
+    history.mark_removed({removal.path for removal in done})
     return done
 
 
 def _discard(path: Path, trash: Path | None) -> None:
-    """It is renamed first, so that no cache or server finds half a folder. With no trash, the graph goes first."""
+    """Removes a path. A folder is renamed first, so that nobody finds half of it; with no trash, its graph goes
+    first."""
     if trash:
         shutil.rmtree(trash, ignore_errors=True)
     if path.is_symlink() or path.is_file():

@@ -19,10 +19,11 @@ from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE
 from maskline.modules.evaluation.scoring import MaskFolder, Predictor, count_samples, predictor_of
 from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.exports.card import CARD_FILE
+from maskline.modules.exports.export_file import GRAPH_FILE
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.mounts import is_remote, mounted
 from maskline.modules.releases.data_history import data_history, pictures_seen_by
-from maskline.modules.releases.serving_folder import GRAPH_FILE, releases_in
+from maskline.modules.releases.serving_folder import releases_in
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.releases.upgrades import training_record
 from maskline.modules.releases.verdicts import learned_classes
@@ -63,7 +64,7 @@ def compare(
     split: str | None = None,
     listener: Listener = ignore,
 ) -> Comparison:
-    """Whether `a` may replace `b`. Each is a version, a run's id, a model, or a folder of masks.
+    """Says whether `a` may replace `b`. Each is a version, a run's id, a model, or a folder of masks.
 
     >>> compare("their-masks", 3, data="my-parts").decision
     'undecided'

@@ -63,7 +63,7 @@ def create_pipeline(
     data_digest: str | None = None,
     warnings: list[str] | None = None,
 ) -> Pipeline:
-    """The TFX pipeline, for any runner.
+    """Builds the TFX pipeline, for any runner.
 
     Maskline's own launchers give `data_digest`, to switch the cache on, and the `warnings` so far, for the report.
     """
@@ -156,6 +156,5 @@ def create_pipeline(
 
 def with_mounted_paths(config: Config) -> Config:
     weights, start = config.model.encoder_weights, config.train.initial_weights
-    model = config.model.model_copy(update={"encoder_weights": weights and mounted(weights)})
-    train = config.train.model_copy(update={"initial_weights": start and mounted(start)})
-    return config.model_copy(update={"model": model, "train": train})
+    paths = {"model.encoder_weights": weights and mounted(weights), "train.initial_weights": start and mounted(start)}
+    return config.with_settings(paths)

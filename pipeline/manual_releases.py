@@ -168,7 +168,7 @@ def promote(workdir: Workdir, run_id: str, reason: str, store: str | None = None
 
 
 def _publish_copy(workdir: Workdir, model: Path, draft: Release, records: Path) -> Release:
-    """`records` is the folder that has the lists of the model's pairs."""
+    """Publishes a copy of a model. `records` is the folder that has the lists of its pairs."""
 
     def stage(scratch: Path) -> Path:
         copy_folder(model, staged := scratch / "model")

@@ -21,17 +21,17 @@ Location = str | os.PathLike[str]
 
 
 def config_with(config: Config | None, data: Location | Sequence[Location] | None) -> Config:
-    """For the functions of `import maskline`, which take their data as an argument too."""
+    """Puts a `data` argument into the config, for the functions of `import maskline`."""
     config = config or load_config()
     if not data:
         return config
     paths = [data] if isinstance(data, str | os.PathLike) else data
     sources = load_config(overrides={"data.sources": list(map(str, paths))}).data.sources
-    return config.model_copy(update={"data": config.data.model_copy(update={"sources": sources})})
+    return config.with_settings({"data.sources": sources})
 
 
 def newest_model(workdir: Location | None, config: Config) -> Path | None:
-    """The live one; or else the latest that the gate rejected, which may need only other settings or more labels."""
+    """Finds the live model, or else the latest rejected one, which may need only other settings or more labels."""
     try:
         place = Workdir.existing(workdir)
     except InputError:
@@ -43,7 +43,7 @@ def newest_model(workdir: Location | None, config: Config) -> Path | None:
 
 
 def training_config(model: StoredModel, workdir: Workdir, config: Config) -> Config:
-    """That of the run which made the model, or else an empty one."""
+    """Gives the config of the run which made the model, or else an empty one."""
     return _config_of(_run_of(model, workdir, config))
 
 
@@ -54,7 +54,7 @@ def _config_of(run: RunRecord | None) -> Config:
 def data_and_rules(
     model: StoredModel, config: Config, workdir: Location | None, listener: Listener, untrained: bool = False
 ) -> tuple[LabelledData, Config]:
-    """What the config states wins. Else the run's own records serve, or after a `clean`, the files that it read.
+    """Finds a model's data and gate rules: from the config, or else its run's records, or the files that the run read.
 
     With `untrained`, the data holds only images that the model was not trained on, and no near-duplicate of one.
     """

@@ -85,6 +85,6 @@ def serve(
 
 
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:
-    """The serving folder, unless one version or one file was named."""
+    """Gives the serving folder, unless one version or one file was named."""
     path = locate_model(model, workdir)
     return path if names_one_model(model, path) else path.parent

@@ -12,15 +12,16 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.counts import translation
 from maskline.modules.evaluation.labelled_data import Labelled
-from maskline.modules.evaluation.operating_points import REGION_SIZES, THRESHOLDS, Aim, Curve, Point
+from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, Point
 from maskline.modules.events import Listener, Warnings, ignore
 from maskline.modules.files import require_reachable, write_atomically
 from maskline.modules.inference.model import Model, StoredModel, with_decisions
-from maskline.modules.inference.predictor import MaskBuilder
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.report.views import draw_trade_off
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.counts import translation
+from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.wording import counted
 from maskline.pipeline.model_data import Location, config_with, data_and_rules, newest_model
 from maskline.pipeline.workdir import find_model, workdir_of
@@ -59,7 +60,7 @@ def tune(
     plot: Location | None = None,
     listener: Listener = ignore,
 ) -> TuneResult:
-    """Both aims are shares: of the true regions that are found, and of the clean images with anything marked.
+    """Finds the thresholds that meet an aim. Both aims are shares: of true regions found, and of clean images flagged.
 
     With neither, it aims at the gate's floors. With none of those, it gives the settings with the best masks.
     """
@@ -78,8 +79,8 @@ def tune(
             "Add newly labelled images. Or keep the validation images apart, and tune that model: "
             "`maskline run --set train.validation_until=1`"
         )
-    points, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
-    chosen = aim.best_of(points)
+    curve, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
+    points, chosen = curve.points(), curve.best(aim)
 
     home = workdir_of(stored.path, workdir).root
     path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
@@ -98,25 +99,25 @@ def tune(
     )
 
 
-def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[list[Point], Point]:
+def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[Curve, Point]:
     lanes = min(usable_cores(), 4)
     model, columns = Model(stored, lanes=lanes), translation(stored.card.classes, data.classes)
     cards = [stored.card, *(with_decisions(stored.card, threshold, 0) for threshold in THRESHOLDS)]
 
     def predict(pair: Labelled) -> tuple[np.ndarray, list[MaskBuilder]]:
-        builders = [MaskBuilder(card) for card in cards]
+        builders = [task_of(card).decoder(card) for card in cards]
         for logits in model.logits(Scene.of(pair.image, model.card)):
             for builder in builders:
                 builder.add(logits)
         return pair.mask, builders
 
-    current = Curve(len(data.classes), data.background, [None], [None])
-    curve = Curve(len(data.classes), data.background, THRESHOLDS, REGION_SIZES)
+    scored = [*data.is_foreground, True]  # the last stands for classes that the data lacks
+    current, curve = Curve(scored, [None], [None]), Curve(scored, THRESHOLDS, MIN_REGIONS)
     for truth, builders in in_threads(predict, pairs, lanes):
         masks = (columns[np.concatenate(list(builder.bands()))] for builder in builders)
         current.add(truth, [next(masks)])
         curve.add(truth, masks)
-    return curve.points(), current.points()[0]
+    return curve, current.points()[0]
 
 
 def _warnings(aim: Aim, point: Point) -> list[str]:

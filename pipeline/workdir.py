@@ -17,10 +17,11 @@ from maskline.modules.cloud.remote_models import fetch_model
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener
+from maskline.modules.exports.export_file import GRAPH_FILE
 from maskline.modules.files import digest, require_reachable, require_writable, write_atomically
 from maskline.modules.mounts import bucket_driver, is_remote, mounted, why_unfit_for_workdir, why_unmounted
 from maskline.modules.releases.integrity import why_withdrawn_is_live
-from maskline.modules.releases.serving_folder import GRAPH_FILE, live_version, use_claims, uses_claims, versions
+from maskline.modules.releases.serving_folder import live_version, use_claims, uses_claims, versions
 from maskline.modules.turns import Turns
 
 if TYPE_CHECKING:
@@ -33,7 +34,6 @@ DEFAULT_WORKDIR = "maskline-work"
 DEMO_WORKDIR = "maskline-demo"
 WORKDIR_FORMAT = 1
 _CLOUD_FILE, _DEPLOYMENTS = "cloud.json", "deployments"
-_FIRST_SERVING_IMAGE = "us-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
 
 
 class Workdir:
@@ -55,7 +55,7 @@ class Workdir:
 
     @classmethod
     def existing(cls, root: str | os.PathLike[str] | None) -> "Workdir":
-        """With none named: the default one, or the demo's if only that is there."""
+        """Opens a workdir that must exist: the one named, the default one, or the demo's if only that is there."""
         if root is None:
             only_demo = os.path.exists(DEMO_WORKDIR) and not os.path.exists(DEFAULT_WORKDIR)
             root = DEMO_WORKDIR if only_demo else DEFAULT_WORKDIR
@@ -105,7 +105,7 @@ class Workdir:
         return self
 
     def create_shared(self, cloud: CloudConfig) -> "Workdir":
-        """For a cluster. It remembers each deployment, so that a rollback from anywhere also changes the endpoints."""
+        """Creates it for a cluster. Each deployment is remembered, so that any rollback also changes the endpoints."""
         use_claims(self.create().serving)
         if not self.is_on_cluster():
             write_atomically(self.root / _CLOUD_FILE, "{}")
@@ -125,12 +125,12 @@ class Workdir:
             )
 
     def deployments(self) -> list[CloudConfig]:
-        """The settings for each model in Vertex AI's registry, and each endpoint, that follows this workdir."""
+        """Gives the settings for each model in Vertex AI's registry, and each endpoint, that follows this workdir."""
         if not self.is_on_cluster():
             return []
-        # The first release kept its one deployment here. Its image had no server, so the default was another.
-        first = json.loads((self.root / _CLOUD_FILE).read_bytes())
-        first["serving"] = {"image": _FIRST_SERVING_IMAGE} | first.get("serving", {})
+        from maskline.modules.releases.upgrades import first_deployment  # slow to import, and `predict` never needs it
+
+        first = first_deployment(json.loads((self.root / _CLOUD_FILE).read_bytes()))
         later = (json.loads(path.read_bytes()) for path in sorted(self.root.glob(f"{_DEPLOYMENTS}/*.json")))
         found = map(CloudConfig.model_validate, (first, *later))
         return list({_deployment_name(candidate): candidate for candidate in found if candidate.serving.model}.values())
@@ -139,7 +139,7 @@ class Workdir:
         return plain_path(self.root)
 
     def own_path(self, uri: str) -> Path:
-        """Where an artifact or a version is now: the workdir may have moved, or been reached through a link."""
+        """Says where an artifact or a version is now: the workdir may have moved, or been reached through a link."""
         parts = Path(uri).parts
         for folder, depth in ((self.artifacts, 3), (self.serving, 1)):
             if parts[-depth - 1 : -depth] == (folder.name,):
@@ -176,7 +176,7 @@ class Workdir:
             return False
 
     def model_path(self, version: int | None = None) -> Path:
-        """By default, the live model's."""
+        """Gives a version's folder; by default, the live one's."""
         known = versions(self.serving)
         if not known:
             raise InputError(
@@ -193,7 +193,7 @@ def _deployment_name(cloud: CloudConfig) -> str:
 
 
 def workdir_of(model: Path, named: str | os.PathLike[str] | None) -> Workdir:
-    """The one that holds this model, or else the one named."""
+    """Gives the workdir that holds this model, or else the one named."""
     holder = next((folder for folder in model.absolute().parents if (folder / "format.json").exists()), None)
     return Workdir(holder or named or DEFAULT_WORKDIR)
 
@@ -211,7 +211,7 @@ def find_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[
 
 
 def names_one_model(model: str | os.PathLike[str] | None, found: Path) -> bool:
-    """Whether `model` is one version or file, and not a workdir or a serving folder, whose live model changes."""
+    """Says whether `model` is one version or file, and not a workdir or a serving folder, whose live model changes."""
     if model is None:
         return False
     if is_remote(given := os.fspath(model)):
@@ -221,7 +221,7 @@ def names_one_model(model: str | os.PathLike[str] | None, found: Path) -> bool:
 
 
 def locate_model(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None = None) -> Path:
-    """`model` is a version in the workdir, or the path of a model, an export, a serving folder or a workdir."""
+    """Finds a model by its version, or by the path of a model, an export, a serving folder or a workdir."""
     if model is None or re.fullmatch(r"\d{1,18}", os.fspath(model), re.ASCII):
         version = None if model is None else int(os.fspath(model))
         if workdir and is_remote(os.fspath(workdir)):

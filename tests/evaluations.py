@@ -7,13 +7,13 @@ import numpy as np
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.survey.inventory import labels_digest
-from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, count_confusion, score
 from maskline.modules.evaluation.metrics import ImageResults, result_line, sliced_metrics
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.releases.training_record import TrainingRecord
 from maskline.modules.releases.verdicts import Candidate, Released, judge
+from maskline.modules.tasks.counts import Predicted, Truth, add_counts, count_confusion, score
 from tests.samples import described
 
 DATA = described(pixels=(40, 1, 1))

@@ -27,11 +27,16 @@ TINY += ["train.augment={flip_horizontal: true, flip_vertical: false, zoom: 0, b
 COUNTS = {"train": 20, "validation": 10, "test": 1}
 
 
-def record(number):
+def pair(number, size=SIZE):
     """Each image's first pixel is its number. Every fourth has no foreground, and the odd ones are of source 1."""
-    mask = np.roll(shapes(number, 2, SIZE), number, (0, 1)) * (number % 4 > 0)
-    image = (80 + 90 * mask[..., None] + random_for(number).normal(0, 10, (*SIZE, 3))).astype(np.uint8)
+    mask = np.roll(shapes(number, 2, size), number, (0, 1)) * (number % 4 > 0)
+    image = (80 + 90 * mask[..., None] + random_for(number).normal(0, 10, (*size, 3))).astype(np.uint8)
     image[0, 0], mask[0, 0] = number, 255
+    return image, mask
+
+
+def record(number, size=SIZE):
+    image, mask = pair(number, size)
     example = tf.train.Example()
     features = example.features.feature
     for name, array in (("image", image), ("mask", mask[..., None])):
@@ -44,14 +49,16 @@ def record(number):
     return example.SerializeToString()
 
 
-def job_in(folder, *settings, weights=(), base=TINY, listener=ignore, model="model", is_chief=True, counts=COUNTS):
+def job_in(
+    folder, *settings, weights=(), base=TINY, listener=ignore, model="model", is_chief=True, counts=COUNTS, size=SIZE
+):
     for split in ("train", "validation") if is_chief else ():
         (folder / split).mkdir(parents=True, exist_ok=True)
         for shard in range(2):
             with tf.io.TFRecordWriter(str(folder / split / f"{shard}.gz"), "GZIP") as writer:
                 for number in range(shard, counts[split], 2):
-                    writer.write(record(number + 100 * (split == "validation")))
-    description = described(SIZE, splits=counts, digest=str(counts), source_weights=weights)
+                    writer.write(record(number + 100 * (split == "validation"), size))
+    description = described(size, splits=counts, digest=str(counts), source_weights=weights)
     config = load_config(overrides=[*base, *settings])
     places = {"serving": str(folder / "serving"), "training": str(folder / "training")}
     return make_job(
@@ -99,3 +106,4 @@ def train_and_export_here(job, listener=ignore):
     trackers.close("FINISHED")
     export_trained(job, learner, validator(), listener)
     add_onnx(job, listener)
+    return validator()

@@ -18,6 +18,7 @@ ORDER = [
     "models",
     "planning",
     "exports",
+    "tasks",
     "inference",
     "evaluation",
     "conversion",

@@ -8,22 +8,23 @@ from pathlib import Path
 from maskline.modules.cache import cached_folder
 from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import InputError
-from maskline.modules.releases.serving_folder import GRAPH_FILE, LAST_RELEASE_FILE, live_version, versions
+from maskline.modules.exports.export_file import GRAPH_FILE
+from maskline.modules.releases.serving_folder import LAST_RELEASE_FILE, live_version, versions
 
 
 def serving_folder_at(place: Mirror) -> Mirror | None:
-    """`place` is a workdir or a serving folder. None if it is neither."""
+    """Finds the serving folder of a workdir, or the place itself if it is one. Otherwise it gives None."""
     names = place.names() if place.kind() == "directory" else set()
     return place / "serving" if "format.json" in names else place if versions_among(names) else None
 
 
 def versions_among(names: set[str]) -> list[int]:
-    """Newest first."""
+    """Lists the versions among these, newest first."""
     return sorted((int(name) for name in names if name.isascii() and name.isdigit()), reverse=True)
 
 
 def fetch_model(address: str, version: int | None = None) -> Path:
-    """`address` is that of a workdir, a serving folder, a model's folder or an exported file."""
+    """Fetches the model at the address of a workdir, a serving folder, a model's folder or an exported file."""
     place = Mirror(address.removesuffix(f"/{GRAPH_FILE}"))
     if serving := serving_folder_at(place):
         if version is None:

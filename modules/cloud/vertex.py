@@ -19,9 +19,10 @@ from google.protobuf import json_format
 from maskline.modules.config.cloud import CloudConfig, is_kubernetes_secret
 from maskline.modules.config.passwords import SECRET_PREFIX
 from maskline.modules.errors import InputError, RunError
+from maskline.modules.exports.export_file import RELEASE_FILE
 from maskline.modules.files import digest, file_digest
 from maskline.modules.mounts import as_uri
-from maskline.modules.releases.serving_folder import RELEASE_FILE, live_version
+from maskline.modules.releases.serving_folder import live_version
 
 _TRANSIENT = (
     exceptions.ServiceUnavailable,
@@ -43,7 +44,7 @@ def location(cloud: CloudConfig) -> str:
 
 
 def connect(service: str, cloud: CloudConfig) -> Any:
-    """`service` is `Pipeline`, `Job`, `Schedule`, `Metadata`, `Model` or `Endpoint`."""
+    """Makes a client for the service `Pipeline`, `Job`, `Schedule`, `Metadata`, `Model` or `Endpoint`."""
     from google.cloud import aiplatform_v1
 
     kind = getattr(aiplatform_v1, f"{service}ServiceClient")
@@ -52,7 +53,7 @@ def connect(service: str, cloud: CloudConfig) -> Any:
 
 
 def loopback_client(kind: Any, cloud: CloudConfig) -> Any:
-    """None unless cloud.api_endpoint is a proxy or an emulator on this machine, which needs no credentials."""
+    """Makes a client without credentials, if cloud.api_endpoint is a proxy or an emulator on this machine."""
     if not re.fullmatch(r"(localhost|127\.0\.0\.1):\d+", cloud.api_endpoint or ""):
         return None
     channel = grpc.insecure_channel(cloud.api_endpoint, [("grpc.enable_http_proxy", 0)])
@@ -120,7 +121,7 @@ def _fetch(secret: str, cloud: CloudConfig) -> str:
 
 
 def parse_job_spec(spec: Mapping[str, Any]) -> Any:
-    """In either spelling of its keys. Raises ValueError."""
+    """Parses a job spec, in either spelling of its keys. Raises ValueError."""
     from google.cloud.aiplatform_v1 import CustomJobSpec
 
     def typed(value: Any, key: str = "") -> Any:  # config files are read as text
@@ -137,12 +138,12 @@ def parse_job_spec(spec: Mapping[str, Any]) -> Any:
 
 
 def container_variables(cloud: CloudConfig) -> list[dict[str, str]]:
-    """Both platforms would read `$(NAME)` as another variable."""
+    """Lists the container's variables, escaped: both platforms would read `$(NAME)` as another variable."""
     return [{"name": name, "value": value.replace("$(", "$$(")} for name, value in cloud.environment.items()]
 
 
 def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence[str] = ()) -> Any:
-    """What a stated spec says stands: only what it leaves open is filled in."""
+    """Builds the job's spec. Of a stated spec, it fills in only what that leaves open."""
     pools = [
         {
             "replica_count": pool.replicas,
@@ -176,7 +177,8 @@ def job_spec_for(cloud: CloudConfig, command: Sequence[str], arguments: Sequence
 def run_custom_job(
     cloud: CloudConfig, name: str, spec: Any, step: str, at_each_look: Callable[[], None] = lambda: None
 ) -> None:
-    """`step` is the same whenever one step is tried again, which then finds its job instead of starting a second."""
+    """Runs a job to its end. `step` is the same when a step is tried again, so that it finds its job and starts no
+    other."""
     with explained(), _terminated_as_interrupted():
         client, retrying = connect("Job", cloud), patiently(cloud)
 
@@ -208,7 +210,7 @@ def run_custom_job(
 
 @contextmanager
 def _terminated_as_interrupted() -> Iterator[None]:
-    """A platform cancels a step with SIGTERM."""
+    """Turns SIGTERM, with which a platform cancels a step, into KeyboardInterrupt."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

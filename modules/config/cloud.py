@@ -14,7 +14,7 @@ _KUBERNETES_WORDS = {"operator": ("Equal", "Exists"), "effect": ("NoSchedule", "
 
 
 def is_kubernetes_secret(secret: str) -> bool:
-    """Those are SECRET/KEY. Secret Manager's are a name alone, or a whole path."""
+    """Says whether it has Kubernetes' form, SECRET/KEY. Secret Manager's are a name alone, or a whole path."""
     return secret.count("/") == 1
 
 
@@ -65,7 +65,7 @@ class Pool(NamedTuple):
 
 
 def _fields(message: Any) -> dict[str, Any]:
-    """Of a part of a job spec, whose keys have two spellings."""
+    """Gives the fields of a part of a job spec, whose keys have two spellings."""
     return {to_snake(key): value for key, value in message.items()} if isinstance(message, dict) else {}
 
 
@@ -174,7 +174,7 @@ class CloudConfig(Section):
         return self.workdir or self.pipeline_root or ""
 
     def trainer_machines(self) -> list[Any]:
-        """What they are decides the plan, and so the model. Empty if nothing is asked for."""
+        """Lists the machines that are asked for, if any. They decide the plan, and so the model."""
         if self.training.is_wanted:
             return [pool for pool in self.training.pools if pool.replicas]
         resources = self.resources.get("Trainer", Resources())

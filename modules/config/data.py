@@ -113,7 +113,7 @@ class DataConfig(LayoutSettings):
         return self
 
     def settings_for(self, source: Source) -> Source:
-        """The source, with what it leaves open taken from this section."""
+        """Gives the source, with what it leaves open taken from this section."""
         shared = {key: getattr(self, key) for key in LayoutSettings.model_fields}
         return source.model_copy(update={k: v for k, v in shared.items() if getattr(source, k) is None})
 

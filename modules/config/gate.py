@@ -69,11 +69,11 @@ class GateConfig(Section):
     )
 
     def allowance(self, rule: str) -> float:
-        """A larger drop than this is harm, unless it might be noise."""
+        """Gives the largest drop that counts as no harm. A larger one may still be noise."""
         return self._stated_or(rule, _USUAL_ALLOWANCES[rule])
 
     def margin(self, rule: str) -> float:
-        """Where proof is needed, the drop must be shown to be smaller than this."""
+        """Gives the drop that a model must be shown to stay under, where proof is needed."""
         return self._stated_or(rule, _USUAL_MARGINS[rule])
 
     def _stated_or(self, rule: str, usual: float) -> float:

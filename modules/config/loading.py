@@ -52,7 +52,7 @@ def load_config(*files: str | os.PathLike[str], overrides: Iterable[Override] | 
 
 
 def stated_names(*files: str | os.PathLike[str], overrides: Iterable[Override] | Override = ()) -> list[str]:
-    """The settings to which these give a value."""
+    """Gives the settings to which these give a value."""
     stated = {
         ".".join(path) + ".": item
         for key, value, _ in _settings(files, overrides)
@@ -65,7 +65,7 @@ def stated_names(*files: str | os.PathLike[str], overrides: Iterable[Override] |
 def _settings(
     files: Iterable[str | os.PathLike[str]], overrides: Iterable[Override] | Override
 ) -> list[tuple[str, Any, str]]:
-    """Each one's key, value and origin."""
+    """Lists each setting's key, value and origin."""
     settings = [setting for file in files for setting in _file_settings(os.fspath(file))]
     for override in [overrides] if isinstance(overrides, str | Mapping) else overrides:
         if isinstance(override, str):
@@ -119,7 +119,7 @@ def _file_settings(name: str) -> list[tuple[str, Any, str]]:
 
 
 def _beside(file: Path, sources: Any) -> Any:
-    """A relative source is looked for beside its config file, and then in the current folder."""
+    """Looks for a relative source beside its config file, and then in the current folder."""
 
     def locate(source: Any) -> Any:
         if isinstance(source, dict):

@@ -78,6 +78,16 @@ class ModelConfig(Section):
         return self.encoder not in (None, "none")
 
     @property
+    def stages(self) -> int:
+        """How many of the encoder's stages are used."""
+        return self.encoder_stages or 4
+
+    @property
+    def stride(self) -> int:
+        """How many pixels share one logit, along each side."""
+        return self.output_stride or 1
+
+    @property
     def max_milliseconds(self) -> float | None:
         return float(self.max_latency.removesuffix("ms")) if self.max_latency else None
 

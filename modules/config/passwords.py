@@ -56,7 +56,7 @@ _LEAST_SOUGHT = 8  # characters; a shorter value would be found in other words
 
 
 def split_address(text: str) -> tuple[str, str, str]:
-    """Up to the slashes, the user info without its `@`, and the rest. In doubt, more counts as user info."""
+    """Splits an address into its scheme, its user info and the rest. In doubt, more counts as user info."""
     found = re.search(r"://|(?<=http):/|(?<=https):/", text, re.IGNORECASE)
     if not found:
         return "", "", text
@@ -71,7 +71,7 @@ def split_address(text: str) -> tuple[str, str, str]:
 
 
 def has_plain_host(text: str) -> bool:
-    """Whether, by the standard, what follows the slashes is a host and a port."""
+    """Says whether, by the standard, what follows the slashes is a host and a port."""
     return bool(_HOST.match(text))
 
 
@@ -93,7 +93,7 @@ class Public(str):
 
 
 def redacted(text: str) -> str:
-    """For messages and logs, which may quote an address or a secret itself."""
+    """Hides the secrets in a message or a log."""
     text = _IN_TEXT.sub(lambda found: _replaced(found[0], lambda *_: "***"), text)
     known = (value for name, value in os.environ.items() if name.startswith(SECRET_PREFIX))
     for secret in sorted((value for value in known if len(value) >= _LEAST_SOUGHT), key=len, reverse=True):
@@ -102,7 +102,8 @@ def redacted(text: str) -> str:
 
 
 def conceal(value: Any, public: Collection[str] = (), key: str = "") -> Any:
-    """`public` names the variables, Beam options and query parameters that the user has declared harmless."""
+    """Takes the secrets out. `public` names the variables, options and query parameters that the user calls
+    harmless."""
     if isinstance(value, dict) and key == "environment":
         return {
             name: _concealed_unless(name in public or is_harmless_variable(str(name), str(item)), item, name, public)
@@ -124,14 +125,14 @@ def conceal(value: Any, public: Collection[str] = (), key: str = "") -> Any:
 
 
 def _concealed_unless(harmless: bool, value: Any, name: str, public: Collection[str]) -> Any:
-    """Whoever writes `Bearer ${TOKEN}` has taken the secret out already."""
+    """Hides a value, unless it names a variable: whoever writes `Bearer ${TOKEN}` has taken the secret out already."""
     if harmless or value in ("", None) or isinstance(value, Public) or REFERENCE.search(str(value)):
         return conceal(value, public)
     return _moved(str(value), name)
 
 
 def _replaced(text: str, hide: Callable[[str, str], str], public: Collection[str] = ()) -> str:
-    """The address's user info and query values. `hide` gets each, and the name of its part."""
+    """Replaces the address's user info and query values. `hide` gets each, and the name of its part."""
     scheme, account, rest = split_address(text)
     user, colon, password = account.partition(":")
     if account and not REFERENCE.fullmatch(password):  # or the secret has been taken out already
@@ -156,7 +157,7 @@ def _replaced(text: str, hide: Callable[[str, str], str], public: Collection[str
 
 
 def _moved(secret: str, place: str) -> str:
-    """The name depends on the place, so it gives nothing away, and a new password changes no cache key.
+    """Moves a secret to a variable. That is named for its place, so a new password changes no cache key.
 
     Two addresses may differ in their secrets alone. Then the second takes the next name.
     """
@@ -179,5 +180,5 @@ def reveal(text: str) -> str:
 
 
 def variables_in(text: str) -> dict[str, str]:
-    """What a process on another machine needs to reveal the text."""
+    """Gives the variables that a process on another machine needs to reveal the text."""
     return {name: reveal(f"${{{name}}}") for name in REFERENCE.findall(text)}

@@ -111,7 +111,7 @@ def parameter_server_count(runtime: RuntimeConfig) -> int:
 
 
 def launched_hosts(runtime: RuntimeConfig) -> list[str | None]:
-    """For each rank of a run that starts its own processes, the ssh host, or None for this machine."""
+    """Lists each rank's ssh host, or None for this machine, for a run that starts its own processes."""
     workers: list[str | None] = [None] * runtime.workers
     if runtime.hostfile:
         workers = list(read_hostfile(Path(runtime.hostfile), runtime.workers))

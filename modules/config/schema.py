@@ -11,7 +11,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.runtime import RuntimeConfig
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain, TrainConfig
 from maskline.modules.config.values import Count, Section
 
 
@@ -31,10 +31,21 @@ class Config(Section):
     seed: int = Field(0, ge=0, lt=2**31, description="Seeds weights, shuffling and augmentation.")
 
 
+class Plan(Config):
+    """A config in which the planner has made every open choice."""
+
+    train: PlannedTrain
+
+    @classmethod
+    def of(cls, config: Config) -> "Plan":
+        return cls(**dict(config) | {"train": config.train.model_dump(exclude_none=True)})
+
+
 def describe_settings(
     section: Section, prefix: str = "", found_choices: Mapping[str, list[str]] = {}
 ) -> dict[str, dict[str, Any]]:
-    """`found_choices` are those of settings whose choices are files, not a part of their type."""
+    """Describes each setting. `found_choices` are for settings whose choices are files, and not a part of their
+    type."""
     described: dict[str, dict[str, Any]] = {}
     values = section.model_dump(mode="json")
     for name, field in type(section).model_fields.items():

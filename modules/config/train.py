@@ -19,9 +19,12 @@ from maskline.modules.config.values import (
 )
 
 LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
+Schedule = Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"]
 Amount = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Tunable = Annotated[int, Field(ge=-1, lt=2**31)]
+
+DEFAULT_BATCH_SIZE = 8
 
 
 class AugmentConfig(Section):
@@ -107,9 +110,7 @@ class TrainConfig(Section):
     clip_value: float | None = Field(None, gt=0, description="The largest size of any one gradient.")
     average_decay: Decay | None = Field(None, description="Validates and exports a moving average of the weights.")
 
-    schedule: Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"] | None = Field(
-        None, description="How the rate falls."
-    )
+    schedule: Schedule | None = Field(None, description="How the rate falls.")
     warmup: Decay = Field(0.05, description="The share of the run over which the rate rises.")
     warmup_steps: Count | None = Field(None, description="The same in steps; it overrules `warmup`.")
     decay_factor: float = Field(0.2, gt=0, le=1, description="For `step`, `exponential` and `plateau`.")
@@ -143,10 +144,6 @@ class TrainConfig(Section):
     augment: AugmentConfig = Field(default_factory=AugmentConfig.model_construct)
     input: InputConfig = Field(default_factory=InputConfig.model_construct)
 
-    @property
-    def trains_on_validation(self) -> bool:
-        return (self.validation_until or 1) < 1
-
     @field_validator("loss", mode="before")
     @classmethod
     def _from_names(cls, given: Any) -> Any:
@@ -163,3 +160,38 @@ class TrainConfig(Section):
         if steps == 0:
             raise ValueError("should be -1 or at least 1")
         return steps
+
+
+class PlannedAugment(AugmentConfig):
+    flip_horizontal: bool = False
+    flip_vertical: bool = False
+    zoom: Decay = 0.0
+    brightness: Amount = 0.0
+    contrast: Decay = 0.0
+    feature_dropout: Decay = 0.0
+
+
+class PlannedTrain(TrainConfig):
+    """The section once the planner has made its choices. A value that it had no reason to choose has no effect.
+
+    None is left only for what a run may do without, such as a limit on its steps.
+    """
+
+    batch_size: int = DEFAULT_BATCH_SIZE
+    views: int = 0
+    validation_until: float = 1.0
+    loss: dict[str, float] = {"cross_entropy": 1.0}
+    class_balance: Share = 0.0
+    foreground_share: Share = 0.0
+    learning_rate: Amount = 0.0
+    encoder_rate_factor: Amount = 1.0
+    momentum: Decay = 0.0
+    square_decay: Decay = 0.0
+    weight_decay: Amount = 0.0
+    schedule: Schedule = "constant"
+    validations: Items = 1
+    augment: PlannedAugment = Field(default_factory=PlannedAugment.model_construct)
+
+    @property
+    def trains_on_validation(self) -> bool:
+        return self.validation_until < 1

@@ -23,12 +23,12 @@ def named_functions(config: Config) -> list[str]:
 
 
 def code_folders(config: Config) -> tuple[str, ...]:
-    """Where they are found from here, for processes that have another current folder."""
+    """Lists the folders of the user's functions, for processes that have another current folder."""
     return tuple(dict.fromkeys(str(_locate(name, config)[0]) for name in named_functions(config)))
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """Of each function's file, and of the user's files that it imports. Nothing is run."""
+    """Digests each function's file, and the user's files that it imports. Nothing is run."""
     return {
         name: digest(sorted(map(file_digest, _with_imports(*_locate(name, config)))))
         for name in named_functions(config)
@@ -65,7 +65,7 @@ def failure_of(name: str, finding: str, error: Exception) -> InputError:
 
 
 def _locate(name: str, config: Config) -> tuple[Path, Path]:
-    """The folder that Python would import it from, and its file."""
+    """Gives the folder that Python would import it from, and its file."""
     module = name.partition(":")[0]
     for folder in (Path(folder).expanduser().absolute() for folder in (*sys.path, *config.runtime.code_folders, ".")):
         if file := _file_of(folder, module.split(".")):
@@ -82,7 +82,7 @@ def _file_of(folder: Path, module: Sequence[str]) -> Path | None:
 
 
 def _with_imports(folder: Path, file: Path) -> set[Path]:
-    """Beside an installed package lie all the libraries, so there only that package's own files count."""
+    """Lists a file and the user's files that it imports. Of an installed package, only its own files count."""
     installed = folder in {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")}
     package = file.relative_to(folder).parts[0]
     found, pending = {file}, [file]
@@ -96,7 +96,7 @@ def _with_imports(folder: Path, file: Path) -> set[Path]:
 
 
 def _imports_of(file: Path, folder: Path) -> Iterator[Sequence[str]]:
-    """Every name that may be a module which importing this file runs."""
+    """Lists every name that may be a module which importing this file runs."""
     try:
         tree = ast.parse(file.read_bytes(), file)
     except (SyntaxError, ValueError) as error:

@@ -1,9 +1,9 @@
 """The base of every config section, and the kinds of value that people type."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,9 @@ _SPAN = r"(\d+(?:\.\d*)?|\.\d+)\s*(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hour
 _LARGEST = {int: 10**15, float: 1e38}
 _LONGEST_SECONDS = 10**9
 LARGEST_SIDE = 2**16  # pixels
+
+
+AnySection = TypeVar("AnySection", bound="Section")
 
 
 def key_name(typed: str) -> str:
@@ -51,11 +54,20 @@ class Section(BaseModel):
     @field_validator("*")
     @classmethod
     def _within_reach(cls, value: Any, info: ValidationInfo) -> Any:
-        """For every number in every section, so that a new setting can't be forgotten."""
+        """Bounds every number in every section, so that a new setting can't be forgotten."""
         for number in _numbers_in(value) if info.field_name != "loss_bound" else ():  # that one is only compared
             if abs(number) > _LARGEST[type(number)]:
                 raise ValueError(f"should be no further from 0 than {_LARGEST[type(number)]:g}")
         return value
+
+    def with_settings(self: AnySection, settings: Mapping[str, Any]) -> AnySection:
+        """Gives a copy with these values, which are named as in `train.augment.zoom`. It does not check them."""
+        section = self
+        for key, value in settings.items():
+            name, _, rest = key.partition(".")
+            inner = getattr(section, name).with_settings({rest: value}) if rest else value
+            section = section.model_copy(update={name: inner})
+        return section
 
 
 def _numbers_in(value: Any) -> Iterator[int | float]:
@@ -110,7 +122,7 @@ def _length(typed: Any) -> Any:
 
 
 def _latency(typed: Any) -> Any:
-    """To text in milliseconds. A bare number could be seconds or milliseconds, so it is refused."""
+    """Turns a latency into text in milliseconds. A bare number could be seconds or milliseconds, so it is refused."""
     found = re.fullmatch(
         r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|msecs?|milliseconds?|s|secs?|seconds?)", str(typed).strip().lower()
     )
@@ -121,7 +133,7 @@ def _latency(typed: Any) -> Any:
 
 
 def names_code(name: str) -> bool:
-    """Whether it has the form `package.module:function`."""
+    """Says whether it has the form `package.module:function`."""
     module, colon, function = name.partition(":")
     return bool(colon) and all(part.isidentifier() for part in (*module.split("."), function))
 
@@ -137,7 +149,7 @@ def _name_or_code(names: tuple[str, ...], typed: Any) -> Any:
 
 
 def or_code(names: Any) -> BeforeValidator:
-    """For a setting that takes one of a Literal's names, or a function of the user's."""
+    """Makes the validator for a setting that takes one of a Literal's names, or a function of the user's."""
     return BeforeValidator(partial(_name_or_code, get_args(names)))
 
 

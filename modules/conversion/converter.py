@@ -11,7 +11,6 @@ from maskline.modules.config.schema import Config
 from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.counts import Predicted, translation
 from maskline.modules.evaluation.gate.measures import Rival, measures_for
 from maskline.modules.evaluation.gate.rules import check_drops
 from maskline.modules.evaluation.gate.verdict import shared_classes
@@ -25,6 +24,7 @@ from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.latency import network_seconds
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import SavedModel, Segmenter
+from maskline.modules.tasks.counts import Predicted, translation
 from maskline.modules.wording import counted, figure
 
 _MOST_LOST = 0.01  # of the float model's mIoU
@@ -125,7 +125,7 @@ def _loaded(network: bytes, card: ExportCard, path: Path) -> Model:
 
 
 def _onnx_of(stored: StoredModel) -> bytes:
-    """The folder's own graph where that is sound, since it was written by the code that built the network."""
+    """Takes the folder's own graph if it is sound, since the code that built the network wrote it."""
     import onnx
 
     if stored.export:

@@ -4,33 +4,28 @@ It reads only the SavedModel, so it needs none of the user's code. Its time has 
 its own, which can be stopped.
 """
 
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from maskline.modules.config.values import format_duration
-from maskline.modules.environment import child_environment
 from maskline.modules.exports.export_file import ONNX_OPSET, ExportError, in_one_line
 from maskline.modules.inference.runtimes import SavedModel
+from maskline.modules.processes import ChildError, python_command, run_to_end
 
 
 def convert_with_library(model: Path, seconds: float | None = None) -> bytes:
-    """The graph has the input and the output that `to_onnx` gives."""
+    """Converts the model. The graph has the input and the output that `to_onnx` gives."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "model.onnx")
-        command = [sys.executable, "-m", __name__, str(model.absolute()), str(result)]
-        variables = os.environ | child_environment() | {"CUDA_VISIBLE_DEVICES": "-1"}
+        command = python_command(__name__, str(model.absolute()), str(result))
         try:
-            done = subprocess.run(command, cwd=scratch, env=variables, capture_output=True, timeout=seconds)
-        except subprocess.TimeoutExpired as error:
-            raise ExportError(
-                f"tf2onnx did not finish within {format_duration(error.timeout)} (`maskline export` waits longer)"
-            ) from error
-        if done.returncode:
-            last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise ExportError(f"tf2onnx can't convert this network ({in_one_line(last_line)})")
+            run_to_end(command, seconds, variables={"CUDA_VISIBLE_DEVICES": "-1"})
+        except ChildError as error:
+            if isinstance(error.__cause__, subprocess.TimeoutExpired):
+                raise ExportError(f"tf2onnx {error} (`maskline export` waits longer)") from error
+            last_line = in_one_line(error.errors[-1] if error.errors else f"it {error}")
+            raise ExportError(f"tf2onnx can't convert this network ({last_line})") from error
         return result.read_bytes()
 
 

@@ -22,7 +22,7 @@ _QUANTISED = ["Conv", "ConvTranspose", "Add", "Relu", "MaxPool", "Concat", "Resi
 
 
 def window_of(image: Raster, mask: np.ndarray, card: Card, background: int) -> np.ndarray:
-    """What the network is given of this image: all of it, or a part around some foreground."""
+    """Cuts what the network is given of this image: all of it, or a part around some foreground."""
     scene = at_working_size(Scene.of(image, card), card.geometry)
     if card.geometry.mode == "resize":
         return scene.rows(0, scene.size[0])[None].astype(np.float32)
@@ -36,7 +36,7 @@ def window_of(image: Raster, mask: np.ndarray, card: Card, background: int) -> n
 
 
 def quantise(export: Export, windows: Iterable[np.ndarray], weight_bits: int = 7) -> bytes:
-    """Signed weights of 8 bits would overflow on processors without VNNI. Unsigned ones don't, but are slower."""
+    """Quantises the graph. Signed 8-bit weights would overflow without VNNI; unsigned ones don't, but are slower."""
     onnxruntime = import_onnxruntime()
     from onnxruntime import quantization
 
@@ -76,7 +76,7 @@ def quantise(export: Export, windows: Iterable[np.ndarray], weight_bits: int = 7
 
 
 def _kept_in_float(graph: onnx.ModelProto) -> list[str]:
-    """The first layer, as pixels may have more than 8 bits; and the logits, which thresholds read finely."""
+    """Names the layers that stay floats: the first, as pixels may have 16 bits, and the last, for fine thresholds."""
     nodes = list(graph.graph.node)
     convolutions = [node.name for node in nodes if node.op_type == "Conv"]
     last = [node.name for node in nodes if node.name.startswith(("head/", "enlarge/"))]
@@ -89,7 +89,7 @@ def _positions(graph: onnx.ModelProto) -> list[str]:
 
 @contextmanager
 def _quietly(log: Path) -> Iterator[None]:
-    """The quantiser prints advice, and logs it to the root logger."""
+    """Silences the quantiser, which prints advice and logs to the root logger."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -10,7 +10,7 @@ CLASSES = ("background", "scratch", "spot")
 
 
 def write_demo(folder: Path, count: int = 160, side: int = 96) -> None:
-    """The same files every time. An existing folder is left as it is, so that people can edit it."""
+    """Writes the same files every time. An existing folder is left as it is, so that people can edit it."""
     if folder.exists():
         return
     staging = folder.with_name(f".{folder.name}.partial")

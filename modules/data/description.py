@@ -46,12 +46,13 @@ class UsualRange(Stored):
     high: float
 
     def place_of(self, value: float) -> float:
-        """0 at the typical value, -1 at the low end and 1 at the high one."""
+        """Gives 0 at the typical value, -1 at the low end and 1 at the high one."""
         return (value - self.typical) / abs((self.high if value > self.typical else self.low) - self.typical)
 
 
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
+    task: str = "classes"  # what is learned from the records
     classes: tuple[ClassInfo, ...]
     background: int
     ignored_values: tuple[MaskValue, ...]
@@ -85,7 +86,7 @@ class Description(Stored):
         return self.foreground_share < _SPARSE_SHARE
 
     def is_scribbled(self, split: str) -> bool:
-        """Whether its masks are strokes, with most pixels left unlabelled."""
+        """Says whether its masks are strokes, with most pixels left unlabelled."""
         return self.labelled_share.get(split, 1) < _SCRIBBLED_SHARE
 
     @property
@@ -115,6 +116,10 @@ class Description(Stored):
     def pixels(self) -> list[int]:
         """Of each class, over all splits."""
         return [sum(counts) for counts in zip(*self.class_pixels.values(), strict=True)]
+
+    @property
+    def is_foreground(self) -> list[bool]:
+        return [index != self.background for index in range(len(self.classes))]
 
     @property
     def class_names(self) -> list[str]:

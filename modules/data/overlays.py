@@ -23,7 +23,7 @@ def class_colours(classes: int, background: int) -> np.ndarray:  # -> [256, 3]
 
 
 def to_rgb(pixels: np.ndarray) -> np.ndarray:
-    """The first three channels, or the first, stretched to 8 bits if they are deeper."""
+    """Gives the first three channels, or the first, stretched to 8 bits if they are deeper."""
     visible = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]
     if visible.dtype != np.uint8:
         low, high = np.percentile(visible, (1, 99))
@@ -32,7 +32,7 @@ def to_rgb(pixels: np.ndarray) -> np.ndarray:
 
 
 def overlay(image: np.ndarray, mask: np.ndarray, colours: np.ndarray, background: int) -> np.ndarray:
-    """The background stays clear, and ignored pixels are hatched."""
+    """Draws a mask on its image. The background stays clear, and ignored pixels are hatched."""
     tinted = np.where((mask == background)[..., None], image, 0.35 * image + 0.65 * colours[mask])
     tinted[(mask == IGNORE) & (np.indices(mask.shape).sum(axis=0) % 5 == 0)] = 0
     return tinted.astype(np.uint8)
@@ -62,7 +62,7 @@ def thumbnail_overlay(thumbnail: np.ndarray, mask: np.ndarray, colours: np.ndarr
 
 
 def _resized(mask: np.ndarray, size: tuple[int, ...], background: int) -> np.ndarray:
-    """By the nearest pixel, except that a class is never lost to the background around it."""
+    """Resizes a mask by the nearest pixel, except that a class is never lost to the background around it."""
     nearest = np.asarray(Image.fromarray(mask).resize((size[1], size[0]), Image.Resampling.NEAREST))
     codes = np.arange(1, 257).astype(np.uint8)  # a class index plus 1; 0 for the background, and for ignored pixels
     codes[background] = 0

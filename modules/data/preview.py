@@ -56,7 +56,7 @@ def write_preview(survey: Survey, path: Path) -> None:
 
 
 def _require_free(path: Path, survey: Survey) -> None:
-    """A preview never replaces one of the data's own files."""
+    """Refuses a preview that would replace one of the data's own files."""
     require_reachable(path)
     files = (file for s in survey.samples for file in (s.pair.image, s.pair.mask.path if s.pair.mask else s.pair.image))
     if path.exists() and any(
@@ -71,7 +71,7 @@ def _fit(text: str, length: int) -> str:
 
 
 def _choose(survey: Survey) -> list[Sample]:
-    """A picture of each class, rarest first, and then a spread of those that show something."""
+    """Chooses a picture of each class, rarest first, and then a spread of those that show something."""
     holders: dict[int, list[int]] = {}
     for at, sample in enumerate(survey.samples):
         for index in set(survey.class_indices(sample).tolist()):
@@ -85,7 +85,7 @@ def _choose(survey: Survey) -> list[Sample]:
 
 
 def _tile(pixels: np.ndarray, mask: np.ndarray, colours: np.ndarray, background: int) -> Image.Image:
-    """The image, and beside it the same with its classes."""
+    """Draws the image, and beside it the same with its classes."""
     scale = _SIDE / max(mask.shape)
     size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
     stride = max(1, int(0.5 / scale))

@@ -29,7 +29,7 @@ class Problem:
 
 
 def set_problem(kind: str, file: str, finding: str, fix: str) -> Problem:
-    """An error of the whole data set, which no skipping mends."""
+    """Makes an error of the whole data set, which no skipping mends."""
     return Problem(kind, file, finding, fix, skippable=False)
 
 
@@ -73,7 +73,7 @@ class Question:
         return "\n".join(offer(case, setting) for case, setting in self.answers.items())
 
     def error(self) -> InputError:
-        """For a question without whose answer nothing can be read."""
+        """Makes the error for a question without whose answer nothing can be read."""
         return InputError(f"{self.finding}\n{self.fix}")
 
 
@@ -93,7 +93,7 @@ class Decisions:
     questions: list[Question] = field(default_factory=list)
 
     def settle(self, *claims: Claim[T]) -> T:
-        """The value of the highest authority that has one. Of two equals, the first."""
+        """Gives the value of the highest authority that has one. Of two equals, the first."""
         claim = min((claim for claim in claims if claim.value is not None), key=lambda claim: claim.authority)
         if claim.loss:
             self.questions.append(claim.loss)
@@ -104,5 +104,5 @@ class Decisions:
 
 
 def offer(case: str, setting: str) -> str:
-    """Quoted, so that it can be pasted into a shell."""
+    """Writes a setting in quotes, so that it can be pasted into a shell."""
     return f"{case}, use --set {shlex.quote(setting)}"

@@ -45,7 +45,7 @@ class RecordMaker:
         return cls(survey.description, survey.labels, survey.class_list)
 
     def read(self, sample: Sample) -> tuple[Raster, np.ndarray]:
-        """The image, and its [height, width] class indices. Refuses files that have changed since the survey."""
+        """Reads the image, and its [height, width] class indices. Refuses files that have changed since the survey."""
         pair = sample.pair
         read = read_pair(pair)
         if isinstance(read, Problem):
@@ -119,7 +119,7 @@ def _text(text: str) -> bytes:
 
 
 def encode_mask(mask: np.ndarray) -> bytes:
-    """Masks are long runs, so PNG's filters and zlib's search would only cost time."""
+    """Writes a mask as a PNG. Masks are long runs, so PNG's filters and zlib's search would only cost time."""
     options = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.NONE}
     return imagecodecs.png_encode(np.ascontiguousarray(mask), 1, **options)
 

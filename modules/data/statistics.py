@@ -26,7 +26,8 @@ class Appearance(NamedTuple):
 
 
 def appearance_of(rows: Callable[[int, int], np.ndarray], height: int, step: int = 1) -> Appearance:
-    """`rows` gives [rows, width, channels] from a top to a bottom. Only every `step`th pixel is looked at."""
+    """Measures an image's appearance from every `step`th pixel. `rows` gives [rows, width, channels] from top to
+    bottom."""
     band = min(height, 2 * _REACH * step + 1)
     tops = np.unique(np.linspace(0, height - band, _BANDS).astype(int))
     bands = np.stack([rows(top, top + band)[::step, ::step] for top in tops.tolist()])
@@ -45,7 +46,7 @@ def appearance_of(rows: Callable[[int, int], np.ndarray], height: int, step: int
 
 
 def usual_ranges(images: Sequence[Appearance]) -> dict[str, UsualRange]:
-    """By the names in RANGES. The fewer the images, the further a new one may lie outside theirs."""
+    """Finds the usual range of each of RANGES. The fewer the images, the further a new one may lie outside theirs."""
     low, middle, high = np.quantile(np.array(images), [_OUTLIERS, 0.5, 1 - _OUTLIERS], axis=0)
     widening, typical = 1 + 16 / len(images), Appearance(*middle)
     # Values may be signed, so a change of light is measured against their spread too.
@@ -75,7 +76,7 @@ def thickness_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
 
 
 def shrinking_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [classes, scales, 2]
-    """Each class's intersection and union with the same mask, shrunk to each of SCALES and enlarged again."""
+    """Counts each class's intersection and union with the same mask, shrunk to each of SCALES and enlarged again."""
     step = 2 * (mask.size // (2 * _MOST_PIXELS)) + 1  # odd, so that the rows meet each scale's grid in every phase
     rows, counts = np.arange(0, len(mask), step), np.zeros((256, len(SCALES), 2), np.int64)
     band = mask[rows]
@@ -89,19 +90,19 @@ def shrinking_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [class
 
 
 def looks_inverted(foreground: np.ndarray) -> np.ndarray:
-    """From each mask's share of foreground: those that are mostly foreground, in a set where that is little."""
+    """Says, from each mask's share of foreground, which are mostly foreground in a set where that is rare."""
     usual, large = np.quantile(foreground, [0.5, 0.9])
     return ((foreground > _MOSTLY) & (large < _MOSTLY / 2)) | ((foreground > 0.9) & (usual < 0.1))
 
 
 def _there_and_back(side: int, scale: float) -> np.ndarray:
-    """For each pixel along a side, the one whose value it gets."""
+    """Gives, for each pixel along a side, the one whose value it gets."""
     small = max(1, round(side * scale))
     return ((((np.arange(side) + 0.5) * small / side).astype(int) + 0.5) * side / small).astype(int)
 
 
 def class_shapes(counts: np.ndarray, votes: np.ndarray, shrinking: np.ndarray) -> tuple[ClassShape, ...]:
-    """`votes` is [rows, columns, classes]: how often each class lies at each place in the image."""
+    """Describes each class. `votes` is [rows, columns, classes]: how often it lies at each place in the image."""
 
     def quantile(row: np.ndarray, share: float) -> float:
         return round(2 ** (int(np.searchsorted(np.cumsum(row), share * row.sum())) / _BINS_AN_OCTAVE), 1)

@@ -121,7 +121,7 @@ class LabelledData:
     read: Callable[[str, Container[int]], Iterator[Labelled]]  # the pairs at these places in a split
 
     def spread(self, split: str, task: str, listener: Listener, most: int | None = None) -> Iterator[Labelled]:
-        """Evenly over the split, whose files are often sorted by kind."""
+        """Reads pairs from evenly over the split, whose files are often sorted by kind."""
         size = self.description.splits.get(split, 0)
         count = min(size, most or size)
         return with_progress(self.read(split, {at * size // count for at in range(count)}), task, count, listener)
@@ -142,7 +142,7 @@ class LabelledData:
 
     @classmethod
     def of_records(cls, folder: Path, description: Description) -> "LabelledData":
-        """`folder` is Ingest's output."""
+        """Reads a run's own records. `folder` is Ingest's output."""
 
         def read(split: str, places: Container[int]) -> Iterator[Labelled]:
             import tensorflow as tf

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.counts import DICE_UNIT, REGION_SIZES, THRESHOLDS, Counts, mean_of, score
+from maskline.modules.tasks.counts import DICE_UNIT, LEVELS, REGION_SIZES, Counts, mean_of, score
 
 Metrics = dict[str, Any]
 OVERALL = ""  # the slice that holds every image
@@ -28,7 +28,7 @@ def _regions(counts: np.ndarray) -> dict[str, Any]:  # [..., 2]
 
 
 def metrics_of(counts: Counts, data: Description) -> Metrics:
-    """A score with nothing to rest on is None."""
+    """Computes every score. One with nothing to rest on is None."""
     confusion, regions, names = counts["confusion"], counts["regions"], data.class_names
     hits, true, predicted = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
     images, with_foreground, clean, false_alarms = counts["images"].tolist()
@@ -57,7 +57,7 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
         "false_alarms": false_alarms,
         "false_alarm_rate": _ratio(false_alarms, clean),
         "thresholds": (
-            [at_threshold(value, *row) for value, row in zip(THRESHOLDS, counts["thresholds"].tolist(), strict=True)]
+            [at_threshold(value, *row) for value, row in zip(LEVELS, counts["thresholds"].tolist(), strict=True)]
             if "thresholds" in counts
             else None
         ),
@@ -71,14 +71,14 @@ def sliced_metrics(by_slice: dict[str, Counts], data: Description) -> Metrics:
 
 
 def leading_classes(metrics: Metrics) -> list[str]:
-    """Those to show before the mean. Where nearly all is background, its high IoU lifts the mean and hides theirs."""
+    """Picks the classes to show before the mean. Where nearly all is background, the mean hides their scores."""
     names = [name for name in metrics.get("regions_by_class", ()) if metrics["pixels"][name]]
     is_sparse = sum(metrics["pixels"][name] for name in names) < _SPARSE_SHARE * sum(metrics["pixels"].values())
     return names if is_sparse and len(names) <= _MOST_LEADING else []
 
 
 def headline(metrics: Metrics | None) -> Metrics | None:
-    """What is small enough for a metadata store."""
+    """Keeps the scores that are small enough for a metadata store."""
     large = ("slices", "confusion_matrix", "regions_by_class", "thresholds")
     return metrics and {name: value for name, value in metrics.items() if name not in large}
 
@@ -88,7 +88,7 @@ def reference_role(version: int) -> str:
 
 
 def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:
-    """`about` has the image's `file`, `group`, `slices`, `picture` and `doubted` share. `counts` is by model."""
+    """Writes one image's counts, by model. `about` has its `file`, `group`, `slices`, `picture` and `doubted` share."""
     models = {}
     for model, of_model in counts.items():
         confusion, classes = of_model["confusion"], len(of_model["confusion"])
@@ -126,7 +126,7 @@ class ImageResults:
         return model in self._counts
 
     def overlaps(self, model: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Pixels in the intersection, in the union and in the truth: [images, classes] each."""
+        """Gives the pixels in the intersection, in the union and in the truth: [images, classes] each."""
         hits, true, predicted = np.moveaxis(self._counts[model][..., :3], -1, 0)
         return hits, true + predicted - hits, true
 
@@ -138,11 +138,12 @@ class ImageResults:
         return np.array([image["models"][model]["false_alarm"] for image in self.images])
 
     def stray_regions(self, model: str) -> np.ndarray:
-        """1 for each image in which the model marks a region where nothing is labelled."""
+        """Gives 1 for each image in which the model marks a region where nothing is labelled."""
         return np.array([image["models"][model]["stray"] for image in self.images])
 
     def distinct_slices(self) -> dict[str, np.ndarray]:
-        """Of slices with the same images, as a folder and a `kind` column often are, the shortest name stays."""
+        """Lists the slices. Of those with the same images, as a folder and a `kind` column often are, the shortest name
+        stays."""
         names = {np.ones(len(self), bool).tobytes(): ""}
         for name in sorted(self.slices, key=lambda name: (len(name), name)):
             names.setdefault(self.slices[name].tobytes(), name)

@@ -1,6 +1,7 @@
 """What thresholds and smallest regions trade: true regions found, against false alarms."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,11 +9,12 @@ import numpy as np
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.counts import FOUND_SHARE
-from maskline.modules.inference.regions import LabelledRegions
+from maskline.modules.tasks.counts import FOUND_SHARE
+from maskline.modules.tasks.regions import LabelledRegions
 
 THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
-REGION_SIZES = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+MIN_REGIONS = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+_GAIN_FOR_A_STEP = {False: 0.002, True: 0.01}  # that a threshold needs for each step away from 0.5, by `by_regions`
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Aim:
         return " and ".join(parts)
 
     def slack(self, point: Point) -> float:
-        """By how many standard errors the point meets the aim; below 0 if it doesn't."""
+        """Says by how many standard errors the point meets the aim; below 0 if it doesn't."""
         slacks = [math.inf]
         for limit, value, count, sign in (
             (self.min_recall, point.recall, point.regions, 1),
@@ -69,7 +71,8 @@ class Aim:
         return min(slacks)
 
     def best_of(self, points: Iterable[Point]) -> Point | None:
-        """New images will score a little differently, so one that meets the aim with room to spare comes first."""
+        """Picks the best point that meets the aim. One with room to spare comes first, as new images will score
+        differently."""
         meeting = [point for point in points if self.slack(point) >= 0 and point.found]
         best = max((point.quality for point in meeting), default=0)
         return max(
@@ -80,72 +83,122 @@ class Aim:
 
 
 class Curve:
-    """Adds up images. Each is given as one mask for each threshold, with no small region removed yet."""
+    """Counts what each threshold and each smallest region gives, and picks the best. Run and `tune` both use it.
+
+    Images go into two halves by turns, so that a gain can be told from luck.
+    """
 
     def __init__(
-        self, classes: int, background: int, thresholds: Sequence[float | None], sizes: Sequence[int | None]
+        self,
+        counted: Sequence[bool],
+        thresholds: Sequence[float | None],
+        sizes: Sequence[int | None],
+        least: np.ndarray | None = None,
+        area_ratio: float = 1.0,
     ) -> None:
-        self._classes, self._background, self._thresholds, self._sizes = classes, background, thresholds, sizes
-        self._regions = self._clean_images = 0
-        self._true_pixels = np.zeros(classes)
-        self._counts = np.zeros((len(thresholds), len(sizes), 3), np.int64)  # found, false alarms, false regions
-        self._pixels = np.zeros((len(thresholds), len(sizes), 2, classes))  # hit, and predicted
+        """`counted` says which classes are scored. `least` is each class's smallest region, [sizes, classes], if
+        that is not the size itself. One pixel of a mask stands for `area_ratio` pixels of the original image."""
+        self._thresholds, self._sizes, self._area_ratio, self._classes = thresholds, sizes, area_ratio, len(counted)
+        self._counted = np.pad(np.array(counted), (0, IGNORE + 1 - len(counted)))
+        self._least = np.array([[size or 0] for size in sizes]) if least is None else least
+        self._images = Counter[bool]()  # with and without true regions
+        self._true_areas: list[list[float]] = [[], []]
+        self._clean_images, self._true_pixels = np.zeros(2, np.int64), np.zeros((2, self._classes))
+        self._counts = np.zeros((2, len(thresholds), len(sizes), 3), np.int64)  # found, false alarms, false regions
+        self._pixels = np.zeros((2, len(thresholds), len(sizes), 2, self._classes))  # hit, and predicted
 
-    def add(self, truth: np.ndarray, masks: Iterable[np.ndarray], least: np.ndarray | None = None) -> None:
-        """`least` is each class's smallest region in these masks, [sizes, classes]; by default the size itself."""
-        if least is None:
-            least = np.array([size or 0 for size in self._sizes])[:, None].repeat(self._classes, 1)
+    def add(self, truth: np.ndarray, masks: Iterable[np.ndarray]) -> None:
+        """Adds one image, which has a mask for each threshold. No small region is removed from those yet."""
         true = LabelledRegions(truth)
-        wanted = (true.classes != self._background) & (true.classes != IGNORE)
-        is_clean = not wanted.any() and bool((true.classes != IGNORE).any())
-        self._regions += int(wanted.sum())
-        self._clean_images += is_clean
-        self._true_pixels += self._by_class(true.classes, true.areas * wanted)
+        wanted = self._counted[true.classes]
+        has_regions = bool(wanted.any())
+        is_clean, half = not has_regions and bool((true.classes != IGNORE).any()), self._images[has_regions] % 2
+        self._images[has_regions] += 1
+        self._true_areas[half].extend(true.areas[wanted] * self._area_ratio)
+        self._clean_images[half] += is_clean
+        self._true_pixels[half] += self._by_class(true.classes, true.areas * wanted)
         for row, mask in enumerate(masks):
+            if not self._counted.take(mask).any():
+                continue
             drawn = LabelledRegions(mask)
             # Stretches of a row in which neither mask changes.
             starts = np.union1d(true.starts, drawn.starts)
             ours, theirs = (
                 side.region_of_run[np.searchsorted(side.starts, starts, "right") - 1] for side in (drawn, true)
             )
-            marked = np.diff(starts, append=truth.size) * (drawn.classes[ours] != self._background)
+            marked = np.diff(starts, append=truth.size) * self._counted[drawn.classes[ours]]
             marked *= true.classes[theirs] != IGNORE
             hits = marked * (drawn.classes[ours] == true.classes[theirs])
             marked_in, hits_in = np.bincount(ours, marked), np.bincount(ours, hits)
-            for column, sizes in enumerate(least):
-                kept = drawn.areas >= sizes.take(drawn.classes, mode="clip")
+            for column, sizes in enumerate(self._least):
+                kept = drawn.areas * self._area_ratio >= sizes.take(drawn.classes, mode="clip")
                 found = wanted & (np.bincount(theirs, hits * kept[ours]) >= FOUND_SHARE * true.areas)
                 false = np.count_nonzero(kept & (marked_in > 0) & (hits_in == 0))
-                self._counts[row, column] += found.sum(), is_clean and false > 0, false
-                self._pixels[row, column] += [
+                self._counts[half, row, column] += found.sum(), is_clean and false > 0, false
+                self._pixels[half, row, column] += [
                     self._by_class(drawn.classes, pixels * kept) for pixels in (hits_in, marked_in)
                 ]
 
     def _by_class(self, classes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
         return np.bincount(classes, pixels, self._classes)[: self._classes]
 
-    def points(self) -> list[Point]:
-        present, regions, clean = self._true_pixels > 0, self._regions, self._clean_images
+    def points(self, halves: slice = slice(None)) -> list[Point]:
+        """Gives a point for each threshold and size, with the sizes of one threshold together."""
+        counts, pixels, true_pixels = (
+            array[halves].sum(0) for array in (self._counts, self._pixels, self._true_pixels)
+        )
+        regions, clean = sum(map(len, self._true_areas[halves])), int(self._clean_images[halves].sum())
+        present = true_pixels > 0
 
         def point(row: int, column: int) -> Point:
-            found, alarms, false = self._counts[row, column].tolist()
-            hit, predicted = self._pixels[row, column][:, present]
-            iou = float(np.mean(hit / (self._true_pixels[present] + predicted - hit))) if regions else None
+            found, alarms, false = counts[row, column].tolist()
+            hit, predicted = pixels[row, column][:, present]
+            iou = float(np.mean(hit / (true_pixels[present] + predicted - hit))) if regions else None
             recall, rate = found / regions if regions else None, alarms / clean if clean else None
             return Point(
                 self._thresholds[row], self._sizes[column], recall, found, regions, rate, alarms, clean, false, iou
             )
 
-        return [point(*place) for place in np.ndindex(self._counts.shape[:2])]
+        return [point(*place) for place in np.ndindex(counts.shape[:2])]
+
+    def best(self, aim: Aim, by_regions: bool = True) -> Point | None:
+        """Picks the point that meets the aim best. With no aim, it picks the one with the best masks.
+
+        Those are judged by IoU, and with `by_regions` also by the regions that are found and that are false.
+        """
+        points = self.points()
+        if aim or not any(point.found for point in points):
+            return aim.best_of(points)
+
+        def scores_in(halves: slice) -> np.ndarray:  # -> [thresholds, sizes]
+            classes = np.count_nonzero(self._true_pixels.sum(0))  # one class's gain is spread over the mean
+            scores = [point.quality if by_regions else classes * (point.iou or 0) for point in self.points(halves)]
+            return np.reshape(scores, (len(self._thresholds), -1))
+
+        scores, *in_halves = map(scores_in, (slice(None), slice(0, 1), slice(1, 2)))
+        if len(self._sizes) > 1:
+            # No found region is given up for a cleaner mask. New regions may be smaller than these, hence the half.
+            found, smallest = self._counts.sum(0)[..., 0], np.quantile(np.concatenate(self._true_areas), 0.1) / 2
+            scores[(found < found[:, :1]) | (np.array(self._sizes) > smallest)] = -np.inf
+        row, rows, columns = 0, np.arange(len(scores)), scores.argmax(1)
+        if len(rows) > 1:
+            usual, of_rows = self._thresholds.index(0.5), scores.max(1)
+            if by_regions:  # a lone peak is luck, so neighbouring thresholds are averaged
+                of_rows = np.convolve(np.pad(of_rows, 1, "edge"), [0.25, 0.5, 0.25], "valid")
+            of_rows -= _GAIN_FOR_A_STEP[by_regions] * np.abs(rows - usual)
+            for half in in_halves:  # a threshold that loses in either half has gained by luck
+                of_rows[half[rows, columns] < half[usual, columns[usual]]] = -np.inf
+            row = int(of_rows.argmax())
+        return points[row * len(self._sizes) + columns[row]]
 
 
 def _caution(point: Point) -> float:
-    """New images may hold smaller regions than these, so a larger minimum must earn its place."""
+    """Gives a point's penalty. New images may hold smaller regions than these, so a larger minimum must gain more."""
     return 0.01 * math.log2(1 + (point.min_region or 0) / 4) + 0.01 * abs((point.threshold or 0.5) - 0.5)
 
 
 def frontier(points: Iterable[Point]) -> list[Point]:
-    """Those that no other beats: each finds more than the one before, and has more false alarms."""
+    """Picks the points that no other beats: each finds more than the one before, and has more false alarms."""
     best: list[Point] = []
     for point in sorted(points, key=lambda candidate: (false_count(candidate), -candidate.found, -candidate.quality)):
         if point.found > (best[-1].found if best else 0):
@@ -154,5 +207,5 @@ def frontier(points: Iterable[Point]) -> list[Point]:
 
 
 def false_count(point: Point) -> int:
-    """Where no image is clean, false regions take the place of false alarms."""
+    """Counts a point's false alarms, or its false regions where no image is clean."""
     return point.false_alarms if point.clean_images else point.false_regions

@@ -16,18 +16,6 @@ from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.sources.tree import Tree, fold
 from maskline.modules.data.survey.samples import Sample, Survey, key_of, slices_of, telling_keys
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.counts import (
-    Counts,
-    Predicted,
-    Truth,
-    add_counts,
-    class_votes,
-    count_confusion,
-    levels_of,
-    predict_blind,
-    score,
-    translation,
-)
 from maskline.modules.evaluation.metrics import (
     BLIND,
     CANDIDATE,
@@ -41,6 +29,18 @@ from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.batch.image_writers import read_stamp
 from maskline.modules.inference.predictor import fits_whole, segment_in_bands
 from maskline.modules.inference.runtimes import Segmenter
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.counts import (
+    Counts,
+    Predicted,
+    add_counts,
+    class_votes,
+    count_confusion,
+    levels_of,
+    predict_blind,
+    score,
+    translation,
+)
 from maskline.modules.wording import counted
 
 Predictor = Callable[[Sample, Raster], Predicted]  # in the data's class indices
@@ -66,7 +66,7 @@ class Scorer:
         slices: Sequence[str],
         picture: str = "",
     ) -> None:
-        truth = Truth(mask, self._data)
+        truth = task_of(self._data).truth(mask, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
         for role, name in itertools.product(counts, (OVERALL, *slices)):
             by_slice = self._totals.setdefault(role, {})
@@ -81,7 +81,7 @@ class Scorer:
 
 
 def predict_for_scoring(model: Segmenter, raster: Raster) -> Predicted:
-    """In the model's class indices. It keeps two bytes for each pixel, however many classes there are."""
+    """Predicts in the model's class indices. It keeps two bytes for each pixel, however many classes there are."""
     background = model.card.background
     if fits_whole(model.card, raster.pixels.shape):
         prediction = model.segment(raster)
@@ -115,7 +115,7 @@ def count_samples(
     listener: Listener,
     with_blind: bool = False,
 ) -> tuple[dict[str, Metrics], ImageResults]:
-    """Both `predictors` and the metrics are by role. `with_blind` also scores the guess that ignores the image."""
+    """Scores the `predictors`, by role. `with_blind` also scores the guess that ignores the image."""
     encoder = RecordMaker.of(survey)
     data, keys = encoder.description, telling_keys(slices_of(sample.pair, sample.facts) for sample in samples)
     commonest, classes = _commonest_classes(survey, samples) if with_blind else None, len(data.classes)
@@ -137,7 +137,8 @@ def count_samples(
 
 
 def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
-    """At each position, in the training masks that are not scored. With none, the commonest class of all."""
+    """Finds each position's commonest class in the training masks that are not scored; with none, the commonest of
+    all."""
     encoder, taken = RecordMaker.of(survey), set(map(id, scored))
     training = [sample for sample in survey.samples if sample.split == "train" and id(sample) not in taken]
     pixels = encoder.description.pixels
@@ -153,7 +154,7 @@ class MaskFolder:
         self._survey, self._data, self._files = survey, survey.require_sound(), _masks_for(samples, folder)
 
     def __call__(self, sample: Sample, image: Raster) -> Predicted:
-        """In the data's class indices."""
+        """Reads the sample's mask, in the data's class indices."""
         file, (height, width) = self._files[sample.pair.image], image.pixels.shape[:2]
         try:
             mask = MaskFile(str(file)).read(height, width)
@@ -176,7 +177,7 @@ class MaskFolder:
         return Predicted(np.where(positions == IGNORE, len(self._data.classes), positions).astype(np.uint8)[indices])
 
     def _labels_for(self, file: Path, mask: RawMask, sample: Sample) -> tuple[Labels, np.ndarray]:
-        """How to read it, and the position of each of those classes among the data's."""
+        """Says how to read a mask, and gives the position of each of its classes among the data's."""
         data, source = self._data, sample.pair.source
         if read_stamp(file) is not None:  # `predict` writes the model's values, whatever this source's are
             values = [codes.from_value(item.value) for item in data.classes]
@@ -191,7 +192,8 @@ class MaskFolder:
 
 
 def _masks_for(samples: list[Sample], folder: Path) -> dict[str, Path]:
-    """By image. A mask's name is its image's path from some folder on, so the longest such name is the right one."""
+    """Finds each image's mask. That is named for the image's path from some folder on, and the longest such name
+    wins."""
     files = sorted(Tree(folder).images_in(""), key=lambda file: file.lower().endswith(".png"))
     by_name = {fold(str(PurePosixPath(file).with_suffix(""))): folder / file for file in files}
     found: dict[str, Path] = {}

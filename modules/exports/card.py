@@ -70,7 +70,7 @@ class TrainingSummary(Stored):
 
 
 def logit_offset(threshold: float) -> float:
-    """What is taken off a class's logit, so that it needs this probability against the background alone."""
+    """Gives what is taken off a class's logit, so that it needs this probability against the background alone."""
     return math.log(threshold / (1 - threshold))
 
 
@@ -81,6 +81,7 @@ class Normalisation(Stored):
 
 class Card(Stored):
     format_version: int = MODEL_FORMAT
+    task: str = "classes"  # what the network's outputs mean
     classes: tuple[ClassInfo, ...]  # in the order of the model's class indices
     background: int
     ignored_values: tuple[MaskValue, ...]
@@ -114,7 +115,7 @@ class Card(Stored):
 
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":
-        shared = ("classes", "background", "ignored_values", "channels", "dtype")
+        shared = ("task", "classes", "background", "ignored_values", "channels", "dtype")
         return cls(data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields)
 
 
@@ -138,7 +139,7 @@ def read_card(model: Path) -> Card:
 
 
 def model_digest(model: Path) -> str:
-    """Of all that decides a model's answers. A missing file counts as empty."""
+    """Digests all that decides a model's answers. A missing file counts as empty."""
     digest = xxhash.xxh3_128()
     for path in (model / "saved_model.pb", model / CARD_FILE, *sorted(model.glob("variables/variables*"))):
         digest.update(xxhash.xxh3_128_digest(path.read_bytes() if path.is_file() else b""))

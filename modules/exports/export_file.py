@@ -71,7 +71,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def is_export(path: Path) -> bool:
-    """Whether Maskline wrote it, damaged or not."""
+    """Says whether Maskline wrote it, damaged or not."""
     content = path.read_bytes()
     return _CARD_START in content and b',"export":{"format":' in content  # other JSON files have a format_version too
 
@@ -97,7 +97,7 @@ class ExportError(Exception):
 
 
 def in_one_line(error: Exception | str) -> str:
-    """A library's message, which may run to pages, for use inside a sentence."""
+    """Shortens a library's message, which may run to pages, for use inside a sentence."""
     text = " ".join(str(error).split())
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 

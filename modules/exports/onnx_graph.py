@@ -140,7 +140,7 @@ class _Graph:
         self.scope = "input"
 
     def __call__(self, operation: str, *inputs: Any, **attributes: Any) -> str:
-        """An input is the name of a result, or values. Gives the name of this result."""
+        """Adds a node, and gives the name of its result. An input is the name of a result, or values."""
         name, names = f"{self.scope}/{operation}_{len(self.nodes)}", list(inputs)
         for at, values in enumerate(inputs):
             if not isinstance(values, str):
@@ -152,7 +152,7 @@ class _Graph:
 
 
 def to_onnx(network: keras.Model, card: Card) -> bytes:
-    """The graph turns `image`, raw pixels at the working size, to `logits`.
+    """Writes the graph from `image`, raw pixels at the working size, to `logits`.
 
     `network` has its channels last. Raises ExportError if it has a part that can't be translated exactly.
     """
@@ -268,7 +268,7 @@ def _depthwise(add: _Graph, layer: Any, x: str, kernel: np.ndarray, *bias: np.nd
 
 
 def _window(layer: Any) -> dict[str, Any]:
-    """Of a convolution or a pooling."""
+    """Gives the attributes of a convolution or a pooling."""
     size = np.array(layer.pool_size if isinstance(layer, layers.MaxPooling2D) else layer.kernel_size)
     strides, dilations = np.array(layer.strides), np.array(getattr(layer, "dilation_rate", (1, 1)))
     window = {"kernel_shape": size.tolist(), "strides": strides.tolist(), "dilations": dilations.tolist()}
@@ -290,5 +290,5 @@ def _transposed_window(layer: Any) -> dict[str, Any]:
 
 
 def _split(total: np.ndarray) -> list[int]:
-    """Top, left, bottom and right. An odd pixel goes at the far end."""
+    """Divides padding among top, left, bottom and right. An odd pixel goes at the far end."""
     return [*(total // 2).tolist(), *(total - total // 2).tolist()]

@@ -45,7 +45,7 @@ def in_tiles(logits_of: Logits, image: tf.Tensor, geometry: Geometry, classes: i
 
 
 def _in_bands(logits_of: Logits, image: tf.Tensor, most: int, overlap: int, classes: int) -> tf.Tensor:
-    """Bands of about equal height, each fading into the next. `most` is at least three overlaps."""
+    """Predicts in bands of about equal height, each fading into the next. `most` is at least three overlaps."""
 
     def divide_up(amount: tf.Tensor, divisor: tf.Tensor | int) -> tf.Tensor:
         return (amount + divisor - 1) // divisor
@@ -96,7 +96,7 @@ def _likeliest(logits: tf.Tensor, logit_offsets: list[float]) -> tf.Tensor:
 
 
 def region_areas(mask: tf.Tensor, background: int) -> tf.Tensor:
-    """For each pixel outside the background, the area of its 8-connected region.
+    """Gives, for each pixel outside the background, the area of its 8-connected region.
 
     TensorFlow has no operation for this. Here the runs in each row are joined by union-find, in a few rounds.
     """
@@ -126,7 +126,7 @@ def region_areas(mask: tf.Tensor, background: int) -> tf.Tensor:
 
 
 def prepare(image: tf.Tensor, card: Card) -> tf.Tensor:
-    """Raw pixel values of any size, as the network saw them in training."""
+    """Resizes and normalises raw pixel values of any size, as training did."""
     geometry = card.geometry
     form = geometry.size if geometry.mode == "resize" else geometry.scale
     resized = to_working_form(image, form, card.dtype, geometry.multiple)
@@ -165,7 +165,7 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
 
     @tf.function(input_signature=logits_and_features.input_signature, autograph=False)
     def raw_to_logits(images: tf.Tensor) -> tf.Tensor:
-        """At the working size. No signature, but the part that other formats and runtimes take."""
+        """Runs the network at the working size. It is no signature, but the part that other formats take."""
         return raw_to_outputs(images)[0]
 
     def logits_of(image: tf.Tensor) -> tf.Tensor:
@@ -189,7 +189,7 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
         return tf.io.encode_png(tf.cast(decide(logits, card), tf.uint8)[..., None], compression=1)
 
     def together(files: tf.Tensor) -> tf.Tensor:
-        """Whole images share a working size, and a network is quicker on a batch."""
+        """Predicts files in one batch, which is quicker. Whole images share a working size."""
 
         def before(file: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             image = decoded(file)
@@ -232,7 +232,7 @@ def stored_weights(model: Path) -> Weights:
 
 
 def rebuilt_network(model: Path) -> keras.Model:
-    """Of a SavedModel's folder."""
+    """Builds the Keras network of a SavedModel's folder."""
     card = read_card(model)
     if card.network.get("architecture", "unet") not in ARCHITECTURES:  # a card may never name code to run
         raise ExportError("the network is not one of Maskline's own")

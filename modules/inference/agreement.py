@@ -54,7 +54,7 @@ def compare(original: Segmenter, copy: Segmenter, images: Iterable[Raster]) -> A
 
 
 def _both_answers(original: Segmenter, copy: Segmenter, image: Raster) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The two masks, and the pixels at which the probabilities differ."""
+    """Gives the two masks, and the pixels at which the probabilities differ."""
     if fits_whole(original.card, image.pixels.shape):
         expected = original.segment(image)
         with _blaming_the_copy():

@@ -41,7 +41,7 @@ def milliseconds_of_stored(model: Path, size: Size) -> float:
 
 
 def milliseconds_for(model: Segmenter, size: Size) -> float:
-    """The median, as `maskline benchmark` measures it, on a plain image of this size."""
+    """Times the model on a plain image of this size, and gives the median, as `maskline benchmark` does."""
     card = model.card
     timed = tuple(min(side, _LONGEST_SIDE) for side in size) if card.geometry.mode == "tiles" else size
     image = Raster(np.full((*timed, card.channels), card.normalisation.mean).astype(card.dtype))
@@ -55,7 +55,7 @@ def milliseconds_for(model: Segmenter, size: Size) -> float:
 
 
 def summarise(seconds: Sequence[float], batch_size: int, warmup: int) -> dict:
-    """`seconds` is the time of each batch, the first `warmup` of which are left out."""
+    """Gives the throughput and latencies, from each batch's `seconds`. The first `warmup` batches are left out."""
     timed = np.array(seconds[warmup:])
     latencies = {"mean": timed.mean(), **{f"p{share}": np.percentile(timed, share) for share in PERCENTILES}}
     return {
@@ -68,7 +68,7 @@ def summarise(seconds: Sequence[float], batch_size: int, warmup: int) -> dict:
 
 
 def step_seconds(log: Path, batch_size: int) -> list[float]:
-    """Of each step in a run that logged all of them. Steps that were queued together share their time."""
+    """Reads each step's time from a run that logged all of them. Steps that were queued together share their time."""
     seconds: list[float] = []
     for entry in map(json.loads, log.read_bytes().splitlines()):
         if entry["kind"] == "train":
@@ -77,7 +77,7 @@ def step_seconds(log: Path, batch_size: int) -> list[float]:
 
 
 def inference_seconds(model: Segmenter, images: Iterable[Raster], count: int, listener: Listener) -> list[float]:
-    """From pixels in memory to a mask at their size, one image at a time."""
+    """Times the model from pixels in memory to a mask at their size, one image at a time."""
     seconds = []
     for image in with_progress(itertools.islice(images, count), "Timing inference", count, listener):
         started = time.perf_counter()
@@ -87,7 +87,7 @@ def inference_seconds(model: Segmenter, images: Iterable[Raster], count: int, li
 
 
 def network_seconds(networks: Sequence[Network], windows: Sequence[np.ndarray], rounds: int = 4) -> list[float]:
-    """Each one's best time for all the windows. They take turns, so that a busy moment hits them alike."""
+    """Gives each network's best time for all the windows. They take turns, so that a busy moment hits them alike."""
 
     def once(network: Network) -> float:
         started = time.perf_counter()

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def with_decisions(
     card: Card, thresholds: float | dict[str, float] | None = None, min_region: int | dict[str, int] | None = None
 ) -> Card:
-    """The card with these settings in place of its own. A class that they don't name keeps its value."""
+    """Gives the card with these settings in place of its own. A class that they don't name keeps its value."""
     foreground = [name for index, name in enumerate(card.class_names) if index != card.background]
     changes: dict[str, Any] = {}
     for key, stated, neutral in (("thresholds", thresholds, (0.5,)), ("min_region", min_region, (0, 1))):
@@ -73,7 +73,7 @@ class StoredModel:
         return cls(path, export.card, export.checksum, ("litert",) if lite else ("onnxruntime", "openvino"), export)
 
     def deciding_by(self, settings: "ModelConfig") -> "StoredModel":
-        """With the stated thresholds and smallest regions. Other masks come of that, so the digest changes too."""
+        """Applies the stated thresholds and smallest regions. Other masks come of that, so the digest changes too."""
         card = with_decisions(self.card, settings.thresholds, settings.min_region)
         if card == self.card:
             return self
@@ -145,5 +145,5 @@ class Model:
         return segment_whole(self, raster)
 
     def logits(self, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
-        """Bands of [classes, rows, width] at the scene's own size, from the top down."""
+        """Gives bands of [classes, rows, width] at the scene's own size, from the top down."""
         return logits_of(self, scene, threads)

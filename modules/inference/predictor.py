@@ -1,33 +1,32 @@
-"""From an image to its mask and regions in NumPy, with the SavedModel's arithmetic.
+"""From an image to its logits in NumPy, with the SavedModel's arithmetic.
 
 It works in bands of tiles, so the logits of a large image are never in memory whole.
 """
 
 import itertools
 import math
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
-from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.environment import in_threads
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.runtimes import Network, Prediction, Segmenter
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import TIE_BREAK, TILE_ALIGNMENT, Geometry, Size
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.decoding import softmax
 
 _VALUES_AT_ONCE = 2**22
 
-_MOST_MEASURED_PIXELS = 2**24  # in a region's box
 
 _ROWS_AT_ONCE = 64
 _MOST_WHOLE_VALUES = 2**24  # 67 MB as floats, of which a signature holds several copies
 
 
 def at_working_size(scene: Scene, geometry: Geometry) -> Scene:
-    """Anti-aliased bilinear; integer pixels are rounded."""
+    """Resizes a scene for the network: bilinear, with anti-aliasing. Integer pixels are rounded."""
     size = geometry.size
     if geometry.mode == "tiles":
         sides = np.array(scene.size, np.float32) * np.float32(geometry.scale)
@@ -55,7 +54,7 @@ def at_working_size(scene: Scene, geometry: Geometry) -> Scene:
 
 
 def _taps(have: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each new pixel, the old ones under its triangle and their weights: [wanted, taps] each."""
+    """Gives, for each new pixel, the old ones under its triangle and their weights: [wanted, taps] each."""
     centres, reach = (np.arange(wanted)[:, None] + 0.5) * have / wanted - 0.5, max(1, have / wanted)
     places = np.floor(centres - reach).astype(int) + 1 + np.arange(math.ceil(2 * reach))
     weights = np.maximum(0, 1 - np.abs(places - centres) / reach) * ((places >= 0) & (places < have))
@@ -63,13 +62,13 @@ def _taps(have: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _mixed(values: np.ndarray, places: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Along the first axis, where each step is over memory that lies together."""
+    """Takes weighted sums along the first axis, where each step is over memory that lies together."""
     lines = values.reshape(len(values), -1).take(places, 0, mode="clip").astype(np.float32, copy=False)
     return np.einsum("ntv,nt->nv", lines, weights).reshape(-1, *values.shape[1:])
 
 
 def at_original_size(bands: Iterable[np.ndarray], working: Size, original: Size) -> Iterator[np.ndarray]:
-    """Bilinear. Bands of logits are [classes, rows, width], and those that come out are of a bounded size."""
+    """Resizes bands of logits, [classes, rows, width], bilinearly. Those that come out are of a bounded size."""
     (above, below, down), across = _neighbours(working[0], original[0]), _neighbours(working[1], original[1])
     done, first, last_row = 0, 0, None  # rows that came out; the place of this band's first row
     for band in bands:
@@ -102,108 +101,13 @@ def _between(values: np.ndarray, before: np.ndarray, after: np.ndarray, share: n
     return result
 
 
-@dataclass(frozen=True)
-class Region:
-    name: str  # of its class
-    area: int
-    left: int
-    top: int
-    width: int
-    height: int
-    confidence: float  # the mean probability of its class
-    # In pixels. None if the region's box is too large.
-    length: float | None  # along its skeleton
-    mean_thickness: float | None
-    max_thickness: float | None
-    perimeter: float | None
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
-    powers = np.exp(logits - logits.max(0))
-    powers /= powers.sum(0)
-    return powers
-
-
-def likeliest(logits: np.ndarray, logit_offsets: list[float]) -> np.ndarray:
-    """Plane by plane, which is several times as quick as argmax."""
-    planes = (plane - np.float32(shift) if shift else plane for plane, shift in zip(logits, logit_offsets, strict=True))
-    best = next(planes).copy()
-    mask = np.zeros(best.shape, np.uint8)
-    for index, plane in enumerate(planes, start=1):
-        np.maximum(mask, (plane > best).view(np.uint8) * np.uint8(index), out=mask)
-        np.maximum(best, plane, out=best)
-    if not np.isfinite(best.max()):
-        raise UnreadableError("makes the model answer NaN or infinity")
-    return mask
-
-
-class MaskBuilder:
-    """One image's mask. It is kept packed until the last band is in, since a region may reach across all of them."""
-
-    def __init__(self, card: Card, with_regions: bool = False) -> None:
-        self._card, self._with_regions = card, with_regions
-        self._packed: list[bytes] = []
-        self._last = np.zeros((0, 0), np.uint8)
-        self._tracker = None
-        if with_regions or any(card.min_region.values()):
-            from maskline.modules.inference.regions import RegionTracker
-
-            self._tracker = RegionTracker(card)
-
-    def add(self, logits: np.ndarray) -> None:
-        if self._last.size:
-            self._packed.append(zlib.compress(self._last.data, 1))
-        self._last = mask = likeliest(logits, self._card.logit_offsets)
-        if self._tracker:
-            confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
-            self._tracker.add(mask, confidence)
-
-    def bands(self) -> Iterator[np.ndarray]:
-        """Of the finished mask: [rows, width] class indices."""
-        for number, packed in enumerate([*self._packed, None]):
-            mask = self._last
-            if packed:
-                mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
-            yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
-
-    def count(self) -> int:
-        assert self._tracker and self._with_regions
-        return len(self._tracker.kept())
-
-    def regions(self, most: int | None = None) -> list[Region]:
-        """The largest first."""
-        assert self._tracker and self._with_regions
-        regions = self._tracker.kept()[:most]
-        mask = np.concatenate(list(self.bands())) if regions else self._last
-        return [
-            Region(
-                *(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4)),
-                *_measured(mask[top:bottom, left:right], index, area),
-            )
-            for index, area, left, top, right, bottom, confidence in regions
-        ]
-
-
-def _measured(box: np.ndarray, index: int, area: int) -> tuple[float | None, float | None, float | None, float | None]:
-    if box.size > _MOST_MEASURED_PIXELS:
-        return None, None, None, None
-    from scipy import ndimage
-
-    from maskline.modules.inference.regions import measure_region
-
-    labels = ndimage.label(box == index, np.ones((3, 3)))[0]  # other regions may reach into the box
-    number = 1 + np.flatnonzero(np.bincount(labels.ravel())[1:] == area)[0]
-    length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(labels == number))
-    return length, mean, greatest, perimeter
-
-
 def logits_in_bands(network: Network, scene: Scene, geometry: Geometry, threads: int = 0) -> Iterator[np.ndarray]:
-    """[classes, rows, width], from the top down. With `threads`, the network runs in them while this one reads."""
+    """Predicts in tiles, and gives bands of [classes, rows, width]. With `threads`, the network runs in those."""
 
     def logits_of(tile: np.ndarray) -> np.ndarray:
         return np.array(network(tile[None].astype(np.float32))[0].transpose(2, 0, 1), order="C")
 
-    down, across = (_spans(*sides, geometry.overlap) for sides in zip(scene.size, geometry.size, strict=True))
+    down, across = tile_spans(scene.size, geometry)
     if len(down) == len(across) == 1:
         yield logits_of(scene.rows(0, scene.size[0]))
         return
@@ -226,6 +130,11 @@ def logits_in_bands(network: Network, scene: Scene, geometry: Geometry, threads:
         yield from (finished[:, at : at + _ROWS_AT_ONCE].copy() for at in range(0, finished.shape[1], _ROWS_AT_ONCE))
 
 
+def tile_spans(size: Size, geometry: Geometry) -> list[list[tuple[int, int]]]:
+    """Gives the start and the end of each row of tiles, and of each column, for an image at the working size."""
+    return [_spans(*sides, geometry.overlap) for sides in zip(size, geometry.size, strict=True)]
+
+
 def _spans(length: int, most: int, overlap: int) -> list[tuple[int, int]]:
     span = max(length - overlap, 1)
     step = -(-span // -(-span // (most - overlap)))
@@ -241,7 +150,7 @@ def _fade_in(piece: np.ndarray, tail: np.ndarray) -> None:
 
 
 def _blended(pieces: Iterable[np.ndarray], count: int, overlap: int) -> Iterator[np.ndarray]:
-    """Each piece fades in from the one before, along its second axis. Gives each one's finished part."""
+    """Fades each piece in from the one before, along its second axis. Gives each one's finished part."""
     tail = None
     for number, piece in enumerate(pieces, start=1):
         if tail is not None:
@@ -252,13 +161,13 @@ def _blended(pieces: Iterable[np.ndarray], count: int, overlap: int) -> Iterator
 
 
 def fits_whole(card: Card, shape: tuple[int, ...]) -> bool:
-    """Whether `segment`, which gives every class's probability at every pixel, needs little memory."""
+    """Says whether `segment`, which gives every class's probability at every pixel, needs little memory."""
     pixels = math.prod(shape[:2]) * max(1, card.geometry.scale) ** 2
     return pixels * max(len(card.classes), card.channels) <= _MOST_WHOLE_VALUES
 
 
 def logits_of(model: Segmenter, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
-    """Bands of [classes, rows, width] at the scene's own size, from the top down."""
+    """Gives bands of [classes, rows, width] at the scene's own size, from the top down."""
     working = at_working_size(scene, model.card.geometry)
     bands = logits_in_bands(model.network, working, model.card.geometry, threads)
     bands = at_original_size(bands, working.size, scene.size)
@@ -277,7 +186,7 @@ def segment_in_bands(
     model: Segmenter, raster: Raster, on_band: Callable[[slice, np.ndarray], None] | None = None
 ) -> np.ndarray:
     """Gives the mask. `on_band` gets each band's rows, and their probabilities as [rows, width, classes]."""
-    builder, top = MaskBuilder(model.card), 0
+    builder, top = task_of(model.card).decoder(model.card), 0
     for logits in logits_of(model, Scene.of(raster, model.card)):
         builder.add(logits)
         if on_band:

@@ -42,7 +42,7 @@ class Prediction:
     class_names: tuple[str, ...]
 
     def _repr_png_(self) -> bytes:
-        """For a notebook: the mask in colours, with the commonest class white."""
+        """Draws the mask for a notebook, in colours, with the commonest class white."""
         background, file = int(np.bincount(self.mask.ravel()).argmax()), io.BytesIO()
         Image.fromarray(class_colours(len(self.class_names), background)[self.mask]).save(file, "PNG")
         return file.getvalue()
@@ -62,7 +62,7 @@ def has_openvino() -> bool:
 
 
 def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Outputs:
-    """`lanes` is how many calls will be made at once; they share the cores."""
+    """Loads an exported network. `lanes` is how many calls will be made at once; they share the cores."""
     threads, graph = max(1, usable_cores() // lanes), export.content
     if runtime == "litert":
         return first_call_alone(_litert(export, threads))
@@ -101,7 +101,8 @@ def _onnxruntime(graph: bytes, threads: int) -> Outputs:
 
 
 def _import_openvino() -> Any:
-    """Without its converter, which is not needed here, and which reports to Intel as it is imported."""
+    """Imports OpenVINO without its converter, which is not needed here, and which reports to Intel as it is
+    imported."""
     if "openvino" not in sys.modules:
         sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]
         try:
@@ -162,12 +163,12 @@ def _litert(export: Export, threads: int) -> Outputs:
 def _for_each_thread(make: Callable[[], Any]) -> Callable[[], Any]:
     local = threading.local()
 
-    def own() -> Any:
+    def of_this_thread() -> Any:
         if not hasattr(local, "value"):
             local.value = make()
         return local.value
 
-    return own
+    return of_this_thread
 
 
 class SavedModel:
@@ -187,7 +188,7 @@ class SavedModel:
         self.logits = self._loaded.logits  # the network alone, as exports/saved_model.py describes it
 
     def network(self, images: np.ndarray) -> np.ndarray:
-        """A method, so that whoever holds it keeps the model's variables alive."""
+        """Runs the network. It is a method, so that whoever holds it keeps the model's variables alive."""
         return self.logits(images).numpy()
 
     def outputs(self, images: np.ndarray) -> list[np.ndarray]:
@@ -202,6 +203,6 @@ class SavedModel:
         return Prediction(mask, probabilities, self.card.class_names)
 
     def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
-        """JPEG or PNG files in, PNGs of class indices out."""
+        """Turns JPEG or PNG files into PNGs of class indices."""
         files = np.array(contents, dtype=object)
         return self._loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()

@@ -59,7 +59,7 @@ class TiffFacts:
 
 
 def tiff_facts(path: Path) -> TiffFacts:
-    """From the header alone. What is wrong with a file is found when it is read."""
+    """Reads the facts from the header alone. What is wrong with a file is found when it is read."""
     with suppress(OSError, UnreadableError), path.open("rb") as stream:
         if stream.read(4) in TIFF_MARKS:
             import tifffile
@@ -73,7 +73,8 @@ def tiff_facts(path: Path) -> TiffFacts:
 
 
 def _as_written(tag: Any) -> tuple:
-    """Text as its bytes, since the keys point into it; numbers as values, since the byte order may change."""
+    """Copies a tag: text as bytes, since the keys point into it, and numbers as values, since the byte order may
+    change."""
     if isinstance(tag.value, str | bytes):
         return tag.astuple()
     return tag.code, tag.dtype, tag.count, np.ravel(tag.value).tolist(), True
@@ -104,7 +105,7 @@ def open_scene(path: Path, more_channels: Sequence[Path], facts: TiffFacts, card
 
 
 def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
-    """None for the rare layouts that can only be read whole."""
+    """Opens a TIFF to be read in parts. Gives None for the rare layouts that can only be read whole."""
     with decoding():
         series = only_series(file)
     page, size = series.keyframe, _size_of(series)
@@ -137,7 +138,7 @@ def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
 
 
 def _survey_nodata(part: Callable[[int, int], Raster], size: Size) -> tuple[np.ndarray, np.ndarray | None]:
-    """A first pass, for the mean that fills the gaps and for where they are."""
+    """Makes a first pass, for the mean that fills the gaps and for where they are."""
     missing = np.zeros((size[0], -(-size[1] // 8)), np.uint8)
 
     def parts() -> Iterator[Raster]:

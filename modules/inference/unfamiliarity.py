@@ -35,7 +35,7 @@ class Unfamiliarity:
 
 
 def fields_of(found: Unfamiliarity | None) -> dict[str, Any]:
-    """For JSON."""
+    """Gives the fields for a reply's JSON."""
     return {"unfamiliarity": found and found.score, "unfamiliar": found and found.is_unfamiliar}
 
 
@@ -55,7 +55,7 @@ class Examination:
         return segment_whole(self, raster)
 
     def result(self, scene: Scene) -> Unfamiliarity | None:
-        """Once the scene is segmented. None for a model that has no summary of its training images."""
+        """Scores the scene, once it is segmented. Gives None for a model that has no summary of its training images."""
         if not (summary := self.card.training_summary):
             return None
         smallest, side, largest = (
@@ -78,7 +78,7 @@ class Examination:
 
 
 def drift_warnings(results: Iterable[Unfamiliarity | None]) -> list[str]:
-    """A few images in any batch are unfamiliar. This speaks only of more than chance would give."""
+    """Warns if more images are unfamiliar than chance would give. A few in any batch are."""
     images = [result for result in results if result]
     strange, expected = [image for image in images if image.is_unfamiliar], _BY_CHANCE * len(images)
     if len(strange) > max(expected + 2.5 * expected**0.5, _LEAST_SHARE * len(images)):

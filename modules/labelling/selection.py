@@ -16,12 +16,13 @@ from maskline.modules.data.survey.duplicates import has_duplicate, usual_detail
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import embedding_of
 from maskline.modules.inference.model import Model
-from maskline.modules.inference.predictor import at_working_size, logits_in_bands, softmax
+from maskline.modules.inference.predictor import at_working_size, logits_in_bands
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Examination
 from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.pretrained import fetch_weights
 from maskline.modules.planning.encoders import USUAL
+from maskline.modules.tasks.decoding import softmax
 
 UNLIKE, UNCERTAIN = "unlike anything labelled", "the model is uncertain"
 _COMPARED = 2000  # images, among which the most typical are looked for
@@ -66,7 +67,8 @@ def select(
     coverage = _Coverage(np.array([image.embedding for image in pool], np.float32), labelled.embeddings, free)
 
     def highest(scores: Sequence[float]) -> Callable[[], int]:
-        """The very highest are often one scene over and over, so it takes the most novel of a shortlist."""
+        """Picks the most novel of the highest-scoring images, since the very highest are often one scene over and
+        over."""
         ranked = np.argsort(-np.array(scores, float), kind="stable")
         length = max(1, min(_SHORTLIST * count, round(_SHORTLIST_SHARE * len(pool))))
 
@@ -120,7 +122,7 @@ class _Coverage:
         self._alike = _ALIKE * float(np.median(nearest)) if len(nearest) > 1 else 0.0
 
     def most_typical_uncovered(self, free: np.ndarray) -> int:
-        """The one that brings the others nearest. The furthest image would be an oddity, and teach little."""
+        """Picks the image that brings the others nearest. The furthest one would be an oddity, and teach little."""
         if not free[self._some].any():
             return int(np.where(free, self.distances, -np.inf).argmax())
         gains = np.maximum(self.distances[self._some].astype(np.float32) - self._between, 0).sum(1)

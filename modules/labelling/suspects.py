@@ -14,7 +14,7 @@ from scipy import ndimage, signal
 
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.statistics import looks_inverted
-from maskline.modules.evaluation.counts import Regions
+from maskline.modules.tasks.regions import Regions
 
 _SIDE = 256  # at most, at which shifts are looked for
 _SPECK = 2e-4  # of the image: a disagreement of this area counts half
@@ -42,7 +42,7 @@ class Evidence:
 
 
 def evidence_of(label: np.ndarray, probabilities: np.ndarray, background: int) -> Evidence:
-    """`label` is [height, width] class indices, and `probabilities` is [classes, rows, columns] at any size."""
+    """Weighs a label, [height, width] class indices, against `probabilities`, [classes, rows, columns] at any size."""
     marked = (label != background) & (label != IGNORE)
     is_boxes, share = _is_boxes(marked), np.count_nonzero(marked) / max(1, np.count_nonzero(label != IGNORE))
     label = np.asarray(Image.fromarray(label).resize(list(probabilities.shape[:0:-1]), Image.Resampling.NEAREST))
@@ -64,7 +64,7 @@ def evidence_of(label: np.ndarray, probabilities: np.ndarray, background: int) -
 
 
 def _overlaps(label: np.ndarray, soft: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Probabilities summed by [labelled class, predicted class], and each class's labelled pixels."""
+    """Gives the probabilities summed by [labelled class, predicted class], and each class's labelled pixels."""
     line, classes = label.ravel(), len(soft)
     sums = [np.bincount(line, plane.ravel(), classes)[:classes] for plane in soft]
     return np.stack(sums, 1), np.bincount(line, minlength=classes)[:classes]
@@ -79,7 +79,7 @@ def _disagreement(overlaps: np.ndarray, labelled: np.ndarray, background: int, s
 
 
 def _is_boxes(marked: np.ndarray) -> bool:
-    """Rectangles that overlap have only straight, long edges too."""
+    """Says whether a mask is drawn as boxes. Rectangles that overlap also have only straight, long edges."""
     edges = [np.diff(marked, axis=axis) for axis in (0, 1)]
     corners = np.count_nonzero(np.diff(edges[0], axis=1))
     regions = Regions.of(marked)
@@ -90,7 +90,7 @@ def _is_boxes(marked: np.ndarray) -> bool:
 
 
 def _shifted(label: np.ndarray, soft: np.ndarray, background: int) -> np.ndarray:
-    """To where it fits the prediction best, within a quarter of the image."""
+    """Moves the label to where it fits the prediction best, within a quarter of the image."""
     step = -(-max(label.shape) // _SIDE)
     small, fit = label[::step, ::step], np.zeros(label[::step, ::step].shape)
     for index in np.setdiff1d(small, [background, IGNORE]):
@@ -105,7 +105,7 @@ def _shifted(label: np.ndarray, soft: np.ndarray, background: int) -> np.ndarray
 
 
 def _largest(regions: Regions, weights: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """[regions, 2]: the sum of the weights in each, and whether `others` cover a good part of it."""
+    """Gives [regions, 2]: the sum of the weights in each, and whether `others` cover a good part of it."""
     sizes = np.bincount(regions.labels.ravel(), weights.ravel())[1:] / weights.size
     table = np.stack([sizes, regions.covered_by(others) >= _MATCHED * regions.areas], 1)
     return table[np.argsort(-sizes)[:_MOST_REGIONS]]
@@ -157,13 +157,13 @@ def judged(evidence: list[Evidence], in_weak_folds: Container[int] = ()) -> list
 
 
 def _unmatched(regions: np.ndarray) -> float:
-    """Their share of all the regions' size."""
+    """Gives the unmatched regions' share of all the regions' size."""
     sizes, is_matched = regions.T
     return float(sizes[is_matched == 0].sum() / sizes.sum()) if len(sizes) else 0.0
 
 
 def _surprise(all_regions: list[np.ndarray]) -> Callable[[np.ndarray], float]:
-    """For an image's largest unmatched region: how often others of its size are matched."""
+    """Says how often regions are matched that have the size of an image's largest unmatched one."""
     sizes, matched = np.concatenate(all_regions).T
     order = np.argsort(sizes, kind="stable")
     sizes, matched = sizes[order], matched[order]

@@ -100,7 +100,7 @@ def xception(features: KerasTensor, parts: Parts) -> KerasTensor:
 
 
 def light_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> KerasTensor:
-    """A U-Net's, for an encoder with features at every stride. Returns features at `output_stride`."""
+    """Builds a U-Net's decoder, for an encoder with features at every stride. Returns features at `output_stride`."""
     config, stride = parts.config, max(encoded)
     assert config.width and config.output_stride
     features = parts.drop(encoded[stride])
@@ -118,7 +118,7 @@ def light_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> KerasT
 
 
 def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> KerasTensor:
-    """The encoder says what is there. A few convolutions of the decoder's own see the pixels, and say exactly where."""
+    """Builds a decoder with a few convolutions on the pixels. The encoder says what is there, and these say where."""
     config, stride = parts.config, max(encoded)
     assert config.width and config.output_stride
     width = config.width

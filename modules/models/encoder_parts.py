@@ -22,8 +22,8 @@ class EncoderParts:
     stage: int = 1
 
     def stages(self, items: Iterable[Item]) -> Iterator[tuple["EncoderParts", Item]]:
-        """Given an item for each of the four stages: the parts and the item of those that are used."""
-        used = range(1, (self.parts.config.encoder_stages or 4) + 1)
+        """Takes an item for each of the four stages, and gives the parts and the item of those that are used."""
+        used = range(1, self.parts.config.stages + 1)
         return ((replace(self, stage=stage), item) for stage, item in zip(used, items, strict=False))
 
     def channels_of(self, x: KerasTensor) -> int:
@@ -38,13 +38,14 @@ class EncoderParts:
         return layers.DepthwiseConv2D(size, **options)(self._pad(x, size, stride, name))
 
     def patches(self, x: KerasTensor, filters: int, size: int, name: str) -> KerasTensor:
-        """A convolution whose windows don't overlap. PyTorch would drop a part of a window; here it is filled up."""
+        """Adds a convolution whose windows don't overlap. PyTorch would drop a part of a window; here it is filled
+        up."""
         x = PadToMultiple(size, name=f"{PREFIX}{name}_pad")(self._channels_last(x, name))
         options = {"kernel_initializer": self._initialiser, **self._window(name, size)}
         return layers.Conv2D(filters, size, **options)(self._own_layout(x, name))
 
     def max_pool(self, x: KerasTensor, name: str) -> KerasTensor:
-        """3x3, at a stride of 2. After ReLU nothing is below 0, so zeros pad as well as minus infinity."""
+        """Pools 3x3, at a stride of 2. After ReLU nothing is below 0, so zeros pad as well as minus infinity."""
         return layers.MaxPooling2D(3, 2, name=PREFIX + name, **self.parts.layout)(self._pad(x, 3, 2, name))
 
     def batch_norm(self, x: KerasTensor, name: str) -> KerasTensor:
@@ -57,11 +58,11 @@ class EncoderParts:
         return layers.Add(name=PREFIX + name)([x, other])
 
     def to_tokens(self, grid: KerasTensor, name: str) -> KerasTensor:
-        """[batch, height * width, channels], which the methods below take."""
+        """Turns a grid into [batch, height * width, channels], which the methods below take."""
         return transformer.ToTokens(name=f"{PREFIX}{name}_tokens")(self._channels_last(grid, f"{name}_tokens"))
 
     def embed(self, grid: KerasTensor, pretrained_side: int, largest_side: int, name: str) -> KerasTensor:
-        """As `to_tokens`, with learned positions, and with a class token first."""
+        """Does as `to_tokens`, and adds learned positions, and a class token first."""
         layer = transformer.Embedding(pretrained_side, largest_side, **self._named(name))
         return layer(self._channels_last(grid, name))
 
@@ -105,7 +106,7 @@ class EncoderParts:
         }
 
     def _pad(self, x: KerasTensor, size: int, stride: int, name: str) -> KerasTensor:
-        """PyTorch pads both sides; at a stride of 2, TensorFlow's `same` pads only the far one."""
+        """Pads both sides, as PyTorch does. At a stride of 2, TensorFlow's `same` pads only the far one."""
         if stride == 1 or size == 1:
             return x
         return layers.ZeroPadding2D(size // 2, name=f"{PREFIX}{name}_pad", **self.parts.layout)(x)

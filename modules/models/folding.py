@@ -15,7 +15,7 @@ from maskline.modules.models.transformer import Linear, linear
 
 
 def can_fold(conv: keras.layers.Layer, norm: keras.layers.Layer) -> bool:
-    """Whether one convolution can do the work of this layer and of the one after it."""
+    """Says whether one convolution can do the work of this layer and of the one after it."""
     if type(conv) is not keras.layers.Conv2D or not isinstance(norm, keras.layers.BatchNormalization):
         return False
     by_channel = norm.axis % 4 == (1 if conv.data_format == "channels_first" else 3)
@@ -24,7 +24,7 @@ def can_fold(conv: keras.layers.Layer, norm: keras.layers.Layer) -> bool:
 
 
 def folded(conv: keras.layers.Conv2D, norm: BatchNorm) -> tuple[np.ndarray, np.ndarray]:
-    """The kernel and the bias that do the work of both."""
+    """Gives the kernel and the bias that do the work of both."""
     scale = norm.gamma.numpy() / np.sqrt(norm.moving_variance.numpy() + norm.epsilon)
     return conv.kernel.numpy() * scale, norm.beta.numpy() - norm.moving_mean.numpy() * scale
 

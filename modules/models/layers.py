@@ -210,7 +210,8 @@ class Parts:
         return layers.UpSampling2D(2, interpolation=method, name=name, **self.layout)(x)
 
     def crop(self, x: KerasTensor, skip_connection: KerasTensor, name: str) -> KerasTensor:
-        """Halving rounds up, so an odd side comes back one too long. A padded image has no odd sides."""
+        """Crops the excess: halving rounds up, so an odd side comes back one too long. A padded image has no odd
+        sides."""
         return x if self.padding == "zeros" else CropLike(self.axis, name=f"{name}_crop")([x, skip_connection])
 
     def join(self, x: KerasTensor, skip_connection: KerasTensor, name: str) -> KerasTensor:

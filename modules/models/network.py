@@ -36,7 +36,7 @@ FEATURES_TYPE = "bfloat16"  # of an encoder that runs only once: half the disk, 
 
 
 def users_network(name: str, channels: int, classes: int) -> keras.Model:
-    """It takes images of any size. Theirs is given only sides that halve evenly."""
+    """Wraps a user's network so that it takes any size. Theirs is given only sides that halve evenly."""
     image = keras.Input((None, None, channels), dtype="float32", name="image")
     padded = PadToMultiple(USERS_STRIDE, name="pad")(image)
     logits = _users_model(name, channels, classes)(padded)
@@ -96,7 +96,7 @@ def build_network(
     padding: Padding = PADDING,
     encoded: bool = False,
 ) -> keras.Model:
-    """`config` is planned. `coarse` leaves the logits at its output_stride, rounded up, for the loss.
+    """Builds the planned network. `coarse` leaves the logits at its output_stride, rounded up, for the loss.
 
     To rebuild a stored model, give the `padding` of its card. With `encoded`, the encoder is left out: the input is
     then a dictionary of the `image` and of what `build_encoder` gives for it.
@@ -105,12 +105,12 @@ def build_network(
         if config.architecture not in ARCHITECTURES:
             return users_network(config.architecture, channels, classes)
         architecture, parts = ARCHITECTURES[config.architecture], Parts(config, padding)
-        stride, one_logit = config.output_stride or 1, architecture.one_logit and classes == 2
+        stride, one_logit = config.stride, architecture.one_logit and classes == 2
         inputs = image = keras.Input((None, None, channels), dtype="float32", name="image")
         features = PadToMultiple(coarsest_stride(config), name="pad")(image) if padding == "zeros" else image
         features = _in_own_layout(features, parts, "to_channels_first")
         if encoded:
-            widths = encoder_named(config.encoder).channels_by_stride(config.encoder_stages or 4)
+            widths = encoder_named(config.encoder).channels_by_stride(config.stages)
             given = {
                 level: keras.Input((None, None, width), dtype=FEATURES_TYPE, name=features_name(level))
                 for level, width in widths.items()
@@ -139,7 +139,7 @@ def build_network(
 
 
 def build_encoder(config: ModelConfig, channels: int, precision: str = "float32") -> keras.Model:
-    """From normalised images to their features, each [batch, height, width, channels], by `features_name`."""
+    """Builds the model from normalised images to their features, each [batch, height, width, channels], by name."""
     with _computing_in(precision):
         image = keras.Input((None, None, channels), dtype="float32", name="image")
         by_stride = _encode(image, Parts(config.model_copy(update={"compute_layout": "nhwc"}), PADDING))
@@ -147,7 +147,7 @@ def build_encoder(config: ModelConfig, channels: int, precision: str = "float32"
 
 
 def deepest_features(network: keras.Model) -> keras.KerasTensor | None:
-    """Of one of our own networks: the last output of its encoder, or of its bottleneck."""
+    """Finds the last output of the encoder, or of the bottleneck, in one of our own networks."""
     layers = [layer for layer in network.layers if layer.name.startswith((PREFIX, "bottleneck"))]
     return layers[-1].output if layers else None
 
@@ -182,13 +182,14 @@ def _computing_in(precision: str) -> Iterator[None]:
 
 
 def all_layers(network: keras.Model) -> Iterator[keras.layers.Layer]:
-    """Also those of the models inside it."""
+    """Lists the layers, also those of the models inside it."""
     for layer in network.layers:
         yield from all_layers(layer) if isinstance(layer, keras.Model) else [layer]
 
 
 def named_weights(network: keras.Model) -> dict[str, keras.Variable]:
-    """By names that are the same in every layout, precision and release, as checkpoints and exports store them.
+    """Lists the weights by names that are the same in every layout, precision and release, as checkpoints and exports
+    store them.
 
     A layer that holds other layers has several weights of one name. Those after the first are numbered, as in
     `block-2-kernel`: the inner layers' own names may repeat, and Keras's automatic ones differ from build to build.

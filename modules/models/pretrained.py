@@ -78,7 +78,8 @@ def _pinned_digest(source: str) -> str | None:
 
 
 def _revisions(source: str) -> list[str]:
-    """A mirror may have only the main branch. That does as well, as long as the file is the same."""
+    """Lists the revisions to try. A mirror may have only the main branch, which does as well if the file is the
+    same."""
     encoder = _encoder_with(source)
     return [encoder.pin.revision, "main"] if encoder and encoder.pin else ["main"]
 
@@ -130,14 +131,14 @@ def _other_ways(source: str) -> str:
 
 
 def _was_answered(error: BaseException) -> bool:
-    """Whether a server refused. If none could be reached, another request would only double the wait."""
+    """Says whether a server refused. If none could be reached, another request would only double the wait."""
     if getattr(error, "response", None) is not None:
         return True
     return bool(error.__cause__ and _was_answered(error.__cause__))
 
 
 def _cause_of(error: BaseException) -> str:
-    """The Hub's library wraps a refused connection and a server's error alike in "check your connection"."""
+    """Finds the real cause. The Hub's library wraps a refused connection and a server's error in the same words."""
     while error.__cause__:
         error = error.__cause__
     first_line = str(error).strip().partition("\n")[0]
@@ -145,7 +146,7 @@ def _cause_of(error: BaseException) -> str:
 
 
 def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str) -> dict[str, np.ndarray]:
-    """By the names that `named_weights` gives."""
+    """Converts published weights, and gives them by the names that `named_weights` gives."""
     import safetensors.numpy
 
     try:
@@ -175,7 +176,7 @@ def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str
 
 
 def _for_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
-    """Each colour's filter is shared among the channels that take it, so a grey picture gives the same features."""
+    """Shares each colour's filter among the channels that take it, so that a grey picture gives the same features."""
     colours = kernel.shape[2]
     if channels < colours:
         return np.repeat(kernel.sum(axis=2, keepdims=True) / channels, channels, axis=2)

@@ -41,7 +41,7 @@ class ToGrid(keras.layers.Layer):
 
 @cache
 def resizing_table(source: int, largest: int) -> np.ndarray:
-    """The matrices [n, source] that resize to n = 1, 2, ... `largest`, one below the other.
+    """Gives the matrices [n, source] that resize to n = 1, 2, ... `largest`, one below the other.
 
     The method is PyTorch's anti-aliased bicubic one, which not every runtime has.
     """
@@ -113,7 +113,7 @@ class Scale(keras.layers.Layer):
 
 
 def linear(tokens: tf.Tensor, kernel: Any, bias: Any, gelu: bool) -> tf.Tensor:
-    """Keras's Dense, as one product of two matrices."""
+    """Does what Keras's Dense does, as one product of two matrices."""
     rows = tf.nn.bias_add(tf.matmul(tf.reshape(tokens, [-1, tokens.shape[-1]]), kernel), bias)
     return tf.reshape(tf.nn.gelu(rows) if gelu else rows, [tf.shape(tokens)[0], -1, kernel.shape[-1]])
 

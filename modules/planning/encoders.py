@@ -73,14 +73,14 @@ def runs_once(config: Config, situation: Situation) -> bool:
 
 
 def choose_views(draft: Draft, situation: Situation, area: float, is_like_live: bool) -> float:
-    """`area` is that of one image as the network sees it. Gives the operations that encoding will take."""
+    """Chooses the number of views, and gives the operations that encoding will take. `area` is that of one image."""
     model, data, images = draft.config.model, situation.data, image_count(situation)
     varied = images
     if data.is_sparse and (counts := data.class_images.get("train")):  # only those with foreground get more views
         varied = min(images, sum(count for at, count in enumerate(counts) if at != data.background))
-    cost = area * encoding_cost(model.encoder, model.encoder_stages)
+    cost = area * encoding_cost(model.encoder, model.stages)
     operations = affordable_operations(draft.config, situation)
-    widths = encoder_named(model.encoder).channels_by_stride(model.encoder_stages or 4)
+    widths = encoder_named(model.encoder).channels_by_stride(model.stages)
     view_bytes = 2 * area * (data.channels + sum(width / stride**2 for stride, width in widths.items()))
     most = min(_MOST_BYTES / view_bytes, _VIEWS_SHARE * operations / cost if operations else _UNTIMED_VIEWS * images)
     views = min(_MOST_VIEWS, 2 ** int(math.log2(max(1, 1 + (most - images) / max(1, varied)))))
@@ -94,16 +94,18 @@ def choose_views(draft: Draft, situation: Situation, area: float, is_like_live: 
         "the decoder learns to do without some features, which helps with few labels",
         {"train.augment.feature_dropout": 0.2},
     )
-    return cost * (images + varied * ((draft.config.train.views or 1) - 1))
+    return cost * (images + varied * (draft.plan.train.views - 1))
 
 
 def window_within(size: Size) -> Size:
-    """The encoder has seen the whole image, so the decoder can learn from small windows, and take more steps."""
+    """Gives the decoder's window. The encoder has seen the whole image, so a small one will do, and allows more
+    steps."""
     return min(WINDOW, size[0]), min(WINDOW, size[1])
 
 
 def ranked_options(config: Config, situation: Situation, last: str | None = None) -> list[Option]:
-    """The best first, and the quickest last. `config` has its budget. No encoder comes after the `last` one."""
+    """Lists the options, from the best to the quickest. `config` has its budget. No encoder comes after the `last`
+    one."""
     names = _ranked_encoders(config, situation)
     is_possible = last != "none" or not config.model.asks_for_encoder
     if last in names:
@@ -202,7 +204,8 @@ def _why(name: str, config: Config) -> str:
 
 
 def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
-    """`pixels` is how many the run could take through the whole network."""
+    """Chooses the stages that are used and trained. `pixels` is how many the run could take through the whole
+    network."""
     model = draft.config.model
     if not model.has_encoder:
         return

@@ -19,7 +19,7 @@ from maskline.modules.planning.encoders import possible_weights
 
 
 def training_settings(config: Config) -> dict[str, Any]:
-    """The part of the config that the Trainer is sent: what differs from the defaults."""
+    """Gives the part of the config that the Trainer is sent: what differs from the defaults."""
 
     def pruned(settings: dict[str, Any]) -> dict[str, Any]:
         inner = {key: pruned(value) if isinstance(value, dict) else value for key, value in settings.items()}
@@ -32,7 +32,7 @@ def training_settings(config: Config) -> dict[str, Any]:
 
 
 def resolved_settings(config: Config) -> dict[str, Any]:
-    """Each setting that affects the model, stated or default, by its dotted name. Those left open are absent."""
+    """Lists each setting that affects the model, stated or default, by its dotted name. Those left open are absent."""
 
     def values_in(section: Section, prefix: str) -> Iterator[tuple[str, Any]]:
         for name, value in section.model_dump(mode="json", exclude_none=True).items():
@@ -52,7 +52,7 @@ def resolved_settings(config: Config) -> dict[str, Any]:
 
 
 def _floors_tuned_for(config: Config) -> dict[str, float]:
-    """Those of the gate's rules that tuning aims at, unless the settings leave it nothing to tune."""
+    """Gives the gate's rules that tuning aims at, unless the settings leave it nothing to tune."""
     if all(isinstance(value, float | int) for value in (config.model.thresholds, config.model.min_region)):
         return {}
     return config.gate.model_dump(include={"min_region_recall", "max_false_alarm_rate"}, exclude_defaults=True)
@@ -77,7 +77,8 @@ def initial_weights_digest(config: Config) -> str | None:
 
 
 def recipe_digest(config: Config) -> str:
-    """Of all that decides a model, apart from its data. Raises InputError if something that it names is not there."""
+    """Digests all that decides a model, apart from its data. Raises InputError if something that it names is not
+    there."""
     if config.model.has_encoder:
         encoder_named(config.model.encoder)
     versions = [methods.READING, methods.TRAINING, methods.SCORING]
@@ -86,10 +87,8 @@ def recipe_digest(config: Config) -> str:
 
 
 def without_cloud_machines(config: Config) -> Config:
-    """For a run on this machine, whose model owes nothing to the machines that the config names for a cluster."""
-    return config.model_copy(
-        update={"cloud": config.cloud.model_copy(update={"resources": {}, "training": VertexTraining()})}
-    )
+    """Drops the machines that the config names for a cluster, since a local run's model owes them nothing."""
+    return config.with_settings({"cloud.resources": {}, "cloud.training": VertexTraining()})
 
 
 def fingerprint(data_digest: str, config: Config) -> str:
@@ -97,6 +96,6 @@ def fingerprint(data_digest: str, config: Config) -> str:
 
 
 def weights_fingerprint(data_digest: str, config: Config) -> str:
-    """Without the settings that only turn the network's answers into masks."""
-    model = config.model.model_copy(update={"thresholds": None, "min_region": None})
-    return fingerprint(data_digest, config.model_copy(update={"model": model, "gate": GateConfig()}))
+    """Gives the fingerprint without the settings that only turn the network's answers into masks."""
+    decisions = {"model.thresholds": None, "model.min_region": None, "gate": GateConfig()}
+    return fingerprint(data_digest, config.with_settings(decisions))

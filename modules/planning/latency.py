@@ -21,7 +21,8 @@ _OFFER_MARGIN = 1.2
 def choose_speed(
     config: Config, situation: Situation, measure: Callable[[Config], float], measure_live: Callable[[], float] | None
 ) -> Speed | None:
-    """Both callbacks give milliseconds. None if nothing had to be measured."""
+    """Picks the best option that is quick enough. Both callbacks give milliseconds. None if nothing had to be
+    measured."""
     stated = config.model.max_milliseconds
     # To ask for another network than the live one is to allow its latency.
     live = situation.live if situation.live and situation.live.agrees_with(config.model) and not stated else None
@@ -76,7 +77,7 @@ def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[
 
 
 def _distinct_plans(config: Config, situation: Situation, last: str | None) -> Iterator[tuple[Option, Config]]:
-    """Best first. What the user stated may leave only one."""
+    """Lists the plans that differ, best first. What the user stated may leave only one."""
     seen = []
     for option in ranked_options(with_budget(config, situation).config, situation, last):
         plan = make_plan(config, replace(situation, speed=Speed(option=option, milliseconds=0))).config

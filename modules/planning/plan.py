@@ -11,8 +11,8 @@ import yaml
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.runtime import AFFECT_THE_MODEL, RuntimeConfig, launched_hosts
-from maskline.modules.config.schema import Config
-from maskline.modules.config.values import Section, format_duration
+from maskline.modules.config.schema import Config, Plan
+from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description, Stored
 from maskline.modules.environment import cpu_has
 from maskline.modules.models.encoders import encoder_named
@@ -48,28 +48,23 @@ class Draft:
     config: Config
     choices: list[Choice] = field(default_factory=list)
 
+    @property
+    def plan(self) -> Plan:
+        return Plan.of(self.config)
+
     def choose(self, reason: str, settings: dict[str, Any]) -> None:
-        """Only those that are still open: what the user stated stands."""
+        """Takes those of the settings that are still open. What the user stated stands."""
         taken = {key: value for key, value in settings.items() if value is not None and self._is_open(key)}
-        self.assign(taken)
+        self.config = self.config.with_settings(taken)
         if taken and reason:
             self.choices.append(Choice(taken, reason))
-
-    def assign(self, settings: dict[str, Any]) -> None:
-        for key, value in settings.items():
-            self.config = _with(self.config, key.split("."), value)
 
     def _is_open(self, key: str) -> bool:
         return reduce(getattr, key.split("."), self.config) in (None, "auto")
 
 
-def _with(section: Section, path: list[str], value: Any) -> Any:
-    name, *rest = path
-    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})
-
-
 def reasons(plan: Draft) -> Reasons:
-    """The settings of each choice, as --set takes them, and its reason."""
+    """Gives the settings of each choice, as --set takes them, and its reason."""
     return tuple(
         (SEPARATOR.join(f"{key}={_typed(key, value)}" for key, value in choice.settings.items()), choice.reason)
         for choice in plan.choices
@@ -111,7 +106,8 @@ class Workers(NamedTuple):
 
 
 def measure_machine(runtime: RuntimeConfig, launched: Workers | None = None) -> Machine:
-    """Other hosts are taken to be like this one. `launched` are the workers, if a launcher has started them."""
+    """Measures this machine, and takes other hosts to be like it. `launched` are workers that a launcher has
+    started."""
     import tensorflow as tf
 
     if runtime.tpu or runtime.strategy == "tpu":
@@ -167,12 +163,12 @@ def has_few_labels(data: Description) -> bool:
 
 
 def is_photographs(data: Description) -> bool:
-    """Of the kind that the encoders were pretrained on, as far as the survey can tell."""
+    """Says whether the images are of the kind that the encoders were pretrained on, as far as the survey can tell."""
     return (data.channels, data.dtype) == (3, "uint8") and not data.is_sparse
 
 
 def is_frozen(model: ModelConfig) -> bool:
-    return model.has_encoder and (model.frozen_stages or 0) >= (model.encoder_stages or 4)
+    return model.has_encoder and (model.frozen_stages or 0) >= model.stages
 
 
 def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[int, int], samples: float) -> None:
@@ -237,7 +233,7 @@ class LiveNetwork(Stored):
         return self.network.get("encoder", "none")
 
     def agrees_with(self, model: ModelConfig) -> bool:
-        """In every setting of the network's shape that is not open."""
+        """Says whether it is like `model` in every setting of the network's shape that is not open."""
         shape = {"architecture": "unet", "encoder": "none", "pixel_path": False} | self.network
         stated = model.model_dump(include={"architecture", *SHAPE_KEYS}, exclude_none=True)
         return all(shape.get(key) == value for key, value in stated.items())
@@ -255,23 +251,23 @@ class Situation:
 
 
 def affordable_operations(config: Config, situation: Situation) -> float | None:
-    """In the whole run, if it is timed."""
+    """Gives the operations that the whole run can afford, if it is timed."""
     return situation.machine.flops * (config.train.time_budget or 0) if situation.machine else None
 
 
-def encoding_cost(encoder: str | None, stages: int | None = None) -> float:
-    return _ENCODING * encoder_named(encoder).operations * (stages or 4) / 4
+def encoding_cost(encoder: str | None, stages: int = 4) -> float:
+    return _ENCODING * encoder_named(encoder).operations * stages / 4
 
 
 def training_cost(model: ModelConfig, encoded: bool = False) -> float:
-    """`encoded` leaves out an encoder that runs only once."""
+    """Estimates the operations to train on one pixel. `encoded` leaves out an encoder that runs only once."""
     if model.architecture != "unet":
         return _PUBLISHED.get(model.architecture, _USERS_NETWORK)
     if model.encoder == "none":
         return 300 * (model.width or 16) ** 2 * (model.depth or 4)  # each level is about as much work as the first
     if encoded:
         return _PIXEL_PATH_DECODER
-    stages = model.encoder_stages or 4
+    stages = model.stages
     trained = max(0, stages - (model.frozen_stages or 0))
     # Stages are about equal work, and one that trains is twice a frozen one. The stem and the decoder are as two.
     whole = _DECODER + _TRAINING * encoder_named(model.encoder or "resnet18").operations

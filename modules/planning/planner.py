@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from maskline.modules.config.schema import Config
+from maskline.modules.config.train import DEFAULT_BATCH_SIZE
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError, suggestion
@@ -31,7 +32,6 @@ from maskline.modules.planning.resolution import choose_resolution, geometry_of
 from maskline.modules.preprocessing.geometry import RARE_SHARE, Size, stored_form
 from maskline.modules.wording import counted
 
-DEFAULT_BATCH_SIZE = 8
 _USUAL_AREA = 160 * 160  # of a window, for estimates made before it is chosen
 _WANTED_SAMPLES, _WANTED_PASSES = 4000, 10  # with no length given
 _BUDGETS = (2, 30)  # minutes
@@ -51,7 +51,7 @@ _LONG_RUN = 3000  # steps
 
 
 def is_timed(config: Config) -> bool:
-    """Otherwise the plan depends on neither timings nor the number of workers."""
+    """Says whether the clock ends the run. If not, the plan depends on neither timings nor the number of workers."""
     return bool(config.train.time_budget or not (config.train.steps or config.train.epochs))
 
 
@@ -62,14 +62,14 @@ def stored_as(config: Config, data: Description) -> Size | float:
 
 
 def window_of(config: Config) -> Size:
-    """The size of a training sample."""
+    """Gives the size of a training sample."""
     window = config.model.patch_size or config.train.augment.crop or config.model.input_size
     assert window
     return window
 
 
 def epoch_size(plan: Config, situation: Situation) -> float:
-    """In samples: the training images, or as many patches as would cover them."""
+    """Counts the samples of one epoch: the training images, or as many patches as would cover them."""
     if not plan.model.scale:
         return situation.train_records
     pixels = sum(situation.data.class_pixels["train"]) * situation.train_records / situation.data.splits["train"]
@@ -77,7 +77,7 @@ def epoch_size(plan: Config, situation: Situation) -> float:
 
 
 def with_budget(config: Config, situation: Situation) -> Draft:
-    """The start of a plan: how long it trains, and in which precision."""
+    """Starts a plan, with how long it trains and in which precision."""
     machine, draft = situation.machine, Draft(config)
     if machine:
         _choose_budget(draft, situation, machine)
@@ -109,15 +109,14 @@ def make_plan(config: Config, situation: Situation) -> Draft:
         is_like_live = situation.live and situation.live.geometry == geometry_of(model)
         encoding = choose_views(draft, situation, area, bool(is_like_live))
         operations = operations and operations * (1 - min(encoding / operations, MOST_ENCODING_SHARE))
-    draft.choose("", {"train.views": 0, "train.augment.feature_dropout": 0.0})
     pixels = operations and operations / training_cost(model, encoded)
 
     window, epoch = window_of(draft.config), epoch_size(draft.config, situation)
     samples = pixels / math.prod(window) if pixels else math.inf
     _choose_batch(draft, machine, None if fixed_length else samples)
-    batch_size = draft.config.train.batch_size or DEFAULT_BATCH_SIZE
+    batch_size = draft.plan.train.batch_size
     steps = _stated_steps(config, epoch, batch_size)
-    draft.assign({"train.steps": steps})
+    draft.config = draft.config.with_settings({"train.steps": steps})
     samples = min(samples, (steps or math.inf) * batch_size)
 
     choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples)
@@ -168,20 +167,20 @@ def _choose_validation_use(draft: Draft, data: Description) -> None:
             "and is then trained on too",
             {"train.validation_until": 0.5},
         )
-    draft.choose("", {"train.validation_until": 1.0})
-    if draft.config.train.trains_on_validation:
+    if draft.plan.train.trains_on_validation:
         draft.choose("", {"train.validations": 1})
 
 
 def _choose_validations(draft: Draft, data: Description, samples: float, epoch: float) -> None:
-    train = draft.config.train
-    batch_size = train.batch_size or DEFAULT_BATCH_SIZE
+    train = draft.plan.train
     if train.patience or train.schedule == "plateau":
-        every = math.ceil(epoch / batch_size)
+        every = math.ceil(epoch / train.batch_size)
         reason = "validating after each pass over the training images, to notice when the model stops improving"
         draft.choose(reason, {"train.validate_every": every})
     if not draft.config.train.validate_every:
-        predicted = epoch * data.splits["validation"] / data.splits["train"] + train.calibration_batches * batch_size
+        predicted = (
+            epoch * data.splits["validation"] / data.splits["train"] + train.calibration_batches * train.batch_size
+        )
         cost = predicted / samples  # at most, as predicting is quicker than training
         count = min(_MOST_VALIDATIONS, 1 + int(_VALIDATION_SHARE / cost))
         reason = f"validating {count} times" if count > 1 else "validating once, at the end"
@@ -211,7 +210,6 @@ def choose_loss(draft: Draft, data: Description) -> None:
     if len(data.classes) > 2:
         reason = "small classes weigh more in the loss, because every class counts alike in the score"
         draft.choose(reason, {"train.class_balance": 0.5})
-    draft.choose("", {"train.class_balance": 0.0})
 
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:

@@ -41,7 +41,7 @@ _FOR_LATENCY = "a larger size would be too slow"
 
 
 def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, runs_once: bool) -> None:
-    """`runs_once` is said of the encoder."""
+    """Chooses whole images or patches, and their size. `runs_once` says whether the encoder's features are stored."""
     data, model = situation.data, draft.config.model
     area, scale, limit = _affordable(draft, situation, isinstance(stored, tuple), runs_once)
     shrink = situation.speed.option.shrink if situation.speed else 1.0
@@ -63,13 +63,13 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
 
 
 def _affordable(draft: Draft, situation: Situation, is_whole: bool, runs_once: bool) -> tuple[float, float, str]:
-    """The area of a whole image or a patch, the scale of patches, and what limits them."""
+    """Gives the area of a whole image or a patch, the scale of patches, and what limits them."""
     model, operations = draft.config.model, affordable_operations(draft.config, situation)
     too_short = "a larger size would need a longer time budget"
     if not operations:
         return math.inf, 1.0, ""
     if runs_once:
-        cost = image_count(situation) * encoding_cost(model.encoder, model.encoder_stages)
+        cost = image_count(situation) * encoding_cost(model.encoder, model.stages)
         least = _AREAS[0] if encoder_named(model.encoder).has_stem else LEAST_LARGE_AREA
         area = max(least, FIRST_VIEW_SHARE * operations / cost)
         scale = math.sqrt(area / math.prod(situation.data.median_size))
@@ -144,7 +144,7 @@ def _require_reach(model: ModelConfig) -> None:
 
 
 def geometry_of(model: ModelConfig) -> Geometry:
-    """Of a planned model."""
+    """Gives the geometry of a planned model."""
     if model.input_size:
         return Geometry(height=model.input_size[0], width=model.input_size[1])
     assert model.tile_size and model.scale

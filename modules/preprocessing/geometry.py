@@ -27,18 +27,19 @@ RARE_SHARE = 0.05  # of the pixels
 
 
 def kept_iou(data: Description, scale: float) -> float:
-    """The mean over the classes: the score of a model that is perfect at this scale."""
+    """Gives the mIoU of a model that is perfect at this scale."""
     return float(np.interp(-math.log(scale), *_curve(data)))
 
 
 def least_logit_scale(data: Description) -> float:
-    """The logits for each pixel of the original, along a side, at which KEPT_IOU is kept."""
+    """Gives the logits for each pixel of the original, along a side, at which KEPT_IOU is kept."""
     steps, kept = _curve(data)
     return math.exp(-np.interp(-KEPT_IOU, -kept, steps))
 
 
 def least_scale(data: Description) -> float:
-    """Of the images, since a decoder predicts every second pixel about as well as every one."""
+    """Gives the least scale of the images: twice that of the logits, as every second pixel is nearly as good as
+    each."""
     scale = 2 * least_logit_scale(data)
     return scale if scale < 0.95 else 1.0  # to resample for less would blur, and save little
 
@@ -73,7 +74,7 @@ class Geometry(Stored):
 def stored_form(
     data: Description, input_size: Size | None, patch_size: Size | None, scale: float | None, tile_size: int | None
 ) -> Size | float:
-    """The size, or else the scale, at which Transform stores images: the most that training can use."""
+    """Gives the size, or else the scale, at which Transform stores images: the most that training can use."""
     if input_size:
         return input_size
     if scale:
@@ -96,7 +97,7 @@ def why_patches(data: Description) -> str | None:
 
 
 def size_with_area(data: Description, area: float) -> Size:
-    """About the median image's shape, in sides that halve evenly."""
+    """Gives a size of this area and about the median image's shape, in sides that halve evenly."""
     # Where orientations are mixed, a square distorts the worst-fitting images least.
     height, width = (1, 1) if data.mixed_orientation else data.median_size
     step = 32 if area >= 96 * 96 else 16

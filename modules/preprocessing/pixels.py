@@ -12,10 +12,11 @@ from maskline.modules.preprocessing.geometry import TIE_BREAK, Size
 as_written = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to do here, and is slow
 
 _ORIENTATION_TAG = 274
+RESIZER_INPUTS = ("image", "is_file", "height", "width", "mask")  # of a record
 
 
 def decode_file(file: tf.Tensor, channels: int, dtype: str) -> tf.Tensor:
-    """A JPEG or PNG as raw values, float32 [height, width, channels]. Orientation is not applied."""
+    """Decodes a JPEG or PNG as raw values, float32 [height, width, channels]. Orientation is not applied."""
     header = tf.io.decode_raw(tf.strings.substr(tf.strings.join([file, b"\0" * 25]), 0, 25), tf.uint8)
     sixteen_bit = (header[0] == 0x89) & (header[24] == 16)
     # TensorFlow would rescale the other depth without a word.
@@ -57,14 +58,14 @@ def scaled_size(image: tf.Tensor, scale: float, multiple: int = 1) -> tf.Tensor:
 
 
 def to_working_form(image: tf.Tensor, form: tuple[int, int] | float, dtype: str, multiple: int = 1) -> tf.Tensor:
-    """`form` is a size, or a scale."""
+    """Resizes an image to `form`, which is a size or a scale."""
     if form == 1:
         return image
     return resize_image(image, form if isinstance(form, tuple) else scaled_size(image, form, multiple), dtype)
 
 
 def resize_image(image: tf.Tensor, size: tuple[int, int] | tf.Tensor, dtype: str) -> tf.Tensor:
-    """Integer pixels are rounded, as Transform stores them in their own type."""
+    """Resizes an image. Integer pixels are rounded, as Transform stores them in their own type."""
     resized = tf.image.resize(image, size, "bilinear", antialias=True)
     if dtype == "float32":
         return resized
@@ -80,7 +81,7 @@ def normalise(image: tf.Tensor, mean: tuple[float, ...], deviation: tuple[float,
 
 
 def _number(data: tf.Tensor, at: tf.Tensor, size: int, big_endian: tf.Tensor | bool = True) -> tf.Tensor:
-    """An unsigned integer of `size` bytes. Past the end it is 0, so damaged metadata raises nothing."""
+    """Reads an unsigned integer of `size` bytes. Past the end it is 0, so damaged metadata raises nothing."""
     piece = tf.strings.substr(data, tf.minimum(at, _length(data)), tf.constant(size, tf.int64))
     digits = tf.cast(tf.io.decode_raw(tf.strings.join([piece, b"\0" * size]), tf.uint8)[:size], tf.int64)
     weights = tf.constant([256**place for place in range(size)], tf.int64)
@@ -114,7 +115,7 @@ def _exif_start(file: tf.Tensor) -> tf.Tensor:
 
 
 def exif_orientation(file: tf.Tensor) -> tf.Tensor:
-    """1 to 8. A missing or invalid value gives 1."""
+    """Reads the orientation, from 1 to 8. A missing or invalid value gives 1."""
     start = _exif_start(file)
     big_endian = _number(file, start, 1) == ord("M")
     directory = start + _number(file, start + 4, 4, big_endian)
@@ -141,8 +142,8 @@ def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:  # [height, 
 
 @cache  # Transform traces its preprocessing_fn five times
 def pair_resizer(form: Size | float, channels: int, dtype: str) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
-    """Takes a batch of `image`, `is_file`, `height`, `width` and `mask`. Gives serialised tensors: a list of int64
-    would be several times larger, and slow."""
+    """Makes the function from a batch of RESIZER_INPUTS to serialised images and masks. Lists of int64 would be
+    slow."""
 
     def one_pair(fields: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, tf.Tensor]:
         content, is_file, height, width, png = fields

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_transform as tft
 
-from maskline.modules.preprocessing.pixels import as_written, pair_resizer
+from maskline.modules.preprocessing.pixels import RESIZER_INPUTS, as_written, pair_resizer
 
 
 @as_written
@@ -14,7 +14,7 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
     form, channels, dtype = (custom_config[key] for key in ("form", "channels", "dtype"))
     form = tuple(form) if isinstance(form, list) else form
 
-    fields = [inputs[name][:, 0] for name in ("image", "is_file", "height", "width", "mask")]
+    fields = [inputs[name][:, 0] for name in RESIZER_INPUTS]
     images, masks = pair_resizer(form, channels, dtype)(*fields)
 
     # From Ingest's moments, so that the analyzer's pass decodes nothing. Squares in float32 would lose a faint

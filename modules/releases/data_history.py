@@ -14,12 +14,12 @@ from maskline.modules.data.survey.duplicates import Sketch
 from maskline.modules.data.survey.inventory import SKETCHES_FILE
 from maskline.modules.data.survey.splits import Areas, DataHistory, areas_of
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.counts import count_values
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.model import StoredModel
 from maskline.modules.releases.serving_folder import live_version, read_seen, versions
 from maskline.modules.releases.upgrades import training_record
+from maskline.modules.tasks.counts import count_values
 
 _HELD_OUT_FILE = "held-out.json"
 
@@ -27,7 +27,7 @@ _SUGGESTIONS_FILE = "model-labelled.jsonl"
 
 
 def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory:
-    """As of this model, or else of the live one."""
+    """Reads what the workdir remembers, as of this model, or else of the live one."""
     tested, suggested, serving = _held_out_pictures(workdir), suggestions_in(workdir), workdir / "serving"
     path = model.path if model else serving / str(live_version(serving))
     try:
@@ -44,7 +44,8 @@ def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory
 
 
 def pictures_seen_by(model: StoredModel, workdir: Path) -> frozenset[str]:
-    """In training or validation. Of an exported file, only its workdir knows them."""
+    """Gives the pictures that a model saw in training or validation. For an exported file, only its workdir knows
+    them."""
     if seen := read_seen(model.path):
         return seen
     record = training_record(workdir, model.path, model.card.fingerprint)
@@ -109,7 +110,7 @@ def remember_suggestion(workdir: Path, image: Raster, mask: np.ndarray) -> None:
 
 
 def suggestions_in(workdir: Path) -> dict[bytes, set[Areas]]:
-    """By the picture's digest."""
+    """Reads the masks that were suggested, by the picture's digest."""
     found, path = defaultdict(set), workdir / _SUGGESTIONS_FILE
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError, TypeError):  # a kill may have cut it short

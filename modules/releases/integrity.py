@@ -1,47 +1,33 @@
 """Whether a model is sound: still the files that were published, and one that a fresh process can load and call."""
 
 import json
-import os
 import shlex
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from maskline.modules.cache import plain_path
-from maskline.modules.environment import child_environment
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import CARD_FILE, read_card
 from maskline.modules.exports.export_file import ONNX_FILE, Damage, verify
+from maskline.modules.processes import ChildError, python_command, run_to_end
 from maskline.modules.releases.serving_folder import Release, live_release, releases_in, rollback_targets, versions
 
 _TIMEOUT = 900
-_ERROR_LINES, _LINE_LENGTH = 12, 300
 
 
 def why_unusable(model: Path) -> str | None:
+    """Has a fresh process load and call the model. Gives the finding, if that fails."""
+    path = json.dumps(str(plain_path(model.absolute()))).encode()
     try:
-        done = subprocess.run(
-            [sys.executable, "-m", "maskline.modules.releases.smoke_test_client"],
-            input=json.dumps(str(plain_path(model.absolute()))).encode(),
-            cwd="/",  # where no file of the user's can shadow a module
-            env={"PYTHONFAULTHANDLER": "1", **os.environ, **child_environment()},
-            capture_output=True,
-            timeout=_TIMEOUT,
+        run_to_end(python_command("maskline.modules.releases.smoke_test_client"), _TIMEOUT, path)
+    except ChildError as error:
+        finding = error.output or f"the process {error}."
+        return (
+            "\n    ".join([f"{finding}\nThe last lines of its error output:", *error.errors])
+            if error.errors
+            else finding
         )
-    except subprocess.TimeoutExpired as error:
-        return _with_errors(f"it gave no answer within {_TIMEOUT} s.", error.stderr or b"")
-    if not (status := done.returncode):
-        return None
-    how = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
-    return _with_errors(done.stdout.decode(errors="replace").strip() or f"the process {how}.", done.stderr)
-
-
-def _with_errors(finding: str, errors: bytes) -> str:
-    """A crash in native code, or a failed import, is explained nowhere else."""
-    lines = [line[:_LINE_LENGTH] for line in errors.decode(errors="replace").splitlines() if line.strip()]
-    heading = f"{finding}\nThe last lines of its error output:"
-    return "\n    ".join([heading, *lines[-_ERROR_LINES:]]) if lines else finding
+    return None
 
 
 def damage_of(model: Path, release: Release) -> Damage | None:
@@ -82,7 +68,7 @@ def command_for(serving: Path, words: str) -> str:
 
 
 def _way_back(serving: Path, live: Release) -> str | None:
-    """The command names its version: a plain `rollback` goes one step further back each time that it is run."""
+    """Gives the command that goes back. It names its version: a plain `rollback` goes further back each time."""
     targets = (target for target in rollback_targets(releases_in(serving), live) if any(intact_copies(serving, target)))
     return next((command_for(serving, f"rollback {target.version}") for target in targets), None)
 
@@ -100,7 +86,7 @@ def why_withdrawn_is_live(serving: Path) -> str | None:
 
 
 def require_sound(serving: Path, live: Release) -> None:
-    """Before a new model is compared with the live one, or a run is called unchanged."""
+    """Refuses a damaged live model, before a new one is compared with it, or a run is called unchanged."""
     if message := why_withdrawn_is_live(serving):
         raise InputError(message)
     if damage := damage_of(serving / str(live.version), live):

@@ -11,18 +11,17 @@ from pathlib import Path
 from filelock import FileLock
 
 from maskline.modules.evaluation.gate.verdict import Decision
-from maskline.modules.exports.export_file import Damage, checksums_of, published_checksums, verify
-from maskline.modules.releases import serving_folder
-from maskline.modules.releases.integrity import why_unusable
-from maskline.modules.releases.serving_folder import (
+from maskline.modules.exports.export_file import (
     RELEASE_FILE,
     WEIGHTS_FILE,
-    Release,
-    Withdrawal,
-    live_release,
-    note_last_release,
-    releases_in,
+    Damage,
+    checksums_of,
+    published_checksums,
+    verify,
 )
+from maskline.modules.releases import serving_folder
+from maskline.modules.releases.integrity import why_unusable
+from maskline.modules.releases.serving_folder import Release, Withdrawal, live_release, note_last_release, releases_in
 from maskline.modules.releases.training_record import Change, TrainingRecord
 from maskline.modules.releases.upgrades import with_changes
 from maskline.modules.wording import counted, listed
@@ -66,7 +65,7 @@ def holding(serving: Path) -> Iterator[Path]:
 
 
 def publish(serving: Path, stage: Callable[[Path], Path], draft: Release) -> Release:
-    """`stage` copies the model into the folder that it is given, and returns the copy's path."""
+    """Makes a model live. `stage` copies it into the folder that it is given, and returns the copy's path."""
     shared = serving_folder.uses_claims(serving)
     with serving_folder.staging(serving) if shared else holding(serving) as scratch:
         if draft.action == "push" and draft.run_id:
@@ -126,7 +125,8 @@ class Objection:
 def objection_to(
     candidate: TrainingRecord, files: list[str], live: Release, live_record: TrainingRecord | None
 ) -> Objection | None:
-    """`files` name the candidate's pairs. A change that the live model has too was accepted, by a promotion."""
+    """Objects to a candidate that repeats a withdrawn change, unless the live model has it too. `files` name its
+    pairs."""
     for withdrawal in reversed(live.withdrawn):
         change = withdrawal.change
         if not (change and change.is_carried_by(candidate)):

@@ -67,7 +67,8 @@ class Release(Stored):
     checksums: dict[str, str] = {}  # of the files that decide a mask
 
     def withdrawal_of(self, fingerprint: str, weights: str | None = None) -> Withdrawal | None:
-        """The weights that this release serves are not withdrawn, even if a withdrawn model shared them."""
+        """Finds a model's withdrawal. The weights that this release serves have none, even if a withdrawn model shared
+        them."""
         weights = weights if weights != self.checksums.get(WEIGHTS_FILE) else None
         found = (
             withdrawal
@@ -77,7 +78,7 @@ class Release(Stored):
         return next(found, None)
 
     def brief(self) -> dict[str, Any]:
-        """Without the lists of pairs, which may be long."""
+        """Gives its fields without the lists of pairs, which may be long."""
         return self.model_dump(exclude={"withdrawn": {"__all__": {"change"}}})
 
 
@@ -103,7 +104,7 @@ def file_states(folder: Path) -> list[tuple[Path, int, int, int]]:
 
 
 def read_release(model: Path, version: int) -> Release:
-    """A model that someone copied in by hand has no record, or that of another version."""
+    """Reads a version's record. A model that someone copied in by hand has none, or that of another version."""
     path = model / RELEASE_FILE
     try:
         release = Release.model_validate_json(path.read_bytes()) if path.exists() else None
@@ -126,7 +127,7 @@ def note_last_release(serving: Path, release: Release) -> None:
 
 
 def live_release(serving: Path) -> Release | None:
-    """If someone has deleted a later version, what that withdrew stays withdrawn. That may be this very model."""
+    """Reads the live version's record. What a deleted later version withdrew stays withdrawn, even this very model."""
     if not (version := live_version(serving)):
         return None
     last = last_release(serving)
@@ -143,7 +144,7 @@ def live_release(serving: Path) -> Release | None:
 
 
 def releases_in(serving: Path) -> list[Release]:
-    """Oldest first, without those that can't be read: one damaged version must not block a rollback to another."""
+    """Lists the releases, oldest first. It skips unreadable ones, which must not block a rollback to another."""
     found = []
     for version in versions(serving):
         try:
@@ -159,7 +160,7 @@ def read_seen(model: Path) -> frozenset[str]:
 
 
 def rollback_targets(releases: list[Release], live: Release) -> list[Release]:
-    """The versions that are neither the live model nor a withdrawn one, newest first."""
+    """Gives the versions that are neither the live model nor a withdrawn one, newest first."""
     others = [release for release in reversed(releases) if release.fingerprint != live.fingerprint]
     return [release for release in others if not live.withdrawal_of(release.fingerprint)]
 
@@ -187,7 +188,7 @@ def staging(serving: Path) -> Iterator[Path]:
 
 
 def claim(serving: Path, staged: Path, version: int) -> bool:
-    """False if another model was quicker."""
+    """Claims a version's number. Gives False if another model was quicker."""
     ticket, path = staged.with_name(".claim"), serving / CLAIMS / str(version)
     ticket.write_text(staged.relative_to(serving).as_posix())
     with suppress(FileNotFoundError):

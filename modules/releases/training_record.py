@@ -41,7 +41,8 @@ class TrainingRecord(Stored):
         )
 
     def keys(self, classes: Sequence[ClassInfo] | None = None) -> list[PairKey]:
-        """For each pair, as a model with these classes knows it. So giving the classes names relabels nothing."""
+        """Gives each pair's key, as a model with these classes knows it. So giving the classes names relabels
+        nothing."""
         matches = match_classes(self.classes, classes or self.classes)
         names = [
             info.name if at is None or not classes else classes[at].name
@@ -53,7 +54,8 @@ class TrainingRecord(Stored):
         ]
 
     def tested_alike(self, earlier: "TrainingRecord") -> tuple[frozenset[str], int]:
-        """The pictures that `earlier` was tested on and whose labels are still the same; and how many have others."""
+        """Gives the pictures that `earlier` was tested on and whose labels are still the same; and how many have
+        others."""
         before = {(pair.image, pair.labels) for pair in earlier.pairs if pair.split == "test"}
         now = set(self.keys(earlier.classes))
         same = frozenset(image for image, _ in before & now)
@@ -61,7 +63,8 @@ class TrainingRecord(Stored):
 
 
 def read_training_record(model: Path) -> TrainingRecord | None:
-    """None if it is missing or damaged. The run that trained the model has the same facts: see upgrades.py."""
+    """Reads a model's record, or gives None if it is missing or damaged. upgrades.py can then find the facts
+    elsewhere."""
     try:
         return TrainingRecord.model_validate_json((model / TRAINING_FILE).read_bytes())
     except (OSError, ValidationError):
@@ -78,7 +81,7 @@ class Change(Stored):
     recipe: str = ""  # of a release that was only trained again
 
     def pairs_in(self, record: TrainingRecord) -> list[int]:
-        """The positions of the record's pairs that are part of this change."""
+        """Gives the positions of the record's pairs that are part of this change."""
         changed = set(self.pairs)
         return [at for at, key in enumerate(record.keys(self.classes)) if key in changed or (key[0], "") in changed]
 
@@ -87,7 +90,7 @@ class Change(Stored):
         return kept if record.settings else {}
 
     def is_carried_by(self, record: TrainingRecord) -> bool:
-        """Whether most of it is still there."""
+        """Says whether most of it is still there."""
         if self.pairs:
             return 2 * len({record.pairs[at].image for at in self.pairs_in(record)}) > len(dict(self.pairs))
         if self.removed:

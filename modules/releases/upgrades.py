@@ -1,4 +1,4 @@
-"""Completes what the first release stored: a model's training record, its references, and a withdrawal's change.
+"""Completes what the first release stored, so that all other code sees one form.
 
 The metadata store is not asked, since a rollback must work without it.
 """
@@ -14,7 +14,9 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import DESCRIPTION_FILE, Description
 from maskline.modules.data.survey.inventory import read_inventory
 from maskline.modules.errors import InputError
-from maskline.modules.exports.card import CARD_FILE, read_card
+from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
+from maskline.modules.evaluation.metrics import headline
+from maskline.modules.exports.card import CARD_FILE, Card, read_card
 from maskline.modules.exports.export_file import WEIGHTS_FILE, checksums_of
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import resolved_settings
@@ -27,11 +29,12 @@ from maskline.modules.releases.training_record import (
     read_training_record,
 )
 
+_FIRST_SERVING_IMAGE = "us-docker.pkg.dev/vertex-ai/prediction/tf2-cpu.2-15:latest"
 _UNREADABLE = (OSError, ValueError, KeyError)  # a killed step leaves folders that look whole
 
 
 def training_record(workdir: Path, model: Path, fingerprint: str) -> TrainingRecord | None:
-    """`model` is its folder, which `clean` may have removed."""
+    """Finds a model's training record. `model` is its folder, which `clean` may have removed."""
     if record := read_training_record(model):
         return record
     provenance = next(_provenances(workdir, fingerprint), {})
@@ -66,7 +69,7 @@ def record_of(serving: Path, release: Release | Withdrawal) -> TrainingRecord | 
 
 
 def with_change(withdrawal: Withdrawal, serving: Path) -> Withdrawal:
-    """With its weights and its change, as far as they can be found. The first release stored neither."""
+    """Adds a withdrawal's weights and its change, as far as they can be found. The first release stored neither."""
     if withdrawal.change is not None:
         return withdrawal
     releases = releases_in(serving)
@@ -92,7 +95,7 @@ def with_changes(live: Release, serving: Path) -> Release:
 
 
 def reference_versions(serving: Path, live: Release, rules: GateConfig) -> list[int]:
-    """The versions that a new model is held to, beside the live one."""
+    """Gives the versions that a new model is held to, beside the live one."""
     known = versions(serving)
     if isinstance(rules.reference, int):
         if rules.reference not in known:
@@ -112,3 +115,31 @@ def references_of(release: Release, serving: Path) -> list[int]:
         start = max((other.version for other in earlier if other.action != "push" or other.reason), default=0)
         chosen = [other.version for other in earlier if other.version >= start][-MOST_REFERENCES:]
     return sorted({*chosen, release.reference or release.version} - {release.version})
+
+
+def is_substitute(card: Card) -> bool:
+    """Says whether the first release chose this network only because it could not download the planned weights."""
+    return "encoder" in card.network and not card.weights_fingerprint
+
+
+def completed_difference(difference: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Adds the number of images to a verdict's difference of mIoU, which had only that of their groups."""
+    return difference and difference | {"images": difference.get("images") or difference["groups"]}
+
+
+def cluster_run(stored: dict[str, Any]) -> tuple[dict[str, Path], str | None, dict[str, Any]]:
+    """Reads a run's result.json, since its steps logged nothing. Gives its folders, its verdict and its outcome."""
+    result, origin, verdict = stored["result"], stored["origin"], None
+    folders = {name: Path(mounted(origin[name])) for name in ("model", "blessing")}
+    with suppress(OSError):  # Kubeflow keeps it in its own store
+        verdict = (
+            Verdict.model_validate_json((folders["blessing"] / VERDICT_FILE).read_bytes()).brief().model_dump_json()
+        )
+    outcome = {name: result[name] for name in ("status", "version", "baseline", "reasons", "warnings", "difference")}
+    outcome |= {name: headline(result[name]) for name in ("metrics", "baseline_metrics")}
+    return folders, verdict, outcome | {"fingerprint": origin["fingerprint"]}
+
+
+def first_deployment(cloud: dict[str, Any]) -> dict[str, Any]:
+    """Completes cloud.json, which held the one deployment. Our image had no server then, so the default was another."""
+    return cloud | {"serving": {"image": _FIRST_SERVING_IMAGE} | cloud.get("serving", {})}

@@ -64,7 +64,8 @@ def judge(
     earlier: dict[str, Released],
     rules: GateConfig,
 ) -> Verdict:
-    """`metrics` and `earlier` are by role. An earlier model with no metrics could not be compared."""
+    """Gives the verdict. `metrics` and `earlier` are by role. An earlier model with no metrics could not be
+    compared."""
     live, rivals = earlier.get(BASELINE), []
     warnings: list[str] = []
     newest_first = sorted(earlier.items(), key=lambda item: -item[1].release.version)
@@ -101,7 +102,7 @@ def judge(
 def withdrawn_fields(
     candidate: Candidate, live: Release, live_record: TrainingRecord | None, reasons: Sequence[str] = ()
 ) -> dict[str, object]:
-    """Of a verdict, if a rollback withdrew this very model or its change; else none. `reasons` are the gate's."""
+    """Gives a verdict's fields, if a rollback withdrew this very model or its change. `reasons` are the gate's."""
     itself = live.withdrawal_of(candidate.fingerprint, candidate.weights)
     objection = objection_to(candidate.record, candidate.files, live, live_record)
     if not (itself or objection):
@@ -118,7 +119,7 @@ def withdrawn_fields(
 def _reference_fields(
     rivals: list[Rival], metrics: dict[str, Metrics], results: ImageResults, rules: GateConfig
 ) -> dict[str, object]:
-    """`reference` is the one version that is pinned, or else the one with the best mIoU."""
+    """Gives a verdict's references. `reference` is the pinned version, or else the one with the best mIoU."""
 
     def rank(rival: Rival) -> tuple[bool, float]:
         theirs, ours = (iou(results, rival.shared_classes, role).value for role in (rival.role, CANDIDATE))

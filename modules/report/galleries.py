@@ -12,8 +12,8 @@ from PIL import Image
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
-from maskline.modules.evaluation.counts import Regions
 from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.tasks.regions import Regions
 
 if TYPE_CHECKING:
     from maskline.modules.evaluation.examples import Example
@@ -33,17 +33,17 @@ class Row:
 
 
 def image_scores(results: ImageResults, model: str) -> np.ndarray:
-    """mIoU over the classes in the truth or in the prediction, so that a false alarm counts."""
+    """Gives each image's mIoU, over the classes in the truth or in the prediction, so that a false alarm counts."""
     hits, union, _ = results.overlaps(model)
     classes = (union > 0).sum(axis=1)
     return np.where(classes, (hits / np.maximum(union, 1)).sum(axis=1) / np.maximum(classes, 1), 1)
 
 
 def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
-    """For each gallery, its images in order, each with a note."""
+    """Chooses, for each gallery, its images in order, each with a note."""
 
     def first(badness: np.ndarray, least: float) -> list[int]:
-        """One of each group before a second: frames of one scene fail alike."""
+        """Takes one image of each group before a second, since frames of one scene fail alike."""
         ranked = [at for at in np.argsort(-badness, kind="stable").tolist() if badness[at] > least]
         leaders = {results.groups[at]: at for at in reversed(ranked)}
         chosen = sorted(ranked, key=lambda at: leaders[results.groups[at]] != at)[:_ROWS]
@@ -80,13 +80,13 @@ def draw_galleries(
 
 
 def legend_of(data: Description) -> dict[str, str]:
-    """The colour of each foreground class."""
+    """Gives the colour of each foreground class."""
     colours = class_colours(len(data.classes), data.background)
     return {name: f"#{bytes(colours[at]).hex()}" for at, name in enumerate(data.class_names) if at != data.background}
 
 
 def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) -> tuple[list[str], bool]:
-    """`masks` begins with the truth and the candidate's. Also says whether it has zoomed in."""
+    """Draws an image with its `masks`, the truth and the candidate's first. Also says whether it has zoomed in."""
     window = _window((masks[0] != masks[1]) & (masks[0] != IGNORE)) if data.is_sparse else np.s_[:, :]
     image = Image.fromarray(to_rgb(pixels[window]))
     detail, scale = image.size != masks[0].shape[::-1], _SIDE / max(image.size)
@@ -98,7 +98,7 @@ def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) 
 
 
 def _window(wrong: np.ndarray) -> tuple[slice, slice]:
-    """A square around the largest mistake, which would be a speck in the whole image."""
+    """Gives a square around the largest mistake, which would be a speck in the whole image."""
     regions = Regions.of(wrong)
     if not len(regions.areas):
         return np.s_[:, :]

@@ -14,12 +14,12 @@ from maskline.modules import wording
 from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
 from maskline.modules.data.survey.samples import key_of
-from maskline.modules.evaluation.counts import REGION_SIZES
 from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.metrics import Metrics, leading_classes
 from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.galleries import Row, legend_of
 from maskline.modules.report.views import rendered
+from maskline.modules.tasks.counts import REGION_SIZES
 
 _MOST_POINTS = 200
 
@@ -78,7 +78,8 @@ class Bar:
 
 
 def slices_by_key(metrics: Metrics) -> dict[str, list[str]]:
-    """Of keys that divide the images alike, as a folder and a `kind` column often do, the shortest stays."""
+    """Groups the slices. Of keys that divide the images alike, as a folder and a `kind` often do, the shortest
+    stays."""
     keys: dict[str, list[str]] = {}
     for name in sorted(metrics.get("slices", ()), key=lambda name: (key_of(name) == "image_size", len(key_of(name)))):
         keys.setdefault(key_of(name), []).append(name)
@@ -89,12 +90,12 @@ def slices_by_key(metrics: Metrics) -> dict[str, list[str]]:
 
 
 def _counting_order(name: str) -> list[str | int]:
-    """`line 9` before `line 10`."""
+    """Gives a key that sorts `line 9` before `line 10`."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 def region_bars(metrics: Metrics, live: Metrics | None) -> dict[str, list[Bar]]:
-    """By heading. Within each the most missed come first, but sizes keep their order."""
+    """Gives the bars, by heading. Within each the most missed come first, but sizes keep their order."""
     if "regions_by_class" not in metrics:
         return {}
 

@@ -38,7 +38,7 @@ def table_view(
     notes: Sequence[str] = (),
     pictures: Sequence[tuple[str, str]] = (),
 ) -> str:
-    """Each of the `pictures` is a caption and a data URI."""
+    """Renders a table. Each of the `pictures` is a caption and a data URI."""
     return rendered("notebook.html", title=title, headings=headings, rows=list(rows), notes=notes, pictures=pictures)
 
 
@@ -69,7 +69,7 @@ def images_view(title: str, images: Sequence[tuple[Path, str]], notes: Sequence[
 
 
 def page_view(page: Path) -> str:
-    """In a frame, so that its styles stay out of the notebook's."""
+    """Shows a page in a frame, so that its styles stay out of the notebook's."""
     content = html.escape(page.read_text("utf-8"))
     return f'<iframe sandbox title="Report" srcdoc="{content}" style="width: 100%; height: 600px; border: 0"></iframe>'
 
@@ -90,7 +90,7 @@ def render_suspects(
 
 
 def draw_trade_off(points: Sequence[Point], current: Point, chosen: Point | None) -> str:
-    """An SVG file's text."""
+    """Draws the plot, and gives an SVG file's text."""
     best, clean = frontier(points), current.clean_images
     marked = {"now": current} | ({"suggested": chosen} if chosen else {})
     most = max(4, *map(false_count, [*best, *marked.values()]))

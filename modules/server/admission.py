@@ -52,7 +52,7 @@ class SameOriginOnly:
         return None
 
     def _is_known(self, name: str) -> bool:
-        """A site can point its own name at 127.0.0.1, and a browser then takes this server for a part of that site."""
+        """Says whether a request names this server. Any site can point its own name at 127.0.0.1, to fool a browser."""
         with suppress(ValueError):
             return bool(ipaddress.ip_address(name.strip("[]")))
         return self._names is None or name in self._names or name.endswith(".localhost")

@@ -17,11 +17,13 @@ from maskline.modules.exports.card import Card
 from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values
 from maskline.modules.inference.batch.region_table import PixelSize, pixel_size_of, real_measures, verdict_of
 from maskline.modules.inference.batch.runner import overlay_of
-from maskline.modules.inference.predictor import MaskBuilder, Region, fits_whole, logits_of
+from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings, fields_of
 from maskline.modules.server.live_model import Served
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.decoding import MaskBuilder, Region
 
 MAX_PIXELS = 50_000_000  # in all the images of one request
 MAX_IMAGES = 64
@@ -57,7 +59,7 @@ def to_base64(content: bytes) -> str:
 
 
 def require_within_limits(files: list[bytes]) -> None:
-    """From the headers, since a small file can hold a huge picture."""
+    """Checks the limits from the headers, since a small file can hold a huge picture."""
     if not files:
         raise bad_request("The request holds no image.")
     if len(files) > MAX_IMAGES:
@@ -80,27 +82,27 @@ class Answers:
         self.unfamiliarity: list[Unfamiliarity | None] = []
 
     def draw(self, scene: Scene, with_regions: bool = False) -> MaskBuilder:
-        examination, drawing = Examination(self.served.model), MaskBuilder(self.card, with_regions)
+        examination, drawing = Examination(self.served.model), task_of(self.card).decoder(self.card, with_regions)
         for logits in logits_of(examination, scene):
             drawing.add(logits)
         self.unfamiliarity.append(examination.result(scene))
         return drawing
 
     def masks_of_files(self, files: list[bytes]) -> list[bytes]:
-        """As the signature `serving_default`: PNGs of class indices."""
+        """Answers as the signature `serving_default` does, with PNGs of class indices."""
         require_within_limits(files)
         drawings = (self.draw(Scene.of(image_in(file), self.card)) for file in files)
         return [encode_mask(np.concatenate(list(drawing.bands()))) for drawing in drawings]
 
     def prediction_of_pixels(self, values: Any) -> Prediction:
-        """As the signature `pixels`."""
+        """Answers as the signature `pixels` does."""
         examination, raster = Examination(self.served.model), Raster(_as_pixels(values, self.card))
         prediction = examination.segment(raster)
         self.unfamiliarity.append(examination.result(Scene.of(raster, self.card)))
         return prediction
 
     def doubts(self) -> dict[str, Any]:
-        """For a reply's JSON, with an item for each image."""
+        """Gives each image's unfamiliarity, for a reply's JSON."""
         images = [fields_of(score) for score in self.unfamiliarity]
         return {key: [image[key] for image in images] for key in fields_of(None)} | {
             "warnings": drift_warnings(self.unfamiliarity)

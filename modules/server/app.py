@@ -241,7 +241,7 @@ async def _front_page(_: Request) -> Response:
 
 
 def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callable[[str], None]) -> None:
-    """`ready` gets the address, once connections are accepted."""
+    """Serves until it is stopped. `ready` gets the address, once connections are accepted."""
     config = uvicorn.Config(
         app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_STOP_SECONDS
     )
@@ -264,7 +264,7 @@ def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callabl
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach a server that listens there."""
+    """Says whether only this machine can reach a server that listens there."""
     with suppress(OSError, ValueError):  # `listen` says what is wrong with it
         return ipaddress.ip_address(host if ":" in host else socket.gethostbyname(host)).is_loopback
     return False

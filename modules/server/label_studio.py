@@ -90,7 +90,7 @@ class Backend:
         return JSONResponse({"results": results})
 
     def _path_of(self, address: str) -> str:
-        """Only Label Studio's own files, and none of its other routes."""
+        """Gives the path to fetch. It allows only Label Studio's own files, and none of its other routes."""
         path = address.removeprefix(self._address if urlsplit(address).netloc else urlsplit(self._address).path)
         if not _FILE_PATHS.fullmatch(path):
             raise bad_request(f"Images are read only from the uploads and local files of {self._address}.")
@@ -132,5 +132,5 @@ def _require_labels(control: Control, model: Answers) -> None:
 
 
 def _version_of(model: Answers) -> str:
-    """Label Studio asks for no new mask where a task has one of this version, so the name follows the content."""
+    """Names the model by its content, since Label Studio asks for no new mask where a task has one of this name."""
     return f"maskline-{model.served.version}-{model.served.digest[:8]}"

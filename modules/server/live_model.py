@@ -176,7 +176,7 @@ class LiveModel:
 
 
 def _is_release_of(served: Served, folder: Path, live: Release | None) -> bool:
-    """Whether the served model came from this folder, as far as its record can be read, and is not withdrawn."""
+    """Says whether the served model came from this folder, as far as its record can be read, and is not withdrawn."""
     if folder.name != str(served.version) or (live and live.withdrawal_of(served.model.card.fingerprint)):
         return False
     with suppress(InputError, OSError):

@@ -89,7 +89,7 @@ def _values(tensor: dict[str, Any], binary: bytes | None) -> list[bytes] | np.nd
 
 
 def _split(binary: bytes) -> list[bytes]:
-    """Each file follows its length, in four bytes."""
+    """Splits the files apart. Each follows its length, in four bytes."""
     files, at = list[bytes](), 0
     while at < len(binary) and len(files) <= answers.MAX_IMAGES:
         start = at + 4
@@ -102,7 +102,7 @@ def _split(binary: bytes) -> list[bytes]:
 
 
 def _output(name: str, values: list[bytes] | np.ndarray, binary: bool) -> tuple[dict[str, Any], bytes]:
-    """Its entry in the JSON, and its bytes after that."""
+    """Gives an output's entry in the JSON, and the bytes that follow the JSON."""
     entry: dict[str, Any]
     if isinstance(values, list):
         entry = {"name": name, "datatype": "BYTES", "shape": [len(values)]}

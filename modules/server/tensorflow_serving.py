@@ -38,7 +38,7 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
 
 
 def predict(model: Answers, body: bytes) -> Response:
-    """`instances` has a row for each item, and is answered in rows. `inputs` has whole tensors."""
+    """Answers a request. `instances` has a row for each item, and is answered in rows. `inputs` has whole tensors."""
     request = answers.parse_json(body)
     if (in_rows := "instances" in request) == ("inputs" in request):
         raise bad_request("The request must have either `instances` or `inputs`.")
@@ -75,5 +75,5 @@ def predict(model: Answers, body: bytes) -> Response:
 
 
 def _named(value: Any, name: str) -> Any:
-    """A signature's only input may come with its name or without."""
+    """Takes a signature's only input, which may come with its name or without."""
     return value[name] if isinstance(value, dict) and name in value else value

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.files import write_atomically
 
 _CALM_STEPS = 2000  # without an overflow, before the loss scale is doubled
@@ -38,7 +38,7 @@ class State:
     stale_validations: int = 0
     plateaus: int = 0
 
-    def share_done(self, config: TrainConfig) -> float:
+    def share_done(self, config: PlannedTrain) -> float:
         if config.patience and self.stale_validations >= config.patience:
             return 1.0
         # Training gets its share of the budget even if the validation images alone took longer to encode.
@@ -46,23 +46,22 @@ class State:
         limits = ((self.step, config.steps), (self.seconds - self.encoding_seconds, budget))
         return min(1.0, max(used / limit for used, limit in limits if limit))
 
-    def _share_held_out(self, config: TrainConfig) -> float:
-        """Of the part of the run in which the validation images are not trained on."""
-        return min(1.0, self.share_done(config) / (config.validation_until or 1))
+    def _share_held_out(self, config: PlannedTrain) -> float:
+        """Says how much is done of the part of the run in which the validation images are not trained on."""
+        return min(1.0, self.share_done(config) / config.validation_until)
 
-    def trains_on_validation(self, config: TrainConfig) -> bool:
+    def trains_on_validation(self, config: PlannedTrain) -> bool:
         return config.trains_on_validation and self.validated_share >= 1
 
-    def validation_is_due(self, config: TrainConfig) -> bool:
+    def validation_is_due(self, config: PlannedTrain) -> bool:
         done = self._share_held_out(config)
         if self.trains_on_validation(config):
             return False
         if config.validate_every:
             return done >= 1 or self.step // config.validate_every > self.validated_step // config.validate_every
-        count = config.validations or 1
-        return int(count * done) > int(count * self.validated_share)
+        return int(config.validations * done) > int(config.validations * self.validated_share)
 
-    def record_validation(self, metrics: dict[str, Any], config: TrainConfig) -> bool:
+    def record_validation(self, metrics: dict[str, Any], config: PlannedTrain) -> bool:
         """Returns whether these are now the weights to export."""
         self.validated_step, self.validated_share = self.step, self._share_held_out(config)
         kind, _, name = config.best_metric.partition(".")
@@ -105,7 +104,7 @@ def part_of(arrays: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def list_checkpoints(folder: str) -> list[str]:
-    """Oldest first."""
+    """Lists the checkpoints, oldest first."""
     return sorted(map(str, Path(folder).glob("step-*.npz")))
 
 
@@ -124,14 +123,14 @@ def write_checkpoint(folder: str, checkpoint: Checkpoint, kept: int) -> None:
 
 
 def write_frozen(folder: str, weights: Arrays) -> None:
-    """Of an encoder that runs only once. They never change, so the checkpoints in this folder leave them out."""
+    """Stores the weights of an encoder that runs only once. They never change, so the checkpoints leave them out."""
     content = io.BytesIO()
     np.savez(content, **weights)  # type: ignore[arg-type]
     write_atomically(os.path.join(folder, _FROZEN_FILE), content.getvalue())
 
 
 def read_frozen(folder: str) -> Arrays:
-    """Empty if there are none, or if their file is damaged."""
+    """Reads a frozen encoder's weights. Gives none if their file is missing or damaged."""
     try:
         return _read_arrays(os.path.join(folder, _FROZEN_FILE))
     except _DAMAGE:
@@ -144,7 +143,7 @@ def _read_arrays(path: str) -> Arrays:
 
 
 def read_checkpoint(path: str) -> Checkpoint | None:
-    """None if the file is damaged or gone."""
+    """Reads a checkpoint. Gives None if its file is missing or damaged."""
     try:
         arrays = _read_arrays(path)
         about = json.loads(str(arrays.pop("about")))

@@ -1,5 +1,6 @@
 """Turns trained weights into a SavedModel with a checked ONNX file. Where only thresholds change, it reuses weights."""
 
+import itertools
 import json
 import logging
 import math
@@ -33,7 +34,7 @@ from maskline.modules.planning.fingerprint import fingerprint, weights_fingerpri
 from maskline.modules.preprocessing.pixels import as_written, normalise, to_working_form
 from maskline.modules.releases.integrity import damage_of
 from maskline.modules.releases.serving_folder import read_release, versions
-from maskline.modules.training.features import Views
+from maskline.modules.training.features import FeatureCache, Views, view_key
 from maskline.modules.training.input import records
 from maskline.modules.training.input.batches import Samples
 from maskline.modules.training.input.records import Records, list_files
@@ -51,13 +52,12 @@ _PIXELS = _IMAGES * 256 * 256  # of each split, since the encoder must run on th
 
 
 def export_trained(job: Job, learner: Learner, validator: Validator, listener: Listener) -> None:
-    """On the chief."""
-    assert validator.training
+    """Exports the chosen weights, and records that training is over. Only the chief calls it."""
     state = learner.state
     seen = [] if job.plan.train.trains_on_validation else validator.seen_with(learner.chosen)
     network = plain_network(job) if learner.encoder else validator.network
     set_weights(network, learner.frozen | learner.chosen)
-    summary = summarise(job, network, validator.training, validator.validation)
+    summary = summarise(job, network, validator)
     export_tuned(job, network, job.card.model_copy(update={"training_summary": summary}), seen, listener)
     outcome = {
         "steps": state.step,
@@ -71,7 +71,7 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
 
 
 def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listener: Listener) -> None:
-    """The thresholds are tuned first, as they go inside the model."""
+    """Tunes the thresholds, which go inside the model, and exports it."""
     geometry, data = card.geometry, job.description
     area_ratio = math.prod(data.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
     area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
@@ -87,7 +87,7 @@ def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listene
 
 
 def write_onnx(job: Job, network: keras.Model) -> None:
-    """On the chief, which has the network. It leaves a graph for `add_onnx`, if our own writer knows its layers."""
+    """Leaves an unchecked graph for `add_onnx`, if our own writer knows the network's layers."""
     unchecked = Path(job.path(UNCHECKED_ONNX_FILE))
     unchecked.unlink(missing_ok=True)  # of an earlier start, which was stopped
     try:
@@ -97,7 +97,7 @@ def write_onnx(job: Job, network: keras.Model) -> None:
 
 
 def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT) -> None:
-    """The graph is checked here, where TensorFlow runs as it does for any client."""
+    """Checks the graph and adds it to the model. Here TensorFlow runs as it does for any client."""
     unchecked, original = Path(job.path(UNCHECKED_ONNX_FILE)), SavedModel(Path(job.export_folder))
     with _or_a_warning(listener):
         if unchecked.exists():
@@ -112,7 +112,7 @@ def add_onnx(job: Job, listener: Listener, seconds: float = _SECONDS_TO_CONVERT)
 
 @contextmanager
 def _or_a_warning(listener: Listener) -> Iterator[None]:
-    """The ONNX file only saves time, so no failure to make it may cost a trained model."""
+    """Turns a failure into a warning. The ONNX file only saves time, so it must never cost a trained model."""
     try:
         yield
     except Exception as error:
@@ -126,7 +126,7 @@ def _or_a_warning(listener: Listener) -> Iterator[None]:
 
 
 def _validation_images(job: Job) -> Iterator[Raster]:
-    """Transform's copies, brought back to their own scale. Those with foreground come first."""
+    """Gives Transform's copies, brought back to their own scale. Those with foreground come first."""
     scale, pixels = 1 if isinstance(job.stored, tuple) else 1 / job.stored, 0
     side = max(1, int(_CHECKED_PIXELS**0.5 / scale))
     for image in records.first_images(job.validation_files, job.card.dtype, _CHECKED_IMAGES):
@@ -136,8 +136,9 @@ def _validation_images(job: Job) -> Iterator[Raster]:
             return
 
 
-def summarise(job: Job, network: keras.Model, training: Samples, validation: Samples) -> TrainingSummary | None:
-    """`network` is whole, and has its final weights."""
+def summarise(job: Job, network: keras.Model, validator: Validator) -> TrainingSummary | None:
+    """Records what the training images look like. `network` includes the encoder, and has its final weights."""
+    assert validator.training
     data, neighbours, scaling = job.description, None, job.card.normalisation
     if not data.appearance:  # of records that an earlier release wrote
         return None
@@ -149,30 +150,35 @@ def summarise(job: Job, network: keras.Model, training: Samples, validation: Sam
             images = [normalise(image, scaling.mean, scaling.deviation)] * (2 if lone_images_are_slow() else 1)
             return encoder(tf.stack(images), training=False)[0]
 
-        embeddings = [np.array(list(_embeddings(samples, encode))) for samples in (training, validation)]
+        sets = validator.training, validator.validation
+        embeddings = [np.array(list(_embeddings(samples, validator.features, encode))) for samples in sets]
         if all(embedding.size and np.isfinite(embedding).all() for embedding in embeddings):
             neighbours = Neighbours.of(*embeddings)
     sizes = {"smallest_size": data.smallest_size, "largest_size": data.largest_size}
     return TrainingSummary(appearance=data.appearance, neighbours=neighbours, **sizes)
 
 
-def _embeddings(samples: Samples, encode: Callable[[tf.Tensor], tf.Tensor]) -> Iterator[np.ndarray]:
-    pieces, pixels = samples.dataset(), 0
-    if isinstance(samples, Views):  # the first view is the image as it is
-        pieces = pieces.filter(as_written(lambda piece: tf.strings.regex_full_match(piece["planes"], ".*-0")))
-    for number, piece in enumerate(pieces.shuffle(samples.shuffle_buffer, seed=1).take(_IMAGES), start=1):
-        if isinstance(samples, Views):
-            yield embedding_of(samples.deepest_features(piece).numpy())
-            continue
-        image, _ = samples.load(piece)
-        yield embedding_of(encode(image).numpy())
-        pixels += image.shape[0] * image.shape[1]
+def _embeddings(
+    samples: Samples, cache: FeatureCache | None, encode: Callable[[np.ndarray], tf.Tensor]
+) -> Iterator[np.ndarray]:
+    if isinstance(samples, Views):
+        unchanged = samples.dataset().filter(
+            as_written(lambda view: tf.strings.regex_full_match(view["planes"], ".*-0"))
+        )
+        for view in unchanged.shuffle(samples.shuffle_buffer, seed=1).take(_IMAGES):
+            yield embedding_of(samples.cache.deepest_features(view["planes"], view["size"]).numpy())
+        return
+    pixels = 0
+    for number, (_, image, mask) in enumerate(itertools.islice(samples.network_inputs(), _IMAGES), start=1):
+        features = cache.deepest_features(view_key(image), tf.constant(mask.shape)) if cache else encode(image)
+        yield embedding_of(features.numpy())
+        pixels += 0 if cache else mask.size
         if pixels >= _PIXELS and number >= _LEAST_IMAGES:
             return
 
 
 def job_with_earlier_weights(arguments: Any) -> Job | None:
-    """`arguments` are those of TFX's run_fn. None if no stored model has the weights that they ask for."""
+    """Makes a job that reuses a stored model's weights, if any fit. `arguments` are those of TFX's run_fn."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
     config = config_of(arguments)
     stamp, wanted = fingerprint(description.digest, config), weights_fingerprint(description.digest, config)
@@ -182,14 +188,14 @@ def job_with_earlier_weights(arguments: Any) -> Job | None:
         with suppress(OSError, ValueError):
             folder = training_folder(settings["training"], card.fingerprint)
             earlier = Job.model_validate_json((folder / JOB_FILE).read_bytes())
-            decisions = config.model.model_dump(include={"thresholds", "min_region"})
             stated = {
-                "model": earlier.plan.model.model_copy(update=decisions),
+                "model.thresholds": config.model.thresholds,
+                "model.min_region": config.model.min_region,
                 "gate": config.gate,
-                "runtime": earlier.plan.runtime.model_copy(update={"code_folders": config.runtime.code_folders}),
+                "runtime.code_folders": config.runtime.code_folders,
             }
             changes = {
-                "plan": earlier.plan.model_copy(update=stated),
+                "plan": earlier.plan.with_settings(stated),
                 "card": card.model_copy(update={"fingerprint": stamp, "thresholds": {}, "min_region": {}}),
                 "train_files": list_files(arguments.train_files),
                 "validation_files": list_files(arguments.eval_files),
@@ -202,7 +208,7 @@ def job_with_earlier_weights(arguments: Any) -> Job | None:
 
 
 def _models_with(weights: str, serving: Path, training: Path) -> Iterator[tuple[Path, Card]]:
-    """The versions, newest first, and then the models that were never released."""
+    """Finds models with these weights: among the versions, newest first, and then among those never released."""
     models = [serving / str(version) for version in reversed(versions(serving))]
     for finished in sorted(training.glob(f"*/{FINISHED_FILE}")):
         with suppress(OSError, ValueError, KeyError):

@@ -24,7 +24,7 @@ from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import FEATURES_TYPE, Weights, features_name
 from maskline.modules.preprocessing.geometry import Size
-from maskline.modules.preprocessing.pixels import as_written, normalise
+from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import FEATURES_FOLDER, Job
@@ -48,6 +48,11 @@ class Plane:
     dtype: tf.DType
 
 
+def view_key(image: np.ndarray, number: int = 0) -> str:
+    """Names a view by the float32 pixels that it is made from. View 0 is the image as it is."""
+    return f"{xxhash.xxh3_128_hexdigest(np.array(image.shape).tobytes() + image.tobytes())}-{number}"
+
+
 class FeatureCache:
     """A view has two files: its mask, and its planes one after the other. So a corrected label encodes nothing."""
 
@@ -59,14 +64,14 @@ class FeatureCache:
         about = [methods.TRAINING, model.encoder, weights.hexdigest(), job.plan.runtime.precision, changes]
         about.append(job.card.model_dump(include={"normalisation", "geometry"}))
         self.folder = Path(job.folder).with_name(FEATURES_FOLDER) / digest(about)[:16]
-        widths = encoder_named(model.encoder).channels_by_stride(model.encoder_stages or 4)
+        widths = encoder_named(model.encoder).channels_by_stride(model.stages)
         self.planes = [Plane("image", 1, job.card.channels, tf.float16)]
         self.planes += [
             Plane(features_name(stride), stride, width, tf.as_dtype(FEATURES_TYPE)) for stride, width in widths.items()
         ]
 
     def mark_as_used(self) -> None:
-        """`maskline clean` keeps the folder that was used last."""
+        """Touches the folder, since `maskline clean` keeps the one that was used last."""
         self.folder.mkdir(parents=True, exist_ok=True)
         os.utime(self.folder)
 
@@ -88,7 +93,7 @@ class FeatureCache:
         return tf.cast(tf.reshape(tf.io.decode_raw(self._read(key), tf.uint8), size), tf.int32)
 
     def read_planes(self, key: tf.Tensor, size: tf.Tensor, top: tf.Tensor, rows: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Up to so many rows of pixels, from a `top` that every stride divides."""
+        """Reads up to so many rows of pixels, from a `top` that every stride divides."""
         content, start, planes = self._read(key), 0, {}
         for plane in self.planes:
             height, width = tf.unstack(-(-size // plane.stride))
@@ -101,8 +106,14 @@ class FeatureCache:
             start += height * row_bytes
         return planes
 
+    def read_whole(self, key: tf.Tensor | str, size: tf.Tensor) -> Planes:
+        return self.read_planes(key, size, tf.constant(0), size[0])
+
+    def deepest_features(self, key: tf.Tensor | str, size: tf.Tensor) -> tf.Tensor:
+        return self.read_whole(key, size)[self.planes[-1].name]
+
     def _has(self, key: str, length: int) -> bool:
-        """A file that a power cut left short counts as missing."""
+        """Says whether a file is there. One that a power cut left short counts as missing."""
         try:
             return (self.folder / key).stat().st_size == length
         except FileNotFoundError:
@@ -122,42 +133,33 @@ class View:
     mask: str
     size: Size
     source: int
-    place: tuple[int, ...]  # as a piece's
 
 
 class Views:
     def __init__(self, job: Job, cache: FeatureCache, views: Sequence[View]) -> None:
-        self._job, self._cache, classes = job, cache, len(job.card.classes)
+        self._job, self.cache, classes = job, cache, len(job.card.classes)
         self.count = self.shuffle_buffer = len(views)
         masks = (cache.read_mask(view.mask, view.size).numpy().ravel() for view in views)
         self._index = {
             "pixels": np.array([np.bincount(mask, minlength=classes)[:classes] for mask in masks], np.int32),
             "source": np.array([view.source for view in views], np.int64),
-            **{
-                name: tf.constant([getattr(view, name) for view in views])
-                for name in ("planes", "mask", "size", "place")
-            },
+            **{name: tf.constant([getattr(view, name) for view in views]) for name in ("planes", "mask", "size")},
         }
 
     def dataset(self) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(self._index)
 
     def mask(self, piece: Piece) -> tf.Tensor:
-        return self._cache.read_mask(piece["mask"], piece["size"])
+        return self.cache.read_mask(piece["mask"], piece["size"])
 
     def load(self, piece: Piece) -> tuple[Planes, tf.Tensor]:
-        """The whole view."""
-        planes = self._cache.read_planes(piece["planes"], piece["size"], tf.constant(0), piece["size"][0])
-        return planes, self.mask(piece)
-
-    def deepest_features(self, piece: Piece) -> tf.Tensor:
-        return self.load(piece)[0][self._cache.planes[-1].name]
+        return self.cache.read_whole(piece["planes"], piece["size"]), self.mask(piece)
 
     def window(
-        self, piece: Piece, mask: tf.Tensor, place: tf.Tensor, seed: tf.Tensor, dropout: float | None
+        self, piece: Piece, mask: tf.Tensor, place: tf.Tensor, seed: tf.Tensor, dropout: float
     ) -> tuple[Planes, tf.Tensor]:
-        """A training sample that holds the (x, y) `place`. Its corner lies on the coarsest features' grid."""
-        size, window, grid = piece["size"], self._job.window, max(plane.stride for plane in self._cache.planes)
+        """Cuts a training sample that holds the (x, y) `place`. Its corner lies on the coarsest features' grid."""
+        size, window, grid = piece["size"], self._job.window, max(plane.stride for plane in self.cache.planes)
         near = place[::-1] - window * tf.random.stateless_uniform([2], seed, 0.2, 0.8)
         last = -(-tf.maximum(size - window, 0) // grid)  # clipped, so that the borders are seen as often as the middle
         top, left = tf.unstack(grid * tf.clip_by_value(tf.cast(tf.round(near / grid), tf.int32), 0, last))
@@ -168,10 +170,10 @@ class Views:
             missing = [[0, height - tf.shape(part)[0]], [0, width - tf.shape(part)[1]], [0, 0]]
             return tf.ensure_shape(tf.pad(part, missing, constant_values=fill), [height, width, rows.shape[-1]])
 
-        bands = self._cache.read_planes(piece["planes"], size, top, tf.constant(window[0]))
-        planes = {plane.name: cut(bands[plane.name], plane.stride) for plane in self._cache.planes}
+        bands = self.cache.read_planes(piece["planes"], size, top, tf.constant(window[0]))
+        planes = {plane.name: cut(bands[plane.name], plane.stride) for plane in self.cache.planes}
         if dropout:
-            for plane in self._cache.planes[1:]:
+            for plane in self.cache.planes[1:]:
                 kept = tf.random.stateless_uniform([plane.channels], seed + (plane.stride << 40)) >= dropout
                 planes[plane.name] *= tf.cast(tf.where(kept, 1 / (1 - dropout), 0), plane.dtype)
         return planes, cut(mask[top : top + window[0], :, None], 1, IGNORE)[..., 0]
@@ -182,16 +184,10 @@ class _Piece:
     image: np.ndarray  # raw pixel values
     mask: np.ndarray
     source: int
-    place: tuple[int, ...]
-
-    @property
-    def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(np.array(self.image.shape).tobytes() + self.image.tobytes())
 
     def view(self, number: int) -> View:
-        digest, labels = self.digest, xxhash.xxh3_64_hexdigest(self.mask.tobytes())
-        key = f"{digest.hex()}-{number}"
-        return View(key, f"{key}-{labels}", (self.mask.shape[0], self.mask.shape[1]), self.source, self.place)
+        key, labels = view_key(self.image, number), xxhash.xxh3_64_hexdigest(self.mask.tobytes())
+        return View(key, f"{key}-{labels}", (self.mask.shape[0], self.mask.shape[1]), self.source)
 
 
 class Encoding:
@@ -219,7 +215,7 @@ class Encoding:
             if at % self._workers != self._worker or (has_planes and self._cache.has_mask(view.mask, view.size)):
                 continue
             if has_planes or goes_on() or not (at or number):
-                seed = np.array([int.from_bytes(piece.digest[:4], "big"), 2 * number], np.int64)
+                seed = np.array([int(view.planes[:8], 16), 2 * number], np.int64)
                 image, mask = self._vary(*map(tf.convert_to_tensor, (piece.image, piece.mask, number, seed)))
                 self._cache.write_mask(view.mask, mask)
                 if not has_planes:
@@ -238,13 +234,13 @@ class Encoding:
             return goes_on()
 
         views: list[list[View]] = [[] for _ in sets]
-        for number in range(self._job.plan.train.views or 0):
+        for number in range(self._job.plan.train.views):
             for of_set, records in zip(views, sets, strict=True):
                 of_set += self.encode(records, number, tell_and_ask)
         return views
 
     def finished(self, views: list[View]) -> Views:
-        """Those of them that any worker has encoded."""
+        """Gives those of the views that any worker has encoded."""
         cache = self._cache
         whole = [
             view for view in views if cache.has_planes(view.planes, view.size) and cache.has_mask(view.mask, view.size)
@@ -252,19 +248,14 @@ class Encoding:
         return Views(self._job, cache, whole)
 
     def _pieces(self, records: Records, number: int) -> Iterator[_Piece]:
-        data, pieces = self._job.description, records.dataset()
-        if records.is_for_training:  # so that if time runs out, those encoded are a fair sample
-            pieces = pieces.shuffle(records.shuffle_buffer, seed=1, reshuffle_each_iteration=False)
-        options = tf.data.Options()
-        options.autotune.enabled = False  # or freeing the iterator waits for its thread, for seconds
-        loaded = pieces.map(as_written(lambda piece: (piece, records.load(piece)))).with_options(options)
-        for piece, (image, mask) in loaded.as_numpy_iterator():
+        data = self._job.description
+        for piece, image, mask in records.network_inputs():  # shuffled, so if time runs out, these are a fair sample
             # Where the foreground is rare, there is background enough without variants of it.
             if not (number and data.is_sparse) or np.delete(piece["pixels"], data.background).any():
-                yield _Piece(image, mask, int(piece["source"]), tuple(piece.get("place", np.zeros(3, int)).tolist()))
+                yield _Piece(image, mask, int(piece["source"]))
 
     def _varied(self, image: tf.Tensor, mask: tf.Tensor, number: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """View 0 is the image as it is. The flips take turns, so that even two views show both sides."""
+        """Makes a view. View 0 is the image as it is. The flips take turns, so that even two views show both sides."""
         config, normalisation = self._job.plan.train.augment, self._job.card.normalisation
         image = normalise(image, normalisation.mean, normalisation.deviation)
         flips = [axis for axis, on in ((1, config.flip_horizontal), (0, config.flip_vertical)) if on]

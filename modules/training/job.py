@@ -4,11 +4,12 @@ import json
 import os
 from pathlib import Path
 
-from maskline.modules.config.schema import Config
+from maskline.modules.config.schema import Plan
 from maskline.modules.data.description import Description, Stored
 from maskline.modules.exports.card import Card, Normalisation
 from maskline.modules.planning.planner import window_of
 from maskline.modules.preprocessing.geometry import Size
+from maskline.modules.tasks import Task, task_of
 
 JOB_FILE = "job.json"
 LOG_FILE = "log.jsonl"
@@ -22,7 +23,7 @@ def training_folder(training: str | Path, fingerprint: str) -> Path:
 
 
 def warnings_file(model: Path) -> Path:
-    """What training warned of lies beside the model, so that a run that finds it in the cache can tell it again."""
+    """Gives the file of training's warnings. It lies beside the model, so that a cached run can tell them again."""
     return model.with_name("warnings.json")
 
 
@@ -32,7 +33,7 @@ def training_warnings(model: Path) -> list[str]:
 
 
 class Job(Stored):
-    plan: Config  # with every open choice made
+    plan: Plan
     reasons: tuple[tuple[str, str], ...] = ()  # each choice, and why it was made
     remarks: tuple[str, ...] = ()  # on the whole plan, such as its latency
     description: Description
@@ -53,10 +54,13 @@ class Job(Stored):
         return os.path.join(self.folder, *names)
 
     @property
+    def task(self) -> Task:
+        return task_of(self.description)
+
+    @property
     def window(self) -> Size:
         return window_of(self.plan)
 
     @property
     def batch_size(self) -> int:
-        assert self.plan.train.batch_size
         return self.plan.train.batch_size

@@ -27,7 +27,6 @@ from maskline.modules.training.checkpoints import (
 )
 from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.job import Job
-from maskline.modules.training.losses import make_loss
 from maskline.modules.training.optimisers import Optimiser
 from maskline.modules.training.setup.job_planner import load_encoder, load_initial_weights
 
@@ -39,7 +38,7 @@ StepRunner = Callable[[Any, list[float], int, float], tuple[float, bool, float]]
 
 
 def seconds_between_saves(plan: Config, saving_takes: list[float]) -> float:
-    """A short run saves more often than the interval, as far as that is cheap."""
+    """Says how often to save. A short run saves more often than the interval, as far as that is cheap."""
     cheap = 50 * min(saving_takes, default=0)  # the quickest, since one save in a busy moment says nothing
     return min(plan.runtime.checkpoint_interval, max((plan.train.time_budget or math.inf) / 30, cheap))
 
@@ -55,7 +54,7 @@ class Learner:
         # An encoder that runs only once is no part of the network that is trained.
         self.encoder = build_encoder(model, data.channels, plan.runtime.precision) if plan.train.views else None
         with team.strategy.scope():
-            shape = (model, data.channels, len(data.classes), plan.runtime.precision)
+            shape = (model, data.channels, len(job.task.outputs(data)), plan.runtime.precision)
             self.network = build_network(*shape, coarse=True, encoded=bool(self.encoder))
             self.optimiser = Optimiser(self.network, plan.train)
         scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
@@ -64,7 +63,7 @@ class Learner:
         self._saved_at, self._saving_takes = time.monotonic(), list[float]()
 
     def load_starting_weights(self) -> str | None:
-        """For a run with no checkpoint. Returns a line for the user, if they chose the weights."""
+        """Loads the weights for a run with no checkpoint. Returns a line for the user, if they chose the weights."""
         job = self.job
         self._load_encoder()
         if initial := job.plan.train.initial_weights:
@@ -91,7 +90,7 @@ class Learner:
         return _step_runner(self.job, self.team, self)
 
     def weights(self) -> Weights:
-        """Those that count: the moving average, if there is one."""
+        """Gives the weights that count: the moving average, if there is one."""
         prefix = "average" if self.job.plan.train.average_decay and self.state.step else "weights"
         return {name: variable.numpy() for name, variable in part_of(self.optimiser.variables, prefix).items()}
 
@@ -111,13 +110,13 @@ class Learner:
         return time.monotonic() - self._saved_at >= seconds_between_saves(self.job.plan, self._saving_takes)
 
     def discard_newest_checkpoint(self) -> None:
-        """Unless it is the only one."""
+        """Deletes the newest checkpoint, unless it is the only one."""
         if self.team.is_chief:
             for path in list_checkpoints(self.job.path("checkpoints"))[1:][-1:]:
                 Path(path).unlink()
 
     def restore(self) -> bool:
-        """Every worker reads the newest checkpoint, if there is one."""
+        """Reads the newest checkpoint on every worker, and says whether there was one."""
         self.team.barrier()
         checkpoint = newest_checkpoint(self.job.path("checkpoints"))
         if checkpoint and self.encoder:
@@ -143,7 +142,7 @@ def _all_finite(gradients: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _replica_step(network: keras.Model, optimiser: Optimiser, job: Job) -> ReplicaStep:
-    loss_of = make_loss(job.plan.train, job.description, job.plan.model.output_stride or 1)
+    loss_of = job.task.loss(job.plan.train, job.description, job.plan.model.stride)
     runtime, network = job.plan.runtime, fold_frozen(network)
 
     def step(images: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from maskline.modules import events
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
@@ -39,7 +39,7 @@ class TrainingData:
     """Records are read only when they are first needed."""
 
     training: Callable[[], Samples]
-    validation: Callable[[], Samples]
+    validation: Callable[[], Records]
     both: Callable[[], Samples]  # for training, after train.validation_until
 
 
@@ -65,7 +65,7 @@ def from_views(
     allowed = MOST_ENCODING_SHARE * ((config.time_budget or np.inf) - state.seconds)
     started = time.monotonic()
 
-    validation = encoding.encode(validation_records, 0)
+    encoding.encode(validation_records, 0)
     views = encoding.encode_views(
         to_train_on, listener, lambda: time.monotonic() - started < allowed and not asked_to_stop()
     )
@@ -86,7 +86,7 @@ def from_views(
         )
         listener(warning(text))
     both = encoding.finished([view for of_set in views for view in of_set]) if views[1:] else training
-    return TrainingData(lambda: training, cache(partial(encoding.finished, validation)), lambda: both)
+    return TrainingData(lambda: training, lambda: validation_records, lambda: both)
 
 
 def _summary(images: int, views: int, seconds: float) -> str:
@@ -101,7 +101,7 @@ def _summary(images: int, views: int, seconds: float) -> str:
 def train_and_export(
     job: Job, cluster: Cluster, rank: int, report: Listener, asked_to_stop: Callable[[], bool]
 ) -> None:
-    """One worker's whole part in a job."""
+    """Does one worker's whole part in a job."""
     configure_process(job.plan.runtime, cluster, rank)
     if cluster.parameter_servers and rank:
         serve()
@@ -165,7 +165,7 @@ def train(
 
 def fit(
     learner: Learner,
-    config: TrainConfig,
+    config: PlannedTrain,
     batches_from: Callable[[State], object],
     validator: Callable[[], Validator] | None,
     trackers: Trackers,
@@ -223,18 +223,18 @@ def fit(
             raise KeyboardInterrupt
 
 
-def learning_rate(config: TrainConfig, state: State) -> float:
+def learning_rate(config: PlannedTrain, state: State) -> float:
     factor = rate_factor(config, state.step, state.share_done(config), state.plateaus)
-    return (config.learning_rate or 0) * factor * RECOVERY_RATE_FACTOR**state.recoveries
+    return config.learning_rate * factor * RECOVERY_RATE_FACTOR**state.recoveries
 
 
-def _is_bad(loss: float, state: State, config: TrainConfig) -> bool:
+def _is_bad(loss: float, state: State, config: PlannedTrain) -> bool:
     runaway = loss > config.loss_bound and state.step >= config.loss_bound_from
     return config.recovery_tries >= 0 and (runaway or not math.isfinite(loss))
 
 
 def _recover(
-    learner: Learner, loss: float, steps_taken: int, config: TrainConfig, trackers: Trackers, listener: Listener
+    learner: Learner, loss: float, steps_taken: int, config: PlannedTrain, trackers: Trackers, listener: Listener
 ) -> State:
     """Goes back to the last checkpoint. The count of recoveries lowers the rate and reseeds the batches."""
     failed = learner.state
@@ -258,7 +258,7 @@ def _recover(
     return state
 
 
-def _progress(task: str, state: State, config: TrainConfig, loss: float) -> events.Training:
+def _progress(task: str, state: State, config: PlannedTrain, loss: float) -> events.Training:
     done = state.share_done(config)
     note = f"step {state.step}, loss {loss:.3f}"
     if state.metrics and state.metrics["miou"] is not None:

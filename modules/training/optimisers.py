@@ -12,23 +12,23 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.models.encoders import PREFIX
 from maskline.modules.models.network import all_layers, named_weights
 
 _Ops = tf.raw_ops
 
 
-def _sgd(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+def _sgd(config: PlannedTrain, step: tf.Tensor, **tensors: Any) -> None:
     _Ops.ResourceApplyKerasMomentum(momentum=config.momentum, use_nesterov=config.nesterov, **tensors)
 
 
-def _rmsprop(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+def _rmsprop(config: PlannedTrain, step: tf.Tensor, **tensors: Any) -> None:
     kernel = _Ops.ResourceApplyCenteredRMSProp if "mg" in tensors else _Ops.ResourceApplyRMSProp
     kernel(rho=config.square_decay, momentum=config.momentum, epsilon=config.epsilon, **tensors)
 
 
-def _adam(config: TrainConfig, step: tf.Tensor, **tensors: Any) -> None:
+def _adam(config: PlannedTrain, step: tf.Tensor, **tensors: Any) -> None:
     first, second = config.momentum, config.square_decay
     powers = {"beta1_power": tf.pow(first, step), "beta2_power": tf.pow(second, step)}
     _Ops.ResourceApplyAdam(beta1=first, beta2=second, epsilon=config.epsilon, **powers, **tensors)
@@ -53,7 +53,7 @@ _RULES = {
 class Optimiser:
     """Made in the strategy's scope. `variables` is everything that a checkpoint must hold."""
 
-    def __init__(self, network: keras.Model, config: TrainConfig) -> None:
+    def __init__(self, network: keras.Model, config: PlannedTrain) -> None:
         self._config, self._rule = config, _RULES[config.optimiser]
         weights = named_weights(network)
         self._weights = {name: weight.value for name, weight in weights.items()}
@@ -70,24 +70,24 @@ class Optimiser:
         self.variables |= {f"random/{index}": generator.state.value for index, generator in enumerate(generators)}
 
     def apply(self, gradients: list[tf.Tensor], rate: tf.Tensor, step: tf.Tensor) -> None:
-        """Called on each replica, with the gradients of the global batch. `step` counts from 1."""
+        """Updates the weights on one replica, with the gradients of the global batch. `step` counts from 1."""
         config = self._config
-        encoder_rate = rate * (1 if config.encoder_rate_factor is None else config.encoder_rate_factor)
+        encoder_rate = rate * config.encoder_rate_factor
         if config.clip_norm:
             gradients = tf.clip_by_global_norm(gradients, config.clip_norm)[0]
         for (name, weight), gradient in zip(self.trainable.items(), gradients, strict=True):
-            own_rate = encoder_rate if name.startswith(PREFIX) else rate
+            weight_rate = encoder_rate if name.startswith(PREFIX) else rate
             if config.clip_value:
                 gradient = tf.clip_by_value(gradient, -config.clip_value, config.clip_value)
             if config.weight_decay and not name.endswith(("-gamma", "-beta")):
                 pull = config.weight_decay * tf.convert_to_tensor(weight)
                 if self._rule.decoupled_decay:
                     with tf.control_dependencies([gradient]):
-                        _Ops.AssignSubVariableOp(resource=weight.handle, value=own_rate * pull)
+                        _Ops.AssignSubVariableOp(resource=weight.handle, value=weight_rate * pull)
                 else:
                     gradient += pull
             slots = {slot: self.variables[f"{slot}/{name}"].handle for slot in self._rule.slots}
-            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=own_rate, **slots)
+            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=weight_rate, **slots)
         if config.average_decay:
             decay = tf.minimum(config.average_decay, (step - 1) / (step + 9))  # forgets the start quickly
             for name, weight in self._weights.items():
@@ -96,8 +96,8 @@ class Optimiser:
                 _Ops.AssignSubVariableOp(resource=average.handle, value=change)
 
 
-def rate_factor(config: TrainConfig, step: int, done: float, plateaus: int) -> float:
-    """The share of the peak rate for the step after `step`, when the share `done` of the run is over."""
+def rate_factor(config: PlannedTrain, step: int, done: float, plateaus: int) -> float:
+    """Gives the share of the peak rate for the step after `step`, when the share `done` of the run is over."""
     periods = step / config.decay_steps if config.decay_steps else 3 * done
     falling = {
         "constant": lambda: 1.0,
@@ -106,7 +106,7 @@ def rate_factor(config: TrainConfig, step: int, done: float, plateaus: int) -> f
         "plateau": lambda: config.decay_factor**plateaus,
         "polynomial": lambda: config.final_factor + (1 - config.final_factor) * (1 - done) ** config.decay_power,
         "cosine": lambda: config.final_factor + (1 - config.final_factor) * (1 + math.cos(math.pi * done)) / 2,
-    }[config.schedule or "constant"]()
+    }[config.schedule]()
     if config.warmup_steps:
         rising = (step + 1) / config.warmup_steps
     else:

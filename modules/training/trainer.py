@@ -17,7 +17,8 @@ from maskline.modules.training.setup.job_planner import make_job
 
 
 def run_fn(arguments: Any) -> None:
-    """Training happens in fresh processes, since Transform has initialised TensorFlow in this one."""
+    """Plans, trains and exports. Training runs in fresh processes, since Transform has started TensorFlow in this
+    one."""
     member = detect_membership({"TF_CONFIG": os.environ.get("TF_CONFIG", "")})
     is_chief = not member or member.rank == 0
     place = (member.cluster, member.rank) if member and member.cluster else None

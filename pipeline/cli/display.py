@@ -18,7 +18,7 @@ from maskline.pipeline.cli.text import printable
 
 
 def console(stream: TextIO) -> Console:
-    """With markup off, so that a class called `[red]` stays text."""
+    """Makes a console with markup off, so that a class called `[red]` stays text."""
     return Console(file=stream, markup=False, emoji=False, highlight=False, width=None if stream.isatty() else 200)
 
 

@@ -84,7 +84,7 @@ USES = {
 
 
 def row_for(command: str, options: Mapping[str, Any]) -> str:
-    """An option may give a command another job, and then has a row of its own."""
+    """Finds the command's row in USES. An option that gives a command another job has a row of its own."""
     rows = (f"{command} --{name}" for name, value in options.items() if value)
     return next((row for row in rows if row in USES), command)
 
@@ -109,7 +109,8 @@ def applies_decisions(command: str) -> bool:
 
 
 def unlike_the_model(command: str, settings: "ModelConfig", card: "Card") -> dict[str, str]:
-    """The built-in settings that are stated with another value than the model's, each with the finding and the fix."""
+    """Gives the built-in settings that are stated with another value than the model's, each with the finding and the
+    fix."""
     from maskline.modules.inference.model import with_decisions
 
     geometry, found = card.geometry, {}
@@ -140,7 +141,7 @@ def unlike_the_model(command: str, settings: "ModelConfig", card: "Card") -> dic
 
 
 def describes_training(stated: Collection[str]) -> bool:
-    """A config that says how to train may be meant for another model than the one at hand."""
+    """Says whether these settings say how to train. Such a config may be meant for another model."""
     return any(_among(name, ("model", "train", "seed")) and name not in _GEOMETRY + _DECISIONS for name in stated)
 
 
@@ -172,7 +173,7 @@ class Shared:
             click.echo(f"These settings have no effect on `maskline {self.command}`: {', '.join(names)}.", err=True)
 
     def stored_model(self, path: Path) -> "StoredModel":
-        """With the stated thresholds and smallest regions, if this command applies them."""
+        """Reads a model with the stated thresholds and smallest regions, if this command applies them."""
         from maskline.modules.inference.model import StoredModel
 
         stored = StoredModel.read(path)

@@ -36,7 +36,7 @@ def announce(release: Release, workdir: Workdir, store: str | None, as_json: boo
 
 def _follow_up(workdir: Workdir, store: str | None, version: int) -> None:
     try:
-        History(workdir, store).releases.catch_up()
+        History(workdir, store).catch_up()
     except (InputError, errors.StatusError) as error:
         say(f"The release stands, and the next run will add it to the history. {error}", "yellow", stderr=True)
     faults = []

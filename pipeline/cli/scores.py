@@ -13,7 +13,7 @@ _SHOWN = 5
 
 
 def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live") -> None:
-    """`other` names the second model. Validation has only the first few kinds of score."""
+    """Prints a model's scores, beside those of a second model that is called `other`."""
     if leading := leading_classes(metrics):
         _print_leading(leading, metrics, live, other)
     columns = [("IoU", metrics, "iou"), *([(f"{other} IoU", live, "iou")] if live else [])]

@@ -12,7 +12,7 @@ _LONGEST_NAME = 255
 
 
 def printable(text: str) -> str:
-    """For a message of any number of lines. A name may hold control characters; they are shown, not obeyed."""
+    """Makes a message safe to print: secrets are hidden, and control characters are shown and not obeyed."""
     text = redacted(text)
     for name in _names_with_line_breaks(text) if "\n" in text else ():
         text = re.sub(re.escape(name).replace("\n", "\n *"), one_line(name).replace("\\", "\\\\"), text)
@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def _names_with_line_breaks(text: str) -> list[str]:
-    """What tells a name's line break from the message's own: the user typed that name, or a file has it."""
+    """Finds names that hold a line break: those that the user typed, and those that a file has."""
     names = {part for word in sys.argv[1:] for part in word.split("/") if "\n" in part.strip("\n")}
     for found in re.finditer(rf"/([^/\n]{{0,{_LONGEST_NAME}}})\n", text):
         before = text[text.rfind("\n", 0, found.start()) + 1 : found.start() + 1]

@@ -26,7 +26,7 @@ _RUN_NAMES = {"vertex": "{{$.pipeline_job_name}}", "kfp": "{{$.pipeline_job_uuid
 
 
 def pod_of(step: str, cloud: CloudConfig) -> dict[str, Any]:
-    """Empty if there is nothing to say."""
+    """Gives a step's Kubernetes settings, which may be none."""
     resources, keys = cloud.resources.get(step, Resources()), defaultdict(list)
     for variable, place in cloud.secrets.items():
         secret, _, key = place.partition("/")
@@ -44,10 +44,10 @@ def pod_of(step: str, cloud: CloudConfig) -> dict[str, Any]:
 
 
 def compile_job(config: Config, target: Target) -> dict[str, Any]:
-    """A PipelineJob as Vertex takes it. Its `pipelineSpec` is what Kubeflow takes."""
+    """Compiles a PipelineJob as Vertex takes it. Its `pipelineSpec` is what Kubeflow takes."""
     cloud = config.cloud
     # Only the graph's shape is kept. Each task builds it again from the run's parameters, for its own properties.
-    outline = Config(data=config.data.model_copy(update={"sources": (Source(path="data"),)}))
+    outline = Config(data=config.data).with_settings({"data.sources": (Source(path="data"),)})
     root = cloud.pipeline_root or (as_uri(cloud.shared_workdir) if target == "vertex" else None)
     pipeline = create_pipeline(outline, Storage(root or "root", "serving", "training", "masks"))
     pipeline.pipeline_info.pipeline_name = cloud.name
@@ -56,8 +56,7 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
             step.with_platform_config(_resource_spec(cloud.resources[step.id], target))
     options = KubeflowV2DagRunnerConfig(cloud.name, cloud.image, _COMMAND, use_pipeline_spec_2_1=True)
     # A task of its own fails a rejected run, so that the platform shows a crash in Report as something else.
-    lenient = config.model_copy(update={"cloud": cloud.model_copy(update={"fail_if_rejected": False})})
-    fixed, defaults = as_parameters(lenient)
+    fixed, defaults = as_parameters(config.with_settings({"cloud.fail_if_rejected": False}))
     job = KubeflowV2DagRunner(options).run(pipeline, defaults, write_out=False)
 
     spec = job["pipelineSpec"]
@@ -92,7 +91,7 @@ def compile_job(config: Config, target: Target) -> dict[str, Any]:
 
 
 def _add_verdict_task(spec: dict[str, Any]) -> None:
-    """It is like Report, but follows it, and has an empty output in place of the page."""
+    """Adds the task that fails a rejected run. It follows Report, and has an empty output."""
     tasks, executors, label = (
         spec["root"]["dag"]["tasks"],
         spec["deploymentSpec"]["executors"],

@@ -15,7 +15,7 @@ from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
 from maskline.modules.mounts import mounted, why_unmounted
 from maskline.pipeline.cluster.outcomes import messages_file
-from maskline.pipeline.metadata.folder_log import RESULT_FILE, StepRecord, step_file
+from maskline.pipeline.metadata.logs import RESULT_FILE, StepRecord, step_file
 from maskline.pipeline.steps import STEPS, VERDICT_TASK
 
 Reader = Callable[[str], bytes | None]  # of a file in the workdir; None if this machine can't reach it

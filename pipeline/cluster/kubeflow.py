@@ -4,7 +4,6 @@ import io
 import os
 import secrets
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -13,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import kfp
+import tenacity
 from kfp_server_api import ApiException
 from urllib3.exceptions import HTTPError
 
-from maskline.modules.cloud.vertex import poll
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.passwords import reveal
 from maskline.modules.errors import InputError, RunError
@@ -25,6 +24,12 @@ from maskline.pipeline.cluster.following import RunState, state_of
 
 _PATIENCE = 20  # poll intervals, for which a transient error is retried
 _TOKEN_VARIABLE = "MASKLINE_KFP_TOKEN"
+_ERRORS = (ApiException, HTTPError, TimeoutError)
+
+
+def _is_transient(error: BaseException) -> bool:
+    status = getattr(error, "status", None) or 500
+    return isinstance(error, _ERRORS) and (status >= 500 or status == 429)
 
 
 class Kubeflow:
@@ -38,24 +43,27 @@ class Kubeflow:
             )
 
     def _call(self, request: Callable[[], Any]) -> Any:
-        """The request must be safe to make again."""
-        deadline = time.monotonic() + _PATIENCE * self._cloud.poll_interval
-        for _ in poll(self._cloud.poll_interval):
-            try:
-                with redirect_stdout(io.StringIO()):  # the client prints links
-                    return request()
-            except (ApiException, HTTPError, TimeoutError) as error:
-                status = getattr(error, "status", None) or 500
-                if status < 500 and status != 429:
-                    raise InputError(
-                        f"{self._cloud.host} refused the request ({status}): {getattr(error, 'body', '')}\n"
-                        f"Check cloud.host and cloud.namespace, and give a token in {_TOKEN_VARIABLE} if it needs one."
-                    ) from error
-                if time.monotonic() > deadline:
-                    raise RunError(f"{self._cloud.host} could not be reached, or failed: {error}") from error
+        """Makes the request, and repeats it after a transient error. It must be safe to repeat."""
+        interval = self._cloud.poll_interval
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(_is_transient),
+            wait=tenacity.wait_exponential(interval / 30, interval, 1.5),
+            stop=tenacity.stop_after_delay(_PATIENCE * interval),
+            reraise=True,
+        )
+        try:
+            with redirect_stdout(io.StringIO()):  # the client prints links
+                return retrying(request)
+        except _ERRORS as error:
+            if not isinstance(error, ApiException) or _is_transient(error):
+                raise RunError(f"{self._cloud.host} could not be reached, or failed: {error}") from error
+            raise InputError(
+                f"{self._cloud.host} refused the request ({error.status}): {getattr(error, 'body', '')}\n"
+                f"Check cloud.host and cloud.namespace, and give a token in {_TOKEN_VARIABLE} if it needs one."
+            ) from error
 
     def _listed(self, kind: str, experiment: str, name: str) -> list[Any]:
-        """`kind` is `runs` or `recurring_runs`."""
+        """Lists the `runs` or the `recurring_runs` that have this name."""
         found, token = [], ""
         while True:
             page = getattr(self._client, f"list_{kind}")(page_token=token, page_size=100, experiment_id=experiment)

@@ -20,12 +20,11 @@ from maskline.modules.data.survey.inventory import Findings, read_inventory
 from maskline.modules.files import copy_folder, write_atomically
 from maskline.modules.mounts import as_uri, mounted
 from maskline.modules.planning.planner import require_fit
-from maskline.modules.training.setup.resources import require_weights
 from maskline.modules.wording import counted
 from maskline.pipeline.beam_options import revealed_options
-from maskline.pipeline.local.result import decide_without_training, result_of
-from maskline.pipeline.metadata.folder_log import RESULT_FILE, FolderLog, StepOutput
 from maskline.pipeline.metadata.history import History
+from maskline.pipeline.metadata.logs import RESULT_FILE, FolderLog, StepOutput
+from maskline.pipeline.runs import begin, result_of
 from maskline.pipeline.steps import MASKS_FOLDER
 from maskline.pipeline.workdir import Workdir
 
@@ -115,7 +114,7 @@ class Invocation:
 
 
 def _unwrapped(side: dict[str, Any]) -> Described:
-    """The platform has a list for each name, and each of our channels has one artifact."""
+    """Takes each channel's one artifact out of the list in which the platform keeps it."""
     return {key: channel["artifacts"][0] for key, channel in side.get("artifacts", {}).items()}
 
 
@@ -124,12 +123,12 @@ def _wrapped(artifacts: Described) -> dict[str, Any]:
 
 
 def messages_file(run_id: str, step: str) -> str:
-    """From the workdir."""
+    """Gives the path of a step's messages inside the workdir."""
     return f"runs/{run_id}/messages/{step}.json"
 
 
 def history_of(workdir: Workdir) -> History:
-    return History(workdir, log=FolderLog(workdir))
+    return History(workdir, with_store=False)
 
 
 def keep_outputs(workdir: Workdir, run_id: str, step: str, made: Described) -> dict[str, StepOutput]:
@@ -162,18 +161,12 @@ def after_ingest(workdir: Workdir, run_id: str, config: Config, outputs: dict[st
     for text in findings.warnings:
         listener(events.warning(text))
     require_fit(config, data)
-    entries, history = read_inventory(inventory), history_of(workdir)
-    history.note(run_id)
-    history.releases.catch_up()
-    config = with_mounted_paths(config)
-    if not decide_without_training(run_id, config, data, entries, history, listener):
-        require_weights(config, data, workdir.serving, workdir.training, listener)
+    begin(run_id, with_mounted_paths(config), data, read_inventory(inventory), history_of(workdir), listener)
 
 
 def record_result(workdir: Workdir, run_id: str, config: Config) -> None:
-    """That of `maskline run`, with addresses in place of this container's paths."""
+    """Stores the result that `maskline run` would give, with addresses in place of this container's paths."""
     history = history_of(workdir)
-    history.releases.catch_up()
     record = history.run(run_id)
     seconds = {step: logged.seconds for step, logged in FolderLog(workdir).steps(run_id).items()}
     seconds["total"] = round(sum(seconds.values()), 2)

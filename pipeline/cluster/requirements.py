@@ -33,7 +33,7 @@ _SECRET_FORMS = {
 
 
 def as_parameters(config: Config) -> tuple[str, dict[str, str]]:
-    """The fixed part, and the defaults of `data` and `settings`."""
+    """Splits a config into its fixed part, and the defaults of the parameters `data` and `settings`."""
     fixed = _pruned(config.model_dump(mode="json", exclude_defaults=True))
     settings = {name: fixed.pop(name) for name in _AT_RUN_TIME if name in fixed}
     paths = [source.path for source in config.data.sources]
@@ -60,7 +60,7 @@ def _as_public(value: Any) -> Any:
 
 
 def from_parameters(fixed: str, data: str, settings: str) -> Config:
-    """A new path keeps the settings of the source in its place."""
+    """Rebuilds the config from a run's parameters. A new path keeps the settings of the source that it replaces."""
     base = _as_public(json.loads(fixed))
     try:
         stated, paths = parse_yaml(settings) or {}, json.loads(data) if data.startswith("[") else [data]
@@ -139,7 +139,7 @@ def require_runnable(config: Config, target: str) -> None:
 
 
 def obstacles(config: Config, target: str) -> Iterator[str]:
-    """What a spec may be compiled with, but can't run with."""
+    """Lists what a spec may be compiled with, but can't run with."""
     yield from _unreachable(config, target)
     yield from withheld(config)
     for step, asked in config.cloud.resources.items():
@@ -148,7 +148,7 @@ def obstacles(config: Config, target: str) -> Iterator[str]:
 
 
 def unset_variables(config: Config) -> Iterator[str]:
-    """No obstacle, since the image or the cluster may set them."""
+    """Warns of variables that the config uses and doesn't set. The image or the cluster may still set them."""
     cloud, used = config.cloud, (name for _, shown in _for_steps(config) for name in REFERENCE.findall(shown))
     for name in dict.fromkeys(used):
         if not (name.startswith(SECRET_PREFIX) or name in cloud.environment or name in cloud.secrets):
@@ -156,7 +156,7 @@ def unset_variables(config: Config) -> Iterator[str]:
 
 
 def _for_steps(config: Config) -> list[tuple[str, str]]:
-    """Each setting that they need, as text."""
+    """Lists each setting that the steps need, as text."""
     settings = describe_settings(config).items()
     return [
         (name, secret["shown"]) for name, secret in settings if name not in ("cloud.host", "runtime.metadata_store")
@@ -164,7 +164,7 @@ def _for_steps(config: Config) -> list[tuple[str, str]]:
 
 
 def withheld(config: Config) -> Iterator[str]:
-    """The settings that the steps need, and of which the spec lacks a part."""
+    """Gives the settings that the steps need, and of which the spec lacks a part."""
     for name, shown in _for_steps(config):
         if f"${{{SECRET_PREFIX}" in shown:
             yield (

@@ -32,7 +32,7 @@ from maskline.pipeline.cluster.outcomes import (
     record_result,
 )
 from maskline.pipeline.cluster.requirements import from_parameters
-from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
+from maskline.pipeline.metadata.logs import FolderLog, StepRecord
 from maskline.pipeline.steps import BEAM_STEPS, STEPS, VERDICT_TASK
 from maskline.pipeline.workdir import Workdir
 
@@ -64,7 +64,7 @@ def run_task(executor: str, given: dict[str, Any]) -> int:
 
 
 def run_id_of(given: str, uris: list[str]) -> str:
-    """Kubeflow before 2.5 leaves the placeholder as it is. But it keeps a step's files under the run's id."""
+    """Finds the run's id. Kubeflow before 2.5 doesn't fill it in, but keeps a step's files under it."""
     if re.fullmatch(r"\w[\w.-]*", given):
         return given
     tasks = "|".join((*STEPS, VERDICT_TASK))
@@ -95,7 +95,7 @@ def _run_step(invocation: Invocation, step: str, run_id: str, config: Config, wo
 
 
 def _make_up_for_deployment(workdir: Workdir, run_id: str, config: Config) -> None:
-    """The last one may have failed, or the endpoint may be new."""
+    """Deploys the live model again, since the last deployment may have failed, or the endpoint may be new."""
     from maskline.modules.cloud.vertex import deploy_live
 
     with workdir.turns.taken(run_id, events.ignore), _logged(FolderLog(workdir), run_id, "Pusher"):

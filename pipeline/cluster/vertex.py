@@ -37,7 +37,7 @@ class Vertex:
         return run_id
 
     def _file_under(self, experiment: str, run_id: str) -> None:
-        """An experiment is a context in Vertex's metadata, and a run has one only once it has started."""
+        """Adds the run to an experiment. Vertex can do that only once the run has started."""
         for _ in poll(self._cloud.poll_interval):
             job = self._get(run_id)
             if job.job_detail.pipeline_run_context.name:

@@ -20,7 +20,6 @@ from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.evaluation.gate.measures import Ratios, confidence_interval
 from maskline.modules.evaluation.labelled_data import survey_for
 from maskline.modules.evaluation.metrics import CANDIDATE
@@ -35,6 +34,7 @@ from maskline.modules.planning.plan import Situation
 from maskline.modules.planning.planner import require_fit
 from maskline.modules.report.galleries import Row, draw_panels, image_scores
 from maskline.modules.report.views import render_suspects
+from maskline.modules.tasks.counts import Predicted
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER, FoldRecord, Predictions, assign_folds
 from maskline.modules.wording import counted
 from maskline.pipeline.local.runner import with_full_paths
@@ -79,7 +79,7 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
     if not 2 <= count <= MOST_FOLDS:
         raise InputError(f"The number of folds is {count}.\nChoose from 2 to {MOST_FOLDS}.")
     if not (config.train.time_budget or config.train.steps or config.train.epochs):
-        config = config.model_copy(update={"train": config.train.model_copy(update={"time_budget": _USUAL_BUDGET})})
+        config = config.with_settings({"train.time_budget": _USUAL_BUDGET})
     listener = Warnings(listener)
     survey, _ = survey_for(None, config.data.model_copy(update={"leave_out": ()}), listener)
     survey.samples += survey.set_aside  # the folds keep copies together, so none has to be left out
@@ -134,7 +134,7 @@ def audit(
     workdir: Location | None = None,
     listener: Listener = ignore,
 ) -> Audit:
-    """It changes no label. `out` is the folder for the report and the list; by default `audit` in the workdir."""
+    """Ranks the labels by how likely they are wrong, and changes none. `out` is by default `audit` in the workdir."""
     config, place = config_with(config, data), Workdir(workdir or DEFAULT_WORKDIR)
     folder = Path(out).expanduser() if out else place.root / "audit"
     require_writable(folder)
@@ -179,7 +179,7 @@ def audit(
 
 
 def _unless_edited(path: Path, text: str) -> Path:
-    """An earlier list may hold hours of someone's review, so another list gets another name."""
+    """Finds a name for the list that overwrites no other, since an earlier one may hold hours of someone's review."""
     names = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in range(1, 10**6))
     return next(name for name in names if not name.exists() or name.read_bytes() == text.encode())
 
@@ -224,7 +224,7 @@ def cross_validate(
     workdir: Location | None = None,
     listener: Listener = ignore,
 ) -> CrossValidation:
-    """`train.time_budget` is for all folds together."""
+    """Scores every pair with a model that never saw it. `train.time_budget` is for all folds together."""
     config = config_with(config, data)
     with out_of_fold(config, folds, Workdir(workdir or DEFAULT_WORKDIR), listener) as done:
         survey, samples = done.survey, done.survey.samples
@@ -256,7 +256,7 @@ def cross_validate(
     if done.budget and (steps := min(record.steps for record in done.records)) < FEW_STEPS:
         finding = f"A fold's model had only {steps} training steps, so these scores are too low."
         done.warnings.append(f"{finding} {done.more_training(steps)}")
-    own_scores = image_scores(results, CANDIDATE)
+    image_mious = image_scores(results, CANDIDATE)
     return CrossValidation(
         metrics=metrics[CANDIDATE] | {"intervals": intervals},
         folds=[
@@ -266,7 +266,7 @@ def cross_validate(
         images=[
             {"image": (pair := samples[at].pair).image, "mask": pair.mask and pair.mask.path, "group": pair.group}
             | {"fold": fold + 1, "miou": score}
-            for at, fold, score in sorted(zip(order.tolist(), fold_of.tolist(), own_scores.tolist(), strict=True))
+            for at, fold, score in sorted(zip(order.tolist(), fold_of.tolist(), image_mious.tolist(), strict=True))
         ],
         warnings=done.warnings,
     )

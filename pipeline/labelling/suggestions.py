@@ -70,7 +70,7 @@ def suggest(
     workdir: Location | None = None,
     listener: Listener = ignore,
 ) -> Suggestions:
-    """`data` is what is labelled already; by default, what the model was trained on."""
+    """Picks the images to label next. `data` is what is labelled already; by default, the model's own data."""
     config, folder, listener = config_with(config, data), Path(out).expanduser(), Warnings(listener)
     if format not in FORMATS or count < 1:
         raise InputError(f"The count is {count}, and the format {format!r}.\nUse 1 or more, and {', '.join(FORMATS)}.")
@@ -174,7 +174,7 @@ def _known(
 
 
 def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impression]) -> dict[int, str]:
-    """Those that most images lack. Without the labelled data, the model's own predictions say which."""
+    """Finds the classes that most images lack. Without labelled data, it goes by the model's predictions."""
     if not model:
         return {}
     card, data = model.card, survey.description if survey else None

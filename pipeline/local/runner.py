@@ -16,6 +16,7 @@ from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS, RuntimeConfig, launched_hosts, parameter_server_count
 from maskline.modules.config.schema import Config
+from maskline.modules.config.train import DEFAULT_BATCH_SIZE
 from maskline.modules.config.user_code import code_folders
 from maskline.modules.data.demo import write_demo
 from maskline.modules.data.sources.fetching import absolute
@@ -28,15 +29,14 @@ from maskline.modules.files import write_atomically
 from maskline.modules.models.pretrained import RANDOM, is_hub_model
 from maskline.modules.mounts import mounted
 from maskline.modules.planning.fingerprint import recipe_digest, without_cloud_machines
-from maskline.modules.planning.planner import DEFAULT_BATCH_SIZE, is_timed, require_fit
+from maskline.modules.planning.planner import is_timed, require_fit
 from maskline.modules.releases.data_history import data_history
 from maskline.modules.training.distribution.cluster import Cluster, Membership, detect_membership
 from maskline.modules.training.distribution.roster import Roster
-from maskline.modules.training.setup.resources import require_weights
 from maskline.pipeline.beam_options import require_reachable, uses_dataflow
-from maskline.pipeline.local.result import RunResult, decide_without_training, result_of
 from maskline.pipeline.local.tfx_process import run_in_child
 from maskline.pipeline.metadata.history import History
+from maskline.pipeline.runs import RunResult, begin, result_of
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 RANKS_FOLDER = "ranks"
@@ -75,7 +75,6 @@ def run(
 
         with place.create().one_run_at_a_time(listener):
             history = History(place, config.runtime.metadata_store)
-            history.releases.catch_up()
             if remembered != (remembered := data_history(place.root)):  # another run has had its turn
                 survey = check(config.data, listener, remembered, known)
             if known.changed:
@@ -84,10 +83,9 @@ def run(
             data = survey.require_sound()
             for text in survey.warnings:
                 listener(warning(text))
-            if not (gate and decide_without_training(run_id, config, data, inventory(survey), history, warnings)):
-                require_weights(config, data, place.serving, place.training, listener)
+            if begin(run_id, config, data, inventory(survey), history, warnings, gate):
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
-                config = _with_data(config, sources=sources)
+                config = config.with_settings({"data.sources": sources})
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),
@@ -97,10 +95,8 @@ def run(
                     "gate": gate,
                     "runner": runner,
                 }
-                history.note(run_id)
                 seconds |= _run_steps(request, place, listener, tf_config)
                 history = History(place)  # a server drops a connection that has been idle for hours
-                history.releases.catch_up()
             seconds["total"] = round(time.monotonic() - started, 2)
             return result_of(history, run_id, config, seconds, Findings.of(survey), warnings.texts)
 
@@ -122,7 +118,7 @@ def _run_steps(request: dict[str, Any], place: Workdir, listener: Listener, tf_c
 
 
 def with_full_paths(config: Config) -> Config:
-    """The pipeline and its workers run in other folders."""
+    """Makes the config's paths absolute, since the pipeline and its workers run in other folders."""
 
     def full(path: str | None) -> str | None:
         return path and os.path.abspath(os.path.expanduser(mounted(path)))
@@ -134,18 +130,21 @@ def with_full_paths(config: Config) -> Config:
         store = f"sqlite:///{full(store.removeprefix('sqlite:///'))}"
     elif store and ":" not in store and store != "databricks":
         store = f"sqlite:///{full(store)}/mlflow.db"
-    places = {"hostfile": full(config.runtime.hostfile), "mlflow": store or None, "code_folders": code_folders(config)}
-    runtime = config.runtime.model_copy(update=places)
     weights = config.model.encoder_weights
     if weights and weights != RANDOM and (os.path.exists(weights) or not is_hub_model(weights)):
         weights = full(weights)
-    model = config.model.model_copy(update={"encoder_weights": weights})
-    train = config.train.model_copy(update={"initial_weights": initial})
-    return without_cloud_machines(config).model_copy(update={"model": model, "train": train, "runtime": runtime})
+    paths = {
+        "model.encoder_weights": weights,
+        "train.initial_weights": initial,
+        "runtime.hostfile": full(config.runtime.hostfile),
+        "runtime.mlflow": store or None,
+        "runtime.code_folders": code_folders(config),
+    }
+    return without_cloud_machines(config).with_settings(paths)
 
 
 def _require_runnable(config: Config, membership: Membership | None) -> None:
-    """What would otherwise stop the Trainer, a minute later."""
+    """Refuses now what would otherwise stop the Trainer a minute later."""
     recipe_digest(config)
     for text in (config.runtime.mlflow or "", *config.runtime.environment.values()):
         reveal(text)
@@ -162,10 +161,6 @@ def _require_runnable(config: Config, membership: Membership | None) -> None:
         raise InputError("runtime.mlflow needs MLflow.\nInstall Maskline with its `mlflow` extra.")
 
 
-def _with_data(config: Config, **changes: Any) -> Config:
-    return config.model_copy(update={"data": config.data.model_copy(update=changes)})
-
-
 def _with_demo(config: Config, place: Workdir) -> Config:
     folder = place.create().root / "demo-data"
     with place.one_run_at_a_time(ignore):
@@ -176,7 +171,7 @@ def _with_demo(config: Config, place: Workdir) -> Config:
     model = config.model  # the demo downloads nothing, unless an encoder is asked for
     if not (model.asks_for_encoder or model.depth or model.architecture != "unet"):
         model = model.model_copy(update=preset.model.model_dump(exclude_defaults=True))
-    return _with_data(config, sources=(Source(path=str(folder)),)).model_copy(update={"train": train, "model": model})
+    return config.with_settings({"data.sources": (Source(path=str(folder)),), "train": train, "model": model})
 
 
 def _roster(membership: Membership, runtime: RuntimeConfig, workdir: Workdir) -> Roster:
@@ -195,7 +190,7 @@ def follow_chief(membership: Membership, runtime: RuntimeConfig, workdir: Workdi
 
 
 def _idle_cores(membership: Membership, cluster: Cluster) -> str | None:
-    """Both launchers give a rank one core unless they are told otherwise."""
+    """Gives a warning if the launcher has left this rank one core, as srun and mpirun do by default."""
     cores, fix = os.cpu_count() or 1, _MORE_CORES.get(membership.launcher)
     if not fix or usable_cores() > 1 or cores < 2 * len(cluster.neighbours(0)):
         return None

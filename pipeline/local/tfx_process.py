@@ -20,10 +20,10 @@ from typing import Any
 from maskline.modules import events
 from maskline.modules.config.passwords import redacted
 from maskline.modules.config.schema import Config
-from maskline.modules.environment import child_environment
 from maskline.modules.errors import DISK_FULL, InputError, RunError, described
 from maskline.modules.events import EVENTS_VARIABLE, Event, Listener
 from maskline.modules.files import write_atomically
+from maskline.modules.processes import describe_exit, python_command, start
 from maskline.pipeline.beam_options import IN_PROCESS
 from maskline.pipeline.steps import STEPS
 
@@ -48,21 +48,12 @@ _CACHED_STEPS = STEPS[: STEPS.index("LiveModel")]
 
 
 def run_in_child(request: dict[str, Any], folder: Path, listener: Listener, tf_config: str = "") -> dict[str, float]:
-    """The caller's side. Relays the progress, and returns the seconds that each step took."""
+    """Runs the pipeline in a child, and relays its progress. Returns the seconds that each step took."""
     folder.mkdir()
     (folder / REQUEST_FILE).write_text(json.dumps(request, indent=2))
     log, progress = folder / LOG_FILE, folder / _EVENTS_FILE
     progress.touch()
-    with log.open("ab") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "maskline.pipeline.local.tfx_process"],
-            cwd=folder,  # where no file of the user's can shadow a module
-            env={**os.environ, **child_environment(), EVENTS_VARIABLE: str(progress), "TF_CONFIG": tf_config},
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+    process = start(python_command(__name__), log, {EVENTS_VARIABLE: str(progress), "TF_CONFIG": tf_config})
     try:
         listener({"kind": "launch", "log": str(log)})
         return _supervise(process, folder, listener)
@@ -130,12 +121,8 @@ def _supervise(process: subprocess.Popen[bytes], folder: Path, listener: Listene
 
 
 def _describe_exit(status: int, step: str) -> str:
-    if status == -signal.SIGKILL:
-        advice = _TO_SAVE_MEMORY.get(step, "Close other programs, or use a machine with more memory.")
-        return f"it was killed, most likely because the machine ran out of memory.\n{advice}"
-    if status < 0:
-        return f"its process crashed, with the signal {signal.Signals(-status).name}."
-    return f"its process ended with exit status {status}."
+    advice = _TO_SAVE_MEMORY.get(step, "Close other programs, or use a machine with more memory.")
+    return f"it {describe_exit(status)}." + (f"\n{advice}" if status == -signal.SIGKILL else "")
 
 
 class _StepAnnouncer(logging.Handler):
@@ -177,13 +164,13 @@ def _run_pipeline(request: dict[str, Any]) -> None:
 
 
 def _end_with_caller() -> None:
-    """The caller holds our standard input open for as long as it lives."""
+    """Ends this process when the caller dies, which closes our standard input."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
-    """The child's side. It starts in the run's folder, and its output goes to the log."""
+    """Runs the pipeline, in the child. It starts in the run's folder, and its output goes to the log."""
     threading.Thread(target=_end_with_caller, daemon=True).start()
     gc.set_threshold(200_000, 50, 100)  # TFX's imports and graphs are millions of long-lived objects
     try:

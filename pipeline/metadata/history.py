@@ -1,18 +1,26 @@
 """The history of runs, and the lineage of a version: its data, config, plan, code and evaluation."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.data.survey.inventory import INVENTORY_FILE, Entry, changes, read_inventory
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.releases.serving_folder import Release, live_release, live_version, versions
+from maskline.modules.releases import upgrades
+from maskline.modules.releases.serving_folder import (
+    Release,
+    last_release,
+    live_release,
+    live_version,
+    note_last_release,
+    releases_in,
+    versions,
+)
 from maskline.modules.report import REPORT_FILE
-from maskline.pipeline.metadata.folder_log import FolderLog
-from maskline.pipeline.metadata.logs import JoinedLog, Log, LoggedRun, ReleaseLog
+from maskline.pipeline.metadata.logs import FolderLog, LoggedRun, StoreLog, release_name
 from maskline.pipeline.metadata.store import has_store
-from maskline.pipeline.metadata.store_log import StoreLog
 from maskline.pipeline.steps import STEPS
 from maskline.pipeline.workdir import Workdir
 
@@ -63,30 +71,62 @@ class RunRecord:
         }
 
 
-def _log_of(workdir: Workdir, address: str | None) -> Log:
-    if not workdir.is_on_cluster():
-        return StoreLog(workdir, address)
-    return JoinedLog(StoreLog(workdir, address), FolderLog(workdir)) if has_store(workdir) else FolderLog(workdir)
-
-
 class History:
-    def __init__(self, workdir: Workdir, address: str | None = None, log: Log | None = None) -> None:
-        """A cluster's step gives its own `log`, since it must not depend on a database."""
-        self.workdir, self.log = workdir, log or _log_of(workdir, address)
-        self.releases = ReleaseLog(self.log, workdir.serving)
-        self.releases.restore_last_release()
+    """The runs and releases of a workdir.
+
+    A release happens when its folder appears in the serving folder, and is copied to the log afterwards. So reading
+    merges the two, and the next command that writes catches up on whatever a kill left out.
+    """
+
+    def __init__(self, workdir: Workdir, address: str | None = None, with_store: bool = True) -> None:
+        """A cluster's step does without the store, since it must not depend on a database."""
+        self.workdir, on_cluster = workdir, workdir.is_on_cluster()
+        # A workdir that a cluster took over has both logs. The last one is written to.
+        self._store = StoreLog(workdir, address) if not on_cluster or (with_store and has_store(workdir)) else None
+        self._logs = [log for log in (self._store, FolderLog(workdir) if on_cluster else None) if log]
+        self._restore_last_release()
+
+    def releases(self) -> list[Release]:
+        """Lists all releases, oldest first, also those whose folders were removed."""
+        merged = {release_name(release): release for release in (*self._logged(), *releases_in(self.workdir.serving))}
+        return sorted(merged.values(), key=lambda release: (release.version, release.time))
+
+    def catch_up(self) -> None:
+        """Logs the releases that are only in the serving folder."""
+        logged = set(map(release_name, self._logged()))
+        for release in releases_in(self.workdir.serving):
+            if release_name(release) not in logged:
+                self._logs[-1].add_release(release)
+
+    def _logged(self) -> list[Release]:
+        return [release for log in self._logs for release in log.releases()]
+
+    def _restore_last_release(self) -> None:
+        """Writes the second copy of the newest release's record, if it is missing. It shows a deleted rollback."""
+        newest = max(self.releases(), key=lambda release: release.time, default=None)
+        last = last_release(self.workdir.serving)
+        if newest and (last is None or last.time < newest.time):
+            note_last_release(self.workdir.serving, newest)
+
+    def mark_removed(self, outputs: Collection[Path]) -> None:
+        """Keeps TFX's cache from finding outputs that are gone."""
+        if self._store:
+            self._store.mark_removed(outputs)
 
     def note(self, run_id: str, **outcome: Any) -> None:
-        """That a run has begun; or how it ended, if it has no Pusher to say so."""
-        self.log.note(run_id, outcome)
+        """Logs that a run has begun; or how it ended, if it has no Pusher to say so."""
+        self._logs[-1].note(run_id, outcome)
+
+    def run_ids(self) -> list[str]:
+        return [run_id for log in self._logs for run_id in log.run_ids()]
 
     def runs(self) -> list[RunRecord]:
-        """Oldest first."""
-        return self._read(self.log.run_ids())
+        """Lists all runs, oldest first."""
+        return self._read(self.run_ids())
 
     def run(self, run_id: str) -> RunRecord:
-        """By its id, or by a beginning or an end that only it has."""
-        known = self.log.run_ids()
+        """Finds a run by its id, or by a beginning or an end that only it has."""
+        known = self.run_ids()
         found = [record for record in known if record == run_id] or [
             record for record in known if run_id and (record.startswith(run_id) or record.endswith(run_id))
         ]
@@ -97,23 +137,23 @@ class History:
         return self._read(found)[0]
 
     def run_of(self, name: str) -> RunRecord:
-        """`name` is a run's id, or a version, which stands for the run that trained its model."""
-        trained = {str(release.version): release.run_id for release in self.releases.all() if release.run_id}
+        """Finds a run by its id, or by a version whose model it trained."""
+        trained = {str(release.version): release.run_id for release in self.releases() if release.run_id}
         return self.run(trained.get(name, name))
 
     def origin_of(self, record: RunRecord) -> RunRecord:
-        """For an unchanged run, the run that trained its model."""
+        """Gives the run that trained this run's model. That is another one if this run was unchanged."""
         if record.status == "unchanged":
-            run_id = next(
-                (release.run_id for release in self.releases.all() if release.version == record.version), None
-            )
-            if run_id and run_id in self.log.run_ids():
+            run_id = next((release.run_id for release in self.releases() if release.version == record.version), None)
+            if run_id and run_id in self.run_ids():
                 return self.run(run_id)
         return record
 
     def _read(self, run_ids: list[str]) -> list[RunRecord]:
-        pushes = {release.run_id: release for release in self.releases.all() if release.action == "push"}
-        return [self._record(run, pushes.get(run.run_id)) for run in self.log.read(run_ids)]
+        pushes = {release.run_id: release for release in self.releases() if release.action == "push"}
+        wanted = set(run_ids)
+        runs = [run for log in self._logs for run in log.read([name for name in log.run_ids() if name in wanted])]
+        return [self._record(run, pushes.get(run.run_id)) for run in runs]
 
     def _record(self, run: LoggedRun, push: Release | None) -> RunRecord:
         failed = [step for step in STEPS if run.states.get(step) == "failed"]
@@ -139,7 +179,8 @@ class History:
             cause = run.errors.get(step, "").partition("\n")[0]
             (record.reasons if record.status == "failed" else record.warnings).append(f"{step} failed. {cause}".strip())
         record = replace(record, **run.outcome)
-        if record.status == "interrupted" and self.log.is_running(run.run_id):
+        record.difference = upgrades.completed_difference(record.difference)
+        if record.status == "interrupted" and self._logs[-1].is_running(run.run_id):
             record.status = "running"
         folders = (self.workdir.runs / run.run_id, record.outputs.get(("Report", "report")))
         pages = [folder / REPORT_FILE for folder in folders if folder]
@@ -148,8 +189,8 @@ class History:
 
 
 def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
-    """By default, of the live version."""
-    serving, releases = history.workdir.serving, history.releases.all()
+    """Says where a version came from; by default, the live one."""
+    serving, releases = history.workdir.serving, history.releases()
     by_version, live, kept = (
         {release.version: release for release in releases},
         live_version(serving),
@@ -175,13 +216,15 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
     before, now = _inventory(_run_of(history, by_version.get(release.baseline or 0))), _inventory(run)
     job = run and run.outputs.get(("Trainer", "model_run"))
     planned = json.loads((job / "job.json").read_bytes()) if job and (job / "job.json").exists() else None
-    evaluation = ("metrics", "baseline", "baseline_metrics", "difference", "reference", "reasons", "warnings")
+    evaluation = ("metrics", "baseline", "baseline_metrics", "reference", "reasons", "warnings")
     return entry(release) | {
         **{name: verdict.get("provenance", {}).get(name) for name in ("data_digest", "config", "code")},
         "pairs": len(now) if now else None,
         "plan": planned and {key: planned["plan"][key] for key in ("model", "train", "runtime", "seed")},
         "plan_reasons": planned and dict(planned["reasons"]),
-        "evaluation": {name: verdict.get(name) for name in evaluation} if verdict else None,
+        "evaluation": {name: verdict.get(name) for name in evaluation} | {"difference": run and run.difference}
+        if verdict
+        else None,
         "report": run and run.report,
         "changes": changes(before, now) if before and now else None,
         "history": [entry(release) for release in releases],
@@ -189,7 +232,7 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
 
 
 def _run_of(history: History, release: Release | None) -> RunRecord | None:
-    """None for a model that came from elsewhere."""
+    """Finds the run that trained a release. A model that came from elsewhere has none."""
     try:
         return history.run(release.run_id) if release and release.run_id else None
     except InputError:

@@ -30,7 +30,8 @@ _OWNER_TYPE = "workdir"
 
 @cache
 def protect_queries() -> None:
-    """For the class, since TFX makes clients of its own. Those of other databases are left as they are."""
+    """Hides backslashes from PostgreSQL's queries. It changes the client's class, since TFX makes clients of its
+    own."""
     client, connect = mlmd.MetadataStore, mlmd.MetadataStore.__init__
 
     @wraps(connect)
@@ -53,7 +54,7 @@ def _translating(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _replaced(value: Any, old: str, new: str) -> Any:
-    """The value itself if it has nothing to replace, and otherwise a copy."""
+    """Replaces text in a value. It makes a copy only if there is something to replace."""
     if isinstance(value, str):
         return value.replace(old, new)
     if type(value) in (list, tuple):
@@ -91,7 +92,7 @@ def has_store(workdir: Workdir) -> bool:
 
 
 def why_damaged(workdir: Workdir) -> str | None:
-    """ML Metadata would notice only at the query that meets the damage, which may be after the training."""
+    """Checks the SQLite file. ML Metadata might meet the damage only after the training."""
     require_reachable(workdir.metadata)
     if not workdir.metadata.is_file():
         return None
@@ -127,7 +128,7 @@ def _connect(connection: schema.ConnectionConfig) -> mlmd.MetadataStore:
 
 
 def connection_to(workdir: Workdir, address: str | None = None) -> schema.ConnectionConfig:
-    """It holds no password, since TFX logs it: the database's client reads that from its usual variable."""
+    """Describes the connection. TFX logs that, so the password goes into the database client's usual variable."""
     known, connection = _remembered_store(workdir), schema.ConnectionConfig()
     found = STORE_ADDRESS.fullmatch(address or known.get("address", ""))
     if not found:
@@ -168,7 +169,7 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
 
 
 def _claim(store: mlmd.MetadataStore, workdir: Workdir, address: str, known: dict[str, str]) -> None:
-    """Two workdirs in one database would mix their runs and their caches."""
+    """Marks the database as this workdir's. Two workdirs in one would mix their runs and their caches."""
     owners = store.get_contexts_by_type(_OWNER_TYPE)
     if owners and owners[0].name != known.get("mark"):
         owner = owners[0].custom_properties["path"].string_value

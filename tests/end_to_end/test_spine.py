@@ -19,9 +19,8 @@ from PIL import Image
 from maskline import load_model, tune
 from maskline.modules.evaluation.metrics import headline
 from maskline.modules.exports.card import read_card
-from maskline.modules.exports.export_file import ONNX_FILE, read_export, seal
-from maskline.modules.releases.serving_folder import WEIGHTS_FILE
-from maskline.pipeline.local.result import RunResult
+from maskline.modules.exports.export_file import ONNX_FILE, WEIGHTS_FILE, read_export, seal
+from maskline.pipeline.runs import RunResult
 from maskline.pipeline.steps import STEPS
 from tests.exports import assert_every_format_passes
 from tests.jobs import log_of

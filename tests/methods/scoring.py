@@ -4,8 +4,8 @@ from functools import reduce
 
 import numpy as np
 
-from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, levels_of
 from maskline.modules.evaluation.metrics import metrics_of
+from maskline.modules.tasks.counts import Predicted, Truth, add_counts, levels_of
 from tests.methods.results import exact
 from tests.samples import described, random_for
 

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from maskline import load_config
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain, TrainConfig
 from maskline.modules.events import ignore
 from maskline.modules.exports.saved_model import decide, export_model, in_tiles
 from maskline.modules.models.network import ARCHITECTURES, build_network, named_weights, set_weights
@@ -18,12 +18,12 @@ from maskline.modules.planning.plan import Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.tasks.losses import LOSSES, make_loss
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.input.batches import Share, training_batches, training_records
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
-from maskline.modules.training.losses import LOSSES, make_loss
 from maskline.modules.training.optimisers import Optimiser, rate_factor
 from maskline.modules.training.setup.job_planner import load_encoder
 from maskline.modules.training.tracking import Trackers
@@ -114,7 +114,7 @@ def losses(folder):
     data, masks = described(pixels=(20, 4, 1)), np.stack([shapes(key, 3, (12, 14)) for key in "ab"]).astype(np.int32)
     masks[:, 0] = 255
     for name in LOSSES:
-        config = TrainConfig(loss=name, class_balance=0.5)
+        config = PlannedTrain(loss=name, class_balance=0.5)
         poor, coarse = normal("logits", 2, 12, 14, 3), normal("logits", 2, 6, 7, 3)
         cases = ((poor, 1), (poor + 5 * np.eye(256, 3, dtype=np.float32)[masks], 1), (coarse, 2))
         values = [make_loss(config, data, stride)(tf.constant(logits), masks) for logits, stride in cases]
@@ -126,7 +126,7 @@ def optimisers(folder):
     for name in get_args(TrainConfig.model_fields["optimiser"].annotation):
         inputs = keras.Input((4,))
         network = with_drawn_weights(keras.Model(inputs, keras.layers.Dense(3, use_bias=False, name="dense")(inputs)))
-        optimiser = Optimiser(network, TrainConfig(optimiser=name, **settings))
+        optimiser = Optimiser(network, PlannedTrain(optimiser=name, **settings))
         for step in range(1, 6):
             optimiser.apply([tf.constant(normal(step, 4, 3))], tf.constant(0.1), tf.constant(float(step)))
         weights = [optimiser.variables[f"{kind}/dense-kernel"].numpy() for kind in ("weights", "average")]
@@ -135,7 +135,7 @@ def optimisers(folder):
 
 def schedules(folder):
     for name in get_args(get_args(TrainConfig.model_fields["schedule"].annotation)[0]):
-        config = TrainConfig(schedule=name)
+        config = PlannedTrain(schedule=name)
         yield f"schedule {name}", exact([rate_factor(config, step, step / 50, step // 20) for step in range(51)])
 
 

@@ -31,8 +31,9 @@ from maskline.modules.releases.serving_folder import (
 )
 from maskline.pipeline.cleanup import plan_removals, remove
 from maskline.pipeline.manual_releases import promote, roll_back
-from maskline.pipeline.metadata.folder_log import FolderLog, StepRecord
 from maskline.pipeline.metadata.history import History, lineage_of
+from maskline.pipeline.metadata.logs import FolderLog, StepRecord
+from maskline.pipeline.metadata.store import open_store
 from maskline.pipeline.workdir import Workdir
 from tests.exports import exported
 from tests.samples import command, command_json, photo, save
@@ -290,7 +291,7 @@ def test_clean_keeps_what_is_live_and_needed_and_forgets_nothing(workdir, models
 
 
 def test_a_workdir_that_a_cluster_takes_over_keeps_its_history(workdir, models):
-    History(workdir).releases.catch_up()
+    History(workdir).catch_up()
     shutil.rmtree(workdir.serving / "1")
     workdir.create_shared(CloudConfig())
     FolderLog(workdir).write_step("run-c", "Ingest", StepRecord(started=1, state="complete"))
@@ -349,17 +350,17 @@ def test_a_fault_at_each_step_leaves_a_whole_model_and_a_true_history(workdir, m
         def release(place=place):
             return push(place, models["c"]) if action == "push" else roll_back(place, None, "why")
 
-        reached = struck(lambda place=place: (release(), History(place).releases.catch_up()), nth, fault)
+        reached = struck(lambda place=place: (release(), History(place).catch_up()), nth, fault)
         outcome, history = served(place), History(place)
         outcomes.add(outcome)
         assert model_digest(place.model_path()) == model_digest(models[outcome[-1]])  # which a fresh process has called
-        assert "".join(logged.fingerprint for logged in history.releases.all()) == outcome
+        assert "".join(logged.fingerprint for logged in history.releases()) == outcome
         assert history.run("run-c").status == ("pushed" if outcome == "abc" else "interrupted")
 
         if outcome == "ab":
             release()
-        history.releases.catch_up()
-        assert (served(place), len(history.log.store.get_contexts_by_type("release"))) == (f"ab{new}", 3)
+        history.catch_up()
+        assert (served(place), len(open_store(place).get_contexts_by_type("release"))) == (f"ab{new}", 3)
         shutil.rmtree(place.root)
         if not reached:
             break

@@ -53,7 +53,7 @@ def show(code: int) -> str:
 
 
 def show_value(value: MaskValue) -> str:
-    """As the masks hold it: in a colour set, greys are colours too."""
+    """Shows a value as the masks hold it: in a colour set, greys are colours too."""
     return str(value) if isinstance(value, int) else "#{:02x}{:02x}{:02x}".format(*value)
 
 

@@ -44,7 +44,7 @@ def as_image(raster: Raster) -> Raster:
 
 
 def needed_channels(raster: Raster) -> int:
-    """The channel count without an alpha channel that says nothing."""
+    """Gives the channel count without an alpha channel that says nothing."""
     pixels = raster.pixels
     opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
     return pixels.shape[2] - bool(raster.alpha and (pixels[..., -1] == opaque).all())
@@ -55,7 +55,7 @@ def convertible(have: int, alpha: bool, wanted: int) -> bool:
 
 
 def conform(raster: Raster, channels: int, dtype: str) -> np.ndarray:
-    """The pixels with that many channels. Grey, colour and alpha convert; other differences are refused."""
+    """Gives the pixels with that many channels. Grey, colour and alpha convert; other differences are refused."""
     pixels = nodata.filled(raster)
     if pixels.dtype.name != dtype:
         raise UnreadableError(f"is {DEPTH_NAMES[pixels.dtype.name]}, but {DEPTH_NAMES[dtype]} is needed")

@@ -29,7 +29,7 @@ class Placement:
     width: int
 
     def in_pixels(self, points: np.ndarray, crs: "CRS | None") -> np.ndarray:  # [points, 2]
-        """With no `crs`, the points are in the image's own reference system."""
+        """Brings points to the image's pixels. With no `crs`, they are in the image's own reference system."""
         from rasterio.warp import transform
 
         if crs and self.crs and crs != self.crs:
@@ -49,7 +49,8 @@ def mapped(affine: "Affine", points: np.ndarray) -> np.ndarray:  # [points, 2]
 
 
 def placement_of(path: str) -> Placement | None:
-    """From the file's tags, or from a world file beside it. What is wrong with a file is found when it is read."""
+    """Reads an image's place on the map from the file's tags, or from a world file beside it. What is wrong with a file
+    is found when it is read."""
     import rasterio
 
     try:

@@ -30,7 +30,8 @@ def has_planes(raster: Raster) -> bool:
 
 
 def merge_planes(pixels: np.ndarray) -> tuple[np.ndarray, int]:
-    """Plane n is the value n, counted from 1, and the smaller lies on top. Also gives how many pixels a plane lost."""
+    """Merges planes: plane n is the value n, from 1, and the smaller lies on top. Also counts the pixels that are
+    hidden."""
     areas, values = np.count_nonzero(pixels, axis=(0, 1)), np.zeros(pixels.shape[:2], np.uint8)
     for plane in np.argsort(-areas, kind="stable"):
         values[pixels[..., plane] > 0] = plane + 1
@@ -38,7 +39,7 @@ def merge_planes(pixels: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 def without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
-    """The mask's own channels, and what the user should be told."""
+    """Gives the mask's own channels, and what the user should be told."""
     colour, alpha = pixels[..., :-1], pixels[..., -1:]
     opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
     one_colour = (colour == colour[0, 0]).all()
@@ -61,7 +62,7 @@ def without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def _faint_layers(pixels: np.ndarray, faint: np.ndarray) -> np.ndarray:  # -> [layers, channels]
-    """Faint values that fill areas, as a translucent layer does and a soft edge does not."""
+    """Finds faint values that fill areas, as a translucent layer does and a soft edge does not."""
     rows, columns = np.nonzero(faint[:-1, :-1])
     sampled = pixels[rows, columns]
     flat = np.all(
@@ -96,7 +97,7 @@ class Annotation:
         return (self.path,)
 
     def count(self) -> int:
-        """Of its shapes, or of its mask files."""
+        """Counts its shapes, or its mask files."""
         return len(self.files())
 
 
@@ -109,7 +110,7 @@ class MaskFile(Annotation):
 
 
 def as_mask(raster: Raster) -> RawMask:
-    """The stored values decide, and not how a viewer would show them."""
+    """Reads a raster as a mask. Its stored values decide, and not how a viewer would show them."""
     if raster.white:
         mask = as_mask(replace(raster, pixels=raster.white - raster.pixels, white=0))
         return replace(mask, note="Some masks are tagged to be shown inverted. Their stored values are used.")
@@ -170,7 +171,7 @@ def _whole_numbers(values: np.ndarray) -> tuple[np.ndarray, str]:
 
 
 def looks_like_mask(path: Path) -> bool:
-    """Whether a file is a few flat areas, as masks are and photographs are not."""
+    """Says whether a file is a few flat areas, as masks are and photographs are not."""
     try:
         values = as_mask(read_raster(path)).values
     except UnreadableError:

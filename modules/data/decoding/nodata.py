@@ -37,7 +37,8 @@ def mean_of_measured(parts: Iterable[Raster]) -> np.ndarray:  # -> [channels]
 
 
 def filled(raster: Raster, mean: np.ndarray | None = None) -> np.ndarray:
-    """A network needs a number at every pixel, and the image's own mean disturbs the neighbours least."""
+    """Fills the gaps with the image's mean. A network needs a number there, and this one disturbs the neighbours
+    least."""
     if raster.missing is None:
         return raster.pixels
     mean, pixels = mean_of_measured([raster]) if mean is None else mean, raster.pixels.copy()

@@ -126,7 +126,7 @@ def inspect(pair: Pair) -> Facts | Problem:
 
 
 def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) -> str | None:
-    """The file, if any, that no longer holds what the facts were taken from."""
+    """Gives the file, if any, that no longer holds what the facts were taken from."""
     pixels = image.pixels
     if pixels.shape[2] != facts.channels or picture_digest(image) != facts.image_digest:
         return " or ".join((pair.image, *pair.more_channels))
@@ -151,7 +151,7 @@ def _digest(array: np.ndarray) -> bytes:
 
 
 def picture_digest(image: Raster, needed: int | None = None) -> bytes:
-    """`needed` saves finding the needed channels again."""
+    """Digests an image's pixels. `needed` saves finding the needed channels again."""
     return _digest(image.pixels[..., : needed or needed_channels(image)])
 
 
@@ -168,7 +168,7 @@ def thumbnail_of(image: Raster, needed: int | None = None) -> bytes:
 
 
 def _run_starts(values: np.ndarray) -> np.ndarray:
-    """Masks are mostly long runs, so working on runs is much quicker than working on pixels."""
+    """Finds where each run of equal pixels starts. Working on runs is much quicker than working on pixels."""
     line = values.ravel()
     return np.concatenate([[0], np.flatnonzero(line[1:] != line[:-1]) + 1])
 

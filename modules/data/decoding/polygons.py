@@ -19,7 +19,8 @@ _SIMPLIFY = "export the shapes with fewer points, or as mask images"
 
 
 def runs_of(inside: np.ndarray, height: int, width: int, top: int = 0, left: int = 0) -> Runs:
-    """Of a patch, [rows, columns], that lies at this place in an image. It may reach past the image's edges."""
+    """Gives the runs of a patch, [rows, columns], that lies at this place in an image. It may reach past the image's
+    edges."""
     inside = inside[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)] > 0
     columns, rows = np.nonzero(np.diff(inside.T, axis=1, prepend=False, append=False))
     return ((columns + max(0, left)) * height + rows + max(0, top)).reshape(-1, 2)
@@ -40,7 +41,7 @@ def area(runs: Runs) -> int:
 
 
 def smaller_on_top(regions: Iterable[tuple[int, Runs]]) -> list[tuple[int, Runs]]:
-    """As a cup lies on its table. For formats that give no order."""
+    """Orders shapes with the smaller on top, as a cup lies on its table. It is for formats that give no order."""
     return sorted(regions, key=lambda region: -area(region[1]))
 
 
@@ -89,7 +90,7 @@ class Outlines:
 
 
 def polygon_runs(polygons: list[np.ndarray], height: int, width: int) -> Runs:
-    """The pixels whose centres lie in any of these checked polygons, by the COCO tools' rule."""
+    """Gives the pixels whose centres lie in any of these checked polygons, by the COCO tools' rule."""
     outlines = [points.ravel().tolist() for points in polygons if len(points) >= 3]  # fewer enclose nothing
     encoded = coco_masks.frPyObjects(outlines, height, width) if outlines else []
     # The COCO tools' own merge takes time in the square of the polygons' number.
@@ -97,7 +98,7 @@ def polygon_runs(polygons: list[np.ndarray], height: int, width: int) -> Runs:
 
 
 def outlined_runs(points: np.ndarray, height: int, width: int) -> Runs:
-    """Thin parts go by Ultralytics' rule: the corners are whole pixels, and the outline's own pixels are inside.
+    """Draws outlines by Ultralytics' rule for thin parts: corners are whole pixels, and the outline itself is inside.
 
     Wide parts go by the pixels' centres. Many tools write true outlines in this format, and those must not grow.
     """
@@ -113,7 +114,7 @@ def outlined_runs(points: np.ndarray, height: int, width: int) -> Runs:
 
 
 def turned(points: np.ndarray, centre: Any, degrees: float) -> np.ndarray:  # [points, 2]
-    """Clockwise, as an image is shown."""
+    """Turns the points clockwise, as an image is shown."""
     cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     return (points - centre) @ np.array([[cosine, sine], [-sine, cosine]]) + centre
 
@@ -143,7 +144,7 @@ def encoded_runs(encoded: dict[str, Any], height: int, width: int) -> Runs:
 
 
 def _counts(text: str) -> list[int]:
-    """As text, each run's length is in 5-bit groups, less that of the run two before it."""
+    """Decodes COCO's text of run lengths. Each is in 5-bit groups, less the length of the run two before it."""
     counts: list[int] = []
     value = shift = 0
     for character in text:

@@ -109,7 +109,7 @@ def read_raster(path: Path) -> Raster:
 
 
 def read_image_file(path: Path) -> bytes:
-    """The file's bytes. A large file that is past a limit is refused from its header, and is never read."""
+    """Reads the file's bytes. A large file that is past a limit is refused from its header."""
     try:
         with path.open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
@@ -246,7 +246,8 @@ def from_pillow(image: Image.Image) -> Raster:
 
 
 def _exif_orientation(block: bytes | None) -> Any:
-    """From the EXIF block alone, as in the served model; Pillow's own helper also believes XMP."""
+    """Reads the orientation from the EXIF block alone, as in the served model; Pillow's own helper also believes
+    XMP."""
     if not block:
         return 1
     try:
@@ -271,7 +272,7 @@ def _upright(raster: Raster, orientation: Any) -> Raster:
 
 
 def main_series(file: Any) -> Any:
-    """Not a preview, which may come first."""
+    """Finds the TIFF's main image. A preview may come before it."""
     return min(file.series, key=lambda series: bool(series.keyframe.is_reduced))
 
 
@@ -302,7 +303,7 @@ def _decode_tiff(data: bytes) -> Raster:
 
 
 def mask_band(file: Any) -> Any:
-    """The page with which GDAL marks nodata where no value can, as in JPEG tiles."""
+    """Gives the page with which GDAL marks nodata where no value can, as in JPEG tiles."""
     main = main_series(file).keyframe
     masks = (page for page in file.pages if getattr(page, "is_mask", False))
     return next((page for page in masks if page.shape == (main.imagelength, main.imagewidth)), None)
@@ -314,7 +315,7 @@ def needs_pillow(page: Any) -> bool:
 
 
 def _is_another_image(other: Any, main: Any) -> bool:
-    """Not a mask band, a thumbnail, or the photo of a slide and its label that a scanner adds."""
+    """Says whether a series is an image too, and not a mask band, a thumbnail or a scanner's photo of the slide."""
     page = other.keyframe
     if other is main or page.is_mask or page.is_reduced or other.name.lower() in ("thumbnail", "label", "macro"):
         return False

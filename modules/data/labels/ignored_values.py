@@ -32,7 +32,7 @@ def ignored_codes(
     facts: list[Facts],
     reading: Reading,
 ) -> list[int]:
-    """`void` are the entries that the data declares to be ignored."""
+    """Finds the codes to ignore. `void` are the entries that the data declares to be ignored."""
     if ignores_nothing(config):
         return [code for code in drawn if code < 0]  # no predicted mask could hold them
     stated = {codes.parse(text) for item in config.classes for text in item.value}
@@ -84,7 +84,7 @@ def ignored_by_name(
     drawn: list[int],
     reading: Reading,
 ) -> list[int]:
-    """Only classes that are `among` these. `chosen` are the codes in data.ignore_value."""
+    """Finds the classes `among` these whose names say to ignore them. `chosen` are the codes in data.ignore_value."""
     void = [item for item in classes if VOID_NAME.fullmatch(item.name)]
     if len(classes) - len(void) == 1 == len(void):  # ignoring it would leave nothing to tell apart
         return []
@@ -113,7 +113,7 @@ def ignored_by_name(
 
 
 def _by_nodata_tag(code: int, listed: set[int], drawn: list[int], histogram: ValueHistogram) -> Claim[bool]:
-    """Map tools also tag a real background as nodata, so that it is shown transparent."""
+    """Decides whether the nodata value is ignored. Map tools also tag a real background so, to show it transparent."""
     tagged = f"The masks' files tag the value {codes.show(code)} as nodata"
     if code >= 0 and (code in listed or len(drawn) < 3):
         reason = "the class table names it" if code in listed else "only one other value is left"
@@ -135,7 +135,8 @@ def _by_nodata_tag(code: int, listed: set[int], drawn: list[int], histogram: Val
 
 
 def _of_top(top: int, rest: list[int], facts: list[Facts], reading: Reading) -> Claim[bool]:
-    """255 is ignored after a run of small indices. Among values spread out to be visible, it is a class."""
+    """Decides about 255. It is ignored after a run of small indices; among values that are spread out, it is a
+    class."""
     if len(rest) < 2:
         return Claim(Authority.CONVENTION, False)
     dense = rest[-1] < 3 * len(rest) or reading.histogram.by_index

@@ -40,7 +40,7 @@ class Labels:
     palette: dict[int, int] = field(default_factory=dict)
 
     def indices_of(self, found: list[int]) -> np.ndarray:
-        """The class index of each code, or IGNORE, or UNKNOWN."""
+        """Gives the class index of each code, or IGNORE, or UNKNOWN."""
         known = {code: index for index, item in enumerate(self.classes) for code in item.codes}
         known |= dict.fromkeys(self.ignored, IGNORE)
         fallbacks = {"ignore": IGNORE, "foreground": 1 - self.background, "background": self.background}
@@ -105,7 +105,8 @@ class ClassList:
         return cls(tuple(infos), first.background, ignored, positions)
 
     def following(self, live: Sequence[ClassInfo], reorder: bool) -> "ClassList":
-        """With the live model's value for each class that it knows, and its order: programs rely on both."""
+        """Gives the classes with the live model's value for each class that it knows, and its order: programs rely on
+        both."""
         matches = match_classes(self.infos, live)
         if all(match is None for at, match in enumerate(matches) if at != self.background):
             return self
@@ -135,7 +136,7 @@ class ClassList:
 
 
 def match_classes(some: Sequence[ClassInfo], others: Sequence[ClassInfo]) -> list[int | None]:
-    """The position in `others` of each class: by name, or by value where Maskline made a name up."""
+    """Gives the position in `others` of each class: by name, or by value where Maskline made a name up."""
 
     def name(info: ClassInfo) -> str:
         return info.name.strip("_").casefold()

@@ -23,7 +23,7 @@ def table_covers(table: ClassTable | None, histogram: ValueHistogram) -> bool:
 def table_classes(
     table: ClassTable | None, histogram: ValueHistogram, drawn: list[int], reading: Reading
 ) -> tuple[list[LabelClass], list[LabelClass]]:
-    """The table's classes, and those of its entries that it declares to be ignored."""
+    """Gives the table's classes, and those of its entries that it declares to be ignored."""
     if table is None:
         return [], []
     table = _fitted(table, histogram, drawn)
@@ -54,12 +54,12 @@ def table_classes(
 
 
 def as_mapping(values: dict[str, object]) -> str:
-    """As `--set data.classes` takes it, whatever the names hold."""
+    """Writes the classes as `--set data.classes` takes it, whatever the names hold."""
     return yaml.safe_dump(values, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf).strip()
 
 
 def _fitted(table: ClassTable, histogram: ValueHistogram, drawn: list[int]) -> ClassTable:
-    """Of the ways to read a table's lines, the one that the masks' values bear out."""
+    """Picks the way to read a table's lines that the masks' values bear out."""
     wanted, values = set(drawn) - {255}, {entry.value for entry in table.entries}
     merges = len({entry.name for entry in table.entries}) < len(table.entries)
     if table.lines and wanted - values - (set() if merges else {0}) and wanted <= set(range(len(table.lines) + 1)):
@@ -79,7 +79,7 @@ def _fitted(table: ClassTable, histogram: ValueHistogram, drawn: list[int]) -> C
 
 
 def _codes_of(table: ClassTable, histogram: ValueHistogram, drawn: list[int], reading: Reading) -> list[int | None]:
-    """The code in the masks of each of the table's entries."""
+    """Gives the code in the masks of each of the table's entries."""
     values = [entry.value for entry in table.entries]
     colours = [entry.colour for entry in table.entries]
     if (
@@ -112,7 +112,7 @@ def _codes_of(table: ClassTable, histogram: ValueHistogram, drawn: list[int], re
 
 
 def _in_one_channel(values: list[int | None], drawn: list[int]) -> list[int | None]:
-    """The values as colours such as (3, 0, 0), if the masks hold only those."""
+    """Gives the values as colours such as (3, 0, 0), if the masks hold only those."""
     for shift in (16, 8, 0):
         spread = [value and codes.COLOUR | value << shift for value in values]
         if set(drawn) <= {0, *spread}:
@@ -121,7 +121,7 @@ def _in_one_channel(values: list[int | None], drawn: list[int]) -> list[int | No
 
 
 def resolve(texts: tuple[str, ...], named: list[LabelClass], histogram: ValueHistogram, key: str) -> list[int]:
-    """The codes for values, colours and class names as a user types them."""
+    """Gives the codes for values, colours and class names as a user types them."""
     if histogram.coloured and len(texts) == 3 and (colour := codes.parse(",".join(texts))) is not None:
         return [colour]
     indices = {colour: index for index, colour in histogram.palette.items()}

@@ -119,7 +119,7 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
 
 
 def _by_index(facts: list[Facts], table: ClassTable | None, config: DataConfig, decisions: Decisions) -> bool:
-    """Whether palette masks are read by their stored numbers, or by their colours."""
+    """Says whether palette masks are read by their stored numbers, or by their colours."""
     agreed = reads_by_index(facts)
     has_colours = table and all(entry.colour is not None for entry in table.entries)
     by_colour = {"If the colours are the classes": "data.palette=colours"}
@@ -139,7 +139,7 @@ def _by_index(facts: list[Facts], table: ClassTable | None, config: DataConfig, 
 def _kept_values(
     config: DataConfig, table: ClassTable | None, stated: set[int | None], histogram: ValueHistogram
 ) -> list[int]:
-    """Those that data.other_values leaves alone: what is listed, or else what fills flat areas."""
+    """Finds the values that data.other_values leaves alone: those listed, or else those that fill flat areas."""
     listed = stated | {code for entry in (table.entries if table else ()) for code in (entry.value, entry.colour)}
     kept = {code for code in histogram.found if code in listed}
     # Where the paints are listed, a photograph's own flat areas and its 255 mark nothing.
@@ -172,7 +172,7 @@ def _ask_about_flat_greys(histogram: ValueHistogram, config: DataConfig, reading
 
 
 def _about_objects(facts: list[Facts], histogram: ValueHistogram, table: ClassTable | None) -> Question | None:
-    """A question, if the values seem to number objects."""
+    """Gives a question, if the values seem to number objects."""
     drawn = [item for item in facts if len(item.tally) > 1]
     numbered = [item.objects for item in drawn if item.objects]
     most = max(numbered, default=0)

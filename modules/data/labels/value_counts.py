@@ -68,7 +68,8 @@ class ValueHistogram:
 
 
 def reads_by_index(facts: Sequence[Facts]) -> bool | None:
-    """Colour palettes are read by index, and grey ones by value unless that merges indices. None if files disagree."""
+    """Says whether palettes are read by index: colour ones are, and grey ones if values would merge. None if files
+    differ."""
     uses: set[tuple[int, int]] = set()  # (index, colour)
     shared_colours: set[int] = set()  # those that one file gives to two indices
     for item in facts:
@@ -87,7 +88,8 @@ def reads_by_index(facts: Sequence[Facts]) -> bool | None:
 
 
 def _some_are_inverted(facts: Sequence[Facts]) -> bool:
-    """Whether all masks store one number at their borders, but some palettes show it as black and others as white."""
+    """Says whether all masks store one number at their borders, but some palettes show it as black and others as
+    white."""
     tallies = [item.tally for item in facts if len(item.tally) > 1]
     if not any((tally[:, VALUE] + tally[:, COLOUR] == 255).all() for tally in tallies):
         return False
@@ -124,7 +126,7 @@ def solid_values(histogram: ValueHistogram) -> list[int]:
 
 
 def is_painted(histogram: ValueHistogram) -> bool:
-    """Whether flat areas lie on a photograph: much of the rest is no blend of them."""
+    """Says whether flat areas lie on a photograph: much of the rest is no blend of them."""
     solid = solid_values(histogram)
     if not solid or len(histogram.found) <= max(32, 2 * len(solid)):
         return False
@@ -143,7 +145,7 @@ def is_painted(histogram: ValueHistogram) -> bool:
 
 
 def doubt_about(histogram: ValueHistogram) -> Question | None:
-    """For files from which no rule could recover the classes."""
+    """Gives a doubt about files from which no rule could recover the classes."""
     if is_painted(histogram):
         return Question(
             f"The masks seem to be painted over photographs: {codes.show_some(solid_values(histogram))} "
@@ -176,7 +178,7 @@ def doubt_about(histogram: ValueHistogram) -> Question | None:
 
 
 def drawn_values(histogram: ValueHistogram) -> list[int]:
-    """The values that blends lie between."""
+    """Gives the values that blends lie between."""
     top = 255 if histogram.coloured or histogram.found[-1] <= 255 else 65535
     tolerance = _NOISE * top / 255
     usual = statistics.median(count.pixels for count in histogram.counts.values())
@@ -198,7 +200,7 @@ def drawn_values(histogram: ValueHistogram) -> list[int]:
 
 
 def nearest(found: Sequence[int], targets: Sequence[int]) -> np.ndarray:
-    """For each code, the position of the nearest target; the first of two that are as near."""
+    """Gives, for each code, the position of the nearest target; the first of two that are as near."""
     starts = range(0, len(found), 4096)
     return np.concatenate([_distances(found[at : at + 4096], targets).argmin(axis=1) for at in starts])
 

@@ -79,7 +79,8 @@ def _by_sequence(pair: Pair) -> Pair:
 
 
 def _is_withheld(pair: Pair, table: ClassTable) -> bool:
-    """The published test masks mark only the car's bonnet and the image's border."""
+    """Says whether a mask is one of the published test masks, which mark only the car's bonnet and the image's
+    border."""
     try:
         ignored = [entry.value or 0 for entry in table.entries if entry.ignored]
         return pair.mask is not None and bool(np.isin(pair.mask.read(0, 0).values, ignored).all())

@@ -109,7 +109,8 @@ def _images_and_masks(tree: Tree, settings: LayoutSettings) -> tuple[list[str], 
 
 
 def _owners(images: list[str], masks: list[str]) -> Owners:
-    """By the one rule that fits the most masks, so that a chance likeness of names decides nothing."""
+    """Finds each mask's image by the one rule that fits the most masks, so that a chance likeness of names decides
+    nothing."""
 
     def only(key: Callable[[str], Iterable[object]]) -> dict[object, str]:
         holders = defaultdict(list)
@@ -142,7 +143,7 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
 
 
 def _are_parts(tree: Tree, samples: list[list[str]]) -> bool:
-    """Whether these images' masks each mark another part of it."""
+    """Says whether these images' masks each mark another part of it."""
     shared = rest = 0
     for paths in ([tree.path(mask) for mask in masks[:16]] for masks in samples):
         if not all(looks_like_mask(Path(path)) for path in paths):
@@ -157,7 +158,7 @@ def _are_parts(tree: Tree, samples: list[list[str]]) -> bool:
 
 
 def _name(mask: str, image: str, rest: str) -> tuple[list[str], str]:
-    """The words that say what a mask shows, and the number at the end of its file's name."""
+    """Gives the words that say what a mask shows, and the number at the end of its file's name."""
     mask_folders = [f for f in mask.split("/")[:-1] if f not in image.split("/") and fold(f) != fold(stem(image))]
     words = words_without_splits(rest)
     number = words.pop() if words and words[-1].isdigit() else ""

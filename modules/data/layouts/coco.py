@@ -60,7 +60,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 
 def category_values(contents: list[Any], used: list[set[int]]) -> dict[str, int]:
-    """A category's id is its mask value where it can be; files of one set may number them differently."""
+    """Gives each category its mask value: its id where that can be. Files of one set may number them differently."""
     ids: dict[str, int] = {}
     for content, used_ids in zip(contents, used, strict=True):
         for category in content["categories"]:

@@ -52,7 +52,7 @@ class CvatShapes(Shapes):
 
 
 def _mask(text: str, shape: tuple[int, int], size: tuple[int, int], top: int, left: int) -> Runs:
-    """Its runs go along the rows of its own box, and start outside."""
+    """Reads a mask shape. Its runs go along the rows of its own box, and start outside."""
     counts = [int(count) for count in text.split(",")]
     if min(counts) < 0 or sum(counts) != shape[0] * shape[1] or shape[0] * shape[1] > 4 * size[0] * size[1]:
         raise UnreadableError("has a mask whose runs don't add up to its box")
@@ -97,7 +97,7 @@ def _add_image(tree: Tree, file: str, element: Element, listing: Listing) -> Non
 
 
 def _top_elements(path: str) -> Iterator[Element]:
-    """The root's children, one at a time, so that a large file is never in memory whole."""
+    """Gives the root's children, one at a time, so that a large file is never in memory whole."""
     from defusedxml import DefusedXmlException, ElementTree
 
     require_within_limit(Path(path))

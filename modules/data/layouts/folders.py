@@ -33,7 +33,7 @@ class FolderMatcher:
                 self._by_word[word].append(folder)
 
     def partners(self) -> dict[str, list[str]]:
-        """For each mask folder, the image folders that share file names with it and are named most like it."""
+        """Finds, for each mask folder, the image folders that share file names with it and are named most like it."""
         partners = {}
         for mask, keys in self._masks.items():
             leaders = self._leaders(mask)
@@ -45,7 +45,7 @@ class FolderMatcher:
         return partners
 
     def _leaders(self, mask: str) -> set[str]:
-        """Image folders that are surely named more like it than all the rest are, found by its rarest words.
+        """Finds image folders that are surely named more like it than all the rest are, found by its rarest words.
 
         Without this, thousands of folders that each hold a 0.png would all be compared with each other.
         """
@@ -64,7 +64,8 @@ class FolderMatcher:
         return set()
 
     def _choose(self, mask: str, folders: set[str]) -> list[str]:
-        """One mask folder may serve several image folders, if their files differ. Equals are all chosen."""
+        """Chooses a mask folder's partners. It may serve several image folders, if their files differ. Equals are all
+        chosen."""
         ranks = defaultdict(list)
         for folder in folders:
             if self._fits(mask, folder):
@@ -92,7 +93,7 @@ class FolderMatcher:
 
 
 def linked_groups(partners: dict[str, list[str]]) -> list[tuple[list[str], list[str]]]:
-    """Image folders and mask folders that are partners, directly or through others."""
+    """Groups image folders and mask folders that are partners, directly or through others."""
     masks_of = defaultdict(list)
     for mask, folders in partners.items():
         for folder in folders:

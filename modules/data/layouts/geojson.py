@@ -83,7 +83,7 @@ class Layer:
         return crs_named(self.crs or WGS84) if self.crs or (np.abs(self.boxes) <= (360, 90, 360, 90)).all() else None
 
     def on_map(self, placement: Placement) -> dict[int, Shape]:
-        """The shapes that reach the image, in its pixels, by their positions in the file."""
+        """Gives the shapes that reach the image, in its pixels, by their positions in the file."""
         bounds = np.array(placement.bounds(self.system))
         near = np.flatnonzero(((self.boxes[:, :2] <= bounds[2:]) & (self.boxes[:, 2:] >= bounds[:2])).all(axis=1))
         rings = [ring for at in near for rings in self.shapes[at] for ring in rings]
@@ -102,7 +102,7 @@ class Layer:
 
 
 def _near(ring: np.ndarray, placement: Placement) -> np.ndarray:
-    """Without the points whose neighbours lie past the same edge: a lake may have a million, and many images."""
+    """Drops the points whose neighbours lie past the same edge: a lake may have a million points, and many images."""
     for axis, edge, side in ((0, 0, -1), (1, 0, -1), (0, placement.width, 1), (1, placement.height, 1)):
         past = side * (ring[:, axis] - edge) > 0
         kept = ~(past & np.roll(past, 1) & np.roll(past, -1))
@@ -201,7 +201,8 @@ def _add_named(pair: Pair, file: str, layers: dict[str, Layer], listing: Listing
 
 
 def _add_by_place(tree: Tree, images: list[str], layers: dict[str, Layer], listing: Listing) -> None:
-    """An image with no shape on it may be empty or not yet labelled, so data.missing_masks decides."""
+    """Gives each image the shapes that lie on it. One with none may be empty or unlabelled, so data.missing_masks
+    decides."""
     placements = {image: placement_of(tree.path(image)) for image in images}
     if len(layers) > 1 or not any(placements.values()):
         _refuse_unmatched(tree, list(layers), any(placements.values()))

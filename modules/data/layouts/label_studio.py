@@ -51,7 +51,8 @@ class StudioShapes(Shapes):
 
 
 def _brush(code: list[int], height: int, width: int) -> Runs:
-    """The code is a stream of bits. It holds an RGBA picture as runs, each of one word repeated or of several words."""
+    """Decodes a brush: a stream of bits that holds an RGBA picture as runs, each of one repeated word or of several
+    words."""
     data, at = bytes(code), 0
 
     def take(bits: int) -> int:
@@ -105,7 +106,7 @@ def _has_tasks(tree: Tree, file: str, keys: tuple[str, ...] = (*_LABELS, '"predi
 
 
 def _finished(task: dict[str, Any]) -> list[dict[str, Any]]:
-    """Oldest first. Skipped tasks, drafts and a model's predictions are no labels."""
+    """Lists the finished annotations, oldest first. Skipped tasks, drafts and a model's predictions are no labels."""
     done = [
         annotation
         for annotation in task.get("annotations") or task.get("completions") or ()
@@ -159,7 +160,8 @@ def _add_task(file: str, task: dict[str, Any], annotator: str, listing: Listing)
 
 
 def _shapes(results: list[dict[str, Any]]) -> tuple[list[Shape], list[str]]:
-    """The outlines, and the kinds of the other shapes. A label may be a result of its own, with the shape's id."""
+    """Gives the outlines, and the kinds of the other shapes. A label may be a result of its own, with the shape's
+    id."""
     labels: dict[Any, list[str]] = defaultdict(list)
     drawn = [
         (result.get("id") or at, result["type"], result["value"])
@@ -178,7 +180,7 @@ def _shapes(results: list[dict[str, Any]]) -> tuple[list[Shape], list[str]]:
 
 
 def _spellings(data: dict[str, Any]) -> list[str]:
-    """The paths that a task's image may have here. An upload gets a prefix of eight digits."""
+    """Gives the paths that a task's image may have here. An upload gets a prefix of eight digits."""
     addresses = (urlsplit(value) for value in data.values() if isinstance(value, str))
     paths = [parse_qs(address.query).get("d", [unquote(address.path)])[0] for address in addresses]
     if len(images := list(dict.fromkeys(filter(is_image, paths)))) != 1:

@@ -152,7 +152,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 
 def _twin(path: str, twins: list[str], written: str) -> str | None:
-    """Of the images with a file's name, the one that it was drawn on. Another may be a mask that was made from it."""
+    """Finds which of the images with a file's name it was drawn on. Another may be a mask that was made from it."""
     if len(twins) > 1 and len(twins := [twin for twin in twins if extension(twin) == extension(written)]) != 1:
         raise InputError(f"{path} has the name of several images, and its `imagePath` doesn't say which it is for.")
     return next(iter(twins), None)

@@ -86,7 +86,7 @@ def _rows(path: str) -> tuple[list[Row], InputError | None]:
 
 
 def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int], list[Row]] | None:
-    """None for a table of something else, even if it is broken."""
+    """Reads a manifest. Gives None for a table of something else, even if it is broken."""
     path = tree.path(file)
     rows, error = _rows(path)
     at, columns = _find_header(rows)
@@ -112,7 +112,7 @@ def _read(tree: Tree, file: str, named: bool) -> tuple[list[str], dict[str, int]
 
 
 def _find_header(rows: list[Row]) -> tuple[int, dict[str, int]]:
-    """Its position among the rows, and the column of each role. No columns if there is no header."""
+    """Finds the header's position, and the column of each role. With no header, there are no columns."""
     for at, (_, header) in enumerate(rows[:_HEADER_ROWS]):
         columns, below = {}, rows[at + 1 :]
         for role, patterns in _COLUMNS.items():

@@ -59,12 +59,12 @@ def _runs(text: str, line: int, order: str | None, height: int, width: int) -> R
 
 
 def _touching(runs: Runs, line: int) -> int:
-    """How many runs have their middle beside another run, if a line of the image has that many pixels."""
+    """Counts how many runs have their middle beside another run, if a line of the image has that many pixels."""
     return int((np.searchsorted(runs.ravel(), runs.sum(axis=1) // 2 + line, "right") % 2).sum())
 
 
 def find_columns(rows: list[Row]) -> tuple[int, int, int] | None:
-    """The header's position among the rows, and the columns of the images and of the runs."""
+    """Gives the header's position among the rows, and the columns of the images and of the runs."""
     for at, (_, header) in enumerate(rows[:20]):
         image, runs = (
             [c for c, title in enumerate(header) if pattern.fullmatch(heading(title))] for pattern in (_IMAGE, _RUNS)
@@ -118,7 +118,7 @@ def _is_square(image: str) -> bool:
 
 
 def _rows(tree: Tree, path: str) -> list[tuple[int, str, str, dict[str, str]]]:
-    """Each row's line, image, runs and other cells. Nothing for a table of something else."""
+    """Reads each row's line, image, runs and other cells. A table of something else gives nothing."""
     try:
         rows = read_rows(Path(path))
     except BrokenTableError as error:

@@ -60,5 +60,5 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 
 def _items(content: Any) -> list[Any]:
-    """Some versions write a list, and others a mapping."""
+    """Lists the items, which some versions write as a list, and others as a mapping."""
     return list(content.values() if isinstance(content, dict) else content)

@@ -31,7 +31,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
 def read_voc_folders(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     def below(*names: str) -> dict[str, list[str]]:
-        """The files of the first of these folders that exists, by the rest of their folder's path."""
+        """Gives the files of the first of these folders that exists, by the rest of their folder's path."""
         for name in names:
             parts = {f: f"/{fold(f)}/".partition(f"/{name}/") for f in tree.images}
             if inside := {before + "/" + after: tree.images[f] for f, (before, hit, after) in parts.items() if hit}:

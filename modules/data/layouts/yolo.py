@@ -121,7 +121,7 @@ def _table(tree: Tree, settings: LayoutSettings, data: DataYaml | None, found: D
 
 
 def _names_in(table: ClassTable) -> list[str]:
-    """YOLO's list has a name on each line, unless the lines are plainly numbered."""
+    """Reads YOLO's list, which has a name on each line, unless the lines are plainly numbered."""
     names, values = [entry.name for entry in table.entries], [entry.value for entry in table.entries]
     counts_up = values in (list(range(len(names))), list(range(1, len(names) + 1))) and len(set(names)) == len(names)
     if table.lines and (table.in_order or not counts_up):

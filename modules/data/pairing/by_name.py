@@ -33,7 +33,7 @@ def has_mask_mark(file: str) -> bool:
 
 
 def has_letter_mark(file: str) -> bool:
-    """`_L` and `_M` mark masks in some sets, but are the left side or a size in others."""
+    """Says whether `_L` or `_M` marks these as masks. In other sets they stand for the left side or a size."""
     return bool(re.search(r"[-_. ][lm]$", fold(stem(file))))
 
 
@@ -89,7 +89,7 @@ def _by_key(files: Iterable[str], key: Key) -> dict[str, list[str]]:
 
 
 def make_pair(tree: Tree, image: str, mask: Annotation | None) -> Pair:
-    """A pair whose split is what its folders say."""
+    """Makes a pair whose split is what its folders say."""
     return Pair(image, tree.path(image), mask, split_of(posixpath.dirname(image)))
 
 
@@ -101,7 +101,8 @@ def pair_files(
     into: Discovery | None = None,
     annotation: Callable[[str], Annotation] = MaskFile,
 ) -> Discovery:
-    """Every file ends up in a pair, among the unmasked, or in a problem, unless a pattern leaves it out."""
+    """Pairs files by name. Each ends up in a pair, among the unmasked, or in a problem, unless a pattern leaves it
+    out."""
     found = Discovery([]) if into is None else into
     rules = rules_for(settings)
     image_key, mask_key = rules[-1]

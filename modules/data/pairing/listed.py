@@ -188,7 +188,7 @@ class Listing:
         self._can_skip = True
 
     def locate(self, file: str, *spellings: str, split: str | None = None, shapes: int = 0) -> str | None:
-        """The image that a file lists. If it is missing, that is noted as a problem."""
+        """Gives the image that a file lists. If it is missing, that is noted as a problem."""
         folder, path = self._settings.images or posixpath.dirname(file), self._tree.path(file)
         self.found.used[path] = "annotations"
         places = (self._locator.find(written, folder, "image", split or split_of(file)) for written in spellings)
@@ -201,7 +201,8 @@ class Listing:
         return None
 
     def pair_of(self, file: str, image: str, split: str | None = None) -> Pair:
-        """With no mask yet. Its split is the stated one, or that of the annotation file, or that of its folders."""
+        """Makes a pair with no mask yet. Its split is the stated one, or that of the annotation file or of its
+        folders."""
         pair = make_pair(self._tree, self._tree.name_of(image), None)
         return replace(pair, image=image, split=split or split_of(file) or pair.split)
 
@@ -214,7 +215,8 @@ class Listing:
         split: str | None = None,
         no_area: Sequence[str] = (),
     ) -> None:
-        """`shapes` is None if the file says that nobody has labelled the image. `no_area` has the kinds of the rest."""
+        """Adds an image's shapes, which are None if nobody has labelled it. `no_area` has the kinds of its other
+        shapes."""
         if image in self._files:
             rivals = dict.fromkeys((self._files[image], file))
             finding = f"{image} is listed twice, in {' and in '.join(rivals)}."
@@ -278,7 +280,7 @@ class Listing:
         return found
 
     def _number(self, origin: str, declared: list[str]) -> ClassTable:
-        """A label that was typed in another letter case is the declared one, or else the commonest."""
+        """Numbers the labels. One that was typed in another letter case is the declared one, or else the commonest."""
         usual = {fold(label): label for label in reversed([*declared, *dict(self._labels.most_common())])}
         strays = {label: usual[fold(label)] for label in self._labels if label not in (*declared, usual[fold(label)])}
         table = number_labels(
@@ -297,7 +299,7 @@ def spelled_two_ways(labels: list[str], place: str) -> Problem:
 
 
 def by_alphabet(label: str) -> tuple[int, str, str]:
-    """Numbers go by their value."""
+    """Gives a key for sorting by the alphabet, in which numbers go by their value."""
     return len(label) if label.isdigit() or not label else 10**9, fold(label), label
 
 

@@ -28,7 +28,7 @@ class Pair:
         return self.scene or self.group or self.file_name(sources)
 
     def file_name(self, sources: int) -> str:
-        """For people. Among several sources it begins with its own's name, which is its first slice."""
+        """Names the pair for people. Among several sources, the name begins with that of its source."""
         return f"{self.slices[0].partition('=')[2]}/{self.name}" if sources > 1 else self.name
 
 

@@ -63,7 +63,7 @@ def _split_in(file: str) -> str:
 
 
 def _listed_name(line: str, known: set[str]) -> str:
-    """A line is a name, which may hold spaces, or a name or path followed by other fields."""
+    """Takes the name from a line: all of it, which may hold spaces, or a name or path before other fields."""
     line = fold(line.strip().replace("\\", "/"))
     if line.startswith("#"):
         return ""

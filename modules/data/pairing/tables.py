@@ -62,7 +62,7 @@ class BrokenTableError(InputError):
 
 
 def read_rows(path: Path) -> list[Row]:
-    """Every row that isn't empty, with its cells trimmed."""
+    """Reads every row that isn't empty, with its cells trimmed."""
     lines = io.StringIO(read_text(path)).readlines()
     rows, fault = max((_split(lines, delimiter) for delimiter in ",;\t|"), key=lambda split: _regularity(split[0]))
     if fault:
@@ -71,12 +71,12 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def heading(cell: str) -> str:
-    """`Image Path`, `image_path` and `ImagePath` are one heading."""
+    """Normalises a heading, so that `Image Path`, `image_path` and `ImagePath` are one."""
     return re.sub(r"[\W_]+", "", cell.casefold())
 
 
 def _split(lines: list[str], delimiter: str) -> tuple[list[Row], str]:
-    """The rows, and what is wrong with the first broken one. From there on, quotes are disregarded."""
+    """Gives the rows, and what is wrong with the first broken one. From there on, quotes are disregarded."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows: list[Row] = []
     done, fault = 0, ""
@@ -116,7 +116,7 @@ def _has_open_quote(lines: list[str], delimiter: str) -> bool:
 
 
 def _regularity(rows: list[Row]) -> tuple[int, int]:
-    """The right delimiter gives the most rows of one width, and then the widest."""
+    """Rates a delimiter. The right one gives the most rows of one width, and then the widest."""
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
@@ -181,7 +181,7 @@ def read_class_table(path: Path) -> ClassTable:
 
 
 def numbered(names: list[str]) -> list[TableEntry]:
-    """Names in order of value. LabelMe starts its list with `__ignore__`, which takes no value."""
+    """Numbers names in their order. LabelMe starts its list with `__ignore__`, which takes no value."""
     names = [name for name in names if name != "__ignore__"]
     names = ["background", *names] if len(names) == 1 else names
     return [TableEntry(name, value) for value, name in enumerate(names)]
@@ -226,7 +226,7 @@ def _entry(row: Row, name: int, value: int | None, colours: list[Any], path: Pat
 
 
 def _from_lines(text: str, path: Path) -> tuple[list[TableEntry], list[str]]:
-    """The entries, and the lines if each could be a name as it stands."""
+    """Gives the entries, and the lines if each could be a name as it stands."""
     lines = [line.strip(_PADDING) for line in text.split("\n")]
     lines = [line for line in lines if line and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=?$", line)]
     if too_long := next((line for line in lines if len(line) > _LONGEST_LINE), None):
@@ -258,7 +258,7 @@ def _line_number(text: str, line: str) -> int:
 
 
 def _are_names(parsed: list[TableEntry | None], lines: list[str]) -> bool:
-    """`grade 1`, `grade 2` are names, not one name with values. So is all that follows a lone `background`."""
+    """Says whether lines are plain names, such as `grade 1` and `grade 2`, or all that follows a lone `background`."""
     entries = [entry for entry in parsed if entry]
     one_series = len({entry.name for entry in entries}) == 1
     return entries[0].colour is None and (one_series or bool(BACKGROUND_NAME.fullmatch(lines[0])))

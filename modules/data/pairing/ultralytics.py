@@ -72,7 +72,7 @@ def _meaning(declared: DataYaml) -> list[Any]:
 
 
 def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
-    """Each split is one or more folders, or text files that list images. The nearest to an image decides.
+    """Gives each pair its split. A split is folders, or text files that list images; the nearest to an image decides.
 
     An image that no split lists is left out, as in Ultralytics.
     """
@@ -125,12 +125,12 @@ def apply_splits(tree: Tree, data: DataYaml, found: Discovery) -> None:
 
 
 def _paths_to(file: str) -> list[str]:
-    """Of a/b/c: itself, a/b and a."""
+    """Gives a path and its parents: a/b/c, a/b and a."""
     parts = file.split("/")
     return ["/".join(parts[:end]) for end in range(len(parts), 0, -1)]
 
 
 def _inside(written: str, known: set[str]) -> str | None:
-    """The longest end of a path that is here. The start is often another machine's."""
+    """Gives the longest end of a path that is here. The start is often another machine's."""
     parts = fold(written.strip().replace("\\", "/")).strip("/").split("/")
     return next((path for at in range(len(parts)) if (path := "/".join(parts[at:])) in known), None)

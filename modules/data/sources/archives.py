@@ -50,7 +50,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archives: list[Path], listener: Listener) -> Path:
-    """The cache is keyed on content, so a replaced archive is unpacked again."""
+    """Unpacks an archive into the cache. That is keyed on content, so a replaced archive is unpacked again."""
 
     def fill(folder: Path) -> None:
         for archive in archives:

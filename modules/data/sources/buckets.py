@@ -75,7 +75,7 @@ class Mirror:
         return Mirror(self.address.rpartition("/")[0], self._listener, self._patience)
 
     def kind(self) -> str | None:
-        """`file` or `directory`; None if there is nothing."""
+        """Gives `file` or `directory`; None if there is nothing."""
         self._files.invalidate_cache()
         with suppress(FileNotFoundError):
             return self._request(lambda: self._files.info(self._root))["type"]
@@ -96,7 +96,7 @@ class Mirror:
         return self.local
 
     def pull_file(self) -> Path:
-        """For an address that is one file. It needs no right to list the folder."""
+        """Fetches an address that is one file. It needs no right to list the folder."""
         self._fetch_changed({PurePosixPath(): self._request(lambda: self._files.info(self._root))})
         return self.local
 
@@ -190,7 +190,7 @@ class Mirror:
                     (top / folder).rmdir()
 
     def _objects(self, wanted: Wanted) -> Iterator[tuple[PurePosixPath, Info]]:
-        """Folder by folder, since fsspec's own `find` leaves out a folder whose listing fails."""
+        """Lists the objects folder by folder, since fsspec's own `find` leaves out a folder whose listing fails."""
         folders = [PurePosixPath()]
         while folders:
             listings = zip(folders, self._in_threads(self._entries, folders), strict=True)
@@ -227,11 +227,11 @@ class Mirror:
             pass
 
     def _in_threads(self, work: Callable[[PurePosixPath], Result], paths: Iterable[PurePosixPath]) -> Iterator[Result]:
-        """The clients for SFTP and FTP can't be shared by threads."""
+        """Works in threads where it can. The clients for SFTP and FTP can't be shared by threads."""
         return in_threads(work, paths, _THREADS if self._files.async_impl else 1)
 
     def _request(self, request: Callable[[], Result]) -> Result:
-        """It must be safe to make again."""
+        """Makes a request, and repeats it after a passing fault. It must be safe to repeat."""
         import tenacity
 
         def warn(attempt: tenacity.RetryCallState) -> None:
@@ -266,7 +266,7 @@ class Mirror:
 
 
 def _is_local(error: BaseException) -> bool:
-    """A fault of the cache's disk."""
+    """Says whether the fault is one of the cache's disk."""
     return isinstance(error, OSError) and (error.errno == errno.ENOSPC or bool(error.filename))
 
 

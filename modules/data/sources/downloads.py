@@ -75,13 +75,14 @@ def _revealed(url: str) -> tuple[str, str, str]:
 
 
 def _identity(url: str) -> str:
-    """All but the password: a hidden query value or user may decide which file comes."""
+    """Identifies a download by all of its address but the password: a hidden query value or user may decide the
+    file."""
     scheme, account, rest = _revealed(url)
     return f"{scheme}{account.partition(':')[0]}@{rest}" if account else scheme + rest
 
 
 def _version(response: http.client.HTTPResponse) -> dict[str, str]:
-    """The headers that change when the file does. Empty if there are none."""
+    """Gives the headers that change when the file does. Empty if there are none."""
     headers = response.headers
     # A file may change again within the second that its date names.
     dated = headers.get("Last-Modified") not in (None, headers.get("Date"))

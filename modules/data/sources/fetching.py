@@ -56,7 +56,8 @@ def export_tfds(name: str, image_key: str | None, mask_key: str | None, listener
 
 
 def _builder(tfds: Any, name: str, listener: Listener) -> Any:
-    """A set that is already prepared is opened from its folder, since a look-up by name asks the network."""
+    """Opens a data set. One that is already prepared is opened from its folder, since a look-up by name asks the
+    network."""
     home = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     path, _, version = name.partition(":")
     prepared = list((home / path).glob(f"{version or '*.*.*'}/dataset_info.json"))
@@ -94,7 +95,7 @@ def _is_url(path: str) -> bool:
 
 
 def _is_local(path: str) -> bool:
-    """A folder that happens to have a catalog's name wins."""
+    """Says whether the source is on this machine. A folder wins over a catalog entry of the same name."""
     elsewhere = _is_url(path) or is_remote(path) or path.startswith(TFDS_PREFIX) or path in CATALOG
     return os.path.exists(path) or not elsewhere
 
@@ -105,7 +106,7 @@ def source_name(source: Source) -> str:
 
 
 def absolute(source: Source) -> Source:
-    """The same source, for a process that runs in another folder."""
+    """Gives the same source, for a process that runs in another folder."""
     if not _is_local(source.path):
         return source
     paths = {"path": os.path.abspath(os.path.expanduser(mounted(source.path)))}
@@ -117,7 +118,7 @@ def absolute(source: Source) -> Source:
 
 
 def fetch(source: Source, listener: Listener) -> Path:
-    """A folder, or a file that lists pairs."""
+    """Brings a source to this machine, as a folder, or a file that lists pairs."""
     if _is_local(source.path):
         return _from_disk(source, listener)
     if is_remote(source.path):

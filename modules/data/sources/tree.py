@@ -50,7 +50,8 @@ def _role(word: str) -> Literal["mask", "image"] | None:
 
 
 def role_of(folder: str) -> Literal["mask", "image"] | None:
-    """The deepest name that says anything decides; `mask_images` holds masks."""
+    """Says whether a folder is for images or masks. The deepest name that says anything decides; `mask_images` is for
+    masks."""
     for name in reversed(folder.split("/")):
         roles = {_role(word) for word in _words(name)} - {None}
         if roles:
@@ -59,7 +60,7 @@ def role_of(folder: str) -> Literal["mask", "image"] | None:
 
 
 def split_of(path: str) -> Split | None:
-    """The deepest name that has a word for just one split decides."""
+    """Finds a folder's split. The deepest name that has a word for just one split decides."""
     for name in reversed(path.split("/")):
         splits = {_SPLIT_WORDS[word] for word in _words(name) if word in _SPLIT_WORDS}
         if splits:
@@ -72,7 +73,7 @@ def words_without_splits(name: str) -> list[str]:
 
 
 def subject_of(folder: str) -> set[str]:
-    """The words that are left: those that parallel folders of images and masks have in common."""
+    """Gives the words that are left: those that parallel folders of images and masks have in common."""
     return {word for name in folder.split("/") for word in words_without_splits(name) if not _role(word)}
 
 
@@ -81,12 +82,12 @@ def is_litter(name: str) -> bool:
 
 
 def is_workdir(names: Iterable[str]) -> bool:
-    """By what a folder holds."""
+    """Says whether a folder is a workdir, by what it holds."""
     return {"format.json", "runs"} <= set(names)
 
 
 def list_files(root: Path, names_per_folder: int = 1, skipped: list[str] | None = None) -> tuple[list[str], bool]:
-    """The files' sorted paths, and whether a folder was passed over because it had been listed that often.
+    """Gives the files' sorted paths, and whether a folder was passed over because it had been listed that often.
 
     Links are followed last, so a folder is listed under its own name before any link's. The litter's paths are added to
     `skipped`; those of folders end in a slash.
@@ -135,7 +136,7 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 
 def fold(text: str) -> str:
-    """Equal for names that differ only in letter case, or in how an accent is stored."""
+    """Makes names equal that differ only in letter case, or in how an accent is stored."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
@@ -154,7 +155,7 @@ def is_image(path: str) -> bool:
 
 
 def lies_in(path: str, wanted: str) -> bool:
-    """Whether `wanted`, a path that may hold `*`, is any run of this path's parts."""
+    """Says whether `wanted`, a path that may hold `*`, is any run of this path's parts."""
     pattern = fold(wanted.replace("\\", "/")).strip("/").removeprefix("./").replace("[", "[[]")
     return path == "" if pattern == "." else fnmatch.fnmatchcase(f"/{fold(path)}/", f"*/{pattern}/*")
 
@@ -191,21 +192,21 @@ class Tree:
         return dict(folders)
 
     def images_in(self, folder: str) -> list[str]:
-        """In that folder or below it."""
+        """Lists the images in that folder or below it."""
         inside = [name for name in self.images if not folder or f"{name}/".startswith(f"{folder}/")]
         return [file for name in inside for file in self.images[name]]
 
     def matching(self, pattern: str) -> list[str]:
-        """Files whose path ends in this regular expression, in any letter case."""
+        """Lists the files whose path ends in this regular expression, in any letter case."""
         ending = re.compile(f"(?:^|/)(?:{pattern})$", re.IGNORECASE)
         return [file for file in self.files if ending.search(file)]
 
     def mentioning(self, files: list[str], *words: str) -> list[str]:
-        """Those that hold all these words: a quick look at what kind of file each is."""
+        """Lists the files that hold all these words: a quick look at what kind of file each is."""
         return [file for file in files if mentions(Path(self.path(file)), *words)]
 
     def named_by(self, setting: str | None, extensions: tuple[str, ...]) -> list[str]:
-        """The files of those kinds that a setting names, or that lie in the folder that it names."""
+        """Gives the files of those kinds that a setting names, or that lie in the folder that it names."""
         files = sorted(file for kind in extensions for file in self._by_extension.get(kind, ()) if setting)
         return [file for file in files if lies_in(file, setting or "")]
 
@@ -217,7 +218,7 @@ class Tree:
         return dict(files)
 
     def with_ending(self, name: str) -> str:
-        """For lists that name images with no file ending."""
+        """Adds the file's ending, for lists that name images without one."""
         return name if is_image(name) else name + self._endings.get(fold(posixpath.basename(name)), "")
 
     @cached_property
@@ -225,7 +226,7 @@ class Tree:
         return {fold(stem(image)): posixpath.splitext(image)[1] for image in self.images_in("")}
 
     def unread_twin(self, file: str) -> str:
-        """A sentence about a file of the same name whose format is not read, if there is one."""
+        """Gives a sentence about a file of the same name whose format is not read, if there is one."""
         twin = self._unread.get(fold(stem(file)))
         return f" {twin} has its name, but is in a format that Maskline doesn't read." if twin else ""
 
@@ -260,7 +261,7 @@ class Tree:
         return {os.path.realpath(self.path(folder)): folder for folder in {*map(posixpath.dirname, self.files)}}
 
     def locate(self, written: str, folder: str = "", role: str | None = None, split: str | None = None) -> str | None:
-        """The full path of a file that a list in `folder` names, in any slashes and letter case.
+        """Gives the full path of a file that a list in `folder` names, in any slashes and letter case.
 
         Lists also hold bare names, and paths from another machine. Those are taken if only one file fits.
         """
@@ -280,7 +281,7 @@ class Tree:
         return self.path(fits[0]) if len(fits) == 1 else None
 
     def by_name(self, written: str, role: str | None = None, split: str | None = None) -> str | None:
-        """For a path through folders that the data doesn't have: the only file of that name."""
+        """Finds the only file of that name, for a path through folders that the data doesn't have."""
         folder, name = posixpath.split(fold(written.strip().replace("\\", "/")))
         if "/".join(folder.split("/")[-2:]) in self._folder_endings:
             return None  # the folder is here, so the file is missing
@@ -293,7 +294,7 @@ class Tree:
         return {"/".join(folder.split("/")[-parts:]) for folder in folders for parts in (1, 2)}
 
     def _ending_alike(self, ending: str, role: str | None, split: str | None) -> list[str]:
-        """The files whose path ends in this one, or is the end of it. Kept, as every row may give one name."""
+        """Gives the files whose path ends in this one, or is the end of it. Kept, as every row may give one name."""
         if (ending, role, split) not in self._by_ending:
             shorter = (file for tail in _tails(ending) for file in self._by_path.get(tail, ()))
             fits = [
@@ -305,5 +306,5 @@ class Tree:
 
 
 def _tails(path: str) -> list[str]:
-    """Of /a/b/c: /b/c and /c."""
+    """Gives the ends of a path: of /a/b/c, they are /b/c and /c."""
     return [path[slash.start() :] for slash in re.finditer("/", path)][1:]

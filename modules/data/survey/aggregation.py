@@ -13,9 +13,9 @@ from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
 from maskline.modules.data.description import Description, SkippedPair
-from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Labels
+from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Labels, Reading
 from maskline.modules.data.labels.named_classes import as_mapping
-from maskline.modules.data.labels.rules import Reading, read_labels
+from maskline.modules.data.labels.rules import read_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Problem, offer, set_problem
 from maskline.modules.data.survey.discovery import FoundSource
@@ -45,7 +45,7 @@ def aggregate(
     history: DataHistory = NO_HISTORY,
     training: bool = True,
 ) -> Survey:
-    """`findings` has one item for each pair of each source. Without `training`, splits may be empty."""
+    """Makes the survey from `findings`, one for each pair of each source. Without `training`, splits may be empty."""
     survey = Survey([source.layout for source in sources])
     for source in sources:
         _report(survey, source.found, source.settings.path)
@@ -131,7 +131,7 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
 
 
 def _require_like_planes(survey: Survey) -> None:
-    """Where most masks have a channel for each class, the values of any other would mean something else."""
+    """Refuses a plain mask where most have a channel for each class, since its values would mean something else."""
     if not any(sample.facts.planes for sample in survey.samples):
         return
     drawn = [sample for sample in survey.samples if any(sample.facts.codes(by_index=True))]
@@ -265,7 +265,7 @@ def _is_model_labelled(sample: Sample, survey: Survey, history: DataHistory) -> 
 
 
 def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) -> list[str]:
-    """Never from `test`: without the images that a model disagrees with, it would flatter every model."""
+    """Applies data.leave_out, but never to `test`: leaving out the images that models get wrong would flatter them."""
     if not config.leave_out:
         return []
     stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.sources))} for pair in pairs]

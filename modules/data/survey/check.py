@@ -38,7 +38,8 @@ _DECODERS = ("pillow", "imagecodecs", "tifffile")
 
 
 def _key(pair: Pair) -> str | None:
-    """None for drawn shapes, which rest on more than a file's content, and for a file that can't be read."""
+    """Digests a pair's files. Drawn shapes rest on more than a file, so they have no key; nor has an unreadable
+    file."""
     if not isinstance(pair.mask, MaskFile | None):
         return None
     files = [pair.image, *pair.more_channels, pair.mask.path if pair.mask else None]
@@ -50,7 +51,7 @@ def _key(pair: Pair) -> str | None:
 
 class FactsCache:
     def __init__(self, file: Path) -> None:
-        """A file that is missing, damaged or from another method knows nothing."""
+        """Opens the cache. It starts empty if its file is missing, damaged or from another method."""
         self._readers = digest([methods.READING, [field.name for field in fields(Facts)], *map(version, _DECODERS)])
         self._facts: dict[str, Facts] = {}
         self.changed = False
@@ -96,7 +97,7 @@ def check(
     history: DataHistory = NO_HISTORY,
     known: FactsCache | None = None,
 ) -> Survey:
-    """Bad data raises nothing: it is among the survey's problems."""
+    """Surveys the data. Bad data raises nothing: it is among the survey's problems."""
     places, sources = [], []
     try:
         places = fetch_sources(config, listener)

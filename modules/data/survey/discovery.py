@@ -60,7 +60,7 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
 
 
 def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, Path]]:
-    """Each source's settings, and its folder on this machine."""
+    """Fetches the sources. Gives each one's settings, and its folder on this machine."""
     places = []
     for given in config.sources:
         settings = config.settings_for(given)
@@ -102,7 +102,7 @@ def _require_fetched(found: Discovery, root: Path) -> None:
 
 
 def _read_folder(root: Path, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
-    """Where links reach a folder again, a layout or a list may need their names, as with images -> JPEGImages.
+    """Reads a folder. Where links reach a folder twice, a layout may need both names, as with images -> JPEGImages.
 
     So those names are used, unless they give an image twice or cause errors.
     """
@@ -126,7 +126,7 @@ def _errors(found: Discovery) -> int:
 
 
 def _has_repeats(found: Discovery) -> bool:
-    """Whether one file is the image of two pairs, or both an image and a mask."""
+    """Says whether one file is the image of two pairs, or both an image and a mask."""
     real_folder = cache(os.path.realpath)
 
     def place(path: str) -> tuple[str, str]:
@@ -162,7 +162,8 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
 
 
 def _detect_without_copies(tree: Tree, settings: Source) -> tuple[str, Discovery]:
-    """Files such as a.npy are often a cache of a.png. They are used only if they give more pairs."""
+    """Detects the layout. Files such as a.npy are often a cache of a.png, so they are used only if they give more
+    pairs."""
     usual = [file for file in tree.files if extension(file) not in SECOND_CHOICES]
     if len(usual) == len(tree.files):
         return detect(tree, settings)
@@ -176,7 +177,7 @@ def _detect_without_copies(tree: Tree, settings: Source) -> tuple[str, Discovery
 
 
 def _with_inner_paths(settings: Source, root: Path) -> Source:
-    """Folders may also be given in full, or from the current folder."""
+    """Makes the settings' folders relative to the source. They may be given in full, or from the current folder."""
     inner = {}
     for key in ("images", "masks"):
         given = getattr(settings, key)
@@ -281,7 +282,8 @@ def _about(tree: Tree, found: Discovery) -> str:
 
 
 def _name_rivals(tree: Tree, settings: Source, name: str, found: Discovery, others: list[Layout]) -> None:
-    """Masks are often made from a tool's own file, which then stays beside them."""
+    """Names the other files that could give the labels. Masks are often made from a tool's file, which stays beside
+    them."""
     taken = {pair.mask.path for pair in found.pairs if pair.mask} | found.used.keys()
     rest = Tree(tree.root, [file for file in tree.files if is_image(file) or tree.path(file) not in taken])
     for layout in others:
@@ -293,7 +295,7 @@ def _name_rivals(tree: Tree, settings: Source, name: str, found: Discovery, othe
 
 
 def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
-    """A layout that takes its masks from elsewhere than data.masks is not the one meant."""
+    """Says whether a layout takes its masks from data.masks. One that doesn't is not the one meant."""
     if not settings.masks or settings.layout or found.listing:
         return True
     paths = (pair.mask.path.removeprefix(tree.path("")) for pair in found.pairs if pair.mask)
@@ -353,7 +355,7 @@ def _legacy_text(found: Discovery) -> Iterator[Problem]:
 
 @contextmanager
 def discovered_for_workers(config: DataConfig, shared: str | None, listener: Listener) -> Iterator[list[FoundSource]]:
-    """With a `shared` folder, they are read from copies there, which last until the block ends."""
+    """Finds the pairs. With a `shared` folder, they are read from copies there, which last until the block ends."""
     if shared is None:
         yield discover(config, listener)
         return
@@ -367,7 +369,8 @@ def discovered_for_workers(config: DataConfig, shared: str | None, listener: Lis
         return copy
 
     def with_shared_image(pair: Pair) -> Pair:
-        """An image that was inside its annotation file has a folder of its own in the cache."""
+        """Copies an image that was inside its annotation file to the shared folder, from its own folder in the
+        cache."""
         image = Path(pair.image)
         is_embedded = image.is_relative_to(cache) and not image.is_relative_to(home)
         return replace(pair, image=str(copy_of(image.parent) / image.name)) if is_embedded else pair

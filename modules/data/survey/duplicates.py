@@ -100,20 +100,20 @@ def _composition(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, features]
 
 
 def _detail(pixels: np.ndarray) -> np.ndarray:  # -> [pictures, side - 2, side - 2]
-    """The Laplacian, which smooth shading doesn't reach."""
+    """Gives the Laplacian, which smooth shading doesn't reach."""
     neighbours = pixels[:, 2:, 1:-1] + pixels[:, :-2, 1:-1] + pixels[:, 1:-1, 2:] + pixels[:, 1:-1, :-2]
     laplacian = 4 * pixels[:, 1:-1, 1:-1] - neighbours
     return np.sign(laplacian) * np.sqrt(np.maximum(np.abs(laplacian) - _ROUNDING, 0))
 
 
 def usual_detail(thumbnails: Sequence[bytes]) -> np.ndarray:  # -> [side - 2, side - 2]
-    """What the camera or the fixture puts in most pictures."""
+    """Finds what the camera or the fixture puts in most pictures."""
     details = _detail(_pixels(thumbnails[:: 1 + len(thumbnails) // _BLOCK]))
     return np.median(details, axis=0) if len(details) >= _FEWEST_FOR_USUAL else np.zeros_like(details[0])
 
 
 def _share_detail(some: np.ndarray, others: np.ndarray, usual: np.ndarray, only_own: bool) -> np.ndarray:
-    """[some, others] bool"""
+    """Says which pictures have the same fine detail: [some, others] bool."""
     (first, first_lit), (second, second_lit) = ((_detail(side), _away_from_black(side)) for side in (some, others))
     whole = _unit(first * first_lit) @ _unit(second * second_lit).T
     beyond_usual = _unit((first - usual) * first_lit) @ _unit((second - usual) * second_lit).T

@@ -39,7 +39,7 @@ class Findings:
 
 
 def labels_digest(mask: str, classes: Sequence[int], names: Sequence[str]) -> str:
-    """Of a mask's values and what they mean. `classes` has the class of each value."""
+    """Digests a mask's values and what they mean. `classes` has the class of each value."""
     return digest([mask, [names[index] if index < len(names) else None for index in classes]])[:32]
 
 
@@ -68,7 +68,7 @@ def read_inventory(folder: Path) -> list[Entry]:
 
 
 def changes(before: list[Entry], after: list[Entry]) -> dict[str, list[str]]:
-    """A source is known by its position, so that renaming its folder changes nothing."""
+    """Lists what has changed. A source is known by its position, so that renaming its folder changes nothing."""
     old, new = ({(entry["source"], entry["name"]): entry for entry in side} for side in (before, after))
     found = {
         "added": [new[key]["file"] for key in new.keys() - old.keys()],

@@ -49,7 +49,7 @@ def ledger_of(survey: Survey) -> Ledger:
     real_folder = cache(os.path.realpath)
 
     def place(path: str) -> tuple[str, str]:
-        """One for all the names that links give a file."""
+        """Gives one key for all the names that links give a file."""
         folder, _, name = path.rpartition("/")
         return real_folder(folder), name
 
@@ -94,7 +94,7 @@ def _why_unused(path: str, survey: Survey) -> str:
 
 
 def _all_files(root: Path) -> Iterator[tuple[str, bool]]:
-    """Each with whether it is litter."""
+    """Lists every file, with whether it is litter."""
     skipped: list[str] = []
     try:
         files, _ = list_files(root, skipped=skipped)
@@ -107,7 +107,8 @@ def _all_files(root: Path) -> Iterator[tuple[str, bool]]:
 
 
 def _pixels(survey: Survey) -> Account:
-    """Of the pairs that are used. Each pixel counts once, and once more for each class that another covers there."""
+    """Counts the pixels of the pairs that are used. A pixel counts once more for each class that another covers
+    there."""
     account = Account()
     if not (data := survey.description):
         return account

@@ -58,7 +58,7 @@ class Survey:
         return describe_kinds([problem for problem in self.problems if problem.severity == "warning"], most=3)
 
     def class_indices(self, sample: Sample) -> np.ndarray:
-        """The class of each row of the sample's tally."""
+        """Gives the class of each row of the sample's tally."""
         labels = self.labels[sample.pair.source]
         return self.class_list.lookup(sample.pair.source)[labels.indices_of(sample.facts.codes(labels.by_index))]
 
@@ -98,7 +98,7 @@ def key_of(name: str) -> str:
 
 
 def telling_keys(slices: Iterable[list[str]]) -> tuple[str, ...]:
-    """Those that divide these images into parts. Takes each image's slices."""
+    """Finds the keys that divide these images into parts. It takes each image's slices."""
     by_image = list(slices)
     values: dict[str, dict[str, int]] = {}
     for name in (name for names in by_image for name in set(names)):

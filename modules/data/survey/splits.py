@@ -23,7 +23,7 @@ Areas = tuple[int, ...]
 
 
 def areas_of(pixels: np.ndarray) -> Areas:
-    """From the pixels of each class index."""
+    """Gives the classes' areas from the pixels of each class index."""
     return tuple(sorted(pixels[pixels > 0].tolist()))
 
 
@@ -50,7 +50,7 @@ class Assignment:
 
 
 def position(pair: Pair) -> float:
-    """Where in [0, 1) a pair falls. Changing this would move released models' test images."""
+    """Says where in [0, 1) a pair falls. Changing this would move released models' test images."""
     return int.from_bytes(hashlib.sha256(_key(pair).encode("utf-8", "replace")).digest()[:8], "big") / 2**64
 
 
@@ -108,7 +108,7 @@ def assign_splits(
     model_labelled: frozenset[int] = frozenset(),
     earlier: Sequence[frozenset[bytes]] = (),
 ) -> Assignment:
-    """`pictures` are digests of the images, and `classes` each pair's foreground classes.
+    """Gives each pair its split. `pictures` are digests of the images, and `classes` each pair's foreground classes.
 
     `model_labelled` are the positions of the pairs whose masks are still as a model drew them.
     `earlier` is as in Scenes.
@@ -175,7 +175,7 @@ def assign_splits(
 def _keep_out_of_test(
     barred: frozenset[int], families: list[list[int]], held: set[int], result: Assignment
 ) -> list[list[int]]:
-    """They are trained on, unless that would show a test scene or picture to the model. Gives the families left."""
+    """Sends these to `train`, unless that would show a test scene or picture to the model. Gives the families left."""
     families = [kept for family in families if (kept := [index for index in family if result.splits[index]])]
     for family in (family for family in families if result.splits[family[0]] == "test"):
         may_train = barred.issuperset(family) and held.isdisjoint(family) and not result.given
@@ -278,7 +278,7 @@ def _by_source(pairs: Sequence[Pair], splits: Sequence[Split | None]) -> dict[in
 
 
 def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment) -> list[Split | None]:
-    """What the data says, after the rules for one and two splits. None is left to the hash."""
+    """Gives the splits that the data states, after the rules for one and two splits. None is left to the hash."""
     given = [split_of(pair.split) if pair.split else None for pair in pairs]
     strange = {pair.split: pair for pair, split in zip(pairs, given, strict=True) if pair.split and not split}
     if strange and any(given):
@@ -351,7 +351,7 @@ def families_of(pairs: Sequence[Pair], pictures: Sequence[bytes]) -> list[list[i
 def _keep_together(
     family: list[int], pairs: Sequence[Pair], given: Sequence[Split | None], carved: bool, result: Assignment
 ) -> None:
-    """The most held-out split wins, so a new copy never draws a test image into training.
+    """Gives a family one split. The most held-out one wins, so a new copy never draws a test image into training.
 
     Where the data's own splits part a family, the other members are left out.
     """
@@ -377,7 +377,7 @@ def _keep_together(
 def _borrow(
     split: Split, families: list[list[int]], free: list[list[int]], pairs: Sequence[Pair], result: Assignment
 ) -> None:
-    """In a tiny set, an empty split takes the `free` family that hashes nearest to it."""
+    """Fills an empty split of a tiny set, with the `free` family that hashes nearest to it."""
     # An image that hashes into `test` may become a validation image there, but never a training image.
     for donor in ("train", "validation", *(["test"] if split == "validation" and not result.given else [])):
         able = [family for family in free if result.splits[family[0]] == donor]

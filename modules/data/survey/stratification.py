@@ -36,7 +36,7 @@ def stratify(families: list[Family], test_share: float) -> list[Family]:
     moved: list[Family] = []
 
     def can_be_spared(family: Family) -> bool:
-        """Training keeps half of each class, and validation keeps one family."""
+        """Says whether a family may move. Training keeps half of each class, and validation keeps one family."""
         if family.split == "validation":
             return all(counts["validation", index] > 1 for index in family.classes)
         return family.split == "train" and all(

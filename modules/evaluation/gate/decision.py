@@ -56,7 +56,7 @@ FOR_LOST_CLASS = (
 def decide(
     metrics: dict[str, Metrics], results: ImageResults, data: Description, rivals: list[Rival], rules: GateConfig
 ) -> Verdict:
-    """`metrics` are by role. `rivals` are the live model and then the references, newest first; or none at all."""
+    """Gives the verdict. `metrics` are by role. `rivals` are the live model and then the references, newest first."""
     floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules))
     measures = {rival.role: measures_for(results, data, rival) for rival in rivals}
     findings: list[Finding] = []
@@ -113,7 +113,7 @@ def decide(
 
 
 def _texts(checks: Iterable[Check]) -> list[str]:
-    """A measure that fails against several models, or on all images and on the earlier ones, is one reason."""
+    """Gives one reason for each measure, even if it fails against several models, or on the earlier images too."""
     told: dict[tuple[str, str], str] = {}
     for check in checks:
         told.setdefault((check.rule, check.measure.removesuffix(ON_EARLIER_IMAGES)), check.text)

@@ -1,7 +1,7 @@
 """The measures on which a candidate is held against an earlier model, and how far a difference may be luck."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,8 +10,9 @@ from scipy import special
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.description import Description
-from maskline.modules.evaluation.counts import REGION_SIZES
 from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.tasks import Proof, task_of
+from maskline.modules.tasks.counts import REGION_SIZES
 
 _RESAMPLES = 2000
 _MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
@@ -58,7 +59,7 @@ class Estimate:
     none_worse: bool  # whether we have as many hits as they do in every group
 
     def reach(self, confidence: float) -> float:
-        """How far the truth may lie from the value, on one side.
+        """Says how far the truth may lie from the value, on one side.
 
         It is the standard error times Student's t: the bootstrap's percentiles are far too narrow for a few groups.
         """
@@ -70,7 +71,7 @@ class Estimate:
 
 
 def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimate:
-    """Whole groups are drawn, the same for both."""
+    """Estimates our score less theirs by a bootstrap. It draws whole groups, the same for both."""
     images = np.stack([np.stack(side.arrays, 1) for side in (ours, theirs)], 1)  # [images, 2, 3, ratios]
     sums = np.zeros((groups.max() + 1, *images.shape[1:]))
     np.add.at(sums, groups, images)
@@ -81,7 +82,7 @@ def paired_estimate(ours: Ratios, theirs: Ratios, groups: np.ndarray) -> Estimat
 
 
 def confidence_interval(ours: Ratios, groups: np.ndarray, confidence: float) -> list[float] | None:
-    """Of one model's score. None if it rests on under two groups."""
+    """Gives the interval of one model's score, or None if that rests on under two groups."""
     if not ours.support.any():
         return None
     nothing = Ratios(0 * ours.numerators, ours.denominators, ours.support)
@@ -147,13 +148,13 @@ def _recall(results: ImageResults, classes: list[int], sizes: list[int], model: 
 
 
 def cleared(results: ImageResults, model: str) -> Ratios:
-    """The share of clean images with no false alarm."""
+    """Gives the share of clean images with no false alarm."""
     clean = results.clean[:, None]
     return Ratios(clean - results.false_alarms(model)[:, None], clean, clean)
 
 
 def free_of_stray_regions(results: ImageResults, model: str) -> Ratios:
-    """The same for the other images, where a false alarm is a region apart from the labelled ones."""
+    """Gives the share of the other images with no false alarm, which there is a region apart from the labelled ones."""
     others = 1 - results.clean[:, None]
     return Ratios(others * (1 - results.stray_regions(model)[:, None]), others, others)
 
@@ -163,7 +164,7 @@ def _within(scores: Callable[[str], Ratios], images: np.ndarray, model: str) -> 
 
 
 def measures_for(results: ImageResults, data: Description, rival: Rival) -> list[Measure]:
-    """mIoU comes first. Any other is left out if no test image bears on it."""
+    """Lists the measures, mIoU first. Any other is left out if no test image bears on it."""
     every = list(_on_all_images(results, data, rival.shared_classes))
     # New labels may share the candidate's fault, so the images from before them are judged by themselves too.
     earlier = np.array([image["picture"] in rival.judged for image in results.images])
@@ -179,8 +180,9 @@ def measures_for(results: ImageResults, data: Description, rival: Rival) -> list
 
 def _on_all_images(results: ImageResults, data: Description, shared: list[int]) -> Iterator[Measure]:
     names, slices, miou = data.class_names, results.distinct_slices(), partial(iou, results, shared)
+    proofs = task_of(data).needs_proof
     scope = "" if len(shared) == len(names) else " over the classes that both know"
-    yield Measure("max_drop", f"mIoU{scope}", miou, needs_proof=True)
+    yield Measure("max_drop", f"mIoU{scope}", miou, needs_proof="miou" in proofs)
     for index in shared:
         scores = partial(iou, results, [index])
         yield Measure("max_class_drop", f"IoU of {names[index]}", scores, f" with {names[index]}", is_whole=True)
@@ -189,20 +191,24 @@ def _on_all_images(results: ImageResults, data: Description, shared: list[int]) 
         yield Measure("max_slice_drop", f"mIoU on {name}{scope}", scores, f" of {name}", is_whole=True)
 
     foreground = [index for index in shared if index != data.background]
-    yield from _recalls(results, names, foreground)
+    yield from _recalls(results, names, foreground, proofs)
     for name, images in slices.items():
         scores = partial(_within, partial(_recall, results, foreground, list(range(len(REGION_SIZES)))), images)
         yield Measure("max_region_drop", f"recall of regions on {name}", scores, f" of {name}", is_whole=True)
-    name = "share of clean images with no false alarm"
-    yield Measure("max_false_alarm_rise", name, partial(cleared, results), " that are clean", needs_proof=True)
+    name, is_proven = "share of clean images with no false alarm", "false_alarms" in proofs
+    yield Measure("max_false_alarm_rise", name, partial(cleared, results), " that are clean", needs_proof=is_proven)
 
 
-def _recalls(results: ImageResults, names: list[str], foreground: list[int]) -> Iterator[Measure]:
+def _recalls(
+    results: ImageResults, names: list[str], foreground: list[int], proofs: Container[Proof]
+) -> Iterator[Measure]:
     def recall(what: str, classes: list[int], sizes: list[int], **kind: bool) -> Measure:
         scores = partial(_recall, results, classes, sizes)
         return Measure("max_region_drop", f"recall of {what}", scores, f" with {what}", **kind)  # type: ignore[arg-type]
 
-    any_size, rare = list(range(len(REGION_SIZES))), _rare_classes(results, foreground)
+    any_size = list(range(len(REGION_SIZES)))
+    rare = _rare_classes(results, foreground) if "rare_regions" in proofs else []
+    small = _SMALL_SIZES if "small_regions" in proofs else ()
     proven = rare if len(rare) <= _MOST_RARE_CLASSES else []
     several = foreground if len(foreground) > 1 else []
     whole = recall("regions", foreground, any_size, is_whole=True, needs_proof=bool(rare) and not several)
@@ -212,7 +218,7 @@ def _recalls(results: ImageResults, names: list[str], foreground: list[int]) -> 
     if rare != proven:
         yield recall(f"the {len(rare)} rare classes' regions", rare, any_size, needs_proof=True)
     for at, size in enumerate(REGION_SIZES):
-        yield recall(f"{size} regions", foreground, [at], is_whole=True, is_size=True, needs_proof=size in _SMALL_SIZES)
+        yield recall(f"{size} regions", foreground, [at], is_whole=True, is_size=True, needs_proof=size in small)
         yield from (recall(f"{size} {names[index]} regions", [index], [at], is_size=True) for index in several)
 
 
@@ -230,7 +236,7 @@ def _lead(measure: Measure, role: str, others: list[str]) -> float:
 
 
 def measures_led_by(reference: Rival, rivals: list[Rival], measures: list[Measure], rules: GateConfig) -> list[Measure]:
-    """Those on which it is the best of the rivals, which come newest first. Of equals, the newest is the best."""
+    """Picks the measures on which a reference is the best of the rivals. Of equals, the newest is the best."""
     roles = [rival.role for rival in rivals]
     newer, led = roles[: roles.index(reference.role)], []
     for measure in measures:
@@ -245,7 +251,7 @@ def measures_led_by(reference: Rival, rivals: list[Rival], measures: list[Measur
 
 
 def next_references(rivals: list[Rival], measures: Measures, rules: GateConfig, most: int) -> list[Rival]:
-    """Those that would still be the best at something. Past `most`, the smallest leads are given up."""
+    """Picks the rivals that would still be the best at something. Past `most`, the smallest leads are given up."""
     kept: list[Rival] = []
 
     def importance(rival: Rival) -> tuple[bool, float]:

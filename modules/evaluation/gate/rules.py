@@ -166,7 +166,7 @@ class _Comparison:
         return not ours.value - theirs.value > estimate.value + estimate.reach(_PROOF)
 
     def _is_one_unlucky_alarm(self, margin: float) -> bool:
-        """Whether the proof lacks just one clean image, and the images with defects give it in that one's place.
+        """Says whether the proof lacks just one clean image, and the images with defects give it in that one's place.
 
         Equal models seldom flag the very same images, so among a few clean ones a single alarm is often bad luck.
         A model that really flags more also marks more stray regions beside the defects.
@@ -181,7 +181,7 @@ class _Comparison:
         return without_it.none_worse or _is_within(without_it, margin)
 
     def _gains_elsewhere(self) -> bool:
-        """Whether the candidate is shown to raise fewer false alarms, or to have a higher mIoU."""
+        """Says whether the candidate is shown to raise fewer false alarms, or to have a higher mIoU."""
         results, roles = self._results, (CANDIDATE, self.rival.role)
         ours, theirs = (cleared(results, role) for role in roles)
         spared = ours.numerators.sum() - theirs.numerators.sum()  # clean images
@@ -196,7 +196,8 @@ class _Comparison:
         return min(1.0, self.drop + self._estimate.reach(_PROOF))
 
     def _more_images(self) -> int | None:
-        """None where they would not help: the earlier test images can't be added to."""
+        """Estimates how many more test images would settle it. Gives None for the earlier ones, which can't be added
+        to."""
         if self.measure.earlier is not None:
             return None
         least = max(2, self._rules.support_needed - self.images)
@@ -249,18 +250,18 @@ class _Comparison:
 
 
 def _is_within(estimate: Estimate, margin: float) -> bool:
-    """Whether the test images prove that our score is at most this much below theirs."""
+    """Says whether the test images prove that our score is at most this much below theirs."""
     return min(1.0, estimate.reach(_PROOF) - estimate.value) <= margin + 1e-12
 
 
 def _round_up(count: float) -> int:
-    """To a figure that claims no more precision than it has."""
+    """Rounds up to a figure that claims no more precision than it has."""
     unit = 1 if count <= 10 else 5 if count <= 50 else 10 ** int(math.log10(count))
     return math.ceil(count / unit) * unit
 
 
 def check_drops(results: ImageResults, measures: list[Measure], rival: Rival, rules: GateConfig) -> list[Check]:
-    """One for each measure."""
+    """Compares the candidate with a rival, and gives a check for each measure."""
     # Among many classes or slices some will look worse by luck, so each rule's doubt is shared out.
     shares = Counter(measure.rule for measure in measures)
     return [

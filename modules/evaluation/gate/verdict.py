@@ -75,13 +75,13 @@ class Verdict(Stored):
     provenance: dict[str, Any] = {}  # `data_digest`, `config` and `code`
 
     def brief(self) -> "Verdict":
-        """Small enough for the metadata store."""
+        """Gives a copy that is small enough for the metadata store."""
         scores = {name: headline(getattr(self, name)) for name in ("metrics", "baseline_metrics", "reference_metrics")}
         return self.model_copy(update=scores | {"checks": [], "not_judged": [], "withdrawn_files": []})
 
 
 def shared_classes(model: Card, data: Description) -> list[int]:
-    """The positions of those of today's classes that the model knows."""
+    """Gives the positions of those of today's classes that the model knows."""
     return sorted(index for index in match_classes(model.classes, data.classes) if index is not None)
 
 
@@ -100,7 +100,7 @@ def why_incomparable(model: Card, data: Description) -> str | None:
 
 
 def can_compare_live(live: Card, version: int, data: Description, rules: GateConfig) -> bool:
-    """False only where the user has said to start anew."""
+    """Says whether the live model can be compared. If it can't, this raises, unless the user has said to start anew."""
     reason = why_incomparable(live, data)
     if reason and not rules.start_anew:
         raise InputError(

@@ -22,7 +22,6 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.data.survey.samples import key_of
 from maskline.modules.environment import in_threads
-from maskline.modules.evaluation.counts import THRESHOLDS, Predicted, Truth, count_confusion, predict_blind, translation
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
 from maskline.modules.evaluation.scoring import predict_for_scoring
@@ -31,6 +30,8 @@ from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.files import digest
 from maskline.modules.inference.predictor import fits_whole
 from maskline.modules.inference.runtimes import SavedModel
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.counts import LEVELS, Predicted, count_confusion, predict_blind, translation
 
 _CHECKSUM_BYTES = 32
 
@@ -58,7 +59,7 @@ class PredictedMasks:
         os.makedirs(self._folder, exist_ok=True)
 
     def of(self, examples: Sequence[Example]) -> list[Predicted]:
-        """In the data's class indices."""
+        """Gives the masks of these examples, in the data's class indices."""
         pngs = [self._kept(example) for example in examples]
         new = [at for at, png in enumerate(pngs) if not png]
         for at, png in zip(new, self._predict([examples[at] for at in new]) if new else [], strict=True):
@@ -69,11 +70,11 @@ class PredictedMasks:
         return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
 
     def _place(self, example: Example) -> str:
-        about = [example.mask.shape, example.dtype, self._with_levels and THRESHOLDS]
+        about = [example.mask.shape, example.dtype, self._with_levels and LEVELS]
         return os.path.join(self._folder, digest([hashlib.sha256(example.content).hexdigest(), *about])[:32])
 
     def _kept(self, example: Example) -> bytes:
-        """Empty, unless a whole one is there."""
+        """Reads the mask that was kept for this example. Gives nothing if it is missing or damaged."""
         with suppress(OSError), open(self._place(example), "rb") as file:
             checksum, png = file.read(_CHECKSUM_BYTES), file.read()
             if hashlib.sha256(png).digest() == checksum:
@@ -100,7 +101,7 @@ class PredictedMasks:
 
 @beam.ptransform_fn
 def count_images(batches: beam.PCollection, models: dict[str, str], settings: Settings) -> beam.PCollection:
-    """Also writes each image's own counts, since TFMA keeps only sums."""
+    """Counts each image. It also writes each one's own counts, since TFMA keeps only sums."""
     extracts = batches | "Count" >> beam.ParDo(_CountImages(models, settings))
     path = os.path.join(settings.output_folder, IMAGE_RESULTS_FILE)
     extracts | beam.Map(_line_of) | beam.io.WriteToText(path, shard_name_template="")
@@ -142,7 +143,7 @@ class _CountImages(beam.DoFn):
         ]
 
     def _count(self, example: Example, predictions: dict[str, Predicted]) -> dict[str, Any]:
-        truth = Truth(example.mask, self._data)
+        truth = task_of(self._data).truth(example.mask, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
         doubted = truth.doubted_share(
             [predicted for role, predicted in predictions.items() if role in (CANDIDATE, BASELINE)]

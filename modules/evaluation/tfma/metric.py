@@ -16,8 +16,8 @@ from tensorflow_model_analysis.metrics import metric_types
 from tensorflow_model_analysis.proto import config_pb2
 
 from maskline.modules.data.description import Description, Stored
-from maskline.modules.evaluation.counts import Counts, add_counts, score
 from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, OVERALL, Metrics, metrics_of, sliced_metrics
+from maskline.modules.tasks.counts import Counts, add_counts, score
 
 COUNTS = "maskline_counts"
 ByRole = dict[str, Counts]
@@ -56,7 +56,7 @@ def settings_in(eval_config: config_pb2.EvalConfig) -> Settings:
 
 
 def read_metrics(evaluation: str, data: Description) -> dict[str, Metrics]:
-    """By role, each with its slices."""
+    """Reads the metrics by role, each with its slices."""
     counts: dict[str, dict[str, Counts]] = {}
     for sliced in model_eval_lib.load_metrics(evaluation, "tfrecord"):
         keys = sliced.slice_key.single_slice_keys

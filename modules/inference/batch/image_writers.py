@@ -49,7 +49,7 @@ def read_unfamiliarity(mask: Path) -> Unfamiliarity | None:
 
 
 def read_stamp(path: Path, whole: bool = False) -> str | None:
-    """None if the file is not one of ours; with `whole`, also if it is damaged."""
+    """Reads which model and image made a file. Gives None if it is not ours; with `whole`, also if it is damaged."""
     with suppress(UnreadableError), decoding():
         if path.suffix == ".geojson":
             text = path.read_text("ascii")
@@ -93,7 +93,7 @@ def in_own_values(size: Size, masks: Iterable[np.ndarray], classes: Sequence[Cla
 
 
 def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) -> Picture:
-    """With the scene's gaps in a value that is not `taken`. Only a TIFF can say that it is nodata."""
+    """Writes the scene's gaps in a value that is not `taken`. Only a TIFF can say that it is nodata."""
     if scene.missing is None:
         return picture
     top = np.iinfo(picture.dtype).max if picture.dtype.kind == "u" else 0
@@ -115,7 +115,7 @@ def write_png(path: Path, picture: Picture, stamp: str, found: Unfamiliarity | N
 
 
 def encode_png(file: BinaryIO, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
-    """Pillow can write a PNG only from memory."""
+    """Writes a PNG band by band. Pillow can write one only from a whole image in memory."""
     (height, width), pixel_bytes = picture.size, picture.channels * picture.dtype.itemsize
     kind = 2 if picture.is_colour else 0 if picture.palette is None else 3
     packer = zlib.compressobj(1, strategy=zlib.Z_RLE)
@@ -183,10 +183,10 @@ def _regrouped(bands: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
 
 
 def write_geojson(path: Path, mask: np.ndarray, card: Card, image: Path, stamp: str) -> None:
-    """A feature for each region of regions.csv, the largest first."""
+    """Writes a feature for each region of regions.csv, the largest first."""
     from rasterio import features
 
-    from maskline.modules.inference.regions import LabelledRegions
+    from maskline.modules.tasks.regions import LabelledRegions
 
     placement, regions, parts = placement_of(str(image)), LabelledRegions(mask), defaultdict(list)
     # Pixels that touch only at a corner are one region, but a valid polygon can't hold both.

@@ -105,7 +105,7 @@ def _require_free(jobs: list[ImageJob], inputs: set[tuple[int, int]]) -> None:
 
 
 def _stack_channel_files(jobs: list[ImageJob], channels: int) -> list[ImageJob]:
-    """nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
+    """Joins the files of one image: nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
     stacked, taken = [], set[Path]()
     for job in jobs:
         case = job.image.stem.removesuffix("_0000")
@@ -126,7 +126,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _images_in(given: str, out: Path, left_out: dict[Path, str]) -> list[tuple[Path, Path]]:
-    """Each image, with its path inside the folder given and without its extension."""
+    """Lists each image, with its path inside the folder given and without its extension."""
     root = path = Path(given).expanduser()
     require_reachable(path)
     if path.is_file():
@@ -182,7 +182,7 @@ def _pictures_among(files: list[Path], left_out: dict[Path, str]) -> list[Path]:
 
 
 def _matches(pattern: Path) -> set[Path]:
-    """As `glob` does, but its `**` would go round a loop of links for ever."""
+    """Finds the paths that match. `glob`'s own `**` would go round a loop of links for ever."""
     if "**" not in pattern.parts:
         return set(map(Path, glob.glob(str(pattern))))
     at, found = pattern.parts.index("**"), set[Path]()
@@ -200,7 +200,7 @@ def _below(folder: Path, left_out: dict[Path, str]) -> list[Path]:
 
 
 def local_input(given: str, listener: Listener) -> str:
-    """A file, a folder or a pattern on this machine."""
+    """Fetches an input if need be, and gives it as a file, a folder or a pattern on this machine."""
     if not is_remote(given):
         return mounted(given)
     parts = given.rstrip("/").split("/")

@@ -16,7 +16,7 @@ from maskline.modules.data.decoding.maps import placement_of
 from maskline.modules.data.decoding.rasters import TIFF_MARKS, UnreadableError, decoding, main_series
 from maskline.modules.errors import InputError
 from maskline.modules.files import atomic_write, write_atomically
-from maskline.modules.inference.predictor import Region
+from maskline.modules.tasks.decoding import Region
 
 MEASURES = ("length", "mean_thickness", "max_thickness", "perimeter")
 PixelSize = tuple[float, str]  # its side, and the unit
@@ -38,7 +38,7 @@ def real_measures(region: Region, size: PixelSize | None) -> dict[str, float | N
 
 
 def pixel_size_of(image: Path | io.BytesIO, stated: str | None) -> PixelSize | None:
-    """`stated` is data.pixel_size. Otherwise a TIFF may have its own, if its pixels are square."""
+    """Gives a pixel's size: the `stated` data.pixel_size, or else a TIFF's own, if its pixels are square."""
     if stated:
         return float(stated.rstrip("cmnu")), stated.lstrip("0123456789.e+-")
     with (
@@ -65,7 +65,8 @@ def _on_map(image: Path | io.BytesIO) -> tuple[float, float, str | None]:
 
 
 def _in_tags(file: Any) -> tuple[float, float, str | None]:
-    """Dots per inch are left alone, since cameras and editors write 72 or 300 whatever the picture shows."""
+    """Reads a pixel's size from the tags. Dots per inch don't count, since cameras write 72 or 300 whatever they
+    show."""
     if file.is_ome:
         stated = dict(re.findall(r'PhysicalSize(X|Y|XUnit)="([^"]+)"', file.ome_metadata)[::-1])
         return float(stated.get("X", 0)), float(stated.get("Y", 0)), stated.get("XUnit", "um")
@@ -130,5 +131,5 @@ def _in_units(region: Region, size: PixelSize | None) -> list[str]:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run a name such as =1+1 as a formula."""
+    """Keeps a name as text. A spreadsheet would run one such as =1+1 as a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) or name.startswith(("\t", "\r")) else name

@@ -36,10 +36,12 @@ from maskline.modules.inference.batch.image_writers import (
 from maskline.modules.inference.batch.jobs import ImageJob
 from maskline.modules.inference.batch.region_table import RegionTable
 from maskline.modules.inference.model import Model, StoredModel
-from maskline.modules.inference.predictor import MaskBuilder, Region, logits_of, softmax
+from maskline.modules.inference.predictor import logits_of
 from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.decoding import Region, softmax
 
 MOST_LANES = 8  # each holds an image
 _WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than it can save
@@ -50,7 +52,7 @@ _OVERLAY_SIDE = 6000  # at most; a larger image is thinned
 
 
 def lanes_for(jobs: list[ImageJob]) -> int:
-    """A core for each image is quicker than all cores for one image after another."""
+    """Says how many images to predict at once. A core for each is quicker than all cores for one after another."""
     return min(usable_cores(), MOST_LANES, _amount(jobs))
 
 
@@ -59,7 +61,7 @@ def _amount(jobs: list[ImageJob]) -> int:
 
 
 def _verdict_file(stored: StoredModel) -> Path | None:
-    """None where there is no choice."""
+    """Gives the file that remembers the fastest runtime, or None if there is no choice."""
     if not (stored.export and stored.export.card.export.format == "onnx" and has_openvino()):
         return None
     setting = [stored.digest, platform.node(), usable_cores(), *map(metadata.version, ("onnxruntime", "openvino"))]
@@ -67,7 +69,7 @@ def _verdict_file(stored: StoredModel) -> Path | None:
 
 
 def known_fastest(stored: StoredModel) -> Runtime | None:
-    """From an earlier trial on this machine."""
+    """Gives the fastest runtime from an earlier trial on this machine."""
     with suppress(OSError):
         if verdict := _verdict_file(stored):
             return "openvino" if verdict.read_text() == "openvino" else "onnxruntime"
@@ -165,7 +167,7 @@ class Predictor:
 
     def _segment(self, job: ImageJob, scene: Scene, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
-        drawing, examination = MaskBuilder(card, with_regions=bool(self._table)), Examination(self._model)
+        drawing, examination = task_of(card).decoder(card, with_regions=bool(self._table)), Examination(self._model)
 
         def drawn() -> Iterator[np.ndarray]:
             rows = 0

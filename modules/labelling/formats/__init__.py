@@ -11,6 +11,7 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME
+from maskline.modules.tasks.regions import Regions
 
 IMAGES_FOLDER = "images"
 MARK = "model-labelled"
@@ -59,15 +60,15 @@ class Patch:
 
 
 def patches_of(mask: np.ndarray | None, background: int) -> Iterator[Patch]:
-    """Each region by itself, so that a false one is deleted with one click."""
+    """Gives each region by itself, so that a false one is deleted with one click."""
     for index in np.unique(mask).tolist() if mask is not None else ():
         if index != background:
-            labels, count = ndimage.label(mask == index, np.ones((3, 3)))
-            labels = labels if count <= _MOST_REGIONS else np.minimum(labels, 1)
+            regions = Regions.of(mask == index)
+            labels = regions.labels if len(regions.areas) <= _MOST_REGIONS else np.minimum(regions.labels, 1)
             for number, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
                 yield Patch(index, rows.start, columns.start, labels[rows, columns] == number)
 
 
 def run_lengths(line: np.ndarray) -> list[Any]:
-    """Of booleans: outside and inside in turn, starting outside."""
+    """Gives the lengths of a line's runs of booleans: outside and inside in turn, starting outside."""
     return np.diff(np.flatnonzero(np.diff(line, prepend=False, append=not line[-1])), prepend=0).tolist()

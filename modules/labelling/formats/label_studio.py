@@ -39,7 +39,7 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
 
 
 def brush_results(mask: np.ndarray | None, classes: Classes, control: str, picture: str) -> list[dict[str, Any]]:
-    """`control` and `picture` are the names of the BrushLabels and of the Image in the labelling config."""
+    """Draws masks as brushes. `control` and `picture` name the BrushLabels and the Image in the labelling config."""
     if mask is None:
         return []
     size = {"original_height": mask.shape[0], "original_width": mask.shape[1], "image_rotation": 0}
@@ -57,7 +57,7 @@ def brush_results(mask: np.ndarray | None, classes: Classes, control: str, pictu
 
 
 def _brush_code(inside: np.ndarray) -> list[int]:
-    """A stream of bits, which holds an RGBA picture as runs of one byte."""
+    """Encodes a mask as a stream of bits, which holds an RGBA picture as runs of one byte."""
     bits = [f"{4 * inside.size:032b}{7:05b}", *(f"{size - 1:04b}" for size in _LENGTH_BITS)]
     longest = 2 ** _LENGTH_BITS[-1]
     for number, pixels in enumerate(run_lengths(inside.ravel())):

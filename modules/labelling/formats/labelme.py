@@ -35,7 +35,7 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
 
 
 def _faithful_shapes(mask: np.ndarray, classes: Classes) -> tuple[list[dict[str, Any]], np.ndarray]:
-    """Also gives the mask that they make."""
+    """Draws the shapes, and also gives the mask that they make."""
     patches = [(patch, ndimage.binary_fill_holes(patch.inside)) for patch in patches_of(mask, classes.background)]
     patches.sort(key=lambda item: -item[1].sum())  # what lies in a hole is drawn later
     for tolerance in (*_TOLERANCES, None):

@@ -77,9 +77,9 @@ def encoder_named(name: str | None) -> Encoder:
 
 
 def coarsest_stride(model: ModelConfig) -> int:
-    """Of a planned network's features."""
+    """Gives the largest stride of a planned network's features."""
     if model.has_encoder:
-        return encoder_named(model.encoder).strides[(model.encoder_stages or 4) - 1]
+        return encoder_named(model.encoder).strides[model.stages - 1]
     if names_code(model.architecture):
         return USERS_STRIDE
     return 2**model.depth if model.architecture == "unet" and model.depth else 16

@@ -58,7 +58,7 @@ class Cluster(Stored):
         return range(bool(self.parameter_servers), len(self.addresses) - self.parameter_servers)
 
     def neighbours(self, rank: int) -> list[int]:
-        """The ranks on this rank's machine that compute."""
+        """Gives the ranks on this rank's machine that compute."""
         hosts = self.hosts
         return [other for other in self.computing if hosts[other] == hosts[rank]]
 
@@ -66,7 +66,7 @@ class Cluster(Stored):
         return max(1, self.sharers[rank] if self.sharers else len(self.neighbours(rank)))
 
     def as_workers(self) -> Workers:
-        """For the planner, which measures only the chief's cores."""
+        """Describes the ranks for the planner, which measures only the chief's cores."""
         hosts = {host for rank, host in enumerate(self.hosts) if rank in self.computing}
         return Workers(len(self.computing), len(hosts), sum(1 / self.sharers_of(rank) for rank in self.computing))
 
@@ -123,7 +123,7 @@ def _from_tf_config(text: str) -> Membership | None:
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """A port for TensorFlow's server, which takes a number and not a socket, and may start minutes later.
+    """Reserves a port for TensorFlow's server, which takes a number and not a socket, and may start minutes later.
 
     Linux gives a bound port to nobody who asks for a free one. But while the holder doesn't listen, it lets in a
     server that names the port and also sets SO_REUSEADDR, as gRPC does.

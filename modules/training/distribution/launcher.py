@@ -1,12 +1,10 @@
 """Starts a job's workers, on this machine or over ssh, and watches them until the model is exported or one fails."""
 
 import json
-import os
 import queue
 import shlex
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +17,11 @@ from maskline.modules.config.runtime import RuntimeConfig, launched_hosts, param
 from maskline.modules.environment import worker_environment
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
+from maskline.modules.processes import describe_exit, last_lines, python_command, start
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.worker import MARK
 from maskline.modules.training.job import Job
 
-_LOG_LINES = 12
 _TICK = 0.05
 _GRACE = 2.0  # seconds for the worker that caused a failure to be found among those that it took down
 
@@ -32,10 +30,8 @@ def failure_of(rank: int, finding: str, log: Path | None) -> RunError:
     """Says which worker, and shows the end of its log."""
     if log is None or not log.exists():
         return RunError(f"Worker {rank} {finding}.")
-    lines = [line[:300] for line in log.read_text(errors="replace").splitlines() if line.strip()]
-    return RunError(
-        "\n    ".join([f"Worker {rank} {finding}. The end of {log}:", *(lines[-_LOG_LINES:] or ["(empty)"])])
-    )
+    lines = last_lines(log.read_bytes()) or ["(empty)"]
+    return RunError("\n    ".join([f"Worker {rank} {finding}. The end of {log}:", *lines]))
 
 
 class WorkerProcess:
@@ -46,28 +42,15 @@ class WorkerProcess:
         self._events, self._heard = queue.Queue[Any](), time.monotonic()
         self._sending = threading.Lock()
 
-        command = [sys.executable, "-m", "maskline.modules.training.distribution.worker"]
+        command = python_command("maskline.modules.training.distribution.worker")
         if host:
             variables = [f"{name}={value}" for name, value in worker_environment().items()]
-            command = [
-                *shlex.split(runtime.ssh_command),
-                host,
-                f"cd / && exec env {shlex.join([*variables, *command])}",
-            ]
-        log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("wb") as errors:
-            try:
-                self._process = subprocess.Popen(
-                    command,
-                    cwd=log.parent,
-                    env={**os.environ, **worker_environment()},
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=errors,
-                    start_new_session=True,  # or Ctrl-C would end ssh before the worker has saved
-                )
-            except FileNotFoundError as error:
-                raise InputError(f"{command[0]} is not installed.\nInstall it, or set runtime.ssh_command.") from error
+            remote = f"cd / && exec env {shlex.join([*variables, *command])}"
+            command = [*shlex.split(runtime.ssh_command), host, remote]
+        try:
+            self._process = start(command, log, worker_environment(), output=subprocess.PIPE)
+        except FileNotFoundError as error:
+            raise InputError(f"{command[0]} is not installed.\nInstall it, or set runtime.ssh_command.") from error
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -79,7 +62,8 @@ class WorkerProcess:
                 self._events.put(json.loads(line[len(MARK) :]))
 
     def send(self, message: dict[str, Any] | str) -> None:
-        """From a thread, as a worker that hangs would block the pipe, and with it the watch on that worker."""
+        """Sends a message from a thread, as a worker that hangs would block the pipe, and with it the watch on that
+        worker."""
 
         def write() -> None:
             assert self._process.stdin
@@ -100,18 +84,18 @@ class WorkerProcess:
                 listener(event)
 
     def lost(self) -> RunError | None:
-        """The error, if the process has ended or has fallen silent."""
+        """Gives the error, if the process has ended or has fallen silent."""
         place = f"on {self.host} " if self.host else ""
         if (status := self._process.poll()) is not None:
-            how = "was killed, perhaps for lack of memory" if status == -9 else f"ended with status {status}"
-            return failure_of(self.rank, place + (how if self.hello else f"did not start (status {status})"), self._log)
+            how = describe_exit(status) if self.hello else f"did not start (status {status})"
+            return failure_of(self.rank, place + how, self._log)
         if time.monotonic() - self._heard > self._timeout:
             how = "has been silent for" if self.hello else "did not start within"
             return failure_of(self.rank, f"{place}{how} {self._timeout:g} s (runtime.start_timeout)", self._log)
         return None
 
     def failure(self) -> Exception | None:
-        """The error that the worker itself reported."""
+        """Gives the error that the worker itself reported."""
         if not self.outcome or self.outcome["kind"] != "failed":
             return None
         if message := self.outcome["message"]:
@@ -119,7 +103,7 @@ class WorkerProcess:
         return failure_of(self.rank, "failed", self._log)
 
     def end(self) -> None:
-        """Killing ssh closes the far end's standard input, and that ends the worker."""
+        """Kills the worker. Over ssh, that closes the far end's standard input, which ends it."""
         self._process.kill()
         self._process.wait()
         assert self._process.stdin
@@ -132,7 +116,7 @@ def worker_log(job: Job, rank: int) -> Path:
 
 
 def _variables(runtime: RuntimeConfig) -> dict[str, str]:
-    """They go through the worker's pipe, as passwords must be on no command line."""
+    """Gives a worker's variables. They go through its pipe, as passwords must be on no command line."""
     stated = {name: reveal(value) for name, value in runtime.environment.items()} | variables_in(runtime.mlflow or "")
     return ({"CUDA_VISIBLE_DEVICES": "-1"} if runtime.gpus == 0 else {}) | stated
 
@@ -189,7 +173,7 @@ def _watch(workers: list[WorkerProcess], listener: Listener, stop: threading.Eve
 
 @contextmanager
 def _stop_signals() -> Iterator[threading.Event]:
-    """While workers run, SIGTERM and Ctrl-C ask them to save and stop."""
+    """Makes SIGTERM and Ctrl-C ask the workers to save and stop."""
     stop = threading.Event()
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}

@@ -20,6 +20,7 @@ from typing import Any
 from maskline.modules.config.runtime import RuntimeConfig, parameter_server_count
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Event, Listener
+from maskline.modules.files import write_atomically
 from maskline.modules.training.distribution.cluster import Cluster, Membership, reserved_port
 from maskline.modules.training.distribution.launcher import failure_of, launch, worker_log
 from maskline.modules.training.job import Job
@@ -35,8 +36,8 @@ class _RunOver(Exception):
 class Roster:
     def __init__(self, folder: Path, membership: Membership, runtime: RuntimeConfig) -> None:
         self._folder, self._membership, self._runtime = folder, membership, runtime
-        self._own: dict[str, Any] = {"token": secrets.token_hex(8), "machine": socket.gethostname()}
-        self._own["cores"] = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
+        self._entry: dict[str, Any] = {"token": secrets.token_hex(8), "machine": socket.gethostname()}
+        self._entry["cores"] = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
         self._others = range(1, membership.size) if membership.rank == 0 else range(1)
         self._first_seen: dict[int, Any] = {}
         self._entries: dict[int, dict[str, Any]] = {}
@@ -72,10 +73,8 @@ class Roster:
 
     def _announce(self, **news: Any) -> None:
         with self._lock:
-            self._own |= {**news, "beat": self._own.get("beat", 0) + 1}
-            partial = self._folder / f".{self._membership.rank}"
-            partial.write_text(json.dumps(self._own))
-            os.replace(partial, self._folder / f"{self._membership.rank}.json")
+            self._entry |= {**news, "beat": self._entry.get("beat", 0) + 1}
+            write_atomically(self._folder / f"{self._membership.rank}.json", json.dumps(self._entry))
 
     def _look(self) -> None:
         for rank in self._others:
@@ -109,18 +108,18 @@ class Roster:
                 )
 
     def blame(self) -> None:
-        """A worker fails too when another dies. Raises about that other, if there is one."""
+        """Raises about a rank that has died, if there is one. Its death makes the other workers fail too."""
         deadline = time.monotonic() + _SILENCE_AFTER_FAILURE + 1
         while time.monotonic() < deadline:
             self.check(_SILENCE_AFTER_FAILURE)
             time.sleep(_BEAT)
 
     def gather(self) -> Cluster:
-        """For rank 0: waits for all the others."""
+        """Waits, on rank 0, for all the others."""
         while len(self._entries) < len(self._others):
             self.check()
             time.sleep(_BEAT)
-        entries = [self._own, *(self._entries[rank] for rank in self._others)]
+        entries = [self._entry, *(self._entries[rank] for rank in self._others)]
         one_machine = len({entry["machine"] for entry in entries}) == 1
         addresses = tuple(f"{'localhost' if one_machine else entry['machine']}:{entry['port']}" for entry in entries)
         cluster = self._membership.cluster or Cluster(
@@ -138,14 +137,14 @@ class Roster:
         return cluster
 
     def lead(self, event: Event) -> None:
-        """For rank 0, with each of the pipeline's events: passes the job on, and watches the others."""
+        """Passes the job on, and watches the other ranks. Rank 0 calls it with each of the pipeline's events."""
         if event["kind"] == "job":
             self._job = Job.model_validate_json(Path(event["path"]).read_bytes())
             self._announce(job=event["path"])
         self.check()
 
     def follow(self, listener: Listener) -> None:
-        """For the other ranks: everything that they do."""
+        """Waits for the job, runs a worker, and stays until rank 0 is done. Every other rank does this."""
 
         def attend(event: Event) -> None:
             self.check()
@@ -154,7 +153,7 @@ class Roster:
             listener(event)
 
         with suppress(_RunOver):
-            while not ("job" in (chief := self._entries.get(0, {})) and self._own["token"] in chief["tokens"]):
+            while not ("job" in (chief := self._entries.get(0, {})) and self._entry["token"] in chief["tokens"]):
                 attend({"kind": "tick"})
                 time.sleep(_BEAT)
             self._job = Job.model_validate_json(Path(chief["job"]).read_bytes())

@@ -37,7 +37,7 @@ def require_accelerators(kind: str, count: int, asked_by: str, runtime: RuntimeC
 
 
 def require_slurms_gpus(environment: Mapping[str, str], runtime: RuntimeConfig) -> None:
-    """One is enough, since the node's GPUs may be divided among its tasks."""
+    """Requires a GPU if Slurm gave any. One is enough, since the node's GPUs may be divided among its tasks."""
     if runtime.gpus and environment.get("SLURM_GPUS_ON_NODE", "0") != "0":
         require_accelerators("GPU", 1, "This Slurm job", runtime)
 
@@ -47,7 +47,7 @@ def threads_for(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> int:
 
 
 def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> None:
-    """Before TensorFlow's first operation. Workers on one machine divide its cores and GPUs."""
+    """Sets up threads and devices, before TensorFlow's first operation. Workers on one machine share them out."""
     neighbours = cluster.neighbours(rank)
     tf.config.threading.set_intra_op_parallelism_threads(threads_for(runtime, cluster, rank))
     tf.config.threading.set_inter_op_parallelism_threads(runtime.inter_op_threads or 0)
@@ -130,7 +130,7 @@ STRATEGIES = {
 
 
 def serve() -> None:
-    """Under parameter servers, all but the chief only run what the chief sends them."""
+    """Runs what the chief sends. Under parameter servers, that is all that the other ranks do."""
     resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
     tf.distribute.Server(resolver.cluster_spec(), resolver.task_type, resolver.task_id, "grpc").join()
 
@@ -187,7 +187,7 @@ class Team:
         return iterator
 
     def add_up(self, values: np.ndarray) -> np.ndarray:
-        """The sum over the members, which must all call this."""
+        """Gives the sum over the members, which must all call this."""
         values = values.astype(np.float64)
         return values if self.members == 1 else self._sum(tf.constant(values)).numpy() / self.share.devices
 

@@ -16,7 +16,8 @@ FOLDS_FOLDER = "folds"  # in a workdir
 
 
 def assign_folds(survey: Survey, count: int) -> list[list[int]]:
-    """Each fold's positions in the samples. A group stays in one fold, and each class is spread over all of them."""
+    """Divides the samples' positions into folds. A group stays in one fold, and each class is spread over all of
+    them."""
     samples = survey.samples
     families = families_of([sample.pair for sample in samples], [sample.facts.image_digest for sample in samples])
     if len(families) < count:

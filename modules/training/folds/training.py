@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.cache import plain_path
@@ -17,28 +16,30 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.data.records import RecordMaker
+from maskline.modules.data.records import Record, RecordMaker
 from maskline.modules.data.statistics import looks_inverted
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.model import with_decisions
-from maskline.modules.inference.predictor import MaskBuilder, at_original_size, softmax
+from maskline.modules.inference.predictor import at_original_size
 from maskline.modules.planning.plan import Situation, measure_machine
 from maskline.modules.planning.planner import make_plan, stored_as
-from maskline.modules.preprocessing.pixels import resize_mask, to_working_form
+from maskline.modules.preprocessing.pixels import RESIZER_INPUTS, pair_resizer
+from maskline.modules.tasks import task_of
+from maskline.modules.tasks.decoding import softmax
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.features import Encoding, FeatureCache
 from maskline.modules.training.folds.predictions import FoldRecord, Predictions
 from maskline.modules.training.input.batches import Samples, Share, training_batches
-from maskline.modules.training.input.records import Records
+from maskline.modules.training.input.records import Records, record_writer, serialise
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import fit
 from maskline.modules.training.setup.job_planner import Places, plan_job
-from maskline.modules.training.setup.mask_counts import add_counts, count_mask, with_shapes
+from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.validator import Validator
 from maskline.modules.wording import counted
@@ -54,7 +55,7 @@ _ENCODING_RUN = 0.6  # of the budget: a frozen encoder runs once for all folds, 
 def predict_folds(
     survey: Survey, folds: list[list[int]], config: Config, stored: Predictions, started: float, listener: Listener
 ) -> None:
-    """The budget counts from the moment `started`, and includes what finished folds have spent."""
+    """Trains and predicts each fold. The budget counts from `started`, and includes what finished folds have spent."""
     records = [stored.finished(number) for number in range(len(folds))]
     waiting, budget = [at for at, record in enumerate(records) if not record], config.train.time_budget
     seconds_left = (1 - _SCORING) * (budget or np.inf) - sum(record.seconds for record in records if record)
@@ -65,8 +66,8 @@ def predict_folds(
     card = with_decisions(job.card, config.model.thresholds, config.model.min_region)
 
     def keep(item: tuple[int, np.ndarray]) -> None:
-        index, logits = item[0], np.array(item[1].transpose(2, 0, 1), np.float32, order="C")
-        facts, builder = survey.samples[index].facts, MaskBuilder(card)
+        index, logits = item
+        facts, builder = survey.samples[index].facts, task_of(card).decoder(card)
         for band in at_original_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
             builder.add(band)
         stored.write(index, np.concatenate(list(builder.bands())), softmax(logits))
@@ -101,19 +102,19 @@ class FoldTrainer:
         self._encoding: Encoding | None = None
         if learner.encoder:
             self._encoding = encoding = Encoding(job, learner.encoder, FeatureCache(job, learner.frozen))
-            files = with_progress(job.validation_files, "Encoding", len(job.validation_files), listener)
-            self._whole = [encoding.encode(Records(job, [file], training=False), 0) for file in files]
+            for file in with_progress(job.validation_files, "Encoding", len(job.validation_files), listener):
+                encoding.encode(Records(job, [file], training=False), 0)
             folds = [Records(job, [file], training=True) for file in job.validation_files]
             self._views = encoding.encode_views(folds, listener, lambda: time.monotonic() < more_views_until)
 
-    def samples(self, fold: int) -> tuple[Samples, Samples]:
-        """Those of the other folds, and its own."""
+    def samples(self, fold: int) -> tuple[Samples, Records]:
+        """Gives the other folds' samples, to train on, and this fold's images."""
         files = self._job.validation_files
+        held_out = Records(self._job, [files[fold]], training=False)
         if self._encoding:
             others = [view for at, of_fold in enumerate(self._views) if at != fold for view in of_fold]
-            return self._encoding.finished(others), self._encoding.finished(self._whole[fold])
-        rest = files[:fold] + files[fold + 1 :]
-        return Records(self._job, rest, training=True), Records(self._job, [files[fold]], training=False)
+            return self._encoding.finished(others), held_out
+        return Records(self._job, files[:fold] + files[fold + 1 :], training=True), held_out
 
     def train(self, samples: Samples, seconds: float | None, task: str) -> State:
         config = self._job.plan.train.model_copy(update={"time_budget": seconds})
@@ -126,13 +127,13 @@ class FoldTrainer:
         fit(learner, config, lambda _: batches, None, trackers, self._listener, task=task)
         return learner.state
 
-    def predict(self, training: Samples, held_out: Samples) -> Iterator[np.ndarray]:
-        """Each image's logits at the working size, [height, width, classes], in the records' order."""
+    def predict(self, training: Samples, held_out: Records) -> Iterator[np.ndarray]:
+        """Gives each image's logits at the working size, [classes, height, width], in the records' order."""
         return Validator(self._job, training, held_out).logits_of_each_image(self._learner.weights())
 
 
 def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path, listener: Listener) -> Job:
-    """The job's `validation_files` are the folds, one each, and it has no others."""
+    """Writes the folds' records, and plans a job whose `validation_files` are the folds, one each."""
     inverted = _inverted(survey)
     if inverted:
         text = f"  No fold trains on {counted(len(inverted), 'mask')} that may be inverted."
@@ -141,30 +142,26 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
         survey, [sample for at, sample in enumerate(survey.samples) if at not in inverted], len(folds)
     )
     config = _for_a_fold(config, data, len(folds))
-    encoder, form = RecordMaker.of(survey), stored_as(config, data)
+    maker, form = RecordMaker.of(survey), stored_as(config, data)
 
-    def record(index: int) -> bytes:
+    def transformed(index: int) -> bytes:
+        """Does to one pair what Ingest and Transform do in a run."""
         sample = survey.samples[index]
-        raster, mask = encoder.read(sample)
+        raster, mask = maker.read(sample)
         mask = np.full_like(mask, IGNORE) if index in inverted else mask
-        image = to_working_form(tf.cast(conform(raster, data.channels, data.dtype), tf.float32), form, data.dtype)
-        tensors = {"image": tf.cast(image, data.dtype), "mask": resize_mask(mask[..., None], tf.shape(image)[:2])}
-        example = tf.train.Example()
-        features = example.features.feature
-        for name, tensor in tensors.items():
-            features[name].bytes_list.value.append(tf.io.serialize_tensor(tensor).numpy())
-        features["name"].bytes_list.value.append(b"%09d" % index)  # records are read in the order of their names
-        features["source"].int64_list.value.append(sample.pair.source)
-        foreground = bool(survey.classes_in(sample) - {data.background})
-        for name, values in (statistics | {"foreground_share": [float(foreground)]}).items():
-            features[name].float_list.value.extend(values)
-        return example.SerializeToString()
+        record = maker.record_of(sample, raster, mask)
+        resized = pair_resizer(form, data.channels, data.dtype)(*(record[name] for name in RESIZER_INPUTS))
+        fields: Record = {
+            name: tensor.numpy().tolist() for name, tensor in zip(("image", "mask"), resized, strict=True)
+        }
+        fields |= {name: record[name] for name in ("source", "foreground_share")}
+        return serialise(fields | statistics | {"name": [b"%09d" % index]})  # records are read in their names' order
 
     (folder / "records").mkdir(parents=True, exist_ok=True)
     files = tuple(str(folder / "records" / f"{number}.gz") for number in range(len(folds)))
     for file, fold in with_progress(zip(files, folds, strict=True), "Preparing the folds", len(folds), listener):
-        with tf.io.TFRecordWriter(file, tf.io.TFRecordOptions("GZIP", compression_level=0)) as writer:
-            for content in in_threads(record, fold, min(usable_cores(), 4)):
+        with record_writer(file) as writer:
+            for content in in_threads(transformed, fold, min(usable_cores(), 4)):
                 writer.write(content)
     places = Places(files, files, serving=None, training=str(folder.parent), export="")
     job = plan_job(config, data, places, is_chief=True, listener=listener)
@@ -172,14 +169,14 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
 
 
 def _inverted(survey: Survey) -> set[int]:
-    """Where foreground is rare, a few masks with the classes swapped hold most of it, and would ruin every fold."""
+    """Finds masks whose classes seem swapped. Where foreground is rare, a few of those would ruin every fold."""
     pixels, background = np.array(list(map(survey.class_pixels, survey.samples))), survey.class_list.background
     shares = (pixels.sum(1) - pixels[:, background]) / np.maximum(pixels.sum(1), 1)
     return set(np.flatnonzero(looks_inverted(shares)).tolist())
 
 
-def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Description, dict[str, list[float]]]:
-    """As if one fold were the validation split. Also gives the pixels' mean and deviation."""
+def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Description, Record]:
+    """Describes the data as if one fold were the validation split. Also gives the pixels' mean and deviation."""
     encoder, data, count = RecordMaker.of(survey), survey.require_sound(), len(survey.samples)
     by_pair, shares = (
         np.array(list(map(survey.class_pixels, samples))),
@@ -199,20 +196,24 @@ def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Descri
         values = conform(raster, data.channels, data.dtype).reshape(-1, data.channels)
         pixels.append(values[:: 1 + len(values) // 1000].astype(np.float64))
     mean, deviation = np.concatenate(pixels).mean(0), np.concatenate(pixels).std(0)
-    statistics = {"mean": mean.tolist(), "deviation": np.where(deviation > 0, deviation, 1).tolist()}
-    return with_shapes(data, add_counts(counts)), statistics
+    statistics: Record = {"mean": mean.tolist(), "deviation": np.where(deviation > 0, deviation, 1).tolist()}
+    return with_shapes(data, sum_mask_counts(counts)), statistics
 
 
 def _for_a_fold(config: Config, data: Description, folds: int) -> Config:
-    """Nothing is chosen by the held-out pairs, and all folds train in this process."""
+    """Adapts the config: the held-out pairs choose nothing, and all folds train in this process."""
 
     def lasting(seconds: float | None) -> Config:
-        inputs = config.train.input.model_copy(update={"parallelism": 2, "prefetch": 2, "service": None})
-        train = {"time_budget": seconds, "validation_until": 1.0, "validations": 1, "input": inputs}
         runtime = RuntimeConfig(**config.runtime.model_dump(include={"precision", "xla", "code_folders"}))
-        runtime = runtime.model_copy(update={"strategy": "one_device", "gpus": min(1, config.runtime.gpus)})
-        train |= {"initial_weights": None}  # or a model could start from weights that have seen its fold
-        return config.model_copy(update={"train": config.train.model_copy(update=train), "runtime": runtime})
+        settings = {
+            "train.time_budget": seconds,
+            "train.validation_until": 1.0,
+            "train.validations": 1,
+            "train.initial_weights": None,  # or a model could start from weights that have seen its fold
+            "train.input": config.train.input.with_settings({"parallelism": 2, "prefetch": 2, "service": None}),
+            "runtime": runtime.with_settings({"strategy": "one_device", "gpus": min(1, config.runtime.gpus)}),
+        }
+        return config.with_settings(settings)
 
     if not (budget := config.train.time_budget):
         return lasting(None)

@@ -4,12 +4,12 @@ import math
 
 import tensorflow as tf
 
-from maskline.modules.config.train import AugmentConfig
+from maskline.modules.config.train import PlannedAugment
 from maskline.modules.data.labels.mapping import IGNORE
 
 
 def augment(
-    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, seed: tf.Tensor, place: tf.Tensor | None = None
+    image: tf.Tensor, mask: tf.Tensor, config: PlannedAugment, seed: tf.Tensor, place: tf.Tensor | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Takes a z-scored [height, width, channels] image and its mask. A crop will hold the (x, y) `place`."""
     draws = tf.unstack(tf.random.stateless_uniform([11], seed, -1, 1))
@@ -20,9 +20,9 @@ def augment(
 
 
 def _move(
-    image: tf.Tensor, mask: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], place: tf.Tensor | None
+    image: tf.Tensor, mask: tf.Tensor, config: PlannedAugment, draws: list[tf.Tensor], place: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """One map from output to input pixels, so that the image is resampled at most once."""
+    """Moves image and mask by one map from output to input pixels, so that they are resampled at most once."""
     mirror, flip, quarter, turn, zoom, across, down = draws
     window = config.crop or tuple(image.shape[axis] or tf.shape(image)[axis] for axis in (0, 1))
     angle = math.radians(config.rotation) * turn + (tf.floor(2 * quarter) * math.pi / 2 if config.quarter_turns else 0)
@@ -30,12 +30,10 @@ def _move(
     if not config.rotation:
         cosine, sine = tf.round(cosine), tf.round(sine)
     signs = [
-        tf.where((draw < 0) & bool(on), -1.0, 1.0)
+        tf.where((draw < 0) & on, -1.0, 1.0)
         for draw, on in ((mirror, config.flip_horizontal), (flip, config.flip_vertical))
     ]
-    matrix = (
-        tf.stack([[cosine, -sine], [sine, cosine]]) * tf.stack(signs) / (1 + (config.zoom or 0) * zoom)
-    )  # on (x, y)
+    matrix = tf.stack([[cosine, -sine], [sine, cosine]]) * tf.stack(signs) / (1 + config.zoom * zoom)  # on (x, y)
 
     source_centre, window_centre = ((tf.cast(size[::-1], tf.float32) - 1) / 2 for size in (tf.shape(mask), window))
     reach = tf.linalg.matvec(tf.abs(matrix), window_centre)
@@ -59,7 +57,7 @@ def _move(
     return resample(image, "NEAREST" if exact else "BILINEAR", 0), resample(mask[..., None], "NEAREST", IGNORE)[..., 0]
 
 
-def _relight(image: tf.Tensor, config: AugmentConfig, draws: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
+def _relight(image: tf.Tensor, config: PlannedAugment, draws: list[tf.Tensor], seed: tf.Tensor) -> tf.Tensor:
     brightness, contrast, gamma, noise = draws
     if config.gamma:
         low, span = tf.reduce_min(image), tf.reduce_max(image) - tf.reduce_min(image)

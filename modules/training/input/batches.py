@@ -28,7 +28,7 @@ class Share:
     devices: int = 1
 
     def device_rows(self, batch_size: int) -> list[list[int]]:
-        """By worker and device. They differ by one at most."""
+        """Divides a batch's rows by worker and device. The shares differ by one at most."""
         replicas = self.workers * self.devices
         rows = [batch_size // replicas + (replica < batch_size % replicas) for replica in range(replicas)]
         return [rows[start : start + self.devices] for start in range(0, replicas, self.devices)]
@@ -51,7 +51,7 @@ def training_records(job: Job, share: Share) -> Records:
 
 
 def training_batches(job: Job, records: Samples, share: Share, step: int, attempt: int) -> tf.data.Dataset:
-    """One element for each of this worker's devices in turn, from `step` on. Another attempt gives other batches."""
+    """Gives a batch for each of this worker's devices in turn, from `step` on. Another attempt gives other batches."""
     config, by_device = job.plan.train.input, share.device_rows(job.batch_size)
     by_worker = [sum(rows) for rows in by_device]
     rows = tf.gather(tf.constant(by_worker, tf.int64), share.worker)
@@ -100,7 +100,7 @@ def _example(job: Job, records: Samples, piece: Piece, seed: tf.Tensor) -> tuple
 
 
 def _through_service(dataset: tf.data.Dataset, job: Job, step: int, attempt: int) -> tf.data.Dataset:
-    """The workers of one run share a job there, and so get different elements."""
+    """Reads through a tf.data service. The workers of one run share a job there, and so get different elements."""
     config, service = job.plan.train.input, tf.data.experimental.service
     name = config.service_job or "maskline"
     if config.service_shared:  # the cache wants a stream that is known to be endless

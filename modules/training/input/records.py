@@ -1,5 +1,7 @@
-"""Reads Transform's records as pieces at the working resolution: whole images, or parts of large ones."""
+"""Writes files of records, and reads Transform's at the working resolution: as whole images, or in pieces."""
 
+import glob
+import itertools
 import math
 import os
 import shutil
@@ -10,19 +12,34 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.cache import cached_folder
+from maskline.modules.data.records import Record
 from maskline.modules.exports.card import Normalisation
+from maskline.modules.inference.predictor import tile_spans
 from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
 from maskline.modules.training.job import Job
 
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
-# Validation's have a `place` too: the piece's number in its image, and that image's rows and columns of pieces.
 Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
 _SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
 
 
+def serialise(record: Record) -> bytes:
+    example = tf.train.Example()
+    for name, values in record.items():
+        kind = {bytes: "bytes_list", int: "int64_list", float: "float_list"}[type(values[0])]
+        getattr(example.features.feature[name], kind).value.extend(values)
+    return example.SerializeToString(deterministic=True)
+
+
+def record_writer(file: str) -> tf.io.TFRecordWriter:
+    """Opens a file for records. TFX expects GZIP, but nothing is compressed: training plans its memory by file
+    sizes."""
+    return tf.io.TFRecordWriter(file, tf.io.TFRecordOptions("GZIP", compression_level=0))
+
+
 def list_files(patterns: Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted(file for pattern in patterns for file in tf.io.gfile.glob(pattern)))
+    return tuple(sorted(file for pattern in patterns for file in glob.glob(pattern)))
 
 
 def _fields(record: tf.Tensor, **types: tf.DType) -> dict[str, tf.Tensor]:
@@ -37,7 +54,7 @@ def count_with_foreground(files: Sequence[str]) -> int:
 
 
 def first_images(files: Sequence[str], dtype: str, count: int) -> Iterator[tf.Tensor]:
-    """As Transform stored them. Those with foreground come first."""
+    """Gives some images as Transform stored them. Those with foreground come first."""
     for wanted in (True, False):
         for record in tf.data.TFRecordDataset(list(files), "GZIP"):
             fields = _fields(record, image=tf.string, foreground_share=tf.float32)
@@ -48,14 +65,17 @@ def first_images(files: Sequence[str], dtype: str, count: int) -> Iterator[tf.Te
 
 
 def read_statistics(files: Sequence[str]) -> Normalisation:
-    """The mean and deviation that Transform's analyzers found, which the first record holds."""
+    """Gives the mean and deviation that Transform's analyzers found, which the first record holds."""
     record = next(tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator())
     features = tf.train.Example.FromString(record).features.feature
     return Normalisation(**{name: tuple(features[name].float_list.value) for name in ("mean", "deviation")})
 
 
 class Records:
-    """Pieces, before any shuffling. Made once, since filling a cache takes time."""
+    """Pieces, before any shuffling. Made once, since filling a cache takes time.
+
+    For training, a large image is cut into several. For validation it stays whole, and the predictor tiles it.
+    """
 
     def __init__(self, job: Job, files: Sequence[str], training: bool) -> None:
         self._job, self._files, self.is_for_training = job, list(files), training
@@ -86,9 +106,9 @@ class Records:
     def _fill_memory(self) -> None:
         # Sorted, so that the order in which Beam's workers wrote them doesn't matter.
         pieces = sorted(self.dataset().as_numpy_iterator(), key=lambda piece: (piece["source"], piece["name"]))
-        self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in ("image", "mask")}
-        keys = ("source", "pixels") if self.is_for_training else ("source", "pixels", "place")
-        self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in keys}
+        arrays = ("image", *self._job.task.targets)
+        self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in arrays}
+        self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
         self._index["index"] = tf.range(len(pieces))
 
     def dataset(self) -> tf.data.Dataset:
@@ -103,12 +123,29 @@ class Records:
         return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
 
     def load(self, piece: Piece) -> tuple[tf.Tensor, tf.Tensor]:
-        """Raw pixel values as float32 [height, width, channels], and class indices as int32 [height, width]."""
+        """Gives raw pixel values as float32 [height, width, channels], and class indices as int32 [height, width]."""
         if self._index:
             piece = {key: tf.gather(content, piece["index"]) for key, content in self._content.items()}
         geometry = self._job.card.geometry
         image, mask = self._parse(piece, geometry.size if geometry.mode == "resize" else (None, None))
         return tf.cast(image, tf.float32), tf.cast(mask[..., 0], tf.int32)
+
+    def arrays(self, pieces: tf.data.Dataset) -> Iterator[tuple[Piece, tuple[np.ndarray, np.ndarray]]]:
+        """Loads these pieces of `dataset()`, for NumPy."""
+        options = tf.data.Options()
+        options.autotune.enabled = False  # or freeing the iterator waits for its thread, for seconds
+        return pieces.map(as_written(lambda piece: (piece, self.load(piece)))).with_options(options).as_numpy_iterator()
+
+    def network_inputs(self) -> Iterator[tuple[Piece, np.ndarray, np.ndarray]]:
+        """Gives each training piece, or each tile of the validation images, with its mask. The order is shuffled."""
+        pieces = self.dataset().shuffle(self.shuffle_buffer, seed=1, reshuffle_each_iteration=False)
+        for piece, (image, mask) in self.arrays(pieces):
+            if self.is_for_training:
+                yield piece, image, mask
+                continue
+            spans = tile_spans((len(mask), mask.shape[1]), self._job.card.geometry)
+            for (top, bottom), (left, right) in itertools.product(*spans):
+                yield piece, image[top:bottom, left:right], mask[top:bottom, left:right]
 
     def _parse(self, fields: Piece, size: tuple[int | None, int | None]) -> tuple[tf.Tensor, tf.Tensor]:
         card = self._job.card
@@ -128,11 +165,12 @@ class Records:
 
     @as_written
     def _cut(self, whole: Piece) -> tf.data.Dataset:
-        """Or each patch would cost the reading of a whole scene. Training's pieces overlap by half a patch."""
+        """Cuts a training image into pieces that overlap by half a patch, so that no patch loads a whole scene."""
         geometry, classes = self._job.card.geometry, len(self._job.card.classes)
-        overlap = tf.constant(self._job.window) // 2 if self.is_for_training and geometry.mode == "tiles" else 0
+        overlap = tf.constant(self._job.window) // 2 if geometry.mode == "tiles" else 0
         span = tf.maximum(tf.shape(whole["image"])[:2] - overlap, 1)
         counts = -(-span // (tf.constant(geometry.size) - overlap))  # rows and columns
+        counts = counts if self.is_for_training else tf.ones_like(counts)
 
         @as_written
         def piece(number: tf.Tensor) -> Piece:
@@ -141,8 +179,6 @@ class Records:
             image, mask = (whole[key][start[0] : end[0], start[1] : end[1]] for key in ("image", "mask"))
             pixels = tf.math.bincount(tf.cast(mask, tf.int32), minlength=classes, maxlength=classes)
             parts = {"image": tf.io.serialize_tensor(image), "mask": tf.io.serialize_tensor(mask)}
-            if not self.is_for_training:
-                parts["place"] = tf.stack([number, counts[0], counts[1]])
             return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
 
         return tf.data.Dataset.from_tensor_slices(tf.range(counts[0] * counts[1])).map(piece)

@@ -15,7 +15,7 @@ _ENDLESS = 2**30  # rounds
 
 
 def _class_odds(job: Job) -> tf.Tensor:
-    """Of being aimed at: none for the background, and more for a rarer class."""
+    """Gives each class's odds of being aimed at: none for the background, and more for a rarer class."""
     pixels = np.array(job.description.class_pixels["train"], np.float64)
     odds = np.where(pixels > 0, pixels.sum() / np.maximum(pixels, 1), 0)
     odds[job.description.background] = 0
@@ -23,9 +23,9 @@ def _class_odds(job: Job) -> tf.Tensor:
 
 
 def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data.Dataset:
-    """Pairs of a position and a piece. Each round is shuffled by a seed of its own, so none needs replaying."""
+    """Gives pairs of a position and a piece. Each round is shuffled by a seed of its own, so none needs replaying."""
     train, odds = job.plan.train, _class_odds(job)
-    aimed_share, weights = train.foreground_share or 0.0, job.description.source_weights
+    aimed_share, weights = train.foreground_share, job.description.source_weights
 
     def pool(source: int | None, aimed: bool) -> tf.data.Dataset:
         pieces = records.dataset()
@@ -74,7 +74,7 @@ def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data
 
 
 def aim(job: Job, piece: Piece, mask: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The (x, y) near which a window should lie: on a foreground class if the piece is `aimed`, or else anywhere.
+    """Gives the (x, y) near which a window should lie: on a foreground class if the piece is `aimed`, or else anywhere.
 
     Between scribbles there is nothing to learn, so there it lies on a stroke.
     """

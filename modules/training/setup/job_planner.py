@@ -48,7 +48,7 @@ class Places:
 def make_job(
     arguments: Any, is_chief: bool = True, listener: events.Listener = events.ignore, workers: Workers | None = None
 ) -> Job:
-    """`arguments` are those of TFX's run_fn."""
+    """Plans the job for TFX's run_fn, whose `arguments` these are."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
     files = records.list_files(arguments.train_files), records.list_files(arguments.eval_files)
     places = Places(*files, settings["serving"], settings["training"], arguments.serving_model_dir)
@@ -56,7 +56,7 @@ def make_job(
 
 
 def config_of(arguments: Any) -> Config:
-    """The settings that the Trainer was sent. It has the `cloud` section only on a cluster."""
+    """Gives the settings that the Trainer was sent. It has the `cloud` section only on a cluster."""
     sent = arguments.custom_config
     return Config.model_validate(sent["settings"] | {"cloud": sent.get("cloud", {})})
 
@@ -83,19 +83,19 @@ def plan_job(
     live, initial = live_to_follow(places.serving), config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
         initial = str(live) if live else None
-    config = config.model_copy(update={"train": config.train.model_copy(update={"initial_weights": initial})})
+    config = config.with_settings({"train.initial_weights": initial})
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
     folder = str(training_folder(places.training, stamp))
     situation = settle(config, situation, live, Path(folder), is_chief, listener)
     draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
-    plan, encoder_weights = draft.config, os.path.join(folder, ENCODER_FILE)
+    plan, encoder_weights = draft.plan, os.path.join(folder, ENCODER_FILE)
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
         normalisation=_normalisation(plan, statistics, description),
-        views=plan.train.views or 0,
+        views=plan.train.views,
         network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
@@ -137,7 +137,7 @@ def _normalisation(plan: Config, statistics: Normalisation, description: Descrip
 
 
 def _lasting(statistics: Normalisation, plan: Config, description: Description) -> Normalisation:
-    """Encoded features hold only for one normalisation, so it must not move with each week's new images."""
+    """Picks a normalisation that won't move with each week's new images, since stored features hold only for one."""
     if is_photographs(description):
         encoder = encoder_named(plan.model.encoder)
         return Normalisation(mean=encoder.mean, deviation=encoder.deviation)
@@ -146,7 +146,7 @@ def _lasting(statistics: Normalisation, plan: Config, description: Description) 
 
 
 def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
-    """The weights, the classes that their head predicts, and the `model` settings that they fit."""
+    """Gives the weights, the classes that their head predicts, and the `model` settings that they fit."""
     if os.path.exists(os.path.join(path, "saved_model.pb")):
         card = read_card(Path(path))
         return stored_weights(Path(path)), [item.name for item in card.classes], card.network
@@ -185,12 +185,12 @@ def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
 
 
 def _part_of(name: str) -> str:
-    """Up to its first number, such as encoder_layer2."""
+    """Cuts a weight's name after its first number, as in encoder_layer2."""
     return re.sub(r"(?<=\d)\D.*", "", name)
 
 
 def load_initial_weights(network: keras.Model, path: str, class_names: list[str]) -> str:
-    """The head is taken only if it predicts the same classes. Returns a line for the user."""
+    """Loads another model's weights; its head only if it predicts the same classes. Returns a line for the user."""
     weights, their_classes, _ = _read(path)
     same_classes = their_classes == class_names
     for name, variable in named_weights(network).items():

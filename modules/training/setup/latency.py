@@ -14,6 +14,7 @@ from maskline.modules.models.network import build_network
 from maskline.modules.planning.plan import SHAPE_KEYS
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.tasks import task_of
 
 
 class Stopwatch:
@@ -35,7 +36,7 @@ class Stopwatch:
 
     def _network(self, plan: Config) -> Network:
         model = plan.model.model_copy(update={"compute_layout": "nhwc", "dropout": 0.0})
-        network = build_network(model, self._data.channels, len(self._data.classes))
+        network = build_network(model, self._data.channels, len(task_of(self._data).outputs(self._data)))
         try:
             graph = to_onnx(network, self._card(Geometry(mode="tiles", height=0, width=0)))
         except ExportError:  # a user's own, whose conversion takes too long to do twice

@@ -18,6 +18,7 @@ from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.latency import choose_speed
 from maskline.modules.planning.plan import LiveNetwork, Machine, Situation, Speed, measure_machine
 from maskline.modules.planning.planner import is_timed, make_plan
+from maskline.modules.releases import upgrades
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.training.job import training_folder
 
@@ -36,16 +37,11 @@ class Measurements(Stored):
 
 
 def live_to_follow(serving: str | Path | None) -> Path | None:
-    """Gives the live model, whose latency a plan keeps to and whose weights `train.initial_weights=live` takes.
-
-    An earlier release could publish a substitute for a model whose weights it had failed to download. Nobody chose
-    that network, so the next model owes it nothing.
-    """
+    """Gives the live model, whose latency a plan keeps to and whose weights `train.initial_weights=live` takes."""
     if not (serving and (version := live_version(Path(serving)))):
         return None
-    card = read_card(live := Path(serving, str(version)))
-    is_substitute = "encoder" in card.network and not card.weights_fingerprint
-    return None if is_substitute else live
+    live = Path(serving, str(version))
+    return None if upgrades.is_substitute(read_card(live)) else live  # nobody chose that network
 
 
 def require_weights(

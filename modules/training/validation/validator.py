@@ -1,9 +1,9 @@
-"""Scores weights on the validation split in a plain float32 copy of the network, also from a second process."""
+"""Scores weights on the validation split, also from a second process. It predicts as a served model does."""
 
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,74 +13,84 @@ from keras.layers import BatchNormalization
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.counts import count_confusion, score
+from maskline.modules.exports.card import Card
+from maskline.modules.inference.predictor import logits_in_bands
+from maskline.modules.inference.runtimes import Network
+from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.network import Weights, all_layers, build_network, named_weights, set_weights
-from maskline.modules.preprocessing.pixels import as_written, normalise
+from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.tasks.counts import count_confusion, score
 from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint, read_frozen
-from maskline.modules.training.features import Planes, Views
+from maskline.modules.training.features import FeatureCache, Planes, Views, view_key
 from maskline.modules.training.input.batches import Samples, Share, training_batches, training_records
 from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
-from maskline.modules.training.losses import make_loss
 from maskline.modules.training.tracking import Sample, Trackers
-from maskline.modules.training.validation.thresholds import Seen, ValidationLogits, joined
+from maskline.modules.training.validation.thresholds import Seen, ValidationLogits
 
-Inputs: TypeAlias = tf.Tensor | Planes
-_BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
-
+_CALIBRATION_BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
+_SHOWN_IMAGES = 4
 _POLL = 0.5
 
 
 def plain_network(job: Job, encoded: bool = False) -> keras.Model:
-    """In float32, as it is exported."""
-    model = job.plan.model.model_copy(update={"compute_layout": "nhwc", "dropout": 0.0})
-    return build_network(model, job.card.channels, len(job.card.classes), padding=job.card.padding, encoded=encoded)
+    """Builds the job's network in float32, as it is exported."""
+    model = job.plan.model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
+    outputs = len(job.task.outputs(job.description))
+    return build_network(model, job.card.channels, outputs, padding=job.card.padding, encoded=encoded)
 
 
-def _calibration_images(job: Job, training: Samples) -> list[Inputs]:
-    """The first training batches, the same for every worker and every validation."""
-    train = job.plan.train
+def _calibration_images(job: Job, training: Samples) -> list[tf.Tensor | Planes]:
+    """Gives the first training batches, which are the same for every worker and every validation."""
     changes = {
-        "batch_size": min(_BATCH_SIZE, job.batch_size),
-        "input": train.input.model_copy(update={"service": None, "deterministic": True}),
-        "augment": train.augment.model_copy(update={"feature_dropout": 0.0}),
+        "train.batch_size": min(_CALIBRATION_BATCH_SIZE, job.batch_size),
+        "train.input.service": None,
+        "train.input.deterministic": True,
+        "train.augment.feature_dropout": 0.0,
     }
-    job = job.model_copy(update={"plan": job.plan.model_copy(update={"train": train.model_copy(update=changes)})})
+    job = job.model_copy(update={"plan": job.plan.with_settings(changes)})
     batches = training_batches(job, training, Share(), step=0, attempt=0)
-    return [images for images, _ in batches.take(train.calibration_batches)]
+    return [images for images, _ in batches.take(job.plan.train.calibration_batches)]
+
+
+def _for_the_predictor(network: keras.Model, card: Card, features: FeatureCache | None) -> Network:
+    """Makes the function from a tile's raw pixels to its logits. With `features`, the tile has been encoded."""
+
+    def logits_of(inputs: tf.Tensor | Planes) -> tf.Tensor:
+        copies = 2 if lone_images_are_slow() else 1
+        return network(tf.nest.map_structure(lambda tensor: tf.stack([tensor] * copies), inputs), training=False)[:1]
+
+    if features:
+        signature = [tf.TensorSpec([], tf.string), tf.TensorSpec([2], tf.int32)]
+        decode = tf.function(lambda key, size: logits_of(features.read_whole(key, size)), signature, autograph=False)
+        return lambda images: decode(view_key(images[0]), images.shape[1:3]).numpy()
+    mean, deviation = card.normalisation.mean, card.normalisation.deviation
+    signature = [tf.TensorSpec([None, None, card.channels])]
+    predict = tf.function(lambda image: logits_of(normalise(image, mean, deviation)), signature, autograph=False)
+    return lambda images: predict(images[0]).numpy()
 
 
 class Validator:
     def __init__(
-        self, job: Job, training: Samples | None, validation: Samples, worker: int = 0, workers: int = 1
+        self, job: Job, training: Samples | None, validation: Records, worker: int = 0, workers: int = 1
     ) -> None:
         """Without `training`, weights are scored as they are given."""
         self.training, self.validation = training, validation
-        data, train, self._names = job.description, job.plan.train, job.description.class_names
-        self._encoded, self._normalisation = isinstance(validation, Views), job.card.normalisation
-        self.network = plain_network(job, self._encoded)
+        self.features = training.cache if isinstance(training, Views) else None
+        self.network = plain_network(job, encoded=bool(self.features))
         self.sample: Sample | None = None
-        loss_of = make_loss(train, data)
-
-        batch_size = min(_BATCH_SIZE, job.batch_size) if job.card.geometry.mode == "resize" else 1  # sizes differ
-        pieces = validation.dataset().map(as_written(lambda piece: (*validation.load(piece), piece["place"])))
+        self._data, self._geometry, train = job.description, job.card.geometry, job.plan.train
+        self._predict = _for_the_predictor(self.network, job.card, self.features)
         limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
-        self._batches, self._all_batches = pieces.take(limit).batch(batch_size), pieces.batch(batch_size)
+        self._images = validation.dataset().take(limit)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
-        self._image_count = data.splits["validation"]
 
-        @tf.function(input_signature=self._batches.element_spec[:2], autograph=False)
-        def predict(inputs: Inputs, masks: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            count = tf.shape(masks)[0]
-            if lone_images_are_slow():
-                rows = tf.range(tf.maximum(count, 2)) % count
-                inputs = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), inputs)
-            if not self._encoded:
-                inputs = normalise(inputs, self._normalisation.mean, self._normalisation.deviation)
-            logits = self.network(inputs, training=False)[:count]
-            return tf.cast(logits, tf.float16), tf.argmax(logits, -1, tf.int32), loss_of(logits, masks)
-
-        self._predict = predict
+        loss_of = job.task.loss(train, self._data)
+        self._classes_and_loss = tf.function(
+            lambda logits, mask: (tf.argmax(logits, -1, tf.int32), loss_of(logits[None], mask[None])),
+            [tf.TensorSpec(self.network.output.shape[1:]), tf.TensorSpec([None, None], tf.int32)],
+            autograph=False,
+        )
         norms = (
             layer for layer in all_layers(self.network) if isinstance(layer, BatchNormalization) and layer.trainable
         )
@@ -91,7 +101,7 @@ class Validator:
         self._observe = tf.function(lambda images: self.network(images, training=True), autograph=False)
 
     def calibrated(self, weights: Weights) -> Weights:
-        """Batch normalisation's moving statistics trail the weights, so they are measured again for these."""
+        """Measures batch normalisation's statistics again for these weights, since the moving ones trail them."""
         set_weights(self.network, weights)
         if self._calibration:
             for weight, _ in self._moving:
@@ -103,54 +113,56 @@ class Validator:
         return {name: weight.numpy() for name, weight in named_weights(self.network).items()}
 
     def weights(self) -> Weights:
-        """Those that were scored last."""
+        """Gives the weights that were scored last."""
         return self._scored
 
     def seen_with(self, weights: Weights) -> Seen:
-        """Each image's logits. Often the last validation has them."""
+        """Gives each image's logits under these weights. Often the last validation has them."""
         if weights is not self._scored or self._share[0] > 1:
             set_weights(self.network, weights)
-            self._run(self._batches)
+            self._run(self._images)
         return self._seen
 
-    def logits_of_each_image(self, weights: Weights) -> Iterator[np.ndarray]:  # -> [height, width, classes]
+    def logits_of_each_image(self, weights: Weights) -> Iterator[np.ndarray]:  # -> [classes, height, width]
         self.calibrated(weights)
-        pieces = []
-        for images, masks, places in self._all_batches.as_numpy_iterator():
-            for logits, mask, (_, rows, columns) in zip(
-                self._predict(images, masks)[0].numpy(), masks, places, strict=True
-            ):
-                pieces.append((logits, mask))
-                if len(pieces) == rows * columns:
-                    yield joined(pieces, columns)[0]
-                    pieces = []
+        for _, (image, _) in self.validation.arrays(self.validation.dataset()):
+            yield np.concatenate(list(self._bands(image)), axis=1)
 
     def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
-        """`add_up` sums an array over the workers, each of which scores its own batches."""
-        self._scored = self.calibrated(weights)
-        sums = add_up(self._run(self._batches.shard(*self._share)))
-        confusion = sums[2:].astype(np.int64).reshape(len(self._names), -1)
-        return score(confusion, self._names) | {"loss": float(sums[0] / sums[1])}
+        """Scores these weights. `add_up` sums an array over the workers, each of which scores its own images."""
+        self._scored, names = self.calibrated(weights), self._data.class_names
+        sums = add_up(self._run(self._images.shard(*self._share)))
+        return score(sums[2:].astype(np.int64).reshape(len(names), -1), names) | {"loss": float(sums[0] / sums[1])}
 
-    def _run(self, batches: tf.data.Dataset) -> np.ndarray:
-        classes, kept = len(self._names), ValidationLogits(self._image_count)
+    def _bands(self, image: np.ndarray) -> Iterator[np.ndarray]:
+        scene = Scene((len(image), image.shape[1]), lambda top, bottom: image[top:bottom])
+        return logits_in_bands(self._predict, scene, self._geometry)
+
+    def _run(self, images: tf.data.Dataset) -> np.ndarray:
+        classes, kept = len(self._data.classes), ValidationLogits(self._data.splits["validation"])
         sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
-        self._seen = []
-        for number, (images, masks, places) in enumerate(batches.as_numpy_iterator()):
-            logits, predicted, loss = (value.numpy() for value in self._predict(images, masks))
-            sums += [loss * len(masks), len(masks), *count_confusion(masks, predicted, classes).ravel()]
-            if not number:
-                mean, deviation = self._normalisation.mean, self._normalisation.deviation
-                pixels = images["image"][:4] * np.array(deviation) + mean if self._encoded else images[:4]
-                self.sample = (pixels, masks[:4], predicted[:4])
-            for piece in zip(logits, masks, places, strict=True):
-                kept.add(*piece)
+        self._seen, shown = [], list[Sample]()
+        most_shown = _SHOWN_IMAGES if self._geometry.mode == "resize" else 1  # they must be of one size
+        for _, (image, mask) in self.validation.arrays(images):
+            top = 0
+            for band in self._bands(image):
+                logits, rows = band.transpose(1, 2, 0), slice(top, top + band.shape[1])
+                predicted, loss = (value.numpy() for value in self._classes_and_loss(logits, mask[rows]))
+                share = len(logits) / len(image)
+                sums += [share * loss, share, *count_confusion(mask[rows], predicted, classes).ravel()]
+                kept.add(logits, mask[rows], top)
+                if len(shown) < most_shown:
+                    shown.append((image[rows], mask[rows], predicted))
+                top = rows.stop
+        if shown:
+            pixels, truths, masks = (np.stack(part)[:, :, : self._geometry.width] for part in zip(*shown, strict=True))
+            self.sample = pixels, truths, masks
         self._seen = kept.take()
         return sums
 
 
 def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], bool]) -> Job:
-    """The job that trains now; with no run under way, the latest."""
+    """Finds the job that trains now; with no run under way, the latest."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         latest = max(training.glob(f"*/{JOB_FILE}"), key=lambda path: path.stat().st_mtime, default=None)

@@ -32,7 +32,7 @@ def runs(shared: Shared) -> int:
     from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
 
-    records, releases = history.runs(), history.releases.all()
+    records, releases = history.runs(), history.releases()
     live = live_release(history.workdir.serving)
     entries: list[dict[str, Any]] = [
         record.as_json()
@@ -162,7 +162,7 @@ def report(shared: Shared, run: str | None, out: str | None, show: bool) -> int:
     from maskline.modules.releases.serving_folder import live_release
     from maskline.pipeline.cli.display import print_json, say, short_path
 
-    live, releases = live_release(history.workdir.serving), history.releases.all()
+    live, releases = live_release(history.workdir.serving), history.releases()
     record = history.run_of(run) if run else _latest(history, live)
     if record is None:
         raise InputError(f"No run in {history.workdir.root} has a report.\n`maskline run` writes one.")

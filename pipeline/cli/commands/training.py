@@ -22,7 +22,7 @@ from maskline.pipeline.cli.options import (
 
 if TYPE_CHECKING:
     from maskline.modules.inference.runtimes import Runtime
-    from maskline.pipeline.local.result import RunResult
+    from maskline.pipeline.runs import RunResult
 
 REJECTED = 3
 _WHY_REJECTED = {
@@ -116,7 +116,7 @@ def _print_result(result: "RunResult", warnings: list[str], demo: bool) -> None:
 
 
 def _command() -> str:
-    """The way to call Maskline that works here, where its environment may not be active."""
+    """Gives the way to call Maskline that works here, where its environment may not be active."""
     from maskline.pipeline.cli.display import short_path
 
     script = os.path.join(os.path.dirname(sys.executable), "maskline")

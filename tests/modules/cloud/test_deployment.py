@@ -8,7 +8,8 @@ from maskline import InputError
 from maskline.modules.cloud.vertex import deploy_live, load_secrets
 from maskline.modules.config.cloud import CloudConfig
 from maskline.modules.config.passwords import redacted
-from maskline.modules.releases.serving_folder import RELEASE_FILE, Release
+from maskline.modules.exports.export_file import RELEASE_FILE
+from maskline.modules.releases.serving_folder import Release
 from maskline.pipeline.workdir import Workdir
 from tests.cloud.vertex import serving_vertex
 from tests.samples import save

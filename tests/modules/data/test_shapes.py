@@ -4,7 +4,7 @@ from PIL import Image
 
 from maskline.modules.data.description import SCALES
 from maskline.modules.data.statistics import class_shapes, shrinking_counts, thickness_counts
-from maskline.modules.evaluation.counts import class_votes
+from maskline.modules.tasks.counts import class_votes
 
 
 def test_thickness_and_place_are_measured_for_each_class():

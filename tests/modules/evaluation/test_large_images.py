@@ -8,7 +8,6 @@ import pytest
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.records import encode_mask
-from maskline.modules.evaluation.counts import Predicted, Truth
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.evaluation.tfma.extractor import PredictedMasks
@@ -16,6 +15,7 @@ from maskline.modules.inference import predictor
 from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.model import Model
 from maskline.modules.preprocessing.geometry import Geometry
+from maskline.modules.tasks.counts import Predicted, Truth
 from tests.evaluations import described
 from tests.exports import TILES, exported, random_network
 from tests.samples import photo, save
@@ -29,7 +29,7 @@ def test_counts_do_not_depend_on_the_bands(monkeypatch, at_once, block):
     mask = np.where(random.random(truth.shape) < 0.1, truth % 255, 0).astype(np.uint8)
     predicted = Predicted(mask, random.integers(0, 9, truth.shape, np.uint8))
     whole = Truth(truth, data).count(predicted)
-    monkeypatch.setattr("maskline.modules.evaluation.counts.PIXELS_AT_ONCE", at_once)
+    monkeypatch.setattr("maskline.modules.tasks.counts.PIXELS_AT_ONCE", at_once)
     np.testing.assert_equal(Truth(truth, data).count(predicted), whole)
 
 

@@ -11,10 +11,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
 from maskline.modules.data.survey.samples import telling_keys
-from maskline.modules.evaluation.counts import Predicted, Truth, add_counts, levels_of
 from maskline.modules.evaluation.gate.measures import Ratios, paired_estimate
 from maskline.modules.evaluation.metrics import metrics_of
-from maskline.modules.inference.regions import LabelledRegions
+from maskline.modules.tasks.counts import Predicted, Truth, add_counts, levels_of
+from maskline.modules.tasks.regions import LabelledRegions
 from tests.samples import described
 
 DATA = described(pixels=(8, 1, 1, 0))  # the last class is in no mask

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from maskline.modules.evaluation.counts import Predicted, Truth, add_counts
 from maskline.modules.evaluation.metrics import metrics_of
 from maskline.modules.evaluation.operating_points import Aim, Curve, Point, frontier
+from maskline.modules.tasks.counts import Predicted, Truth, add_counts
 from tests.samples import described
 
 
@@ -19,7 +19,7 @@ def test_the_curve_counts_as_the_gate_does(seed):
     random, data, sizes = np.random.default_rng(seed), described(pixels=(9, 1, 1)), (0, 7, 19)
     truths = [blobs(random, values) for values in ([0, 0, 0, 1, 2, 255], [0, 0, 1], [0], [0, 255], [255])]
     masks = [np.roll(blobs(random, [0] * 8 + [1, 2]), 1, 1) for _ in truths]
-    curve = Curve(3, 0, [0.5], sizes)
+    curve = Curve(data.is_foreground, [0.5], sizes)
     for truth, mask in zip(truths, masks, strict=True):
         curve.add(truth, [mask])
     for size, point in zip(sizes, curve.points(), strict=True):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import ndimage
 
-from maskline.modules.inference.regions import measure_region
+from maskline.modules.tasks.regions import measure_region
 
 Y, X = np.mgrid[-120:120, -120:120] + np.array([0.23, 0.37])[:, None, None]
 

@@ -16,10 +16,10 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import CARD_FILE, read_card
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of, read_export, seal
 from maskline.modules.inference import predictor
-from maskline.modules.inference.predictor import MaskBuilder
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.serving_folder import Release
+from maskline.modules.tasks.decoding import MaskBuilder
 from tests.exports import TILES, card_for, exported, random_network
 from tests.samples import photo, save
 

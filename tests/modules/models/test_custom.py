@@ -8,13 +8,13 @@ import pytest
 import tensorflow as tf
 
 from maskline import InputError, load_config
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.exports.export_file import ExportError
 from maskline.modules.exports.saved_model import rebuilt_network
 from maskline.modules.models.network import require_sound_network
 from maskline.modules.planning.fingerprint import fingerprint
-from maskline.modules.training.losses import make_loss
+from maskline.modules.tasks.losses import make_loss
 from tests.exports import card_for
 from tests.samples import described, save, shapes
 
@@ -130,7 +130,7 @@ def test_a_users_loss_gets_class_weights_and_leaves_ignored_pixels_out(imported)
     logits, data = tf.random.stateless_normal((2, 12, 14, 3), (1, 2)), described(pixels=(20, 4, 1))
 
     def value(name):
-        return float(make_loss(TrainConfig(loss=name, class_balance=0.5), data)(logits, masks))
+        return float(make_loss(PlannedTrain(loss=name, class_balance=0.5), data)(logits, masks))
 
     assert value("Mine:entropy") == pytest.approx(value("cross_entropy"))
     with pytest.raises(InputError, match="a cost for each pixel is needed"):

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -32,7 +33,8 @@ def machine(flops=1e11, **facts):
 
 def plan(data, *settings, on=None, **situation):
     config = load_config(overrides=list(settings or ["train.time_budget=5m"]))
-    return make_plan(config, Situation(data, data.splits["train"], on or machine(), **situation))
+    draft = make_plan(config, Situation(data, data.splits["train"], on or machine(), **situation))
+    return replace(draft, config=draft.plan)
 
 
 data_sets = st.builds(

@@ -3,7 +3,8 @@
 import pytest
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.releases.serving_folder import WEIGHTS_FILE, Release, Withdrawal
+from maskline.modules.exports.export_file import WEIGHTS_FILE
+from maskline.modules.releases.serving_folder import Release, Withdrawal
 from maskline.modules.releases.training_record import RecordedPair, TrainingRecord, change_between
 from maskline.modules.releases.verdicts import Released
 from tests.evaluations import DATA, as_candidate, card_for, evaluate, parts, record_for, sloppy

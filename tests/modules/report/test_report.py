@@ -11,9 +11,9 @@ from PIL import Image
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.overlays import class_colours
-from maskline.modules.evaluation.counts import Predicted
 from maskline.modules.report.galleries import choose_images, draw_galleries, draw_panels
 from maskline.modules.report.page import Outcome, charts_of, render, slices_by_key
+from maskline.modules.tasks.counts import Predicted
 from tests.evaluations import DATA, evaluate, parts, sloppy
 from tests.samples import photo, save
 

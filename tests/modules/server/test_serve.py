@@ -22,8 +22,8 @@ from PIL import Image
 
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import CARD_FILE
-from maskline.modules.exports.export_file import ONNX_FILE, checksums_of
-from maskline.modules.releases.serving_folder import RELEASE_FILE, WEIGHTS_FILE, Release, Withdrawal
+from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of
+from maskline.modules.releases.serving_folder import Release, Withdrawal
 from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_REQUESTS
 from tests.exports import TILES, exported, random_network
 from tests.modules.data.test_limits import huge_header

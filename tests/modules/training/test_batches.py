@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from maskline.modules.config.train import AugmentConfig
+from maskline.modules.config.train import PlannedAugment
 from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.batches import Share, training_batches, training_records
 from tests.jobs import TINY, job_in
@@ -96,7 +96,7 @@ def test_patches_are_aimed_at_the_foreground(tmp_path, cache):
 def augmented(size, count=24, **options):
     """The image's one channel is its own mask, so the two must stay equal."""
     mask = np.random.default_rng(0).integers(1, 9, (size[0] // 8, size[1] // 8), np.int32).repeat(8, 0).repeat(8, 1)
-    config = AugmentConfig(**{"flip_horizontal": False, **options})
+    config = PlannedAugment(**{"flip_horizontal": False, **options})
     results = [
         augment(tf.constant(mask[..., None], tf.float32), tf.constant(mask), config, tf.constant([0, n]))
         for n in range(count)

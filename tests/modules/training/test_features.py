@@ -97,7 +97,7 @@ def test_encoding_counts_in_the_budget_and_stops_when_its_share_is_spent(tmp_pat
     job, notes = job_in(tmp_path, "train.time_budget=0.001", base=base), []
     learner, data = encode(job, notes.append)
     assert learner.state.seconds == learner.state.encoding_seconds > 0.001
-    assert (data.training().count, data.validation().count) == (1, 10)
+    assert (data.training().count, encoded(job)) == (1, (11, 11))
     assert "allowed only 1 of the 35 views" in notes[-1]["text"]
 
 

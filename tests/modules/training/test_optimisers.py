@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.optimisers import Optimiser, rate_factor
 
@@ -16,7 +16,7 @@ def after_five_steps(**settings):
     inputs = keras.Input((3,))
     network = keras.Model(inputs, keras.layers.Dense(2, use_bias=False, name="dense")(inputs))
     network.set_weights([START])
-    optimiser = Optimiser(network, TrainConfig(**{"momentum": 0.9, "square_decay": 0.99, **settings}))
+    optimiser = Optimiser(network, PlannedTrain(**{"momentum": 0.9, "square_decay": 0.99, **settings}))
     for step, gradient in enumerate(GRADIENTS, start=1):
         optimiser.apply([tf.constant(gradient)], tf.constant(0.1), tf.constant(float(step)))
     return {name: variable.numpy() for name, variable in optimiser.variables.items()}
@@ -69,13 +69,13 @@ def test_an_l2_penalty_and_the_moving_average():
     ],
 )
 def test_each_schedule_halfway_and_under_warm_up(settings, expected):
-    assert rate_factor(TrainConfig(**settings), 500, 0.5, 2) == pytest.approx(expected)
-    assert rate_factor(TrainConfig(**settings, warmup=0.8), 500, 0.5, 2) == pytest.approx(expected * 0.625)
-    assert rate_factor(TrainConfig(**settings, warmup_steps=1002), 500, 0.5, 2) == pytest.approx(expected / 2)
+    assert rate_factor(PlannedTrain(**settings), 500, 0.5, 2) == pytest.approx(expected)
+    assert rate_factor(PlannedTrain(**settings, warmup=0.8), 500, 0.5, 2) == pytest.approx(expected * 0.625)
+    assert rate_factor(PlannedTrain(**settings, warmup_steps=1002), 500, 0.5, 2) == pytest.approx(expected / 2)
 
 
 def test_the_named_metric_picks_the_weights_and_counts_plateaus():
-    config, state = TrainConfig(steps=100, best_metric="loss", plateau_patience=2, patience=3), State()
+    config, state = PlannedTrain(steps=100, best_metric="loss", plateau_patience=2, patience=3), State()
     assert [state.record_validation({"loss": loss}, config) for loss in (5, 3, 4, 4)] == [True, True, False, False]
     assert (state.plateaus, state.metrics, state.share_done(config)) == (1, {"loss": 3}, 0)
     state.record_validation({"loss": 9}, config)

@@ -1,15 +1,14 @@
 import numpy as np
 import pytest
+from scipy import special
 
+from maskline import load_model
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.exports.card import logit_offset
-from maskline.modules.models.network import named_weights
-from maskline.modules.training.input.batches import Share, training_records
-from maskline.modules.training.input.records import Records
 from maskline.modules.training.validation.thresholds import ValidationLogits, aimed_at, describe_tuning, tune
-from maskline.modules.training.validation.validator import Validator
-from tests.jobs import COUNTS, TINY, job_in
+from tests.encoders import timm_weights, write_weights
+from tests.jobs import COUNTS, job_in, pair, train_and_export_here
 from tests.samples import described
 
 pytestmark = pytest.mark.integration
@@ -91,36 +90,32 @@ def test_the_result_or_the_reason_is_always_told():
     assert "Nothing was tuned, because your settings" in stated and "crack 0.77" in stated
 
 
-@pytest.mark.parametrize("cache", ["memory", "none"])
-def test_the_tiles_of_one_image_count_as_one_image(tmp_path, cache):
-    base = [setting for setting in TINY if not any(key in setting for key in ("input_size", "thresholds"))]
-    job = job_in(tmp_path, "model.patch_size=4", "model.scale=1", f"train.input.cache={cache}", base=base)
-
-    def seen_in_tiles(side):
-        geometry = job.card.geometry.model_copy(update={"height": side, "width": side})
-        tiled = job.model_copy(update={"card": job.card.model_copy(update={"geometry": geometry})})
-        validator = Validator(tiled, training_records(job, Share()), Records(tiled, job.validation_files, False))
-        return validator.seen_with({name: weight.numpy() for name, weight in named_weights(validator.network).items()})
-
-    whole, joined = seen_in_tiles(96), seen_in_tiles(7)
-    assert len(joined) == COUNTS["validation"]
-    for (logits, truth), (whole_logits, whole_truth) in zip(joined, whole, strict=True):
-        np.testing.assert_array_equal(truth, whole_truth)
-        assert logits.shape == whole_logits.shape
-    with_cracks = [image for image in joined if (image[1] == 1).any()]
-    assert tune(with_cracks[:4], job.description, job.plan.model, 1).too_rare == {"crack": 4}
+@pytest.mark.parametrize("views", [0, 1], ids=["whole network", "stored features"])
+def test_validation_has_the_logits_that_the_served_model_gives_in_overlapping_tiles(tmp_path, views):
+    weights = write_weights(tmp_path / "weights.safetensors", timm_weights((2, 2)))
+    settings = [f"model.encoder_weights={weights}", "model.encoder_stages=2", "model.frozen_stages=2"]
+    settings += [f"train.views={views}", "model.scale=1", "model.patch_size=16", "model.tile_size=96"]
+    job = job_in(tmp_path, *settings, base=["train.steps=3", "model.width=4", "model.thresholds=0.5"], size=(170, 200))
+    validator = train_and_export_here(job)
+    model, seen = load_model(job.export_folder, "tensorflow"), validator.seen_with(validator.weights())
+    assert len(seen) == COUNTS["validation"]
+    image, mask = pair(100, (170, 200))
+    logits, truth = seen[0]
+    np.testing.assert_array_equal(truth, mask)
+    served = model(image).probabilities
+    assert np.ptp(served[..., 1]) > 0.2
+    np.testing.assert_allclose(special.softmax(logits.astype(np.float32), -1), served, atol=0.02 if views else 0.002)
 
 
 def in_tiles(images, limit):
     kept = ValidationLogits(len(images), limit)
     for logits, truth in images:
-        for number in range(25):
-            tile = np.s_[number // 5 * 20 :, number % 5 * 20 :]
-            kept.add(logits[tile][:20, :20], truth[tile][:20, :20], (number, 5, 5))
+        for top in range(0, 100, 5):
+            kept.add(logits[top : top + 5], truth[top : top + 5], top)
     return kept.take()
 
 
-def test_regions_that_cross_tiles_are_whole_again():
+def test_regions_that_cross_bands_are_whole_again():
     images = seen([BLOB, CRACK], [(BLOB, 0.99), (CRACK, 0.35), (SPECK, 0.99)])
     np.testing.assert_equal(in_tiles(images, limit=10**6), images)
 

@@ -13,7 +13,7 @@ from maskline.modules.errors import RunError
 from maskline.pipeline.cli.main import maskline
 from maskline.pipeline.cluster.requirements import as_parameters, from_parameters
 from maskline.pipeline.cluster.vertex import Vertex
-from maskline.pipeline.local.result import RunResult
+from maskline.pipeline.runs import RunResult
 from maskline.pipeline.steps import STEPS
 from tests.cloud.kubeflow import serving_kubeflow
 from tests.cloud.vertex import serving_vertex

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from maskline import load_config
-from maskline.modules.training.losses import class_weights, make_loss
+from maskline.modules.config.schema import Plan
+from maskline.modules.tasks.losses import class_weights, make_loss
 from tests.samples import described
 
 # Four pixels in two images: the chance of the defect, and the truth. The last is ignored.
@@ -16,7 +17,7 @@ DEFECT_DICE = 1 - (2 * 1.5 + 1) / (1.7 + 2 + 1)
 
 def loss(*settings, chances=CHANCES, truth=TRUTH):
     logits = np.log([[1 - chance, chance] for chance in chances], dtype=np.float32).reshape(2, 1, -1, 2)
-    config = load_config(overrides=[f"train.{setting}" for setting in settings]).train
+    config = Plan.of(load_config(overrides=[f"train.{setting}" for setting in settings])).train
     return float(make_loss(config, described())(tf.constant(logits), np.reshape(truth, (2, 1, -1))))
 
 
@@ -49,12 +50,12 @@ def test_a_batch_of_only_ignored_pixels_costs_nothing():
 
 
 def test_a_coarse_logit_is_held_against_the_shares_of_its_pixels():
-    config = load_config(overrides="train.loss=cross_entropy").train
+    config = Plan.of(load_config(overrides="train.loss=cross_entropy")).train
     logits, truth = np.log([[[[0.2, 0.8], [0.9, 0.1]]]], dtype=np.float32), np.array([[[1, 1, 0], [0, 255, 0]]])
     expected = -(2 * math.log(0.8) + math.log(0.2) + 2 * math.log(0.9)) / 5
     assert float(make_loss(config, described(), 2)(tf.constant(logits), truth)) == pytest.approx(expected, rel=1e-5)
 
 
 def test_rare_classes_weigh_more_unless_their_weight_is_stated():
-    config = load_config(overrides=["train.class_balance=0.5", "train.class_weights={class_3: 7}"]).train
+    config = Plan.of(load_config(overrides=["train.class_balance=0.5", "train.class_weights={class_3: 7}"])).train
     assert class_weights(config, described(pixels=(64, 16, 4, 16, 1))) == pytest.approx([0.5, 1, 2, 7, 4], rel=1e-3)

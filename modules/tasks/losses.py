@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from maskline.modules.config.train import TrainConfig
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import failure_of, users_function
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
@@ -19,7 +19,7 @@ _PIXELS = (0, 1, 2)
 
 
 def total(values: tf.Tensor) -> tf.Tensor:
-    """The sum over all replicas, with the gradient of this replica's part alone; gradients are summed later."""
+    """Gives the sum over all replicas, with the gradient of this replica's part alone; gradients are summed later."""
     replica = tf.distribute.get_replica_context()
     if replica is None or replica.num_replicas_in_sync == 1:
         return values
@@ -34,7 +34,7 @@ class Batch:
     probabilities: tf.Tensor  # zeros where ignored
     class_weights: tf.Tensor  # [classes]
     counted: tf.Tensor  # [classes], 1 for those that overlap losses count
-    config: TrainConfig
+    config: PlannedTrain
 
 
 def _weighted_mean(batch: Batch, costs: tf.Tensor) -> tf.Tensor:
@@ -44,7 +44,7 @@ def _weighted_mean(batch: Batch, costs: tf.Tensor) -> tf.Tensor:
 
 
 def _overlap_loss(batch: Batch, predicted: tf.Tensor, miss_weight: float = 0.5) -> tf.Tensor:
-    """One minus Tversky's index, smoothed by one pixel. At a weight of a half it is Dice's."""
+    """Gives one minus Tversky's index, smoothed by one pixel. At a weight of a half it is Dice's."""
     parts = (batch.probabilities * batch.truth, predicted, batch.truth)
     overlap, found, true = tf.unstack(total(tf.stack([tf.reduce_sum(part, _PIXELS) for part in parts])))
     index = (2 * overlap + 1) / (2 * (1 - miss_weight) * found + 2 * miss_weight * true + 1)  # [classes]
@@ -77,14 +77,14 @@ def l2(batch: Batch) -> tf.Tensor:
 
 
 def adaptive(batch: Batch) -> tf.Tensor:
-    """NVIDIA's: cross-entropy until the overlap is good, and Dice from there."""
+    """Uses cross-entropy until the overlap is good, and Dice from there, as NVIDIA's recipe does."""
     overlap_loss = dice(batch)
     return tf.where(overlap_loss < ADAPTIVE_SWITCH, overlap_loss, cross_entropy(batch))
 
 
 def _users_loss(name: str, batch: Batch) -> tf.Tensor:
-    """The mean over the labelled pixels. Their function sees only one-hot truth, so where a logit stands for several
-    pixels, it gets their commonest class."""
+    """Gives the mean over the labelled pixels. Their function sees only one-hot truth, so where a logit stands for
+    several pixels, it gets their commonest class."""
     function, classes = users_function(name), batch.truth.shape[-1]
     labelled = tf.reduce_sum(batch.truth, -1, keepdims=True)
     truth = tf.one_hot(tf.argmax(batch.truth, -1), classes)
@@ -103,22 +103,23 @@ def _users_loss(name: str, batch: Batch) -> tf.Tensor:
 LOSSES = {loss.__name__: loss for loss in (cross_entropy, dice, squared_dice, l2, adaptive, focal, tversky)}
 
 
-def class_weights(config: TrainConfig, data: Description) -> list[float]:
-    """Those stated; for the others, the median class's pixels over their own, to the power of `class_balance`."""
+def class_weights(config: PlannedTrain, data: Description) -> list[float]:
+    """Gives the stated weights; for other classes, the median class's pixels over theirs, to the power
+    `class_balance`."""
     pixels = np.array(data.class_pixels["train"], np.float64)
     rarity = np.median(pixels[pixels > 0]) / np.maximum(pixels, 1)
-    balanced = np.clip(rarity ** (config.class_balance or 0), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
+    balanced = np.clip(rarity**config.class_balance, 1 / _MOST_WEIGHT, _MOST_WEIGHT)
     return [
         config.class_weights.get(name, float(weight)) for name, weight in zip(data.class_names, balanced, strict=True)
     ]
 
 
-def make_loss(config: TrainConfig, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """With a `stride`, each logit is held against the shares of the classes among its pixels."""
+def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    """Makes the loss. With a `stride`, each logit is held against the shares of the classes among its pixels."""
     classes, weights = len(data.classes), class_weights(config, data)
     counted = [float(config.overlap_background or index != data.background) for index in range(classes)]
 
-    terms = [(LOSSES.get(name) or partial(_users_loss, name), weight) for name, weight in (config.loss or {}).items()]
+    terms = [(LOSSES.get(name) or partial(_users_loss, name), weight) for name, weight in config.loss.items()]
 
     def loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
         if stride > 1:

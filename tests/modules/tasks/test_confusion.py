@@ -1,7 +1,7 @@
 import numpy as np
 
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.evaluation.counts import class_votes, count_confusion, predict_blind, score, translation
+from maskline.modules.tasks.counts import class_votes, count_confusion, predict_blind, score, translation
 
 NAMES = ["a", "b", "c"]
 

@@ -1,4 +1,4 @@
-"""What a run gives back: read from the history, or decided from the serving folder before anything is trained."""
+"""The start and the end of a run, for every runner: whether there is anything to train, and what the run gives back."""
 
 import json
 from collections.abc import Iterable
@@ -26,6 +26,7 @@ from maskline.modules.releases.upgrades import record_of, reference_versions, wi
 from maskline.modules.releases.verdicts import Candidate, Released, withdrawn_fields
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.training.job import FINISHED_FILE, training_warnings
+from maskline.modules.training.setup.resources import require_weights
 from maskline.modules.wording import listed
 from maskline.pipeline.metadata.history import History, RunRecord
 
@@ -66,7 +67,9 @@ class RunResult:
 def result_of(
     history: History, run_id: str, config: Config, seconds: dict[str, float], findings: Findings, told: list[str]
 ) -> RunResult:
-    """Also puts the plan and the report into the run's own folder. `told` are the warnings that a launcher heard."""
+    """Reads a run's result, and puts its plan and report into its folder. `told` are the warnings that a launcher
+    heard."""
+    history.catch_up()
     workdir, record = history.workdir, history.run(run_id)
     folder, training = workdir.runs / run_id, record.outputs.get(("Trainer", "model_run"))
     if training and record.candidate and not record.verdict:
@@ -99,23 +102,41 @@ def result_of(
 
 
 def _whole_verdict(record: RunRecord, folder: Path) -> dict[str, Any]:
-    """A run that was rejected before it trained has it in its own folder."""
+    """Reads the whole verdict. A run that was rejected before it trained has it in its own folder."""
     path = record.outputs.get(("Gate", "blessing"), folder) / VERDICT_FILE
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _save_plan(config: Config, findings: Findings, training: Path, folder: Path) -> str:
-    """The Trainer's plan, with the settings that it never sees."""
+    """Saves the Trainer's plan, with the settings that it never sees."""
     # So that the plan gives the same splits in another workdir.
     hold_out = tuple(dict.fromkeys((*config.data.hold_out, *findings.borrowed)))
-    config = config.model_copy(update={"data": config.data.model_copy(update={"hold_out": hold_out})})
+    config = config.with_settings({"data.hold_out": hold_out})
     rest = config.model_dump(mode="json", include={"data", "gate"}, exclude_defaults=True)
     text = (training / PLAN_FILE).read_text("utf-8") + yaml.safe_dump(rest, sort_keys=False, allow_unicode=True)
     write_atomically(folder / PLAN_FILE, text)
     return str(folder / PLAN_FILE)
 
 
-def decide_without_training(
+def begin(
+    run_id: str,
+    config: Config,
+    data: Description,
+    pairs: Iterable[Entry],
+    history: History,
+    listener: Warnings,
+    gate: bool = True,
+) -> bool:
+    """Logs a run once its data is known, and says whether it has anything to train. The caller holds the workdir."""
+    history.catch_up()
+    if gate and _decide_without_training(run_id, config, data, pairs, history, listener):
+        return False
+    require_weights(config, data, history.workdir.serving, history.workdir.training, listener)
+    history.note(run_id)
+    return True
+
+
+def _decide_without_training(
     run_id: str, config: Config, data: Description, pairs: Iterable[Entry], history: History, listener: Warnings
 ) -> bool:
     """Records a run whose model is live or withdrawn, and says so. Refuses data on which none could be compared."""
@@ -134,7 +155,7 @@ def decide_without_training(
         from maskline.modules.report.page import Outcome, render
 
         metrics = next(
-            (release.metrics for release in history.releases.all() if release.version == withdrawal.version), None
+            (release.metrics for release in history.releases() if release.version == withdrawal.version), None
         )
         verdict = Verdict(
             fingerprint=stamp, baseline=live.version, metrics=metrics, warnings=listener.texts, **withdrawn

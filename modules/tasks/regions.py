@@ -1,6 +1,7 @@
 """Finds and measures the 8-connected regions of a mask, which may come in bands."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -89,7 +90,8 @@ class RegionTracker:
         return np.repeat(classes[found.region_of_run], found.lengths).reshape(mask.shape)
 
     def kept(self) -> list[tuple]:
-        """The foreground's regions, the largest first: index, area, left, top, right, bottom and mean confidence."""
+        """Gives the foreground's regions, the largest first: index, area, left, top, right, bottom and mean
+        confidence."""
         regions, small, _ = self._whole
         regions = regions | {"confidence": regions["confidence"] / regions["area"]}
         order = np.lexsort((regions["left"], regions["top"], -regions["area"]))
@@ -125,6 +127,24 @@ class LabelledRegions:
         return np.bincount(self.region_of_run, self.hits_by_run(predicted))
 
 
+@dataclass(frozen=True)
+class Regions:
+    """The regions of a mask of true and false, as an image of their numbers."""
+
+    labels: np.ndarray  # [height, width]: 0 outside, and 1 to N inside, in reading order
+    areas: np.ndarray  # [N]
+
+    @classmethod
+    def of(cls, inside: np.ndarray) -> "Regions":
+        found = LabelledRegions(inside)
+        numbers = (np.cumsum(found.classes) * found.classes).astype(np.int32)
+        labels = np.repeat(numbers[found.region_of_run], found.lengths).reshape(inside.shape)
+        return cls(labels, found.areas[found.classes].astype(np.int64))
+
+    def covered_by(self, other: np.ndarray) -> np.ndarray:  # -> [N] pixels
+        return np.bincount(self.labels[other], minlength=len(self.areas) + 1)[1:]
+
+
 def measure_region(inside: np.ndarray) -> tuple[float, float, float, float]:
     """Takes one region in its box. Gives its length, its mean and greatest thickness, and its perimeter."""
     area, perimeter = np.count_nonzero(inside), measure.perimeter_crofton(inside)
@@ -134,7 +154,7 @@ def measure_region(inside: np.ndarray) -> tuple[float, float, float, float]:
 
 
 def _along_skeleton(inside: np.ndarray) -> tuple[float, float]:
-    """The length of all its branches, and its greatest thickness."""
+    """Gives the length of all its branches, and its greatest thickness."""
     # The default method erases a thin line at 45 degrees. This one may erase a small square.
     points, pixels = np.argwhere(morphology.skeletonize(inside, method="lee")), np.argwhere(inside)
     points = points if len(points) else pixels[[len(pixels) // 2]]
@@ -152,7 +172,8 @@ def _along_skeleton(inside: np.ndarray) -> tuple[float, float]:
 
 
 def _branches(inside: np.ndarray, points: np.ndarray, radii: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The longest path, and then those that leave it. Each is its points' positions, and the length that each adds."""
+    """Gives the longest path, and then those that leave it. Each is its points' positions, and the length that each
+    adds."""
     pairs = KDTree(points).query_pairs(1.5, output_type="ndarray")
     steps = np.hypot(*(points[pairs[:, 0]] - points[pairs[:, 1]]).T)
     graph = sparse.csr_matrix((steps, tuple(pairs.T)), (len(points),) * 2)
@@ -168,7 +189,8 @@ def _branches(inside: np.ndarray, points: np.ndarray, radii: np.ndarray) -> Iter
                 yield path
 
     def to_its_end(path: list[int]) -> tuple[list[int], float]:
-        """A skeleton stops short of its region's end. Gives the path's straight part, and the rest of the way."""
+        """Gives a path's straight part, and the rest of the way to the region's end, which a skeleton stops short
+        of."""
         if neighbours[path[0]] > 1:  # a ring has no end
             return path, 0.5
         # At a blunt end it also turns towards a corner, where the region narrows quickly.

@@ -2,26 +2,25 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import sparse
 from scipy.sparse import csgraph
 
 from maskline.modules.data.description import ClassInfo, Description
 from maskline.modules.data.labels.mapping import IGNORE, match_classes
-from maskline.modules.inference.regions import LabelledRegions
+from maskline.modules.tasks.regions import LabelledRegions
 
 PIXELS_AT_ONCE = 2**20  # counting takes tens of bytes for each
 
 FOUND_SHARE = 0.1  # of a true region's pixels
 
 _WIDTH = 0.02  # of the image's diagonal
-THRESHOLDS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
+LEVELS = (0.05, 0.125, 0.25, 0.5, 0.75, 0.85, 0.95, 0.99)  # NVIDIA's, on the probability of any foreground
 REGION_SIZES = {"tiny": 0, "small": 16**2, "medium": 32**2, "large": 96**2}  # the least area of each
 DICE_UNIT = 10**9
-_SURE = THRESHOLDS.index(0.85) + 1
+_SURE = LEVELS.index(0.85) + 1
 
 # confusion   [classes, classes + 1]
 # boundary    [classes, 2]: the intersection and the union of the bands
@@ -35,7 +34,7 @@ GRID = 64
 
 
 def in_parts(pixels: np.ndarray) -> Iterator[np.ndarray]:
-    """Flat, and of a bounded length."""
+    """Gives the pixels in flat parts of a bounded length."""
     line = pixels.ravel()
     return (line[start : start + PIXELS_AT_ONCE] for start in range(0, len(line), PIXELS_AT_ONCE))
 
@@ -45,7 +44,8 @@ def count_values(values: np.ndarray, length: int) -> np.ndarray:  # -> [length]
 
 
 def count_confusion(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
-    """[true class, predicted class]. The extra last column is for classes that the data doesn't have."""
+    """Counts pixels by [true class, predicted class]. The extra last column is for classes that the data doesn't
+    have."""
     parts = (_count_runs(*part, classes) for part in zip(in_parts(truth), in_parts(predicted), strict=True))
     return sum(parts, np.zeros((classes, classes + 1), np.int64))
 
@@ -64,7 +64,7 @@ def translation(of_model: Sequence[ClassInfo], of_data: Sequence[ClassInfo]) -> 
 
 
 def score(confusion: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-    """A class that doesn't occur in the truth scores None, and is left out of the means."""
+    """Computes the pixel scores. A class that is not in the truth scores None, and is left out of the means."""
     hits = np.diag(confusion)
     true, predicted = confusion.sum(axis=1), confusion.sum(axis=0)[: len(names)]
 
@@ -87,26 +87,6 @@ def mean_of(scores: Iterable[float | None]) -> float | None:
     return sum(known) / len(known) if known else None
 
 
-@dataclass(frozen=True)
-class Regions:
-    labels: np.ndarray  # [height, width]: 0 outside, and 1 to N inside
-    areas: np.ndarray  # [N]
-
-    @classmethod
-    def of(cls, inside: np.ndarray) -> "Regions":
-        """Pixels that touch at a corner are one region."""
-        if not inside.any():
-            return cls(np.zeros(inside.shape, np.int32), np.zeros(0, np.int64))
-        labels, count = ndimage.label(inside, np.ones((3, 3)))
-        return cls(labels, count_values(labels[inside], count + 1)[1:])
-
-    def covered_by(self, other: np.ndarray) -> np.ndarray:  # -> [N] pixels
-        return np.bincount(self.labels[other], minlength=len(self.areas) + 1)[1:]
-
-    def found_by(self, predicted: np.ndarray) -> np.ndarray:  # -> [N] bool
-        return self.covered_by(predicted) >= FOUND_SHARE * self.areas
-
-
 class TrueRegions:
     """The regions of a mask of any size. A large one is labelled in bands, as it may have millions of runs."""
 
@@ -114,7 +94,7 @@ class TrueRegions:
         self._mask, self._whole = mask, LabelledRegions(mask) if mask.size <= PIXELS_AT_ONCE else None
 
     def found_by(self, predicted: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Each region's class, its area and whether it was found, for some regions at a time."""
+        """Gives each region's class, its area and whether it was found, for some regions at a time."""
         if self._whole:
             yield self._whole.classes, self._whole.areas, self._whole.hits(predicted) >= FOUND_SHARE * self._whole.areas
             return
@@ -122,7 +102,8 @@ class TrueRegions:
             yield classes.astype(np.uint8), areas, hits >= FOUND_SHARE * areas
 
     def _in_bands(self, predicted: np.ndarray) -> Iterator[np.ndarray]:  # -> [3, regions]: class, area and hits
-        """Each band starts with the last row of the one before, which ties it to the regions that are unfinished."""
+        """Finds the regions band by band. Each starts with the last row of the one before, which joins unfinished
+        regions."""
         height, width = self._mask.shape
         step = max(1, PIXELS_AT_ONCE // width)
         unfinished, above = np.zeros((3, 0)), np.zeros(0, np.int64)  # and the region of each run in the shared row
@@ -148,7 +129,7 @@ class TrueRegions:
 
 
 def boundary_band(mask: np.ndarray) -> np.ndarray:  # [height, width] -> bool
-    """The pixels that have another label, or the image's edge, within the band's width."""
+    """Gives the pixels that have another label, or the image's edge, within the band's width."""
     reach = max(1, round(_WIDTH * math.hypot(*mask.shape)))
     band = np.ones(mask.shape, bool)
     if min(mask.shape) > 2 * reach:
@@ -158,7 +139,8 @@ def boundary_band(mask: np.ndarray) -> np.ndarray:  # [height, width] -> bool
 
 
 def _over_squares(extreme: np.ufunc, values: np.ndarray, side: int) -> np.ndarray:
-    """The window doubles in each round, which is many times quicker than SciPy's filters."""
+    """Takes the extreme over each square. The window doubles in each round, which is much quicker than SciPy's
+    filters."""
     covered = 1
     while covered < side:
         step = min(covered, side - covered)
@@ -170,13 +152,13 @@ def _over_squares(extreme: np.ufunc, values: np.ndarray, side: int) -> np.ndarra
 
 class Predicted(NamedTuple):
     mask: np.ndarray  # [height, width] uint8
-    levels: np.ndarray | None = None  # how many of THRESHOLDS each pixel is above
+    levels: np.ndarray | None = None  # how many of LEVELS each pixel is above
 
 
 def levels_of(probabilities: np.ndarray, background: int) -> np.ndarray:
     foreground = 1 - probabilities[..., background]
     levels = np.zeros(foreground.shape, np.uint8)
-    for threshold in THRESHOLDS:
+    for threshold in LEVELS:
         levels += foreground > threshold
     return levels
 
@@ -200,7 +182,7 @@ class Truth:
         return count_values(values, IGNORE + 1)[: self._classes]
 
     def count(self, predicted: Predicted) -> Counts:
-        """`predicted` is in the data's class indices."""
+        """Counts a prediction, which is in the data's class indices."""
         confusion = count_confusion(self.mask, predicted.mask, self._classes)
         marked = confusion.sum() > confusion[:, self._background].sum()
         clean = confusion.any() and not self._has_foreground
@@ -231,14 +213,14 @@ class Truth:
         return counts[: self._classes].copy()
 
     def _has_stray_region(self, mask: np.ndarray) -> bool:
-        """Whether the labels miss a predicted region, by the rule by which a prediction misses a labelled one."""
+        """Says whether the labels miss a predicted region, by the rule by which a prediction misses a labelled one."""
         marked, labelled = (side != self._background for side in (mask, self.mask))
         regions = TrueRegions(marked.view(np.uint8)).found_by(labelled.view(np.uint8))
         return any((is_marked.astype(bool) & ~found).any() for is_marked, _, found in regions)
 
     def _count_thresholds(self, levels: np.ndarray) -> np.ndarray:
         def above(where: np.ndarray) -> np.ndarray:  # -> [thresholds] pixels
-            return count_values(levels[where & (levels > 0)], len(THRESHOLDS) + 1)[::-1].cumsum()[-2::-1]
+            return count_values(levels[where & (levels > 0)], len(LEVELS) + 1)[::-1].cumsum()[-2::-1]
 
         marked, hits, true = above(self._counted), above(self._foreground), np.count_nonzero(self._foreground)
         dice = np.where(marked + true, 2 * hits / np.maximum(marked + true, 1), 1)
@@ -246,7 +228,8 @@ class Truth:
         return np.stack([flagged, cleared, np.round(dice * DICE_UNIT)], 1).astype(np.int64)
 
     def doubted_share(self, predictions: list[Predicted]) -> float:
-        """Of the image: where, away from any outline, all models agree on another class and none is unsure."""
+        """Gives the share of the image where, away from any outline, all models agree on another class and none is
+        unsure."""
         first = predictions[0].mask
         doubted = self._counted & ~self._band & (first != self.mask)
         for mask, levels in predictions:
