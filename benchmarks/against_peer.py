@@ -2,7 +2,8 @@
 
 python benchmarks/against_peer.py FOLDER --peer-python TORCH_VENV/bin/python --peer-options '--size 160 160'
 
-pytorch_peer.py says what its environment needs, and which options it takes. Runs take turns, so leave the machine idle.
+Each peer's script says what its environment needs, and which options it takes.
+Runs take turns, so leave the machine idle.
 """
 
 import argparse
@@ -23,7 +24,7 @@ from maskline.modules.data.survey.check import check
 from maskline.modules.data.survey.samples import Survey
 
 Figures = dict[str, float]
-PEER = Path(__file__).with_name("pytorch_peer.py")
+PEERS = {"unet": "pytorch_peer.py", "dinov2": "dinov2_peer.py"}
 INTERVAL = 2  # seconds between looks at the memory; each look takes processor time from the run
 
 
@@ -45,11 +46,27 @@ def write_pairs(survey: Survey, folder: Path) -> None:
     (folder / "pairs.csv").write_text("\n".join(lines) + "\n")
 
 
+def keep_few_labels(pairs: Path, count: int) -> None:
+    heading, *rows = pairs.read_text().splitlines()
+    tested = [row for row in rows if row.endswith(",test")]
+    others = [row.rpartition(",")[0] + ",train" for row in rows if not row.endswith(",test")]
+    pairs.write_text("\n".join([heading, *(others[at * len(others) // count] for at in range(count)), *tested]) + "\n")
+
+
+def for_written_masks(survey: Survey) -> list[str]:
+    """Gives the settings with which Maskline reads the masks of class indices as it read the originals."""
+    data = survey.require_sound()
+    classes = {name: index for index, name in enumerate(data.class_names)}
+    ignored = 255 if data.ignored_pixels else "none"
+    return [f"data.classes={json.dumps(classes)}", f"data.background={data.background}", f"data.ignore_value={ignored}"]
+
+
 def run_peer(options: argparse.Namespace, pairs: Path, class_names: list[str], seconds: int, seed: int) -> Figures:
     arguments = [str(pairs), "--seconds", str(seconds), "--seed", str(seed), *shlex.split(options.peer_options)]
     if options.score_class:
         arguments += ["--score-class", str(class_names.index(options.score_class))]
-    return json.loads(measure([options.peer_python, str(PEER), *arguments], INTERVAL).output.splitlines()[-1])
+    script = Path(__file__).with_name(PEERS[options.peer])
+    return json.loads(measure([options.peer_python, str(script), *arguments], INTERVAL).output.splitlines()[-1])
 
 
 def run_maskline(options: argparse.Namespace, test_images: Path, seconds: int, seed: int) -> Figures:
@@ -85,13 +102,17 @@ def compare(options: argparse.Namespace, survey: Survey, folder: Path) -> None:
         print(f"{name}: {json.dumps(figures)}", flush=True)
 
     write_pairs(survey, folder)
+    if options.labels:
+        keep_few_labels(folder / "pairs.csv", options.labels)
+        others = [setting for setting in options.set if not setting.startswith("data.")]
+        options.data, options.set = str(folder / "pairs.csv"), [*for_written_masks(survey), *others]
     class_names, longest = survey.require_sound().class_names, max(options.seconds)
     # The sides alternate, so that a slow spell of the machine falls on both. The peer goes first, and so downloads
     # the weights that they share before Maskline is timed.
     for seed in options.seeds:
         if options.peer_python:
             record(f"Peer, {longest} s", run_peer(options, folder / "pairs.csv", class_names, longest, seed))
-        for seconds in options.seconds:
+        for seconds in () if options.only_peer else options.seconds:
             record(f"Maskline, {seconds} s", run_maskline(options, folder / "test", seconds, seed))
     for name, figures in runs.items():
         print(f"\n{name}: the mean, and then each seed")
@@ -104,7 +125,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data")
     parser.add_argument("--peer-python", help="a Python that has PyTorch; without it, only Maskline runs")
-    parser.add_argument("--peer-options", default="", help="for pytorch_peer.py, such as '--patch 128 --scale 0.5'")
+    parser.add_argument("--peer", choices=list(PEERS), default="unet")
+    parser.add_argument("--only-peer", action="store_true", help="leave Maskline out")
+    parser.add_argument("--labels", type=int, help="train on only so many pairs, spread evenly over those outside test")
+    parser.add_argument("--peer-options", default="", help="for the peer's script, such as '--patch 128 --scale 0.5'")
     parser.add_argument("--seconds", type=int, nargs="+", default=[300, 150], help="budgets; the peer gets the longest")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--set", action="append", default=[], help="a setting for Maskline; may repeat")

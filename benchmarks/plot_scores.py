@@ -19,9 +19,10 @@ if __name__ == "__main__":
     figure, grid = pyplot.subplots(2, len(TASKS), figsize=(9, 6.5), sharey="col", layout="constrained")
     for task, by_labels, by_latency in zip(TASKS, *grid, strict=True):
         for side, (colour, marker) in SIDES.items():
-            own, style = [row for row in rows if (row[0], row[3]) == (task, side)], {"color": colour, "marker": marker}
-            usual = sorted((int(row[1]), float(row[5])) for row in own if not row[4])
-            timed = [row for row in own if row[6] and int(row[1]) == max(int(other[1]) for other in own)]
+            of_side = [row for row in rows if (row[0], row[3]) == (task, side)]
+            style = {"color": colour, "marker": marker}
+            usual = sorted((int(row[1]), float(row[5])) for row in of_side if not row[4])
+            timed = [row for row in of_side if row[6] and int(row[1]) == max(int(other[1]) for other in of_side)]
             by_labels.plot([labels for labels, _ in usual], [score for _, score in usual], label=side, **style)
             by_latency.plot([1000 / float(row[6]) for row in timed], [float(row[5]) for row in timed], **style)
         by_labels.set(title=task, xlabel="Labelled images", ylabel="mIoU", xlim=(0, None))

@@ -1,4 +1,4 @@
-"""The client in docs/serving.md, run from the docs' own text, against `predict`."""
+"""docs/maskline_client.py, and its example in docs/serving.md, against `predict`."""
 
 import shutil
 import subprocess
@@ -22,7 +22,7 @@ from maskline.modules.inference.model import StoredModel
 from maskline.modules.preprocessing.geometry import Geometry
 from tests.exports import TILES, exported, random_network
 from tests.modules.conversion.test_converter import CLASSES, labelled
-from tests.modules.exports.test_requests import documented_client, example
+from tests.modules.exports.test_requests import CLIENT, documented_client, example
 from tests.samples import command_json, photo, random_for, save
 
 pytestmark = pytest.mark.integration
@@ -51,7 +51,7 @@ def model(tmp_path_factory):
 
 def test_with_no_maskline_it_gives_the_mask_that_predict_writes(model, tmp_path):
     shutil.copy(model.path / ONNX_FILE, tmp_path)
-    save(tmp_path / "maskline_client.py", example("class Segmenter"))
+    save(tmp_path / "maskline_client.py", CLIENT)
     command_json(
         "predict", save(tmp_path / "photo.jpg", photo(0, (150, 200))), "--model", model.path, "--out", tmp_path / "out"
     )

@@ -28,6 +28,9 @@ pytestmark = pytest.mark.integration
 TUNED = {"classes": [ClassInfo(name=name, value=at) for at, name in enumerate("abc")], "thresholds": {"b": 0.4}}
 
 
+CLIENT = (ROOT / "docs/maskline_client.py").read_text()
+
+
 def example(word):
     (found,) = [
         block
@@ -40,7 +43,7 @@ def example(word):
 def documented_client(monkeypatch):
     """Makes the docs' client importable, as saving it under its name does."""
     client = types.ModuleType("maskline_client")
-    exec(example("class Segmenter"), vars(client))
+    exec(CLIENT, vars(client))
     monkeypatch.setitem(sys.modules, client.__name__, client)
     return client
 
