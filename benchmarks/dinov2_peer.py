@@ -64,8 +64,8 @@ def encode_views(encoder: nn.Module, pairs: list[tuple[Path, Path]], options: ar
         for image_file, mask_file in random.sample(pairs, len(pairs)):
             image = read_image(image_file, options)[0]
             arrays = [np.asarray(image), np.asarray(Image.open(mask_file).resize(image.size, Image.Resampling.NEAREST))]
-            image, mask = (array[:, ::-1].copy() if mirrored else array for array in arrays)
-            pixels = normalise(image[None])
+            colours, mask = (array[:, ::-1].copy() if mirrored else array for array in arrays)
+            pixels = normalise(colours[None])
             views.append((pixels[0].half(), encode(encoder, pixels)[0].half(), torch.tensor(mask)))
             if time.monotonic() > deadline:
                 return views

@@ -80,7 +80,8 @@ def tune(
             "`maskline run --set train.validation_until=1`"
         )
     curve, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
-    points, chosen = curve.points(), curve.best(aim)
+    small_area = labelled.description.small_area(labelled.description.foreground_names)
+    points, chosen = curve.points(), curve.best(aim, small_area=small_area)
 
     home = workdir_of(stored.path, workdir).root
     path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE

@@ -1,5 +1,8 @@
 """The facts of a data set that later steps need. Ingest writes it; nothing after reads users' files."""
 
+import math
+from collections.abc import Container
+
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
@@ -38,6 +41,7 @@ class ClassShape(Stored):
     top_share: float  # of its pixels, in the image's upper half
     left_share: float
     kept: tuple[float, ...] = ()  # its IoU after the masks are shrunk to each of SCALES, and enlarged again
+    small_area: int | None = None  # in pixels; about a tenth of its regions are smaller
 
 
 class UsualRange(Stored):
@@ -108,6 +112,11 @@ class Description(Stored):
         width, name = widths[0 if self.is_sparse else (len(widths) - 1) // 2]
         return name, width
 
+    def small_area(self, names: Container[str]) -> float:
+        """Gives the area of a small training region of these classes, or infinity if none is known."""
+        shapes = (shape for name, shape in zip(self.class_names, self.shapes, strict=False) if name in names)
+        return min((shape.small_area for shape in shapes if shape.small_area), default=math.inf)
+
     @property
     def bit_depth(self) -> int:
         return 8 * np.dtype(self.dtype).itemsize
@@ -120,6 +129,10 @@ class Description(Stored):
     @property
     def is_foreground(self) -> list[bool]:
         return [index != self.background for index in range(len(self.classes))]
+
+    @property
+    def foreground_names(self) -> list[str]:
+        return [item.name for index, item in enumerate(self.classes) if index != self.background]
 
     @property
     def class_names(self) -> list[str]:

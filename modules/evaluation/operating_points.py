@@ -161,10 +161,11 @@ class Curve:
 
         return [point(*place) for place in np.ndindex(counts.shape[:2])]
 
-    def best(self, aim: Aim, by_regions: bool = True) -> Point | None:
+    def best(self, aim: Aim, by_regions: bool = True, small_area: float = math.inf) -> Point | None:
         """Picks the point that meets the aim best. With no aim, it picks the one with the best masks.
 
         Those are judged by IoU, and with `by_regions` also by the regions that are found and that are false.
+        `small_area` is that of a small training region: a few validation images may show only large ones.
         """
         points = self.points()
         if aim or not any(point.found for point in points):
@@ -178,8 +179,11 @@ class Curve:
         scores, *in_halves = map(scores_in, (slice(None), slice(0, 1), slice(1, 2)))
         if len(self._sizes) > 1:
             # No found region is given up for a cleaner mask. New regions may be smaller than these, hence the half.
-            found, smallest = self._counts.sum(0)[..., 0], np.quantile(np.concatenate(self._true_areas), 0.1) / 2
-            scores[(found < found[:, :1]) | (np.array(self._sizes) > smallest)] = -np.inf
+            found, small_area = (
+                self._counts.sum(0)[..., 0],
+                min(small_area, np.quantile(np.concatenate(self._true_areas), 0.1)),
+            )
+            scores[(found < found[:, :1]) | (np.array(self._sizes) > small_area / 2)] = -np.inf
         row, rows, columns = 0, np.arange(len(scores)), scores.argmax(1)
         if len(rows) > 1:
             usual, of_rows = self._thresholds.index(0.5), scores.max(1)

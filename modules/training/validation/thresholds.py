@@ -1,6 +1,5 @@
 """Tunes each class's threshold and smallest region on the validation images, also to meet the gate's floors."""
 
-import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -75,7 +74,7 @@ class Tuning:
 
 def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
     """Tunes what `stated` leaves open, one class after another. `area_ratio` is original pixels for each in `seen`."""
-    names = list(itertools.compress(data.class_names, data.is_foreground))
+    names = data.foreground_names
     thresholds, min_region = by_class(stated.thresholds, names), by_class(stated.min_region, names)
     # The parts of a scene are judged by their pixels alone, so a sample of those is enough.
     images = seen if data.is_sparse or len(seen) < _LEAST_IMAGES else [_sample(seen[::2]), _sample(seen[1::2])]
@@ -93,7 +92,7 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
         counted_classes = [other == name or not data.is_sparse for other in data.class_names]
         curve = Curve(counted_classes, tried, sizes, area_ratio=area_ratio)
         _add_images(curve, images, data, [thresholds | {name: threshold} for threshold in tried])
-        if best := curve.best(Aim(), by_regions=data.is_sparse):
+        if best := curve.best(Aim(), data.is_sparse, data.small_area([name])):
             thresholds[name] = best.threshold
             min_region.setdefault(name, best.min_region)
     return Tuning(*_not_neutral(thresholds, min_region), len(seen), data.splits["validation"], tuple(tuned), too_rare)
@@ -101,7 +100,7 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
 
 def aimed_at(aim: Aim, usual: Tuning, seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
     """Keeps the `usual` values if they meet the aim. Otherwise it tries one value for all classes that are open."""
-    names = list(itertools.compress(data.class_names, data.is_foreground))
+    names = data.foreground_names
     fixed_thresholds, fixed_sizes = by_class(stated.thresholds, names), by_class(stated.min_region, names)
     thresholds = {None: usual.thresholds} | {value: by_class(value, names) | fixed_thresholds for value in THRESHOLDS}
     sizes = {None: usual.min_region} | {value: by_class(value, names) | fixed_sizes for value in MIN_REGIONS}

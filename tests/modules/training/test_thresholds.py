@@ -6,6 +6,7 @@ from maskline import load_model
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.exports.card import logit_offset
+from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
 from maskline.modules.training.validation.thresholds import ValidationLogits, aimed_at, describe_tuning, tune
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import COUNTS, job_in, pair, train_and_export_here
@@ -67,6 +68,15 @@ def test_specks_are_dropped_in_the_originals_pixels_unless_true_regions_are_as_s
     assert tune(seen([BLOB, CRACK], predicted), SPARSE, ModelConfig(), 4).min_region == {"crack": 16}
     tiny = np.s_[90:92, 5]
     assert tune(seen([BLOB, CRACK, tiny], [*predicted, (tiny, 0.99)]), SPARSE, ModelConfig(), 4).min_region == {}
+
+
+def test_regions_as_small_as_the_training_masks_show_are_kept_though_validation_has_only_large_ones():
+    images = seen([BLOB], [(BLOB, 0.99), (np.s_[60:70, 60:70], 0.99)])
+    assert tune(images, SPARSE, ModelConfig(), 1).min_region == {"crack": 128}
+    masks = [truth for places in ([BLOB], [BLOB, CRACK]) for _, truth in seen(places, [], count=3)]
+    data = with_shapes(SPARSE, sum_mask_counts(count_mask(mask, SPARSE) for mask in masks))
+    assert data.small_area(["crack"]) == 19  # the crack has 20 pixels
+    assert tune(images, data, ModelConfig(), 1).min_region == {}
 
 
 def test_what_is_stated_stands_and_a_few_images_tune_nothing():
