@@ -178,8 +178,7 @@ def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
 def choose_encoder(draft: Draft, situation: Situation) -> None:
     model, inherited = draft.config.model, situation.inherited
     if model.depth is None and inherited and inherited.get("encoder") == (model.encoder or inherited.get("encoder")):
-        shape = {"pixel_path": False} if inherited.get("encoder") != "none" else {}  # the first release had none
-        shape |= {key: inherited[key] for key in sorted(SHAPE_KEYS) if key in inherited}
+        shape = {key: inherited[key] for key in sorted(SHAPE_KEYS) if key in inherited}
         draft.choose(
             "the network must match the one in train.initial_weights", {f"model.{key}": shape[key] for key in shape}
         )

@@ -122,6 +122,11 @@ def is_substitute(card: Card) -> bool:
     return "encoder" in card.network and not card.weights_fingerprint
 
 
+def completed_network(settings: dict[str, Any]) -> dict[str, Any]:
+    """Adds `pixel_path` to a stored network's settings. The first release had none."""
+    return {"pixel_path": False} | settings if settings.get("encoder", "none") != "none" else settings
+
+
 def completed_difference(difference: dict[str, Any] | None) -> dict[str, Any] | None:
     """Adds the number of images to a verdict's difference of mIoU, which had only that of their groups."""
     return difference and difference | {"images": difference.get("images") or difference["groups"]}

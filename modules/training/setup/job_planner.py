@@ -28,6 +28,7 @@ from maskline.modules.planning.plan import SHAPE_KEYS, Situation, Workers, is_ph
 from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
+from maskline.modules.releases import upgrades
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 from maskline.modules.training.input import records
 from maskline.modules.training.job import Job, training_folder
@@ -164,7 +165,7 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
 
 
 def network_of(path: str) -> dict[str, Any]:
-    return _read(path)[2]
+    return upgrades.completed_network(_read(path)[2])
 
 
 def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
