@@ -10,7 +10,7 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
 TASKS = ("Pets", "CamVid")
-SIDES = {"Maskline": ("#0072b2", "o"), "DINOv2 peer": ("#d55e00", "s"), "U-Net peer": ("#009e73", "^")}
+SIDES = {"Maskline": ("#0072b2", "o"), "DINOv2 peer": ("#d55e00", "s")}
 # Task, labels, budget, side, a remark, score, files a second.
 ROW = re.compile(r"^\| (\w+) \| (\d+) \| (\d+) s \| ([^|,]+)(,[^|]*)? \| \**([\d.]+)\** \| ([\d.]+)?", re.MULTILINE)
 
