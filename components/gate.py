@@ -77,7 +77,8 @@ def Gate(
     entries, folder = read_inventory(Path(inventory.uri)), model_folder(model)
     record = TrainingRecord.of(entries, data, config).model_copy(update={"ranges": ranges_in(statistics)})
     live_record, files = earlier[BASELINE].record if version else None, [entry["file"] for entry in entries]
-    candidate = Candidate(read_card(folder).fingerprint, record, files, checksums_of(folder).get(WEIGHTS_FILE))
+    card = read_card(folder)
+    candidate = Candidate(card.fingerprint, record, files, checksums_of(folder).get(WEIGHTS_FILE), card)
     metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
     verdict = judge(candidate, metrics, results, data, earlier, config.gate)
     provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}

@@ -11,7 +11,7 @@ import numpy as np
 import tifffile
 import xxhash
 from PIL import Image
-from scipy import ndimage
+from scipy import ndimage, special
 
 
 class Segmenter:
@@ -29,12 +29,12 @@ class Segmenter:
         require_kind(pixels, card["channels"], card["dtype"])
         logits = self.in_tiles(at_working_size(pixels, card["geometry"]))
         zoom = np.divide(pixels.shape[:2], logits.shape[:2])
-        scores = []
-        for plane, item in zip(np.moveaxis(logits, 2, 0), card["classes"], strict=True):
-            threshold = card["thresholds"].get(item["name"], 0.5)
-            plane = ndimage.zoom(plane, zoom, order=1, mode="nearest", grid_mode=True)  # bilinear, with no smoothing
-            scores.append(plane - math.log(threshold / (1 - threshold)))
-        mask = np.argmax(scores, 0).astype(np.uint8)
+        bilinear = {"order": 1, "mode": "nearest", "grid_mode": True}  # with no smoothing
+        planes = np.array([ndimage.zoom(plane, zoom, **bilinear) for plane in np.moveaxis(logits, 2, 0)])
+        if card.get("min_score") is not None and part_score(planes, card["background"]) < card["min_score"]:
+            return np.full(planes.shape[1:], card["background"], np.uint8)
+        thresholds = np.array([card["thresholds"].get(item["name"], 0.5) for item in card["classes"]])
+        mask = np.argmax(planes - np.log(thresholds / (1 - thresholds))[:, None, None], 0).astype(np.uint8)
         for index, item in enumerate(card["classes"]):
             if least := card["min_region"].get(item["name"]):
                 regions = ndimage.label(mask == index, np.ones((3, 3)))[0]
@@ -59,6 +59,11 @@ class Segmenter:
                 logits[:overlap] = tail + fade * (logits[:overlap] - tail)
             pieces.append(logits)
         return np.concatenate(pieces).swapaxes(0, axis)
+
+
+def part_score(planes, background):
+    margins = np.delete(planes, background, 0).max(0) - planes[background]
+    return 2 * special.logsumexp(margins[margins > 0] / 2) if margins.max() > 0 else margins.max()
 
 
 def at_working_size(pixels, geometry):

@@ -1,5 +1,6 @@
 """Numbers as people read them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,24 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share_interval(part: int, whole: int) -> tuple[float, float]:
+    """Gives Wilson's 95% interval for a share."""
+    z = 1.96
+    middle, reach = part + z**2 / 2, z * math.sqrt(part * (whole - part) / whole + z**2 / 4)
+    return max(0.0, (middle - reach) / (whole + z**2)), min(1.0, (middle + reach) / (whole + z**2))
+
+
+def describe_share(part: int, whole: int, noun: str) -> str:
+    return "{:,} of {} ({:.0%} to {:.0%})".format(part, counted(whole, noun), *share_interval(part, whole))
+
+
+def describe_parts(metrics: dict[str, Any]) -> str:
+    """Says what a model does with parts, as in `catches 19 of 20 defects (76% to 99%), flags 2 of 80 good parts`."""
+    flags = f"flags {describe_share(metrics['false_alarms'], metrics['clean_images'], 'good part')}"
+    defective = metrics["defective_images"]
+    return f"catches {describe_share(metrics['caught'], defective, 'defect')}, {flags}" if defective else flags
 
 
 def describe_interval(interval: Sequence[float] | None) -> str:

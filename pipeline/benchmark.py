@@ -61,7 +61,7 @@ def time_inference(
 ) -> dict[str, Any]:
     """Times the model on the data's images, test images first; with no data, on noise of the model's working size."""
     card, runtime = stored.card, stored.runtime_for(runtime)
-    size, images = _own_images(card, data, listener) if data.sources else _noise(card)
+    size, images = _own_images(card, data, listener) if data.all_sources else _noise(card)
     with tensorflow_silenced():
         seconds = inference_seconds(Model(stored, runtime), images, warmup + iterations, listener)
     is_int8 = stored.export and stored.export.card.export.format == "onnx-int8"

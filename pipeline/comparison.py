@@ -70,7 +70,7 @@ def compare(
     'undecided'
     """
     config, listener = config_with(config, data), Warnings(listener)
-    if not config.data.sources:
+    if not config.data.all_sources:
         raise InputError("No labelled data is named, to compare the two on.\nGive --data a folder of images and masks.")
     names = {CANDIDATE: str(a), BASELINE: str(b)}
     sides = {role: _find(name, workdir, config) for role, name in names.items()}
@@ -105,7 +105,9 @@ def compare(
             rival = replace(
                 rival, lost_classes=tuple(info.name for info, at in matches if at is None and info in learned)
             )
-    verdict = decide(metrics, results, description, [rival], config.gate)
+    rival = replace(rival, only_parts=any(model.card.task == "anomalies" for model in models.values()))
+    has_prototypes = CANDIDATE in models and models[CANDIDATE].card.has_prototypes
+    verdict = decide(metrics, results, description, [rival], config.gate, has_prototypes)
     flattered = [describe_seen(f"The model {names[role]}", pictures, samples) for role, pictures in seen.items()]
     fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
     fields["warnings"] = [*listener.texts, *filter(None, flattered), *verdict.warnings]

@@ -67,7 +67,7 @@ def create_pipeline(
 
     Maskline's own launchers give `data_digest`, to switch the cache on, and the `warnings` so far, for the report.
     """
-    if not config.data.sources:
+    if not config.data.all_sources:
         raise InputError("The config names no data.\nSet data.sources.")
     config = with_mounted_paths(config)
     if not isinstance(storage := workdir, Storage):
@@ -141,7 +141,7 @@ def create_pipeline(
     )
 
     if uses_dataflow(stated):
-        paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.sources)]
+        paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.all_sources)]
         stated += dataflow_options(stated, config.cloud, paths)
     steps = [ingest, example_gen, statistics_gen, schema_gen, transform, trainer]
     return Pipeline(

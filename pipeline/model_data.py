@@ -64,13 +64,13 @@ def data_and_rules(
     stated = {key: getattr(config.gate, key) for key in config.gate.model_fields_set}
     config = config.model_copy(update={"gate": trained.gate.model_copy(update=stated)})
 
-    if run and not config.data.sources and not (untrained and model.card.trained_on_validation):
+    if run and not config.data.all_sources and not (untrained and model.card.trained_on_validation):
         records, about = (run.outputs.get(("Ingest", name)) for name in ("records", "description"))
         if records and about and records.is_dir():
             description = Description.model_validate_json((about / DESCRIPTION_FILE).read_bytes())
             return LabelledData.of_records(records, description), config
-    data = config.data if config.data.sources else trained.data
-    if not data.sources:
+    data = config.data if config.data.all_sources else trained.data
+    if not data.all_sources:
         raise InputError(f"{model.path} needs labelled images to be checked on.\nName its data with --data.")
     try:
         survey, _ = survey_for(model.card, data, listener, data_history(place.root, model))

@@ -13,8 +13,17 @@ from maskline.modules.data.description import Description
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.labelled_data import Labelled
-from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, Point
+from maskline.modules.evaluation.operating_points import (
+    MIN_REGIONS,
+    THRESHOLDS,
+    Aim,
+    Curve,
+    Point,
+    least_score,
+    point_at,
+)
 from maskline.modules.events import Listener, Warnings, ignore
+from maskline.modules.exports.card import Evidence
 from maskline.modules.files import require_reachable, write_atomically
 from maskline.modules.inference.model import Model, StoredModel, with_decisions
 from maskline.modules.inference.scenes import Scene
@@ -22,11 +31,12 @@ from maskline.modules.report.views import draw_trade_off
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.counts import translation
 from maskline.modules.tasks.decoding import MaskBuilder
-from maskline.modules.wording import counted
+from maskline.modules.wording import counted, share_interval
 from maskline.pipeline.model_data import Location, config_with, data_and_rules, newest_model
 from maskline.pipeline.workdir import find_model, workdir_of
 
 _PLOT_FILE = "tune.svg"
+_FALSE_ALARMS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
 _FEW = 20  # regions or clean images
 
 
@@ -41,6 +51,7 @@ class TuneResult:
     settings: dict[str, Any] | None  # of that point, for `run`; None if no point meets the aim
     plot: str
     warnings: list[str]
+    intervals: dict[str, tuple[float, float]]  # 95%, of the chosen point's `recall` and `false_alarm_rate`
 
     def _repr_html_(self) -> str:
         from maskline.modules.report.views import plot_view
@@ -72,6 +83,12 @@ def tune(
     stored = StoredModel.read(newest or find_model(None if model is None else str(model), workdir))
     labelled, config = data_and_rules(stored, config, workdir, listener, untrained=True)
     aim, images = Aim(min_recall, max_false_alarms) or Aim.of(config.gate), labelled.description.splits["validation"]
+    home = workdir_of(stored.path, workdir).root
+    path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
+    require_reachable(path)
+    evidence = stored.card.evidence
+    if evidence and (not images or (aim.min_recall is None and stored.card.trained_on_validation)):
+        return _tune_least_score(stored, evidence, aim, path, listener.texts)
     if not images:
         raise InputError(
             f"There is no image to tune {stored.path} on: it was trained on its validation images too, as models from "
@@ -83,9 +100,6 @@ def tune(
     small_area = labelled.description.small_area(labelled.description.foreground_names)
     points, chosen = curve.points(), curve.best(aim, small_area=small_area)
 
-    home = workdir_of(stored.path, workdir).root
-    path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
-    require_reachable(path)
     write_atomically(path, draw_trade_off(points, current, chosen))
     return TuneResult(
         model=str(stored.path),
@@ -97,7 +111,42 @@ def tune(
         settings={"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None,
         plot=os.fspath(path),
         warnings=[*listener.texts, *_warnings(aim, current)],
+        intervals=_intervals(chosen),
     )
+
+
+def _tune_least_score(stored: StoredModel, evidence: Evidence, aim: Aim, plot: Path, warnings: list[str]) -> TuneResult:
+    """Tunes on the scores that the model's own operating point was set on."""
+    points = [point_at(evidence, least_score(evidence, share)) for share in _FALSE_ALARMS]
+    current, chosen = point_at(evidence, stored.card.min_score or 0.0), None
+    if aim.min_recall is None:
+        chosen = point_at(evidence, least_score(evidence, aim.false_alarms_to_aim_at(len(evidence.good))))
+    elif evidence.defective:
+        chosen = aim.best_of(points)
+    if not evidence.defective:
+        warnings.append("The model has learned from every labelled defect, so only false alarms can be promised.")
+    write_atomically(plot, draw_trade_off(points, current, chosen))
+    return TuneResult(
+        model=str(stored.path),
+        images=len(evidence.good) + len(evidence.defective),
+        aim=asdict(aim),
+        curve=[asdict(point) for point in points],
+        current=asdict(current),
+        chosen=asdict(chosen) if chosen else None,
+        settings={"model.min_score": chosen.min_score} if chosen else None,
+        plot=os.fspath(plot),
+        warnings=warnings,
+        intervals=_intervals(chosen),
+    )
+
+
+def _intervals(point: Point | None) -> dict[str, tuple[float, float]]:
+    counts = (
+        {"recall": (point.found, point.regions), "false_alarm_rate": (point.false_alarms, point.clean_images)}
+        if point
+        else {}
+    )
+    return {name: share_interval(part, whole) for name, (part, whole) in counts.items() if whole}
 
 
 def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[Curve, Point]:

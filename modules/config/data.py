@@ -9,6 +9,7 @@ from maskline.modules.config.values import Length, Pattern, Section, as_list
 
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
+GOOD_LAYOUT = "good-parts"
 
 # Grey values, colours (#rrggbb or r,g,b) or the names that a data set gives its classes.
 Labels = Annotated[tuple[str, ...], BeforeValidator(as_list)]
@@ -57,7 +58,10 @@ class DeclaredClass(Section):
 
 class DataConfig(LayoutSettings):
     sources: Annotated[tuple[Source, ...], BeforeValidator(as_list)] = Field(
-        (), description="The data. With none, `run` uses the demo."
+        (), description="The labelled data. With none, and no good parts, `run` uses the demo."
+    )
+    good: Annotated[tuple[Source, ...], BeforeValidator(as_list)] = Field(
+        (), description="Folders of images that hold no defect. They need no masks."
     )
     classes: tuple[DeclaredClass, ...] = Field(
         (), description="Names in order of value, or a mapping from each name to its values."
@@ -112,9 +116,15 @@ class DataConfig(LayoutSettings):
             raise ValueError("should have test_share and validation_share add up to less than 1")
         return self
 
+    @property
+    def all_sources(self) -> tuple[Source, ...]:
+        """The labelled sources, and then those of good parts."""
+        return (*self.sources, *(source.model_copy(update={"layout": GOOD_LAYOUT}) for source in self.good))
+
     def settings_for(self, source: Source) -> Source:
-        """Gives the source, with what it leaves open taken from this section."""
-        shared = {key: getattr(self, key) for key in LayoutSettings.model_fields}
+        """Gives the source, with what it leaves open taken from this section. Good parts have no masks to find."""
+        keys = ["group_pattern"] if source.layout == GOOD_LAYOUT else LayoutSettings.model_fields
+        shared = {key: getattr(self, key) for key in keys}
         return source.model_copy(update={k: v for k, v in shared.items() if getattr(source, k) is None})
 
 

@@ -19,6 +19,7 @@ from maskline.modules.text_files import parse_yaml, read_yaml
 PRESETS = Path(__file__).parent / "presets"
 _FROM_PRESET = "preset "
 _LENGTHS = (["train", "steps"], ["train", "epochs"])
+_PLACES = (["data", "sources"], ["data", "good"])
 _MAY_HOLD_SECRETS = (
     "runtime.environment",
     "runtime.beam_options",
@@ -112,10 +113,7 @@ def _file_settings(name: str) -> list[tuple[str, Any, str]]:
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no settings.\nWrite them as sections, such as `train: {{steps: 100}}`.")
     flat = [item for key, value in content.items() for item in _by_key(key.split("."), value)]
-    return [
-        (".".join(key), _beside(path, value) if key == ["data", "sources"] else value, f"{name}: ")
-        for key, value in flat
-    ]
+    return [(".".join(key), _beside(path, value) if key in _PLACES else value, f"{name}: ") for key, value in flat]
 
 
 def _beside(file: Path, sources: Any) -> Any:

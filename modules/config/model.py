@@ -49,6 +49,13 @@ class ModelConfig(Section):
     min_region: Area | dict[str, Area] | None = Field(
         None, description="For all classes or by name: regions of fewer pixels become background. By default tuned."
     )
+    min_score: Annotated[float, Field(allow_inf_nan=False)] | None = Field(
+        None, description="A part with a lower score is clean, and its mask is empty. By default set on good parts."
+    )
+    prototypes: int | None = Field(
+        None, ge=0, le=16384, description="How many typical patches of good parts each image is compared with; or 0."
+    )
+    anomaly_size: Size | None = Field(None, description="The size at which an image is compared with the prototypes.")
     depth: int | None = Field(None, ge=1, le=8, description="The classic U-Net: how many times it halves the size.")
     width: int | None = Field(
         None, gt=0, le=4096, description="`unet`: filters at the first level, or an encoder's second."
@@ -90,6 +97,11 @@ class ModelConfig(Section):
     @property
     def max_milliseconds(self) -> float | None:
         return float(self.max_latency.removesuffix("ms")) if self.max_latency else None
+
+    @property
+    def decides_by_pixels(self) -> bool:
+        """Whether the stated thresholds and smallest regions are meant to decide alone, with no least score."""
+        return self.thresholds is not None and self.min_region is not None and self.min_score is None
 
     @property
     def asks_for_encoder(self) -> bool:

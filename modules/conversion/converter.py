@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maskline.modules import events
 from maskline.modules.config.gate import GateConfig
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.conversion.onnx_library import convert_with_library
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
@@ -18,14 +19,18 @@ from maskline.modules.evaluation.labelled_data import Labelled, LabelledData
 from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE
 from maskline.modules.evaluation.scoring import Scorer, predict_for_scoring
 from maskline.modules.events import Listener, ignore, with_progress
-from maskline.modules.exports.card import model_digest
+from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.exports.export_file import Export, ExportCard, ExportError, Format, Origin, in_one_line, seal
 from maskline.modules.inference.agreement import compare
 from maskline.modules.inference.latency import network_seconds
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import SavedModel, Segmenter
+from maskline.modules.tasks import task_of
 from maskline.modules.tasks.counts import Predicted, translation
 from maskline.modules.wording import counted, figure
+
+if TYPE_CHECKING:
+    import keras
 
 _MOST_LOST = 0.01  # of the float model's mIoU
 _RULES = ("gate.max_class_drop", "gate.max_region_drop")
@@ -133,12 +138,24 @@ def _onnx_of(stored: StoredModel) -> bytes:
         del graph.metadata_props[:]
         return graph.SerializeToString()
     from maskline.modules.exports.onnx_graph import to_onnx
-    from maskline.modules.exports.saved_model import rebuilt_network
 
     try:
         return to_onnx(rebuilt_network(stored.path), stored.card)
     except ExportError:
         return convert_with_library(stored.path)
+
+
+def rebuilt_network(model: Path) -> "keras.Model":
+    """Builds the Keras network of a SavedModel's folder."""
+    from maskline.modules.exports.saved_model import stored_weights
+    from maskline.modules.models.network import ARCHITECTURES, set_weights
+
+    card = read_card(model)
+    if card.network.get("architecture", "unet") not in ARCHITECTURES:  # a card may never name code to run
+        raise ExportError("the network is not one of Maskline's own")
+    network = task_of(card).network(ModelConfig(**card.network), card)
+    set_weights(network, stored_weights(model))
+    return network
 
 
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:

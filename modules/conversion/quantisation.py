@@ -84,7 +84,7 @@ def _kept_in_float(graph: onnx.ModelProto) -> list[str]:
 
 
 def _positions(graph: onnx.ModelProto) -> list[str]:
-    return [node.name for node in graph.graph.node if node.name.startswith(f"{PREFIX}embedding/")]
+    return [node.name for node in graph.graph.node if f"{PREFIX}embedding/" in node.name]
 
 
 @contextmanager

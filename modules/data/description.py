@@ -10,6 +10,7 @@ from maskline.modules.data.decoding.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
 SCALES = tuple(2 ** (-step / 2) for step in range(1, 9))
+LEAST_GOOD_PARTS = 5
 _SPARSE_SHARE, _SCRIBBLED_SHARE = 0.1, 0.3  # of the pixels
 
 
@@ -56,12 +57,13 @@ class UsualRange(Stored):
 
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
-    task: str = "classes"  # what is learned from the records
+    task: str = "classes"  # what is learned from the records; `anomalies` if they show only good parts
     classes: tuple[ClassInfo, ...]
     background: int
     ignored_values: tuple[MaskValue, ...]
     class_pixels: dict[str, tuple[int, ...]]  # by split
     class_images: dict[str, tuple[int, ...]] = {}  # by split: how many images have each class
+    clean_images: dict[str, int] = {}  # by split: how many have only background
     ignored_pixels: int
     labelled_share: dict[str, float] = {}  # by split: of the pixels, apart from nodata
     splits: dict[str, int]
@@ -88,6 +90,21 @@ class Description(Stored):
     def is_sparse(self) -> bool:
         """Whether the foreground is things to be found, such as defects, and not the parts of a scene."""
         return self.foreground_share < _SPARSE_SHARE
+
+    @property
+    def good_parts(self) -> int:
+        """How many clean images there are outside `test`."""
+        return sum(count for split, count in self.clean_images.items() if split != "test")
+
+    @property
+    def defective_parts(self) -> int:
+        """How many other images there are outside `test`."""
+        return self.splits["train"] + self.splits["validation"] - self.good_parts
+
+    @property
+    def is_inspection(self) -> bool:
+        """Whether each image is a part to flag or to pass, and there are enough good parts to set a limit by."""
+        return self.is_sparse and self.good_parts >= LEAST_GOOD_PARTS
 
     def is_scribbled(self, split: str) -> bool:
         """Says whether its masks are strokes, with most pixels left unlabelled."""

@@ -24,9 +24,10 @@ Record = dict[str, list[bytes] | list[int] | list[float]]
 # `image` is a JPEG or PNG file where `is_file` is 1, and otherwise zlib over little-endian [H, W, C] values.
 # `mask` is a PNG of class indices. `moments` is each channel's mean, and then each one's variance.
 # The single numbers are all that StatisticsGen reads.
-BYTES_FEATURES = ("image", "mask", "name", "group", "digest")
+BYTES_FEATURES = ("image", "mask", "name", "file", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
 FLOAT_FEATURES = ("foreground_share", "ignored_share", "brightness", "contrast")
+KEPT_FEATURES = ("name", "file", "group", "source", "height", "width", "foreground_share")  # by Transform
 _MEASURED_SIDE = 128  # of a larger image, every nth pixel gives the moments
 _CHANGED_FIX = "Wait until nothing is writing to the data, and then run the command again."
 

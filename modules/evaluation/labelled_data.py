@@ -54,7 +54,7 @@ def _told(survey: Survey, listener: Listener) -> Survey:
 def require_comparable(card: Card, survey: Survey, config: DataConfig) -> None:
     if reason := why_incomparable(card, survey.require_sound()):
         raise InputError(
-            f"The model can't be scored on {config.sources[0].path}: {reason}.\n"
+            f"The model can't be scored on {config.all_sources[0].path}: {reason}.\n"
             "Choose another model, or name the data's classes as the model does with data.classes."
         )
 

@@ -53,6 +53,8 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
             name: _regions(regions[at]) | {"by_size": by_size(regions[at])} for at, name in foreground
         },
         "images": images,
+        "defective_images": with_foreground,
+        "caught": int(counts["caught"][0]),
         "clean_images": clean,
         "false_alarms": false_alarms,
         "false_alarm_rate": _ratio(false_alarms, clean),
@@ -77,6 +79,15 @@ def leading_classes(metrics: Metrics) -> list[str]:
     return names if is_sparse and len(names) <= _MOST_LEADING else []
 
 
+def is_about_parts(metrics: Metrics | None) -> bool:
+    """Says whether defects caught and good parts flagged say more than any score of pixels."""
+    if not (metrics and metrics.get("clean_images") and "caught" in metrics):
+        return False
+    return sum(metrics["pixels"].values()) - max(metrics["pixels"].values()) < _SPARSE_SHARE * sum(
+        metrics["pixels"].values()
+    )
+
+
 def headline(metrics: Metrics | None) -> Metrics | None:
     """Keeps the scores that are small enough for a metadata store."""
     large = ("slices", "confusion_matrix", "regions_by_class", "thresholds")
@@ -98,6 +109,7 @@ def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:
         models[model] = {
             "classes": present,
             "false_alarm": int(of_model["images"][3]),
+            "caught": int(of_model["caught"][0]),
             "stray": int(of_model["stray"][0]),
         }
     return json.dumps(about | {"clean": int(counts[CANDIDATE]["images"][2]), "models": models})
@@ -136,6 +148,10 @@ class ImageResults:
 
     def false_alarms(self, model: str) -> np.ndarray:
         return np.array([image["models"][model]["false_alarm"] for image in self.images])
+
+    def caught(self, model: str) -> np.ndarray:
+        """Gives 1 for each image in which the model marks some of a defect."""
+        return np.array([image["models"][model]["caught"] for image in self.images])
 
     def stray_regions(self, model: str) -> np.ndarray:
         """Gives 1 for each image in which the model marks a region where nothing is labelled."""

@@ -9,11 +9,14 @@ import numpy as np
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.exports.card import Evidence
 from maskline.modules.tasks.counts import FOUND_SHARE
 from maskline.modules.tasks.regions import LabelledRegions
 
 THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 MIN_REGIONS = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+USUAL_FALSE_ALARMS, _LEAST_FALSE_ALARMS = 0.05, 0.001
+_TAIL = 5  # highest scores, from which the rest of the tail is guessed
 _GAIN_FOR_A_STEP = {False: 0.002, True: 0.01}  # that a threshold needs for each step away from 0.5, by `by_regions`
 
 
@@ -31,6 +34,7 @@ class Point:
     clean_images: int
     false_regions: int  # that touch no true region of their class, in any image
     iou: float | None  # the mean over the foreground's classes
+    min_score: float | None = None  # if the point is one of parts' scores; its `regions` are then defective parts
 
     @property
     def quality(self) -> float:
@@ -58,6 +62,12 @@ class Aim:
             parts.append(f"a false-alarm rate of at most {self.max_false_alarms:g}")
         return " and ".join(parts)
 
+    def false_alarms_to_aim_at(self, good_parts: int) -> float:
+        """Keeps below a stated limit by one standard error, or by half of it, as new parts will score differently."""
+        if (limit := self.max_false_alarms) is None:
+            return USUAL_FALSE_ALARMS
+        return max(limit - math.sqrt(limit * (1 - limit) / good_parts), limit / 2, _LEAST_FALSE_ALARMS)
+
     def slack(self, point: Point) -> float:
         """Says by how many standard errors the point meets the aim; below 0 if it doesn't."""
         slacks = [math.inf]
@@ -80,6 +90,28 @@ class Aim:
             key=lambda candidate: (min(self.slack(candidate), 1), candidate.quality - _caution(candidate)),
             default=None,
         )
+
+
+def least_score(evidence: Evidence, false_alarms: float) -> float:
+    """Gives the score that this share of new good parts will reach.
+
+    Of n good parts, the k-th highest score is reached by k / (n + 1) of new ones. Beyond the highest, the scores are
+    taken to thin out exponentially.
+    """
+    scores = np.array(evidence.good[::-1])
+    rank = false_alarms * (len(scores) + 1)
+    if rank >= 1 or len(scores) < 2:
+        return round(float(np.interp(rank, 1 + np.arange(len(scores)), scores)), 3)
+    tail = scores[: _TAIL + 1]
+    return round(float(scores[0] - np.mean(tail[:-1] - tail[-1]) * math.log(rank)), 3)
+
+
+def point_at(evidence: Evidence, min_score: float) -> Point:
+    """Counts the parts that reach a least score."""
+    found, alarms = (sum(score >= min_score for score in side) for side in (evidence.defective, evidence.good))
+    defects, good = len(evidence.defective), len(evidence.good)
+    recall = found / defects if defects else None
+    return Point(None, None, recall, found, defects, alarms / good, alarms, good, alarms, None, min_score)
 
 
 class Curve:

@@ -22,7 +22,8 @@ _DEVIATIONS = 3  # above the typical distance, where the limit lies
 _LEAST_MARGIN, _LEAST_DISTANCE = 1.5, 0.01
 
 CARD_FILE = "assets.extra/maskline.json"
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # that of a model with a least score or prototypes, which an earlier release would misread
+SCORE_TEMPERATURE = 2.0
 
 
 def embedding_of(features: np.ndarray) -> np.ndarray:  # [height, width, channels] -> [channels], of length 1
@@ -74,13 +75,27 @@ def logit_offset(threshold: float) -> float:
     return math.log(threshold / (1 - threshold))
 
 
+def thresholds_below(min_score: float, thresholds: dict[str, float], names: list[str]) -> dict[str, float]:
+    """Lowers the thresholds as far as is needed for every part that reaches this score to have something marked."""
+    most = 0.5 if min_score >= 0 else float(f"{1 / (1 + math.exp(min(1 - min_score, 80))):.2g}")
+    lowered = {name: min(thresholds.get(name, 0.5), most) for name in names}
+    return {name: value for name, value in lowered.items() if value != 0.5}
+
+
 class Normalisation(Stored):
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
 
 
+class Evidence(Stored):
+    """The scores of parts that the model has not learned from, lowest first."""
+
+    good: tuple[float, ...]
+    defective: tuple[float, ...] = ()
+
+
 class Card(Stored):
-    format_version: int = MODEL_FORMAT
+    format_version: int = 1
     task: str = "classes"  # what the network's outputs mean
     classes: tuple[ClassInfo, ...]  # in the order of the model's class indices
     background: int
@@ -91,6 +106,8 @@ class Card(Stored):
     normalisation: Normalisation
     thresholds: dict[str, float] = {}  # by class; 0.5 for any other
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
+    min_score: float | None = None  # the mask of a part with a lower score is all background
+    evidence: Evidence | None = None  # on which that was set
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
     views: int = 0  # train.views, which the next plan keeps, so that it encodes only new images
     padding: Padding = "zeros"  # a card without this field is of a model that pads with zeros
@@ -104,6 +121,10 @@ class Card(Stored):
     def keeps_features(self) -> bool:
         """Whether the network's features are needed, to hold them against those of the training images."""
         return bool(self.training_summary and self.training_summary.neighbours)
+
+    @property
+    def has_prototypes(self) -> bool:
+        return bool(self.network.get("prototypes"))
 
     @property
     def class_names(self) -> tuple[str, ...]:

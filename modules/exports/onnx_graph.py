@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import FEATURES_NAME, ONNX_OPSET, ExportError
-from maskline.modules.models import transformer
+from maskline.modules.models import anomalies, transformer
 from maskline.modules.models.folding import can_fold, folded
 from maskline.modules.models.layers import BatchNorm, ConcatenatedReLU, CropLike, Enlarge, FromOneLogit, PadToMultiple
 from maskline.modules.models.network import deepest_features
@@ -43,6 +43,9 @@ _TRANSLATED: dict[type, tuple[str, ...]] = {
     Enlarge: ("factor",),
     PadToMultiple: ("multiple",),
     CropLike: ("axis",),
+    anomalies.Resize: ("size",),
+    anomalies.NearestPrototype: ("count",),
+    anomalies.Fusion: ("classes", "background"),
     transformer.ToTokens: (),
     transformer.ToGrid: ("skipped",),
     transformer.Embedding: ("side", "largest_side"),
@@ -250,7 +253,36 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             return add("Pad", x, add("Concat", [0] * 6, missing, axis=0))
         case CropLike():
             return add("Slice", x, [0, 0], add("Shape", others[0], start=2), [2, 3])
+        case anomalies.Resize():
+            return _resize(add, x, list(layer.size) if layer.size else add("Shape", others[0], start=2))
+        case anomalies.NearestPrototype():
+            products = add("Conv", x, -2 * weights[0][..., None, None], np.square(weights[0]).sum(1))
+            distances = add("Add", add("ReduceMin", products, axes=[1]), add("ReduceSumSquare", x, axes=[1]))
+            return add("Log", add("Max", distances, anomalies.LEAST_DISTANCE))
+        case anomalies.Fusion():
+            return _fusion(add, layer, weights, x, *others)
     return translate_for_tokens(add, layer, weights, x, *others)
+
+
+def _resize(add: _Graph, x: str, sides: Any) -> str:
+    return add("Resize", x, "", "", add("Concat", add("Shape", x, end=2), sides, axis=0), mode="linear")
+
+
+def _fusion(add: _Graph, layer: Any, weights: Sequence[np.ndarray], distances: str, logits: str | None = None) -> str:
+    (gain, bias, floor), is_background = weights, np.eye(layer.classes)[layer.background, :, None, None]
+    odds = add("Add", add("Mul", distances, gain), bias)
+    if logits is None:
+        return add("Mul", odds, -is_background)
+    best = add("ReduceMax", add("Sub", logits, 1e9 * is_background), axes=[1])
+    margin = add("Sub", best, add("Gather", logits, [layer.background], axis=1))
+    cells = add(
+        "MaxPool", margin, kernel_shape=[anomalies.CELL] * 2, strides=[anomalies.CELL] * 2, auto_pad="SAME_UPPER"
+    )
+    nearby = add("MaxPool", cells, kernel_shape=[anomalies.REACH] * 2, pads=[anomalies.REACH // 2] * 4)
+    nearby = _resize(add, add("Relu", nearby), add("Shape", margin, start=2))
+    suppressed = add("Mul", add("Mul", nearby, add("Sigmoid", add("Neg", margin))), anomalies.SUPPRESSION)
+    odds = add("Add", odds, add("Sub", add("Max", margin, floor), suppressed))
+    return add("Sub", add("Mul", add("Sub", logits, best), 1 - is_background), add("Mul", odds, is_background))
 
 
 def _activate(add: _Graph, layer: Any, x: str) -> str:

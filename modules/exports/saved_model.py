@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,11 @@ import keras
 import tensorflow as tf
 
 from maskline.modules.cache import plain_path
-from maskline.modules.config.model import ModelConfig
-from maskline.modules.exports.card import CARD_FILE, Card, read_card
-from maskline.modules.exports.export_file import ExportError
+from maskline.modules.exports.card import CARD_FILE, SCORE_TEMPERATURE, Card
 from maskline.modules.models.network import (
-    ARCHITECTURES,
     Weights,
-    build_network,
     deepest_features,
     named_weights,
-    set_weights,
 )
 from maskline.modules.preprocessing.geometry import TILE_ALIGNMENT, Geometry
 from maskline.modules.preprocessing.pixels import decode_file, exif_orientation, normalise, to_working_form, upright
@@ -76,10 +72,21 @@ def _in_bands(logits_of: Logits, image: tf.Tensor, most: int, overlap: int, clas
 
 def decide(logits: tf.Tensor, card: Card) -> tf.Tensor:  # [height, width, classes] -> int32 [height, width]
     mask = _likeliest(logits, card.logit_offsets)
+    if card.min_score is not None:
+        mask = tf.where(part_score(logits, card) < card.min_score, card.background, mask)
     if not card.min_region:
         return mask
     least = tf.constant([card.min_region.get(item.name, 0) for item in card.classes])
     return tf.where(region_areas(mask, card.background) < tf.gather(least, mask), card.background, mask)
+
+
+def part_score(logits: tf.Tensor, card: Card) -> tf.Tensor:
+    """As PartScore in tasks/decoding.py."""
+    planes, background = tf.unstack(logits, len(card.classes), -1), card.background
+    margin = reduce(tf.maximum, planes[:background] + planes[background + 1 :]) - planes[background]
+    peak = tf.reduce_max(margin)
+    weights = tf.where(margin > 0, tf.exp((margin - peak) / SCORE_TEMPERATURE), 0)
+    return peak + SCORE_TEMPERATURE * tf.math.log(tf.maximum(tf.reduce_sum(weights), 1))
 
 
 def _likeliest(logits: tf.Tensor, logit_offsets: list[float]) -> tf.Tensor:
@@ -229,13 +236,3 @@ def stored_weights(model: Path) -> Weights:
     # Such as weights/head-kernel/.ATTRIBUTES/VARIABLE_VALUE. TensorFlow doubles any dot in the name.
     keys = [key for key in reader.get_variable_to_shape_map() if key.startswith("weights/")]
     return {key.split("/")[1].replace("..", "."): reader.get_tensor(key) for key in keys}
-
-
-def rebuilt_network(model: Path) -> keras.Model:
-    """Builds the Keras network of a SavedModel's folder."""
-    card = read_card(model)
-    if card.network.get("architecture", "unet") not in ARCHITECTURES:  # a card may never name code to run
-        raise ExportError("the network is not one of Maskline's own")
-    network = build_network(ModelConfig(**card.network), card.channels, len(card.classes), padding=card.padding)
-    set_weights(network, stored_weights(model))
-    return network

@@ -15,7 +15,7 @@ from PIL import Image
 from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.errors import InputError, suggestion
-from maskline.modules.exports.card import CARD_FILE, Card, read_card
+from maskline.modules.exports.card import CARD_FILE, Card, read_card, thresholds_below
 from maskline.modules.exports.export_file import Damage, Export, published_checksums, read_export, verify
 from maskline.modules.inference.predictor import logits_of, segment_whole
 from maskline.modules.inference.runtimes import Outputs, Prediction, Runtime, SavedModel, load_network
@@ -26,11 +26,21 @@ if TYPE_CHECKING:
 
 
 def with_decisions(
-    card: Card, thresholds: float | dict[str, float] | None = None, min_region: int | dict[str, int] | None = None
+    card: Card,
+    thresholds: float | dict[str, float] | None = None,
+    min_region: int | dict[str, int] | None = None,
+    min_score: float | None = None,
 ) -> Card:
-    """Gives the card with these settings in place of its own. A class that they don't name keeps its value."""
+    """Gives the card with these settings in place of its own. A class that they don't name keeps its value.
+
+    Thresholds and smallest regions that are both given decide alone, so the card's least score is then dropped.
+    """
     foreground = [name for index, name in enumerate(card.class_names) if index != card.background]
     changes: dict[str, Any] = {}
+    if min_score is not None or (thresholds is not None and min_region is not None):
+        changes["min_score"] = min_score
+    if min_score is not None and thresholds is None:
+        changes["thresholds"] = thresholds_below(min_score, card.thresholds, foreground)
     for key, stated, neutral in (("thresholds", thresholds, (0.5,)), ("min_region", min_region, (0, 1))):
         by_name = stated if isinstance(stated, dict) else {} if stated is None else dict.fromkeys(foreground, stated)
         for name in by_name:
@@ -74,10 +84,10 @@ class StoredModel:
 
     def deciding_by(self, settings: "ModelConfig") -> "StoredModel":
         """Applies the stated thresholds and smallest regions. Other masks come of that, so the digest changes too."""
-        card = with_decisions(self.card, settings.thresholds, settings.min_region)
+        card = with_decisions(self.card, settings.thresholds, settings.min_region, settings.min_score)
         if card == self.card:
             return self
-        about = [self.digest, sorted(card.thresholds.items()), sorted(card.min_region.items())]
+        about = [self.digest, sorted(card.thresholds.items()), sorted(card.min_region.items()), card.min_score]
         return replace(self, card=card, digest=xxhash.xxh3_128_hexdigest(ascii(about).encode()))
 
     def runtime_for(self, asked: Runtime | None) -> Runtime:

@@ -198,4 +198,5 @@ def segment_in_bands(
 def segment_whole(model: Segmenter, raster: Raster) -> Prediction:
     planes = np.empty((len(model.card.classes), *raster.pixels.shape[:2]), np.float32)
     probabilities = planes.transpose(1, 2, 0)
-    return Prediction(segment_in_bands(model, raster, probabilities.__setitem__), probabilities, model.card.class_names)
+    mask = segment_in_bands(model, raster, probabilities.__setitem__)
+    return Prediction(mask, probabilities, model.card.class_names, model.card.background)

@@ -23,6 +23,7 @@ from maskline.modules.environment import first_call_alone, tensorflow_environmen
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, read_card
 from maskline.modules.exports.export_file import FEATURES_NAME, Export
+from maskline.modules.tasks.decoding import PartScore, count_regions
 
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
@@ -40,6 +41,23 @@ class Prediction:
     mask: NDArray[np.uint8]  # [height, width], positions in class_names
     probabilities: NDArray[np.float32]  # [height, width, classes]
     class_names: tuple[str, ...]
+    background: int = 0
+
+    @property
+    def verdict(self) -> Literal["flagged", "clean"]:
+        return "flagged" if (self.mask != self.background).any() else "clean"
+
+    @property
+    def score(self) -> float:
+        """Higher for a part that is more likely defective."""
+        score = PartScore(self.background)
+        score.add(np.log(np.maximum(self.probabilities, np.finfo(np.float32).tiny)).transpose(2, 0, 1))
+        return score.value
+
+    @property
+    def count(self) -> int:
+        """Of the regions."""
+        return count_regions([self.mask], self.background)
 
     def _repr_png_(self) -> bytes:
         """Draws the mask for a notebook, in colours, with the commonest class white."""
@@ -200,7 +218,7 @@ class SavedModel:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
         outputs = self._loaded.signatures["pixels"](image=pixels)
         mask, probabilities = outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy()
-        return Prediction(mask, probabilities, self.card.class_names)
+        return Prediction(mask, probabilities, self.card.class_names, self.card.background)
 
     def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
         """Turns JPEG or PNG files into PNGs of class indices."""

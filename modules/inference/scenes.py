@@ -44,7 +44,11 @@ class Scene:
     def of(cls, raster: Raster, card: Card) -> "Scene":
         pixels = conform(raster, card.channels, card.dtype)
         missing = None if raster.missing is None else np.packbits(raster.missing, axis=1)
-        return cls((pixels.shape[0], pixels.shape[1]), lambda top, bottom: pixels[top:bottom], missing)
+        return replace(cls.of_pixels(pixels), missing=missing)
+
+    @classmethod
+    def of_pixels(cls, pixels: np.ndarray) -> "Scene":
+        return cls((pixels.shape[0], pixels.shape[1]), lambda top, bottom: pixels[top:bottom])
 
     def missing_in(self, top: int, bottom: int) -> np.ndarray:  # -> [rows, width] bool
         assert self.missing is not None

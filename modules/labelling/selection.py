@@ -25,6 +25,7 @@ from maskline.modules.planning.encoders import USUAL
 from maskline.modules.tasks.decoding import softmax
 
 UNLIKE, UNCERTAIN = "unlike anything labelled", "the model is uncertain"
+ODD = "most unlike the good parts"
 _COMPARED = 2000  # images, among which the most typical are looked for
 _ALIKE = 0.1  # of the usual distance between images; two that are closer count as duplicates
 _SHORTLIST, _SHORTLIST_SHARE = 3, 0.15  # times the count, and of the images at most
@@ -43,6 +44,7 @@ class Impression:
     embedding: np.ndarray  # float16, of length 1
     uncertainty: float = 0.0
     presence: np.ndarray | None = None  # [classes]: how far each leads the others, where it does so most
+    score: float = 0.0  # the most that any leads the background
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,12 @@ class AlreadyLabelled:
 
 
 def select(
-    pool: Sequence[Impression], labelled: AlreadyLabelled, rare: dict[int, str], count: int
+    pool: Sequence[Impression], labelled: AlreadyLabelled, rare: dict[int, str], count: int, only_oddest: bool = False
 ) -> list[tuple[int, str]]:
-    """Positions in the pool, each with its reason. The reasons take turns. `rare` names the rare classes."""
+    """Positions in the pool, each with its reason. The reasons take turns. `rare` names the rare classes.
+
+    `only_oddest` is for a model that knows no defect yet: the first need is to find some.
+    """
     thumbnails = [image.thumbnail for image in pool]
     usual = usual_detail([*thumbnails, *labelled.thumbnails])
     copies = has_duplicate(thumbnails, labelled.thumbnails, usual)
@@ -78,6 +83,9 @@ def select(
 
         return pick
 
+    def oddest() -> int:
+        return int(np.where(free, [image.score for image in pool], -np.inf).argmax())
+
     by_class = [
         (
             f"likely to hold the rare class {name}",
@@ -90,7 +98,7 @@ def select(
         others.append((UNCERTAIN, highest([image.uncertainty for image in pool])))
 
     chosen: list[tuple[int, str]] = []
-    turns = _turns(by_class, others)
+    turns = _turns([], [(ODD, oddest)]) if only_oddest else _turns(by_class, others)
     reason, pick = next(turns)
     while len(chosen) < count and free.any():
         free[at := pick()] = False
@@ -152,10 +160,12 @@ def by_model(model: Model) -> Look:
             marked += float((1 - probabilities[card.background]).sum()) + 0.01 * probabilities[0].size
         if not np.isfinite(presence).all():
             raise UnreadableError("makes the model answer NaN or infinity")
-        thumbnail = thumbnail_of(image)
+        thumbnail, score = thumbnail_of(image), float(np.delete(presence, card.background).max())
         tiles = np.array(examination.embeddings)
         embedding = embedding_of(tiles[None]) if len(tiles) else _of_thumbnail(thumbnail)
-        return Impression(picture_digest(image), thumbnail, embedding.astype(np.float16), doubt / marked, presence)
+        return Impression(
+            picture_digest(image), thumbnail, embedding.astype(np.float16), doubt / marked, presence, score
+        )
 
     return look
 

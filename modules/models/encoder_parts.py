@@ -20,6 +20,7 @@ class EncoderParts:
 
     parts: Parts
     stage: int = 1
+    prefix: str = PREFIX
 
     def stages(self, items: Iterable[Item]) -> Iterator[tuple["EncoderParts", Item]]:
         """Takes an item for each of the four stages, and gives the parts and the item of those that are used."""
@@ -40,26 +41,26 @@ class EncoderParts:
     def patches(self, x: KerasTensor, filters: int, size: int, name: str) -> KerasTensor:
         """Adds a convolution whose windows don't overlap. PyTorch would drop a part of a window; here it is filled
         up."""
-        x = PadToMultiple(size, name=f"{PREFIX}{name}_pad")(self._channels_last(x, name))
+        x = PadToMultiple(size, name=f"{self.prefix}{name}_pad")(self._channels_last(x, name))
         options = {"kernel_initializer": self._initialiser, **self._window(name, size)}
         return layers.Conv2D(filters, size, **options)(self._own_layout(x, name))
 
     def max_pool(self, x: KerasTensor, name: str) -> KerasTensor:
         """Pools 3x3, at a stride of 2. After ReLU nothing is below 0, so zeros pad as well as minus infinity."""
-        return layers.MaxPooling2D(3, 2, name=PREFIX + name, **self.parts.layout)(self._pad(x, 3, 2, name))
+        return layers.MaxPooling2D(3, 2, name=self.prefix + name, **self.parts.layout)(self._pad(x, 3, 2, name))
 
     def batch_norm(self, x: KerasTensor, name: str) -> KerasTensor:
         return BatchNorm(self.parts.axis, NORM_MOMENTUM, 1e-5, **self._named(name))(x)
 
     def relu(self, x: KerasTensor, name: str) -> KerasTensor:
-        return layers.Activation("relu", name=PREFIX + name)(x)
+        return layers.Activation("relu", name=self.prefix + name)(x)
 
     def add(self, x: KerasTensor, other: KerasTensor, name: str) -> KerasTensor:
-        return layers.Add(name=PREFIX + name)([x, other])
+        return layers.Add(name=self.prefix + name)([x, other])
 
     def to_tokens(self, grid: KerasTensor, name: str) -> KerasTensor:
         """Turns a grid into [batch, height * width, channels], which the methods below take."""
-        return transformer.ToTokens(name=f"{PREFIX}{name}_tokens")(self._channels_last(grid, f"{name}_tokens"))
+        return transformer.ToTokens(name=f"{self.prefix}{name}_tokens")(self._channels_last(grid, f"{name}_tokens"))
 
     def embed(self, grid: KerasTensor, pretrained_side: int, largest_side: int, name: str) -> KerasTensor:
         """Does as `to_tokens`, and adds learned positions, and a class token first."""
@@ -68,7 +69,7 @@ class EncoderParts:
 
     def to_grid(self, tokens: KerasTensor, like: KerasTensor, name: str, skipped: int = 0) -> KerasTensor:
         like = self._channels_last(like, f"{name}_grid")
-        grid = transformer.ToGrid(skipped, name=f"{PREFIX}{name}_grid")([tokens, like])
+        grid = transformer.ToGrid(skipped, name=f"{self.prefix}{name}_grid")([tokens, like])
         return self._own_layout(grid, f"{name}_grid")
 
     def layer_norm(self, tokens: KerasTensor, name: str) -> KerasTensor:
@@ -83,7 +84,7 @@ class EncoderParts:
 
     def attention(self, tokens: KerasTensor, heads: int, name: str) -> KerasTensor:
         width = tokens.shape[-1]
-        mixed = transformer.Attention(heads, name=PREFIX + name)(self._linear(tokens, 3 * width, f"{name}_qkv"))
+        mixed = transformer.Attention(heads, name=self.prefix + name)(self._linear(tokens, 3 * width, f"{name}_qkv"))
         return self._linear(mixed, width, f"{name}_proj")
 
     def _linear(self, tokens: KerasTensor, width: int, name: str, gelu: bool = False) -> KerasTensor:
@@ -95,7 +96,7 @@ class EncoderParts:
         return "he_normal" if self.parts.config.encoder_weights in (None, RANDOM) else "zeros"
 
     def _named(self, name: str) -> dict[str, Any]:
-        return {"name": PREFIX + name, "trainable": self.stage > (self.parts.config.frozen_stages or 0)}
+        return {"name": self.prefix + name, "trainable": self.stage > (self.parts.config.frozen_stages or 0)}
 
     def _window(self, name: str, stride: int) -> dict[str, Any]:
         return {
@@ -109,10 +110,10 @@ class EncoderParts:
         """Pads both sides, as PyTorch does. At a stride of 2, TensorFlow's `same` pads only the far one."""
         if stride == 1 or size == 1:
             return x
-        return layers.ZeroPadding2D(size // 2, name=f"{PREFIX}{name}_pad", **self.parts.layout)(x)
+        return layers.ZeroPadding2D(size // 2, name=f"{self.prefix}{name}_pad", **self.parts.layout)(x)
 
     def _channels_last(self, x: KerasTensor, name: str) -> KerasTensor:
-        return layers.Permute((2, 3, 1), name=f"{PREFIX}{name}_in")(x) if self.parts.axis == 1 else x
+        return layers.Permute((2, 3, 1), name=f"{self.prefix}{name}_in")(x) if self.parts.axis == 1 else x
 
     def _own_layout(self, x: KerasTensor, name: str) -> KerasTensor:
-        return layers.Permute((3, 1, 2), name=f"{PREFIX}{name}_out")(x) if self.parts.axis == 1 else x
+        return layers.Permute((3, 1, 2), name=f"{self.prefix}{name}_out")(x) if self.parts.axis == 1 else x

@@ -5,8 +5,9 @@ import math
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
-from maskline.modules.models.encoders import encoder_named
+from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.models.pretrained import RANDOM
+from maskline.modules.planning.anomalies import wants_prototypes
 from maskline.modules.planning.plan import (
     SHAPE_KEYS,
     Draft,
@@ -106,6 +107,8 @@ def window_within(size: Size) -> Size:
 def ranked_options(config: Config, situation: Situation, last: str | None = None) -> list[Option]:
     """Lists the options, from the best to the quickest. `config` has its budget. No encoder comes after the `last`
     one."""
+    if situation.data.task == "anomalies":
+        return [Option(encoder=config.model.encoder or ANOMALY_ENCODER, shrink=shrink) for shrink in _SHRINKS]
     names = _ranked_encoders(config, situation)
     is_possible = last != "none" or not config.model.asks_for_encoder
     if last in names:
@@ -113,7 +116,8 @@ def ranked_options(config: Config, situation: Situation, last: str | None = None
     elif last and is_possible and len(names) > 1:
         names.append(last)
     steps = [_STEPS_BEFORE_THE_NEXT.get(name, 1) for name in names[:-1]] + [len(_SHRINKS)]
-    return [
+    best = [Option(encoder=names[0], prototypes=True)] if wants_prototypes(config, situation) else []
+    return best + [
         Option(encoder=name, shrink=shrink)
         for name, least_steps in zip(names, steps, strict=True)
         for shrink in _SHRINKS[:least_steps]
@@ -127,6 +131,8 @@ def possible_weights(config: Config, situation: Situation | None = None) -> list
         return [] if model.encoder_weights == RANDOM else [model.encoder_weights]
     if stated := _stated_encoder(config, None):
         return [] if stated == "none" else [encoder_named(stated).weights]
+    if situation and situation.data.task == "anomalies":
+        return [encoder_named(ANOMALY_ENCODER).weights]
     names = [USUAL]
     if not (config.train.steps or config.train.epochs):
         names = list(reversed(_PIXELS_FOR))

@@ -97,5 +97,5 @@ def fingerprint(data_digest: str, config: Config) -> str:
 
 def weights_fingerprint(data_digest: str, config: Config) -> str:
     """Gives the fingerprint without the settings that only turn the network's answers into masks."""
-    decisions = {"model.thresholds": None, "model.min_region": None, "gate": GateConfig()}
+    decisions = {"model.thresholds": None, "model.min_region": None, "model.min_score": None, "gate": GateConfig()}
     return fingerprint(data_digest, config.with_settings(decisions))

@@ -29,7 +29,9 @@ def choose_speed(
     plans = dict(_distinct_plans(config, situation, live.encoder if live else None))
 
     def is_live(plan: Config) -> bool:
-        return bool(live and live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model))
+        if not live or (plan.model.prototypes and not live.network.get("prototypes")):
+            return False
+        return live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model)
 
     held_to_live = live and len(plans) > 1 and not is_live(next(iter(plans.values())))
     if not (stated or held_to_live or is_timed(config)):
@@ -68,6 +70,7 @@ def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[
         return [f"{latency}."]
     best, milliseconds = speed.best
     kind = "larger images" if best.encoder == speed.option.encoder else best.encoder
+    kind = "prototypes of the good parts" if best.prototypes else kind
     offer = (
         f"A better but slower model is on offer: with {kind} it takes about {format_milliseconds(milliseconds)}. "
         f"To get it, use --set model.max_latency={math.ceil(_OFFER_MARGIN * milliseconds)}ms"

@@ -28,7 +28,8 @@ _TPU_FLOPS = 1e13  # a TPU is on another host, so it is not measured
 
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "pixel_path", "depth", "width"}
-_FEW_LABELS = 100
+PROTOTYPE_KEYS = {"prototypes", "anomaly_size"}  # they are found anew in every run
+_FEW_LABELS, _FEW_DEFECTS = 100, 60
 _KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel
 
 _PUBLISHED = {"xception": 5e5, "nvidia-tiny": 6e5, "nvidia-original": 4e6}
@@ -159,7 +160,11 @@ def _flops(precision: str, on_gpu: bool) -> float:
 
 
 def has_few_labels(data: Description) -> bool:
-    return data.splits["train"] + data.splits["validation"] <= _FEW_LABELS
+    return data.splits["train"] + data.splits["validation"] <= _FEW_LABELS or has_few_defects(data)
+
+
+def has_few_defects(data: Description) -> bool:
+    return data.is_inspection and data.defective_parts <= _FEW_DEFECTS
 
 
 def is_photographs(data: Description) -> bool:
@@ -210,6 +215,7 @@ class Option(Stored):
 
     encoder: str
     shrink: float = 1.0  # of the sides that the plan would otherwise work at
+    prototypes: bool = False  # beside a U-Net
 
 
 class Speed(Stored):
@@ -234,8 +240,8 @@ class LiveNetwork(Stored):
 
     def agrees_with(self, model: ModelConfig) -> bool:
         """Says whether it is like `model` in every setting of the network's shape that is not open."""
-        shape = {"architecture": "unet", "encoder": "none", "pixel_path": False} | self.network
-        stated = model.model_dump(include={"architecture", *SHAPE_KEYS}, exclude_none=True)
+        shape = {"architecture": "unet", "encoder": "none", "pixel_path": False, "prototypes": 0} | self.network
+        stated = model.model_dump(include={"architecture", "prototypes", *SHAPE_KEYS}, exclude_none=True)
         return all(shape.get(key) == value for key, value in stated.items())
 
 

@@ -9,6 +9,13 @@ from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.models.pretrained import RANDOM
+from maskline.modules.planning.anomalies import (
+    choose_anomaly_size,
+    choose_prototypes,
+    plan_from_good_parts,
+    reserved_seconds,
+    wants_prototypes,
+)
 from maskline.modules.planning.encoders import (
     MOST_ENCODING_SHARE,
     choose_encoder,
@@ -92,8 +99,12 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     data, machine = situation.data, situation.machine
     require_fit(config, data)
     draft = with_budget(config, situation)
+    if data.task == "anomalies":
+        plan_from_good_parts(draft, situation)
+        return draft
     operations, fixed_length = affordable_operations(draft.config, situation), config.train.steps or config.train.epochs
 
+    choose_prototypes(draft, situation, wants_prototypes(draft.config, situation))
     choose_encoder(draft, situation)
     usual_batch = config.train.batch_size or DEFAULT_BATCH_SIZE
     stated_samples = (_stated_steps(config, situation.train_records, usual_batch) or math.inf) * usual_batch
@@ -103,7 +114,10 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     encoded = runs_once(draft.config, situation)
     choose_resolution(draft, situation, stored_as(config, data), encoded)
 
+    choose_anomaly_size(draft, data)
     model = draft.config.model
+    if operations and machine:
+        operations -= reserved_seconds(draft.config, situation) * machine.flops
     area = math.prod(model.input_size or data.median_size) * (model.scale or 1) ** 2  # of an image
     if encoded:
         is_like_live = situation.live and situation.live.geometry == geometry_of(model)
@@ -164,7 +178,7 @@ def _choose_validation_use(draft: Draft, data: Description) -> None:
         held_out = counted(data.splits["validation"], "validation image")
         draft.choose(
             f"{held_out} can't choose a checkpoint or a threshold; so the validation split is scored once, half-way, "
-            "and is then trained on too",
+            "and is then trained on too" + (", apart from its good parts" if data.is_inspection else ""),
             {"train.validation_until": 0.5},
         )
     if draft.plan.train.trains_on_validation:

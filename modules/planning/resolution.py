@@ -20,6 +20,7 @@ from maskline.modules.preprocessing.geometry import (
     TILE_ALIGNMENT,
     Geometry,
     Size,
+    anomaly_size,
     kept_iou,
     least_area,
     least_scale,
@@ -44,6 +45,10 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
     """Chooses whole images or patches, and their size. `runs_once` says whether the encoder's features are stored."""
     data, model = situation.data, draft.config.model
     area, scale, limit = _affordable(draft, situation, isinstance(stored, tuple), runs_once)
+    if model.prototypes:  # they are compared with the same copy of the image
+        compared = math.prod(anomaly_size(data))
+        scale = max(scale, math.sqrt(compared / math.prod(data.median_size)))
+        area = max(area, compared) if isinstance(stored, tuple) else area
     shrink = situation.speed.option.shrink if situation.speed else 1.0
     limit = _FOR_LATENCY if shrink < 1 else limit
     # Its features are in the cache, and hold only for its resolution.

@@ -20,6 +20,7 @@ LEAST_WIDTH = 1.5  # pixels across, below which a region is lost
 _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
 _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
+_ANOMALY_AREA, _MOST_ENLARGED = 384 * 384, 2
 TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 # Added before resized pixels are rounded. Many are exactly half-way, where each library's float errors would decide.
 TIE_BREAK = 0.021
@@ -79,10 +80,17 @@ def stored_form(
         return input_size
     if scale:
         return scale
+    if data.task == "anomalies":
+        return 1.0 if patch_size or tile_size else anomaly_size(data)
     area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))
     if patch_size or tile_size or why_patches(data):
         return 1.0 if ample > 0.7 else round(max(ample, min(1, math.sqrt(_STORED_AREAS[1] / area))), 2)
     return size_with_area(data, min(area, max(_STORED_AREAS[0], min(area * ample**2, _STORED_AREAS[1]))))
+
+
+def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
+    """Gives the size at which images are compared with good parts. Small ones are enlarged, for finer patches."""
+    return size_with_area(data, shrink**2 * min(_ANOMALY_AREA, _MOST_ENLARGED**2 * math.prod(data.median_size)))
 
 
 def why_patches(data: Description) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_transform as tft
 
+from maskline.modules.data.records import KEPT_FEATURES
 from maskline.modules.preprocessing.pixels import RESIZER_INPUTS, as_written, pair_resizer
 
 
@@ -33,5 +34,5 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
         "mask": masks[:, None],
         "mean": for_each_record(mean),
         "deviation": for_each_record(deviation),
-        **{name: inputs[name] for name in ("name", "source", "foreground_share")},
+        **{name: inputs[name] for name in KEPT_FEATURES},
     }

@@ -17,6 +17,11 @@ from maskline.modules.releases.serving_folder import Release, read_release, read
 from maskline.modules.releases.training_record import TrainingRecord, read_training_record
 from maskline.modules.wording import counted
 
+_ONLY_DECISIONS = (
+    "The network is the live one, and only its operating point has changed, so more training would not help. "
+    "`maskline tune` shows what other settings give. If you want this trade, release it with `maskline promote`."
+)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -24,6 +29,7 @@ class Candidate:
     record: TrainingRecord
     files: list[str]  # of the record's pairs
     weights: str | None = None  # their checksum
+    card: Card | None = None
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,11 @@ def judge(
         judged, relabelled = candidate.record.tested_alike(model.record) if model.record else (frozenset(), 0)
         name = "the live model" if role == BASELINE else "an earlier release"
         shared, lost = shared_classes(model.card, data), model.classes_lost_in(data)
-        rivals.append(Rival(role, name, shared, model.release.version, judged, lost))
+        only_parts = "anomalies" in (model.card.task, data.task)
+        rivals.append(Rival(role, name, shared, model.release.version, judged, lost, only_parts))
         warnings += _warnings(role, model, relabelled, results)
-    verdict = decide(metrics, results, data, rivals, rules)
+    card = candidate.card
+    verdict = decide(metrics, results, data, rivals, rules, bool(card and card.has_prototypes))
 
     anew = rules.start_anew if live and not rivals else None
     if live and anew:
@@ -91,6 +99,8 @@ def judge(
         "baseline": live.release.version if live else None,
         "started_anew": anew,
     }
+    if verdict.reasons and live and card and card.weights_fingerprint == (live.card.weights_fingerprint or ""):
+        fields["advice"] = [_ONLY_DECISIONS]
     fields |= _reference_fields(rivals, metrics, results, rules)
     if live and live.release.fingerprint == candidate.fingerprint:
         fields |= {"unchanged": True, "decision": "passed", "reasons": [], "advice": []}

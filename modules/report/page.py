@@ -15,7 +15,7 @@ from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
 from maskline.modules.data.survey.samples import key_of
 from maskline.modules.evaluation.gate.verdict import Verdict
-from maskline.modules.evaluation.metrics import Metrics, leading_classes
+from maskline.modules.evaluation.metrics import Metrics, is_about_parts, leading_classes
 from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.galleries import Row, legend_of
 from maskline.modules.report.views import rendered
@@ -150,6 +150,7 @@ def render(
         difference=verdict.difference
         and wording.describe_difference(verdict.difference.model_dump(), verdict.baseline or 0),
         latency=verdict.latency and wording.describe_latency(verdict.latency.model_dump()),
+        parts=wording.describe_parts(metrics) if is_about_parts(metrics) else None,
         leading=leading_classes(metrics) if metrics else [],
         bars=region_bars(metrics, live),
         slices=slices_by_key(metrics),

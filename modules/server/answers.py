@@ -15,7 +15,7 @@ from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode
 from maskline.modules.data.records import encode_mask
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values
-from maskline.modules.inference.batch.region_table import PixelSize, pixel_size_of, real_measures, verdict_of
+from maskline.modules.inference.batch.region_table import PixelSize, pixel_size_of, real_measures
 from maskline.modules.inference.batch.runner import overlay_of
 from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
@@ -139,11 +139,12 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
     if not as_json:
         return Response(mask, media_type="image/png")
     found, size = drawing.regions(_MOST_REGIONS), pixel_size_of(io.BytesIO(file), pixel_size)
+    judgement = drawing.judgement()
     return JSONResponse(
         {
             "model_version": str(served.version),
-            "verdict": verdict_of(found),
-            "region_count": drawing.count(),
+            **judgement.fields(),
+            "region_count": judgement.regions,
             "regions": [_entry(region, size) for region in found],
             "unit": size and size[1],
             **fields_of(model.unfamiliarity[0]),

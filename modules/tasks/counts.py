@@ -26,6 +26,7 @@ _SURE = LEVELS.index(0.85) + 1
 # boundary    [classes, 2]: the intersection and the union of the bands
 # regions     [classes, sizes, 2]: true regions that were found, and all of them
 # images      [4]: all, with foreground, clean, and clean with a false alarm
+# caught      [1]: images in which some foreground is marked, as any class
 # stray       [1]: images in which a region is marked where nothing is labelled
 # thresholds  [thresholds, 3]: images with foreground that are flagged, clean ones that are not, and Dice in DICE_UNITs
 Counts = dict[str, np.ndarray]
@@ -191,11 +192,16 @@ class Truth:
             "boundary": self._count_boundary(predicted.mask),
             "regions": self._count_regions(predicted.mask),
             "images": np.array([1, self._has_foreground, clean, clean and marked], np.int64),
+            "caught": np.array([self._is_caught(confusion)], np.int64),
             "stray": np.array([self._has_stray_region(predicted.mask)], np.int64),
         }
         if predicted.levels is not None:
             counts["thresholds"] = self._count_thresholds(predicted.levels) * confusion.any()
         return counts
+
+    def _is_caught(self, confusion: np.ndarray) -> bool:
+        """Says whether the mask touches a defect, as whichever class."""
+        return bool(np.delete(np.delete(confusion, self._background, 0), self._background, 1).any())
 
     def _count_boundary(self, mask: np.ndarray) -> np.ndarray:
         # Ignored pixels give both masks the same outline.

@@ -1,13 +1,16 @@
-"""Turns one image's logits into its mask and its regions, by the card's thresholds and smallest regions."""
+"""Turns one image's logits into its mask, its regions and its score, by the card's operating point."""
 
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskline.modules.data.decoding.rasters import UnreadableError
-from maskline.modules.exports.card import Card
+from maskline.modules.exports.card import SCORE_TEMPERATURE, Card
 
 _MOST_MEASURED_PIXELS = 2**24  # in a region's box
 
@@ -47,6 +50,54 @@ def likeliest(logits: np.ndarray, logit_offsets: list[float]) -> np.ndarray:
     return mask
 
 
+def margins(logits: np.ndarray, background: int) -> np.ndarray:  # [classes, rows, width] -> [rows, width]
+    """Says by how much the likeliest foreground class leads the background."""
+    return reduce(np.maximum, (plane for at, plane in enumerate(logits) if at != background)) - logits[background]
+
+
+class PartScore:
+    """How likely a part is to have a defect: the highest margin of any pixel, plus a bonus for the area that is marked.
+
+    It is a soft maximum over the pixels whose margin is above 0. So a small, clear defect and a large, faint one both
+    score high, and a faint speck does not. With no such pixel it is the highest margin, which is below 0.
+    """
+
+    def __init__(self, background: int) -> None:
+        self._background, self._peak, self._soft = background, -math.inf, -math.inf
+
+    def add(self, logits: np.ndarray) -> None:
+        lead = margins(logits, self._background)
+        self._peak = max(self._peak, peak := float(lead.max()))
+        if 0 < peak < math.inf:
+            weights = np.exp((lead[lead > 0] - np.float32(peak)) / np.float32(SCORE_TEMPERATURE))
+            self._soft = float(np.logaddexp(self._soft, peak / SCORE_TEMPERATURE + math.log(weights.sum())))
+
+    @property
+    def value(self) -> float:
+        return round(max(self._peak, SCORE_TEMPERATURE * self._soft), 4)
+
+
+class Judgement(NamedTuple):
+    """Of one image."""
+
+    score: float
+    regions: int
+
+    def fields(self) -> dict[str, Any]:
+        return {"verdict": "flagged" if self.regions else "clean", "score": self.score, "count": self.regions}
+
+
+def count_regions(bands: Iterable[np.ndarray], background: int) -> int:
+    tracker = None
+    for band in bands:
+        if tracker or (band != background).any():  # so that a clean image needs no SciPy
+            from maskline.modules.tasks.regions import RegionTracker
+
+            tracker = tracker or RegionTracker(background)
+            tracker.add(band, None)
+    return tracker.count() if tracker else 0
+
+
 class MaskBuilder:
     """One image's mask. It is kept packed until the last band is in, since a region may reach across all of them."""
 
@@ -54,16 +105,17 @@ class MaskBuilder:
         self._card, self._with_regions = card, with_regions
         self._packed: list[bytes] = []
         self._last = np.zeros((0, 0), np.uint8)
-        self._tracker = None
+        self._tracker, self._score = None, PartScore(card.background)
         if with_regions or any(card.min_region.values()):
             from maskline.modules.tasks.regions import RegionTracker
 
-            self._tracker = RegionTracker(card)
+            self._tracker = RegionTracker(card.background, [card.min_region.get(name, 0) for name in card.class_names])
 
     def add(self, logits: np.ndarray) -> None:
         if self._last.size:
             self._packed.append(zlib.compress(self._last.data, 1))
         self._last = mask = likeliest(logits, self._card.logit_offsets)
+        self._score.add(logits)
         if self._tracker:
             confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
             self._tracker.add(mask, confidence)
@@ -74,16 +126,24 @@ class MaskBuilder:
             mask = self._last
             if packed:
                 mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
-            yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
+            if self._is_passed:
+                yield np.full_like(mask, self._card.background)
+            else:
+                yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
 
-    def count(self) -> int:
-        assert self._tracker and self._with_regions
-        return len(self._tracker.kept())
+    @property
+    def _is_passed(self) -> bool:
+        return self._card.min_score is not None and self._score.value < self._card.min_score
+
+    def judgement(self) -> Judgement:
+        if self._tracker and not self._is_passed:
+            return Judgement(self._score.value, self._tracker.count())
+        return Judgement(self._score.value, count_regions(self.bands(), self._card.background))
 
     def regions(self, most: int | None = None) -> list[Region]:
         """Measures the regions, and gives the largest first."""
         assert self._tracker and self._with_regions
-        regions = self._tracker.kept()[:most]
+        regions = [] if self._is_passed else self._tracker.kept()[:most]
         mask = np.concatenate(list(self.bands())) if regions else self._last
         return [
             Region(

@@ -1,6 +1,6 @@
 """Finds and measures the 8-connected regions of a mask, which may come in bands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,8 +9,6 @@ from scipy import ndimage, sparse
 from scipy.sparse import csgraph
 from scipy.spatial import KDTree
 from skimage import measure, morphology
-
-from maskline.modules.exports.card import Card
 
 # What is known of a region, or of a part of one, and how parts combine.
 _COMBINED: dict[str, np.ufunc] = {
@@ -35,9 +33,9 @@ def _combined(parts: Table, owners: np.ndarray) -> Table:
 
 
 class RegionTracker:
-    def __init__(self, card: Card) -> None:
-        self._least = np.array([card.min_region.get(name, 0) for name in card.class_names])
-        self._background, self._rows = card.background, 0
+    def __init__(self, background: int, least: Sequence[int] = (0,)) -> None:
+        """`least` is each class's smallest region."""
+        self._least, self._background, self._rows = np.array(least), background, 0
         self._parts: list[Table] = []  # by band
         self._firsts = [0]  # the number of each band's first part
         self._joins = [np.zeros((2, 0), np.int64)]
@@ -78,7 +76,7 @@ class RegionTracker:
         regions = _combined(
             {key: np.concatenate([part[key] for part in self._parts]) for key in self._parts[0]}, owners
         )
-        return regions, regions["area"] < self._least[regions["index"]], owners
+        return regions, regions["area"] < self._least.take(regions["index"], mode="clip"), owners
 
     def without_small_regions(self, band: int, mask: np.ndarray) -> np.ndarray:
         _, small, owners = self._whole
@@ -88,6 +86,10 @@ class RegionTracker:
         found = LabelledRegions(mask)
         classes = np.where(small, np.uint8(self._background), found.classes)
         return np.repeat(classes[found.region_of_run], found.lengths).reshape(mask.shape)
+
+    def count(self) -> int:
+        regions, small, _ = self._whole
+        return int(np.count_nonzero(~small & (regions["index"] != self._background)))
 
     def kept(self) -> list[tuple]:
         """Gives the foreground's regions, the largest first: index, area, left, top, right, bottom and mean

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,25 +24,28 @@ from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.events import Listener, warning
-from maskline.modules.exports.card import Card, Neighbours, TrainingSummary, embedding_of, read_card
+from maskline.modules.exports.card import MODEL_FORMAT, Card, Neighbours, TrainingSummary, embedding_of, read_card
 from maskline.modules.exports.export_file import ONNX_FILE, ExportError, in_one_line
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model, stored_weights
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.runtimes import SavedModel
-from maskline.modules.models.network import ARCHITECTURES, deepest_features, set_weights
+from maskline.modules.models.network import ARCHITECTURES, deepest_features, named_weights, set_weights
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.preprocessing.pixels import as_written, normalise, to_working_form
 from maskline.modules.releases.integrity import damage_of
 from maskline.modules.releases.serving_folder import read_release, versions
+from maskline.modules.training.checkpoints import State
 from maskline.modules.training.features import FeatureCache, Views, view_key
 from maskline.modules.training.input import records
 from maskline.modules.training.input.batches import Samples
 from maskline.modules.training.input.records import Records, list_files
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, UNCHECKED_ONNX_FILE, Job, training_folder
 from maskline.modules.training.learner import Learner
+from maskline.modules.training.prototypes import Prototypes, find_prototypes
 from maskline.modules.training.setup.job_planner import config_of
-from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune
+from maskline.modules.training.validation.calibration import fuse, name_the_oddest, unseen_evidence
+from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune, with_min_score
 from maskline.modules.training.validation.validator import Validator, plain_network
 
 _CHECKED_IMAGES, _CHECKED_PIXELS = 8, 1e6  # at most; `maskline export` checks more
@@ -57,8 +61,38 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     seen = [] if job.plan.train.trains_on_validation else validator.seen_with(learner.chosen)
     network = plain_network(job) if learner.encoder else validator.network
     set_weights(network, learner.frozen | learner.chosen)
-    summary = summarise(job, network, validator)
-    export_tuned(job, network, job.card.model_copy(update={"training_summary": summary}), seen, listener)
+    card = job.card.model_copy(update={"training_summary": summarise(job, network, validator)})
+    if job.plan.model.prototypes:
+        network, card, _ = _with_prototypes(job, network, card, listener)
+    elif job.held_back:
+        card = card.model_copy(update={"evidence": unseen_evidence(job, network)})
+    export_tuned(job, network, card, seen, listener)
+    _record_outcome(job, state)
+
+
+def export_prototypes(job: Job, listener: Listener) -> None:
+    """Makes and exports a model of good parts alone."""
+    started = time.monotonic()
+    network, card, prototypes = _with_prototypes(job, None, job.card, listener)
+    embeddings, seconds = prototypes.embeddings()[:_IMAGES], time.monotonic() - started
+    summary = _summary_of(job.description, Neighbours.of(embeddings, embeddings[:0]))
+    export_tuned(job, network, card.model_copy(update={"training_summary": summary}), [], listener)
+    _record_outcome(job, State(seconds=seconds, encoding_seconds=seconds))
+
+
+def _with_prototypes(
+    job: Job, unet: keras.Model | None, card: Card, listener: Listener
+) -> tuple[keras.Model, Card, Prototypes]:
+    prototypes = find_prototypes(job, job.reserved_seconds, listener)
+    name_the_oddest(prototypes, listener)
+    fusion, evidence = fuse(job, unet, prototypes)
+    of_unet = {name: weight.numpy() for name, weight in named_weights(unet).items()} if unet else {}
+    network = job.task.network(job.plan.model, card)
+    set_weights(network, of_unet | prototypes.weights | fusion)
+    return network, card.model_copy(update={"evidence": evidence}), prototypes
+
+
+def _record_outcome(job: Job, state: State) -> None:
     outcome = {
         "steps": state.step,
         "seconds": state.seconds,
@@ -71,17 +105,24 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
 
 
 def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listener: Listener) -> None:
-    """Tunes the thresholds, which go inside the model, and exports it."""
-    geometry, data = card.geometry, job.description
+    """Sets the operating point, which goes inside the model, and exports it."""
+    geometry, data, stated, aim = card.geometry, job.description, job.plan.model, Aim.of(job.plan.gate)
     area_ratio = math.prod(data.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
     area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
     seen = [] if card.trained_on_validation else seen  # images that were trained on would make any threshold look good
-    tuning = tune(seen, data, job.plan.model, area_ratio)
-    if seen and (aim := Aim.of(job.plan.gate)):
-        tuning = aimed_at(aim, tuning, seen, data, job.plan.model, area_ratio)
-    for line in describe_tuning(tuning):
+    # A floor on region recall is met by thresholds and smallest regions, where there are regions to count.
+    by_pixels = stated.decides_by_pixels or (seen and aim.min_recall is not None)
+    if stated.min_score is not None or (card.evidence and not by_pixels):
+        tuning = tune(seen, data, stated.with_settings({"min_region": stated.min_region or 0}), area_ratio)
+        tuning = with_min_score(tuning, card.evidence, aim, data, stated)
+    else:
+        tuning = tune(seen, data, stated, area_ratio)
+        tuning = aimed_at(aim, tuning, seen, data, stated, area_ratio) if seen and aim else tuning
+    for line in describe_tuning(tuning, card.evidence):
         listener(events.note(line))
-    card = card.model_copy(update={"thresholds": tuning.thresholds, "min_region": tuning.min_region})
+    decisions = {name: getattr(tuning, name) for name in ("thresholds", "min_region", "min_score")}
+    is_new_kind = tuning.min_score is not None or stated.prototypes
+    card = card.model_copy(update=decisions | {"format_version": MODEL_FORMAT if is_new_kind else 1})
     export_model(network, card, job.export_folder)
     write_onnx(job.model_copy(update={"card": card}), network)
 
@@ -139,9 +180,7 @@ def _validation_images(job: Job) -> Iterator[Raster]:
 def summarise(job: Job, network: keras.Model, validator: Validator) -> TrainingSummary | None:
     """Records what the training images look like. `network` includes the encoder, and has its final weights."""
     assert validator.training
-    data, neighbours, scaling = job.description, None, job.card.normalisation
-    if not data.appearance:  # of records that an earlier release wrote
-        return None
+    neighbours, scaling = None, job.card.normalisation
     if job.plan.model.architecture in ARCHITECTURES and (features := deepest_features(network)) is not None:
         encoder = keras.Model(network.input, features)
 
@@ -154,6 +193,12 @@ def summarise(job: Job, network: keras.Model, validator: Validator) -> TrainingS
         embeddings = [np.array(list(_embeddings(samples, validator.features, encode))) for samples in sets]
         if all(embedding.size and np.isfinite(embedding).all() for embedding in embeddings):
             neighbours = Neighbours.of(*embeddings)
+    return _summary_of(job.description, neighbours)
+
+
+def _summary_of(data: Description, neighbours: Neighbours | None) -> TrainingSummary | None:
+    if not data.appearance:  # of records that an earlier release wrote
+        return None
     sizes = {"smallest_size": data.smallest_size, "largest_size": data.largest_size}
     return TrainingSummary(appearance=data.appearance, neighbours=neighbours, **sizes)
 
@@ -191,12 +236,15 @@ def job_with_earlier_weights(arguments: Any) -> Job | None:
             stated = {
                 "model.thresholds": config.model.thresholds,
                 "model.min_region": config.model.min_region,
+                "model.min_score": config.model.min_score,
                 "gate": config.gate,
                 "runtime.code_folders": config.runtime.code_folders,
             }
             changes = {
                 "plan": earlier.plan.with_settings(stated),
-                "card": card.model_copy(update={"fingerprint": stamp, "thresholds": {}, "min_region": {}}),
+                "card": card.model_copy(
+                    update={"fingerprint": stamp, "thresholds": {}, "min_region": {}, "min_score": None}
+                ),
                 "train_files": list_files(arguments.train_files),
                 "validation_files": list_files(arguments.eval_files),
                 "folder": str(training_folder(settings["training"], stamp)),
@@ -223,14 +271,19 @@ def _models_with(weights: str, serving: Path, training: Path) -> Iterator[tuple[
 
 def export_again(job: Job, listener: Listener) -> None:
     assert job.reused_model
-    text = "  Only thresholds or smallest regions have changed, so the weights of an earlier run are used again."
+    text = "  Only the operating point has changed, so the weights of an earlier run are used again."
     listener(events.note(text))
     import_functions(job.plan)
-    validator = Validator(job, None, Records(job, job.validation_files, training=False))
-    metrics = validator(stored_weights(Path(job.reused_model)))
-    export_tuned(job, validator.network, job.card, validator.seen_with(validator.weights()), listener)
+    weights, metrics = stored_weights(Path(job.reused_model)), None
+    if job.plan.model.prototypes:  # its card has all the evidence that there is
+        network, seen = job.task.network(job.plan.model, job.card), Seen()
+        set_weights(network, weights)
+    else:
+        validator = Validator(job, None, Records(job, job.validation_files, training=False))
+        metrics = validator(weights)
+        network, seen = validator.network, validator.seen_with(validator.weights())
+    export_tuned(job, network, job.card, seen, listener)
     write_atomically(
         job.path(LOG_FILE), json.dumps({"kind": "reuse", "step": 0, "model": job.reused_model}).encode() + b"\n"
     )
-    times = dict.fromkeys(("steps", "seconds", "encoding_seconds", "input_wait", "recoveries"), 0)
-    write_atomically(job.path(FINISHED_FILE), json.dumps(times | {"metrics": metrics}))
+    _record_outcome(job, State(metrics=metrics))

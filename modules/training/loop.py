@@ -18,7 +18,7 @@ from maskline.modules.planning.encoders import MOST_ENCODING_SHARE
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import Team, configure_process, serve, threads_for
-from maskline.modules.training.export import export_trained
+from maskline.modules.training.export import export_prototypes, export_trained
 from maskline.modules.training.features import Encoding, FeatureCache
 from maskline.modules.training.input.batches import Samples
 from maskline.modules.training.input.records import Records
@@ -115,16 +115,18 @@ def train_and_export(
     trackers, status = Trackers(job, team.is_chief), "FAILED"
     try:
         trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas, "threads": threads})
-        learner = Learner(job, team)
-        validator = train(job, team, learner, trackers, listener, asked_to_stop)
+        learner = Learner(job, team) if job.task.is_trained else None
+        validator = learner and train(job, team, learner, trackers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:
         status = "KILLED"
         raise
     finally:
         trackers.close(status)
-    if team.is_chief:
+    if team.is_chief and learner and validator:
         export_trained(job, learner, validator(), listener)
+    elif team.is_chief:
+        export_prototypes(job, listener)
     team.barrier()  # no worker is done before the model is there
 
 
@@ -145,6 +147,7 @@ def train(
     else:
         if note := learner.load_starting_weights():
             listener(events.note(note))
+        learner.state.seconds = learner.state.encoding_seconds = job.reserved_seconds  # which the schedule leaves out
         learner.save()
     if config.views:
         data = from_views(job, team, learner, trackers, listener, asked_to_stop)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _STORE = "runtime.metadata_store"
 _TRAINING = ("data", "model", "train", "runtime", "seed")
 _FOR_DATAFLOW = ("cloud.project", "cloud.region", "cloud.service_account", "cloud.image")
-_DECISIONS = ("model.thresholds", "model.min_region")
+_DECISIONS = ("model.thresholds", "model.min_region", "model.min_score")
 _FLOORS = ("gate.min_region_recall", "gate.max_false_alarm_rate")  # that tuning aims at
 _GEOMETRY = ("model.input_size", "model.tile_size", "model.scale")
 _IN_FOLDS = ("data", "model", "train", "seed", "runtime.precision", "runtime.xla", "runtime.code_folders")
@@ -36,7 +36,9 @@ _SET_BY_BENCHMARK = (
     *("runtime.log_every", "runtime.mlflow", "runtime.experiment", _STORE),
 )
 _COMPARE_MASKS = "To compare other values, write masks with `maskline predict --set ...`, and compare that folder."
-data_option = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
+good_option = click.option(
+    "--good", metavar="FOLDER", multiple=True, help="Images of good parts, which need no masks; may repeat."
+)
 model_option = click.option(
     "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
 )
@@ -151,7 +153,9 @@ class Shared:
     files: Sequence[str]
     overrides: Sequence[str | dict[str, Any]]
     as_json: bool
-    command: str  # its row in py
+    command: str  # its row in USES
+    good: Sequence[str] = ()
+    verbose: bool = False
 
     def config(
         self, data: Sequence[str] = (), time_budget: str | None = None, start_anew: str | None = None
@@ -159,6 +163,7 @@ class Shared:
         from maskline.modules.config.loading import load_config
 
         flags = {"data.sources": list(data) or None, "train.time_budget": time_budget, "gate.start_anew": start_anew}
+        flags["data.good"] = list(self.good) or None
         named = {key: value for key, value in flags.items() if value is not None}
         return load_config(*self.files, overrides=[*self.overrides, named])
 
@@ -219,12 +224,13 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
     @click.option("--config", "files", metavar="FILE", multiple=True, help="YAML, JSON or a preset; may repeat.")
     @click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="One setting; may repeat.")
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON value, and nothing else, on stdout.")
+    @click.option("--verbose", is_flag=True, help="Also show the plan, each step's time, and every score.")
     @wraps(command)
     def with_shared(
         workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **arguments: Any
     ) -> int:
         row = row_for(str(click.get_current_context().command.name), arguments)
-        shared = Shared(workdir, files, overrides, as_json, row)
+        shared = Shared(workdir, files, overrides, as_json, row, arguments.pop("good", ()), arguments.pop("verbose"))
         if files or overrides:
             shared.check_uses()
         status = command(shared, **arguments)
@@ -232,6 +238,11 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
         return status
 
     return with_shared
+
+
+def data_option(command: Callable[..., int]) -> Callable[..., int]:
+    labelled = click.option("--data", metavar="PATH", multiple=True, help="A folder, archive or URL; may repeat.")
+    return labelled(good_option(command))
 
 
 def runtime_option(default: str) -> Callable[[Callable[..., int]], Callable[..., int]]:

@@ -15,11 +15,12 @@ from maskline.modules.events import Event
 from maskline.pipeline.cli.display import console, describe_pairs, short_path
 from maskline.pipeline.cli.text import printable
 
-_SECONDS_BETWEEN_LINES = 15
+_SECONDS_BETWEEN_LINES = {False: 45, True: 15}  # in a log, by whether it is verbose
 
 
 class ProgressDisplay:
-    def __init__(self) -> None:
+    def __init__(self, verbose: bool = False) -> None:
+        self._verbose = verbose
         # A descriptor of its own, which still reaches the terminal while native libraries are silenced.
         self._stream = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="backslashreplace")
         self._console = console(self._stream)
@@ -57,19 +58,19 @@ class ProgressDisplay:
                 left = "" if event["left"] is None else f"{format_duration(event['left'])} left, "
                 self._show(event["task"], event["done"], left + event["note"])
             case "step" if event["finished"]:
-                self._print(f"  {event['name']:<18}{event['seconds']:>7.1f}s")
+                self._detail(f"  {event['name']:<18}{event['seconds']:>7.1f}s")
             case "step":
                 self._show(event["name"], None, "")
             case "launch":
-                self._print(f"Starting the pipeline. Its log is {short_path(event['log'])}")
+                self._detail(f"Starting the pipeline. Its log is {short_path(event['log'])}")
                 self._show("Loading TFX", None, "")
             case "survey":
                 self._print_survey(event["survey"], event["with_splits"])
             case "job":
-                self._print_plan(event["reasons"])
-                for remark in event["remarks"]:
+                self._print_plan(event["reasons"] if self._verbose else ())
+                for remark in event["remarks"][0 if self._verbose else 1 :]:  # the verdict has the latency
                     self._print(f"  {remark}")
-                self._print(
+                self._detail(
                     f"  Checkpoints, logs and TensorBoard's files go to {short_path(os.path.dirname(event['path']))}",
                     "dim",
                 )
@@ -95,12 +96,17 @@ class ProgressDisplay:
         self._bar.update(
             self._task, description=task, completed=done or 0, note=printable(one_line(note)), visible=True
         )
-        if note and not self._console.is_terminal and time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES:
+        is_due = time.monotonic() - self._logged > _SECONDS_BETWEEN_LINES[self._verbose]
+        if note and is_due and not self._console.is_terminal:
             self._print(f"  {task}: {'' if done is None else f'{done:.0%}, '}{note}")
 
     def _print(self, text: str, style: str | None = None) -> None:
         self._logged = time.monotonic()
         self._console.print(printable(text), style=style, soft_wrap=True)
+
+    def _detail(self, text: str, style: str | None = None) -> None:
+        if self._verbose:
+            self._print(text, style)
 
     def _print_plan(self, reasons: Sequence[tuple[str, str]]) -> None:
         from maskline.modules.planning.plan import SEPARATOR
@@ -118,8 +124,9 @@ class ProgressDisplay:
     def _print_survey(self, survey: Any, with_splits: bool) -> None:
         data = survey.description
         self._print(f"{describe_pairs(data, with_splits)} Classes: {one_line(', '.join(data.class_names))}.")
-        for inference in (
-            inference for inference in survey.inferences if with_splits or inference not in survey.split_inferences
-        ):
-            self._print(f"  {one_line(inference)}", "dim")
+        for inference in survey.inferences:
+            if inference not in survey.split_inferences:
+                self._print(f"  {one_line(inference)}", "dim")
+            elif with_splits:
+                self._detail(f"  {one_line(inference)}", "dim")
         self.warn(survey.warnings)

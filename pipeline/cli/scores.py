@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from maskline.modules.evaluation.metrics import leading_classes
-from maskline.modules.wording import counted, figure
+from maskline.modules.evaluation.metrics import is_about_parts, leading_classes
+from maskline.modules.wording import counted, describe_parts, figure
 from maskline.pipeline.cli.display import print_table, say
 
 Metrics = dict[str, Any]
@@ -12,10 +12,16 @@ _SLICES_SHOWN = 12
 _SHOWN = 5
 
 
-def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live") -> None:
+def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live", in_full: bool = True) -> None:
     """Prints a model's scores, beside those of a second model that is called `other`."""
+    if is_about_parts(metrics):
+        say(f"  It {describe_parts(metrics)}.", "bold")
+        if live and is_about_parts(live):
+            say(f"  {other}: {describe_parts(live)}.")
     if leading := leading_classes(metrics):
         _print_leading(leading, metrics, live, other)
+    if is_about_parts(metrics) and not in_full:
+        return
     columns = [("IoU", metrics, "iou"), *([(f"{other} IoU", live, "iou")] if live else [])]
     columns += [(heading, metrics, key) for heading, key in _BY_CLASS.items() if key in metrics]
     rows = [
@@ -25,7 +31,7 @@ def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Li
     means = [(scores, "miou" if key == "iou" else f"mean_{key}") for _, scores, key in columns]
     rows.append(["mean", *(figure(scores[key]) if key in scores else "" for scores, key in means), ""])
     print_table(["Class", *(heading for heading, *_ in columns), "Pixels"], rows)
-    if metrics.get("slices"):
+    if metrics.get("slices") and in_full:
         _print_slices(metrics["slices"], live["slices"] if live else None, other)
     if "regions" in metrics and not leading:
         say(_findings(metrics) + (f" {other}: {_findings(live).lower()}" if live else ""))
@@ -34,7 +40,7 @@ def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Li
 def _print_leading(names: list[str], metrics: Metrics, live: Metrics | None, other: str) -> None:
     for name in names:
         say(f"  {name}: {_class_scores(metrics, name)}" + (f" ({other}: {_class_scores(live, name)})" if live else ""))
-    if metrics["clean_images"]:
+    if metrics["clean_images"] and not is_about_parts(metrics):
         alarms = f"{metrics['false_alarms']:,} of {counted(metrics['clean_images'], 'clean image')}"
         say(f"  False alarms on {alarms}" + (f" ({other}: {live['false_alarms']:,})" if live else ""))
 

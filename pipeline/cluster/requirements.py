@@ -64,6 +64,7 @@ def from_parameters(fixed: str, data: str, settings: str) -> Config:
     base = _as_public(json.loads(fixed))
     try:
         stated, paths = parse_yaml(settings) or {}, json.loads(data) if data.startswith("[") else [data]
+        paths = [] if not data and base.get("data", {}).get("good") else paths  # good parts are enough
     except Exception as error:
         finding = getattr(error, "problem", error)  # without YAML's quote of the text, which may hold a secret
         raise InputError(f"The run's parameters can't be read: {finding}\nWrite `settings` as JSON or YAML.") from None
@@ -127,7 +128,7 @@ def require_address(cloud: CloudConfig, target: str) -> None:
 def require_runnable(config: Config, target: str) -> None:
     cloud = config.cloud
     faults = _missing_address(cloud, target)
-    if not config.data.sources:
+    if not config.data.all_sources:
         faults.append("No data is named. Give --data.")
     if cloud.pipeline_root and not re.match(
         r"gs://" if target == "vertex" else r"(gs|s3|minio)://", cloud.pipeline_root
@@ -178,7 +179,7 @@ def _unreachable(config: Config, target: str) -> Iterator[str]:
     paths = [("The workdir", cloud.shared_workdir)]
     paths += [
         ("The data", source.path)
-        for source in config.data.sources
+        for source in config.data.all_sources
         if not (re.match(rf"https?://|{TFDS_PREFIX}", source.path) or source.path in CATALOG or is_address(source.path))
     ]
     paths += [("model.encoder_weights", weights)] if weights and weights != RANDOM and not is_hub_model(weights) else []

@@ -74,7 +74,7 @@ class OutOfFold:
 def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener) -> Iterator[OutOfFold]:
     """Holds the workdir, so that `clean` removes nothing meanwhile."""
     started, config = time.monotonic(), with_full_paths(config)
-    if not config.data.sources:
+    if not config.data.all_sources:
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
     if not 2 <= count <= MOST_FOLDS:
         raise InputError(f"The number of folds is {count}.\nChoose from 2 to {MOST_FOLDS}.")
@@ -85,7 +85,7 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
     survey.samples += survey.set_aside  # the folds keep copies together, so none has to be left out
     data = survey.require_sound()
     if sum(map(bool, data.pixels)) < 2:
-        raise InputError(f"The masks in {config.data.sources[0].path} hold only one class.\nLabel more images.")
+        raise InputError(f"The masks in {config.data.all_sources[0].path} hold only one class.\nLabel more images.")
     require_fit(config, data)
     listener({"kind": "survey", "survey": survey, "with_splits": False})
     folds, reading = assign_folds(survey, count), time.monotonic() - started

@@ -102,7 +102,8 @@ def suggest(
     if not (pool := [impression for impression in seen if isinstance(impression, Impression)]):
         raise InputError(f"{problems[0]}\nNone of the images can be used. Give images like the training images.")
     labelled = _known(survey, stored, home, look, len(pool[0].embedding), listener)
-    chosen = select(pool, labelled, _rare_classes(loaded, survey, pool), count)
+    only_oddest = bool(stored and stored.card.task == "anomalies")
+    chosen = select(pool, labelled, _rare_classes(loaded, survey, pool), count, only_oddest)
     if len(chosen) < count:
         warnings.append(
             f"Only {counted(len(chosen), 'image')} could be picked. The others are labelled, or duplicates."
@@ -119,13 +120,13 @@ def suggest(
 
 
 def _labelled_data(config: Config, stored: StoredModel | None, home: Workdir, listener: Listener) -> Survey | None:
-    if config.data.sources:
+    if config.data.all_sources:
         survey = check(config.data, listener, known=FactsCache(home.known_facts))
         if not survey.samples:
             survey.require_sound()
         return survey
     data = training_config(stored, home, config).data if stored else config.data
-    is_here = data.sources and all(os.path.exists(source.path) for source in data.sources)
+    is_here = data.all_sources and all(os.path.exists(source.path) for source in data.all_sources)
     return check(data, listener, known=FactsCache(home.known_facts)) if is_here else None
 
 

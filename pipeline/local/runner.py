@@ -53,9 +53,9 @@ def run(
     """Runs the pipeline; with no data, on the demo. A rejection is a result, not an exception."""
     started = time.monotonic()
     config = with_full_paths(config or load_config())
-    place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.sources else DEMO_WORKDIR))
+    place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.all_sources else DEMO_WORKDIR))
     if uses_dataflow(config.runtime.beam_options):
-        require_reachable([str(place.root), *(source.path for source in config.data.sources)])
+        require_reachable([str(place.root), *(source.path for source in config.data.all_sources)])
     place.require_local()
     place.require_fit_mount()
     membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
@@ -66,7 +66,7 @@ def run(
     warnings = Warnings(listener)
     with leading(membership, config.runtime, place, warnings) as (listener, tf_config):
         _require_runnable(config, membership)
-        config = config if config.data.sources else _with_demo(config, place)
+        config = config if config.data.all_sources else _with_demo(config, place)
         known, remembered = FactsCache(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
         require_fit(config, survey.require_sound())
@@ -85,7 +85,8 @@ def run(
                 listener(warning(text))
             if begin(run_id, config, data, inventory(survey), history, warnings, gate):
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
-                config = config.with_settings({"data.sources": sources})
+                good = tuple(map(absolute, config.data.good))
+                config = config.with_settings({"data.sources": sources, "data.good": good})
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),

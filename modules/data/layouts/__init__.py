@@ -21,6 +21,7 @@ class Rank(IntEnum):
     MERGED = 2  # several masks for one image, which a general layout would take for rivals
     GENERAL = 3
     DRAWN = 4  # a labelling tool's own file. Masks that were made from it come first, and it is named in a warning.
+    UNLABELLED = 5  # no masks at all
 
 
 class Layout(Protocol):

@@ -30,6 +30,9 @@ _SPLIT_WORDS: dict[str, Split] = {
     **dict.fromkeys(("test", "testing", "testset", "eval", "evaluation", "holdout"), "test"),
 }
 
+_GOOD_WORDS = re.compile(r"(good|ok|okay|defect free|no defects?|non defective)( parts)?")
+_BAD_WORDS = re.compile(r"(bad|ng|nok|not ok|not good|defects?|defective|rejects?)( parts)?")
+
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 TEXT_EXTENSIONS = ("txt", "csv", "tsv", "json", "geojson", "yaml", "yml", "xml", "names", "lst")
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
@@ -56,6 +59,17 @@ def role_of(folder: str) -> Literal["mask", "image"] | None:
         roles = {_role(word) for word in _words(name)} - {None}
         if roles:
             return "mask" if "mask" in roles else "image"
+    return None
+
+
+def quality_of(folder: str) -> Literal["good", "bad"] | None:
+    """Says whether a folder is for good parts or for defective ones. The deepest name that says anything decides."""
+    for name in reversed(folder.split("/")):
+        words = " ".join(word for word in _words(name) if word.isalpha() and not (word in _SPLIT_WORDS or _role(word)))
+        if _GOOD_WORDS.fullmatch(words):
+            return "good"
+        if _BAD_WORDS.fullmatch(words):
+            return "bad"
     return None
 
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from maskline.modules.config.data import SPLITS, DataConfig, Split
+from maskline.modules.config.data import GOOD_LAYOUT, SPLITS, DataConfig, Split
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
-from maskline.modules.data.description import Description, SkippedPair
+from maskline.modules.data.description import LEAST_GOOD_PARTS, Description, SkippedPair
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Labels, Reading
 from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.labels.rules import read_labels
@@ -156,16 +156,20 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
     # Sources with the same table, or with none, are read together, as one may lack a class.
     # But drawn shapes get values of our own, which say nothing of those in mask files.
     alike: dict[tuple | None, list[int]] = {}
+    labelled = next((source for source in sources if source.layout != GOOD_LAYOUT), sources[0])
     for index, source in enumerate(sources):
-        table = source.found.table
+        table = (labelled if source.layout == GOOD_LAYOUT else source).found.table  # good parts bring no classes
         alike.setdefault((table.entries, table.binary, table.shapes) if table else None, []).append(index)
     readings: dict[int, Reading] = {}
     for indices in alike.values():
-        first = sources[indices[0]]
+        first = next((sources[at] for at in indices if sources[at].layout != GOOD_LAYOUT), labelled)
         facts = [sample.facts for sample in survey.samples if sample.pair.source in indices]
         if not facts:
             continue
         reading = read_labels(facts, first.found.table, config)
+        if labelled.layout == GOOD_LAYOUT and not config.classes:  # so that later labels may give the names
+            unnamed = tuple(replace(item, named=False) for item in reading.labels.classes)
+            reading.labels, reading.inferences = replace(reading.labels, classes=unnamed), []
         survey.inferences += [item.note for item in facts if item.note]
         if covered := [item.covered for item in facts if item.covered]:
             survey.inferences.append(
@@ -240,7 +244,7 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
     drawn_by_model = frozenset(at for at, sample in enumerate(samples) if _is_model_labelled(sample, survey, history))
     assignment = assign_splits(pairs, pictures, config, history, classes, drawn_by_model, earlier)
     assignment.inferences += _leave_out(pairs, assignment, config)
-    survey.model_labelled = [pairs[at].file_name(len(config.sources)) for at in sorted(drawn_by_model)]
+    survey.model_labelled = [pairs[at].file_name(len(config.all_sources)) for at in sorted(drawn_by_model)]
     if drawn_by_model:
         unused = sum(not assignment.splits[at] for at in drawn_by_model)
         assignment.inferences.append(
@@ -268,7 +272,7 @@ def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) ->
     """Applies data.leave_out, but never to `test`: leaving out the images that models get wrong would flatter them."""
     if not config.leave_out:
         return []
-    stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.sources))} for pair in pairs]
+    stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.all_sources))} for pair in pairs]
     named = [at for at, spellings in enumerate(names) if spellings & stated]
     tested = [pairs[at].name for at in named if assignment.splits[at] == "test"]
     for at in (at for at in named if assignment.splits[at] != "test"):
@@ -290,12 +294,13 @@ def describe(
     weights = [source.settings.weight for source in sources]
     pixels = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
     images = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
-    digests, measured = [], Counter[Split]()
+    digests, measured, clean = [], Counter[Split](), Counter[Split]()
     for sample in survey.samples:
         pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
         indices = survey.class_indices(sample)
         np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
         images[sample.split][list(survey.classes_in(sample))] += 1
+        clean[sample.split] += survey.classes_in(sample) == {classes.background}
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
         rest = facts.height * facts.width - facts.missing - facts.tally[:, PIXELS].sum()
         pixels[sample.split][IGNORE] += facts.missing
@@ -311,8 +316,13 @@ def describe(
     sizes = sorted(((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1])
     height, width = np.median(sizes, axis=0).astype(int).tolist()
     portrait, landscape = sum(rows > columns for rows, columns in sizes), sum(rows < columns for rows, columns in sizes)
+    # Where every mask is empty, they are more likely the wrong files than good parts.
+    has_good_parts = any(source.layout == GOOD_LAYOUT for source in sources)
+    has_defects = any(np.delete(images[split], classes.background).any() for split in ("train", "validation"))
     return Description(
         digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
+        task="anomalies" if has_good_parts and not has_defects else "classes",
+        clean_images={split: clean[split] for split in SPLITS},
         classes=classes.infos,
         background=classes.background,
         ignored_values=classes.ignored_values,
@@ -350,12 +360,22 @@ def training_problems(description: Description, place: str) -> list[Problem]:
         return [set_problem("too few pairs", place, finding, fix)]
     if unlabelled := [split for split in SPLITS if not any(description.class_pixels[split])]:
         return [_all_ignored(description, split, place) for split in unlabelled]
+    if description.task == "anomalies":
+        return list(_too_few_good_parts(description, place))
     if np.count_nonzero(description.pixels) < 2:
         finding = f"The masks in {place} hold only one class, so there is nothing to learn."
         fix = "Check that these files are the masks. If the masks are in another folder, name it with data.masks."
+        fix += "\nIf these are all good parts, give the folder of images with --good."
         return [set_problem("only one class", place, finding, fix)]
     missing = (_missing_classes(description, split, place) for split in SPLITS)
     return [*_stray_values(description, place), *filter(None, missing)]
+
+
+def _too_few_good_parts(description: Description, place: str) -> Iterator[Problem]:
+    if (count := description.good_parts) < LEAST_GOOD_PARTS:
+        finding = f"{place} leaves {counted(count, 'good part')} to learn from, once some are kept for the test."
+        fix = f"Add more. A model needs at least {LEAST_GOOD_PARTS} to learn from, and 50 or more are better."
+        yield set_problem("too few pairs", place, finding, fix)
 
 
 def _all_ignored(description: Description, split: str, place: str) -> Problem:
@@ -395,7 +415,10 @@ def _missing_classes(description: Description, split: str, place: str) -> Proble
         clean = shown[0] == description.class_names[description.background]
         if split == "train" or (split == "test" and not clean):
             return set_problem("only one class in a split", place, finding, fix)
-        finding += " `maskline run` will train a model, but will not make it live." if split == "test" else ""
+        if split == "validation" and description.is_inspection:  # good parts set the operating point
+            return None
+        if split == "test" and not description.is_inspection:
+            finding += " `maskline run` will train a model, but will not make it live."
         return Problem("class absent from a split", place, finding, fix, "warning")
     if absent and split != "validation":
         result = "the model can't learn it" if split == "train" else "the scores won't show whether the model finds it"

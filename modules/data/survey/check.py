@@ -106,7 +106,7 @@ def check(
     except InputError as error:
         finding, _, fix = str(error).partition("\n")
         problems = [problem for source in sources for problem in source.found.problems]
-        problems.append(set_problem("the data can't be read as it is", config.sources[0].path, finding, fix))
+        problems.append(set_problem("the data can't be read as it is", config.all_sources[0].path, finding, fix))
         survey = Survey([source.layout for source in sources], problems=problems)
     survey.roots, survey.discoveries = [root for _, root in places], [source.found for source in sources]
     return survey

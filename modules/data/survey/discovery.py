@@ -16,9 +16,9 @@ from itertools import groupby
 from pathlib import Path
 
 from maskline.modules.cache import address_of, cache_root
-from maskline.modules.config.data import DataConfig, Source
+from maskline.modules.config.data import GOOD_LAYOUT, DataConfig, Source
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.decoding.rasters import SECOND_CHOICES
+from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES
 from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.layouts import Layout, Rank, all_layouts, manifest
 from maskline.modules.data.pairing.pairs import Discovery, Pair
@@ -34,6 +34,8 @@ from maskline.modules.data.sources.tree import (
     is_image,
     lies_in,
     list_files,
+    quality_of,
+    role_of,
     split_of,
 )
 from maskline.modules.errors import InputError, suggestion
@@ -62,7 +64,7 @@ def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSourc
 def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, Path]]:
     """Fetches the sources. Gives each one's settings, and its folder on this machine."""
     places = []
-    for given in config.sources:
+    for given in config.all_sources:
         settings = config.settings_for(given)
         location = fetch(settings, listener)
         if settings.path.startswith(TFDS_PREFIX):  # there, these two settings named features
@@ -152,9 +154,11 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
             f"data.class_table is {settings.class_table}, but the {layout} layout can't take classes from it.\n"
             "Remove the setting. To rename or merge classes, use data.classes."
         )
-    if not any(pair.split for pair in found.pairs) and not found.listing:
+    if not any(pair.split for pair in found.pairs) and not found.listing and layout != GOOD_LAYOUT:
         labels = {pair.mask.path for pair in found.pairs if pair.mask}
         apply_split_lists(tree, [file for file in tree.matching(LIST_NAMES) if tree.path(file) not in labels], found)
+    if not (settings.missing_masks or found.unmasked_are_empty):
+        _keep_good_parts(found)
     _settle_unmasked(tree, found, found.unmasked, settings, found.unmasked_are_empty)
     _settle_unmasked(tree, found, found.unlabelled, settings, False)
     found.problems += list(name_problems(found, str(tree.root)))
@@ -189,6 +193,17 @@ def _with_inner_paths(settings: Source, root: Path) -> Source:
                     "As the data, give a folder that holds both the images and the masks."
                 )
     return settings.model_copy(update=inner)
+
+
+def _keep_good_parts(found: Discovery) -> None:
+    """Keeps the images that have no mask and lie in a folder such as good/ or OK/."""
+    by_quality = defaultdict(list)
+    for pair in found.unmasked:
+        by_quality[quality_of(posixpath.dirname(pair.name)) == "good"].append(pair)
+    if good := by_quality[True]:
+        found.pairs, found.unmasked = found.pairs + good, by_quality[False]
+        folder = posixpath.dirname(good[0].name)
+        found.inferences.append(f"Kept as good parts: {counted(len(good), 'image')} with no mask, as in {folder}/.")
 
 
 def _settle_unmasked(
@@ -241,7 +256,7 @@ def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pai
 
 
 def detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
-    if not tree.files:
+    if not tree.files and settings.layout != GOOD_LAYOUT:
         raise InputError(f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/.")
     for key in ("images", "masks"):
         wanted = getattr(settings, key)
@@ -303,6 +318,14 @@ def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
 
 
 def _no_pairs(tree: Tree, settings: Source) -> InputError:
+    if settings.layout == GOOD_LAYOUT:
+        return InputError(f"{tree.root} holds no images.\nGive --good a folder of {FORMAT_NAMES} files.")
+    empty = [path for path in tree.root.iterdir() if role_of(path.name) == "mask" and path.is_dir()]
+    if tree.images and empty and not any(lies_in(file, empty[0].name) for file in tree.files):
+        return InputError(
+            f"{empty[0]} holds no masks.\n"
+            "Put a mask there for each image, under the image's name. Good parts need none: give those with --good."
+        )
     counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
     seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))
     others = {extension(file): file for file in tree.files if not is_image(file)}
@@ -313,6 +336,7 @@ def _no_pairs(tree: Tree, settings: Source) -> InputError:
     return InputError(
         f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).{'' if settings.layout else unread}\n"
         "Put the images in images/, and masks of the same names in masks/.\n"
+        "If these are images of good parts, give the folder with --good, and not with --data.\n"
         "If the folders have other names, give them with data.images and data.masks.\n"
         "If the files' names differ, say how they match with data.image_pattern and data.mask_pattern."
     )

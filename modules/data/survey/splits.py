@@ -127,7 +127,7 @@ def assign_splits(
 
     result.splits = [own_split(pair, stated) for pair, stated in zip(pairs, given, strict=True)]
     families = families_of(pairs, pictures)
-    stated, names = list(result.splits), [pair.file_name(len(config.sources)) for pair in pairs]
+    stated, names = list(result.splits), [pair.file_name(len(config.all_sources)) for pair in pairs]
     for family in families:
         _keep_together(family, pairs, given, carve, result)
     usual = list(result.splits)
@@ -296,7 +296,7 @@ def _given_splits(pairs: Sequence[Pair], config: DataConfig, result: Assignment)
         )
         result.problems.append(set_problem("unknown split", pair.image, finding, fix))
 
-    stated = {index for index, source in enumerate(config.sources) if source.split}
+    stated = {index for index, source in enumerate(config.all_sources) if source.split}
     renames: dict[int, dict[Split | None, Split | None]] = {}
     for source, splits in _by_source(pairs, given).items():
         if source in stated:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from maskline.modules.config.gate import MOST_REFERENCES, GateConfig
 from maskline.modules.data.description import Description
 from maskline.modules.evaluation.gate.measures import (
+    CLEAN_IMAGES,
     ON_EARLIER_IMAGES,
     Measure,
     Rival,
@@ -16,9 +17,15 @@ from maskline.modules.evaluation.gate.measures import (
     next_references,
     paired_estimate,
 )
-from maskline.modules.evaluation.gate.rules import check_classes, check_drops, check_floors, miou_difference
+from maskline.modules.evaluation.gate.rules import (
+    check_classes,
+    check_drops,
+    check_first_false_alarms,
+    check_floors,
+    miou_difference,
+)
 from maskline.modules.evaluation.gate.verdict import Check, Decision, Verdict
-from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, ImageResults, Metrics
+from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, ImageResults, Metrics, is_about_parts
 from maskline.modules.wording import counted, listed
 
 _FEW_IMAGES = 10  # with a class, for a first model's scores
@@ -27,7 +34,7 @@ _NAMED = 6
 Finding = tuple[Check, Measure, Rival]
 
 _LONGER = "Train for longer with --time-budget"
-_FEWER_ALARMS = "Add clean images like those with false alarms, or raise model.thresholds or model.min_region."
+_FEWER_ALARMS = "Add good parts like those with false alarms, or ask for fewer: `maskline tune --max-false-alarms`"
 _FOR_FLOORS = {
     "gate.blind_margin": (
         f"{_LONGER}. If that doesn't help, see that each mask fits its image: `maskline check DATA --preview sheet.png`"
@@ -54,10 +61,16 @@ FOR_LOST_CLASS = (
 
 
 def decide(
-    metrics: dict[str, Metrics], results: ImageResults, data: Description, rivals: list[Rival], rules: GateConfig
+    metrics: dict[str, Metrics],
+    results: ImageResults,
+    data: Description,
+    rivals: list[Rival],
+    rules: GateConfig,
+    has_prototypes: bool = False,
 ) -> Verdict:
     """Gives the verdict. `metrics` are by role. `rivals` are the live model and then the references, newest first."""
-    floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules))
+    floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules, has_prototypes))
+    floors += [] if rivals else check_first_false_alarms(metrics[CANDIDATE], rules)
     measures = {rival.role: measures_for(results, data, rival) for rival in rivals}
     findings: list[Finding] = []
     for rival in rivals:
@@ -87,7 +100,9 @@ def decide(
     unjudged = not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
     if unjudged:
         warnings.append(describe_not_judged(unjudged))
-    if not (rivals or below):
+    if is_about_parts(metrics[CANDIDATE]) and not below:
+        warnings += describe_missing_parts(metrics[CANDIDATE], data)
+    elif not (rivals or below):
         warnings.append(describe_first_verdict(metrics[CANDIDATE], results, data))
     if data.is_scribbled("test"):
         warnings.append(
@@ -124,7 +139,8 @@ def not_judged(
     measures: list[Measure], results: ImageResults, data: Description, rival: Rival, rules: GateConfig
 ) -> list[str]:
     true = results.overlaps(CANDIDATE)[2]
-    absent = [data.class_names[index] for index in rival.shared_classes if not true[:, index].any()]
+    shared = [] if rival.only_parts else rival.shared_classes
+    absent = [data.class_names[index] for index in shared if not true[:, index].any()]
     few = [measure for measure in measures if measure.earlier is None and measure.support < rules.support_needed]
     few.sort(key=lambda measure: not measure.is_whole)
     return [
@@ -162,6 +178,26 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
     return " ".join(sentences)
 
 
+def describe_missing_parts(metrics: Metrics, data: Description) -> Iterator[str]:
+    """Says what the test lacks to tell what a model does on the line."""
+    defects, good = metrics["defective_images"], metrics["clean_images"]
+    if not defects:
+        yield (
+            "How many defects it catches is not known until some are in the test. "
+            "To find some to label, use `maskline suggest`."
+        )
+    elif defects < _FEW_IMAGES:
+        yield f"The test has only {counted(defects, 'defect')}. Label more before you rely on how many it catches."
+    if good < _FEW_IMAGES:
+        more = _in_all(_FEW_IMAGES - good, data)
+        yield f"The test has only {counted(good, 'good part')}, too few to judge false alarms. Add {more} with --good."
+
+
+def _in_all(for_the_test: int, data: Description) -> int:
+    """Says how many images must be added, so that this many join the test."""
+    return 10 * math.ceil(for_the_test * sum(data.splits.values()) / max(1, data.splits["test"]) / 10)
+
+
 def advice_on_floor(check: Check) -> str:
     if check.value is None:
         return "Label more images, so that the test split can show every score that has a floor."
@@ -188,8 +224,14 @@ def advice_on_doubt(findings: list[Finding], results: ImageResults, data: Descri
         if check.more_images:
             kind = measure.images or _least_certain_class(results, data, rival)
             needed[kind] = max(needed.get(kind, 0), check.more_images)
-    for kind, count in needed.items():
-        yield f"To settle it, add about {counted(count, 'more test image')}{kind}."
+    for kind, count in sorted(
+        needed.items(), key=lambda item: (item[0] != CLEAN_IMAGES, item[1])
+    ):  # the cheapest first
+        brought = _in_all(count, data)
+        if kind == CLEAN_IMAGES:
+            yield f"To settle it, add about {brought:,} more good parts with --good. They need no masks."
+        else:
+            yield f"To settle it, add about {counted(count, 'more test image')}{kind}. That is about {brought:,} more labels."
     if any(measure.rule == "max_false_alarm_rise" for _, measure, _ in findings):
         yield _FEWER_ALARMS
     yield _HOW_TO_ADD if needed else _CHECK_NEW_LABELS

@@ -18,6 +18,7 @@ _RESAMPLES = 2000
 _MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
 
 ON_EARLIER_IMAGES = " on the earlier test images"
+CLEAN_IMAGES = " that are clean"
 _SMALL_SIZES = ("tiny", "small")
 _RARE_IMAGES, _RARE_PIXELS = 0.5, 0.01  # a class is rare below either share of the test images
 _MOST_RARE_CLASSES = 3  # more are pooled, since no model could prove itself on each of many
@@ -110,6 +111,7 @@ class Rival:
     version: int | None = None
     judged: frozenset[str] = frozenset()  # the pictures that it was tested on, if their labels are still the same
     lost_classes: tuple[str, ...] = ()  # that it can predict, and the candidate can't
+    only_parts: bool = False  # one of the two has learned from good parts alone, so it knows no classes or outlines
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,12 @@ def cleared(results: ImageResults, model: str) -> Ratios:
     return Ratios(clean - results.false_alarms(model)[:, None], clean, clean)
 
 
+def caught(results: ImageResults, background: int, model: str) -> Ratios:
+    """Gives the share of the images with a defect in which some of it is marked."""
+    defective = np.delete(results.overlaps(CANDIDATE)[2], background, 1).any(axis=1)[:, None].astype(int)
+    return Ratios(results.caught(model)[:, None], defective, defective)
+
+
 def free_of_stray_regions(results: ImageResults, model: str) -> Ratios:
     """Gives the share of the other images with no false alarm, which there is a region apart from the labelled ones."""
     others = 1 - results.clean[:, None]
@@ -165,7 +173,13 @@ def _within(scores: Callable[[str], Ratios], images: np.ndarray, model: str) -> 
 
 def measures_for(results: ImageResults, data: Description, rival: Rival) -> list[Measure]:
     """Lists the measures, mIoU first. Any other is left out if no test image bears on it."""
+    parts = partial(caught, results, data.background)
+    of_parts = Measure("max_region_drop", "share of defects caught", parts, " with a defect", is_whole=True)
+    if rival.only_parts:
+        both = replace(of_parts, needs_proof=True), _false_alarms(results, needs_proof=True)
+        return [measure for measure in both if measure.support]
     every = list(_on_all_images(results, data, rival.shared_classes))
+    every += [of_parts] if data.is_inspection else []
     # New labels may share the candidate's fault, so the images from before them are judged by themselves too.
     earlier = np.array([image["picture"] in rival.judged for image in results.images])
     again = [
@@ -195,8 +209,12 @@ def _on_all_images(results: ImageResults, data: Description, shared: list[int]) 
     for name, images in slices.items():
         scores = partial(_within, partial(_recall, results, foreground, list(range(len(REGION_SIZES)))), images)
         yield Measure("max_region_drop", f"recall of regions on {name}", scores, f" of {name}", is_whole=True)
-    name, is_proven = "share of clean images with no false alarm", "false_alarms" in proofs
-    yield Measure("max_false_alarm_rise", name, partial(cleared, results), " that are clean", needs_proof=is_proven)
+    yield _false_alarms(results, "false_alarms" in proofs)
+
+
+def _false_alarms(results: ImageResults, needs_proof: bool) -> Measure:
+    name = "share of clean images with no false alarm"
+    return Measure("max_false_alarm_rise", name, partial(cleared, results), CLEAN_IMAGES, needs_proof=needs_proof)
 
 
 def _recalls(

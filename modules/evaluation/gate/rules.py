@@ -23,20 +23,24 @@ from maskline.modules.evaluation.gate.measures import (
     paired_estimate,
 )
 from maskline.modules.evaluation.gate.verdict import Check, Difference
-from maskline.modules.evaluation.metrics import CANDIDATE, ImageResults, Metrics
-from maskline.modules.wording import counted, figure
+from maskline.modules.evaluation.metrics import CANDIDATE, ImageResults, Metrics, is_about_parts
+from maskline.modules.wording import counted, describe_parts, figure, share_interval
 
 _NOISE_LIMIT = 5  # times the drop allowed: no more than this is put down to noise
 _LOST = 0.25  # of the earlier score: a fall to below this is a total loss
 _PROOF = 0.87  # one-sided: a model that loses the whole margin passes about one time in eight
 _SETTLING = 0.95  # the same, for the number of images to ask for; at _PROOF they would settle it only half the time
 _FEW_REGIONS = 2  # of one size: to lose no more than these is no total loss, and a gain elsewhere outweighs it
+_LEAST_CAUGHT, _MOST_FIRST_ALARMS = 1 / 3, 0.3
 _ALWAYS_JUDGED = ("max_drop", "max_class_drop")
 
 
-def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig) -> Iterator[Check]:
+def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig, has_prototypes: bool = False) -> Iterator[Check]:
     images = counted(metrics["images"], "test image")
-    yield _check_learning(metrics, blind, rules, images)
+    learning = _check_learning(metrics, blind, rules, images)
+    if learning.outcome == "failed" and is_about_parts(metrics):
+        learning = _check_catching(metrics, rules, has_prototypes) or learning
+    yield learning
     yield _floor("min_miou", "mIoU", metrics["miou"], rules.min_miou, images)
 
     present = [name for name, pixels in metrics["pixels"].items() if pixels]
@@ -95,6 +99,43 @@ def _check_learning(metrics: Metrics, blind: Metrics, rules: GateConfig, support
         "(gate.blind_margin)."
     )
     return check.model_copy(update={"text": check.text and text})
+
+
+def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -> Check | None:
+    """Judges by parts a model whose outlines are no better than a guess. Gives None if no test image has a defect."""
+    defective, flagged = metrics["defective_images"], metrics["false_alarm_rate"]
+    share, support = metrics["caught"] / defective if defective else None, counted(defective, "defect")
+    check = _floor(
+        "blind_margin", "share of defects caught", share, max(_LEAST_CAUGHT, flagged + rules.blind_margin), support
+    )
+    if has_prototypes and defective < rules.support_needed:  # they need no defect to work, and so few show nothing
+        return check.model_copy(update={"outcome": "passed", "text": ""})
+    text = (
+        f"The model has learned too little: it {describe_parts(metrics)}. "
+        f"To beat a guess clearly, it must catch {check.limit:.0%} of the defects (gate.blind_margin)."
+    )
+    return check.model_copy(update={"text": check.text and text}) if defective else None
+
+
+def check_first_false_alarms(metrics: Metrics, rules: GateConfig) -> Iterator[Check]:
+    """Fails a first model that clearly scraps good parts by the dozen. A later one is held to the live model."""
+    if not (is_about_parts(metrics) and rules.blind_margin and rules.max_false_alarm_rate == 1):
+        return
+    flagged, clean = metrics["false_alarms"], metrics["clean_images"]
+    if share_interval(flagged, clean)[0] > _MOST_FIRST_ALARMS:
+        check = _floor(
+            "max_false_alarm_rate",
+            "false-alarm rate",
+            flagged / clean,
+            _MOST_FIRST_ALARMS,
+            counted(clean, "good part"),
+            ceiling=True,
+        )
+        text = (
+            f"It flags {flagged:,} of {counted(clean, 'good part')}, which is clearly over {_MOST_FIRST_ALARMS:.0%}. "
+            "To allow that, set gate.max_false_alarm_rate."
+        )
+        yield check.model_copy(update={"text": text})
 
 
 class _Comparison:
@@ -231,6 +272,9 @@ class _Comparison:
                 "rise",
                 f"it flags {ours:,} of {self._support} that are clean, and {subject} flags {theirs:,}",
             )
+        elif self.measure.name == "share of defects caught":
+            ours, theirs = (side.numerators.sum() for side in (self._ours, self._theirs))
+            scores = f"it catches {ours:,} of {counted(self.images, 'defect')}, and {subject} catches {theirs:,}"
         if outcome == "failed":
             always = " A score that falls by more than three quarters always fails." * (
                 self._is_lost and change == "drop"
@@ -287,7 +331,7 @@ def check_classes(rival: Rival, rules: GateConfig) -> Iterator[Check]:
 
 def miou_difference(results: ImageResults, rival: Rival, confidence: float) -> Difference | None:
     ours, theirs = (iou(results, rival.shared_classes, model) for model in (CANDIDATE, rival.role))
-    if math.isnan(ours.value):
+    if math.isnan(ours.value) or rival.only_parts:
         return None
     estimate = paired_estimate(ours, theirs, results.groups)
     low, high = estimate.interval(confidence) or (None, None)

@@ -91,7 +91,8 @@ def why_incomparable(model: Card, data: Description) -> str | None:
             f"it takes {DEPTH_NAMES[model.dtype]} images of {model.channels} channels, and this data has "
             f"{DEPTH_NAMES[data.dtype]} images of {data.channels}"
         )
-    if not set(shared_classes(model, data)) - {data.background}:
+    shared = set(shared_classes(model, data))
+    if not (data.background in shared if model.task == "anomalies" else shared - {data.background}):
         return (
             f"its classes are {', '.join(item.name for item in model.classes)}, and this data's are "
             f"{', '.join(data.class_names)}"

@@ -5,7 +5,7 @@ import re
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -23,9 +23,11 @@ from maskline.modules.files import atomic_write, write_atomically
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
+from maskline.modules.tasks.decoding import Judgement
 
 STAMP_KEY = "maskline"  # a PNG's text field; the first word of a TIFF's description; a GeoJSON file's first member
 UNFAMILIARITY_KEY = "maskline-unfamiliarity"  # in a mask, so that an image which is skipped keeps its score
+JUDGEMENT_KEY = "maskline-judgement"  # and its verdict
 
 _TILE = 256
 
@@ -42,10 +44,15 @@ def content_digest(files: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
-def read_unfamiliarity(mask: Path) -> Unfamiliarity | None:
+def read_findings(mask: Path) -> tuple[Judgement | None, Unfamiliarity | None]:
     with decoding(), Image.open(mask, formats=["PNG"]) as image:
+        judgement = json.loads(image.info.get(JUDGEMENT_KEY, "null"))
         score, ways = json.loads(image.info.get(UNFAMILIARITY_KEY, "[null, []]"))
-    return None if score is None else Unfamiliarity(score, tuple(ways))
+    return judgement and Judgement(*judgement), None if score is None else Unfamiliarity(score, tuple(ways))
+
+
+def as_texts(judgement: Judgement, found: Unfamiliarity | None) -> dict[str, str]:
+    return {JUDGEMENT_KEY: json.dumps(judgement)} | ({UNFAMILIARITY_KEY: json.dumps(astuple(found))} if found else {})
 
 
 def read_stamp(path: Path, whole: bool = False) -> str | None:
@@ -109,12 +116,12 @@ def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) ->
     return replace(picture, bands=bands(), nodata=value)
 
 
-def write_png(path: Path, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
+def write_png(path: Path, picture: Picture, stamp: str, texts: Mapping[str, str] = {}) -> None:
     with atomic_write(path) as partial, partial.open("wb") as file:
-        encode_png(file, picture, stamp, found)
+        encode_png(file, picture, stamp, texts)
 
 
-def encode_png(file: BinaryIO, picture: Picture, stamp: str, found: Unfamiliarity | None = None) -> None:
+def encode_png(file: BinaryIO, picture: Picture, stamp: str, texts: Mapping[str, str] = {}) -> None:
     """Writes a PNG band by band. Pillow can write one only from a whole image in memory."""
     (height, width), pixel_bytes = picture.size, picture.channels * picture.dtype.itemsize
     kind = 2 if picture.is_colour else 0 if picture.palette is None else 3
@@ -127,9 +134,8 @@ def encode_png(file: BinaryIO, picture: Picture, stamp: str, found: Unfamiliarit
     chunk(b"IHDR", struct.pack(">II5B", width, height, 8 * picture.dtype.itemsize, kind, 0, 0, 0))
     if picture.palette is not None:
         chunk(b"PLTE", picture.palette.tobytes())
-    chunk(b"tEXt", f"{STAMP_KEY}\0{stamp}".encode())
-    if found:
-        chunk(b"tEXt", f"{UNFAMILIARITY_KEY}\0{json.dumps(astuple(found))}".encode())
+    for key, text in {STAMP_KEY: stamp, **texts}.items():
+        chunk(b"tEXt", f"{key}\0{text}".encode())
     for band in picture.bands:
         plain = np.ascontiguousarray(band, picture.dtype.newbyteorder(">")).view(np.uint8).reshape(len(band), -1)
         lines = np.hstack([np.ones((len(band), 1), np.uint8), plain])  # filter 1: each pixel less the one before

@@ -24,10 +24,11 @@ from maskline.modules.files import atomic_write
 from maskline.modules.inference.agreement import MOST_DIFFERING, compare
 from maskline.modules.inference.batch.image_writers import (
     Picture,
+    as_texts,
     content_digest,
     in_own_values,
+    read_findings,
     read_stamp,
-    read_unfamiliarity,
     with_nodata,
     write_geojson,
     write_png,
@@ -41,7 +42,7 @@ from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
 from maskline.modules.tasks import task_of
-from maskline.modules.tasks.decoding import Region, softmax
+from maskline.modules.tasks.decoding import Judgement, Region, softmax
 
 MOST_LANES = 8  # each holds an image
 _WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than it can save
@@ -119,6 +120,7 @@ class ImageOutcome:
     problem: str | None = None
     regions: list[Region] | None = None  # if they were asked for
     unfamiliarity: Unfamiliarity | None = None
+    judgement: Judgement | None = None
 
 
 class Predictor:
@@ -154,8 +156,9 @@ class Predictor:
             regions = self._table.known.get(stamp) if self._table else None
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
-                found = read_unfamiliarity(job.outputs["mask"])
-                return ImageOutcome(job, stamp, skipped=True, regions=regions, unfamiliarity=found)
+                judgement, found = read_findings(job.outputs["mask"])
+                if judgement:
+                    return ImageOutcome(job, stamp, True, regions=regions, unfamiliarity=found, judgement=judgement)
             with open_scene(job.image, job.more_channels, job.tiff, self._model.card) as scene:
                 return self._segment(job, scene, stamp, show)
         except UnreadableError as error:
@@ -190,9 +193,12 @@ class Predictor:
             write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
         if path := outputs.get("geojson"):
             write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
-        found = examination.result(scene)
-        write_png(outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, found)
-        return ImageOutcome(job, stamp, regions=drawing.regions() if self._table else None, unfamiliarity=found)
+        found, judgement = examination.result(scene), drawing.judgement()
+        write_png(
+            outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, as_texts(judgement, found)
+        )
+        regions = drawing.regions() if self._table else None
+        return ImageOutcome(job, stamp, regions=regions, unfamiliarity=found, judgement=judgement)
 
 
 def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:

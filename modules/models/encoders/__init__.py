@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from keras import KerasTensor
 
 PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
+ANOMALY_PREFIX = "anomaly_"  # of the layers that compare an image with good parts
+ANOMALY_ENCODER = "dinov2-small"
 USERS_STRIDE = 32  # that a user's own network is taken to have
 Tensors = dict[str, np.ndarray]  # by timm's names, in PyTorch's layouts
 

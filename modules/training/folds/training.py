@@ -16,7 +16,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.data.records import Record, RecordMaker
+from maskline.modules.data.records import KEPT_FEATURES, Record, RecordMaker
 from maskline.modules.data.statistics import looks_inverted
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
@@ -63,7 +63,7 @@ def predict_folds(
     stored.folder.mkdir(parents=True, exist_ok=True)
     job = prepare(survey, folds, config, plain_path(stored.folder.parent) / stored.folder.name, listener)
     trainer = FoldTrainer(job, listener, started + _ENCODING * seconds_left)
-    card = with_decisions(job.card, config.model.thresholds, config.model.min_region)
+    card = with_decisions(job.card, config.model.thresholds, config.model.min_region, config.model.min_score)
 
     def keep(item: tuple[int, np.ndarray]) -> None:
         index, logits = item
@@ -154,7 +154,7 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
         fields: Record = {
             name: tensor.numpy().tolist() for name, tensor in zip(("image", "mask"), resized, strict=True)
         }
-        fields |= {name: record[name] for name in ("source", "foreground_share")}
+        fields |= {name: record[name] for name in KEPT_FEATURES}
         return serialise(fields | statistics | {"name": [b"%09d" % index]})  # records are read in their names' order
 
     (folder / "records").mkdir(parents=True, exist_ok=True)
@@ -165,7 +165,7 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
                 writer.write(content)
     places = Places(files, files, serving=None, training=str(folder.parent), export="")
     job = plan_job(config, data, places, is_chief=True, listener=listener)
-    return job.model_copy(update={"train_files": ()})
+    return job.model_copy(update={"train_files": (), "held_back": frozenset()})
 
 
 def _inverted(survey: Survey) -> set[int]:
@@ -209,6 +209,7 @@ def _for_a_fold(config: Config, data: Description, folds: int) -> Config:
             "train.time_budget": seconds,
             "train.validation_until": 1.0,
             "train.validations": 1,
+            "model.prototypes": 0,  # a fold says how well the labels can be learned
             "train.initial_weights": None,  # or a model could start from weights that have seen its fold
             "train.input": config.train.input.with_settings({"parallelism": 2, "prefetch": 2, "service": None}),
             "runtime": runtime.with_settings({"strategy": "one_device", "gpus": min(1, config.runtime.gpus)}),

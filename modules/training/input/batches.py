@@ -36,7 +36,9 @@ class Share:
 
 def shards_by_file(job: Job, share: Share) -> bool:
     train = job.plan.train
-    wanted = train.input.sharding == "file" and not (train.input.service or train.views or train.trains_on_validation)
+    wanted = train.input.sharding == "file" and not (
+        train.input.service or train.views or train.trains_on_validation or job.held_back
+    )
     if not (wanted and isinstance(share.worker, int) and 1 < share.workers <= len(job.train_files)):
         return False
     # Each worker fills as much of a batch, so unequal shares would weigh some images more.

@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +15,9 @@ import tensorflow as tf
 from maskline.modules.cache import cached_folder
 from maskline.modules.data.records import Record
 from maskline.modules.exports.card import Normalisation
+from maskline.modules.files import digest
 from maskline.modules.inference.predictor import tile_spans
+from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
 from maskline.modules.training.job import Job
 
@@ -44,6 +47,45 @@ def list_files(patterns: Sequence[str]) -> tuple[str, ...]:
 
 def _fields(record: tf.Tensor, **types: tf.DType) -> dict[str, tf.Tensor]:
     return tf.io.parse_single_example(record, {name: tf.io.FixedLenFeature([], kind) for name, kind in types.items()})
+
+
+def _identity(record: tf.Tensor) -> tf.Tensor:
+    fields = _fields(record, name=tf.string, source=tf.int64)
+    return tf.strings.join([tf.strings.as_string(fields["source"]), fields["name"]], "/")
+
+
+def _is_among(text: tf.Tensor, texts: Sequence[str | bytes]) -> tf.Tensor:
+    return tf.reduce_any(text == tf.constant(texts, tf.string))
+
+
+class Part(NamedTuple):
+    """What a record says of its image, apart from the pixels."""
+
+    source: int
+    name: bytes
+    file: str
+    group: str
+    size: Size  # of the original
+    is_clean: bool
+
+
+def parts_in(files: Sequence[str]) -> list[Part]:
+    """Lists the records, in an order that mixes them and depends only on their names."""
+    parts = []
+    for record in tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator():
+        fields = tf.train.Example.FromString(record).features.feature
+        name, file, group = (fields[key].bytes_list.value[0] for key in ("name", "file", "group"))
+        source, height, width = (fields[key].int64_list.value[0] for key in ("source", "height", "width"))
+        is_clean = fields["foreground_share"].float_list.value[0] < 1e-12
+        parts.append(Part(source, name, file.decode(), group.decode(), (height, width), is_clean))
+    return sorted(parts, key=lambda part: (digest(part.group), part))
+
+
+def groups_to_hold_back(train_files: Sequence[str], validation_files: Sequence[str], count: int) -> frozenset[str]:
+    """Picks groups that have only good parts, until they have `count`. The validation split's come first."""
+    parts = [*parts_in(validation_files), *parts_in(train_files)] if count else []
+    defective = {part.group for part in parts if not part.is_clean}
+    return frozenset([part.group for part in parts if part.group not in defective][:count])
 
 
 def count_with_foreground(files: Sequence[str]) -> int:
@@ -77,8 +119,9 @@ class Records:
     For training, a large image is cut into several. For validation it stays whole, and the predictor tiles it.
     """
 
-    def __init__(self, job: Job, files: Sequence[str], training: bool) -> None:
-        self._job, self._files, self.is_for_training = job, list(files), training
+    def __init__(self, job: Job, files: Sequence[str], training: bool, only: Sequence[Part] | None = None) -> None:
+        """Those for training leave out the good parts that are held back."""
+        self._job, self._files, self.is_for_training, self._only = job, list(files), training, only
         config, geometry = job.plan.train.input, job.card.geometry
         sizes = [os.path.getsize(file) for file in files]
         if isinstance(job.stored, tuple):
@@ -87,14 +130,14 @@ class Records:
             self._shrink = geometry.scale / job.stored
         size = sum(sizes) * self._shrink**2
         self._index: Piece | None = None
-        if config.cache == "memory" or (config.cache == "auto" and size <= _MEMORY_CACHE_BYTES):
+        if only is not None or config.cache == "memory" or (config.cache == "auto" and size <= _MEMORY_CACHE_BYTES):
             self._fill_memory()
         elif config.cache == "disk":
             stamps = [os.stat(file).st_mtime_ns for file in files]
             folder = cached_folder("training-records", repr((files, sizes, stamps)), self._copy_to)
             self._files = [str(folder / os.path.basename(file)) for file in files]
         self.count = job.train_records
-        if training and (geometry.mode == "tiles" or not set(files) <= set(job.train_files)):
+        if training and (geometry.mode == "tiles" or job.held_back or not set(files) <= set(job.train_files)):
             self.count = int(self.dataset().reduce(0, as_written(lambda count, _: count + 1)))
         fitting = int(np.clip(_SHUFFLE_BYTES * self.count / max(size, 1), 16, _SHUFFLE_PIECES))
         self.shuffle_buffer = config.shuffle_buffer or (self.count if self._index else fitting)
@@ -110,6 +153,13 @@ class Records:
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in arrays}
         self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
         self._index["index"] = tf.range(len(pieces))
+        self._places = {(int(piece["source"]), piece["name"]): at for at, piece in enumerate(pieces)}
+
+    def in_order(self, parts: Sequence[Part]) -> Iterator[tuple[Part, tuple[np.ndarray, np.ndarray]]]:
+        """Gives each part's image and mask. The parts must be among those that were given as `only`."""
+        for part in parts:
+            image, mask = self.load({"index": tf.constant(self._places[part.source, part.name])})
+            yield part, (image.numpy(), mask.numpy())
 
     def dataset(self) -> tf.data.Dataset:
         if self._index:
@@ -120,6 +170,13 @@ class Records:
             config.interleave_cycle,
             config.interleave_block,
         )
+        if self._only is not None:
+            wanted = [b"%d/%s" % (part.source, part.name) for part in self._only]
+            records = records.filter(as_written(lambda record: _is_among(_identity(record), wanted)))
+        if self.is_for_training and (held := sorted(self._job.held_back)):
+            records = records.filter(
+                as_written(lambda record: ~_is_among(_fields(record, group=tf.string)["group"], held))
+            )
         return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
 
     def load(self, piece: Piece) -> tuple[tf.Tensor, tf.Tensor]:
@@ -143,9 +200,12 @@ class Records:
             if self.is_for_training:
                 yield piece, image, mask
                 continue
-            spans = tile_spans((len(mask), mask.shape[1]), self._job.card.geometry)
-            for (top, bottom), (left, right) in itertools.product(*spans):
-                yield piece, image[top:bottom, left:right], mask[top:bottom, left:right]
+            yield from ((piece, image[window], mask[window]) for window in self.tile_windows(image))
+
+    def tile_windows(self, image: np.ndarray) -> list[tuple[slice, slice]]:
+        """Gives the tiles in which the predictor cuts this image."""
+        spans = tile_spans((len(image), image.shape[1]), self._job.card.geometry)
+        return [(slice(*rows), slice(*columns)) for rows, columns in itertools.product(*spans)]
 
     def _parse(self, fields: Piece, size: tuple[int | None, int | None]) -> tuple[tf.Tensor, tf.Tensor]:
         card = self._job.card

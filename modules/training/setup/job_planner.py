@@ -22,17 +22,27 @@ from maskline.modules.exports.saved_model import stored_weights
 from maskline.modules.models.encoders import PREFIX, encoder_named
 from maskline.modules.models.network import Weights, named_weights, require_sound_network
 from maskline.modules.models.pretrained import convert_weights
+from maskline.modules.planning.anomalies import held_back_count, reserved_seconds
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.planning.latency import describe_speed
-from maskline.modules.planning.plan import SHAPE_KEYS, Situation, Workers, is_photographs, reasons
+from maskline.modules.planning.plan import (
+    PROTOTYPE_KEYS,
+    SHAPE_KEYS,
+    LiveNetwork,
+    Situation,
+    Workers,
+    is_photographs,
+    reasons,
+)
 from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases import upgrades
+from maskline.modules.tasks import task_of
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 from maskline.modules.training.input import records
 from maskline.modules.training.job import Job, training_folder
-from maskline.modules.training.setup.resources import ENCODER_FILE, live_to_follow, settle
+from maskline.modules.training.setup.resources import ANOMALY_FILE, ENCODER_FILE, live_to_follow, settle
 
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
@@ -72,7 +82,8 @@ def plan_job(
 ) -> Job:
     train_files = places.train_files
     stamp, count = fingerprint(description.digest, config), description.splits["train"]
-    if config.train.input.images == "with_foreground" and not (count := records.count_with_foreground(train_files)):
+    wants_foreground = config.train.input.images == "with_foreground" and task_of(description).is_trained
+    if wants_foreground and not (count := records.count_with_foreground(train_files)):
         raise InputError(
             "train.input.images is with_foreground, but every training mask holds only background.\n"
             "Add images with something marked in their masks, or use --set train.input.images=all."
@@ -83,7 +94,8 @@ def plan_job(
         require_sound_network(config.model.architecture, description.channels, len(description.classes))
     live, initial = live_to_follow(places.serving), config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
-        initial = str(live) if live else None
+        initial = str(live) if live and task_of(read_card(live)).is_trained else None
+    initial = initial if task_of(description).is_trained else None
     config = config.with_settings({"train.initial_weights": initial})
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
@@ -91,19 +103,24 @@ def plan_job(
     situation = settle(config, situation, live, Path(folder), is_chief, listener)
     draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
-    plan, encoder_weights = draft.plan, os.path.join(folder, ENCODER_FILE)
+    plan = draft.plan
+    encoder_weights, anomaly_weights = (os.path.join(folder, name) for name in (ENCODER_FILE, ANOMALY_FILE))
+    held_back = records.groups_to_hold_back(train_files, places.validation_files, held_back_count(plan, description))
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
         normalisation=_normalisation(plan, statistics, description),
         views=plan.train.views,
-        network=plan.model.model_dump(include=SHAPE_KEYS | _LAYER_KEYS, exclude_none=True),
+        network=plan.model.model_dump(include=SHAPE_KEYS | PROTOTYPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         fingerprint=stamp,
         weights_fingerprint=of_weights,
         # A model that starts from another knows all that the other has learned.
-        trained_on_validation=plan.train.trains_on_validation or bool(initial and _has_learned_validation(initial)),
+        trained_on_validation=plan.train.trains_on_validation
+        or bool(plan.model.prototypes or (initial and _has_learned_validation(initial))),
     )
+    if situation.live and (changes := _changes_since(situation.live, card)):
+        listener(events.note(f"  The plan differs from the live model's in: {', '.join(changes)}."))
     return Job(
         plan=plan,
         reasons=reasons(draft),
@@ -117,10 +134,19 @@ def plan_job(
         epoch_size=epoch_size(plan, situation),
         stored=stored_as(config, description),
         encoder_weights=encoder_weights if os.path.exists(encoder_weights) else None,
+        anomaly_weights=anomaly_weights if os.path.exists(anomaly_weights) else None,
+        held_back=held_back,
+        reserved_seconds=reserved_seconds(plan, situation),
         folder=folder,
         export_folder=places.export,
         token=secrets.token_hex(4),
     )
+
+
+def _changes_since(live: LiveNetwork, card: Card) -> list[str]:
+    ours, theirs = (model.network | {"resolution": model.geometry} for model in (card, live))
+    keys = ("architecture", "encoder", "prototypes", "resolution")
+    return [key for key in keys if (ours.get(key) or None) != (theirs.get(key) or None)]
 
 
 def _has_learned_validation(model: str) -> bool:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description, Stored
-from maskline.modules.errors import RunError
+from maskline.modules.errors import InputError, RunError
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
+from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.models.pretrained import RANDOM, fetch_weights, require_one_of
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
@@ -20,9 +21,10 @@ from maskline.modules.planning.plan import LiveNetwork, Machine, Situation, Spee
 from maskline.modules.planning.planner import is_timed, make_plan
 from maskline.modules.releases import upgrades
 from maskline.modules.releases.serving_folder import live_version
+from maskline.modules.tasks import task_of
 from maskline.modules.training.job import training_folder
 
-ENCODER_FILE = "encoder.safetensors"
+ENCODER_FILE, ANOMALY_FILE = "encoder.safetensors", "anomaly-encoder.safetensors"
 _FILE = "circumstances.json"
 _SECONDS_FOR_THE_CHIEF = 1800
 
@@ -77,6 +79,17 @@ def _network_of(live: Path | None) -> LiveNetwork | None:
     return LiveNetwork(network=card.network, geometry=card.geometry, views=card.views) if card else None
 
 
+def _anomaly_weights(listener: Listener) -> Path:
+    try:
+        return fetch_weights(encoder_named(ANOMALY_ENCODER).weights, listener)
+    except InputError as error:
+        finding = str(error).partition("\n")[0]
+        raise InputError(
+            f"{finding}\nRun again when the Hub can be reached. "
+            "Or do without the prototypes of good parts, which catches fewer defects: --set model.prototypes=0"
+        ) from None
+
+
 def _find(config: Config, situation: Situation, live: Path | None, folder: Path, listener: Listener) -> None:
     """Stores the resources, and puts the encoder's weights where workers on other hosts can read them."""
     # Only now, since `require_weights` runs in processes that have no TensorFlow.
@@ -90,6 +103,10 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     resources = Measurements(machine=machine, live=situation.live, speed=speed)
     plan = make_plan(config, resources.added_to(situation)).config
     source = plan.model.encoder_weights
+    is_trained = task_of(situation.data).is_trained
     if source and source != RANDOM and not plan.train.initial_weights:
-        write_atomically(folder / ENCODER_FILE, fetch_weights(source, listener).read_bytes())
+        name = ENCODER_FILE if is_trained else ANOMALY_FILE
+        write_atomically(folder / name, fetch_weights(source, listener).read_bytes())
+    if plan.model.prototypes and is_trained:
+        write_atomically(folder / ANOMALY_FILE, _anomaly_weights(listener).read_bytes())
     write_atomically(folder / _FILE, resources.model_dump_json())

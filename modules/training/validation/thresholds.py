@@ -7,8 +7,8 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve
-from maskline.modules.exports.card import logit_offset
+from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, least_score
+from maskline.modules.exports.card import Evidence, logit_offset, thresholds_below
 from maskline.modules.tasks.decoding import likeliest
 from maskline.modules.wording import counted
 
@@ -70,6 +70,8 @@ class Tuning:
     too_rare: dict[str, int]  # those for which nothing could be, and how many of the images show each
     aim: Aim | None = None  # the gate's floors
     meets_aim: bool = False
+    min_score: float | None = None
+    false_alarms: float | None = None  # the share that the least score was set for
 
 
 def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) -> Tuning:
@@ -116,6 +118,23 @@ def aimed_at(aim: Aim, usual: Tuning, seen: Seen, data: Description, stated: Mod
     return Tuning(*chosen, usual.images, usual.validation_images, tuned, too_rare={}, aim=aim, meets_aim=True)
 
 
+def with_min_score(
+    usual: Tuning, evidence: Evidence | None, aim: Aim, data: Description, stated: ModelConfig
+) -> Tuning:
+    """Adds the least score: the stated one, or the one that the good parts give."""
+    min_score, share = stated.min_score, None
+    if min_score is None:
+        assert evidence
+        share = aim.false_alarms_to_aim_at(len(evidence.good))
+        min_score = least_score(evidence, share)
+        if min_score < 0:  # few good parts have anything marked, so lower thresholds must earn their false alarms
+            missed = [score for score in evidence.defective if min_score <= score < 0]
+            min_score = min(missed, default=0.0)
+    lowered = thresholds_below(min_score, usual.thresholds, data.foreground_names)
+    thresholds, _ = _not_neutral(lowered | by_class(stated.thresholds, data.foreground_names), {})
+    return replace(usual, thresholds=thresholds, min_score=min_score, false_alarms=share)
+
+
 def _add_images(curve: Curve, seen: Seen, data: Description, choices: list[dict[str, float]]) -> None:
     """Adds each image to the curve, with a mask for each choice of the classes' thresholds."""
     offsets = np.array([[logit_offset(choice.get(name, 0.5)) for name in data.class_names] for choice in choices])
@@ -138,8 +157,16 @@ def _not_neutral(thresholds: dict[str, float], min_region: dict[str, int]) -> tu
     )
 
 
-def describe_tuning(tuning: Tuning) -> list[str]:
+def describe_tuning(tuning: Tuning, evidence: Evidence | None = None) -> list[str]:
     """Gives lines for the user: what the model will use, and why anything was not tuned."""
+    if tuning.min_score is not None:
+        text = f"  A part is flagged from a score of {tuning.min_score:.1f}"
+        if not (evidence and tuning.false_alarms):
+            return [f"{text}, as your settings say."]
+        unseen = counted(len(evidence.good), "good part")
+        return [
+            f"{text}. That aims at {100 * tuning.false_alarms:.2g}% false alarms, by {unseen} that it had not seen."
+        ]
     images = counted(tuning.validation_images, "validation image")
     if tuning.images < tuning.validation_images:
         images = f"{tuning.images:,} of the {images}"

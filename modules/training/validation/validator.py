@@ -34,7 +34,7 @@ _POLL = 0.5
 
 
 def plain_network(job: Job, encoded: bool = False) -> keras.Model:
-    """Builds the job's network in float32, as it is exported."""
+    """Builds the network that the job trains, in float32."""
     model = job.plan.model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
     outputs = len(job.task.outputs(job.description))
     return build_network(model, job.card.channels, outputs, padding=job.card.padding, encoded=encoded)
@@ -53,7 +53,7 @@ def _calibration_images(job: Job, training: Samples) -> list[tf.Tensor | Planes]
     return [images for images, _ in batches.take(job.plan.train.calibration_batches)]
 
 
-def _for_the_predictor(network: keras.Model, card: Card, features: FeatureCache | None) -> Network:
+def for_the_predictor(network: keras.Model, card: Card, features: FeatureCache | None) -> Network:
     """Makes the function from a tile's raw pixels to its logits. With `features`, the tile has been encoded."""
 
     def logits_of(inputs: tf.Tensor | Planes) -> tf.Tensor:
@@ -80,7 +80,7 @@ class Validator:
         self.network = plain_network(job, encoded=bool(self.features))
         self.sample: Sample | None = None
         self._data, self._geometry, train = job.description, job.card.geometry, job.plan.train
-        self._predict = _for_the_predictor(self.network, job.card, self.features)
+        self._predict = for_the_predictor(self.network, job.card, self.features)
         limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
         self._images = validation.dataset().take(limit)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
@@ -135,8 +135,7 @@ class Validator:
         return score(sums[2:].astype(np.int64).reshape(len(names), -1), names) | {"loss": float(sums[0] / sums[1])}
 
     def _bands(self, image: np.ndarray) -> Iterator[np.ndarray]:
-        scene = Scene((len(image), image.shape[1]), lambda top, bottom: image[top:bottom])
-        return logits_in_bands(self._predict, scene, self._geometry)
+        return logits_in_bands(self._predict, Scene.of_pixels(image), self._geometry)
 
     def _run(self, images: tf.data.Dataset) -> np.ndarray:
         classes, kept = len(self._data.classes), ValidationLogits(self._data.splits["validation"])

@@ -36,7 +36,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
     Exits 2 if a problem would stop a run.
     """
     config = shared.config([*paths, *data])
-    if not config.data.sources:
+    if not config.data.all_sources:
         raise InputError("No data is named.\nUse: maskline check FOLDER")
 
     from maskline.modules.data.survey.check import check as survey_data
@@ -47,7 +47,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     history = data_history(Workdir(shared.workdir or DEFAULT_WORKDIR).root)
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         survey = survey_data(config.data, progress, history)
     if preview and survey.description:
         from maskline.modules.data.preview import write_preview

@@ -28,6 +28,7 @@ def runs(shared: Shared) -> int:
     """List past runs, with scores and verdicts."""
     history = shared.history()
 
+    from maskline.modules.evaluation.metrics import is_about_parts
     from maskline.modules.releases.serving_folder import live_release
     from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
@@ -46,6 +47,7 @@ def runs(shared: Shared) -> int:
     if shared.as_json:
         print_json(entries)
         return 0
+    of_parts = any(is_about_parts(entry["metrics"]) for entry in entries)
     rows = [
         (
             entry["run_id"],
@@ -53,16 +55,25 @@ def runs(shared: Shared) -> int:
             entry["status"] + (f" ({entry['decision']})" if entry["decision"] not in (None, "passed") else ""),
             ", ".join(map(str, entry["versions"] or filter(None, [entry["version"]])))
             + "".join(f" ({state})" for state in ("live", "withdrawn") if entry[state] and entry["versions"]),
+            *(_parts(entry["metrics"]) if of_parts else ()),
             figure(entry["metrics"]["miou"]) if entry["metrics"] else "",
             f"{entry['difference']['value']:+.3f}" if entry["difference"] else "",
         )
         for entry in entries
     ]
-    print_table(["Run", "Started", "Status", "Version", "mIoU", "Against live"], rows, text_columns=4)
+    headings = ["Defects caught", "Good parts flagged"] * of_parts
+    print_table(["Run", "Started", "Status", "Version", *headings, "mIoU", "Against live"], rows, text_columns=4)
     for record in (record for record in records if record.reasons):
         more = f" And {len(record.reasons) - 1} more in its report." if record.reasons[1:] else ""
         say(f"{record.run_id}: {record.reasons[0]}{more}")
     return 0
+
+
+def _parts(metrics: dict[str, Any] | None) -> list[str]:
+    keys = (("caught", "defective_images"), ("false_alarms", "clean_images"))
+    return [
+        f"{metrics[part]:,} of {metrics[whole]:,}" if metrics and metrics.get(whole) else "" for part, whole in keys
+    ]
 
 
 @click.command()

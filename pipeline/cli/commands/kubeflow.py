@@ -129,7 +129,7 @@ def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig") -> dict[str
     from maskline.pipeline.cluster.following import follow
 
     try:
-        with ProgressDisplay() as progress:
+        with ProgressDisplay(shared.verbose) as progress:
             result = follow(platform, run_id, cloud, progress)
             progress.warn(result.get("warnings", ()))
             return result

@@ -8,6 +8,7 @@ from maskline.pipeline.cli.options import (
     Shared,
     data_option,
     folds_option,
+    good_option,
     model_option,
     shared_options,
     time_budget_option,
@@ -29,6 +30,7 @@ _SHOWN = 10
     help="The form that your labelling tool imports.",
 )
 @click.option("--data", metavar="PATH", multiple=True, help="What is labelled already.  [default: the model's data]")
+@good_option
 @model_option
 @shared_options
 def suggest(
@@ -47,7 +49,7 @@ def suggest(
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.labelling import suggestions
 
-    with ProgressDisplay() as progress, tensorflow_silenced():
+    with ProgressDisplay(shared.verbose) as progress, tensorflow_silenced():
         result = suggestions.suggest(
             images, count, out, form, model=model, config=config, workdir=shared.workdir, listener=progress
         )
@@ -57,6 +59,8 @@ def suggest(
         print_table(
             ["Image", "Why"], ([short_path(image["image"]), image["reason"]] for image in result.images[:_SHOWN]), 2
         )
+        if rest := result.images[_SHOWN:]:
+            say(f"And {len(rest):,} more; --json lists all.")
         start = "with model-labelled masks as a start" if result.model else "with no masks, as there is no model yet"
         say(f"Copied {counted(len(result.images), 'image')} to {out}, {start}.")
         for number, step in enumerate(result.how, start=1):
@@ -85,7 +89,7 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.labelling.folds import audit as rank
 
-    with ProgressDisplay() as progress, tensorflow_silenced(to_train=True):
+    with ProgressDisplay(shared.verbose) as progress, tensorflow_silenced(to_train=True):
         result = rank(folds=folds, out=out, config=config, workdir=shared.workdir, listener=progress)
     if shared.as_json:
         print_json(asdict(result))
@@ -122,7 +126,7 @@ def cross_validate(shared: Shared, data: tuple[str, ...], time_budget: str | Non
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.labelling.folds import cross_validate as score
 
-    with ProgressDisplay() as progress, tensorflow_silenced(to_train=True):
+    with ProgressDisplay(shared.verbose) as progress, tensorflow_silenced(to_train=True):
         result = score(folds=folds, config=config, workdir=shared.workdir, listener=progress)
     if shared.as_json:
         print_json(asdict(result))

@@ -21,6 +21,7 @@ _VERDICTS = {
     "below_floor": "Below a floor. {a} is not good enough to be released.",
 }
 
+_PROMISES = {"recall": "recall", "false_alarm_rate": "false-alarm rate"}
 _SHARE = click.FloatRange(0, 1)
 _SHOWN_THRESHOLDS, _MOST_BEST = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99), 8
 
@@ -54,7 +55,7 @@ def evaluate(
         )
     if watch:
         return _watch(shared, timeout)
-    if not config.data.sources:
+    if not config.data.all_sources:
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
 
     from maskline.modules.environment import tensorflow_silenced
@@ -74,7 +75,7 @@ def evaluate(
     runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
     home = workdir_of(path, shared.workdir).root
     seen = pictures_seen_by(stored, home)
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         warnings = Warnings(progress)
         survey, trained_on = survey_for(stored.card, config.data, warnings, data_history(home, stored))
         split, samples = samples_to_score(survey, split, trained_on, seen)
@@ -148,7 +149,7 @@ def compare(shared: Shared, a: str, b: str, data: tuple[str, ...], split: str | 
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cli.scores import print_reasons, print_scores
 
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         result = comparison.compare(a, b, config=config, workdir=shared.workdir, split=split, listener=progress)
     passed = result.decision == "passed"
     if shared.as_json:
@@ -198,7 +199,7 @@ def tune(
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
 
-    with ProgressDisplay() as progress, tensorflow_silenced():
+    with ProgressDisplay(shared.verbose) as progress, tensorflow_silenced():
         result = tuning.tune(
             min_recall,
             max_false_alarms,
@@ -218,7 +219,46 @@ def tune(
 
 
 def _show(result: "TuneResult") -> None:
-    from maskline.modules.evaluation.operating_points import Aim, Point, false_count, frontier
+    from maskline.modules.evaluation.operating_points import Aim
+    from maskline.pipeline.cli.display import say, short_path
+
+    (_show_thresholds if result.current["min_score"] is None else _show_least_scores)(result)
+    say(f"The plot is {short_path(result.plot)}")
+    aim = Aim(**result.aim)
+    if result.settings:
+        usual = "the best masks" if result.current["min_score"] is None else "about 5% false alarms"
+        say(f"The suggested settings give {aim or usual}. Add them to your `maskline run` command:")
+        say("  " + " ".join(f"--set {key}={value}" for key, value in result.settings.items()))
+        for name, (low, high) in result.intervals.items():
+            say(f"On new images, expect a {_PROMISES[name]} of {low:.0%} to {high:.0%} (95% interval).")
+        say("That run trains nothing, and the gate still judges it.")
+    elif aim:
+        say(f"No settings give {aim}. Ask for less, or improve the model with more labels or a longer --time-budget.")
+    else:
+        say("The model finds no true region, with any settings.")
+
+
+def _show_least_scores(result: "TuneResult") -> None:
+    from maskline.modules.wording import counted, describe_share
+    from maskline.pipeline.cli.display import print_table, say, short_path
+
+    named = [*(("", point) for point in result.curve), ("now", result.current), ("suggested", result.chosen)]
+    points = {point["min_score"]: (name, point) for name, point in named if point}
+    rows = [
+        [
+            name,
+            score,
+            describe_share(point["false_alarms"], point["clean_images"], "part"),
+            describe_share(point["found"], point["regions"], "part") if point["regions"] else "not known",
+        ]
+        for score, (name, point) in sorted(points.items(), reverse=True)
+    ]
+    say(f"\n{short_path(result.model)} on {counted(result.images, 'part')} that it had not seen, with 95% intervals:")
+    print_table(["", "Least score", "Good parts flagged", "Defective parts flagged"], rows)
+
+
+def _show_thresholds(result: "TuneResult") -> None:
+    from maskline.modules.evaluation.operating_points import Point, false_count, frontier
     from maskline.modules.wording import counted, figure
     from maskline.pipeline.cli.display import print_table, say, short_path
 
@@ -243,13 +283,3 @@ def _show(result: "TuneResult") -> None:
             for point in sorted(names, key=lambda point: (false_count(point), point.found, point.false_regions))
         ],
     )
-    say(f"The plot is {short_path(result.plot)}")
-    aim = Aim(**result.aim)
-    if result.settings:
-        say(f"The suggested settings give {aim or 'the best masks'}. Add them to your `maskline run` command:")
-        say("  " + " ".join(f"--set {key}={value}" for key, value in result.settings.items()))
-        say("That run trains nothing, and the gate still judges it.")
-    elif aim:
-        say(f"No settings give {aim}. Ask for less, or improve the model with more labels or a longer --time-budget.")
-    else:
-        say("The model finds no true region, with any settings.")

@@ -10,7 +10,7 @@ import click
 
 from maskline.modules.errors import InputError, one_line
 from maskline.pipeline.cli.commands.training import REJECTED
-from maskline.pipeline.cli.options import Shared, model_option, runtime_option, shared_options
+from maskline.pipeline.cli.options import Shared, good_option, model_option, runtime_option, shared_options
 
 if TYPE_CHECKING:
     from maskline.modules.exports.export_file import Format
@@ -50,6 +50,7 @@ def predict(
     settings.
 
     To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
+    To flag fewer or more parts, use --set model.min_score=..., with a value from `maskline tune`.
     """
     # A mistyped setting is refused before anything is loaded.
     pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
@@ -67,7 +68,7 @@ def predict(
 
     stored = shared.stored_model(find_model(model, shared.workdir))
     left_out: dict[Path, str] = {}
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         inputs, folder = [local_input(given, progress) for given in images], OutputFolder(out, progress)
         jobs = plan_jobs(inputs, folder.path, stored.card.channels, overlays, probabilities, geojson, left_out)
         table, lanes = RegionTable(folder.path, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
@@ -120,11 +121,10 @@ def predict(
 
 def _entry(outcome: "ImageOutcome") -> dict[str, Any]:
     from maskline.modules.cache import address_of
-    from maskline.modules.inference.batch.region_table import verdict_of
     from maskline.modules.inference.unfamiliarity import fields_of
 
     files = {kind: address_of(path) for kind, path in outcome.job.outputs.items()}
-    verdict = {} if outcome.regions is None else {"verdict": verdict_of(outcome.regions)}
+    verdict = outcome.judgement.fields() if outcome.judgement else {}
     return {"image": address_of(outcome.job.image), **files, "skipped": outcome.skipped, **verdict} | fields_of(
         outcome.unfamiliarity
     )
@@ -144,10 +144,10 @@ def _summarise(outcomes: "list[ImageOutcome]", where: str, table: str | None) ->
         outcome.job.image.name for outcome in outcomes if outcome.unfamiliarity and outcome.unfamiliarity.is_unfamiliar
     ]:
         say(f"Unlike the training images, so look at their masks: {one_line(listed(strange, 5))}")
-    if table:
-        flagged = sum(bool(outcome.regions) for outcome in outcomes)
-        clean = len(outcomes) - failed - flagged
-        say(f"{flagged:,} flagged and {clean:,} clean. The regions found in the flagged images are in {table}")
+    flagged = sum(bool(outcome.judgement and outcome.judgement.regions) for outcome in outcomes)
+    if (clean := len(outcomes) - failed - flagged) or table:
+        where = f" The regions found in the flagged images are in {table}" if table else ""
+        say(f"{flagged:,} flagged and {clean:,} clean.{where}")
 
 
 @click.command()
@@ -202,6 +202,7 @@ def serve(
 )
 @click.option("--out", metavar="FILE", required=True, help="The file to write, such as model.onnx or model.tflite.")
 @click.option("--data", metavar="PATH", multiple=True, help="To check it on.  [default: what the model was trained on]")
+@good_option
 @model_option
 @shared_options
 def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...], model: str | None) -> int:
@@ -228,7 +229,7 @@ def export(shared: Shared, kind: "Format | None", out: str, data: tuple[str, ...
     _require_exportable(stored.path, target, kind)
     result: dict[str, Any] = {"model": str(stored.path), "format": kind}
     try:
-        with ProgressDisplay() as progress:
+        with ProgressDisplay(shared.verbose) as progress:
             warnings = Warnings(progress)
             result["warnings"] = warnings.texts
             if damage := why_damaged(workdir_of(stored.path, shared.workdir)):

@@ -63,19 +63,20 @@ def run(
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.local import runner as pipeline
 
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         result = pipeline.run(config, shared.workdir, progress, runner=runner)
     if result.status == "assisted":  # mpirun merges the ranks' output, which must stay one result
         return 0
     if shared.as_json:
         print_json(asdict(result))
     else:
-        _print_result(result, progress.not_yet_shown(result.warnings), demo=not config.data.sources)
+        _print_result(result, progress.not_yet_shown(result.warnings), not config.data.all_sources, shared.verbose)
     return REJECTED if result.status == "rejected" else 0
 
 
-def _print_result(result: "RunResult", warnings: list[str], demo: bool) -> None:
+def _print_result(result: "RunResult", warnings: list[str], demo: bool, verbose: bool) -> None:
     from maskline.modules.config.values import format_duration
+    from maskline.modules.evaluation.metrics import is_about_parts
     from maskline.modules.releases.serving_folder import live_version
     from maskline.modules.wording import describe_difference, describe_latency
     from maskline.pipeline.cli.display import say, short_path
@@ -83,9 +84,10 @@ def _print_result(result: "RunResult", warnings: list[str], demo: bool) -> None:
     from maskline.pipeline.workdir import DEFAULT_WORKDIR, Workdir
 
     if result.metrics:
-        say("\nScores on the test images:")
-        print_scores(result.metrics, result.baseline_metrics)
-    if result.difference and result.baseline:
+        ranges = ", with 95% intervals" if is_about_parts(result.metrics) else ""
+        say(f"\nScores on the test images{ranges}:")
+        print_scores(result.metrics, result.baseline_metrics, in_full=verbose)
+    if result.difference and result.baseline and (verbose or not is_about_parts(result.metrics)):
         say(describe_difference(result.difference, result.baseline))
     if result.latency and result.status != "unchanged":
         say(describe_latency(result.latency))
@@ -140,7 +142,7 @@ def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int
     from maskline.pipeline.cli.scores import print_scores
     from maskline.pipeline.local import runner
 
-    with ProgressDisplay() as progress:
+    with ProgressDisplay(shared.verbose) as progress:
         result = runner.run(config, shared.workdir, progress, gate=False)
     if result.model is None:  # a rank other than 0
         return 0
@@ -182,7 +184,10 @@ def benchmark(
     from maskline.pipeline.workdir import find_model
 
     figures: dict[str, Any] = {"training": None}
-    with tempfile.TemporaryDirectory(prefix="maskline-benchmark-") as scratch, ProgressDisplay() as progress:
+    with (
+        tempfile.TemporaryDirectory(prefix="maskline-benchmark-") as scratch,
+        ProgressDisplay(shared.verbose) as progress,
+    ):
         if model:
             stored, images = shared.stored_model(find_model(model, shared.workdir)), config.data
         else:

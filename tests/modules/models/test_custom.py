@@ -10,8 +10,8 @@ import tensorflow as tf
 from maskline import InputError, load_config
 from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import import_functions
+from maskline.modules.conversion.converter import rebuilt_network
 from maskline.modules.exports.export_file import ExportError
-from maskline.modules.exports.saved_model import rebuilt_network
 from maskline.modules.models.network import require_sound_network
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.tasks.losses import make_loss

@@ -7,10 +7,10 @@ import pytest
 
 from maskline import load_config, load_model
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.conversion.converter import checked_export, make_export, to_litert
+from maskline.modules.conversion.converter import checked_export, make_export, rebuilt_network, to_litert
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.exports.card import CARD_FILE
-from maskline.modules.exports.saved_model import prepare, rebuilt_network
+from maskline.modules.exports.saved_model import prepare
 from maskline.modules.inference.model import StoredModel
 from maskline.modules.inference.predictor import at_working_size
 from maskline.modules.inference.scenes import Scene

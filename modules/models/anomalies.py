@@ -1,0 +1,126 @@
+"""The part of a network that marks what no good part has shown.
+
+A frozen encoder describes each patch of the image. A patch is as odd as it is far from the nearest prototype, which is
+the mean of some alike patches of good parts. Their number is fixed, and so are the network's size and latency.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import KerasTensor
+
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.models.encoder_parts import EncoderParts
+from maskline.modules.models.encoders import ANOMALY_PREFIX, PREFIX, encoder_named
+from maskline.modules.models.layers import Parts
+from maskline.modules.preprocessing.geometry import PADDING
+
+LEAST_DISTANCE = 1e-2  # squared; rounding errors decide anything smaller
+# Within about this many cells of a region that the U-Net has found, its outline counts and the distance does not.
+CELL, REACH, SUPPRESSION = 8, 7, 3.0
+FUSION_NAME = f"{ANOMALY_PREFIX}fusion"
+
+
+@keras.saving.register_keras_serializable("maskline")
+class Resize(keras.layers.Layer):
+    """Bilinear: to `size`, or else to the height and width of a second input."""
+
+    def __init__(self, size: tuple[int, int] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self.size = size and tuple(size)
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:
+        return tf.image.resize(inputs[0], self.size or tf.shape(inputs[1])[1:3], "bilinear")
+
+    def compute_output_shape(self, shapes: list[tuple]) -> tuple:
+        return (shapes[0][0], None, None, shapes[0][3])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "size": self.size}
+
+
+@keras.saving.register_keras_serializable("maskline")
+class NearestPrototype(keras.layers.Layer):
+    """Gives the logarithm of each patch's squared distance from the nearest prototype."""
+
+    def __init__(self, count: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.count = count
+
+    def build(self, shape: tuple) -> None:
+        self.prototypes = self.add_weight((self.count, shape[-1]), "zeros", name="prototypes", trainable=False)
+
+    def call(self, features: tf.Tensor) -> tf.Tensor:  # [batch, rows, columns, channels] -> [..., 1]
+        products = tf.nn.conv2d(features, -2 * tf.transpose(self.prototypes)[None, None], 1, "VALID")
+        nearest = tf.reduce_min(products + tf.reduce_sum(tf.square(self.prototypes), 1), -1, keepdims=True)
+        return tf.math.log(tf.maximum(nearest + tf.reduce_sum(tf.square(features), -1, keepdims=True), LEAST_DISTANCE))
+
+    def compute_output_shape(self, shape: tuple) -> tuple:
+        return (*shape[:3], 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "count": self.count}
+
+
+@keras.saving.register_keras_serializable("maskline")
+class Fusion(keras.layers.Layer):
+    """Turns distances into logits, and adds those of a U-Net if there is one. That also says which class it is."""
+
+    def __init__(self, classes: int, background: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.classes, self.background = classes, background
+
+    def build(self, _: Any) -> None:
+        # The floor keeps a U-Net that is sure of itself from hiding a kind of defect that it has never seen.
+        self.gain, self.bias, self.floor = (
+            self.add_weight((), "zeros", name=name, trainable=False) for name in ("gain", "bias", "floor")
+        )
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes]
+        is_background, odds = tf.one_hot(self.background, self.classes), self.gain * inputs[0] + self.bias
+        if len(inputs) == 1:
+            return -odds * is_background
+        logits = inputs[1]
+        best = tf.reduce_max(logits - 1e9 * is_background, -1, keepdims=True)
+        margin = best - logits[..., self.background : self.background + 1]
+        nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(margin, CELL, CELL, "SAME"), REACH, 1, "SAME")
+        nearby = tf.image.resize(tf.nn.relu(nearby), tf.shape(margin)[1:3], "bilinear")
+        odds += tf.maximum(margin, self.floor) - SUPPRESSION * nearby * tf.sigmoid(-margin)
+        return (logits - best) * (1 - is_background) - odds * is_background
+
+    def compute_output_shape(self, shapes: list[tuple]) -> tuple:
+        return (*shapes[0][:3], self.classes)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "classes": self.classes, "background": self.background}
+
+
+def patch_features(image: KerasTensor, config: ModelConfig, encoder: str, prefix: str = PREFIX) -> list[KerasTensor]:
+    """Gives the stages whose patches are compared. The first sees only grain, and a ResNet's last only objects."""
+    strides = encoder_named(encoder).strides
+    stages = 4 if strides[3] == strides[1] else 3
+    parts = Parts(
+        ModelConfig(encoder=encoder, encoder_stages=stages, frozen_stages=4, encoder_weights="given"), PADDING
+    )
+    resized = Resize(config.anomaly_size, name=f"{ANOMALY_PREFIX}input")([image])
+    return encoder_named(encoder).build(resized, EncoderParts(parts, prefix=prefix)).stages[1:]
+
+
+def prototypes_name(stage: int) -> str:
+    return f"{ANOMALY_PREFIX}nearest{stage}"
+
+
+def with_prototypes(
+    image: KerasTensor, logits: KerasTensor | None, config: ModelConfig, encoder: str, classes: int, background: int
+) -> keras.Model:
+    """Builds the whole network. `logits` are a U-Net's, for the same `image`."""
+    assert config.prototypes
+    distances = [
+        Resize(name=f"{ANOMALY_PREFIX}enlarge{stage}")(
+            [NearestPrototype(config.prototypes, name=prototypes_name(stage))(features), image]
+        )
+        for stage, features in enumerate(patch_features(image, config, encoder, ANOMALY_PREFIX + PREFIX))
+    ]
+    inputs = [keras.layers.Add(name=f"{ANOMALY_PREFIX}distance")(distances), *([] if logits is None else [logits])]
+    return keras.Model(image, Fusion(classes, background, name=FUSION_NAME)(inputs), name="anomalies")

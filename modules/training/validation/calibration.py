@@ -1,0 +1,105 @@
+"""Scores the parts that a model has not learned from, and weighs its prototypes against its U-Net."""
+
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+
+from maskline.modules import events
+from maskline.modules.events import Listener, warning
+from maskline.modules.exports.card import Evidence
+from maskline.modules.inference.predictor import at_original_size, logits_in_bands
+from maskline.modules.inference.runtimes import Network
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.models.anomalies import FUSION_NAME, Fusion
+from maskline.modules.models.network import Weights
+from maskline.modules.tasks.decoding import PartScore, margins
+from maskline.modules.training.features import view_key
+from maskline.modules.training.input.records import Part, Records, parts_in
+from maskline.modules.training.job import Job
+from maskline.modules.training.prototypes import Prototypes
+from maskline.modules.training.validation.validator import for_the_predictor
+from maskline.modules.wording import counted, listed
+
+_MOST_DEFECTS = 100
+_LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there is no U-Net to match
+# How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
+# parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
+_USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 2.5)
+_UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
+_NAMED = 3
+
+
+def unseen_evidence(job: Job, unet: keras.Model) -> Evidence:
+    """Scores the good parts that were held back, and the validation split's defects if they were not trained on."""
+    parts = [part for part in parts_in(job.train_files + job.validation_files) if part.group in job.held_back]
+    if not job.card.trained_on_validation:
+        parts += [part for part in parts_in(job.validation_files) if not part.is_clean][:_MOST_DEFECTS]
+    return _evidence(job, for_the_predictor(unet, job.card, None), parts)
+
+
+def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[Weights, Evidence]:
+    """Gives the weights of the Fusion layer, and the scores that it gives the good parts which no part has learned."""
+    card, good = job.card, prototypes.good_parts
+    unseen = [part for part in good if not unet or part.group in job.held_back]
+    peaks = np.array([prototypes.peaks[part] for part in good])
+    deviation = max(float(peaks.std()), 1e-3)
+    fusion, of_unet = Fusion(len(card.classes), card.background), dict[str, np.ndarray]()
+    fusion.build(None)
+    if unet:
+        predict, records = for_the_predictor(unet, card, None), _records(job, unseen)
+        images = (image[window] for _, (image, _) in records.in_order(unseen) for window in records.tile_windows(image))
+        of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
+        leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
+        defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
+        separation = (np.median(defects) - np.median(peaks)) / deviation
+        spread = max(1.0, float(np.std([float(lead.max()) for lead in leads])))
+        fusion.gain.assign(np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS) * spread / deviation)
+        fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
+    else:
+        fusion.gain.assign(_LOGITS_A_DEVIATION / deviation)
+
+    def fused(images: np.ndarray) -> np.ndarray:
+        key = view_key(images[0])
+        logits = [of_unet[key].astype(np.float32)] if unet else []
+        return fusion([prototypes.tiles[key].distance_map(images.shape[1:3]), *logits]).numpy()
+
+    highest = [
+        max(float(margins(band, card.background).max()) for band in bands) for _, bands in _logits(job, fused, unseen)
+    ]
+    fusion.bias.assign(-np.quantile(highest, _UNMARKED))
+    return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, _evidence(job, fused, unseen)
+
+
+def _records(job: Job, parts: list[Part]) -> Records:
+    return Records(job, job.train_files + job.validation_files, training=False, only=parts)
+
+
+def _logits(job: Job, network: Network, parts: list[Part]) -> Iterator[tuple[Part, Iterator[np.ndarray]]]:
+    """Gives each part's logits at its image's own size, as a served model does."""
+    for part, (image, _) in _records(job, parts).in_order(parts):
+        scene = Scene.of_pixels(image)
+        yield part, at_original_size(logits_in_bands(network, scene, job.card.geometry), scene.size, part.size)
+
+
+def _evidence(job: Job, network: Network, parts: list[Part]) -> Evidence:
+    scores: dict[bool, list[float]] = {True: [], False: []}
+    for part, bands in _logits(job, network, parts):
+        score = PartScore(job.card.background)
+        for logits in bands:
+            score.add(logits)
+        scores[part.is_clean].append(score.value)
+    return Evidence(good=tuple(sorted(scores[True])), defective=tuple(sorted(scores[False])))
+
+
+def name_the_oddest(prototypes: Prototypes, listener: Listener) -> None:
+    if suspects := [part.file for part in prototypes.suspects]:
+        text = (
+            f"Very unlike the other good parts: {listed(suspects, 2 * _NAMED)}. "
+            "The model does not count these as good. Look at them, and take out any that has a defect."
+        )
+        listener(warning(text))
+        return
+    good = [part.file for part in prototypes.good_parts]
+    text = f"  The oddest of {counted(len(good), 'good part')}, in case a defect has slipped in: "
+    listener(events.note(text + ", ".join(good[:_NAMED])))
