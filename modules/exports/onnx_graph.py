@@ -192,7 +192,7 @@ def to_onnx(network: keras.Model, card: Card) -> bytes:
     size = card.geometry.size if card.geometry.mode == "resize" else ("height", "width")
     image, logits = (
         helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *size, depth])
-        for name, depth in (("image", card.channels), ("logits", len(card.classes)))
+        for name, depth in (("image", card.channels), ("logits", network.output.shape[-1]))
     )
     graph = helper.make_graph(add.nodes, network.name, [image], [logits], add.constants)
     versions = {"opset_imports": [helper.make_opsetid("", ONNX_OPSET)], "ir_version": _IR_VERSION}
@@ -256,8 +256,9 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
         case anomalies.Resize():
             return _resize(add, x, list(layer.size) if layer.size else add("Shape", others[0], start=2))
         case anomalies.NearestPrototype():
+            x = add("Div", x, add("Sqrt", add("Add", add("ReduceSumSquare", x, axes=[1]), transformer.NORM_EPSILON)))
             products = add("Conv", x, -2 * weights[0][..., None, None], np.square(weights[0]).sum(1))
-            distances = add("Add", add("ReduceMin", products, axes=[1]), add("ReduceSumSquare", x, axes=[1]))
+            distances = add("Add", add("ReduceMin", products, axes=[1]), 1.0)
             return add("Log", add("Max", distances, anomalies.LEAST_DISTANCE))
         case anomalies.Fusion():
             return _fusion(add, layer, weights, x, *others)

@@ -14,9 +14,10 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.models.encoder_parts import EncoderParts
 from maskline.modules.models.encoders import ANOMALY_PREFIX, PREFIX, encoder_named
 from maskline.modules.models.layers import Parts
+from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.preprocessing.geometry import PADDING
 
-LEAST_DISTANCE = 1e-2  # squared; rounding errors decide anything smaller
+LEAST_DISTANCE = 1e-4  # squared; rounding errors decide anything smaller
 # Within about this many cells of a region that the U-Net has found, its outline counts and the distance does not.
 CELL, REACH, SUPPRESSION = 8, 7, 3.0
 FUSION_NAME = f"{ANOMALY_PREFIX}fusion"
@@ -42,7 +43,7 @@ class Resize(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable("maskline")
 class NearestPrototype(keras.layers.Layer):
-    """Gives the logarithm of each patch's squared distance from the nearest prototype."""
+    """Gives the logarithm of each patch's squared distance from the nearest prototype, at a length of 1."""
 
     def __init__(self, count: int, **options: Any) -> None:
         super().__init__(**options)
@@ -52,9 +53,10 @@ class NearestPrototype(keras.layers.Layer):
         self.prototypes = self.add_weight((self.count, shape[-1]), "zeros", name="prototypes", trainable=False)
 
     def call(self, features: tf.Tensor) -> tf.Tensor:  # [batch, rows, columns, channels] -> [..., 1]
+        features *= tf.math.rsqrt(tf.reduce_sum(tf.square(features), -1, keepdims=True) + NORM_EPSILON)
         products = tf.nn.conv2d(features, -2 * tf.transpose(self.prototypes)[None, None], 1, "VALID")
         nearest = tf.reduce_min(products + tf.reduce_sum(tf.square(self.prototypes), 1), -1, keepdims=True)
-        return tf.math.log(tf.maximum(nearest + tf.reduce_sum(tf.square(features), -1, keepdims=True), LEAST_DISTANCE))
+        return tf.math.log(tf.maximum(nearest + 1, LEAST_DISTANCE))
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (*shape[:3], 1)
@@ -97,14 +99,17 @@ class Fusion(keras.layers.Layer):
 
 
 def patch_features(image: KerasTensor, config: ModelConfig, encoder: str, prefix: str = PREFIX) -> list[KerasTensor]:
-    """Gives the stages whose patches are compared. The first sees only grain, and a ResNet's last only objects."""
+    """Gives the stages whose patches are compared, on one grid.
+
+    The first stage sees only grain, and the last of a convolutional encoder only whole objects.
+    """
     strides = encoder_named(encoder).strides
-    stages = 4 if strides[3] == strides[1] else 3
-    parts = Parts(
-        ModelConfig(encoder=encoder, encoder_stages=stages, frozen_stages=4, encoder_weights="given"), PADDING
-    )
+    is_level = strides[3] == strides[1]
+    # With `encoder_weights`, no time is spent on drawing weights that are then replaced.
+    shape = ModelConfig(encoder=encoder, encoder_stages=4 if is_level else 3, frozen_stages=4, encoder_weights="given")
     resized = Resize(config.anomaly_size, name=f"{ANOMALY_PREFIX}input")([image])
-    return encoder_named(encoder).build(resized, EncoderParts(parts, prefix=prefix)).stages[1:]
+    _, first, *others = encoder_named(encoder).build(resized, EncoderParts(Parts(shape, PADDING), prefix=prefix)).stages
+    return [first, *others] if is_level else [first, Resize(name=f"{ANOMALY_PREFIX}grid")([others[0], first])]
 
 
 def prototypes_name(stage: int) -> str:
@@ -116,11 +121,12 @@ def with_prototypes(
 ) -> keras.Model:
     """Builds the whole network. `logits` are a U-Net's, for the same `image`."""
     assert config.prototypes
-    distances = [
-        Resize(name=f"{ANOMALY_PREFIX}enlarge{stage}")(
-            [NearestPrototype(config.prototypes, name=prototypes_name(stage))(features), image]
-        )
+    by_stage = [
+        NearestPrototype(config.prototypes, name=prototypes_name(stage))(features)
         for stage, features in enumerate(patch_features(image, config, encoder, ANOMALY_PREFIX + PREFIX))
     ]
-    inputs = [keras.layers.Add(name=f"{ANOMALY_PREFIX}distance")(distances), *([] if logits is None else [logits])]
+    distances = Resize(name=f"{ANOMALY_PREFIX}enlarge")(
+        [keras.layers.Add(name=f"{ANOMALY_PREFIX}sum")(by_stage), image]
+    )
+    inputs = [distances] if logits is None else [distances, logits]
     return keras.Model(image, Fusion(classes, background, name=FUSION_NAME)(inputs), name="anomalies")

@@ -15,7 +15,7 @@ MOST_GOOD_PARTS, MOST_DEFECTS = 200, 12  # that are encoded
 LEAST_ENCODED = 20  # good parts, however long they take
 _MOST_HELD_BACK = 150
 _MOST_RESERVED = 0.4  # of the time budget
-_ENCODING = 1.5  # times the operations of a prediction, with the search for prototypes
+_ENCODING = 1.2  # times the operations of a prediction, with the search for prototypes
 
 
 def wants_prototypes(config: Config, situation: Situation) -> bool:

@@ -46,7 +46,7 @@ class Job(Stored):
     stored: Size | float  # the size or the scale of Transform's records
     encoder_weights: str | None = None  # a safetensors file that every worker can read
     anomaly_weights: str | None = None  # the same, for the encoder of the prototypes
-    held_back: frozenset[str] = frozenset()  # groups of good parts that are not trained on
+    held_back: frozenset[str] = frozenset()  # the keys of good parts that are not trained on
     reserved_seconds: float = 0.0  # of the time budget, for the prototypes and the operating point
     folder: str  # for checkpoints and logs; the same whenever this fingerprint trains
     export_folder: str

@@ -1,33 +1,36 @@
 """Finds the prototypes of good parts, and how far each good part lies from those of the others."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import keras
 import numpy as np
-import tensorflow as tf
+from scipy import sparse
 
 from maskline.modules import events
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.environment import usable_cores
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import embedding_of
+from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.models.anomalies import LEAST_DISTANCE, patch_features, prototypes_name
 from maskline.modules.models.encoders import ANOMALY_PREFIX
-from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import Weights, named_weights
+from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.planning.anomalies import LEAST_ENCODED, MOST_DEFECTS, MOST_GOOD_PARTS
-from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.features import view_key
 from maskline.modules.training.input.records import Part, Records, parts_in
 from maskline.modules.training.job import Job
 from maskline.modules.training.setup.job_planner import load_encoder
 
-_FOLDS, _ROUNDS = 8, 3
+_ROUNDS = 3
 _MOST_PATCHES, _PATCHES_AT_ONCE = 40_000, 2048  # that the search for prototypes looks at
 _ENCODING_SHARE = 0.75  # of the time
-_SUSPECT_DEVIATIONS, _MOST_SUSPECTS = 4.0, 0.1  # above the typical good part; of the good parts
+_DEVIATIONS = 4.0
+_MOST_SUSPECTS, _MOST_RELATIVES = 0.1, 0.25  # of the parts
 
 
 @dataclass
@@ -37,16 +40,13 @@ class Tile:
     part: Part
     key: str
     features: list[np.ndarray]  # by stage: float16 [rows, columns, channels]
-    distances: list[np.ndarray] = field(default_factory=list)  # by stage: [rows, columns], as NearestPrototype's
-
-    def distance_map(self, size: tuple[int, ...] | None = None) -> np.ndarray:  # -> [1, height, width, 1]
-        size = size or self.distances[0].shape
-        return sum(tf.image.resize(stage[None, ..., None], size, "bilinear").numpy() for stage in self.distances)
+    distances: np.ndarray = field(init=False)  # [rows, columns]: the sum of NearestPrototype's over the stages
+    relatives: set[Part] = field(init=False)  # whose photos may show the same part
 
 
 @dataclass(frozen=True)
 class Prototypes:
-    """No tile's distances are from prototypes that its own part, or a near-duplicate of it, has helped to make."""
+    """No tile's distances are from prototypes that its own part, or a relative, has helped to make."""
 
     weights: Weights  # of the encoder and the prototypes, by their names in the whole network
     tiles: dict[str, Tile]  # by key
@@ -67,29 +67,39 @@ def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prot
     """Looks at as many good parts as the time allows, up to a limit. Those that are held back come first."""
     files, deadline = job.train_files + job.validation_files, time.monotonic() + _ENCODING_SHARE * (seconds or np.inf)
     parts, encoder = parts_in(files), _load_encoder(job)
-    good = sorted((part for part in parts if part.is_clean), key=lambda part: part.group not in job.held_back)
+    good = sorted((part for part in parts if part.is_clean), key=lambda part: part.key not in job.held_back)
     defects = [part for part in parts if not part.is_clean][:MOST_DEFECTS]
     wanted, tiles = [*defects, *good[:MOST_GOOD_PARTS]], list[Tile]()
-    for done, of_part in enumerate(_encoded(job, encoder, Records(job, files, False, only=wanted), wanted), start=1):
+    for done, of_part in enumerate(_encoded(job, encoder, wanted), start=1):
         tiles += of_part
         listener(events.progress("Looking at the good parts", done, len(wanted)))
         if done >= len(defects) + LEAST_ENCODED and (time.monotonic() > deadline or len(tiles) >= 2 * MOST_GOOD_PARTS):
             break
 
     assert job.plan.model.prototypes
-    stages = [_Stage(tiles, stage, job.plan.model.prototypes) for stage in range(len(tiles[0].features))]
-    peaks = _measure(tiles, stages, suspects=[])
-    if suspects := _suspects({part: peak for part, peak in peaks.items() if part.is_clean}):
-        peaks = _measure(tiles, stages, suspects)
+    by_stage, peaks, suspects = cluster_patches(tiles, job.plan.model.prototypes)
     weights = {ANOMALY_PREFIX + name: weight.numpy() for name, weight in named_weights(encoder).items()}
-    taught = np.array([tile.part.is_clean and tile.part not in suspects for tile in tiles])
-    weights |= {f"{prototypes_name(at)}-prototypes": stage.prototypes(taught) for at, stage in enumerate(stages)}
+    weights |= {f"{prototypes_name(stage)}-prototypes": prototypes for stage, prototypes in enumerate(by_stage)}
     return Prototypes(weights, {tile.key: tile for tile in tiles}, peaks, suspects)
 
 
+def cluster_patches(tiles: list[Tile], count: int) -> tuple[list[np.ndarray], dict[Part, float], list[Part]]:
+    """Sets each tile's relatives and distances. Gives each stage's prototypes, each part's peak, and the suspects."""
+    stages = [_Stage(tiles, stage, count) for stage in range(len(tiles[0].features))]
+    taught, related = np.array([tile.part.is_clean for tile in tiles]), _related(tiles, stages[0].patches)
+    peaks = _measure(tiles, stages, taught, related)
+    if suspects := _suspects({part: peak for part, peak in peaks.items() if part.is_clean}):
+        taught &= [tile.part not in suspects for tile in tiles]
+        peaks = _measure(tiles, stages, taught, related)
+    for tile, row in zip(tiles, related, strict=True):
+        tile.relatives = {tiles[at].part for at in np.flatnonzero(row)}
+    return [stage.prototypes(stage.sums(taught)) for stage in stages], peaks, suspects
+
+
 def _load_encoder(job: Job) -> keras.Model:
+    """Gives the model from a normalised image to its stages' features, side by side."""
     name, image = job.task.anomaly_encoder(job.plan.model), keras.Input((None, None, job.card.channels))
-    encoder = keras.Model(image, patch_features(image, job.plan.model, name))
+    encoder = keras.Model(image, keras.layers.Concatenate(name="stages")(patch_features(image, job.plan.model, name)))
     if job.anomaly_weights:
         origin = job.plan.model.encoder_weights if name == job.plan.model.encoder else name
         load_encoder(encoder, job.anomaly_weights, ModelConfig(encoder=name, encoder_weights=origin))
@@ -100,17 +110,16 @@ def _load_encoder(job: Job) -> keras.Model:
     return encoder
 
 
-def _encoded(job: Job, encoder: keras.Model, records: Records, parts: list[Part]) -> Iterator[list[Tile]]:
-    folded, scaling = fold_frozen(encoder), job.card.normalisation
-    encode = tf.function(
-        lambda image: folded(normalise(image, scaling.mean, scaling.deviation)[None]),
-        [tf.TensorSpec([None, None, job.card.channels])],
-        autograph=False,
-    )
+def _encoded(job: Job, encoder: keras.Model, parts: list[Part]) -> Iterator[list[Tile]]:
+    """Gives each part's tiles. ONNX Runtime encodes a lone image twice as quickly as TensorFlow."""
+    any_size = job.card.model_copy(update={"geometry": Geometry(mode="tiles", height=0, width=0)})
+    encode = onnxruntime_network(to_onnx(encoder, any_size), usable_cores())
+    ends = np.cumsum([stage.shape[-1] for stage in encoder.get_layer("stages").input])[:-1]
+    records = Records(job, job.train_files + job.validation_files, training=False, only=parts)
     for part, (image, _) in records.in_order(parts):
         yield [
-            Tile(part, view_key(pixels), [stage[0].numpy().astype(np.float16) for stage in encode(pixels)])
-            for pixels in (image[window] for window in records.tile_windows(image))
+            Tile(part, view_key(pixels), np.split(encode(pixels[None])[0].astype(np.float16), ends, -1))
+            for pixels in (np.ascontiguousarray(image[window]) for window in records.tile_windows(image))
         ]
 
 
@@ -120,6 +129,8 @@ class _Stage:
     def __init__(self, tiles: list[Tile], stage: int, count: int) -> None:
         self.grid, self._count = tiles[0].features[stage].shape[:2], count
         self.patches = np.stack([tile.features[stage].reshape(np.prod(self.grid), -1) for tile in tiles])
+        for patches in self.patches:
+            patches /= np.sqrt(np.square(patches, dtype=np.float32).sum(1, keepdims=True) + NORM_EPSILON)
         random, good = np.random.default_rng(0), np.flatnonzero([tile.part.is_clean for tile in tiles])
         places = random.permutation(len(good) * self.patches.shape[1])[:_MOST_PATCHES]
         self._owners = good[places % len(good)]  # the tile of each patch in the sample
@@ -127,14 +138,20 @@ class _Stage:
         centres = self._sample[:count]
         for _ in range(_ROUNDS):
             self._clusters = nearest(self._sample, centres)[1]
-            centres = self.prototypes(np.ones(len(tiles), bool))
+            centres = self.prototypes(self.sums(np.ones(len(tiles), bool)))
 
-    def prototypes(self, taught: np.ndarray) -> np.ndarray:  # [tiles] bool -> [count, channels]
-        """Gives each cluster's mean over these tiles. An empty cluster repeats another."""
-        clusters = np.where(taught[self._owners], self._clusters, -1)  # TensorFlow leaves out -1
-        means = tf.math.unsorted_segment_sum(self._sample, clusters, self._count).numpy()
-        sizes = np.bincount(clusters[clusters >= 0], minlength=self._count)
-        return np.resize(means[sizes > 0] / sizes[sizes > 0, None].astype(np.float32), means.shape)
+    def sums(self, chosen: np.ndarray) -> np.ndarray:  # [tiles] bool -> [count, 1 + channels]
+        """Gives each cluster's size, and the sum of its patches, among these tiles."""
+        places = np.flatnonzero(chosen[self._owners])
+        members = sparse.csr_matrix(
+            (np.ones(len(places), np.float32), (self._clusters[places], places)), (self._count, len(self._sample))
+        )
+        return np.hstack([np.asarray(members.sum(1)), members @ self._sample])
+
+    def prototypes(self, sums: np.ndarray) -> np.ndarray:  # -> [count, channels]
+        """Gives each cluster's mean. An empty cluster repeats another."""
+        filled = sums[sums[:, 0] > 0]
+        return np.resize(filled[:, 1:] / filled[:, :1], (self._count, sums.shape[1] - 1))
 
 
 def nearest(patches: np.ndarray, prototypes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -147,29 +164,45 @@ def nearest(patches: np.ndarray, prototypes: np.ndarray) -> tuple[np.ndarray, np
     return np.square(patches - prototypes[indices]).sum(1), indices
 
 
-def _measure(tiles: list[Tile], stages: list[_Stage], suspects: list[Part]) -> dict[Part, float]:
-    """Sets each tile's distances, from the prototypes of the other folds. Gives each part's greatest."""
-    groups = dict.fromkeys(tile.part.group for tile in sorted(tiles, key=lambda tile: not tile.part.is_clean))
-    fold_of = dict(zip(groups, itertools.cycle(range(_FOLDS))))
-    folds = np.array([fold_of[tile.part.group] for tile in tiles])
-    taught = np.array([tile.part.is_clean and tile.part not in suspects for tile in tiles])
-    if len(set(folds[taught])) == 1:  # all are one group, so the best that can be done is to part them
-        folds = np.arange(len(tiles)) % _FOLDS
+def _related(tiles: list[Tile], patches: np.ndarray) -> np.ndarray:  # -> [tiles, tiles] bool
+    """Says which tiles may show the same part: those of one group, and those with the same details in the same places.
+
+    Features find a part under another light, where the survey's thumbnails often don't.
+    """
+    details = patches[..., ::4].astype(np.float32)
+    details -= details.mean(0)  # what the fixture puts in every image
+    details = (details - details.mean(1, keepdims=True)).reshape(len(tiles), -1)
+    details /= np.maximum(np.linalg.norm(details, axis=1, keepdims=True), 1e-6)
+    likeness, groups = details @ details.T, np.array([tile.part.group for tile in tiles])
+    most_alike = likeness >= np.quantile(likeness, 1 - _MOST_RELATIVES, axis=1, keepdims=True)
+    return (groups[:, None] == groups) | (most_alike & (likeness > _far_above(likeness.ravel())))
+
+
+def _measure(tiles: list[Tile], stages: list[_Stage], taught: np.ndarray, related: np.ndarray) -> dict[Part, float]:
+    """Sets each tile's distances, from the prototypes of the taught tiles that are not related to it."""
     for tile in tiles:
-        tile.distances = []
-    for stage, fold in itertools.product(stages, np.unique(folds)):
-        prototypes = stage.prototypes(taught & (folds != fold))
-        for at in np.flatnonzero(folds == fold):
+        tile.distances = np.zeros(stages[0].grid, np.float32)
+    for stage in stages:
+        total = stage.sums(taught)
+        for at, tile in enumerate(tiles):
+            # If all are one group, the best that can be done is to leave out the tile itself.
+            own = related[at] if (taught & ~related[at]).any() else np.arange(len(tiles)) == at
+            prototypes = stage.prototypes(total - stage.sums(taught & own))
             distances = nearest(stage.patches[at].astype(np.float32), prototypes)[0]
-            tiles[at].distances.append(np.log(np.maximum(distances, LEAST_DISTANCE)).reshape(stage.grid))
+            tile.distances += np.log(np.maximum(distances, LEAST_DISTANCE)).reshape(stage.grid)
     peaks: dict[Part, float] = {}
     for tile in tiles:
-        peaks[tile.part] = max(peaks.get(tile.part, -np.inf), float(tile.distance_map().max()))
+        peaks[tile.part] = max(peaks.get(tile.part, -np.inf), float(tile.distances.max()))
     return peaks
 
 
 def _suspects(peaks: dict[Part, float]) -> list[Part]:
-    typical = np.median(list(peaks.values()))
-    deviation = 1.48 * np.median(np.abs(np.array(list(peaks.values())) - typical))  # which a few defects don't move
+    limit = _far_above(np.array(list(peaks.values())))
     oddest = sorted(peaks, key=lambda part: -peaks[part])[: round(_MOST_SUSPECTS * len(peaks))]
-    return [part for part in oddest if peaks[part] > typical + _SUSPECT_DEVIATIONS * deviation]
+    return [part for part in oddest if peaks[part] > limit]
+
+
+def _far_above(values: np.ndarray) -> float:
+    """Gives the limit for outliers, by the median and its deviation, which the outliers themselves don't move."""
+    typical = np.median(values)
+    return float(typical + _DEVIATIONS * 1.48 * np.median(np.abs(values - typical)))

@@ -1,41 +1,15 @@
 """Follows docs/tutorial.md as a reader would, through the real command and three real TFX runs."""
 
 import csv
-import os
-import re
-import subprocess
 
 import pytest
 
-from tests.samples import MASKLINE, ROOT, command_json
+from tests.guides import blocks, follow
+from tests.samples import ROOT, command_json
 from tests.servers import serving, upload
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
 STORY, _ = PAGE.split("## Use your own photos")  # the commands after this heading need the reader's data
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", STORY, re.DOTALL)
-
-
-def follow(home):
-    """Runs each line in the folder that the last `cd` chose. Gives the `maskline` commands' results, by command."""
-    path = os.pathsep.join([str(MASKLINE.parent), os.environ["PATH"]])
-    options = {"env": {**os.environ, "HOME": str(home), "PATH": path}, "text": True, "timeout": 900}
-    folder, results = ROOT, {}
-    for line in "".join(blocks("sh")).splitlines():
-        program, argument, *_ = line.split()
-        if program == "cd":
-            folder = home / argument.removeprefix("~/")
-            continue
-        if argument == "serve":  # it runs until it is stopped; the test calls it below
-            continue
-        done = subprocess.run(line, shell=True, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
-        print(f"$ {line}\n{done.stdout}")
-        assert done.returncode in ((0, 3) if argument == "run" else (0,))
-        if program == "maskline":
-            results.setdefault(argument, []).append(done)
-    return folder, results
 
 
 def flagged(predictions):
@@ -45,8 +19,8 @@ def flagged(predictions):
 
 @pytest.mark.slow
 def test_the_tutorial_goes_as_it_says(tmp_path):
-    folder, results = follow(tmp_path)
-    assert blocks("yaml") == [(folder / "quick.yaml").read_text()]
+    folder, results = follow(STORY, tmp_path)
+    assert blocks(STORY, "yaml") == [(folder / "quick.yaml").read_text()]
     assert "40 pairs (28 train, 3 validation, 9 test)" in results["check"][0].stdout
     assert all((folder / name).is_file() for name in ("preview.png", "week1.html", "week3.html"))
 
@@ -59,7 +33,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
         ("rejected", "worse", None),
         ("rejected", "withdrawn", None),
     ]
-    assert ["Trainer" in done.stdout for done in results["run"]] == [True, False, True, True, False]
+    assert ["Latency" in done.stdout for done in results["run"]] == [True, False, True, True, False]
 
     _, _, second, third, withdrawn = runs
     assert second["difference"]["low"] > 0
@@ -76,7 +50,7 @@ def test_the_tutorial_goes_as_it_says(tmp_path):
         ("rollback", 1, False),
         ("promote", 2, True),
     ]
-    assert blocks("sh")[-1] == "maskline serve\n"
+    assert blocks(STORY, "sh")[-1] == "maskline serve\n"
     with serving("--workdir", folder / "maskline-work") as client:
         reply = upload(client, (folder / "new-photos/dark.png").read_bytes(), headers={"Accept": "application/json"})
     assert (reply.json()["model_version"], reply.json()["verdict"]) == ("4", "flagged")

@@ -320,8 +320,11 @@ def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
 def _no_pairs(tree: Tree, settings: Source) -> InputError:
     if settings.layout == GOOD_LAYOUT:
         return InputError(f"{tree.root} holds no images.\nGive --good a folder of {FORMAT_NAMES} files.")
-    empty = [path for path in tree.root.iterdir() if role_of(path.name) == "mask" and path.is_dir()]
-    if tree.images and empty and not any(lies_in(file, empty[0].name) for file in tree.files):
+    home = tree.root.parent if role_of(tree.root.name) == "image" else tree.root  # images/ alone is unwrapped
+    empty = [
+        path for path in home.glob("*/") if role_of(path.name) == "mask" and path.is_dir() and not any(path.glob("*"))
+    ]
+    if tree.images and empty:
         return InputError(
             f"{empty[0]} holds no masks.\n"
             "Put a mask there for each image, under the image's name. Good parts need none: give those with --good."

@@ -231,7 +231,8 @@ def advice_on_doubt(findings: list[Finding], results: ImageResults, data: Descri
         if kind == CLEAN_IMAGES:
             yield f"To settle it, add about {brought:,} more good parts with --good. They need no masks."
         else:
-            yield f"To settle it, add about {counted(count, 'more test image')}{kind}. That is about {brought:,} more labels."
+            images = counted(count, "more test image")
+            yield f"To settle it, add about {images}{kind}. That is about {brought:,} more labels."
     if any(measure.rule == "max_false_alarm_rise" for _, measure, _ in findings):
         yield _FEWER_ALARMS
     yield _HOW_TO_ADD if needed else _CHECK_NEW_LABELS

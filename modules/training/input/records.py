@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,20 +49,16 @@ def _fields(record: tf.Tensor, **types: tf.DType) -> dict[str, tf.Tensor]:
     return tf.io.parse_single_example(record, {name: tf.io.FixedLenFeature([], kind) for name, kind in types.items()})
 
 
-def _identity(record: tf.Tensor) -> tf.Tensor:
+def _is_among(record: tf.Tensor, keys: Iterable[str]) -> tf.Tensor:
     fields = _fields(record, name=tf.string, source=tf.int64)
-    return tf.strings.join([tf.strings.as_string(fields["source"]), fields["name"]], "/")
-
-
-def _is_among(text: tf.Tensor, texts: Sequence[str | bytes]) -> tf.Tensor:
-    return tf.reduce_any(text == tf.constant(texts, tf.string))
+    key = tf.strings.join([tf.strings.as_string(fields["source"]), fields["name"]], "/")
+    return tf.reduce_any(key == tf.constant(sorted(keys), tf.string))
 
 
 class Part(NamedTuple):
     """What a record says of its image, apart from the pixels."""
 
-    source: int
-    name: bytes
+    key: str  # its source and its name
     file: str
     group: str
     size: Size  # of the original
@@ -70,22 +66,25 @@ class Part(NamedTuple):
 
 
 def parts_in(files: Sequence[str]) -> list[Part]:
-    """Lists the records, in an order that mixes them and depends only on their names."""
+    """Lists the records, in an order that mixes the groups and depends only on their names."""
     parts = []
     for record in tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator():
         fields = tf.train.Example.FromString(record).features.feature
-        name, file, group = (fields[key].bytes_list.value[0] for key in ("name", "file", "group"))
+        name, file, group = (fields[key].bytes_list.value[0].decode() for key in ("name", "file", "group"))
         source, height, width = (fields[key].int64_list.value[0] for key in ("source", "height", "width"))
         is_clean = fields["foreground_share"].float_list.value[0] < 1e-12
-        parts.append(Part(source, name, file.decode(), group.decode(), (height, width), is_clean))
-    return sorted(parts, key=lambda part: (digest(part.group), part))
+        parts.append(Part(f"{source}/{name}", file, group, (height, width), is_clean))
+    # Without its source's name, so that renaming a folder changes nothing.
+    firsts = {part.group: part.key for part in sorted(parts, reverse=True)}
+    return sorted(parts, key=lambda part: (digest(firsts[part.group]), part))
 
 
-def groups_to_hold_back(train_files: Sequence[str], validation_files: Sequence[str], count: int) -> frozenset[str]:
-    """Picks groups that have only good parts, until they have `count`. The validation split's come first."""
-    parts = [*parts_in(validation_files), *parts_in(train_files)] if count else []
-    defective = {part.group for part in parts if not part.is_clean}
-    return frozenset([part.group for part in parts if part.group not in defective][:count])
+def parts_to_hold_back(parts: Sequence[Part], count: int) -> frozenset[str]:
+    """Picks about `count` good parts, the first ones first: whole groups, and then any that share one with a defect."""
+    mixed, good = {part.group for part in parts if not part.is_clean}, [part for part in parts if part.is_clean]
+    groups = set([part.group for part in good if part.group not in mixed][:count])
+    whole = [part.key for part in good if part.group in groups]
+    return frozenset(whole + [part.key for part in good if part.group in mixed][: max(0, count - len(whole))])
 
 
 def count_with_foreground(files: Sequence[str]) -> int:
@@ -153,12 +152,12 @@ class Records:
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in arrays}
         self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
         self._index["index"] = tf.range(len(pieces))
-        self._places = {(int(piece["source"]), piece["name"]): at for at, piece in enumerate(pieces)}
+        self._places = {f"{piece['source']}/{piece['name'].decode()}": at for at, piece in enumerate(pieces)}
 
     def in_order(self, parts: Sequence[Part]) -> Iterator[tuple[Part, tuple[np.ndarray, np.ndarray]]]:
         """Gives each part's image and mask. The parts must be among those that were given as `only`."""
         for part in parts:
-            image, mask = self.load({"index": tf.constant(self._places[part.source, part.name])})
+            image, mask = self.load({"index": tf.constant(self._places[part.key])})
             yield part, (image.numpy(), mask.numpy())
 
     def dataset(self) -> tf.data.Dataset:
@@ -170,13 +169,10 @@ class Records:
             config.interleave_cycle,
             config.interleave_block,
         )
-        if self._only is not None:
-            wanted = [b"%d/%s" % (part.source, part.name) for part in self._only]
-            records = records.filter(as_written(lambda record: _is_among(_identity(record), wanted)))
-        if self.is_for_training and (held := sorted(self._job.held_back)):
-            records = records.filter(
-                as_written(lambda record: ~_is_among(_fields(record, group=tf.string)["group"], held))
-            )
+        if (only := self._only) is not None:
+            records = records.filter(as_written(lambda record: _is_among(record, (part.key for part in only))))
+        if self.is_for_training and self._job.held_back:
+            records = records.filter(as_written(lambda record: ~_is_among(record, self._job.held_back)))
         return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
 
     def load(self, piece: Piece) -> tuple[tf.Tensor, tf.Tensor]:

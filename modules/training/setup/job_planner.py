@@ -105,7 +105,8 @@ def plan_job(
     statistics = records.read_statistics(train_files)
     plan = draft.plan
     encoder_weights, anomaly_weights = (os.path.join(folder, name) for name in (ENCODER_FILE, ANOMALY_FILE))
-    held_back = records.groups_to_hold_back(train_files, places.validation_files, held_back_count(plan, description))
+    wanted = held_back_count(plan, description)
+    parts = [*records.parts_in(places.validation_files), *records.parts_in(train_files)] if wanted else []
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
@@ -135,7 +136,7 @@ def plan_job(
         stored=stored_as(config, description),
         encoder_weights=encoder_weights if os.path.exists(encoder_weights) else None,
         anomaly_weights=anomaly_weights if os.path.exists(anomaly_weights) else None,
-        held_back=held_back,
+        held_back=records.parts_to_hold_back(parts, wanted),
         reserved_seconds=reserved_seconds(plan, situation),
         folder=folder,
         export_folder=places.export,

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from maskline.modules import events
+from maskline.modules.data.description import LEAST_GOOD_PARTS
 from maskline.modules.events import Listener, warning
 from maskline.modules.exports.card import Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
@@ -25,23 +27,23 @@ _MOST_DEFECTS = 100
 _LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there is no U-Net to match
 # How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
 # parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
-_USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 2.5)
+_USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
 
 def unseen_evidence(job: Job, unet: keras.Model) -> Evidence:
     """Scores the good parts that were held back, and the validation split's defects if they were not trained on."""
-    parts = [part for part in parts_in(job.train_files + job.validation_files) if part.group in job.held_back]
+    parts = [part for part in parts_in(job.train_files + job.validation_files) if part.key in job.held_back]
     if not job.card.trained_on_validation:
         parts += [part for part in parts_in(job.validation_files) if not part.is_clean][:_MOST_DEFECTS]
     return _evidence(job, for_the_predictor(unet, job.card, None), parts)
 
 
 def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[Weights, Evidence]:
-    """Gives the weights of the Fusion layer, and the scores that it gives the good parts which no part has learned."""
+    """Gives the weights of the Fusion layer, and the scores that it gives the good parts that were not learned from."""
     card, good = job.card, prototypes.good_parts
-    unseen = [part for part in good if not unet or part.group in job.held_back]
+    unseen = _unseen_by_the_unet(job, prototypes) if unet else [*prototypes.suspects, *good]
     peaks = np.array([prototypes.peaks[part] for part in good])
     deviation = max(float(peaks.std()), 1e-3)
     fusion, of_unet = Fusion(len(card.classes), card.background), dict[str, np.ndarray]()
@@ -52,7 +54,7 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
         of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
         leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
         defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
-        separation = (np.median(defects) - np.median(peaks)) / deviation
+        separation = (np.quantile(defects, 0.75) - np.median(peaks)) / deviation
         spread = max(1.0, float(np.std([float(lead.max()) for lead in leads])))
         fusion.gain.assign(np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS) * spread / deviation)
         fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
@@ -62,13 +64,25 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     def fused(images: np.ndarray) -> np.ndarray:
         key = view_key(images[0])
         logits = [of_unet[key].astype(np.float32)] if unet else []
-        return fusion([prototypes.tiles[key].distance_map(images.shape[1:3]), *logits]).numpy()
+        distances = tf.image.resize(prototypes.tiles[key].distances[None, ..., None], images.shape[1:3], "bilinear")
+        return fusion([distances, *logits]).numpy()
 
     highest = [
         max(float(margins(band, card.background).max()) for band in bands) for _, bands in _logits(job, fused, unseen)
     ]
     fusion.bias.assign(-np.quantile(highest, _UNMARKED))
-    return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, _evidence(job, fused, unseen)
+    # A suspect may be a good part after all, so it counts, but only as much as the oddest of the others.
+    scores = _evidence(job, fused, [part for part in unseen if part not in prototypes.suspects]).good
+    evidence = Evidence(good=scores + scores[-1:] * (len(unseen) - len(scores)))
+    return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, evidence
+
+
+def _unseen_by_the_unet(job: Job, prototypes: Prototypes) -> list[Part]:
+    """Gives the held-back parts. Those with a relative among the trained ones are left out, if enough remain."""
+    held = [part for part in prototypes.peaks if part.key in job.held_back]
+    known = {tile.part for tile in prototypes.tiles.values() if not tile.relatives <= {*held}}
+    strangers = [part for part in held if part not in known]
+    return strangers if len(strangers) >= max(LEAST_GOOD_PARTS, len(held) / 2) else held
 
 
 def _records(job: Job, parts: list[Part]) -> Records:

@@ -101,7 +101,7 @@ def kubeflow(
         result |= {"status": "submitted", "run_id": platform.submit(job)}
         say(f"Started run {result['run_id']}", stderr=shared.as_json)
     if platform and wait:
-        result |= _follow(platform, result["run_id"], cloud)
+        result |= _follow(platform, result["run_id"], cloud, shared.verbose)
         lines = [f"{result['status'].capitalize()}.", *result.get("reasons", ())]
         lines += [f"The {name} is {result[name]}" for name in ("model", "report") if result.get(name)]
         say("\n  ".join(lines), stderr=shared.as_json)
@@ -123,13 +123,13 @@ def _connect(cloud: "CloudConfig", target: str) -> "Platform":
         return Kubeflow(cloud)
 
 
-def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig") -> dict[str, Any]:
+def _follow(platform: "Platform", run_id: str, cloud: "CloudConfig", verbose: bool) -> dict[str, Any]:
     from maskline.pipeline.cli.display import say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.cluster.following import follow
 
     try:
-        with ProgressDisplay(shared.verbose) as progress:
+        with ProgressDisplay(verbose) as progress:
             result = follow(platform, run_id, cloud, progress)
             progress.warn(result.get("warnings", ()))
             return result

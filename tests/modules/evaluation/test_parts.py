@@ -1,0 +1,70 @@
+"""The gate, where each image is a part to flag or to pass."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from maskline.modules.releases.serving_folder import Release
+from maskline.modules.releases.verdicts import Released
+from maskline.modules.wording import describe_parts
+from tests.evaluations import as_candidate, card_for, evaluate
+from tests.samples import described
+
+DATA = described(pixels=(999, 1), clean_images={"train": 280, "validation": 28, "test": 40})
+FROM_GOOD_PARTS = card_for(DATA).model_copy(update={"task": "anomalies", "network": {"prototypes": 8}})
+
+
+def line(defects=20, good=40):
+    for number in range(defects + good):
+        mask = np.zeros((64, 64), np.uint8)
+        mask[10:14, 10:14] = number < defects
+        yield SimpleNamespace(mask=mask, file=f"{number}.png", group=str(number), slices=[], number=number)
+
+
+def blots(caught, flagged, defects=20):
+    """A model that draws a large blot on so many defective and good parts."""
+
+    def predict(part):
+        mask = np.zeros_like(part.mask)
+        mask[:40, :40] = part.number < caught or defects <= part.number < defects + flagged
+        return mask
+
+    return predict
+
+
+def test_a_first_model_that_catches_half_of_the_defects_is_no_blind_guess():
+    found = evaluate(blots(10, 2), line(), DATA)
+    assert found.verdict.decision == "passed" and found.verdict.metrics["miou"] < 0.5
+    expected = "catches 10 of 20 defects (30% to 70%), flags 2 of 40 good parts (1% to 17%)"
+    assert describe_parts(found.verdict.metrics) == expected
+
+
+@pytest.mark.parametrize(("caught", "flagged"), [(0, 0), (2, 0), (20, 40), (20, 25)])
+def test_a_first_model_must_tell_defects_from_good_parts(caught, flagged):
+    verdict = evaluate(blots(caught, flagged), line(), DATA).verdict
+    assert verdict.decision == "below_floor" and f"flags {flagged} of 40 good parts" in verdict.reasons[0]
+
+
+def test_only_a_model_with_prototypes_goes_live_with_no_defect_in_the_test():
+    verdict = evaluate(blots(0, 1, 0), line(0), DATA, about=replace(as_candidate(), card=FROM_GOOD_PARTS)).verdict
+    assert verdict.decision == "passed" and "is not known until" in verdict.warnings[0]
+    assert evaluate(blots(0, 1, 0), line(0), DATA).verdict.decision == "below_floor"
+
+
+@pytest.mark.parametrize(("caught", "flagged", "decision"), [(18, 2, "passed"), (8, 2, "worse"), (18, 20, "worse")])
+def test_a_model_from_good_parts_is_replaced_by_what_is_caught_and_flagged(caught, flagged, decision):
+    live = {"baseline": Released(FROM_GOOD_PARTS, Release(fingerprint="earlier", version=7))}
+    verdict = evaluate(blots(caught, flagged), line(), DATA, live, baseline=blots(16, 2)).verdict
+    assert verdict.decision == decision
+    assert {check.rule for check in verdict.checks if check.against} == {
+        "gate.max_region_drop",
+        "gate.max_false_alarm_rise",
+    }
+
+
+def test_doubt_about_false_alarms_asks_for_good_parts():
+    live = {"baseline": Released(FROM_GOOD_PARTS, Release(fingerprint="earlier", version=7))}
+    verdict = evaluate(blots(16, 2), line(good=10), DATA, live, baseline=blots(16, 0)).verdict
+    assert verdict.decision == "undecided" and "more good parts with --good" in verdict.advice[0]

@@ -1,0 +1,99 @@
+"""Prototypes, the part's score and its limit, from the plan to the exported graphs."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from maskline import load_config
+from maskline.modules.config.model import ModelConfig
+from maskline.modules.evaluation.operating_points import least_score
+from maskline.modules.exports.card import Evidence
+from maskline.modules.exports.onnx_graph import to_onnx
+from maskline.modules.exports.saved_model import decide, part_score
+from maskline.modules.inference.runtimes import onnxruntime_network
+from maskline.modules.models.anomalies import with_prototypes
+from maskline.modules.planning.plan import Machine, Situation
+from maskline.modules.planning.planner import make_plan
+from maskline.modules.tasks.decoding import MaskBuilder
+from maskline.modules.training.input.records import Part, parts_to_hold_back
+from maskline.modules.training.prototypes import Tile, cluster_patches
+from tests.exports import TILES, card_for, random_network, with_random_weights
+from tests.samples import described, random_for
+
+
+def part(name, group=None, is_clean=True):
+    return Part(f"0/{name}", str(name), str(group or name), (64, 64), is_clean)
+
+
+@pytest.mark.parametrize(("count", "share"), [(9, 0.05), (60, 0.05), (60, 0.2), (200, 0.01)])
+def test_new_good_parts_reach_the_least_score_as_often_as_was_asked(count, share):
+    scores = np.sort(random_for(count).gumbel(size=(2000, count)))
+    limits = np.array([least_score(Evidence(good=row), share) for row in scores.tolist()])
+    assert 0.5 * share < np.mean(1 - np.exp(-np.exp(-limits))) < 1.15 * share
+
+
+@pytest.mark.parametrize(("side", "margin", "is_kept"), [(3, 12, True), (30, 1, True), (3, 1, False), (3, -2, False)])
+def test_a_small_clear_defect_is_kept_and_a_faint_speck_is_not(side, margin, is_kept):
+    card, logits = card_for(min_score=10), np.zeros((2, 64, 64), np.float32)
+    logits[1], logits[1, 30 : 30 + side, :side] = -5, margin
+    builder = MaskBuilder(card)
+    for band in np.split(logits, 2, axis=1):
+        builder.add(band)
+    mask, score = np.concatenate(list(builder.bands())), margin + 2 * np.log(side**2) * (margin > 0)
+    assert mask.sum() == side**2 * is_kept
+    assert builder.judgement() == (pytest.approx(score, abs=1e-3), is_kept)
+    served = tf.constant(logits.transpose(1, 2, 0))
+    assert float(part_score(served, card)) == pytest.approx(score, abs=1e-3)
+    np.testing.assert_array_equal(decide(served, card), mask)
+
+
+@pytest.mark.parametrize("has_unet", [False, True])
+def test_the_onnx_graph_of_prototypes_gives_the_same_logits(has_unet):
+    unet, config = random_network(classes=3), ModelConfig(prototypes=5, anomaly_size=(64, 32))
+    network = with_prototypes(unet.input, unet.output if has_unet else None, config, "resnet18", 3, 1)
+    network, card = with_random_weights(network), card_for(geometry=TILES)
+    for layer in network.layers:  # or the encoder's features would be the same everywhere
+        if "conv" in layer.name and layer.name.startswith("anomaly") and layer.weights:
+            kernel = random_for(layer.name).normal(size=layer.kernel.shape)
+            layer.set_weights([kernel * np.prod(kernel.shape[:3]) ** -0.5])
+    network.layers[-1].set_weights([np.float32(value) for value in (3, 1, -0.2)])
+    images = random_for(0).uniform(100, 160, (1, 75, 50, 3)).astype(np.float32)
+    expected = network((images - 128.5) / 10).numpy()
+    assert expected[..., 1].std() > 1e-4
+    np.testing.assert_allclose(onnxruntime_network(to_onnx(network, card), 1)(images), expected, atol=2e-3)
+
+
+def test_no_part_is_compared_with_itself_and_a_defect_among_the_good_is_left_out():
+    random = random_for("patches")
+    usual, defect = random.normal(size=(4, 16)), random.normal(size=16)
+
+    def tile(of_part, odd=None):
+        patches = usual[random.integers(0, 4, (6, 6))] + random.normal(0, 0.1, (6, 6, 16))
+        patches[:2] = patches[:2] if odd is None else odd
+        return Tile(of_part, of_part.key, [patches.astype(np.float16)])
+
+    first = tile(part("a"), defect)
+    twins = [first, Tile(part("b"), "b", [first.features[0] * 0.7])]  # one part, under another light
+    tiles = [*(tile(part(number)) for number in range(1, 30)), *twins, tile(part("c", is_clean=False), defect)]
+    prototypes, peaks, suspects = cluster_patches(tiles, 32)
+    assert sorted(suspect.file for suspect in suspects) == ["a", "b"]
+    assert peaks[tiles[-1].part] > max(peaks[good.part] for good in tiles[:29]) + 2
+    assert (prototypes[0] @ defect / np.linalg.norm(defect)).max() < 0.9
+
+
+def test_whole_groups_are_held_back_and_single_images_only_if_those_are_too_few():
+    alone = [part(1, "x"), part(2, "x"), part(3, "y")]
+    mixed = [part(4, "z"), part(5, "z", is_clean=False), part(6, "z")]
+    assert parts_to_hold_back(mixed + alone, 1) == {"0/1", "0/2"}
+    assert parts_to_hold_back(mixed + alone, 4) == {"0/1", "0/2", "0/3", "0/4"}
+
+
+@pytest.mark.parametrize(
+    ("defects", "settings", "prototypes"),
+    [(8, [], 1024), (200, [], None), (8, ["model.encoder=resnet18"], None), (200, ["model.prototypes=64"], 64)],
+)
+def test_the_plan_adds_prototypes_for_few_defects(defects, settings, prototypes):
+    data = described(pixels=(999, 1), clean_images={"train": 300 - defects, "validation": 30, "test": 50})
+    situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
+    plan = make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation).plan
+    assert (plan.model.prototypes, bool(plan.model.anomaly_size)) == (prototypes, bool(prototypes))
