@@ -86,5 +86,5 @@ def shifts_in(anomalies: Artifact, now: Ranges, live: Ranges) -> list[str]:
         f"The data has shifted: {meaning} now ranges from {form.format(now[name][0])} to {form.format(now[name][1])}. "
         f"In the live model's data it was {form.format(live[name][0])} to {form.format(live[name][1])}."
         for name, (meaning, form) in _WATCHED.items()
-        if name in shifted and name in live
+        if name in shifted and name in live and (name != "foreground_share" or live[name][1])  # or it had no labels
     ]

@@ -40,6 +40,11 @@ def time_training(
             "`maskline benchmark` starts its own workers, so it can't run under mpirun, srun or TF_CONFIG.\n"
             "Run it by itself, and give the number of workers in runtime.workers."
         )
+    if config.data.good and not config.data.sources:
+        raise InputError(
+            "A model from good parts alone takes no training steps, so there are none to time.\n"
+            "Make it with `maskline run`, and time it with `maskline benchmark --model`."
+        )
     steps = warmup + iterations
     length = {"steps": steps, "epochs": None, "time_budget": None, "patience": None}
     length |= {"validate_every": steps, "validation_steps": 1}

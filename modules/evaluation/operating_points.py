@@ -63,9 +63,12 @@ class Aim:
         return " and ".join(parts)
 
     def false_alarms_to_aim_at(self, good_parts: int) -> float:
-        """Keeps below a stated limit by one standard error, or by half of it, as new parts will score differently."""
+        """Keeps below a stated limit by one standard error, or by half of it, as new parts will score differently.
+
+        With none, few good parts raise the usual aim: a limit far above them all is a guess that costs defects.
+        """
         if (limit := self.max_false_alarms) is None:
-            return USUAL_FALSE_ALARMS
+            return float(np.clip(1 / (good_parts + 1), USUAL_FALSE_ALARMS, 2 * USUAL_FALSE_ALARMS))
         return max(limit - math.sqrt(limit * (1 - limit) / good_parts), limit / 2, _LEAST_FALSE_ALARMS)
 
     def slack(self, point: Point) -> float:

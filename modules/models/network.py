@@ -22,7 +22,7 @@ from maskline.modules.models.architectures import (
     xception,
 )
 from maskline.modules.models.encoder_parts import EncoderParts
-from maskline.modules.models.encoders import ANOMALY_PREFIX, PREFIX, USERS_STRIDE, coarsest_stride, encoder_named
+from maskline.modules.models.encoders import PREFIX, USERS_STRIDE, coarsest_stride, encoder_named
 from maskline.modules.models.layers import ChannelsFirst, CropLike, Enlarge, FromOneLogit, PadToMultiple, Parts
 from maskline.modules.preprocessing.geometry import PADDING, Padding
 
@@ -148,10 +148,8 @@ def build_encoder(config: ModelConfig, channels: int, precision: str = "float32"
 
 def deepest_features(network: keras.Model) -> keras.KerasTensor | None:
     """Finds the last output of the encoder, or of the bottleneck, in one of our own networks."""
-    for prefixes in ((PREFIX, "bottleneck"), ANOMALY_PREFIX + PREFIX):
-        if layers := [layer for layer in network.layers if layer.name.startswith(prefixes)]:
-            return layers[-1].output
-    return None
+    layers = [layer for layer in network.layers if layer.name.startswith((PREFIX, "bottleneck"))]
+    return layers[-1].output if layers else None
 
 
 def features_name(stride: int) -> str:

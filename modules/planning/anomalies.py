@@ -7,15 +7,15 @@ from maskline.modules.data.description import LEAST_GOOD_PARTS, Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.planning.plan import Draft, Situation, affordable_operations, has_few_defects, training_cost
-from maskline.modules.preprocessing.geometry import anomaly_size, size_with_area
+from maskline.modules.preprocessing.geometry import LEAST_WIDTH, TILE, anomaly_size, least_scale, size_with_area
 from maskline.modules.wording import counted
 
 PROTOTYPES = 1024  # for each stage; 256 catch fewer defects, and 3,000 no more
 MOST_GOOD_PARTS, MOST_DEFECTS = 200, 12  # that are encoded
 LEAST_ENCODED = 20  # good parts, however long they take
-_MOST_HELD_BACK = 150
+ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5% of new parts
 _MOST_RESERVED = 0.4  # of the time budget
-_ENCODING = 1.2  # times the operations of a prediction, with the search for prototypes
+_ENCODING = 1.4  # times the operations of a prediction, with the search for prototypes
 
 
 def wants_prototypes(config: Config, situation: Situation) -> bool:
@@ -26,7 +26,8 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
     is_open = model.architecture == "unet" and not (model.encoder or model.depth or model.asks_for_encoder)
     if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)):
         return False
-    return LEAST_ENCODED * _encoding_cost(anomaly_size(data)) <= _MOST_RESERVED * operations
+    scale = min(1, max(LEAST_WIDTH / data.thin_class[1], least_scale(data)))
+    return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= _MOST_RESERVED * operations
 
 
 def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> None:
@@ -85,8 +86,9 @@ def held_back_count(config: Config, data: Description) -> int:
     if not data.is_inspection or data.task == "anomalies":
         return 0
     # Prototypes learn from these too, and then the U-Net's share matters less.
-    share = 2 / 3 if config.model.prototypes else 1 / 2
-    return min(_MOST_HELD_BACK, max(LEAST_GOOD_PARTS, round(share * data.good_parts)))
+    count = data.good_parts
+    wanted = max(2 / 3 * count, min(0.8 * count, ENOUGH_HELD_BACK)) if config.model.prototypes else count / 2
+    return min(_MOST_HELD_BACK, max(LEAST_GOOD_PARTS, round(wanted)))
 
 
 def reserved_seconds(config: Config, situation: Situation) -> float:
@@ -100,9 +102,11 @@ def reserved_seconds(config: Config, situation: Situation) -> float:
     operations = held_back_count(config, data) * area * training_cost(model) / 4
     if model.prototypes and model.anomaly_size:
         images = min(data.good_parts, MOST_GOOD_PARTS) + min(data.defective_parts, MOST_DEFECTS)
-        operations += images * _encoding_cost(model.anomaly_size)
+        operations += images * _encoding_cost(data, model.anomaly_size, model.scale or 0)
     return min(operations / situation.machine.flops, _MOST_RESERVED * budget)
 
 
-def _encoding_cost(size: tuple[int, int]) -> float:
-    return _ENCODING * math.prod(size) * encoder_named(ANOMALY_ENCODER).operations
+def _encoding_cost(data: Description, size: tuple[int, int], scale: float) -> float:
+    """Gives the operations for one image, each of whose tiles is encoded at this size."""
+    tiles = math.prod(max(1, math.ceil(side * scale / TILE)) for side in data.median_size)
+    return _ENCODING * tiles * math.prod(size) * encoder_named(ANOMALY_ENCODER).operations

@@ -17,6 +17,7 @@ from maskline.modules.planning.plan import (
 )
 from maskline.modules.preprocessing.geometry import (
     LEAST_WIDTH,
+    TILE,
     TILE_ALIGNMENT,
     Geometry,
     Size,
@@ -36,7 +37,7 @@ _FROZEN_AREA, _FROZEN_SCALE = 190.0**2, 5 / 8
 _LARGE_ENCODERS_AREA = 256.0**2  # unless model.max_latency says how much may be spent
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
-_TILE, _TRANSFORMER_TILE = 768, 512
+_TRANSFORMER_TILE = 512
 _ALIKE = 1.2  # the ratio of sides within which the live model's resolution is kept
 _FOR_LATENCY = "a larger size would be too slow"
 
@@ -129,7 +130,7 @@ def _choose_patches(draft: Draft, data: Description, side: int, runs_once: bool)
     if model.normalisation in ("group", "instance"):
         reason = f"{model.normalisation} normalisation needs tiles of about the size that it was trained on"
         draft.choose(reason, {"model.tile_size": max(96, longest)})
-    tile = _TILE
+    tile = TILE
     if model.has_encoder and encoder_named(model.encoder).largest_side:
         if not runs_once:
             reason = f"{model.encoder} needs tiles of about the size that it was trained on"

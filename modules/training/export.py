@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ from maskline.modules.training.input.batches import Samples
 from maskline.modules.training.input.records import Records, list_files
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, UNCHECKED_ONNX_FILE, Job, training_folder
 from maskline.modules.training.learner import Learner
-from maskline.modules.training.prototypes import Prototypes, find_prototypes
+from maskline.modules.training.prototypes import find_prototypes
 from maskline.modules.training.setup.job_planner import config_of
 from maskline.modules.training.validation.calibration import fuse, name_the_oddest, unseen_evidence
 from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune, with_min_score
@@ -62,34 +63,36 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     network = plain_network(job) if learner.encoder else validator.network
     set_weights(network, learner.frozen | learner.chosen)
     card = job.card.model_copy(update={"training_summary": summarise(job, network, validator)})
+    started = time.monotonic()
     if job.plan.model.prototypes:
-        network, card, _ = _with_prototypes(job, network, card, listener)
+        network, card = _with_prototypes(job, network, card, listener)
     elif job.held_back:
         card = card.model_copy(update={"evidence": unseen_evidence(job, network)})
+    excess = time.monotonic() - started - job.reserved_seconds if job.reserved_seconds else 0.0  # over the estimate
     export_tuned(job, network, card, seen, listener)
-    _record_outcome(job, state)
+    _record_outcome(
+        job, replace(state, seconds=state.seconds + excess, encoding_seconds=state.encoding_seconds + excess)
+    )
 
 
 def export_prototypes(job: Job, listener: Listener) -> None:
     """Makes and exports a model of good parts alone."""
     started = time.monotonic()
-    network, card, prototypes = _with_prototypes(job, None, job.card, listener)
-    embeddings, seconds = prototypes.embeddings()[:_IMAGES], time.monotonic() - started
-    summary = _summary_of(job.description, Neighbours.of(embeddings, embeddings[:0]))
+    network, card = _with_prototypes(job, None, job.card, listener)
+    # Other content is what it flags, so that must not also count as a sign of a changed camera.
+    summary, seconds = _summary_of(job.description, neighbours=None), time.monotonic() - started
     export_tuned(job, network, card.model_copy(update={"training_summary": summary}), [], listener)
     _record_outcome(job, State(seconds=seconds, encoding_seconds=seconds))
 
 
-def _with_prototypes(
-    job: Job, unet: keras.Model | None, card: Card, listener: Listener
-) -> tuple[keras.Model, Card, Prototypes]:
+def _with_prototypes(job: Job, unet: keras.Model | None, card: Card, listener: Listener) -> tuple[keras.Model, Card]:
     prototypes = find_prototypes(job, job.reserved_seconds, listener)
     name_the_oddest(prototypes, listener)
     fusion, evidence = fuse(job, unet, prototypes)
     of_unet = {name: weight.numpy() for name, weight in named_weights(unet).items()} if unet else {}
     network = job.task.network(job.plan.model, card)
     set_weights(network, of_unet | prototypes.weights | fusion)
-    return network, card.model_copy(update={"evidence": evidence}), prototypes
+    return network, card.model_copy(update={"evidence": evidence})
 
 
 def _record_outcome(job: Job, state: State) -> None:

@@ -123,10 +123,16 @@ def train_and_export(
         raise
     finally:
         trackers.close(status)
+
+    def tell_or_stop(event: events.Event) -> None:
+        if asked_to_stop():
+            raise KeyboardInterrupt
+        listener(event)
+
     if team.is_chief and learner and validator:
-        export_trained(job, learner, validator(), listener)
+        export_trained(job, learner, validator(), tell_or_stop)
     elif team.is_chief:
-        export_prototypes(job, listener)
+        export_prototypes(job, tell_or_stop)
     team.barrier()  # no worker is done before the model is there
 
 

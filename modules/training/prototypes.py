@@ -12,7 +12,6 @@ from maskline.modules import events
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.environment import usable_cores
 from maskline.modules.events import Listener
-from maskline.modules.exports.card import embedding_of
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.models.anomalies import LEAST_DISTANCE, patch_features, prototypes_name
@@ -22,13 +21,13 @@ from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.planning.anomalies import LEAST_ENCODED, MOST_DEFECTS, MOST_GOOD_PARTS
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.features import view_key
-from maskline.modules.training.input.records import Part, Records, parts_in
+from maskline.modules.training.input.records import Part, images_of, parts_in, tile_windows
 from maskline.modules.training.job import Job
 from maskline.modules.training.setup.job_planner import load_encoder
 
 _ROUNDS = 3
 _MOST_PATCHES, _PATCHES_AT_ONCE = 40_000, 2048  # that the search for prototypes looks at
-_ENCODING_SHARE = 0.75  # of the time
+_ENCODING_SHARE = 0.65  # of the time
 _DEVIATIONS = 4.0
 _MOST_SUSPECTS, _MOST_RELATIVES = 0.1, 0.25  # of the parts
 
@@ -58,9 +57,6 @@ class Prototypes:
         """The oddest first, without the suspects."""
         good = (part for part in self.peaks if part.is_clean and part not in self.suspects)
         return sorted(good, key=lambda part: -self.peaks[part])
-
-    def embeddings(self) -> np.ndarray:  # -> [tiles, channels]
-        return np.array([embedding_of(tile.features[-1]) for tile in self.tiles.values()])
 
 
 def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prototypes:
@@ -115,11 +111,10 @@ def _encoded(job: Job, encoder: keras.Model, parts: list[Part]) -> Iterator[list
     any_size = job.card.model_copy(update={"geometry": Geometry(mode="tiles", height=0, width=0)})
     encode = onnxruntime_network(to_onnx(encoder, any_size), usable_cores())
     ends = np.cumsum([stage.shape[-1] for stage in encoder.get_layer("stages").input])[:-1]
-    records = Records(job, job.train_files + job.validation_files, training=False, only=parts)
-    for part, (image, _) in records.in_order(parts):
+    for part, image in images_of(job, parts):
         yield [
             Tile(part, view_key(pixels), np.split(encode(pixels[None])[0].astype(np.float16), ends, -1))
-            for pixels in (np.ascontiguousarray(image[window]) for window in records.tile_windows(image))
+            for pixels in (np.ascontiguousarray(image[window]) for window in tile_windows(job, image))
         ]
 
 

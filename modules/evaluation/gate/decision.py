@@ -30,6 +30,7 @@ from maskline.modules.wording import counted, listed
 
 _FEW_IMAGES = 10  # with a class, for a first model's scores
 _NAMED = 6
+_LEAST_MORE = 30  # good parts that are worth asking for
 
 Finding = tuple[Check, Measure, Rival]
 
@@ -100,10 +101,10 @@ def decide(
     unjudged = not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
     if unjudged:
         warnings.append(describe_not_judged(unjudged))
-    if is_about_parts(metrics[CANDIDATE]) and not below:
-        warnings += describe_missing_parts(metrics[CANDIDATE], data)
-    elif not (rivals or below):
+    if not (rivals or below) and (len(data.classes) > 2 or not is_about_parts(metrics[CANDIDATE])):
         warnings.append(describe_first_verdict(metrics[CANDIDATE], results, data))
+    elif is_about_parts(metrics[CANDIDATE]) and not below:
+        warnings += describe_missing_parts(metrics[CANDIDATE], data)
     if data.is_scribbled("test"):
         warnings.append(
             f"The test masks are scribbles, on {data.labelled_share['test']:.1%} of the pixels. "
@@ -172,7 +173,7 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
         sentences.append(f"On other images, its mIoU could be from {max(0, interval[0]):.2f} to {interval[1]:.2f}.")
     if metrics["false_alarms"]:
         clean = counted(metrics["clean_images"], "clean image")
-        sentences.append(f"It raised a false alarm on {metrics['false_alarms']:,} of {clean}.")
+        sentences.append(f"It flags {metrics['false_alarms']:,} of {clean}.")
     if scarce or len(results) < _FEW_IMAGES:
         sentences.append("That is very little. Label more before you rely on this model.")
     return " ".join(sentences)
@@ -189,7 +190,7 @@ def describe_missing_parts(metrics: Metrics, data: Description) -> Iterator[str]
     elif defects < _FEW_IMAGES:
         yield f"The test has only {counted(defects, 'defect')}. Label more before you rely on how many it catches."
     if good < _FEW_IMAGES:
-        more = _in_all(_FEW_IMAGES - good, data)
+        more = max(_LEAST_MORE, _in_all(_FEW_IMAGES - good, data))
         yield f"The test has only {counted(good, 'good part')}, too few to judge false alarms. Add {more} with --good."
 
 

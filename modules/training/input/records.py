@@ -24,6 +24,7 @@ from maskline.modules.training.job import Job
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
 Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
+_PIXELS_AT_ONCE = 1e8
 _SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
 
 
@@ -152,13 +153,7 @@ class Records:
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in arrays}
         self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
         self._index["index"] = tf.range(len(pieces))
-        self._places = {f"{piece['source']}/{piece['name'].decode()}": at for at, piece in enumerate(pieces)}
-
-    def in_order(self, parts: Sequence[Part]) -> Iterator[tuple[Part, tuple[np.ndarray, np.ndarray]]]:
-        """Gives each part's image and mask. The parts must be among those that were given as `only`."""
-        for part in parts:
-            image, mask = self.load({"index": tf.constant(self._places[part.key])})
-            yield part, (image.numpy(), mask.numpy())
+        self.keys = [f"{piece['source']}/{piece['name'].decode()}" for piece in pieces]
 
     def dataset(self) -> tf.data.Dataset:
         if self._index:
@@ -196,12 +191,7 @@ class Records:
             if self.is_for_training:
                 yield piece, image, mask
                 continue
-            yield from ((piece, image[window], mask[window]) for window in self.tile_windows(image))
-
-    def tile_windows(self, image: np.ndarray) -> list[tuple[slice, slice]]:
-        """Gives the tiles in which the predictor cuts this image."""
-        spans = tile_spans((len(image), image.shape[1]), self._job.card.geometry)
-        return [(slice(*rows), slice(*columns)) for rows, columns in itertools.product(*spans)]
+            yield from ((piece, image[window], mask[window]) for window in tile_windows(self._job, image))
 
     def _parse(self, fields: Piece, size: tuple[int | None, int | None]) -> tuple[tf.Tensor, tf.Tensor]:
         card = self._job.card
@@ -238,3 +228,18 @@ class Records:
             return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
 
         return tf.data.Dataset.from_tensor_slices(tf.range(counts[0] * counts[1])).map(piece)
+
+
+def tile_windows(job: Job, image: np.ndarray) -> list[tuple[slice, slice]]:
+    """Gives the tiles in which the predictor cuts this image."""
+    spans = tile_spans((len(image), image.shape[1]), job.card.geometry)
+    return [(slice(*rows), slice(*columns)) for rows, columns in itertools.product(*spans)]
+
+
+def images_of(job: Job, parts: Sequence[Part]) -> Iterator[tuple[Part, np.ndarray]]:
+    """Gives each part's image at the working size, in this order. Only some are in memory at a time."""
+    step = max(1, int(_PIXELS_AT_ONCE / math.prod(job.description.median_size)))
+    for some in (parts[start : start + step] for start in range(0, len(parts), step)):
+        records = Records(job, job.train_files + job.validation_files, training=False, only=some)
+        for part in some:
+            yield part, records.load({"index": tf.constant(records.keys.index(part.key))})[0].numpy()

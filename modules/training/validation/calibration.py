@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules import events
-from maskline.modules.data.description import LEAST_GOOD_PARTS
 from maskline.modules.events import Listener, warning
 from maskline.modules.exports.card import Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
@@ -15,9 +14,10 @@ from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.anomalies import FUSION_NAME, Fusion
 from maskline.modules.models.network import Weights
+from maskline.modules.planning.anomalies import ENOUGH_HELD_BACK
 from maskline.modules.tasks.decoding import PartScore, margins
 from maskline.modules.training.features import view_key
-from maskline.modules.training.input.records import Part, Records, parts_in
+from maskline.modules.training.input.records import Part, images_of, parts_in, tile_windows
 from maskline.modules.training.job import Job
 from maskline.modules.training.prototypes import Prototypes
 from maskline.modules.training.validation.validator import for_the_predictor
@@ -49,8 +49,8 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     fusion, of_unet = Fusion(len(card.classes), card.background), dict[str, np.ndarray]()
     fusion.build(None)
     if unet:
-        predict, records = for_the_predictor(unet, card, None), _records(job, unseen)
-        images = (image[window] for _, (image, _) in records.in_order(unseen) for window in records.tile_windows(image))
+        predict = for_the_predictor(unet, card, None)
+        images = (image[window] for _, image in images_of(job, unseen) for window in tile_windows(job, image))
         of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
         leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
         defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
@@ -82,16 +82,12 @@ def _unseen_by_the_unet(job: Job, prototypes: Prototypes) -> list[Part]:
     held = [part for part in prototypes.peaks if part.key in job.held_back]
     known = {tile.part for tile in prototypes.tiles.values() if not tile.relatives <= {*held}}
     strangers = [part for part in held if part not in known]
-    return strangers if len(strangers) >= max(LEAST_GOOD_PARTS, len(held) / 2) else held
-
-
-def _records(job: Job, parts: list[Part]) -> Records:
-    return Records(job, job.train_files + job.validation_files, training=False, only=parts)
+    return strangers if len(strangers) >= max(ENOUGH_HELD_BACK, len(held) / 2) else held
 
 
 def _logits(job: Job, network: Network, parts: list[Part]) -> Iterator[tuple[Part, Iterator[np.ndarray]]]:
     """Gives each part's logits at its image's own size, as a served model does."""
-    for part, (image, _) in _records(job, parts).in_order(parts):
+    for part, image in images_of(job, parts):
         scene = Scene.of_pixels(image)
         yield part, at_original_size(logits_in_bands(network, scene, job.card.geometry), scene.size, part.size)
 

@@ -176,6 +176,8 @@ def wait_for_job(training: Path, timeout: float, run_is_under_way: Callable[[], 
 
 def score_checkpoints(job: Job, timeout: float) -> Iterator[dict[str, Any]]:
     """Ends with training, when the run starts to train on the validation images, or after `timeout` idle seconds."""
+    if not job.task.is_trained:
+        return
     import_functions(job.plan)
     validate = Validator(job, training_records(job, Share()), Records(job, job.validation_files, training=False))
     trackers = Trackers(job, active=True, log_file="continuous.jsonl")

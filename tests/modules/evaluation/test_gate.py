@@ -61,7 +61,7 @@ def test_nor_the_small_regions():
 def test_nor_false_alarms_on_clean_images():
     verdict = gains_but_fails(lambda part: np.maximum(part.mask, np.eye(64, 96, 94, np.uint8)))
     assert {rule for rule, _ in failed(verdict)} == {"gate.max_false_alarm_rise"}
-    assert "model.min_region" in verdict.advice[0]
+    assert "tune --max-false-alarms" in verdict.advice[0]
 
 
 def inspected(clean, cracked=12):
@@ -85,7 +85,7 @@ def test_false_alarms_need_proof():
     verdict = evaluate(flagging(0, 1, 2, 3, 4), inspected(6), baseline=flagging(0, 1)).verdict
     assert verdict.decision == "undecided"
     assert "it flags 5 of 6 test images that are clean, and version 7 flags 2" in verdict.reasons[0]
-    assert "more test images that are clean" in verdict.advice[0]
+    assert "more good parts with --good" in verdict.advice[0]
     assert evaluate(flagging(0, 1), inspected(4), baseline=perfect).verdict.decision == "undecided"
     assert evaluate(flagging(0, 1), inspected(40), baseline=perfect).verdict.decision == "passed"
 
@@ -258,9 +258,10 @@ def test_new_test_images_that_agree_with_the_earlier_ones_can_settle_a_doubt():
 
 def test_a_first_verdict_says_how_little_it_rests_on():
     images = [part for part in parts() if part.number % 8 == 0 or part.number == 1]
-    (warning,) = evaluate(lambda part: np.maximum(part.mask, np.eye(64, 96, 94, np.uint8)), images).verdict.warnings
+    speck = np.eye(64, 96, 94, np.uint8)
+    (warning,) = evaluate(lambda part: np.maximum(part.mask, speck * (part.number == 8)), images).verdict.warnings
     assert "rests on 6 test images: crack is in only 1 of them" in warning
-    assert "false alarm on 5 of 5 clean images" in warning and "very little" in warning
+    assert "It flags 1 of 5 clean images" in warning and "very little" in warning
     assert "very little" not in evaluate(perfect).verdict.warnings[0]
 
 

@@ -1,0 +1,80 @@
+"""How many defects are caught, and how many good parts flagged, from a few labels and some good parts.
+
+python benchmarks/inspection.py MANIFEST [--defective 8 --clean 22 --good 100 --seconds 100 --seed 0]
+
+MANIFEST is a CSV with the columns image, mask and split. The model learns from a draw of `train`, and predicts `test`.
+"""
+
+import argparse
+import csv
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy import stats
+
+MASKLINE = Path(sys.executable).with_name("maskline")
+
+
+def defect_in(mask: Path) -> np.ndarray:
+    return np.asarray(Image.open(mask).convert("L")) > 127
+
+
+def write_draw(parts: list[tuple[Path, Path]], folder: Path, options: argparse.Namespace) -> list[str]:
+    """Copies a draw of the parts under new names, which hide their groups. Gives the options that name it."""
+    parts = random.Random(options.seed).sample(parts, len(parts))
+    bad = [part for part in parts if defect_in(part[1]).any()]
+    sound = [part for part in parts if part not in bad]
+    labelled, good = bad[: options.defective] + sound[: options.clean], sound[options.clean :][: options.good]
+    for name in ("labelled/images", "labelled/masks", "good"):
+        (folder / name).mkdir(parents=True)
+    for number, (image, mask) in enumerate(labelled):
+        shutil.copy(image, folder / f"labelled/images/la{number}{image.suffix}")
+        Image.fromarray(255 * defect_in(mask).astype(np.uint8)).save(folder / f"labelled/masks/la{number}.png")
+    for number, (image, _) in enumerate(good):
+        shutil.copy(image, folder / f"good/go{number}{image.suffix}")
+    return ["--data", "labelled"] * bool(labelled) + ["--good", "good"] * bool(good)
+
+
+def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
+    def maskline(*words: object) -> dict:
+        command = [MASKLINE, *map(str, words), "--json"]
+        return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE).stdout)
+
+    home, rows = options.manifest.absolute().parent, list(csv.DictReader(options.manifest.read_text().splitlines()))
+    train, test = (
+        [(home / row["image"], home / row["mask"]) for row in rows if row["split"] == split]
+        for split in ("train", "test")
+    )
+    run = maskline("run", *write_draw(train, folder, options), "--time-budget", f"{options.seconds}s")
+    (folder / "line").mkdir()
+    for number, (image, _) in enumerate(test):
+        shutil.copy(image, folder / f"line/{number:06}{image.suffix}")
+    predicted = maskline("predict", "line", "--out", "masks", "--model", run["model"], "--runtime", "onnxruntime")
+    scores, hits = {True: [], False: []}, {True: [], False: []}  # by whether the part is defective
+    for entry, (_, mask) in zip(predicted["masks"], test, strict=True):
+        truth, marked = defect_in(mask), defect_in(folder / entry["mask"])
+        scores[truth.any()].append(entry["score"])
+        hits[truth.any()].append((marked & truth).any() if truth.any() else marked.any())
+    return {
+        "caught": np.mean(hits[True]),
+        "flagged": np.mean(hits[False]),
+        "auroc": stats.mannwhitneyu(scores[True], scores[False])[0] / len(scores[True]) / len(scores[False]),
+        "images_per_second": len(test) / predicted["seconds"],
+        "released": float(run["status"] == "pushed"),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("manifest", type=Path)
+    for name, default in {"defective": 8, "clean": 22, "good": 100, "seconds": 100, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    with tempfile.TemporaryDirectory() as scratch:
+        print({name: round(float(value), 3) for name, value in measure(parser.parse_args(), Path(scratch)).items()})
