@@ -29,8 +29,9 @@ def write_parts(folder: Path) -> None:
     """The same files every time."""
     for name in ("good", "line", "labelled/images", "labelled/masks"):
         (folder / name).mkdir(parents=True)
+    for number in range(120):
+        draw_part((0, number), False)[0].save(folder / f"good/good_{number:03}.png")
     for number in range(60):
-        draw_part((0, number), False)[0].save(folder / f"good/good_{number:02}.png")
         is_cracked = number % 4 == 0
         photo, mask = draw_part((1, number), is_cracked)
         photo.save(folder / f"line/part_{number:02}.png")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from maskline.modules import events
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.model import ModelConfig
@@ -27,6 +29,7 @@ from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import SavedModel, Segmenter
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.counts import Predicted, translation
+from maskline.modules.tasks.decoding import margins
 from maskline.modules.wording import counted, figure
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ _MOST_LOST = 0.01  # of the float model's mIoU
 _RULES = ("gate.max_class_drop", "gate.max_region_drop")
 
 _TIMED_WINDOWS = 8
+_MOST_SHIFT = 1.0  # of a score; those of good parts spread over about ten
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,17 @@ def rebuilt_network(model: Path) -> "keras.Model":
     return network
 
 
+def _require_same_scores(exact: Model, quick: Model, windows: list[np.ndarray]) -> None:
+    """The prototypes have learned the validation images, so no mask of those would show that scores have drifted."""
+
+    def peak(model: Model, window: np.ndarray) -> float:
+        return float(margins(model.network(window)[0].transpose(2, 0, 1), model.card.background).max())
+
+    shift = np.mean([abs(peak(quick, window) - peak(exact, window)) for window in windows])
+    if shift > _MOST_SHIFT:
+        raise ExportError(f"the parts' scores move by about {shift:.1f}, so it would flag other parts")
+
+
 def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, listener: Listener) -> Made:
     from maskline.modules.conversion.quantisation import quantise, window_of
 
@@ -171,6 +186,8 @@ def _to_int8(source: Export, path: Path, data: LabelledData, config: Config, lis
     def attempt(weight_bits: int) -> tuple[bytes, Model, Scores]:
         network = quantise(source, with_progress(windows, "Calibrating", len(windows), listener), weight_bits)
         quick, scored = _loaded(network, card, path), data.spread("validation", "Scoring", listener)
+        if card.has_prototypes:
+            _require_same_scores(exact, quick, windows[:_TIMED_WINDOWS])
         return network, quick, require_score(exact, quick, scored, data.description, config.gate)
 
     try:

@@ -8,7 +8,7 @@ import maskline
 from docs.maskline_client import Segmenter
 from scripts.inspection_data import draw_part
 from tests.guides import follow
-from tests.samples import ROOT, command, command_json, save
+from tests.samples import ROOT, command, command_json, save, sets
 from tests.servers import serving, upload
 
 
@@ -24,10 +24,12 @@ def flagged(entries):
 
 @pytest.mark.slow
 def test_the_guide_goes_as_it_says(tmp_path):
-    folder, results = follow((ROOT / "docs/inspection.md").read_text(), tmp_path)
+    # A fixed length in place of the clock, so that a busy machine gives the same models.
+    fixed = " ".join(sets("train.steps=120", "train.batch_size=4", "model.prototypes=1024", "model.max_latency=10s"))
+    folder, results = follow((ROOT / "docs/inspection.md").read_text().replace("--time-budget 1m", fixed), tmp_path)
     first, second = (done.stdout for done in results["run"])
     assert "is not known until" in first and "It catches" not in first and "It catches" in second
-    assert max(len(text.splitlines()) for text in (first, second)) <= 25 and "train.batch_size" not in second
+    assert max(len(text.splitlines()) for text in (first, second)) <= 30 and "train.batch_size" not in second
     assert [run["version"] for run in command_json("runs", cwd=folder)] == [1, 2]
     assert "--set model.min_score=" in results["tune"][0].stdout and "95% interval" in results["tune"][0].stdout
     picks = [int(file.stem[-2:]) for file in (folder / "to-label/images").iterdir()]

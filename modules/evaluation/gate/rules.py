@@ -112,7 +112,7 @@ def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -
         return check.model_copy(update={"outcome": "passed", "text": ""})
     text = (
         f"The model has learned too little: it {describe_parts(metrics)}. "
-        f"To beat a guess clearly, it must catch {check.limit:.0%} of the defects (gate.blind_margin)."
+        f"To clearly beat a guess that ignores the image, it must catch {check.limit:.0%} (gate.blind_margin)."
     )
     return check.model_copy(update={"text": check.text and text}) if defective else None
 
