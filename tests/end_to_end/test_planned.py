@@ -29,7 +29,8 @@ def offline(tmp_path):
 
 
 def test_offline_a_named_encoder_stops_the_run_at_once(tmp_path, offline):
-    done = command("run", "--data", write_learnable(tmp_path / "data"), *sets("model.encoder=resnet50"), **offline)
+    data = write_learnable(tmp_path / "data")
+    done = command("run", "--data", data, "--verbose", *sets("model.encoder=resnet50"), **offline)
     assert done.returncode == 2
     assert "timm/resnet50.a1_in1k can't be downloaded" in done.stderr and "Starting the pipeline" not in done.stderr
 
@@ -39,7 +40,7 @@ def test_thin_rare_scratches_are_found_in_tiles_and_the_saved_plan_repeats_the_r
     data, larger = write_scratches(tmp_path / "data", 60, (260, 300)), write_scratches(tmp_path / "new", 2, (900, 1700))
     settings = sets("train.steps=200", "model.patch_size=32", "model.width=8", "train.learning_rate=0.02")
     settings += sets("model.encoder=none")
-    done = command("run", "--data", data, "--json", *settings, **offline)
+    done = command("run", "--data", data, "--json", "--verbose", *settings, **offline)
     assert done.returncode == 0, done.stderr
     assert "full resolution" in done.stderr
     result = json.loads(done.stdout)

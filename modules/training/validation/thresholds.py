@@ -164,9 +164,8 @@ def describe_tuning(tuning: Tuning, evidence: Evidence | None = None) -> list[st
         if not (evidence and tuning.false_alarms):
             return [f"{text}, as your settings say."]
         unseen = counted(len(evidence.good), "good part")
-        return [
-            f"{text}. That aims at {100 * tuning.false_alarms:.2g}% false alarms, by {unseen} that it had not seen."
-        ]
+        share = f"{'at most ' * (tuning.min_score <= 0)}{100 * tuning.false_alarms:.2g}%"
+        return [f"{text}. That should flag {share} of good parts, going by {unseen} that it had not seen."]
     images = counted(tuning.validation_images, "validation image")
     if tuning.images < tuning.validation_images:
         images = f"{tuning.images:,} of the {images}"
