@@ -57,14 +57,16 @@ def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     for number, (image, _) in enumerate(test):
         shutil.copy(image, folder / f"line/{number:06}{image.suffix}")
     predicted = maskline("predict", "line", "--out", "masks", "--model", run["model"], "--runtime", "onnxruntime")
-    scores, hits = {True: [], False: []}, {True: [], False: []}  # by whether the part is defective
+    scores: dict[bool, list[float]] = {True: [], False: []}  # by whether the part is defective
+    hits: dict[bool, list[bool]] = {True: [], False: []}
     for entry, (_, mask) in zip(predicted["masks"], test, strict=True):
         truth, marked = defect_in(mask), defect_in(folder / entry["mask"])
-        scores[truth.any()].append(entry["score"])
-        hits[truth.any()].append((marked & truth).any() if truth.any() else marked.any())
+        is_defective = bool(truth.any())
+        scores[is_defective].append(entry["score"])
+        hits[is_defective].append(bool((marked & truth if is_defective else marked).any()))
     return {
-        "caught": np.mean(hits[True]),
-        "flagged": np.mean(hits[False]),
+        "caught": float(np.mean(hits[True])),
+        "flagged": float(np.mean(hits[False])),
         "auroc": stats.mannwhitneyu(scores[True], scores[False])[0] / len(scores[True]) / len(scores[False]),
         "images_per_second": len(test) / predicted["seconds"],
         "released": float(run["status"] == "pushed"),
