@@ -44,7 +44,7 @@ def write_draw(parts: list[tuple[Path, Path]], folder: Path, options: argparse.N
 
 def measure(options: argparse.Namespace, folder: Path) -> dict[str, float]:
     def maskline(*words: object) -> dict:
-        command = [MASKLINE, *map(str, words), "--json"]
+        command = [str(MASKLINE), *map(str, words), "--json"]
         return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE).stdout)
 
     home, rows = options.manifest.absolute().parent, list(csv.DictReader(options.manifest.read_text().splitlines()))
