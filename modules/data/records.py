@@ -27,7 +27,7 @@ Record = dict[str, list[bytes] | list[int] | list[float]]
 BYTES_FEATURES = ("image", "mask", "name", "file", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
 FLOAT_FEATURES = ("foreground_share", "ignored_share", "brightness", "contrast")
-KEPT_FEATURES = ("name", "file", "group", "source", "height", "width", "foreground_share")  # by Transform
+KEPT_FEATURES = ("name", "file", "group", "digest", "source", "height", "width", "foreground_share")  # by Transform
 _MEASURED_SIDE = 128  # of a larger image, every nth pixel gives the moments
 _CHANGED_FIX = "Wait until nothing is writing to the data, and then run the command again."
 

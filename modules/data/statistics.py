@@ -45,6 +45,12 @@ def appearance_of(rows: Callable[[int, int], np.ndarray], height: int, step: int
     return Appearance(float(grey.mean()), float(grey.max()), sharpness, float(grey.std()))
 
 
+def median_and_deviation(values: np.ndarray) -> tuple[float, float]:
+    """Gives a mean and a standard deviation that a few outliers don't move."""
+    median = float(np.median(values))
+    return median, 1.48 * float(np.median(np.abs(values - median)))
+
+
 def usual_ranges(images: Sequence[Appearance]) -> dict[str, UsualRange]:
     """Finds the usual range of each of RANGES. The fewer the images, the further a new one may lie outside theirs."""
     low, middle, high = np.quantile(np.array(images), [_OUTLIERS, 0.5, 1 - _OUTLIERS], axis=0)

@@ -65,11 +65,13 @@ class Aim:
     def false_alarms_to_aim_at(self, good_parts: int) -> float:
         """Keeps below a stated limit by one standard error, or by half of it, as new parts will score differently.
 
-        With none, few good parts raise the usual aim: a limit far above them all is a guess that costs defects.
+        With none, it keeps half a standard error below the usual aim, since photos of one part count for less than
+        their number. But few good parts raise that aim: a limit far above them all is a guess that costs defects.
         """
         if (limit := self.max_false_alarms) is None:
-            return float(np.clip(1 / (good_parts + 1), USUAL_FALSE_ALARMS, 2 * USUAL_FALSE_ALARMS))
-        return max(limit - math.sqrt(limit * (1 - limit) / good_parts), limit / 2, _LEAST_FALSE_ALARMS)
+            usual = USUAL_FALSE_ALARMS - _standard_error(USUAL_FALSE_ALARMS, good_parts) / 2
+            return float(np.clip(1 / (good_parts + 1), usual, 2 * USUAL_FALSE_ALARMS))
+        return max(limit - _standard_error(limit, good_parts), limit / 2, _LEAST_FALSE_ALARMS)
 
     def slack(self, point: Point) -> float:
         """Says by how many standard errors the point meets the aim; below 0 if it doesn't."""
@@ -79,7 +81,7 @@ class Aim:
             (self.max_false_alarms, point.false_alarm_rate, point.clean_images, -1),
         ):
             if limit is not None:
-                error = math.sqrt(max(limit * (1 - limit), 1e-9) / max(count, 1))
+                error = _standard_error(limit, count)
                 slacks.append(-math.inf if value is None else sign * (value - limit) / error)
         return min(slacks)
 
@@ -93,6 +95,10 @@ class Aim:
             key=lambda candidate: (min(self.slack(candidate), 1), candidate.quality - _caution(candidate)),
             default=None,
         )
+
+
+def _standard_error(share: float, count: int) -> float:
+    return math.sqrt(max(share * (1 - share), 1e-9) / max(count, 1))
 
 
 def least_score(evidence: Evidence, false_alarms: float) -> float:

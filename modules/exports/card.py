@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from maskline.modules.data.decoding.codes import MaskValue
 from maskline.modules.data.description import ClassInfo, Description, Stored, UsualRange
+from maskline.modules.data.statistics import median_and_deviation
 from maskline.modules.errors import InputError
 from maskline.modules.preprocessing.geometry import Geometry, Padding
 
@@ -56,8 +57,7 @@ class Neighbours(Stored):
         distances = 1 - (validation @ training.T).max(1)
         if len(validation) < _ENOUGH_TO_CALIBRATE and len(training) > 1:  # each training image against the others too
             distances = np.append(distances, 1 - (training @ training.T - 2 * np.eye(len(training))).max(1))
-        typical = float(np.median(distances))
-        deviation = 1.48 * float(np.median(np.abs(distances - typical)))  # which a few odd images don't move
+        typical, deviation = median_and_deviation(distances)
         limit = max(typical + _DEVIATIONS * deviation, _LEAST_MARGIN * typical, typical + _LEAST_DISTANCE)
         packed = base64.b64encode(training.astype("<f2").tobytes()).decode()
         return cls(embeddings=packed, channels=training.shape[1], typical=typical, limit=limit)
@@ -108,6 +108,7 @@ class Card(Stored):
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     min_score: float | None = None  # the mask of a part with a lower score is all background
     evidence: Evidence | None = None  # on which that was set
+    held_back: tuple[str, ...] = ()  # the digests of the good parts that its U-Net has not learned from
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
     views: int = 0  # train.views, which the next plan keeps, so that it encodes only new images
     padding: Padding = "zeros"  # a card without this field is of a model that pads with zeros

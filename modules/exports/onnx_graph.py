@@ -44,7 +44,7 @@ _TRANSLATED: dict[type, tuple[str, ...]] = {
     PadToMultiple: ("multiple",),
     CropLike: ("axis",),
     anomalies.Resize: ("size",),
-    anomalies.NearestPrototype: ("count",),
+    anomalies.NearestPrototype: ("count", "factor"),
     anomalies.Fusion: ("classes", "background"),
     transformer.ToTokens: (),
     transformer.ToGrid: ("skipped",),
@@ -259,7 +259,7 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             x = add("Div", x, add("Sqrt", add("Add", add("ReduceSumSquare", x, axes=[1]), transformer.NORM_EPSILON)))
             products = add("Conv", x, -2 * weights[0][..., None, None], np.square(weights[0]).sum(1))
             distances = add("Add", add("ReduceMin", products, axes=[1]), 1.0)
-            return add("Log", add("Max", distances, anomalies.LEAST_DISTANCE))
+            return add("Mul", add("Log", add("Max", distances, anomalies.LEAST_DISTANCE)), layer.factor)
         case anomalies.Fusion():
             return _fusion(add, layer, weights, x, *others)
     return translate_for_tokens(add, layer, weights, x, *others)

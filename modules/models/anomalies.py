@@ -2,6 +2,7 @@
 
 A frozen encoder describes each patch of the image. A patch is as odd as it is far from the nearest prototype, which is
 the mean of some alike patches of good parts. Their number is fixed, and so are the network's size and latency.
+Where defects are labelled, a patch that is near one of theirs counts as odder.
 """
 
 from typing import Any
@@ -20,6 +21,7 @@ from maskline.modules.preprocessing.geometry import PADDING
 LEAST_DISTANCE = 1e-4  # squared; rounding errors decide anything smaller
 # Within about this many cells of a region that the U-Net has found, its outline counts and the distance does not.
 CELL, REACH, SUPPRESSION = 8, 7, 3.0
+DEFECT_PROTOTYPES, DEFECT_WEIGHT = 256, -0.2  # against 1 for the distance from the good parts
 FUSION_NAME = f"{ANOMALY_PREFIX}fusion"
 
 
@@ -43,11 +45,14 @@ class Resize(keras.layers.Layer):
 
 @keras.saving.register_keras_serializable("maskline")
 class NearestPrototype(keras.layers.Layer):
-    """Gives the logarithm of each patch's squared distance from the nearest prototype, at a length of 1."""
+    """Gives the logarithm of each patch's squared distance from the nearest prototype, at a length of 1.
 
-    def __init__(self, count: int, **options: Any) -> None:
+    The result is multiplied by `factor`.
+    """
+
+    def __init__(self, count: int, factor: float = 1.0, **options: Any) -> None:
         super().__init__(**options)
-        self.count = count
+        self.count, self.factor = count, factor
 
     def build(self, shape: tuple) -> None:
         self.prototypes = self.add_weight((self.count, shape[-1]), "zeros", name="prototypes", trainable=False)
@@ -56,13 +61,13 @@ class NearestPrototype(keras.layers.Layer):
         features *= tf.math.rsqrt(tf.reduce_sum(tf.square(features), -1, keepdims=True) + NORM_EPSILON)
         products = tf.nn.conv2d(features, -2 * tf.transpose(self.prototypes)[None, None], 1, "VALID")
         nearest = tf.reduce_min(products + tf.reduce_sum(tf.square(self.prototypes), 1), -1, keepdims=True)
-        return tf.math.log(tf.maximum(nearest + 1, LEAST_DISTANCE))
+        return self.factor * tf.math.log(tf.maximum(nearest + 1, LEAST_DISTANCE))
 
     def compute_output_shape(self, shape: tuple) -> tuple:
         return (*shape[:3], 1)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "count": self.count}
+        return {**super().get_config(), "count": self.count, "factor": self.factor}
 
 
 @keras.saving.register_keras_serializable("maskline")
@@ -112,8 +117,8 @@ def patch_features(image: KerasTensor, config: ModelConfig, encoder: str, prefix
     return [first, *others] if is_level else [first, Resize(name=f"{ANOMALY_PREFIX}grid")([others[0], first])]
 
 
-def prototypes_name(stage: int) -> str:
-    return f"{ANOMALY_PREFIX}nearest{stage}"
+def prototypes_name(stage: int, of_defects: bool = False) -> str:
+    return f"{ANOMALY_PREFIX}nearest{'_defect' * of_defects}{stage}"
 
 
 def with_prototypes(
@@ -121,10 +126,12 @@ def with_prototypes(
 ) -> keras.Model:
     """Builds the whole network. `logits` are a U-Net's, for the same `image`."""
     assert config.prototypes
-    by_stage = [
-        NearestPrototype(config.prototypes, name=prototypes_name(stage))(features)
-        for stage, features in enumerate(patch_features(image, config, encoder, ANOMALY_PREFIX + PREFIX))
-    ]
+    by_stage = []
+    for stage, features in enumerate(patch_features(image, config, encoder, ANOMALY_PREFIX + PREFIX)):
+        by_stage.append(NearestPrototype(config.prototypes, name=prototypes_name(stage))(features))
+        if logits is not None:
+            name = prototypes_name(stage, of_defects=True)
+            by_stage.append(NearestPrototype(DEFECT_PROTOTYPES, DEFECT_WEIGHT, name=name)(features))
     distances = Resize(name=f"{ANOMALY_PREFIX}enlarge")(
         [keras.layers.Add(name=f"{ANOMALY_PREFIX}sum")(by_stage), image]
     )

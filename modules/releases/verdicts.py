@@ -99,7 +99,8 @@ def judge(
         "baseline": live.release.version if live else None,
         "started_anew": anew,
     }
-    if verdict.reasons and live and card and card.weights_fingerprint == (live.card.weights_fingerprint or ""):
+    has_live_weights = live and card and card.weights_fingerprint == (live.card.weights_fingerprint or "")
+    if has_live_weights and verdict.decision in ("worse", "undecided"):
         fields["advice"] = [_ONLY_DECISIONS]
     fields |= _reference_fields(rivals, metrics, results, rules)
     if live and live.release.fingerprint == candidate.fingerprint:

@@ -89,7 +89,6 @@ class Classes:
 class Anomalies(Classes):
     """Learned from good parts alone: whatever none of them has shown is marked, as the first foreground class."""
 
-    needs_proof: frozenset[Proof] = frozenset({"false_alarms"})
     is_trained = False
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":

@@ -1,4 +1,4 @@
-"""Finds the prototypes of good parts, and how far each good part lies from those of the others."""
+"""Finds the prototypes of good parts and of defects, and how far each good part lies from those of the others."""
 
 import time
 from collections.abc import Iterator
@@ -6,22 +6,32 @@ from dataclasses import dataclass, field
 
 import keras
 import numpy as np
+from PIL import Image
 from scipy import sparse
 
 from maskline.modules import events
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.statistics import median_and_deviation
 from maskline.modules.environment import usable_cores
 from maskline.modules.events import Listener
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.inference.runtimes import onnxruntime_network
-from maskline.modules.models.anomalies import LEAST_DISTANCE, patch_features, prototypes_name
+from maskline.modules.models.anomalies import (
+    DEFECT_PROTOTYPES,
+    DEFECT_WEIGHT,
+    LEAST_DISTANCE,
+    patch_features,
+    prototypes_name,
+)
 from maskline.modules.models.encoders import ANOMALY_PREFIX
 from maskline.modules.models.network import Weights, named_weights
 from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.planning.anomalies import LEAST_ENCODED, MOST_DEFECTS, MOST_GOOD_PARTS
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.training.features import view_key
-from maskline.modules.training.input.records import Part, images_of, parts_in, tile_windows
+from maskline.modules.training.input.parts import Part, pairs_of, parts_in
+from maskline.modules.training.input.records import tile_windows
 from maskline.modules.training.job import Job
 from maskline.modules.training.setup.job_planner import load_encoder
 
@@ -29,6 +39,7 @@ _ROUNDS = 3
 _MOST_PATCHES, _PATCHES_AT_ONCE = 40_000, 2048  # that the search for prototypes looks at
 _ENCODING_SHARE = 0.65  # of the time
 _DEVIATIONS = 4.0
+_MARKED = 0.3  # of a patch, for it to stand for a defect
 _MOST_SUSPECTS, _MOST_RELATIVES = 0.1, 0.25  # of the parts
 
 
@@ -39,6 +50,7 @@ class Tile:
     part: Part
     key: str
     features: list[np.ndarray]  # by stage: float16 [rows, columns, channels]
+    marked: np.ndarray | None = None  # [rows, columns]: the share of each patch that is labelled as a defect
     distances: np.ndarray = field(init=False)  # [rows, columns]: the sum of NearestPrototype's over the stages
     relatives: set[Part] = field(init=False)  # whose photos may show the same part
 
@@ -49,7 +61,7 @@ class Prototypes:
 
     weights: Weights  # of the encoder and the prototypes, by their names in the whole network
     tiles: dict[str, Tile]  # by key
-    peaks: dict[Part, float]  # each part's greatest distance
+    peaks: dict[Part, float]  # each part's greatest distance from the good parts
     suspects: list[Part]  # good parts that are so odd that they were left out
 
     @property
@@ -76,6 +88,8 @@ def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prot
     by_stage, peaks, suspects = cluster_patches(tiles, job.plan.model.prototypes)
     weights = {ANOMALY_PREFIX + name: weight.numpy() for name, weight in named_weights(encoder).items()}
     weights |= {f"{prototypes_name(stage)}-prototypes": prototypes for stage, prototypes in enumerate(by_stage)}
+    for stage in range(len(by_stage)) if job.task.is_trained else ():
+        weights[f"{prototypes_name(stage, of_defects=True)}-prototypes"] = defect_prototypes(tiles, stage)
     return Prototypes(weights, {tile.key: tile for tile in tiles}, peaks, suspects)
 
 
@@ -111,11 +125,41 @@ def _encoded(job: Job, encoder: keras.Model, parts: list[Part]) -> Iterator[list
     any_size = job.card.model_copy(update={"geometry": Geometry(mode="tiles", height=0, width=0)})
     encode = onnxruntime_network(to_onnx(encoder, any_size), usable_cores())
     ends = np.cumsum([stage.shape[-1] for stage in encoder.get_layer("stages").input])[:-1]
-    for part, image in images_of(job, parts):
-        yield [
-            Tile(part, view_key(pixels), np.split(encode(pixels[None])[0].astype(np.float16), ends, -1))
-            for pixels in (np.ascontiguousarray(image[window]) for window in tile_windows(job, image))
-        ]
+
+    def tile(part: Part, pixels: np.ndarray, mask: np.ndarray) -> Tile:
+        features = encode(pixels[None])[0].astype(np.float16)
+        marked = Image.fromarray(((mask != job.card.background) & (mask != IGNORE)).astype(np.float32))
+        shares = np.asarray(marked.resize((features.shape[1], features.shape[0]), Image.Resampling.BOX))
+        return Tile(part, view_key(pixels), np.split(features, ends, -1), shares)
+
+    for part, image, mask in pairs_of(job, parts):
+        yield [tile(part, np.ascontiguousarray(image[window]), mask[window]) for window in tile_windows(job, image)]
+
+
+def defect_prototypes(tiles: list[Tile], stage: int) -> np.ndarray:  # -> [DEFECT_PROTOTYPES, channels]
+    """Picks patches of the labelled defects, and moves each tile's distances by how near it comes to them."""
+    marked = [
+        tile.features[stage][tile.marked >= min(_MARKED, tile.marked.max())]
+        for tile in tiles
+        if tile.marked is not None and tile.marked.any()
+    ]
+    prototypes = np.zeros((DEFECT_PROTOTYPES, tiles[0].features[stage].shape[-1]), np.float32)  # equally far from all
+    if marked:
+        random, share = np.random.default_rng(0), -(-DEFECT_PROTOTYPES // len(marked))  # a small defect counts as much
+        picked = np.concatenate([random.permutation(patches)[:share] for patches in marked])
+        prototypes = np.resize(_unit_length(picked), prototypes.shape)
+    for tile in tiles:
+        patches = _unit_length(tile.features[stage].reshape(-1, prototypes.shape[1]))
+        tile.distances += DEFECT_WEIGHT * _log_distances(patches, prototypes).reshape(tile.distances.shape)
+    return prototypes
+
+
+def _unit_length(patches: np.ndarray) -> np.ndarray:  # [patches, channels]
+    return patches / np.sqrt(np.square(patches, dtype=np.float32).sum(1, keepdims=True) + NORM_EPSILON)
+
+
+def _log_distances(patches: np.ndarray, prototypes: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(nearest(patches.astype(np.float32, copy=False), prototypes)[0], LEAST_DISTANCE))
 
 
 class _Stage:
@@ -125,7 +169,7 @@ class _Stage:
         self.grid, self._count = tiles[0].features[stage].shape[:2], count
         self.patches = np.stack([tile.features[stage].reshape(np.prod(self.grid), -1) for tile in tiles])
         for patches in self.patches:
-            patches /= np.sqrt(np.square(patches, dtype=np.float32).sum(1, keepdims=True) + NORM_EPSILON)
+            patches[:] = _unit_length(patches)
         random, good = np.random.default_rng(0), np.flatnonzero([tile.part.is_clean for tile in tiles])
         places = random.permutation(len(good) * self.patches.shape[1])[:_MOST_PATCHES]
         self._owners = good[places % len(good)]  # the tile of each patch in the sample
@@ -183,8 +227,7 @@ def _measure(tiles: list[Tile], stages: list[_Stage], taught: np.ndarray, relate
             # If all are one group, the best that can be done is to leave out the tile itself.
             own = related[at] if (taught & ~related[at]).any() else np.arange(len(tiles)) == at
             prototypes = stage.prototypes(total - stage.sums(taught & own))
-            distances = nearest(stage.patches[at].astype(np.float32), prototypes)[0]
-            tile.distances += np.log(np.maximum(distances, LEAST_DISTANCE)).reshape(stage.grid)
+            tile.distances += _log_distances(stage.patches[at], prototypes).reshape(stage.grid)
     peaks: dict[Part, float] = {}
     for tile in tiles:
         peaks[tile.part] = max(peaks.get(tile.part, -np.inf), float(tile.distances.max()))
@@ -198,6 +241,6 @@ def _suspects(peaks: dict[Part, float]) -> list[Part]:
 
 
 def _far_above(values: np.ndarray) -> float:
-    """Gives the limit for outliers, by the median and its deviation, which the outliers themselves don't move."""
-    typical = np.median(values)
-    return float(typical + _DEVIATIONS * 1.48 * np.median(np.abs(values - typical)))
+    """Gives the limit for outliers, which the outliers themselves don't move."""
+    typical, deviation = median_and_deviation(values)
+    return typical + _DEVIATIONS * deviation

@@ -19,10 +19,10 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     # Masks that pair with nothing are a mistake to report, and no reason to learn from the good parts alone.
     masks = [folder for folder in tree.images if role_of(folder) == "mask"]
     if settings.layout:
-        for folder in (folder for folder in tree.images if folder in masks or quality_of(folder) == "bad"):
-            kind = "masks" if folder in masks else "defective parts"
+        if wrong := [folder for folder in tree.images if folder in masks or quality_of(folder) == "bad"]:
+            kind = "masks" if wrong[0] in masks else "defective parts"
             raise InputError(
-                f"{tree.root} should hold only good parts, but the name of {folder}/ says that it holds {kind}.\n"
+                f"{tree.root} should hold only good parts, but the name of {wrong[0]}/ says that it holds {kind}.\n"
                 "Give --good only the folder of good parts, and give labelled images with --data."
             )
         good = list(tree.images)

@@ -417,8 +417,9 @@ def _missing_classes(description: Description, split: str, place: str) -> Proble
             return set_problem("only one class in a split", place, finding, fix)
         if split == "validation" and description.is_inspection:  # good parts set the operating point
             return None
-        if split == "test" and not description.is_inspection:
-            finding += " `maskline run` will train a model, but will not make it live."
+        if split == "test":
+            unless = ", unless it has prototypes of the good parts" if description.is_inspection else ""
+            finding += f" `maskline run` will train a model, but will not make it live{unless}."
         return Problem("class absent from a split", place, finding, fix, "warning")
     if absent and split != "validation":
         result = "the model can't learn it" if split == "train" else "the scores won't show whether the model finds it"

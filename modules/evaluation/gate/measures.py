@@ -18,6 +18,7 @@ _RESAMPLES = 2000
 _MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
 
 ON_EARLIER_IMAGES = " on the earlier test images"
+CAUGHT = "share of defects caught"
 CLEAN_IMAGES = " that are clean"
 _SMALL_SIZES = ("tiny", "small")
 _RARE_IMAGES, _RARE_PIXELS = 0.5, 0.01  # a class is rare below either share of the test images
@@ -174,7 +175,7 @@ def _within(scores: Callable[[str], Ratios], images: np.ndarray, model: str) -> 
 def measures_for(results: ImageResults, data: Description, rival: Rival) -> list[Measure]:
     """Lists the measures, mIoU first. Any other is left out if no test image bears on it."""
     parts = partial(caught, results, data.background)
-    of_parts = Measure("max_region_drop", "share of defects caught", parts, " with a defect", is_whole=True)
+    of_parts = Measure("max_region_drop", CAUGHT, parts, " with a defect", is_whole=True)
     if rival.only_parts:
         both = replace(of_parts, needs_proof=True), _false_alarms(results, needs_proof=True)
         return [measure for measure in both if measure.support]

@@ -14,6 +14,7 @@ from scipy import special
 
 from maskline.modules.config.gate import GateConfig
 from maskline.modules.evaluation.gate.measures import (
+    CAUGHT,
     Estimate,
     Measure,
     Rival,
@@ -105,9 +106,7 @@ def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -
     """Judges by parts a model whose outlines are no better than a guess. Gives None if no test image has a defect."""
     defective, flagged = metrics["defective_images"], metrics["false_alarm_rate"]
     share, support = metrics["caught"] / defective if defective else None, counted(defective, "defect")
-    check = _floor(
-        "blind_margin", "share of defects caught", share, max(_LEAST_CAUGHT, flagged + rules.blind_margin), support
-    )
+    check = _floor("blind_margin", CAUGHT, share, max(_LEAST_CAUGHT, flagged + rules.blind_margin), support)
     if has_prototypes and defective < rules.support_needed:  # they need no defect to work, and so few show nothing
         return check.model_copy(update={"outcome": "passed", "text": ""})
     text = (
@@ -272,7 +271,7 @@ class _Comparison:
                 "rise",
                 f"it flags {ours:,} of {self._support} that are clean, and {subject} flags {theirs:,}",
             )
-        elif self.measure.name == "share of defects caught":
+        elif self.measure.name == CAUGHT:
             ours, theirs = (side.numerators.sum() for side in (self._ours, self._theirs))
             scores = f"it catches {ours:,} of {counted(self.images, 'defect')}, and {subject} catches {theirs:,}"
         if outcome == "failed":

@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,16 +14,13 @@ import tensorflow as tf
 from maskline.modules.cache import cached_folder
 from maskline.modules.data.records import Record
 from maskline.modules.exports.card import Normalisation
-from maskline.modules.files import digest
 from maskline.modules.inference.predictor import tile_spans
-from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
 from maskline.modules.training.job import Job
 
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
 Piece = dict[str, tf.Tensor]
 _MEMORY_CACHE_BYTES = 512e6
-_PIXELS_AT_ONCE = 1e8
 _SHUFFLE_BYTES, _SHUFFLE_PIECES = 128e6, 1024
 
 
@@ -50,42 +46,15 @@ def _fields(record: tf.Tensor, **types: tf.DType) -> dict[str, tf.Tensor]:
     return tf.io.parse_single_example(record, {name: tf.io.FixedLenFeature([], kind) for name, kind in types.items()})
 
 
+def key_of(source: int, name: bytes) -> str:
+    """Names a record among those of all sources."""
+    return f"{source}/{name.decode()}"
+
+
 def _is_among(record: tf.Tensor, keys: Iterable[str]) -> tf.Tensor:
     fields = _fields(record, name=tf.string, source=tf.int64)
-    key = tf.strings.join([tf.strings.as_string(fields["source"]), fields["name"]], "/")
+    key = tf.strings.join([tf.strings.as_string(fields["source"]), fields["name"]], "/")  # as key_of
     return tf.reduce_any(key == tf.constant(sorted(keys), tf.string))
-
-
-class Part(NamedTuple):
-    """What a record says of its image, apart from the pixels."""
-
-    key: str  # its source and its name
-    file: str
-    group: str
-    size: Size  # of the original
-    is_clean: bool
-
-
-def parts_in(files: Sequence[str]) -> list[Part]:
-    """Lists the records, in an order that mixes the groups and depends only on their names."""
-    parts = []
-    for record in tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator():
-        fields = tf.train.Example.FromString(record).features.feature
-        name, file, group = (fields[key].bytes_list.value[0].decode() for key in ("name", "file", "group"))
-        source, height, width = (fields[key].int64_list.value[0] for key in ("source", "height", "width"))
-        is_clean = fields["foreground_share"].float_list.value[0] < 1e-12
-        parts.append(Part(f"{source}/{name}", file, group, (height, width), is_clean))
-    # Without its source's name, so that renaming a folder changes nothing.
-    firsts = {part.group: part.key for part in sorted(parts, reverse=True)}
-    return sorted(parts, key=lambda part: (digest(firsts[part.group]), part))
-
-
-def parts_to_hold_back(parts: Sequence[Part], count: int) -> frozenset[str]:
-    """Picks about `count` good parts, the first ones first: whole groups, and then any that share one with a defect."""
-    mixed, good = {part.group for part in parts if not part.is_clean}, [part for part in parts if part.is_clean]
-    groups = set([part.group for part in good if part.group not in mixed][:count])
-    whole = [part.key for part in good if part.group in groups]
-    return frozenset(whole + [part.key for part in good if part.group in mixed][: max(0, count - len(whole))])
 
 
 def count_with_foreground(files: Sequence[str]) -> int:
@@ -119,8 +88,8 @@ class Records:
     For training, a large image is cut into several. For validation it stays whole, and the predictor tiles it.
     """
 
-    def __init__(self, job: Job, files: Sequence[str], training: bool, only: Sequence[Part] | None = None) -> None:
-        """Those for training leave out the good parts that are held back."""
+    def __init__(self, job: Job, files: Sequence[str], training: bool, only: Sequence[str] | None = None) -> None:
+        """Those for training leave out the good parts that are held back. `only` are keys."""
         self._job, self._files, self.is_for_training, self._only = job, list(files), training, only
         config, geometry = job.plan.train.input, job.card.geometry
         sizes = [os.path.getsize(file) for file in files]
@@ -153,7 +122,7 @@ class Records:
         self._content = {key: tf.constant([piece.pop(key) for piece in pieces], tf.string) for key in arrays}
         self._index = {key: tf.constant(np.array([piece[key] for piece in pieces])) for key in ("source", "pixels")}
         self._index["index"] = tf.range(len(pieces))
-        self.keys = [f"{piece['source']}/{piece['name'].decode()}" for piece in pieces]
+        self.keys = [key_of(piece["source"], piece["name"]) for piece in pieces]
 
     def dataset(self) -> tf.data.Dataset:
         if self._index:
@@ -165,7 +134,7 @@ class Records:
             config.interleave_block,
         )
         if (only := self._only) is not None:
-            records = records.filter(as_written(lambda record: _is_among(record, (part.key for part in only))))
+            records = records.filter(as_written(lambda record: _is_among(record, only)))
         if self.is_for_training and self._job.held_back:
             records = records.filter(as_written(lambda record: ~_is_among(record, self._job.held_back)))
         return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
@@ -234,12 +203,3 @@ def tile_windows(job: Job, image: np.ndarray) -> list[tuple[slice, slice]]:
     """Gives the tiles in which the predictor cuts this image."""
     spans = tile_spans((len(image), image.shape[1]), job.card.geometry)
     return [(slice(*rows), slice(*columns)) for rows, columns in itertools.product(*spans)]
-
-
-def images_of(job: Job, parts: Sequence[Part]) -> Iterator[tuple[Part, np.ndarray]]:
-    """Gives each part's image at the working size, in this order. Only some are in memory at a time."""
-    step = max(1, int(_PIXELS_AT_ONCE / math.prod(job.description.median_size)))
-    for some in (parts[start : start + step] for start in range(0, len(parts), step)):
-        records = Records(job, job.train_files + job.validation_files, training=False, only=some)
-        for part in some:
-            yield part, records.load({"index": tf.constant(records.keys.index(part.key))})[0].numpy()

@@ -15,7 +15,7 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import names_code
-from maskline.modules.data.description import Description
+from maskline.modules.data.description import LEAST_GOOD_PARTS, Description
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import CARD_FILE, Card, Normalisation, read_card
 from maskline.modules.exports.saved_model import stored_weights
@@ -38,9 +38,11 @@ from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases import upgrades
+from maskline.modules.releases.serving_folder import read_seen
 from maskline.modules.tasks import task_of
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 from maskline.modules.training.input import records
+from maskline.modules.training.input.parts import parts_in, parts_to_hold_back
 from maskline.modules.training.job import Job, training_folder
 from maskline.modules.training.setup.resources import ANOMALY_FILE, ENCODER_FILE, live_to_follow, settle
 
@@ -97,6 +99,11 @@ def plan_job(
         initial = str(live) if live and task_of(read_card(live)).is_trained else None
     initial = initial if task_of(description).is_trained else None
     config = config.with_settings({"train.initial_weights": initial})
+    is_holding_back = description.is_inspection and task_of(description).is_trained
+    parts = [*parts_in(places.validation_files), *parts_in(train_files)] if is_holding_back else []
+    learned = _pictures_learned_by(initial)
+    if learned and len(parts_to_hold_back(parts, LEAST_GOOD_PARTS, learned)) < LEAST_GOOD_PARTS:
+        parts, config = [], config.with_settings({"model.prototypes": 0})  # nothing is left to set a least score on
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
     folder = str(training_folder(places.training, stamp))
@@ -105,8 +112,7 @@ def plan_job(
     statistics = records.read_statistics(train_files)
     plan = draft.plan
     encoder_weights, anomaly_weights = (os.path.join(folder, name) for name in (ENCODER_FILE, ANOMALY_FILE))
-    wanted = held_back_count(plan, description)
-    parts = [*records.parts_in(places.validation_files), *records.parts_in(train_files)] if wanted else []
+    held_back = parts_to_hold_back(parts, held_back_count(plan, description), learned)
     card = Card.describing(
         description,
         geometry=geometry_of(plan.model),
@@ -114,6 +120,7 @@ def plan_job(
         views=plan.train.views,
         network=plan.model.model_dump(include=SHAPE_KEYS | PROTOTYPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
+        held_back=tuple(part.picture for part in held_back),
         fingerprint=stamp,
         weights_fingerprint=of_weights,
         # A model that starts from another knows all that the other has learned.
@@ -136,7 +143,7 @@ def plan_job(
         stored=stored_as(config, description),
         encoder_weights=encoder_weights if os.path.exists(encoder_weights) else None,
         anomaly_weights=anomaly_weights if os.path.exists(anomaly_weights) else None,
-        held_back=records.parts_to_hold_back(parts, wanted),
+        held_back=frozenset(part.key for part in held_back),
         reserved_seconds=reserved_seconds(plan, situation),
         folder=folder,
         export_folder=places.export,
@@ -148,6 +155,12 @@ def _changes_since(live: LiveNetwork, card: Card) -> list[str]:
     ours, theirs = (model.network | {"resolution": model.geometry} for model in (card, live))
     keys = ("architecture", "encoder", "prototypes", "resolution")
     return [key for key in keys if (ours.get(key) or None) != (theirs.get(key) or None)]
+
+
+def _pictures_learned_by(model: str | None) -> frozenset[str]:
+    """Gives the pictures that a released model's U-Net may have learned from."""
+    seen = read_seen(Path(model)) if model else frozenset()
+    return seen.difference(read_card(Path(model)).held_back) if model and seen else seen
 
 
 def _has_learned_validation(model: str) -> bool:

@@ -17,7 +17,8 @@ from maskline.modules.models.network import Weights
 from maskline.modules.planning.anomalies import ENOUGH_HELD_BACK
 from maskline.modules.tasks.decoding import PartScore, margins
 from maskline.modules.training.features import view_key
-from maskline.modules.training.input.records import Part, images_of, parts_in, tile_windows
+from maskline.modules.training.input.parts import Part, pairs_of, parts_in
+from maskline.modules.training.input.records import tile_windows
 from maskline.modules.training.job import Job
 from maskline.modules.training.prototypes import Prototypes
 from maskline.modules.training.validation.validator import for_the_predictor
@@ -34,9 +35,10 @@ _NAMED = 3
 
 def unseen_evidence(job: Job, unet: keras.Model) -> Evidence:
     """Scores the good parts that were held back, and the validation split's defects if they were not trained on."""
-    parts = [part for part in parts_in(job.train_files + job.validation_files) if part.key in job.held_back]
+    validation = parts_in(job.validation_files)
+    parts = [part for part in (*parts_in(job.train_files), *validation) if part.key in job.held_back]
     if not job.card.trained_on_validation:
-        parts += [part for part in parts_in(job.validation_files) if not part.is_clean][:_MOST_DEFECTS]
+        parts += [part for part in validation if not part.is_clean][:_MOST_DEFECTS]
     return _evidence(job, for_the_predictor(unet, job.card, None), parts)
 
 
@@ -50,7 +52,7 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     fusion.build(None)
     if unet:
         predict = for_the_predictor(unet, card, None)
-        images = (image[window] for _, image in images_of(job, unseen) for window in tile_windows(job, image))
+        images = (image[window] for _, image, _ in pairs_of(job, unseen) for window in tile_windows(job, image))
         of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
         leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
         defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
@@ -87,7 +89,7 @@ def _unseen_by_the_unet(job: Job, prototypes: Prototypes) -> list[Part]:
 
 def _logits(job: Job, network: Network, parts: list[Part]) -> Iterator[tuple[Part, Iterator[np.ndarray]]]:
     """Gives each part's logits at its image's own size, as a served model does."""
-    for part, image in images_of(job, parts):
+    for part, image, _ in pairs_of(job, parts):
         scene = Scene.of_pixels(image)
         yield part, at_original_size(logits_in_bands(network, scene, job.card.geometry), scene.size, part.size)
 

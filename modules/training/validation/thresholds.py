@@ -160,12 +160,20 @@ def _not_neutral(thresholds: dict[str, float], min_region: dict[str, int]) -> tu
 def describe_tuning(tuning: Tuning, evidence: Evidence | None = None) -> list[str]:
     """Gives lines for the user: what the model will use, and why anything was not tuned."""
     if tuning.min_score is not None:
-        text = f"  A part is flagged from a score of {tuning.min_score:.1f}"
-        if not (evidence and tuning.false_alarms):
-            return [f"{text}, as your settings say."]
-        unseen = counted(len(evidence.good), "good part")
-        share = f"{'at most ' * (tuning.min_score <= 0)}{100 * tuning.false_alarms:.2g}%"
-        return [f"{text}. That should flag {share} of good parts, going by {unseen} that it had not seen."]
+        return [_describe_min_score(tuning, evidence), *(_describe_thresholds(tuning) if tuning.tuned else ())]
+    return _describe_thresholds(tuning)
+
+
+def _describe_min_score(tuning: Tuning, evidence: Evidence | None) -> str:
+    text = f"  A part is flagged from a score of {tuning.min_score:.1f}"
+    if not (evidence and tuning.false_alarms):
+        return f"{text}, as your settings say."
+    unseen = counted(len(evidence.good), "good part")
+    share = f"{'at most ' * (not tuning.min_score or tuning.min_score < 0)}{100 * tuning.false_alarms:.2g}%"
+    return f"{text}. That should flag {share} of good parts, going by {unseen} that it had not seen."
+
+
+def _describe_thresholds(tuning: Tuning) -> list[str]:
     images = counted(tuning.validation_images, "validation image")
     if tuning.images < tuning.validation_images:
         images = f"{tuning.images:,} of the {images}"

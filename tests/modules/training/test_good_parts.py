@@ -15,14 +15,14 @@ from maskline.modules.models.anomalies import with_prototypes
 from maskline.modules.planning.plan import Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.tasks.decoding import MaskBuilder
-from maskline.modules.training.input.records import Part, parts_to_hold_back
-from maskline.modules.training.prototypes import Tile, cluster_patches
+from maskline.modules.training.input.parts import Part, parts_to_hold_back
+from maskline.modules.training.prototypes import Tile, cluster_patches, defect_prototypes
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.samples import described, random_for
 
 
 def part(name, group=None, is_clean=True):
-    return Part(f"0/{name}", str(name), str(group or name), (64, 64), is_clean)
+    return Part(f"0/{name}", str(name), str(group or name), (64, 64), is_clean, f"picture {name}")
 
 
 @pytest.mark.parametrize(("count", "share"), [(9, 0.05), (60, 0.05), (60, 0.2), (200, 0.01)])
@@ -84,8 +84,23 @@ def test_no_part_is_compared_with_itself_and_a_defect_among_the_good_is_left_out
 def test_whole_groups_are_held_back_and_single_images_only_if_those_are_too_few():
     alone = [part(1, "x"), part(2, "x"), part(3, "y")]
     mixed = [part(4, "z"), part(5, "z", is_clean=False), part(6, "z")]
-    assert parts_to_hold_back(mixed + alone, 1) == {"0/1", "0/2"}
-    assert parts_to_hold_back(mixed + alone, 4) == {"0/1", "0/2", "0/3", "0/4"}
+    assert parts_to_hold_back(mixed + alone, 1) == alone[:2]
+    assert parts_to_hold_back(mixed + alone, 4) == [*alone, mixed[0]]
+
+
+def test_no_group_is_held_back_that_the_starting_weights_have_learned_from():
+    parts = [part(1, "x"), part(2, "x"), part(3, "y")]
+    assert parts_to_hold_back(parts, 3, learned={"picture 2"}) == parts[2:]
+
+
+def test_a_patch_like_a_labelled_defect_counts_as_odder():
+    usual, defect, other = np.eye(3, dtype=np.float16)
+    labelled = Tile(part(1, is_clean=False), "1", [np.stack([usual, defect])[None]], np.array([[0, 0.1]]))
+    new = Tile(part(2), "2", [np.stack([usual, other, defect + usual / 4])[None]])
+    labelled.distances, new.distances = np.zeros((1, 2)), np.zeros((1, 3))
+    np.testing.assert_allclose(np.unique(defect_prototypes([labelled, new], 0), axis=0), [defect], atol=1e-3)
+    assert new.distances[0, 0] == pytest.approx(new.distances[0, 1])
+    assert new.distances[0, 2] > new.distances[0, 1] + 0.5
 
 
 @pytest.mark.parametrize(
