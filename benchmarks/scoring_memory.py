@@ -85,7 +85,7 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
         [truth.count(prediction)["confusion"].trace() for prediction in predictions], truth.doubted_share(predictions)
     )
     del truth
-    draw_panels(example.raster().pixels, [example.mask, *(prediction.mask for prediction in predictions)], data)
+    draw_panels(example.raster().pixels, example.labels, predictions, data)
 
 
 def export(folder: Path, _: argparse.Namespace) -> None:

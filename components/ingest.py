@@ -89,7 +89,7 @@ def _inspect(batch: list[tuple[int, Pair, Facts | None]]) -> Iterator[tuple[int,
 
 def _encode(batch: list[Sample], encoder: RecordMaker) -> Iterator[Any]:
     def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
-        (image, mask), data = encoder.read(sample), encoder.description
+        (image, mask), data = encoder.read_labels(sample), encoder.description
         outputs: dict[str, Any] = {sample.split: serialise(encoder.record_of(sample, image, mask))}
         if sample.split != "test":
             pixels = conform(image, data.channels, data.dtype)

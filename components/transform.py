@@ -33,7 +33,14 @@ class TransformExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
         description = read_description(inputs["description"][0])
         form = stored_form(description, **json.loads(properties["custom_config"]))
-        custom_config = json.dumps({"form": form, "channels": description.channels, "dtype": description.dtype})
+        custom_config = json.dumps(
+            {
+                "form": form,
+                "channels": description.channels,
+                "dtype": description.dtype,
+                "mask_planes": description.mask_planes,
+            }
+        )
         with tfx_internals.bounded_batches(), tfx_internals.streamed_records(), tfx_internals.graph_copied_into_place():
             super().Do(
                 {**inputs, "schema": [self._with_pixels(inputs["schema"][0], description.channels)]},

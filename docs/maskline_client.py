@@ -25,12 +25,26 @@ class Segmenter:
         return self.segment(read_pixels(path, self.card["channels"], self.card["dtype"]))
 
     def segment(self, pixels):
+        return self.decide(self.outputs(pixels)[: len(self.card["classes"])])
+
+    def objects(self, path):
+        """For a model of objects: gives 0 for the background, and each object's id."""
+        card = self.card
+        logits, maps = np.split(
+            self.outputs(read_pixels(path, card["channels"], card["dtype"])), [len(card["classes"])]
+        )
+        return decode_objects(self.decide(logits), maps, card)
+
+    def outputs(self, pixels):
         card = self.card
         require_kind(pixels, card["channels"], card["dtype"])
         logits = self.in_tiles(at_working_size(pixels, card["geometry"]))
         zoom = np.divide(pixels.shape[:2], logits.shape[:2])
         bilinear = {"order": 1, "mode": "nearest", "grid_mode": True}  # with no smoothing
-        planes = np.array([ndimage.zoom(plane, zoom, **bilinear) for plane in np.moveaxis(logits, 2, 0)])
+        return np.array([ndimage.zoom(plane, zoom, **bilinear) for plane in np.moveaxis(logits, 2, 0)])
+
+    def decide(self, planes):
+        card = self.card
         if card.get("min_score") is not None and part_score(planes, card["background"]) < card["min_score"]:
             return np.full(planes.shape[1:], card["background"], np.uint8)
         thresholds = np.array([card["thresholds"].get(item["name"], 0.5) for item in card["classes"]])
@@ -59,6 +73,40 @@ class Segmenter:
                 logits[:overlap] = tail + fade * (logits[:overlap] - tail)
             pieces.append(logits)
         return np.concatenate(pieces).swapaxes(0, axis)
+
+
+def decode_objects(mask, maps, card):
+    """Takes the mask, and the maps as [3, height, width]. Pixels whose flows end together are one object."""
+    inside, depth, limits = mask != card["background"], special.expit(maps[0]), card["objects"]
+    steps = np.rint(1.5 * maps[1:] / np.maximum(np.hypot(*maps[1:]), 1e-6)).astype(int)
+    ends = np.ravel_multi_index(np.indices(mask.shape) + steps, mask.shape, mode="clip").ravel()
+    ends = np.where(inside.ravel()[ends], ends, np.arange(mask.size))
+    for _ in range(10):
+        ends = ends[ends]
+    seeds = np.zeros(mask.shape, bool)
+    seeds.flat[ends[inside.ravel()]] = True
+    seeds[1:] |= seeds[:-1]
+    seeds[:, 1:] |= seeds[:, :-1]
+    numbers = ndimage.label(seeds | (inside & (depth >= limits["core"])), np.ones((3, 3)))[0]
+    numbers, found = numbers.ravel()[ends].reshape(mask.shape) * inside, []
+    for number, box in enumerate(ndimage.find_objects(numbers), start=1):
+        if box and agreement(numbers, number, box, maps[1:]) >= limits["agreement"]:
+            own = numbers[box] == number
+            name = card["classes"][np.bincount(mask[box][own]).argmax()]["name"]
+            if own.sum() >= max(limits["min_area"], card["min_region"].get(name, 0)):
+                found.append((-own.sum(), box[0].start, box[1].start, number))
+    ids = np.zeros(numbers.max() + 1, np.int32)
+    ids[[number for *_, number in sorted(found)]] = 1 + np.arange(len(found))
+    return ids[numbers]
+
+
+def agreement(numbers, number, box, flow):
+    """How well the flow fits the one that this object's outline implies."""
+    around = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)
+    inside = numbers[around] == number
+    distances = ndimage.distance_transform_edt(inside)
+    slopes = np.array([ndimage.sobel(distances, axis)[inside] for axis in (0, 1)])
+    return np.mean((slopes * flow[:, around[0], around[1]][:, inside]).sum(0) / (np.hypot(*slopes) + 1))
 
 
 def part_score(planes, background):

@@ -31,6 +31,13 @@ def describe_parts(metrics: dict[str, Any]) -> str:
     return f"catches {describe_share(metrics['caught'], defective, 'defect')}, {flags}" if defective else flags
 
 
+def describe_objects(objects: dict[str, Any]) -> str:
+    """Says how well a model counts, as in `finds 90 of 100 objects (F1 0.88), and its counts are off by 5%`."""
+    finds = f"finds {objects['found']:,} of {counted(objects['true'], 'object')} (F1 {figure(objects['f1'])})"
+    error = objects["count_error"]
+    return finds if error is None else f"{finds}, and its counts are off by {error:.1%}"
+
+
 def describe_interval(interval: Sequence[float] | None) -> str:
     return "n/a" if interval is None else f"{interval[0]:.3f} to {interval[1]:.3f}"
 

@@ -3,7 +3,7 @@
 set -eu
 missing=
 for package in openmpi-bin openssh-client openssh-server postgresql mariadb-server chromium libgl1 \
-    slurmctld slurmd slurm-client munge fuse3 s3fs rclone iproute2; do
+    slurmctld slurmd slurm-client munge fuse3 s3fs rclone iproute2 libij-java default-jdk-headless; do
     dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
 done
 if [ -n "$missing" ]; then

@@ -69,6 +69,9 @@ class DataConfig(LayoutSettings):
     background: str | None = Field(None, description="The background's name, value or colour.")
     ignore_value: Labels | None = Field(None, description="Values that count nowhere, or `none`.")
     binary: bool | None = Field(None, description="Whether all that isn't background is one class.")
+    objects: bool | None = Field(
+        None, description="Whether each object is kept apart. By default only if the masks number their objects."
+    )
     palette: Literal["indices", "colours"] | None = Field(None, description="How palette masks are read.")
     blended_edges: Literal["error", "nearest", "ignore"] = Field(
         "error", description="What becomes of pixels blended from several classes."

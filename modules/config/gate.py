@@ -12,15 +12,31 @@ _USUAL_ALLOWANCES = {
     "max_slice_drop": 0.05,
     "max_region_drop": 0.1,
     "max_false_alarm_rise": 0.1,
+    "max_f1_drop": 0.02,
+    "max_count_error_rise": 0.05,
 }
 # Wider than the allowances: to show a model to be within those would take thousands of test images.
-_USUAL_MARGINS = {"max_drop": 0.03, "max_region_drop": 0.25, "max_false_alarm_rise": 0.2}
+_USUAL_MARGINS = {
+    "max_drop": 0.03,
+    "max_region_drop": 0.25,
+    "max_false_alarm_rise": 0.2,
+    "max_f1_drop": 0.06,
+    "max_count_error_rise": 0.15,
+}
 _USUAL_SUPPORT = 5
 MOST_REFERENCES = 8  # each must be loaded, and must predict the new test images
 
 
 def _allowance(rule: str, what: str) -> str:
     return f"{what} By default {_USUAL_ALLOWANCES[rule]:g}, or `max_drop` if that is more."
+
+
+def _proven(rule: str, what: str) -> str:
+    change = rule.rpartition("_")[2]
+    return (
+        f"{what} By default a clear {change} of {_USUAL_ALLOWANCES[rule]:g} fails, and the {change} must be shown "
+        f"to be under {_USUAL_MARGINS[rule]:g}."
+    )
 
 
 class GateConfig(Section):
@@ -36,9 +52,7 @@ class GateConfig(Section):
     )
     max_drop: Share | None = Field(
         None,
-        description="How far mIoU may fall below the live model's and the best release's. By default a clear drop of "
-        f"{_USUAL_ALLOWANCES['max_drop']:g} fails, and the drop must be shown to be under "
-        f"{_USUAL_MARGINS['max_drop']:g}.",
+        description=_proven("max_drop", "How far mIoU may fall below the live model's and the best release's."),
     )
     max_class_drop: Share | None = Field(
         None, description=_allowance("max_class_drop", "The same for each class's IoU.")
@@ -49,9 +63,11 @@ class GateConfig(Section):
     )
     max_false_alarm_rise: Share | None = Field(
         None,
-        description="How far the share of clean images with a false alarm may rise. By default a clear rise of "
-        f"{_USUAL_ALLOWANCES['max_false_alarm_rise']:g} fails, and the rise must be shown to be under "
-        f"{_USUAL_MARGINS['max_false_alarm_rise']:g}.",
+        description=_proven("max_false_alarm_rise", "How far the share of clean images with a false alarm may rise."),
+    )
+    max_f1_drop: Share | None = Field(None, description=_proven("max_f1_drop", "How far the F1 of objects may fall."))
+    max_count_error_rise: Share | None = Field(
+        None, description=_proven("max_count_error_rise", "How far the error of the objects' count may rise.")
     )
     confidence: float = Field(
         0.95, ge=0, lt=1, description="Of the interval that tells a drop from noise; 0 excuses none."

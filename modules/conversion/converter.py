@@ -28,7 +28,7 @@ from maskline.modules.inference.latency import network_seconds
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.runtimes import SavedModel, Segmenter
 from maskline.modules.tasks import task_of
-from maskline.modules.tasks.counts import Predicted, translation
+from maskline.modules.tasks.counts import translation
 from maskline.modules.tasks.decoding import margins
 from maskline.modules.wording import counted, figure
 
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     import keras
 
 _MOST_LOST = 0.01  # of the float model's mIoU
-_RULES = ("gate.max_class_drop", "gate.max_region_drop")
+_RULES = ("gate.max_class_drop", "gate.max_region_drop", "gate.max_f1_drop", "gate.max_count_error_rise")
 
 _TIMED_WINDOWS = 8
 _MOST_SHIFT = 1.0  # of a score; those of good parts spread over about ten
@@ -57,11 +57,13 @@ def require_score(
     scorer, differing, pixels = Scorer(data), 0, 0
     for pair in pairs:
         try:
-            masks = {role: columns[predict_for_scoring(model, pair.image).mask] for role, model in models.items()}
+            predictions = {
+                role: predict_for_scoring(model, pair.image).translated(columns) for role, model in models.items()
+            }
         except UnreadableError as error:
             raise ExportError(f"{pair.file} {error}") from error
-        predictions = {role: Predicted(mask) for role, mask in masks.items()}
-        scorer.add(pair.mask, predictions, file=pair.file, group=pair.group, slices=pair.slices)
+        masks = {role: predicted.mask for role, predicted in predictions.items()}
+        scorer.add(pair.labels, predictions, file=pair.file, group=pair.group, slices=pair.slices)
         differing, pixels = differing + int((masks[BASELINE] != masks[CANDIDATE]).sum()), pixels + pair.mask.size
     if not scorer:
         raise ExportError("there is no image to score it on")

@@ -57,7 +57,9 @@ class UsualRange(Stored):
 
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
-    task: str = "classes"  # what is learned from the records; `anomalies` if they show only good parts
+    task: str = (
+        "classes"  # what is learned from the records: that, `objects`, or `anomalies` if they show only good parts
+    )
     classes: tuple[ClassInfo, ...]
     background: int
     ignored_values: tuple[MaskValue, ...]
@@ -80,6 +82,16 @@ class Description(Stored):
     blind_prediction: tuple[tuple[int, ...], ...] = ()
     shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest
     appearance: dict[str, UsualRange] = {}  # of the training and validation images; also known only then
+    object_diameters: tuple[float, float, float] | None = None  # in training: a small, a typical and a large one
+
+    @property
+    def has_objects(self) -> bool:
+        return self.task == "objects"
+
+    @property
+    def mask_planes(self) -> int:
+        """The bytes of one pixel's label."""
+        return 4 if self.has_objects else 1
 
     @property
     def foreground_share(self) -> float:

@@ -22,6 +22,15 @@ def class_colours(classes: int, background: int) -> np.ndarray:  # -> [256, 3]
     return table
 
 
+_KINDS = 19  # of colours for objects
+OBJECT_COLOURS = class_colours(_KINDS + 1, 0)
+
+
+def by_object(numbers: np.ndarray) -> np.ndarray:
+    """Gives a mask to draw in OBJECT_COLOURS, with the background 0. The colours take turns."""
+    return np.where(numbers > 0, (numbers - 1) % _KINDS + 1, 0).astype(np.uint8)
+
+
 def to_rgb(pixels: np.ndarray) -> np.ndarray:
     """Gives the first three channels, or the first, stretched to 8 bits if they are deeper."""
     visible = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]]

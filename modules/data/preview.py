@@ -8,7 +8,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
+from maskline.modules.data.labels.objects import classes_of, numbers_of
+from maskline.modules.data.overlays import OBJECT_COLOURS, by_object, class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.errors import InputError
@@ -25,16 +26,22 @@ def write_preview(survey: Survey, path: Path) -> None:
     colours = class_colours(len(data.classes), data.background)
     tiles, shown = [], set[int]()
     for sample in samples:
-        image, mask = encoder.read(sample)
-        tiles.append(_tile(image.pixels, mask, colours, data.background))
+        image, packed = encoder.read_labels(sample)
+        mask = classes_of(packed)
+        if data.has_objects:
+            mask = np.where(mask == IGNORE, mask, by_object(numbers_of(packed)))
+        tiles.append(
+            _tile(image.pixels, mask, *((OBJECT_COLOURS, 0) if data.has_objects else (colours, data.background)))
+        )
         shown.update(np.unique(mask).tolist())
 
     font = ImageFont.load_default(13)
     labels = {
         index: f"{item.name} = {codes.show_value(item.value)}"
         for index, item in enumerate(data.classes)
-        if index in shown
+        if index in shown and not data.has_objects
     }
+    labels |= {data.background: "each object has its own colour"} if data.has_objects else {}
     labels |= {IGNORE: "ignored (hatched)"} if IGNORE in shown else {}
     cell = (2 * _SIDE + 12, max(tile.height for tile in tiles) + _LINE + 8)
     top = _LINE * (1 + (len(labels) - 1) // (2 * _COLUMNS)) + 12

@@ -10,11 +10,13 @@ from PIL import Image
 
 from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import conform
+from maskline.modules.data.decoding.masks import RawMask
 from maskline.modules.data.decoding.pair_facts import changed_file, read_pair
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Labels
-from maskline.modules.data.limits import MAX_RECORD_BYTES
+from maskline.modules.data.labels.objects import LabelledObjects, classes_of, objects_in, packed
+from maskline.modules.data.limits import MAX_OBJECTS, MAX_RECORD_BYTES
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.survey.samples import Sample, Survey, slices_of
 from maskline.modules.errors import InputError
@@ -22,7 +24,8 @@ from maskline.modules.errors import InputError
 Record = dict[str, list[bytes] | list[int] | list[float]]
 
 # `image` is a JPEG or PNG file where `is_file` is 1, and otherwise zlib over little-endian [H, W, C] values.
-# `mask` is a PNG of class indices. `moments` is each channel's mean, and then each one's variance.
+# `mask` is a PNG of labels, as in labels/objects.py, with a channel for each byte.
+# `moments` is each channel's mean, and then each one's variance.
 # The single numbers are all that StatisticsGen reads.
 BYTES_FEATURES = ("image", "mask", "name", "file", "group", "digest")
 INTEGER_FEATURES = ("height", "width", "is_file", "source")
@@ -47,6 +50,26 @@ class RecordMaker:
 
     def read(self, sample: Sample) -> tuple[Raster, np.ndarray]:
         """Reads the image, and its [height, width] class indices. Refuses files that have changed since the survey."""
+        return self._read(sample)[:2]
+
+    def read_objects(self, sample: Sample) -> tuple[Raster, np.ndarray, LabelledObjects]:
+        image, mask, raw = self._read(sample)
+        objects = objects_in(raw, mask, self.description.background, self.labels[sample.pair.source].numbered)
+        if (count := objects.numbers.max()) > MAX_OBJECTS:
+            raise InputError(
+                f"The mask of {sample.pair.image} has {count:,} objects, past the limit of {MAX_OBJECTS:,}.\n"
+                "Cut the image and its mask into smaller tiles."
+            )
+        return image, mask, objects
+
+    def read_labels(self, sample: Sample) -> tuple[Raster, np.ndarray]:
+        """As `read`, but where objects are learned, they are packed with the classes."""
+        if not self.description.has_objects:
+            return self.read(sample)
+        image, mask, objects = self.read_objects(sample)
+        return image, packed(mask, objects.numbers)
+
+    def _read(self, sample: Sample) -> tuple[Raster, np.ndarray, RawMask | None]:
         pair = sample.pair
         read = read_pair(pair)
         if isinstance(read, Problem):
@@ -61,16 +84,16 @@ class RecordMaker:
         if image.missing is not None:
             image, indices[image.missing] = replace(image, pixels=nodata.filled(image)), IGNORE
         if mask is None:
-            return image, indices
+            return image, indices, None
         if indices.min() == UNKNOWN:
             raise InputError(
                 f"The mask of {pair.image} has values that belong to no class.\n"
                 "Export it again with one value for each class, or use --set data.blended_edges=nearest"
             )
-        return image, self.class_list.lookup(pair.source).take(indices)
+        return image, self.class_list.lookup(pair.source).take(indices), mask
 
-    def record_of(self, sample: Sample, image: Raster, mask: np.ndarray) -> Record:
-        pair, description = sample.pair, self.description
+    def record_of(self, sample: Sample, image: Raster, labels: np.ndarray) -> Record:
+        pair, description, mask = sample.pair, self.description, classes_of(labels)
         is_file = image.plain and image.pixels.shape[2] <= description.channels
         if is_file:
             content = image.content  # a second read of the file might give other bytes than those checked
@@ -87,7 +110,7 @@ class RecordMaker:
         return {
             "image": [content],
             "is_file": [int(is_file)],
-            "mask": [encode_mask(mask)],
+            "mask": [encode_mask(labels)],
             "moments": moments,
             "brightness": [float(np.mean(moments[: description.channels]))],
             "contrast": [float(np.mean(moments[description.channels :]) ** 0.5)],
@@ -121,12 +144,15 @@ def _text(text: str) -> bytes:
 
 def encode_mask(mask: np.ndarray) -> bytes:
     """Writes a mask as a PNG. Masks are long runs, so PNG's filters and zlib's search would only cost time."""
+    if mask.dtype == np.int32:
+        mask = np.ascontiguousarray(mask, "<i4")[..., None].view(np.uint8)
     options = {"strategy": imagecodecs.PNG.STRATEGY.RLE, "filter": imagecodecs.PNG.FILTER.NONE}
     return imagecodecs.png_encode(np.ascontiguousarray(mask), 1, **options)
 
 
 def decode_mask(png: bytes) -> np.ndarray:
-    return np.asarray(Image.open(io.BytesIO(png)))
+    mask = np.asarray(Image.open(io.BytesIO(png)))
+    return mask if mask.ndim == 2 else mask.view("<i4")[..., 0]
 
 
 def decode_raw_image(content: bytes, height: int, width: int, dtype: str) -> np.ndarray:

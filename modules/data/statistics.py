@@ -67,6 +67,11 @@ def usual_ranges(images: Sequence[Appearance]) -> dict[str, UsualRange]:
     return {name: usual(at, scales[at]) for at, name in enumerate(RANGES)}
 
 
+def diameters_of(areas: np.ndarray) -> np.ndarray:
+    """Gives the diameters of discs with these areas."""
+    return 2 * np.sqrt(areas / np.pi)
+
+
 def thickness_counts(mask: np.ndarray, classes: int) -> np.ndarray:  # -> [classes, bins], a 1 for each class there
     """Thickness is twice the area over the outline: a line's width, or half a square's side."""
     outline = np.zeros(256, np.int64)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from maskline.modules.data.decoding.images import as_image
 from maskline.modules.data.decoding.rasters import Raster, decode_raster
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.data.records import decode_mask, decode_raw_image
 from maskline.modules.data.survey.samples import key_of
 
@@ -36,8 +37,12 @@ class Example:
         return cls(image, is_file, data.dtype, mask, file.decode(), group.decode(), digests[:32].decode(), telling)
 
     @cached_property
-    def mask(self) -> np.ndarray:
+    def labels(self) -> np.ndarray:
         return decode_mask(self.mask_png)
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        return classes_of(self.labels)
 
     def raster(self) -> Raster:
         if self.is_file:

@@ -10,6 +10,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.data.pairing.pairs import ClassTable, TableEntry
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.aggregation import aggregate
@@ -29,12 +30,15 @@ def survey_for(
 ) -> tuple[Survey, bool]:
     """Surveys the data, and says whether it is what the model was trained on."""
     sources = discover(config, listener)
+    if card and card.objects and config.objects is None:
+        config = config.model_copy(update={"objects": True})
     findings = inspect_all(sources, listener)
     survey = aggregate(sources, findings, config, history, training=False)
     if not card:
         return _told(survey, listener), False
     trained_on = bool(survey.description and survey.description.digest == card.data_digest)
-    if not trained_on and not config.classes and not any(source.found.table for source in sources):
+    is_numbered = any(labels.numbered for labels in survey.labels.values())
+    if not (trained_on or is_numbered or config.classes) and not any(source.found.table for source in sources):
         # A small set may lack a class or be mostly foreground, so the model's values are tried first.
         for source in sources:
             source.found.table = _table_of(card)
@@ -109,10 +113,14 @@ def _table_of(card: Card) -> ClassTable:
 @dataclass(frozen=True)
 class Labelled:
     image: Raster
-    mask: np.ndarray
+    labels: np.ndarray  # as in data/labels/objects.py
     file: str
     group: str
     slices: tuple[str, ...]
+
+    @property
+    def mask(self) -> np.ndarray:
+        return classes_of(self.labels)
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,7 @@ class LabelledData:
             for sample in (sample for at, sample in enumerate(samples) if at in places):
                 file = sample.pair.file_name(len(encoder.labels))
                 slices = tuple(slices_of(sample.pair, sample.facts))
-                yield Labelled(*encoder.read(sample), file, sample.pair.unit(len(encoder.labels)), slices)
+                yield Labelled(*encoder.read_labels(sample), file, sample.pair.unit(len(encoder.labels)), slices)
 
         return cls(encoder.description.model_copy(update={"splits": sizes}), read)
 
@@ -154,6 +162,6 @@ class LabelledData:
             records = tf.data.TFRecordDataset(files, "GZIP").as_numpy_iterator()
             for record in (content for at, content in enumerate(records) if at in places):
                 example = Example.parse(record, description)
-                yield Labelled(example.raster(), example.mask, example.file, example.group, example.slices)
+                yield Labelled(example.raster(), example.labels, example.file, example.group, example.slices)
 
         return cls(description, read)

@@ -1,6 +1,7 @@
 """Every score, from counts summed over images; and each image's own counts, for the bootstrap and the galleries."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 
 from maskline.modules.data.description import Description
 from maskline.modules.tasks.counts import DICE_UNIT, LEVELS, REGION_SIZES, Counts, mean_of, score
+from maskline.modules.tasks.matching import object_scores
+from maskline.modules.wording import counted
 
 Metrics = dict[str, Any]
 OVERALL = ""  # the slice that holds every image
 _SPARSE_SHARE, _MOST_LEADING = 0.2, 8
+_MANY_REGIONS = 5  # of one class in an image
 
 IMAGE_RESULTS_FILE = "images.jsonl"
 CANDIDATE, BASELINE, BLIND = "candidate", "baseline", "blind"
@@ -52,6 +56,8 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
         "regions_by_class": {
             name: _regions(regions[at]) | {"by_size": by_size(regions[at])} for at, name in foreground
         },
+        "joined_regions": dict(zip(("predicted", "true"), counts["joined"].tolist(), strict=True)),
+        **(_of_objects(counts, data) if "objects" in counts else {}),
         "images": images,
         "defective_images": with_foreground,
         "caught": int(counts["caught"][0]),
@@ -64,6 +70,16 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
             else None
         ),
         "confusion_matrix": confusion.tolist(),
+    }
+
+
+def _of_objects(counts: Counts, data: Description) -> Metrics:
+    table, errors = counts["objects"], counts["count_error"].tolist()
+    foreground = [(at, name) for at, name in enumerate(data.class_names) if at != data.background]
+    return {
+        "objects": object_scores(table, errors[-1]),
+        "objects_by_class": {name: object_scores(table[at], errors[at]) for at, name in foreground},
+        "objects_by_size": {size: object_scores(table[:, at]) for at, size in enumerate(REGION_SIZES)},
     }
 
 
@@ -83,14 +99,36 @@ def is_about_parts(metrics: Metrics | None) -> bool:
     """Says whether defects caught and good parts flagged say more than any score of pixels."""
     if not (metrics and metrics.get("clean_images") and "caught" in metrics):
         return False
-    return sum(metrics["pixels"].values()) - max(metrics["pixels"].values()) < _SPARSE_SHARE * sum(
-        metrics["pixels"].values()
+    pixels = metrics["pixels"].values()
+    return sum(pixels) - max(pixels) < _SPARSE_SHARE * sum(pixels)
+
+
+def object_rows(metrics: Metrics) -> list[tuple[str, dict[str, Any]]]:
+    """Lists the scores of objects for a table: by class if there are several, by size, and of all."""
+    by_class = metrics.get("objects_by_class", {})
+    limits = [f" (under {area:,} px)" for area in list(REGION_SIZES.values())[1:]] + [""]
+    by_size = [
+        (size + limit, metrics["objects_by_size"][size]) for size, limit in zip(REGION_SIZES, limits, strict=True)
+    ]
+    rows = [*(by_class.items() if len(by_class) > 1 else ()), *by_size, ("all", metrics["objects"])]
+    return [(name, scores) for name, scores in rows if scores["f1"] is not None]
+
+
+def describe_joined_regions(metrics: Metrics) -> str | None:
+    """Says, where the labels have many regions, that a model of classes joins those that lie close."""
+    joined, regions = metrics.get("joined_regions"), metrics.get("regions_by_class", {})
+    is_crowded = any(of_class["total"] >= _MANY_REGIONS * metrics["images"] for of_class in regions.values())
+    if "objects" in metrics or not (is_crowded and joined and joined["predicted"]):
+        return None
+    return (
+        f"{counted(joined['predicted'], 'predicted region')} each cover several true ones, {joined['true']:,} in all, "
+        "so counts will be too low. To keep objects apart, use --set data.objects=true"
     )
 
 
 def headline(metrics: Metrics | None) -> Metrics | None:
     """Keeps the scores that are small enough for a metadata store."""
-    large = ("slices", "confusion_matrix", "regions_by_class", "thresholds")
+    large = ("slices", "confusion_matrix", "regions_by_class", "objects_by_class", "thresholds")
     return metrics and {name: value for name, value in metrics.items() if name not in large}
 
 
@@ -112,6 +150,9 @@ def result_line(about: dict[str, Any], counts: dict[str, Counts]) -> str:
             "caught": int(of_model["caught"][0]),
             "stray": int(of_model["stray"][0]),
         }
+        if "objects" in of_model:
+            table = of_model["objects"].reshape(classes + 1, -1)
+            models[model]["objects"] = {index: row.tolist() for index, row in enumerate(table) if row.any()}
     return json.dumps(about | {"clean": int(counts[CANDIDATE]["images"][2]), "models": models})
 
 
@@ -124,12 +165,17 @@ class ImageResults:
         self.clean = np.array([image["clean"] for image in self.images])
         self.slices: dict[str, np.ndarray] = {}
         self._counts = {model: np.zeros((len(self), classes, _WIDTH), np.int64) for model in self.images[0]["models"]}
+        self._objects = defaultdict[str, np.ndarray](
+            lambda: np.zeros((len(self), classes + 1, len(REGION_SIZES), 6), np.int64)
+        )
         for row, image in enumerate(self.images):
             for name in image["slices"]:
                 self.slices.setdefault(name, np.zeros(len(self), bool))[row] = True
             for model, of_model in image["models"].items():
                 for index, values in of_model.pop("classes").items():
                     self._counts[model][row, int(index)] = values
+                for index, values in of_model.pop("objects", {}).items():
+                    self._objects[model][row, int(index)].flat = values
 
     def __len__(self) -> int:
         return len(self.images)
@@ -145,6 +191,9 @@ class ImageResults:
     def regions(self, model: str) -> np.ndarray:  # -> [images, classes, sizes, found and all]
         counts = self._counts[model][..., 3:]
         return counts.reshape(*counts.shape[:2], -1, 2)
+
+    def objects(self, model: str) -> np.ndarray:  # -> [images, classes + 1, sizes, 6], as in matching.py
+        return self._objects[model]
 
     def false_alarms(self, model: str) -> np.ndarray:
         return np.array([image["models"][model]["false_alarm"] for image in self.images])

@@ -162,12 +162,8 @@ class Curve:
             if not self._counted.take(mask).any():
                 continue
             drawn = LabelledRegions(mask)
-            # Stretches of a row in which neither mask changes.
-            starts = np.union1d(true.starts, drawn.starts)
-            ours, theirs = (
-                side.region_of_run[np.searchsorted(side.starts, starts, "right") - 1] for side in (drawn, true)
-            )
-            marked = np.diff(starts, append=truth.size) * self._counted[drawn.classes[ours]]
+            ours, theirs, lengths = drawn.stretches(true)
+            marked = lengths * self._counted[drawn.classes[ours]]
             marked *= true.classes[theirs] != IGNORE
             hits = marked * (drawn.classes[ours] == true.classes[theirs])
             marked_in, hits_in = np.bincount(ours, marked), np.bincount(ours, hits)

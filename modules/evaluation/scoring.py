@@ -12,6 +12,7 @@ from maskline.modules.data.decoding.masks import MaskFile, RawMask
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, LabelClass, Labels
+from maskline.modules.data.labels.objects import classes_of, objects_in
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.sources.tree import Tree, fold
 from maskline.modules.data.survey.samples import Sample, Survey, key_of, slices_of, telling_keys
@@ -27,6 +28,7 @@ from maskline.modules.evaluation.metrics import (
 )
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.batch.image_writers import read_stamp
+from maskline.modules.inference.batch.jobs import OBJECTS_FOLDER
 from maskline.modules.inference.predictor import fits_whole, segment_in_bands
 from maskline.modules.inference.runtimes import Segmenter
 from maskline.modules.tasks import task_of
@@ -58,7 +60,7 @@ class Scorer:
 
     def add(
         self,
-        mask: np.ndarray,
+        labels: np.ndarray,
         predictions: dict[str, Predicted],
         *,
         file: str,
@@ -66,7 +68,7 @@ class Scorer:
         slices: Sequence[str],
         picture: str = "",
     ) -> None:
-        truth = task_of(self._data).truth(mask, self._data)
+        truth = task_of(self._data).truth(labels, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
         for role, name in itertools.product(counts, (OVERALL, *slices)):
             by_slice = self._totals.setdefault(role, {})
@@ -85,13 +87,14 @@ def predict_for_scoring(model: Segmenter, raster: Raster) -> Predicted:
     background = model.card.background
     if fits_whole(model.card, raster.pixels.shape):
         prediction = model.segment(raster)
-        return Predicted(prediction.mask, levels_of(prediction.probabilities, background))
+        return Predicted(prediction.mask, levels_of(prediction.probabilities, background), prediction.objects)
     levels = np.empty(raster.pixels.shape[:2], np.uint8)
 
     def note_levels(rows: slice, probabilities: np.ndarray) -> None:
         levels[rows] = levels_of(probabilities, background)
 
-    return Predicted(segment_in_bands(model, raster, note_levels), levels)
+    drawn = segment_in_bands(model, raster, note_levels)
+    return Predicted(drawn.mask(), levels, drawn.objects())
 
 
 def score_samples(model: Segmenter, survey: Survey, samples: list[Sample], listener: Listener) -> Metrics:
@@ -102,8 +105,7 @@ def predictor_of(model: Segmenter, survey: Survey) -> Predictor:
     columns = translation(model.card.classes, survey.require_sound().classes)
 
     def predict(_: Sample, image: Raster) -> Predicted:
-        mask, levels = predict_for_scoring(model, image)
-        return Predicted(columns[mask], levels)
+        return predict_for_scoring(model, image).translated(columns)
 
     return predict
 
@@ -121,9 +123,9 @@ def count_samples(
     commonest, classes = _commonest_classes(survey, samples) if with_blind else None, len(data.classes)
     scorer, blind_confusion = Scorer(data), np.zeros((classes, classes + 1), np.int64)
     for sample in with_progress(samples, "Scoring", len(samples), listener):
-        image, mask = encoder.read(sample)
+        image, labels = encoder.read_labels(sample)
         scorer.add(
-            mask,
+            labels,
             {role: predict(sample, image) for role, predict in predictors.items()},
             file=sample.pair.file_name(len(survey.labels)),
             group=sample.pair.unit(len(survey.labels)),
@@ -131,7 +133,7 @@ def count_samples(
             picture=sample.facts.image_digest.hex(),
         )
         if commonest is not None:
-            blind_confusion += count_confusion(mask, predict_blind(commonest, *mask.shape), classes)
+            blind_confusion += count_confusion(classes_of(labels), predict_blind(commonest, *labels.shape), classes)
     blind = {BLIND: score(blind_confusion, data.class_names)} if with_blind else {}
     return scorer.metrics() | blind, scorer.results()
 
@@ -151,6 +153,7 @@ def _commonest_classes(survey: Survey, scored: list[Sample]) -> np.ndarray:
 class MaskFolder:
     def __init__(self, folder: Path, survey: Survey, samples: list[Sample]) -> None:
         """Finds every sample's mask at once. To pass one over would flatter the model."""
+        self._folder = folder
         self._survey, self._data, self._files = survey, survey.require_sound(), _masks_for(samples, folder)
 
     def __call__(self, sample: Sample, image: Raster) -> Predicted:
@@ -166,6 +169,7 @@ class MaskFolder:
                 f"{width}x{height}.\nSave each predicted mask at its image's size."
             )
         labels, positions = self._labels_for(file, mask, sample)
+        objects = self._objects_of(file, mask, labels) if self._data.has_objects else None
         indices = labels.apply(mask)
         if indices.min() == UNKNOWN:
             known = ", ".join(f"{codes.show(item.codes[0])} for {item.name}" for item in labels.classes)
@@ -174,7 +178,16 @@ class MaskFolder:
                 f"which is no class of the data.\nSave the predicted masks in these values: {known}."
             )
         # A model can't ignore a pixel: that counts as a class that the data doesn't have.
-        return Predicted(np.where(positions == IGNORE, len(self._data.classes), positions).astype(np.uint8)[indices])
+        return Predicted(
+            np.where(positions == IGNORE, len(self._data.classes), positions).astype(np.uint8)[indices], objects=objects
+        )
+
+    def _objects_of(self, file: Path, mask: RawMask, labels: Labels) -> np.ndarray | None:
+        """Reads the objects that `predict` wrote beside a mask, or takes those of a mask that numbers them."""
+        beside = self._folder / OBJECTS_FOLDER / file.relative_to(self._folder).with_suffix(".tif")
+        if read_stamp(file) is not None and read_stamp(beside) == read_stamp(file):
+            return MaskFile(str(beside)).read(*mask.values.shape).values
+        return objects_in(mask, (mask.values != 0).view(np.uint8), 0, True).numbers if labels.numbered else None
 
     def _labels_for(self, file: Path, mask: RawMask, sample: Sample) -> tuple[Labels, np.ndarray]:
         """Says how to read a mask, and gives the position of each of its classes among the data's."""

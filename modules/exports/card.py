@@ -23,8 +23,9 @@ _DEVIATIONS = 3  # above the typical distance, where the limit lies
 _LEAST_MARGIN, _LEAST_DISTANCE = 1.5, 0.01
 
 CARD_FILE = "assets.extra/maskline.json"
-MODEL_FORMAT = 2  # that of a model with a least score or prototypes, which an earlier release would misread
+MODEL_FORMAT = 2  # that of a model with a least score, prototypes or objects, which an earlier release would misread
 SCORE_TEMPERATURE = 2.0
+OBJECT_MAPS = ("depth", "flow_y", "flow_x")  # the depth as a logit, and the direction in which it grows
 
 
 def embedding_of(features: np.ndarray) -> np.ndarray:  # [height, width, channels] -> [channels], of length 1
@@ -94,6 +95,14 @@ class Evidence(Stored):
     defective: tuple[float, ...] = ()
 
 
+class ObjectThresholds(Stored):
+    """How the maps become objects. A depth runs from 0 at an object's outline to 1 in its middle."""
+
+    core: float = 0.4  # pixels that are this deep, and that touch, are of one object
+    agreement: float = 0.3  # an object is dropped if the flow fits its outline less well than this; 1 is a perfect fit
+    min_area: int = 0
+
+
 class Card(Stored):
     format_version: int = 1
     task: str = "classes"  # what the network's outputs mean
@@ -107,6 +116,7 @@ class Card(Stored):
     thresholds: dict[str, float] = {}  # by class; 0.5 for any other
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     min_score: float | None = None  # the mask of a part with a lower score is all background
+    objects: ObjectThresholds | None = None  # only if the network gives OBJECT_MAPS after the classes' logits
     evidence: Evidence | None = None  # on which that was set
     held_back: tuple[str, ...] = ()  # the digests of the good parts that its U-Net has not learned from
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
@@ -132,12 +142,18 @@ class Card(Stored):
         return tuple(item.name for item in self.classes)
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        """Names each channel of the network's output."""
+        return (*self.class_names, *(OBJECT_MAPS if self.objects else ()))
+
+    @property
     def logit_offsets(self) -> list[float]:
         return [logit_offset(self.thresholds.get(item.name, 0.5)) for item in self.classes]
 
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":
         shared = ("task", "classes", "background", "ignored_values", "channels", "dtype")
+        fields |= {"objects": ObjectThresholds()} if description.has_objects else {}
         return cls(data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields)
 
 

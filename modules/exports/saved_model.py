@@ -154,7 +154,7 @@ def _in_batches(function: Callable[[tf.Tensor], tf.Tensor], files: tf.Tensor, si
 
 def export_model(network: keras.Model, card: Card, folder: str) -> None:
     image_spec = tf.TensorSpec([None, None, card.channels], tf.float32, name="image")
-    tiled = card.geometry.mode == "tiles"
+    tiled, classes = card.geometry.mode == "tiles", len(card.classes)
 
     features = deepest_features(network) if card.keeps_features else None
     whole = network if features is None else keras.Model(network.input, [network.output, features])
@@ -179,21 +179,22 @@ def export_model(network: keras.Model, card: Card, folder: str) -> None:
         return run_network(image[None])[0]
 
     @tf.function(input_signature=[image_spec], autograph=False)
-    def segment(image: tf.Tensor) -> tf.Tensor:  # -> logits [height, width, classes]
+    def segment(image: tf.Tensor) -> tf.Tensor:  # -> [height, width, outputs]
         prepared = prepare(image, card)
-        logits = in_tiles(logits_of, prepared, card.geometry, len(card.classes)) if tiled else logits_of(prepared)
+        logits = in_tiles(logits_of, prepared, card.geometry, len(card.outputs)) if tiled else logits_of(prepared)
         return tf.image.resize(logits, tf.shape(image)[:2], "bilinear")
 
     @tf.function(input_signature=[image_spec], autograph=False)
     def pixels(image: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits = segment(image)
-        return {"mask": decide(logits, card), "probabilities": tf.nn.softmax(logits)}
+        outputs = segment(image)
+        logits, maps = outputs[..., :classes], {"maps": outputs[..., classes:]} if card.objects else {}
+        return {"mask": decide(logits, card), "probabilities": tf.nn.softmax(logits), **maps}
 
     def decoded(file: tf.Tensor) -> tf.Tensor:
         return upright(decode_file(file, card.channels, card.dtype), exif_orientation(file))
 
     def encoded(logits: tf.Tensor) -> tf.Tensor:
-        return tf.io.encode_png(tf.cast(decide(logits, card), tf.uint8)[..., None], compression=1)
+        return tf.io.encode_png(tf.cast(decide(logits[..., :classes], card), tf.uint8)[..., None], compression=1)
 
     def together(files: tf.Tensor) -> tf.Tensor:
         """Predicts files in one batch, which is quicker. Whole images share a working size."""

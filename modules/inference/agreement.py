@@ -59,7 +59,10 @@ def _both_answers(original: Segmenter, copy: Segmenter, image: Raster) -> tuple[
         expected = original.segment(image)
         with _blaming_the_copy():
             actual = copy.segment(image)
-        return expected.mask, actual.mask, _drifted(expected.probabilities, actual.probabilities)
+        drifted = _drifted(expected.probabilities, actual.probabilities)
+        if expected.objects is not None and actual.objects is not None:
+            drifted |= _in_other_objects(expected.objects, actual.objects)
+        return expected.mask, actual.mask, drifted
     drifted = np.empty(image.pixels.shape[:2], bool)
     with tempfile.TemporaryFile() as kept:  # the original's probabilities, which may not fit in memory
 
@@ -70,10 +73,17 @@ def _both_answers(original: Segmenter, copy: Segmenter, image: Raster) -> tuple[
             earlier = np.frombuffer(kept.read(2 * probabilities.size), np.float16)
             drifted[rows] = _drifted(earlier.reshape(probabilities.shape), probabilities)
 
-        mask = segment_in_bands(original, image, keep)
+        mask = segment_in_bands(original, image, keep).mask()
         kept.seek(0)
         with _blaming_the_copy():
-            return mask, segment_in_bands(copy, image, hold_against_kept), drifted
+            return mask, segment_in_bands(copy, image, hold_against_kept).mask(), drifted
+
+
+def _in_other_objects(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:  # -> [height, width] bool
+    """Finds the pixels that the two part in other ways, whatever numbers they give."""
+    pairs, which, pixels = np.unique(expected.astype(np.int64) << 32 | actual, return_inverse=True, return_counts=True)
+    larger = np.maximum(np.bincount(expected.ravel())[pairs >> 32], np.bincount(actual.ravel())[pairs & 0xFFFFFFFF])
+    return (2 * pixels <= larger)[which].reshape(expected.shape)
 
 
 def _drifted(expected: np.ndarray, actual: np.ndarray) -> np.ndarray:  # [rows, width, classes] -> [rows, width]

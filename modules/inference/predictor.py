@@ -16,7 +16,7 @@ from maskline.modules.inference.runtimes import Network, Prediction, Segmenter
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import TIE_BREAK, TILE_ALIGNMENT, Geometry, Size
 from maskline.modules.tasks import task_of
-from maskline.modules.tasks.decoding import softmax
+from maskline.modules.tasks.decoding import MaskBuilder, softmax
 
 _VALUES_AT_ONCE = 2**22
 
@@ -163,7 +163,7 @@ def _blended(pieces: Iterable[np.ndarray], count: int, overlap: int) -> Iterator
 def fits_whole(card: Card, shape: tuple[int, ...]) -> bool:
     """Says whether `segment`, which gives every class's probability at every pixel, needs little memory."""
     pixels = math.prod(shape[:2]) * max(1, card.geometry.scale) ** 2
-    return pixels * max(len(card.classes), card.channels) <= _MOST_WHOLE_VALUES
+    return pixels * max(len(card.outputs), card.channels) <= _MOST_WHOLE_VALUES
 
 
 def logits_of(model: Segmenter, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
@@ -184,19 +184,19 @@ def _background_on_nodata(bands: Iterable[np.ndarray], scene: Scene, background:
 
 def segment_in_bands(
     model: Segmenter, raster: Raster, on_band: Callable[[slice, np.ndarray], None] | None = None
-) -> np.ndarray:
-    """Gives the mask. `on_band` gets each band's rows, and their probabilities as [rows, width, classes]."""
+) -> MaskBuilder:
+    """Draws the mask. `on_band` gets each band's rows, and their probabilities as [rows, width, classes]."""
     builder, top = task_of(model.card).decoder(model.card), 0
     for logits in logits_of(model, Scene.of(raster, model.card)):
         builder.add(logits)
         if on_band:
-            on_band(slice(top, top + logits.shape[1]), softmax(logits).transpose(1, 2, 0))
+            on_band(slice(top, top + logits.shape[1]), softmax(logits[: len(model.card.classes)]).transpose(1, 2, 0))
         top += logits.shape[1]
-    return np.concatenate(list(builder.bands()))
+    return builder
 
 
 def segment_whole(model: Segmenter, raster: Raster) -> Prediction:
     planes = np.empty((len(model.card.classes), *raster.pixels.shape[:2]), np.float32)
     probabilities = planes.transpose(1, 2, 0)
-    mask = segment_in_bands(model, raster, probabilities.__setitem__)
-    return Prediction(mask, probabilities, model.card.class_names, model.card.background)
+    drawn = segment_in_bands(model, raster, probabilities.__setitem__)
+    return Prediction(drawn.mask(), probabilities, model.card.class_names, model.card.background, drawn.objects())

@@ -18,13 +18,15 @@ from PIL import Image
 from maskline.modules.cache import plain_path
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.rasters import Raster
-from maskline.modules.data.overlays import class_colours
+from maskline.modules.data.overlays import OBJECT_COLOURS, by_object, class_colours
 from maskline.modules.environment import first_call_alone, tensorflow_environment, usable_cores
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card, read_card
 from maskline.modules.exports.export_file import FEATURES_NAME, Export
+from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import PartScore, count_regions
 
+_TINY = np.finfo(np.float32).tiny
 Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
 # Threads may share one.
@@ -42,27 +44,31 @@ class Prediction:
     probabilities: NDArray[np.float32]  # [height, width, classes]
     class_names: tuple[str, ...]
     background: int = 0
+    objects: NDArray[np.int32] | None = None  # [height, width]: 0, or an object's id. Only a model of objects has it.
 
     @property
     def verdict(self) -> Literal["flagged", "clean"]:
-        return "flagged" if (self.mask != self.background).any() else "clean"
+        return "flagged" if self.count else "clean"
 
     @property
     def score(self) -> float:
         """Higher for a part that is more likely defective."""
         score = PartScore(self.background)
-        score.add(np.log(np.maximum(self.probabilities, np.finfo(np.float32).tiny)).transpose(2, 0, 1))
+        score.add(np.log(np.maximum(self.probabilities, _TINY)).transpose(2, 0, 1))
         return score.value
 
     @property
     def count(self) -> int:
-        """Of the regions."""
-        return count_regions([self.mask], self.background)
+        """Of the objects, or else of the regions."""
+        return count_regions([self.mask], self.background) if self.objects is None else int(self.objects.max())
 
     def _repr_png_(self) -> bytes:
         """Draws the mask for a notebook, in colours, with the commonest class white."""
         background, file = int(np.bincount(self.mask.ravel()).argmax()), io.BytesIO()
-        Image.fromarray(class_colours(len(self.class_names), background)[self.mask]).save(file, "PNG")
+        mask, colours = self.mask, class_colours(len(self.class_names), background)
+        if self.objects is not None:
+            mask, colours = by_object(self.objects), OBJECT_COLOURS
+        Image.fromarray(colours[mask]).save(file, "PNG")
         return file.getvalue()
 
 
@@ -218,7 +224,12 @@ class SavedModel:
         pixels = conform(raster, self.card.channels, self.card.dtype).astype(np.float32)
         outputs = self._loaded.signatures["pixels"](image=pixels)
         mask, probabilities = outputs["mask"].numpy().astype(np.uint8), outputs["probabilities"].numpy()
-        return Prediction(mask, probabilities, self.card.class_names, self.card.background)
+        objects = None
+        if self.card.objects:  # as a client would, from the signature's answers
+            builder, logits = task_of(self.card).decoder(self.card), np.log(np.maximum(probabilities, _TINY))
+            builder.add(np.dstack([logits, outputs["maps"]]).transpose(2, 0, 1).copy())
+            objects = builder.objects()
+        return Prediction(mask, probabilities, self.card.class_names, self.card.background, objects)
 
     def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
         """Turns JPEG or PNG files into PNGs of class indices."""

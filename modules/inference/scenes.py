@@ -26,12 +26,12 @@ from maskline.modules.data.decoding.rasters import (
 )
 from maskline.modules.exports.card import Card
 from maskline.modules.preprocessing.geometry import Size
+from maskline.modules.tasks.decoding import Rows
 
 HUGE_PIXELS = 50_000_000
 _ROWS_AT_ONCE = 256
 # GeoTIFF's scale, tie points, matrix and keys, and the coefficients of a satellite's camera.
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
-Rows = Callable[[int, int], np.ndarray]  # top, bottom -> [rows, width, channels]
 
 
 @dataclass(frozen=True)

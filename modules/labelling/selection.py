@@ -153,7 +153,7 @@ def by_model(model: Model) -> Look:
         scene = at_working_size(Scene.of(image, card), card.geometry)
         presence, doubt, marked = np.full(len(card.classes), -np.inf), 0.0, 0.0
         for logits in logits_in_bands(examination.network, scene, card.geometry):
-            logits = logits[:, ::_STEP, ::_STEP]
+            logits = logits[: len(card.classes), ::_STEP, ::_STEP]
             presence = np.maximum(presence, (logits - logits[card.background]).max((1, 2)))
             probabilities = softmax(logits)
             doubt += float((1 - probabilities.max(0)).sum())

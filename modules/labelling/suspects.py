@@ -11,18 +11,24 @@ from statistics import median_low
 import numpy as np
 from PIL import Image
 from scipy import ndimage, signal
+from skimage import morphology
 
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.labels.objects import numbers_of
 from maskline.modules.data.statistics import looks_inverted
-from maskline.modules.tasks.regions import Regions
+from maskline.modules.tasks.matching import Matching
+from maskline.modules.tasks.regions import Regions, patches_in
 
 _SIDE = 256  # at most, at which shifts are looked for
 _SPECK = 2e-4  # of the image: a disagreement of this area counts half
+_LEAST_PART = 0.2  # of a label, for an object in it
 _MATCHED, _MOST_REGIONS = 0.25, 20
+_WAISTS = (0.01, 0.05)  # at which a label begins to be doubted, and at which it is a suspect
 _LEAST_BOX = 4  # pixels a side
 
 MISSED, SHIFTED, BOX = "missed object", "shifted mask", "box for an outline"
 SWAPPED, OTHER, UNSEEN, OUTLINE = "swapped classes", "another image's mask", "object not seen", "outline differs"
+JOINED = "two objects under one label"
 NONE, NOT_JUDGED = "no clear mistake", "not judged"
 FEW_STEPS = 100
 # A fold's usual disagreement with its labels, above which it is weak: after few training steps, and after any number.
@@ -39,6 +45,7 @@ class Evidence:
     labelled: np.ndarray  # [regions, 2]: how large each is, and whether the model sees it
     foreground: float  # its share of the labelled pixels
     is_boxes: bool  # every labelled region is a filled rectangle
+    waist: float = 0.0  # of the label that most clearly holds two objects, by `deepest_waist`
 
 
 def evidence_of(label: np.ndarray, probabilities: np.ndarray, background: int) -> Evidence:
@@ -61,6 +68,26 @@ def evidence_of(label: np.ndarray, probabilities: np.ndarray, background: int) -
     predicted = _largest(Regions.of(theirs > 0.5), theirs**4, ours)
     drawn = _largest(Regions.of(ours), ours, theirs > 0.25)
     return Evidence(disagreement, min(swapped, default=disagreement), shifted, predicted, drawn, share, is_boxes)
+
+
+def deepest_waist(labels: np.ndarray, mask: np.ndarray, objects: np.ndarray) -> float:
+    """Says how much nearer to convex a labelled object gets when it is parted where the model parts it.
+
+    A model also splits single objects by mistake, but their halves are no more convex than the whole.
+    """
+    numbers, waist = numbers_of(labels), 0.0
+    split = Matching.of(labels, mask, objects).true.split
+    for patch in patches_in(numbers * split[numbers], mask):
+        parts = objects[patch.box] * patch.inside
+        shares = np.bincount(parts[patch.inside]) / np.count_nonzero(patch.inside)
+        large = [number for number in np.flatnonzero(shares >= _LEAST_PART) if number]
+        if len(large) > 1 and shares[large].sum() > 0.75:
+            waist = max(waist, min(_solidity(parts == number) for number in large) - _solidity(patch.inside))
+    return waist
+
+
+def _solidity(inside: np.ndarray) -> float:
+    return np.count_nonzero(inside) / np.count_nonzero(morphology.convex_hull_image(inside))
 
 
 def _overlaps(label: np.ndarray, soft: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -150,6 +177,8 @@ def judged(evidence: list[Evidence], in_weak_folds: Container[int] = ()) -> list
             finding, strength = (OTHER, excess) if excess > 0.35 else (OUTLINE, 0.0)
         else:
             finding, strength, excess = NONE, 0.0, 0.0
+        if (joined := min(0.9, 0.7 * (pair.waist - _WAISTS[0]) / (_WAISTS[1] - _WAISTS[0]))) > strength:
+            finding, strength = JOINED, joined
         return round(1 - (1 - max(0.01 * whole, 0.5 * excess)) * (1 - strength), 4), finding
 
     inverted = looks_inverted(np.array([pair.foreground for pair in evidence]))

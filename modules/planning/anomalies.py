@@ -24,7 +24,7 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
     if model.prototypes is not None:
         return model.prototypes > 0
     is_open = model.architecture == "unet" and not (model.encoder or model.depth or model.asks_for_encoder)
-    if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)):
+    if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)) or data.has_objects:
         return False
     scale = min(1, max(LEAST_WIDTH / data.thin_class[1], least_scale(data)))
     return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= _MOST_RESERVED * operations
@@ -39,6 +39,8 @@ def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> No
             "marks what is unlike the good parts"
         )
         draft.choose(reason, {"model.prototypes": PROTOTYPES})
+    if draft.config.model.prototypes and data.has_objects:
+        raise InputError("model.prototypes can't keep objects apart.\nLeave it out, or use --set data.objects=false")
     if draft.config.model.prototypes and not data.is_inspection:
         raise InputError(
             f"model.prototypes needs at least {LEAST_GOOD_PARTS} good parts outside the test, and rare defects.\n"

@@ -171,7 +171,8 @@ def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
 def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
     data = situation.data
     # Defects are told by their texture, which a small encoder learns better than a frozen one shows it.
-    if data.is_sparse or data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
+    # And it has one feature for 16x16 pixels, which is too coarse to part objects.
+    if data.is_sparse or data.has_objects or data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
         return False
     images = data.splits["validation"] + min(data.splits["train"], _ENOUGH_IMAGES)
     if situation.live and situation.live.encoder == STRONG:  # most are encoded already

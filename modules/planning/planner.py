@@ -278,13 +278,17 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
         {"train.augment.flip_vertical": True},
     )
 
-    strong, often = passes > 30, f"about {passes:,.0f} times" if passes >= 2 else "only once or twice"
+    strong, often = (
+        passes > 30 or data.has_objects,
+        f"about {passes:,.0f} times" if passes >= 2 else "only once or twice",
+    )
     if draft.config.train.views:  # the same every week, or all images would be encoded again
         strong, often = True, "many times"
+    why = "objects must be parted at any size and contrast" if data.has_objects else f"training sees each {often}"
     # Beyond ordinary pictures, a pixel's value is a measurement, and may be what tells the classes apart.
     light = (0.4 if strong else 0.2) if data.dtype == "uint8" and data.channels in (1, 3) else 0.1
     draft.choose(
-        f"{'strong' if strong else 'mild'} random changes to the images, because training sees each {often}",
+        f"{'strong' if strong else 'mild'} random changes to the images, because {why}",
         {
             "train.augment.zoom": 0.3 if strong else 0.2,
             "train.augment.brightness": light,

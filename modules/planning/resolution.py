@@ -37,6 +37,7 @@ _FROZEN_AREA, _FROZEN_SCALE = 190.0**2, 5 / 8
 _LARGE_ENCODERS_AREA = 256.0**2  # unless model.max_latency says how much may be spent
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
+_LEAST_OBJECT_PATCH = 128  # in a smaller one, the network seldom sees a large object whole
 _TRANSFORMER_TILE = 512
 _ALIKE = 1.2  # the ratio of sides within which the live model's resolution is kept
 _FOR_LATENCY = "a larger size would be too slow"
@@ -62,8 +63,11 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
             draft.choose("the decoder learns from windows of this size", {"train.augment.crop": window})
     else:
         wanted = shrink * min(stored, max(LEAST_WIDTH / data.thin_class[1], least_scale(data), scale))
+        if data.object_diameters:
+            _choose_object_scale(draft, data.object_diameters, shrink * stored, limit if shrink < 1 else "")
         _choose_scale(draft, data, wanted, limit if wanted < stored else "", live)
         side = int(math.sqrt(area) / 32) * 32 if math.isfinite(area) else _CONTEXT
+        side = max(side, _LEAST_OBJECT_PATCH) if data.has_objects else side
         _choose_patches(draft, data, side, runs_once)
     _require_reach(draft.config.model)
 
@@ -115,6 +119,13 @@ def _choose_scale(draft: Draft, data: Description, scale: float, limit: str, liv
         draft.choose("images keep their full resolution", {"model.scale": scale})
     kept = f"the masks keep an mIoU of {kept_iou(data, scale):.2f}, and {name} is {width * scale:.1f} pixels wide"
     draft.choose("; ".join(filter(None, [f"images are shrunk, and {kept}", limit])), {"model.scale": scale})
+
+
+def _choose_object_scale(draft: Draft, diameters: tuple[float, float, float], scale: float, limit: str) -> None:
+    small, _, large = diameters
+    reason = f"most objects are {small:.0f} to {large:.0f} pixels across"
+    reason += f", and the network sees the small ones at {small * scale:.0f}"
+    draft.choose("; ".join(filter(None, [reason, limit])), {"model.scale": round(scale, 2)})
 
 
 def _choose_patches(draft: Draft, data: Description, side: int, runs_once: bool) -> None:

@@ -21,6 +21,7 @@ _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
 _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 _ANOMALY_AREA, _MOST_ENLARGED = 384 * 384, 2
+_LEAST_OBJECT, _LEAST_SIDE = 7.0, 128  # pixels across a small object, and along an image
 TILE = 768  # the usual side
 TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 # Added before resized pixels are rounded. Many are exactly half-way, where each library's float errors would decide.
@@ -83,10 +84,20 @@ def stored_form(
         return scale
     if data.task == "anomalies":
         return 1.0 if patch_size or tile_size else anomaly_size(data)
+    if data.object_diameters:
+        return object_scale(data)
     area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))
     if patch_size or tile_size or why_patches(data):
         return 1.0 if ample > 0.7 else round(max(ample, min(1, math.sqrt(_STORED_AREAS[1] / area))), 2)
     return size_with_area(data, min(area, max(_STORED_AREAS[0], min(area * ample**2, _STORED_AREAS[1]))))
+
+
+def object_scale(data: Description) -> float:
+    """Gives the scale at which small objects can still be told apart. At a larger one, the network would see less of
+    the large ones."""
+    assert data.object_diameters
+    scale = min(_MOST_ENLARGED, max(_LEAST_OBJECT / data.object_diameters[0], _LEAST_SIDE / min(data.median_size)))
+    return 1.0 if 0.85 < scale < 1.25 else round(scale, 2)  # to resample for less would only blur
 
 
 def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
@@ -95,6 +106,8 @@ def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
 
 
 def why_patches(data: Description) -> str | None:
+    if data.has_objects:
+        return "objects must keep their shapes and sizes"
     (name, width), area = data.thin_class, math.prod(data.median_size)
     if area * min(1, LEAST_WIDTH / width) ** 2 > _MOST_WHOLE_AREA:
         return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"

@@ -76,6 +76,15 @@ def resize_mask(mask: tf.Tensor, size: tuple[int, int] | tf.Tensor) -> tf.Tensor
     return tf.image.resize(mask, size, "nearest")
 
 
+def labels_from(planes: tf.Tensor) -> tf.Tensor:  # uint8 [height, width, 1 or 4] -> int32 [height, width]
+    return tf.cast(planes[..., 0], tf.int32) if planes.shape[-1] == 1 else tf.bitcast(planes, tf.int32)
+
+
+def class_indices(labels: tf.Tensor) -> tf.Tensor:
+    """As `classes_of` in data/labels/objects.py."""
+    return tf.bitwise.bitwise_and(labels, 0xFF)
+
+
 def normalise(image: tf.Tensor, mean: tuple[float, ...], deviation: tuple[float, ...]) -> tf.Tensor:
     return (image - tf.constant(mean, tf.float32)) / tf.constant(deviation, tf.float32)
 
@@ -141,7 +150,9 @@ def upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:  # [height, 
 
 
 @cache  # Transform traces its preprocessing_fn five times
-def pair_resizer(form: Size | float, channels: int, dtype: str) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
+def pair_resizer(
+    form: Size | float, channels: int, dtype: str, mask_planes: int
+) -> Callable[..., tuple[tf.Tensor, tf.Tensor]]:
     """Makes the function from a batch of RESIZER_INPUTS to serialised images and masks. Lists of int64 would be
     slow."""
 
@@ -155,7 +166,7 @@ def pair_resizer(form: Size | float, channels: int, dtype: str) -> Callable[...,
             ),
         )
         image = to_working_form(image, form, dtype)
-        mask = resize_mask(tf.io.decode_png(png, 1), tf.shape(image)[:2])
+        mask = resize_mask(tf.io.decode_png(png, mask_planes), tf.shape(image)[:2])
         return tf.io.serialize_tensor(tf.cast(image, dtype)), tf.io.serialize_tensor(mask)
 
     signature = [tf.TensorSpec([None], kind) for kind in (tf.string, tf.int64, tf.int64, tf.int64, tf.string)]

@@ -16,7 +16,7 @@ def preprocessing_fn(inputs: dict[str, tf.Tensor], custom_config: dict[str, Any]
     form = tuple(form) if isinstance(form, list) else form
 
     fields = [inputs[name][:, 0] for name in RESIZER_INPUTS]
-    images, masks = pair_resizer(form, channels, dtype)(*fields)
+    images, masks = pair_resizer(form, channels, dtype, custom_config["mask_planes"])(*fields)
 
     # From Ingest's moments, so that the analyzer's pass decodes nothing. Squares in float32 would lose a faint
     # signal on a 16-bit offset.

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.labels.objects import classes_of, numbers_of
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
 from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.tasks.counts import Predicted
+from maskline.modules.tasks.matching import Matching, Side, objects_of
 from maskline.modules.tasks.regions import Regions
 
 if TYPE_CHECKING:
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
 
 _ROWS = 6
 _SIDE, _LEAST_DETAIL = 256, 128  # pixels of a panel, and of the image that it shows at least
+_OUTCOMES = ("merged", "split", "found", "false", "", "missed")  # in the order of their colours
 _LEAST_LOSS, _LEAST_DOUBT = 0.01, 2e-4
 
 
@@ -39,7 +44,12 @@ def image_scores(results: ImageResults, model: str) -> np.ndarray:
     return np.where(classes, (hits / np.maximum(union, 1)).sum(axis=1) / np.maximum(classes, 1), 1)
 
 
-def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
+def image_f1s(results: ImageResults, model: str) -> np.ndarray:
+    true, found, predicted, *_ = results.objects(model).sum(axis=(1, 2)).T
+    return np.where(true + predicted, 2 * found / np.maximum(true + predicted, 1), 1)
+
+
+def choose_images(results: ImageResults, has_objects: bool = False) -> dict[str, dict[int, str]]:
     """Chooses, for each gallery, its images in order, each with a note."""
 
     def first(badness: np.ndarray, least: float) -> list[int]:
@@ -49,12 +59,19 @@ def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
         chosen = sorted(ranked, key=lambda at: leaders[results.groups[at]] != at)[:_ROWS]
         return sorted(chosen, key=lambda at: -badness[at])
 
-    ours, doubted = image_scores(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
-    chosen = {"worst": {at: f"mIoU {ours[at]:.3f}" for at in first(1 - ours, 0)}}
+    name, scores_of = ("F1", image_f1s) if has_objects else ("mIoU", image_scores)
+    ours, doubted = scores_of(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
+    chosen = {"worst": {at: f"{name} {ours[at]:.3f}" for at in first(1 - ours, 0)}}
+    if has_objects:
+        true, found, predicted, _, merged, split = results.objects(CANDIDATE).sum(axis=(1, 2)).T
+        chosen["miscounted"] = {
+            at: f"{predicted[at]:,} for {true[at]:,}: {found[at]:,} found, {merged[at]:,} merged, {split[at]:,} split"
+            for at in first(np.abs(true - predicted), 0)
+        }
     if results.has(BASELINE):
-        theirs = image_scores(results, BASELINE)
+        theirs = scores_of(results, BASELINE)
         losers = first(theirs - ours, _LEAST_LOSS)
-        chosen["regressions"] = {at: f"mIoU {ours[at]:.3f}, down from {theirs[at]:.3f}" for at in losers}
+        chosen["regressions"] = {at: f"{name} {ours[at]:.3f}, down from {theirs[at]:.3f}" for at in losers}
     chosen["mistakes"] = {
         at: f"the label may be wrong on {doubted[at]:.2%} of the image" for at in first(doubted, _LEAST_DOUBT)
     }
@@ -64,15 +81,15 @@ def choose_images(results: ImageResults) -> dict[str, dict[int, str]]:
 def draw_galleries(
     results: ImageResults, examples: Iterable["Example"], models: Sequence["PredictedMasks"], data: Description
 ) -> dict[str, list[Row]]:
-    chosen = choose_images(results)
+    chosen = choose_images(results, data.has_objects)
     wanted = {
         (results.images[at]["file"], results.images[at]["picture"]): at for places in chosen.values() for at in places
     }
     drawn = {}
     for example in examples:
         if (at := wanted.get((example.file, example.picture))) is not None:
-            masks = [example.mask, *(model.of([example])[0].mask for model in models)]
-            drawn[at] = draw_panels(example.raster().pixels, masks, data)
+            predictions = [model.of([example])[0] for model in models]
+            drawn[at] = draw_panels(example.raster().pixels, example.labels, predictions, data)
     return {
         gallery: [Row(results.images[at]["file"], note, *drawn[at]) for at, note in notes.items()]
         for gallery, notes in chosen.items()
@@ -85,16 +102,55 @@ def legend_of(data: Description) -> dict[str, str]:
     return {name: f"#{bytes(colours[at]).hex()}" for at, name in enumerate(data.class_names) if at != data.background}
 
 
-def draw_panels(pixels: np.ndarray, masks: list[np.ndarray], data: Description) -> tuple[list[str], bool]:
-    """Draws an image with its `masks`, the truth and the candidate's first. Also says whether it has zoomed in."""
-    window = _window((masks[0] != masks[1]) & (masks[0] != IGNORE)) if data.is_sparse else np.s_[:, :]
+def legend_of_panels(data: Description) -> dict[str, str]:
+    if not data.has_objects:
+        return legend_of(data)
+    colours = class_colours(IGNORE, 0)
+    return {name: f"#{bytes(colours[at]).hex()}" for at, name in enumerate(_OUTCOMES, start=1) if name}
+
+
+def draw_panels(
+    pixels: np.ndarray, labels: np.ndarray, predictions: list[Predicted], data: Description
+) -> tuple[list[str], bool]:
+    """Draws an image, its labels and each prediction, the candidate's first. Also says whether it has zoomed in."""
+    masks = [classes_of(labels), *(predicted.mask for predicted in predictions)]
+    colours, background = class_colours(len(data.classes), data.background), data.background
+    window = (
+        _window((masks[0] != masks[1]) & (masks[0] != IGNORE))
+        if data.is_sparse and not data.has_objects
+        else np.s_[:, :]
+    )
+    if data.has_objects:
+        masks, colours, background = _by_outcome(labels, predictions, data.background), class_colours(IGNORE, 0), 0
     image = Image.fromarray(to_rgb(pixels[window]))
     detail, scale = image.size != masks[0].shape[::-1], _SIDE / max(image.size)
     size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     plain = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
-    colours = class_colours(len(data.classes), data.background)
-    pictures = [plain, *(thumbnail_overlay(plain, mask[window], colours, data.background) for mask in masks)]
+    pictures = [plain, *(thumbnail_overlay(plain, mask[window], colours, background) for mask in masks)]
     return [as_uri(Image.fromarray(picture)) for picture in pictures], detail
+
+
+def _by_outcome(labels: np.ndarray, predictions: list[Predicted], background: int) -> list[np.ndarray]:
+    """Gives masks of the true and the predicted objects, in which a value is a place in _OUTCOMES, from 1."""
+
+    def drawn(side: Side, numbers: np.ndarray, unmatched: str) -> np.ndarray:
+        kinds = {"merged": side.merged, "split": side.split, "found": side.partners > 0}
+        values = np.select(
+            list(kinds.values()), [1 + _OUTCOMES.index(name) for name in kinds], 1 + _OUTCOMES.index(unmatched)
+        )
+        gap = 1 + max(numbers.shape) // _SIDE  # or neighbours of one colour would look like one object
+        is_gap = ndimage.maximum_filter(numbers, 2 * gap - 1) > numbers
+        return ((values * (side.areas > 0)).astype(np.uint8)[numbers] * ~is_gap).astype(np.uint8)
+
+    objects = [objects_of(predicted, background) for predicted in predictions]
+    matchings = [
+        Matching.of(labels, predicted.mask, numbers) for predicted, numbers in zip(predictions, objects, strict=True)
+    ]
+    truth = drawn(matchings[0].true, numbers_of(labels), "missed")
+    return [
+        truth,
+        *(drawn(matching.predicted, numbers, "false") for matching, numbers in zip(matchings, objects, strict=True)),
+    ]
 
 
 def _window(wrong: np.ndarray) -> tuple[slice, slice]:

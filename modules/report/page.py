@@ -15,9 +15,9 @@ from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
 from maskline.modules.data.survey.samples import key_of
 from maskline.modules.evaluation.gate.verdict import Verdict
-from maskline.modules.evaluation.metrics import Metrics, is_about_parts, leading_classes
+from maskline.modules.evaluation.metrics import Metrics, is_about_parts, leading_classes, object_rows
 from maskline.modules.planning.plan import SEPARATOR
-from maskline.modules.report.galleries import Row, legend_of
+from maskline.modules.report.galleries import Row, legend_of, legend_of_panels
 from maskline.modules.report.views import rendered
 from maskline.modules.tasks.counts import REGION_SIZES
 
@@ -157,6 +157,8 @@ def render(
         charts=charts_of(log or []),
         depth=DEPTH_NAMES[data.dtype],
         legend=legend_of(data),
+        panel_legend=legend_of_panels(data),
+        objects=object_rows(metrics) if data.has_objects and "objects" in metrics else [],
         plan=[(choice.split(SEPARATOR), reason) for choice, reason in plan],
         config=config and yaml.safe_dump(config, sort_keys=False, allow_unicode=True),
         galleries=galleries or {},

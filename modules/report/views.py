@@ -14,8 +14,8 @@ from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.description import Description
 from maskline.modules.data.overlays import to_rgb
 from maskline.modules.evaluation.operating_points import Point, false_count, frontier
-from maskline.modules.report.galleries import Row, as_uri, legend_of
-from maskline.modules.wording import describe_interval, figure
+from maskline.modules.report.galleries import Row, as_uri, legend_of_panels
+from maskline.modules.wording import describe_interval, describe_objects, figure
 
 _WIDTH, _HEIGHT = 520, 300
 
@@ -46,6 +46,7 @@ def scores_view(title: str, metrics: dict[str, Any], notes: Sequence[str], other
     def by_row(scores: dict[str, Any]) -> list[Any]:
         return [*(scores["iou"].get(name) for name in metrics["iou"]), scores["miou"]]
 
+    title += f". It {describe_objects(metrics['objects'])}" if "objects" in metrics else ""
     columns = {"Class": [*metrics["iou"], "mean"], "IoU": list(map(figure, by_row(metrics)))}
     if intervals := metrics.get("intervals"):
         columns[f"{intervals['confidence']:.0%} interval"] = list(map(describe_interval, by_row(intervals)))
@@ -84,7 +85,7 @@ def render_suspects(
 ) -> str:
     values = {"batches": batches, "rows": rows, "leave_out": leave_out, "warnings": warnings, "summary": summary}
     page = rendered(
-        "suspects.html", suspects=sum(batch["suspects"] for batch in batches), legend=legend_of(data), **values
+        "suspects.html", suspects=sum(batch["suspects"] for batch in batches), legend=legend_of_panels(data), **values
     )
     return page.encode("utf-8", "backslashreplace").decode()
 

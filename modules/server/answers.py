@@ -12,11 +12,13 @@ from starlette.responses import JSONResponse, Response
 
 from maskline.modules.data.decoding.images import DEPTH_NAMES, as_image
 from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode_raster, pixels_in_header
+from maskline.modules.data.limits import MAX_OBJECTS
 from maskline.modules.data.records import encode_mask
 from maskline.modules.exports.card import Card
-from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values
-from maskline.modules.inference.batch.region_table import PixelSize, pixel_size_of, real_measures
+from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values, of_numbers
+from maskline.modules.inference.batch.region_table import real_measures
 from maskline.modules.inference.batch.runner import overlay_of
+from maskline.modules.inference.batch.scales import PixelSize, pixel_size_of
 from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
 from maskline.modules.inference.scenes import Scene
@@ -92,7 +94,7 @@ class Answers:
         """Answers as the signature `serving_default` does, with PNGs of class indices."""
         require_within_limits(files)
         drawings = (self.draw(Scene.of(image_in(file), self.card)) for file in files)
-        return [encode_mask(np.concatenate(list(drawing.bands()))) for drawing in drawings]
+        return [encode_mask(drawing.mask()) for drawing in drawings]
 
     def prediction_of_pixels(self, values: Any) -> Prediction:
         """Answers as the signature `pixels` does."""
@@ -138,8 +140,12 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
     mask = png(in_own_values(scene.size, drawing.bands(), card.classes))
     if not as_json:
         return Response(mask, media_type="image/png")
-    found, size = drawing.regions(_MOST_REGIONS), pixel_size_of(io.BytesIO(file), pixel_size)
-    judgement = drawing.judgement()
+    found, size = drawing.regions(scene.rows, _MOST_REGIONS), pixel_size_of(io.BytesIO(file), pixel_size)
+    judgement, objects = drawing.judgement(), {}
+    if card.objects and judgement.regions >= MAX_OBJECTS:
+        raise TooLargeError(f"has {judgement.regions:,} objects, which is too many for a PNG; use `maskline predict`")
+    if card.objects:
+        objects["objects"] = to_base64(png(of_numbers(scene.size, drawing.numbers(), judgement.regions)))
     return JSONResponse(
         {
             "model_version": str(served.version),
@@ -150,7 +156,8 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
             **fields_of(model.unfamiliarity[0]),
             "warnings": drift_warnings(model.unfamiliarity),
             "mask": to_base64(mask),
-            "overlay": to_base64(png(overlay_of(scene, drawing.bands(), card, _OVERLAY_SIDE))),
+            **objects,
+            "overlay": to_base64(png(overlay_of(scene, drawing, card, _OVERLAY_SIDE))),
         }
     )
 

@@ -9,7 +9,6 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 from xml.etree.ElementTree import ParseError
 
-import numpy as np
 import urllib3
 from defusedxml import ElementTree
 from starlette.exceptions import HTTPException
@@ -17,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 
 from maskline.modules.errors import InputError
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.labelling.formats import Classes
+from maskline.modules.labelling.formats import Classes, Suggestion
 from maskline.modules.labelling.formats.label_studio import brush_results
 from maskline.modules.releases.data_history import remember_suggestion
 from maskline.modules.server import answers
@@ -77,15 +76,16 @@ class Backend:
         for path in paths:
             answers.require_within_limits([file := self._fetch("GET", path, headers=headers)])
             image = answers.image_in(file)
-            mask = np.concatenate(list(model.draw(Scene.of(image, card)).bands()))
+            draft = Suggestion.of(model.draw(Scene.of(image, card)), card.background)
+            assert draft.mask is not None
             try:
-                remember_suggestion(self._workdir, image, mask)
+                remember_suggestion(self._workdir, image, draft.mask)
             except OSError as error:
                 logging.getLogger(__name__).error("A suggested mask can't be recorded: %s", error)
                 raise HTTPException(
                     500, "The workdir can't be written, so no mask can be marked as model-labelled."
                 ) from error
-            regions = brush_results(mask, Classes.of(card.classes, card.background), control.name, control.picture)
+            regions = brush_results(draft, Classes.of(card.classes, card.background), control.name, control.picture)
             results.append({"model_version": _version_of(model), "result": regions})
         return JSONResponse({"results": results})
 

@@ -31,7 +31,10 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
         "platform": "maskline",
         "inputs": tensors(image_bytes=("BYTES", [-1]), image=("FP32", [-1, -1, card.channels])),
         "outputs": tensors(
-            mask_bytes=("BYTES", [-1]), mask=("INT32", [-1, -1]), probabilities=("FP32", [-1, -1, len(card.classes)])
+            mask_bytes=("BYTES", [-1]),
+            mask=("INT32", [-1, -1]),
+            probabilities=("FP32", [-1, -1, len(card.classes)]),
+            **({"objects": ("INT32", [-1, -1])} if card.objects else {}),
         ),
     }
 
@@ -54,7 +57,11 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
         reason = f"{error} is missing or not known" if isinstance(error, KeyError) else error
         raise bad_request(f"The request must have one input, with name, datatype, shape and data: {reason}.") from error
 
-    offered = ("mask_bytes",) if isinstance(values, list) else ("mask", "probabilities")
+    offered = (
+        ("mask_bytes",)
+        if isinstance(values, list)
+        else ("mask", "probabilities", *["objects"] * bool(model.card.objects))
+    )
     if not asked.keys() <= set(offered):
         raise bad_request(f"The input {tensor['name']} has only these outputs: {', '.join(offered)}.")
     results: dict[str, Any]
@@ -63,6 +70,7 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
     else:
         prediction = model.prediction_of_pixels(values)
         results = {"mask": prediction.mask.astype("<i4"), "probabilities": prediction.probabilities.astype("<f4")}
+        results["objects"] = prediction.objects
     outputs = [_output(key, results[key], binary) for key, binary in (asked or dict.fromkeys(offered, usually)).items()]
     reply: dict[str, Any] = {"model_name": name, "model_version": str(model.served.version)}
     reply["outputs"] = [entry for entry, _ in outputs]

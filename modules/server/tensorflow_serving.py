@@ -30,7 +30,8 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
         "serving_default": signature({"image_bytes": tensor("STRING", -1)}, {"mask_bytes": tensor("STRING", -1)}),
         "pixels": signature(
             {"image": tensor("FLOAT", -1, -1, card.channels)},
-            {"mask": tensor("INT32", -1, -1), "probabilities": tensor("FLOAT", -1, -1, len(card.classes))},
+            {"mask": tensor("INT32", -1, -1), "probabilities": tensor("FLOAT", -1, -1, len(card.classes))}
+            | ({"objects": tensor("INT32", -1, -1)} if card.objects else {}),
         ),
     }
     spec = {"name": name, "signature_name": "", "version": str(served.version)}
@@ -59,7 +60,7 @@ def predict(model: Answers, body: bytes) -> Response:
         outputs = {
             "mask": prediction.mask.tolist(),
             "probabilities": prediction.probabilities.astype(float).round(7).tolist(),
-        }
+        } | ({} if prediction.objects is None else {"objects": prediction.objects.tolist()})
         outputs = (
             [dict(zip(outputs, row, strict=True)) for row in zip(*outputs.values(), strict=True)]
             if in_rows

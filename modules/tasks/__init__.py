@@ -11,7 +11,7 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import PlannedTrain
 from maskline.modules.data.description import Description
-from maskline.modules.exports.card import Card
+from maskline.modules.exports.card import OBJECT_MAPS, Card
 from maskline.modules.models.encoders import ANOMALY_ENCODER
 from maskline.modules.tasks.decoding import MaskBuilder
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from maskline.modules.tasks.counts import Truth
 
 Loss = Callable[[Any, Any], Any]  # tensors of logits and of targets -> a scalar tensor
-Proof = Literal["miou", "false_alarms", "rare_regions", "small_regions"]
+Proof = Literal["miou", "false_alarms", "rare_regions", "small_regions", "objects"]
 
 
 class Task(Protocol):
@@ -45,7 +45,7 @@ class Task(Protocol):
     def decoder(self, card: Card, with_regions: bool = False) -> MaskBuilder:
         """Makes what turns one image's outputs, band by band, into its mask and regions."""
 
-    def truth(self, mask: np.ndarray, data: Description) -> "Truth":
+    def truth(self, labels: np.ndarray, data: Description) -> "Truth":
         """Prepares one image's labels, so that predictions can be counted against them."""
 
 
@@ -61,7 +61,7 @@ class Classes:
         from maskline.modules.models.network import build_network
 
         model = model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-        unet = build_network(model, card.channels, len(card.classes), padding=card.padding)
+        unet = build_network(model, card.channels, len(card.outputs), padding=card.padding)
         if not model.prototypes:
             return unet
         return with_prototypes(unet.input, unet.output, model, ANOMALY_ENCODER, len(card.classes), card.background)
@@ -80,10 +80,10 @@ class Classes:
     def decoder(self, card: Card, with_regions: bool = False) -> MaskBuilder:
         return MaskBuilder(card, with_regions)
 
-    def truth(self, mask: np.ndarray, data: Description) -> "Truth":
+    def truth(self, labels: np.ndarray, data: Description) -> "Truth":
         from maskline.modules.tasks.counts import Truth
 
-        return Truth(mask, data)
+        return Truth(labels, data)
 
 
 class Anomalies(Classes):
@@ -103,7 +103,31 @@ class Anomalies(Classes):
         return model.encoder or ANOMALY_ENCODER
 
 
-_TASKS: dict[str, Task] = {"classes": Classes(), "anomalies": Anomalies()}
+class Objects(Classes):
+    """Instance segmentation. Beside its class, each pixel gets its depth in its object, and the way to the middle."""
+
+    needs_proof: frozenset[Proof] = frozenset({"objects", "false_alarms"})
+
+    def outputs(self, data: Description) -> Sequence[str]:
+        return (*data.class_names, *OBJECT_MAPS)
+
+    def loss(self, config: PlannedTrain, data: Description, stride: int = 1) -> Loss:
+        from maskline.modules.tasks.losses import make_object_loss
+
+        return make_object_loss(config, data, stride)
+
+    def decoder(self, card: Card, with_regions: bool = False) -> MaskBuilder:
+        from maskline.modules.tasks.objects import ObjectBuilder
+
+        return ObjectBuilder(card, with_regions)
+
+    def truth(self, labels: np.ndarray, data: Description) -> "Truth":
+        from maskline.modules.tasks.matching import ObjectTruth
+
+        return ObjectTruth(labels, data)
+
+
+_TASKS: dict[str, Task] = {"classes": Classes(), "objects": Objects(), "anomalies": Anomalies()}
 
 
 def task_of(subject: Description | Card) -> Task:

@@ -28,6 +28,7 @@ _SURE = LEVELS.index(0.85) + 1
 # images      [4]: all, with foreground, clean, and clean with a false alarm
 # caught      [1]: images in which some foreground is marked, as any class
 # stray       [1]: images in which a region is marked where nothing is labelled
+# joined      [2]: predicted regions that cover several true ones, and those true ones
 # thresholds  [thresholds, 3]: images with foreground that are flagged, clean ones that are not, and Dice in DICE_UNITs
 Counts = dict[str, np.ndarray]
 
@@ -154,6 +155,11 @@ def _over_squares(extreme: np.ufunc, values: np.ndarray, side: int) -> np.ndarra
 class Predicted(NamedTuple):
     mask: np.ndarray  # [height, width] uint8
     levels: np.ndarray | None = None  # how many of LEVELS each pixel is above
+    objects: np.ndarray | None = None  # [height, width] numbers, if the model keeps objects apart
+
+    def translated(self, columns: np.ndarray) -> "Predicted":
+        """Gives it in the data's class indices. `columns` are from `translation`."""
+        return Predicted(columns[self.mask], self.levels, self.objects)
 
 
 def levels_of(probabilities: np.ndarray, background: int) -> np.ndarray:
@@ -193,6 +199,7 @@ class Truth:
             "regions": self._count_regions(predicted.mask),
             "images": np.array([1, self._has_foreground, clean, clean and marked], np.int64),
             "caught": np.array([self._is_caught(confusion)], np.int64),
+            "joined": self._count_joined(predicted.mask),
             "stray": np.array([self._has_stray_region(predicted.mask)], np.int64),
         }
         if predicted.levels is not None:
@@ -218,6 +225,20 @@ class Truth:
         counts[self._background] = 0
         return counts[: self._classes].copy()
 
+    def _count_joined(self, mask: np.ndarray) -> np.ndarray:
+        """Counts in bands, so in a huge mask a region that crosses their edge may count twice."""
+        counts, step = np.zeros(2, np.int64), max(1, PIXELS_AT_ONCE // mask.shape[1])
+        for top in range(0, len(mask), step) if self._has_foreground else ():
+            true, drawn = (LabelledRegions(side[top : top + step]) for side in (self.mask, mask))
+            theirs, ours, pixels = true.overlaps(drawn)
+            classes = true.classes[theirs]
+            covers = (
+                (classes == drawn.classes[ours]) & (classes != self._background) & (2 * pixels > true.areas[theirs])
+            )
+            covered = np.bincount(ours[covers])
+            counts += np.count_nonzero(covered > 1), covered[covered > 1].sum()
+        return counts
+
     def _has_stray_region(self, mask: np.ndarray) -> bool:
         """Says whether the labels miss a predicted region, by the rule by which a prediction misses a labelled one."""
         marked, labelled = (side != self._background for side in (mask, self.mask))
@@ -238,7 +259,7 @@ class Truth:
         unsure."""
         first = predictions[0].mask
         doubted = self._counted & ~self._band & (first != self.mask)
-        for mask, levels in predictions:
+        for mask, levels, _ in predictions:
             doubted &= mask == first
             if levels is not None:
                 doubted &= (levels >= _SURE) | (levels == 0)

@@ -2,16 +2,20 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.exports.card import SCORE_TEMPERATURE, Card
 
+if TYPE_CHECKING:
+    from maskline.modules.tasks.regions import Patch
+
+Rows = Callable[[int, int], np.ndarray]  # top, bottom -> [rows, width, channels]
 _MOST_MEASURED_PIXELS = 2**24  # in a region's box
 
 
@@ -29,6 +33,12 @@ class Region:
     mean_thickness: float | None
     max_thickness: float | None
     perimeter: float | None
+    id: int = 0  # from 1, the largest first
+    # In pixels, where the image's top left corner is 0, 0.
+    centre_x: float = 0.0
+    centre_y: float = 0.0
+    mean_intensity: Sequence[float] = ()  # of each channel
+    max_intensity: Sequence[float] = ()
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:  # [classes, rows, width]
@@ -102,64 +112,116 @@ class MaskBuilder:
     """One image's mask. It is kept packed until the last band is in, since a region may reach across all of them."""
 
     def __init__(self, card: Card, with_regions: bool = False) -> None:
-        self._card, self._with_regions = card, with_regions
+        self.card, self._with_regions = card, with_regions
         self._packed: list[bytes] = []
-        self._last = np.zeros((0, 0), np.uint8)
-        self._tracker, self._score = None, PartScore(card.background)
+        self.last_band = np.zeros((0, 0), np.uint8)
+        self._tracker, self.score = None, PartScore(card.background)
         if with_regions or any(card.min_region.values()):
             from maskline.modules.tasks.regions import RegionTracker
 
             self._tracker = RegionTracker(card.background, [card.min_region.get(name, 0) for name in card.class_names])
 
     def add(self, logits: np.ndarray) -> None:
-        if self._last.size:
-            self._packed.append(zlib.compress(self._last.data, 1))
-        self._last = mask = likeliest(logits, self._card.logit_offsets)
-        self._score.add(logits)
+        if self.last_band.size:
+            self._packed.append(zlib.compress(self.last_band.data, 1))
+        self.last_band = mask = likeliest(logits, self.card.logit_offsets)
+        self.score.add(logits)
         if self._tracker:
             confidence = np.take_along_axis(softmax(logits), mask[None], 0)[0] if self._with_regions else None
             self._tracker.add(mask, confidence)
 
+    def _added(self) -> Iterator[np.ndarray]:
+        for packed in self._packed:
+            yield np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, self.last_band.shape[1])
+        yield self.last_band
+
     def bands(self) -> Iterator[np.ndarray]:
         """Gives the finished mask in bands of [rows, width] class indices."""
-        for number, packed in enumerate([*self._packed, None]):
-            mask = self._last
-            if packed:
-                mask = np.frombuffer(zlib.decompress(packed), np.uint8).reshape(-1, mask.shape[1])
-            if self._is_passed:
-                yield np.full_like(mask, self._card.background)
+        for number, mask in enumerate(self._added()):
+            if self.is_passed:
+                yield np.full_like(mask, self.card.background)
             else:
                 yield self._tracker.without_small_regions(number, mask) if self._tracker else mask
 
+    def mask(self) -> np.ndarray:
+        return np.concatenate(list(self.bands()))
+
+    def objects(self) -> np.ndarray | None:
+        """Gives the whole image's object numbers, if the model keeps objects apart."""
+        return None
+
     @property
-    def _is_passed(self) -> bool:
-        return self._card.min_score is not None and self._score.value < self._card.min_score
+    def is_passed(self) -> bool:
+        return self.card.min_score is not None and self.score.value < self.card.min_score
 
     def judgement(self) -> Judgement:
-        if self._tracker and not self._is_passed:
-            return Judgement(self._score.value, self._tracker.count())
-        return Judgement(self._score.value, count_regions(self.bands(), self._card.background))
+        if self._tracker and not self.is_passed:
+            return Judgement(self.score.value, self._tracker.count())
+        return Judgement(self.score.value, count_regions(self.bands(), self.card.background))
 
-    def regions(self, most: int | None = None) -> list[Region]:
-        """Measures the regions, and gives the largest first."""
+    def numbers(self) -> Iterator[np.ndarray]:
+        """Gives each pixel's region by its id, or 0, in the same bands as the mask."""
         assert self._tracker and self._with_regions
-        regions = [] if self._is_passed else self._tracker.kept()[:most]
-        mask = np.concatenate(list(self.bands())) if regions else self._last
+        for number, mask in enumerate(self._added()):
+            yield np.zeros(mask.shape, np.int32) if self.is_passed else self._tracker.numbered(number, mask)
+
+    def patches(self) -> Iterator["Patch"]:
+        """Cuts out the regions, in the order of their ids."""
+        from maskline.modules.tasks.regions import Patch, Regions
+
+        assert self._tracker and self._with_regions
+        regions = [] if self.is_passed else self._tracker.kept()
+        mask = self.mask() if regions else self.last_band
+        for index, area, left, top, right, bottom, _ in regions:
+            inside = mask[top:bottom, left:right] == index
+            if np.count_nonzero(inside) > area:  # other regions reach into the box
+                found = Regions.of(inside)
+                inside = found.labels == 1 + np.flatnonzero(found.areas == area)[0]
+            yield Patch(index, top, left, inside)
+
+    def regions(self, rows: Rows, most: int | None = None) -> list[Region]:
+        """Measures the regions, and gives the largest first. `rows` reads the image."""
+        regions = self._described(most)
+        return _with_pixels(regions, self.numbers(), rows) if regions else []
+
+    def _described(self, most: int | None) -> list[Region]:
+        assert self._tracker
+        confidences = [confidence for *_, confidence in self._tracker.kept()[:most]]
         return [
-            Region(
-                *(self._card.class_names[index], area, left, top, right - left, bottom - top, round(confidence, 4)),
-                *_measured(mask[top:bottom, left:right], index, area),
-            )
-            for index, area, left, top, right, bottom, confidence in regions
+            described(self.card.class_names[patch.index], patch, confidence)
+            for confidence, patch in zip(confidences, self.patches(), strict=False)
         ]
 
 
-def _measured(box: np.ndarray, index: int, area: int) -> tuple[float | None, float | None, float | None, float | None]:
-    if box.size > _MOST_MEASURED_PIXELS:
-        return None, None, None, None
-    from maskline.modules.tasks.regions import Regions, measure_region
+def described(name: str, patch: "Patch", confidence: float) -> Region:
+    """Measures what the shape alone can tell."""
+    from maskline.modules.tasks.regions import measure_region
 
-    regions = Regions.of(box == index)  # other regions may reach into the box
-    labels, number = regions.labels, 1 + np.flatnonzero(regions.areas == area)[0]
-    length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(labels == number))
-    return length, mean, greatest, perimeter
+    (height, width), area = patch.inside.shape, int(np.count_nonzero(patch.inside))
+    length = mean = greatest = perimeter = None
+    if height * width <= _MOST_MEASURED_PIXELS:
+        length, mean, greatest, perimeter = (round(float(value), 1) for value in measure_region(patch.inside))
+    box = patch.left, patch.top, width, height
+    return Region(name, area, *box, round(confidence, 4), length, mean, greatest, perimeter)
+
+
+def _with_pixels(regions: list[Region], bands: Iterable[np.ndarray], rows: Rows) -> list[Region]:
+    """Adds each region's id, centre and intensities. `bands` are the image's ids."""
+    count, channels, top = len(regions), rows(0, 1).shape[2], 0
+    sums, peaks = np.zeros((2 + channels, count)), np.full((channels, count), -np.inf)
+    for band in bands:
+        down, across = np.nonzero((band > 0) & (band <= count))
+        if len(down):
+            owners, values = band[down, across] - 1, rows(top, top + len(band))[down, across].T.astype(float)
+            sums += [np.bincount(owners, plane, count) for plane in (across + 0.5, top + down + 0.5, *values)]
+            for of_channel, plane in zip(peaks, values, strict=True):
+                np.maximum.at(of_channel, owners, plane)
+        top += len(band)
+
+    def completed(at: int) -> Region:
+        x, y, *means = (sums[:, at] / regions[at].area).tolist()
+        mean, most = ([float(f"{value:.7g}") for value in values] for values in (means, peaks[:, at]))
+        centre = {"centre_x": round(x, 2), "centre_y": round(y, 2)}
+        return replace(regions[at], id=at + 1, **centre, mean_intensity=mean, max_intensity=most)  # type: ignore[arg-type]
+
+    return list(map(completed, range(count)))

@@ -11,11 +11,15 @@ from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import failure_of, users_function
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.labels.objects import DEEPEST
 from maskline.modules.errors import InputError
+from maskline.modules.preprocessing.pixels import class_indices
 
 ADAPTIVE_SWITCH = 0.3
 _MOST_WEIGHT = 10
 _PIXELS = (0, 1, 2)
+_DEPTH_WEIGHT, _FLOW_WEIGHT = 1.0, 1.0
+_SMALL_AREA = 50.0  # at the working size; smaller objects, and slivers at a patch's edge, weigh no more
 
 
 def total(values: tf.Tensor) -> tf.Tensor:
@@ -114,6 +118,13 @@ def class_weights(config: PlannedTrain, data: Description) -> list[float]:
     ]
 
 
+def _padded_to(logits: tf.Tensor, labels: tf.Tensor, stride: int) -> tf.Tensor:
+    if stride == 1:
+        return labels
+    rows, columns = tf.unstack(tf.shape(logits)[1:3] * stride - tf.shape(labels)[1:])
+    return tf.pad(labels, [[0, 0], [0, rows], [0, columns]], constant_values=IGNORE)
+
+
 def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     """Makes the loss. With a `stride`, each logit is held against the shares of the classes among its pixels."""
     classes, weights = len(data.classes), class_weights(config, data)
@@ -122,10 +133,7 @@ def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Calla
     terms = [(LOSSES.get(name) or partial(_users_loss, name), weight) for name, weight in config.loss.items()]
 
     def loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
-        if stride > 1:
-            rows, columns = tf.unstack(tf.shape(logits)[1:3] * stride - tf.shape(masks)[1:])
-            masks = tf.pad(masks, [[0, 0], [0, rows], [0, columns]], constant_values=IGNORE)
-        truth = tf.one_hot(masks, classes)
+        truth = tf.one_hot(_padded_to(logits, masks, stride), classes)
         truth = tf.nn.avg_pool2d(truth, stride, stride, "VALID") if stride > 1 else truth
         log_probabilities = tf.nn.log_softmax(logits)
         probabilities = tf.exp(log_probabilities) * tf.reduce_sum(truth, -1, keepdims=True)
@@ -135,3 +143,46 @@ def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Calla
         return tf.add_n([weight * function(batch) for function, weight in terms])
 
     return loss
+
+
+def make_object_loss(
+    config: PlannedTrain, data: Description, stride: int = 1
+) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    """Makes the loss of the classes, plus that of the depth and of the flow."""
+    of_classes, classes = make_loss(config, data, stride), len(data.classes)
+
+    def loss(outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        labels = _padded_to(outputs, labels, stride)
+        known = tf.cast(class_indices(labels) != IGNORE, tf.float32)[..., None]
+        depth = tf.cast(class_indices(tf.bitwise.right_shift(labels, 8)), tf.float32)[..., None] / DEEPEST
+        inside = tf.cast(depth > 0, tf.float32)
+        targets = tf.concat([depth, _flow(depth) * inside, known, inside * _weights_by_size(labels)], -1)
+        targets = tf.nn.avg_pool2d(targets, stride, stride, "VALID") if stride > 1 else targets
+        depth, flow, known, weights = tf.split(tf.stop_gradient(targets), [1, 2, 1, 1], -1)
+
+        def mean(costs: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+            sums = total(tf.stack([tf.reduce_sum(costs * weights), tf.reduce_sum(weights)]))
+            return tf.math.divide_no_nan(sums[0], sums[1])
+
+        of_depth = tf.nn.sigmoid_cross_entropy_with_logits(depth, outputs[..., classes : classes + 1])
+        of_flow = tf.reduce_sum(tf.square(outputs[..., classes + 1 :] - flow), -1, keepdims=True)
+        of_maps = mean(_DEPTH_WEIGHT * of_depth + _FLOW_WEIGHT * of_flow, weights) + mean(of_depth, known)
+        return of_classes(outputs[..., :classes], class_indices(labels)) + of_maps
+
+    return loss
+
+
+def _flow(depth: tf.Tensor) -> tf.Tensor:  # [batch, height, width, 1] -> [..., 2]
+    """Gives the depth's gradient at a length of 1, as (down, right). Taken here, it turns with the image."""
+    smooth, slope = np.array([1, 4, 6, 4, 1]) / 16, np.array([-1, -2, 0, 2, 1]) / 8
+    kernels = np.stack([np.outer(slope, smooth), np.outer(smooth, slope)], -1)[:, :, None].astype(np.float32)
+    gradient = tf.nn.conv2d(tf.pad(depth, [[0, 0], [2, 2], [2, 2], [0, 0]], "SYMMETRIC"), kernels, 1, "VALID")
+    return gradient * tf.math.rsqrt(tf.reduce_sum(tf.square(gradient), -1, keepdims=True) + 1e-6)
+
+
+def _weights_by_size(labels: tf.Tensor) -> tf.Tensor:  # [batch, height, width] -> [..., 1]
+    """Weighs a pixel more in a small object. All count alike in the scores, but large ones have the pixels."""
+    numbers = tf.bitwise.bitwise_and(tf.bitwise.right_shift(labels, 16), 0xFFFF)
+    numbers += (tf.reduce_max(numbers) + 1) * tf.range(tf.shape(labels)[0])[:, None, None]
+    areas = tf.math.unsorted_segment_sum(tf.ones_like(numbers, tf.float32), numbers, tf.reduce_max(numbers) + 1)
+    return tf.math.rsqrt(tf.gather(areas, numbers) + _SMALL_AREA)[..., None]

@@ -85,7 +85,7 @@ class RegionTracker:
             return mask
         found = LabelledRegions(mask)
         classes = np.where(small, np.uint8(self._background), found.classes)
-        return np.repeat(classes[found.region_of_run], found.lengths).reshape(mask.shape)
+        return found.painted(classes).reshape(mask.shape)
 
     def count(self) -> int:
         regions, small, _ = self._whole
@@ -94,11 +94,29 @@ class RegionTracker:
     def kept(self) -> list[tuple]:
         """Gives the foreground's regions, the largest first: index, area, left, top, right, bottom and mean
         confidence."""
-        regions, small, _ = self._whole
+        regions = self._whole[0]
         regions = regions | {"confidence": regions["confidence"] / regions["area"]}
+        return list(zip(*(regions[name][self._order].tolist() for name in _COMBINED), strict=True))
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        regions, small, _ = self._whole
         order = np.lexsort((regions["left"], regions["top"], -regions["area"]))
-        order = order[~small[order] & (regions["index"][order] != self._background)]
-        return list(zip(*(regions[name][order].tolist() for name in _COMBINED), strict=True))
+        return order[~small[order] & (regions["index"][order] != self._background)]
+
+    @cached_property
+    def _numbers(self) -> np.ndarray:  # [regions]
+        numbers = np.zeros(len(self._whole[1]), np.int32)
+        numbers[self._order] = 1 + np.arange(len(self._order))
+        return numbers
+
+    def numbered(self, band: int, mask: np.ndarray) -> np.ndarray:
+        """Gives each pixel its region's place in `kept`, from 1. `mask` is the band as it was added."""
+        found, numbers = (
+            LabelledRegions(mask),
+            self._numbers[self._whole[2][self._firsts[band] : self._firsts[band + 1]]],
+        )
+        return found.painted(numbers).reshape(mask.shape)
 
 
 class LabelledRegions:
@@ -122,11 +140,32 @@ class LabelledRegions:
         self.classes = np.zeros(count, mask.dtype)
         self.classes[self.region_of_run] = self._line[starts]
 
+    def painted(self, values: np.ndarray) -> np.ndarray:  # [regions] -> [pixels]
+        return np.repeat(values[self.region_of_run], self.lengths)
+
+    def stretches(self, other: "LabelledRegions") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Gives our region, the other's and the length, for each stretch of a row in which neither mask changes."""
+        starts = np.union1d(self.starts, other.starts)
+        ours, theirs = (side.region_of_run[np.searchsorted(side.starts, starts, "right") - 1] for side in (self, other))
+        return ours, theirs, np.diff(starts, append=self._line.size)
+
+    def overlaps(self, other: "LabelledRegions") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return summed_pairs(*self.stretches(other))
+
     def hits_by_run(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [runs] pixels
         return np.add.reduceat(predicted.ravel() == self._line, self.starts, dtype=np.int32)
 
     def hits(self, predicted: np.ndarray) -> np.ndarray:  # class indices -> [regions] pixels
         return np.bincount(self.region_of_run, self.hits_by_run(predicted))
+
+
+def summed_pairs(
+    first: np.ndarray, second: np.ndarray, pixels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Gives each distinct pair of numbers once, with the sum of its pixels."""
+    table = sparse.coo_matrix((pixels, (first, second)))
+    table.sum_duplicates()
+    return table.row, table.col, table.data
 
 
 @dataclass(frozen=True)
@@ -140,11 +179,38 @@ class Regions:
     def of(cls, inside: np.ndarray) -> "Regions":
         found = LabelledRegions(inside)
         numbers = (np.cumsum(found.classes) * found.classes).astype(np.int32)
-        labels = np.repeat(numbers[found.region_of_run], found.lengths).reshape(inside.shape)
+        labels = found.painted(numbers).reshape(inside.shape)
         return cls(labels, found.areas[found.classes].astype(np.int64))
 
     def covered_by(self, other: np.ndarray) -> np.ndarray:  # -> [N] pixels
         return np.bincount(self.labels[other], minlength=len(self.areas) + 1)[1:]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A region or an object, in its box."""
+
+    index: int  # of its class
+    top: int
+    left: int
+    inside: np.ndarray  # [rows, columns] bool
+
+    @property
+    def box(self) -> tuple[slice, slice]:
+        return np.s_[self.top : self.top + len(self.inside), self.left : self.left + self.inside.shape[1]]
+
+    def in_image(self, size: tuple[int, ...]) -> np.ndarray:
+        whole = np.zeros(size, bool)
+        whole[self.box] = self.inside
+        return whole
+
+
+def patches_in(numbers: np.ndarray, mask: np.ndarray) -> Iterator[Patch]:
+    """Cuts out each numbered object, in the order of the numbers. Its class is the commonest of its pixels."""
+    for number, box in enumerate(ndimage.find_objects(numbers), start=1):
+        if box:
+            inside = numbers[box] == number
+            yield Patch(int(np.bincount(mask[box][inside]).argmax()), box[0].start, box[1].start, inside)
 
 
 def measure_region(inside: np.ndarray) -> tuple[float, float, float, float]:

@@ -65,6 +65,7 @@ class State:
         """Returns whether these are now the weights to export."""
         self.validated_step, self.validated_share = self.step, self._share_held_out(config)
         kind, _, name = config.best_metric.partition(".")
+        kind = "f1" if kind == "miou" and "f1" in metrics else kind  # objects are judged as objects
         value = (metrics[kind][name] if name else metrics[kind]) or 0.0
         score = -value if kind == "loss" else value
         tied = score == self.best_score

@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -46,6 +45,7 @@ from maskline.modules.training.learner import Learner
 from maskline.modules.training.prototypes import find_prototypes
 from maskline.modules.training.setup.job_planner import config_of
 from maskline.modules.training.validation.calibration import fuse, name_the_oddest, unseen_evidence
+from maskline.modules.training.validation.object_thresholds import of_classes, tune_objects
 from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune, with_min_score
 from maskline.modules.training.validation.validator import Validator, plain_network
 
@@ -109,22 +109,26 @@ def _record_outcome(job: Job, state: State) -> None:
 
 def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listener: Listener) -> None:
     """Sets the operating point, which goes inside the model, and exports it."""
-    geometry, data, stated, aim = card.geometry, job.description, job.plan.model, Aim.of(job.plan.gate)
-    area_ratio = math.prod(data.median_size) / math.prod(geometry.size)  # image pixels to a working pixel
-    area_ratio = geometry.scale**-2 if geometry.mode == "tiles" else area_ratio
+    data, stated, aim, area_ratio = job.description, job.plan.model, Aim.of(job.plan.gate), job.area_ratio
     seen = [] if card.trained_on_validation else seen  # images that were trained on would make any threshold look good
     # A floor on region recall is met by thresholds and smallest regions, where there are regions to count.
     by_pixels = stated.decides_by_pixels or (seen and aim.min_recall is not None)
+    if card.objects:  # which decide the classes' thresholds too, unless a floor needs others
+        objects, thresholds, line = tune_objects(seen, data, stated, area_ratio)
+        listener(events.note(line))
+        card, seen = card.model_copy(update={"objects": objects}), of_classes(seen, data)
+        if not aim:
+            stated = stated.with_settings({"thresholds": thresholds, "min_region": stated.min_region or 0})
     if stated.min_score is not None or (card.evidence and not by_pixels):
         tuning = tune(seen, data, stated.with_settings({"min_region": stated.min_region or 0}), area_ratio)
         tuning = with_min_score(tuning, card.evidence, aim, data, stated)
     else:
         tuning = tune(seen, data, stated, area_ratio)
         tuning = aimed_at(aim, tuning, seen, data, stated, area_ratio) if seen and aim else tuning
-    for line in describe_tuning(tuning, card.evidence):
+    for line in describe_tuning(tuning, card.evidence) if aim or card.evidence or not card.objects else ():
         listener(events.note(line))
     decisions = {name: getattr(tuning, name) for name in ("thresholds", "min_region", "min_score")}
-    is_new_kind = tuning.min_score is not None or stated.prototypes
+    is_new_kind = tuning.min_score is not None or stated.prototypes or card.objects
     card = card.model_copy(update=decisions | {"format_version": MODEL_FORMAT if is_new_kind else 1})
     export_model(network, card, job.export_folder)
     write_onnx(job.model_copy(update={"card": card}), network)

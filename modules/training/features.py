@@ -17,6 +17,7 @@ import xxhash
 
 from maskline.modules import events, methods
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.events import Listener
 from maskline.modules.files import atomic_write, digest
@@ -24,7 +25,7 @@ from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import FEATURES_TYPE, Weights, features_name
 from maskline.modules.preprocessing.geometry import Size
-from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.preprocessing.pixels import labels_from, normalise
 from maskline.modules.training.input.augmentation import augment
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import FEATURES_FOLDER, Job
@@ -65,6 +66,7 @@ class FeatureCache:
         about.append(job.card.model_dump(include={"normalisation", "geometry"}))
         self.folder = Path(job.folder).with_name(FEATURES_FOLDER) / digest(about)[:16]
         widths = encoder_named(model.encoder).channels_by_stride(model.stages)
+        self._mask_planes = job.description.mask_planes
         self.planes = [Plane("image", 1, job.card.channels, tf.float16)]
         self.planes += [
             Plane(features_name(stride), stride, width, tf.as_dtype(FEATURES_TYPE)) for stride, width in widths.items()
@@ -80,17 +82,18 @@ class FeatureCache:
         return self._has(key, _VALUE_BYTES * values)
 
     def has_mask(self, key: str, size: Size) -> bool:
-        return self._has(key, math.prod(size))
+        return self._has(key, self._mask_planes * math.prod(size))
 
     def write_planes(self, key: str, planes: dict[str, tf.Tensor]) -> None:
         planes = planes | {"image": tf.clip_by_value(planes["image"], -_LARGEST_FLOAT16, _LARGEST_FLOAT16)}
         self._write(key, [tf.cast(planes[plane.name], plane.dtype) for plane in self.planes])
 
     def write_mask(self, key: str, mask: tf.Tensor) -> None:
-        self._write(key, [tf.cast(mask, tf.uint8)])
+        self._write(key, [tf.cast(mask, tf.uint8) if self._mask_planes == 1 else mask])
 
     def read_mask(self, key: tf.Tensor | str, size: tf.Tensor | Size) -> tf.Tensor:  # -> int32 [height, width]
-        return tf.cast(tf.reshape(tf.io.decode_raw(self._read(key), tf.uint8), size), tf.int32)
+        planes = tf.io.decode_raw(self._read(key), tf.uint8)
+        return labels_from(tf.reshape(planes, [size[0], size[1], self._mask_planes]))
 
     def read_planes(self, key: tf.Tensor, size: tf.Tensor, top: tf.Tensor, rows: tf.Tensor) -> dict[str, tf.Tensor]:
         """Reads up to so many rows of pixels, from a `top` that every stride divides."""
@@ -139,7 +142,7 @@ class Views:
     def __init__(self, job: Job, cache: FeatureCache, views: Sequence[View]) -> None:
         self._job, self.cache, classes = job, cache, len(job.card.classes)
         self.count = self.shuffle_buffer = len(views)
-        masks = (cache.read_mask(view.mask, view.size).numpy().ravel() for view in views)
+        masks = (classes_of(cache.read_mask(view.mask, view.size).numpy()).ravel() for view in views)
         self._index = {
             "pixels": np.array([np.bincount(mask, minlength=classes)[:classes] for mask in masks], np.int32),
             "source": np.array([view.source for view in views], np.int64),

@@ -1,6 +1,7 @@
 """All that a training process needs to know, in a form that can be sent to it."""
 
 import json
+import math
 import os
 from pathlib import Path
 
@@ -63,6 +64,14 @@ class Job(Stored):
     @property
     def window(self) -> Size:
         return window_of(self.plan)
+
+    @property
+    def area_ratio(self) -> float:
+        """How many of an image's pixels one pixel at the working size stands for."""
+        geometry = self.card.geometry
+        if geometry.mode == "tiles":
+            return geometry.scale**-2
+        return math.prod(self.description.median_size) / math.prod(geometry.size)
 
     @property
     def batch_size(self) -> int:

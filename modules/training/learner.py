@@ -67,7 +67,7 @@ class Learner:
         job = self.job
         self._load_encoder()
         if initial := job.plan.train.initial_weights:
-            return load_initial_weights(self.network, initial, job.description.class_names)
+            return load_initial_weights(self.network, initial, list(job.card.outputs))
         return None
 
     def _load_encoder(self) -> None:
@@ -75,7 +75,7 @@ class Learner:
         if job.encoder_weights:
             load_encoder(self.encoder or self.network, job.encoder_weights, job.plan.model)
         elif self.encoder and job.plan.train.initial_weights:
-            load_initial_weights(self.encoder, job.plan.train.initial_weights, job.description.class_names)
+            load_initial_weights(self.encoder, job.plan.train.initial_weights, list(job.card.outputs))
         if self.encoder and self.team.is_chief:
             write_frozen(job.path("checkpoints"), self.frozen)
 
@@ -101,7 +101,7 @@ class Learner:
             arrays |= {f"chosen/{name}": array for name, array in self.chosen.items()}
             # The next step's loss will show the damage, and the last sound checkpoint must still be there then.
             if all(np.isfinite(array).all() for array in arrays.values()):
-                checkpoint = Checkpoint(self.state, arrays, self.job.description.class_names, self.job.card.network)
+                checkpoint = Checkpoint(self.state, arrays, list(self.job.card.outputs), self.job.card.network)
                 write_checkpoint(self.job.path("checkpoints"), checkpoint, self.job.plan.runtime.checkpoints_kept)
         self._saved_at = time.monotonic()
         self._saving_takes.append(self._saved_at - started)

@@ -270,7 +270,9 @@ def _recover(
 def _progress(task: str, state: State, config: PlannedTrain, loss: float) -> events.Training:
     done = state.share_done(config)
     note = f"step {state.step}, loss {loss:.3f}"
-    if state.metrics and state.metrics["miou"] is not None:
+    if state.metrics and state.metrics.get("f1") is not None:
+        note += f", validation F1 {state.metrics['f1']:.3f}"
+    elif state.metrics and state.metrics["miou"] is not None:
         note += f", validation mIoU {state.metrics['miou']:.3f}"
     left = (state.seconds - state.encoding_seconds) * (1 - done) / done if state.step > 1 and done else None
     return {"kind": "training", "task": task, "done": done, "left": left, "note": note}

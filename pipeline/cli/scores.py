@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from maskline.modules.evaluation.metrics import is_about_parts, leading_classes
-from maskline.modules.wording import counted, describe_parts, figure
+from maskline.modules.evaluation.metrics import is_about_parts, leading_classes, object_rows
+from maskline.modules.wording import counted, describe_objects, describe_parts, figure
 from maskline.pipeline.cli.display import print_table, say
 
 Metrics = dict[str, Any]
@@ -14,10 +14,18 @@ _SHOWN = 5
 
 def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Live", in_full: bool = True) -> None:
     """Prints a model's scores, beside those of a second model that is called `other`."""
+    if objects := metrics.get("objects"):
+        say(f"  It {describe_objects(objects)}.", "bold")
+        if live and "objects" in live:
+            say(f"  {other}: {describe_objects(live['objects'])}.")
     if is_about_parts(metrics):
         say(f"  It {describe_parts(metrics)}.", "bold")
         if live and is_about_parts(live):
             say(f"  {other}: {describe_parts(live)}.")
+    if objects:
+        _print_objects(metrics)
+        if not in_full:
+            return
     if leading := leading_classes(metrics):
         _print_leading(leading, metrics, live, other)
     if is_about_parts(metrics) and not in_full:
@@ -33,8 +41,17 @@ def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Li
     print_table(["Class", *(heading for heading, *_ in columns), "Pixels"], rows)
     if metrics.get("slices") and in_full:
         _print_slices(metrics["slices"], live["slices"] if live else None, other)
-    if "regions" in metrics and not leading:
+    if "regions" in metrics and not (leading or objects):
         say(_findings(metrics) + (f" {other}: {_findings(live).lower()}" if live else ""))
+
+
+def _print_objects(metrics: Metrics) -> None:
+    counts = ("true", "predicted", "found", "merged", "split")
+    rows = [
+        [name, figure(scores["f1"]), figure(scores["panoptic_quality"]), *(f"{scores[key]:,}" for key in counts)]
+        for name, scores in object_rows(metrics)
+    ]
+    print_table(["Objects", "F1", "Panoptic quality", *(key.capitalize() for key in counts)], rows)
 
 
 def _print_leading(names: list[str], metrics: Metrics, live: Metrics | None, other: str) -> None:

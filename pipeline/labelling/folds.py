@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import yaml
 from maskline.modules import events
 from maskline.modules.config.schema import Config
 from maskline.modules.config.values import format_duration
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
@@ -26,7 +27,7 @@ from maskline.modules.evaluation.metrics import CANDIDATE
 from maskline.modules.evaluation.scoring import count_samples
 from maskline.modules.events import Listener, Warnings, ignore, warning, with_progress
 from maskline.modules.files import digest, require_writable, write_atomically
-from maskline.modules.labelling.suspects import FEW_STEPS, Evidence, evidence_of, is_weak, judged
+from maskline.modules.labelling.suspects import FEW_STEPS, Evidence, deepest_waist, evidence_of, is_weak, judged
 from maskline.modules.models.pretrained import require_one_of
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
@@ -34,7 +35,6 @@ from maskline.modules.planning.plan import Situation
 from maskline.modules.planning.planner import require_fit
 from maskline.modules.report.galleries import Row, draw_panels, image_scores
 from maskline.modules.report.views import render_suspects
-from maskline.modules.tasks.counts import Predicted
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER, FoldRecord, Predictions, assign_folds
 from maskline.modules.wording import counted
 from maskline.pipeline.local.runner import with_full_paths
@@ -142,8 +142,9 @@ def audit(
         samples, encoder = done.survey.samples, RecordMaker.of(done.survey)
 
         def weigh(at: int) -> Evidence:
-            label = encoder.read(samples[at])[1]
-            return evidence_of(label, done.predictions.probabilities(at), encoder.description.background)
+            labels, (mask, _, objects) = encoder.read_labels(samples[at])[1], done.predictions.of(at)
+            found = evidence_of(classes_of(labels), done.predictions.probabilities(at), encoder.description.background)
+            return found if objects is None else replace(found, waist=deepest_waist(labels, mask, objects))
 
         weighed = in_threads(weigh, range(len(samples)), min(usable_cores(), 4))
         evidence = list(with_progress(weighed, "Comparing", len(samples), listener))
@@ -156,8 +157,8 @@ def audit(
         suspects = [pair["name"] for pair in pairs if pair["suspect"]]
 
         def row(at: int, pair: dict[str, Any]) -> Row:
-            image, label = encoder.read(samples[at])
-            panels = draw_panels(image.pixels, [label, done.predictions.mask(at)], encoder.description)
+            image, labels = encoder.read_labels(samples[at])
+            panels = draw_panels(image.pixels, labels, [done.predictions.of(at)], encoder.description)
             return Row(pair["name"], f"{pair['finding']}; score {pair['score']:.2f}", *panels)
 
         rows = list(map(row, order[: min(max(len(suspects), _SHOWN[0]), _SHOWN[1])], pairs))
@@ -229,7 +230,7 @@ def cross_validate(
     with out_of_fold(config, folds, Workdir(workdir or DEFAULT_WORKDIR), listener) as done:
         survey, samples = done.survey, done.survey.samples
         places = {id(sample): at for at, sample in enumerate(samples)}
-        predictors = {CANDIDATE: lambda sample, _: Predicted(done.predictions.mask(places[id(sample)]))}
+        predictors = {CANDIDATE: lambda sample, _: done.predictions.of(places[id(sample)])}
         metrics, results = count_samples(predictors, survey, samples, listener)
 
     names = survey.require_sound().class_names

@@ -207,7 +207,10 @@ def _drafts(
         copy.parent.mkdir(parents=True, exist_ok=True)
         for file in (job.image, *job.more_channels):
             shutil.copyfile(file, copy.with_name(file.name))
-        size, mask = (len(image.pixels), image.pixels.shape[1]), segment_in_bands(model, image) if model else None
-        yield (draft := Suggestion(copy.relative_to(folder / IMAGES_FOLDER).as_posix(), size, reason, mask))
+        name, size = copy.relative_to(folder / IMAGES_FOLDER).as_posix(), (len(image.pixels), image.pixels.shape[1])
+        draft = Suggestion(name, size, reason, None)
+        if model:
+            draft = Suggestion.of(segment_in_bands(model, image), model.card.background, name, reason)
+        yield draft
         if draft.mask is not None:  # as it was written
             remember_suggestion(home.root, image, draft.mask)

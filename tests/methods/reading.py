@@ -104,7 +104,9 @@ def _transformed(records, data, form):
     }
     # This one batch is all the data, so the analyzer needs no Beam job. test_transform.py runs the real one.
     with mock.patch.object(transform.tft, "mean", lambda values, **_: tf.reduce_mean(values, 0)):
-        outputs = transform.preprocessing_fn(inputs, {"form": form, "channels": data.channels, "dtype": data.dtype})
+        outputs = transform.preprocessing_fn(
+            inputs, {"form": form, "channels": data.channels, "dtype": data.dtype, "mask_planes": 1}
+        )
     image = tf.io.parse_tensor(outputs["image"][0, 0], data.dtype).numpy()
     mask = tf.io.parse_tensor(outputs["mask"][0, 0], tf.uint8).numpy()
     mean, deviation, top = outputs["mean"][0], outputs["deviation"][0], np.iinfo(data.dtype).max

@@ -1,5 +1,6 @@
 """Reads one mask into codes. What the codes mean is a fact of the whole set, which is settled in labels/."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -73,6 +74,16 @@ def _faint_layers(pixels: np.ndarray, faint: np.ndarray) -> np.ndarray:  # -> [l
 
 
 @dataclass(frozen=True, slots=True)
+class ShapeList:
+    """The shapes that a mask is made of. They are drawn one by one only where each is an object."""
+
+    digest: bytes
+    # -> [height, width] numbers from 1 with 0 where there is none, and how many shapes are partly covered
+    numbered: Callable[[], tuple[np.ndarray, int]]
+    may_hold_several: bool = False  # one may be a whole class
+
+
+@dataclass(frozen=True, slots=True)
 class RawMask:
     values: np.ndarray  # [height, width] codes, or indices where there is a palette
     palette: np.ndarray | None = None  # [256] codes
@@ -81,6 +92,7 @@ class RawMask:
     covered: int = 0  # pixels that a class lost to another, which lies on top
     nodata: int | None = None  # the code that the file calls nodata
     planes: int = 0  # if the file has one for each class
+    shapes: ShapeList | None = None
 
 
 class Annotation:

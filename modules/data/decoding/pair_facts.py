@@ -47,6 +47,7 @@ class Facts:
     planes: int = 0
     missing: int = 0  # pixels that are nodata in the image, and so in no row of the tally
     outline: bytes = b""  # a bit for each cell of a coarse grid: whether the mask's value changes in it
+    shapes_digest: bytes = b""  # where other shapes could make the same mask
 
     @property
     def tally(self) -> np.ndarray:  # [values, 6]
@@ -108,6 +109,7 @@ def inspect(pair: Pair) -> Facts | Problem:
             "palette": mask.palette is not None,
             "objects": int(found[-1]) if numbered else 0,
             "blobs": blobs,
+            "shapes_digest": mask.shapes.digest if mask.shapes else b"",
             "outline": _outline(starts, height, width),
         }
     return Facts(
@@ -133,6 +135,8 @@ def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) 
     if pair.mask is None or mask is None:
         return None
     if _mask_digest(mask, _run_starts(mask.values)) != facts.mask_digest:
+        return pair.mask.path
+    if mask.shapes and mask.shapes.digest != facts.shapes_digest:
         return pair.mask.path
     # The digest is of a palette's indices, but the classes may be its colours.
     values = facts.tally[:, VALUE]
@@ -213,7 +217,10 @@ def _are_blobs(values: np.ndarray, found: np.ndarray) -> bool:
         return False
     from scipy import ndimage
 
-    ranks = values if found[-1] == last else np.searchsorted(found, values)
+    ranks = values
+    if found[-1] != last:  # a tally leaves out the rarest of very many values
+        ranks = np.searchsorted(found, values).clip(0, last)
+        ranks *= found[ranks] == values
     split_allowed = last // 5  # an object that another covers in part is in two pieces
     for rank, box in enumerate(ndimage.find_objects(ranks, last), start=1):
         split_allowed -= ndimage.label(ranks[box] == rank, np.ones((3, 3)))[1] > 1

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 from pycocotools import mask as coco_masks
 
+from maskline.modules.data.decoding.masks import RawMask, ShapeList
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.limits import MAX_IMAGE_OUTLINE, MAX_SHAPE_OUTLINE, MAX_SHAPE_POINTS
 
@@ -54,6 +56,20 @@ def paint(regions: Iterable[tuple[int, Runs]], height: int, width: int) -> tuple
             columns[start:end] = value
     merged = [union(parts) for parts in by_value.values()]
     return np.ascontiguousarray(columns.reshape(width, height).T), sum(map(area, merged)) - area(union(merged))
+
+
+def painted(regions: Iterable[tuple[int, Runs]], height: int, width: int, may_hold_several: bool = False) -> RawMask:
+    """As `paint`, but the mask also knows its shapes."""
+    listed = list(regions)
+    values, covered = paint(listed, height, width)
+
+    def numbered() -> tuple[np.ndarray, int]:
+        numbers = paint(((number, runs) for number, (_, runs) in enumerate(listed, start=1)), height, width)[0]
+        visible = np.bincount(numbers.ravel(), minlength=len(listed) + 1)[1:]
+        return numbers, int(np.count_nonzero(visible < [area(runs) for _, runs in listed]))
+
+    digest = xxhash.xxh3_128_digest(b"|".join(runs.tobytes() for _, runs in listed))
+    return RawMask(values, covered=covered, shapes=ShapeList(digest, numbered, may_hold_several))
 
 
 class Outlines:

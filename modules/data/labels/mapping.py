@@ -36,6 +36,7 @@ class Labels:
     others: Literal["error", "nearest", "ignore", "foreground", "background"] = "error"
     blended: bool = False
     by_index: bool = False
+    numbered: bool = False  # each value is an object
     coloured: bool = False
     palette: dict[int, int] = field(default_factory=dict)
 

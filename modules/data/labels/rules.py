@@ -18,6 +18,7 @@ from maskline.modules.data.labels.named_classes import (
     table_classes,
     table_covers,
 )
+from maskline.modules.data.labels.numbering import are_numbered
 from maskline.modules.data.labels.value_counts import ValueHistogram, reads_by_index
 from maskline.modules.data.limits import MAX_CLASSES
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME, ClassTable
@@ -30,8 +31,11 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
     histogram = ValueHistogram.of(facts, _by_index(facts, table, config, decisions))
     reading = Reading(Labels((), by_index=histogram.by_index, palette=histogram.palette), histogram, **vars(decisions))
 
+    if has_objects := not histogram.lossy and are_numbered(facts, table, config, reading):
+        config = config.model_copy(update={"binary": True, "background": config.background or _zero_in(histogram)})
     # Many tiny numbered objects look like blends, but a soft binary mask reaches the top of its range.
-    numbered = config.binary and not histogram.lossy and max(histogram.found, default=0) not in (255, 65535)
+    is_soft = max(histogram.found, default=0) in (255, 65535) and not any(item.blobs for item in facts if has_objects)
+    numbered = config.binary and not histogram.lossy and not is_soft
     stated = {codes.parse(text) for item in config.classes for text in item.value}
     listed = table_covers(table, histogram) or stated >= set(histogram.found)
     in_blobs = 2 * sum(item.blobs for item in facts) > len(facts)  # as no photograph's values are
@@ -70,9 +74,6 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         if drawn in ([], [0]):
             drawn = [0, 255]  # nothing but background: the survey says so, where it matters
         classes = [LabelClass(f"class_{codes.show(c).lstrip('#')}", (c,), named=False) for c in drawn]
-        if config.binary is None and (question := _about_objects(facts, histogram, table)):
-            reading.questions.append(question)
-            binary = len(classes) > MAX_CLASSES  # so that the question is asked, and not the limit stated
 
     if not classes:
         raise InputError(
@@ -113,9 +114,15 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         background=background,
         others="foreground" if binary and others == "error" else others,  # type: ignore[arg-type]
         blended=blended,
+        numbered=has_objects and not blended,
         coloured=any(codes.is_colour(item.codes[0]) for item in classes),
     )
     return reading
+
+
+def _zero_in(histogram: ValueHistogram) -> str | None:
+    """Gives the background of numbered masks, however much of an image one object fills."""
+    return "0" if 0 in histogram.found else None
 
 
 def _by_index(facts: list[Facts], table: ClassTable | None, config: DataConfig, decisions: Decisions) -> bool:
@@ -171,29 +178,6 @@ def _ask_about_flat_greys(histogram: ValueHistogram, config: DataConfig, reading
     reading.questions.append(Question(f"The masks have flat areas of the grey {codes.show_some(greys)}.", answers))
 
 
-def _about_objects(facts: list[Facts], histogram: ValueHistogram, table: ClassTable | None) -> Question | None:
-    """Gives a question, if the values seem to number objects."""
-    drawn = [item for item in facts if len(item.tally) > 1]
-    numbered = [item.objects for item in drawn if item.objects]
-    most = max(numbered, default=0)
-    # Classes that happen to be one blob each come in the same number every time, or skip values.
-    varied = len(set(numbered)) > 1 and numbered.count(most) < 0.8 * len(numbered)
-    files = [count.files for code, count in histogram.counts.items() if code]
-    several = [item for item in drawn if len(item.tally) > 2]
-    if table and table.maybe_objects:
-        finding = f"The masks' files are numbered, such as {table.origin}. The numbers may be objects or classes."
-    elif len(numbered) >= 0.9 * len(drawn) and most >= (3 if varied else 10):
-        finding = f"The masks seem to number objects, not classes: each of the values 1 to {most} marks one region."
-    elif len(files) >= 10 and np.mean(files) < 1.5 and sum(item.blobs for item in several) > 0.8 * len(several):
-        finding = (
-            f"The masks seem to number objects, not classes: each of {len(files):,} values marks about one region."
-        )
-    else:
-        return None
-    answers = {"If all objects are one class": "data.binary=true", "If each number is a class": "data.binary=false"}
-    return Question(finding, answers)
-
-
 def _background(config: DataConfig, classes: list[LabelClass], histogram: ValueHistogram, reading: Reading) -> int:
     chosen = None
     if config.background is not None:
@@ -244,7 +228,7 @@ def _check_values(classes: list[LabelClass]) -> None:
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"The masks have {len(classes):,} classes, past the limit of {MAX_CLASSES}.\n"
-            "If each value marks one object, and not a class, use --set data.binary=true\n"
+            "If each value marks one object, and not a class, use --set data.binary=true --set data.objects=true\n"
             "If they are classes, merge some of them with data.classes.\n"
             "If these files are not masks, name the right folder with data.masks."
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import Annotation, RawMask, as_mask, looks_like_mask
-from maskline.modules.data.decoding.polygons import area, paint, runs_of, smaller_on_top, union
+from maskline.modules.data.decoding.polygons import area, painted, runs_of, smaller_on_top, union
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark, loose_mask_key, make_pair
@@ -42,8 +42,7 @@ class MaskFiles(Annotation):
             except UnreadableError as error:
                 raise error if path == self.path else UnreadableError(f"goes with {path}, which {error}") from None
             regions.append((value, runs_of(inside, height, width)))
-        values, covered = paint(smaller_on_top(regions), height, width)
-        return RawMask(values, covered=covered)
+        return painted(smaller_on_top(regions), height, width, may_hold_several=True)
 
     def files(self) -> tuple[str, ...]:
         return tuple(path for _, path in self.parts)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.images import as_image
-from maskline.modules.data.decoding.masks import Annotation, RawMask
+from maskline.modules.data.decoding.masks import Annotation, RawMask, ShapeList
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.layouts import Rank, coco
 from maskline.modules.data.pairing.listed import Listing, Shapes, in_format
@@ -34,7 +35,8 @@ class Segments(Annotation):
         if strays := [segment_id for segment_id in found.tolist() if segment_id and segment_id not in self.values]:
             raise UnreadableError(f"has the segment {strays[0]}, which its `segments_info` doesn't list")
         values = np.array([self.values.get(segment_id, 0) for segment_id in found.tolist()], np.int32)
-        return RawMask(values[np.searchsorted(found, ids)])
+        shapes = ShapeList(xxhash.xxh3_128_digest(ids.tobytes()), lambda: (ids, 0))
+        return RawMask(values[np.searchsorted(found, ids)], shapes=shapes)
 
     def count(self) -> int:
         return len(self.values)

@@ -6,15 +6,17 @@ import posixpath
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from PIL import Image, ImageDraw
 
 from maskline.modules.cache import cached_bytes
 from maskline.modules.config.data import LayoutSettings
-from maskline.modules.data.decoding.masks import Annotation, RawMask
+from maskline.modules.data.decoding.masks import Annotation, RawMask, ShapeList
 from maskline.modules.data.decoding.polygons import Outlines, ellipse
 from maskline.modules.data.decoding.rasters import UnreadableError, decode_raster
 from maskline.modules.data.layouts import Rank
@@ -34,6 +36,7 @@ RANK = Rank.GENERAL
 
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # as LabelMe's own converter draws them
 _IGNORED = -1
+_Shape = tuple[dict[str, Any], str, np.ndarray]  # with its label and its points
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +62,13 @@ class LabelMeShapes(Annotation):
         # Where classes overlap, the order decides.
         several = len({label for _, label, _ in shapes}) > 1
         covered = np.count_nonzero(values != self._drawn(shapes[::-1], height, width)) if several else 0
-        return RawMask(values, covered=int(covered))
+        digest = xxhash.xxh3_128_digest(
+            ascii([(shape.get("group_id"), shape["points"]) for shape, *_ in shapes]).encode()
+        )
+        listed = ShapeList(digest, partial(_numbered, shapes, height, width))
+        return RawMask(values, covered=int(covered), shapes=listed)
 
-    def _drawn(self, shapes: list[tuple[dict[str, Any], str, np.ndarray]], height: int, width: int) -> np.ndarray:
+    def _drawn(self, shapes: list[_Shape], height: int, width: int) -> np.ndarray:
         canvas = Image.new("I", (width, height))
         for shape, label, points in shapes:  # later shapes lie on top
             if label not in self.values:
@@ -71,6 +78,24 @@ class LabelMeShapes(Annotation):
             except (ValueError, KeyError, TypeError, IndexError) as error:
                 raise UnreadableError(f"has a {label!r} shape that can't be drawn ({error})") from error
         return np.asarray(canvas)
+
+
+def _numbered(shapes: list[_Shape], height: int, width: int) -> tuple[np.ndarray, int]:
+    """Numbers the objects. Shapes with one label and one `group_id` are parts of one."""
+    keys = [
+        at if shape.get("group_id") is None else (label, str(shape["group_id"]))
+        for at, (shape, label, _) in enumerate(shapes)
+    ]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys), start=1)}
+
+    def drawn(order: slice) -> np.ndarray:
+        canvas = Image.new("I", (width, height))
+        for (shape, _, points), key in zip(shapes[order], keys[order], strict=True):
+            draw_shape(canvas, shape, points, numbers[key])
+        return np.asarray(canvas)
+
+    on_top, below = drawn(slice(None)), drawn(slice(None, None, -1))
+    return on_top, len(np.unique(below[below != on_top]))
 
 
 def _label(shape: dict[str, Any]) -> str:

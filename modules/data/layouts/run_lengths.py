@@ -34,7 +34,7 @@ _NOTHING = ("", "-1", "nan", "na", "none")
 
 class RunLengths(Shapes):
     __slots__ = ()
-    in_order, empty_is_stated = False, True
+    in_order, empty_is_stated, may_hold_several = False, True, True
 
     def measure(self, shape: Any, outlines: Outlines) -> Callable[[], Runs]:
         text, line, order = shape

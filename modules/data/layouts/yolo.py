@@ -12,7 +12,7 @@ import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import Annotation, RawMask
-from maskline.modules.data.decoding.polygons import Outlines, outlined_runs, paint, smaller_on_top
+from maskline.modules.data.decoding.polygons import Outlines, outlined_runs, painted, smaller_on_top
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import pair_files
@@ -40,8 +40,7 @@ class YoloShapes(Annotation):
         outlines, size = Outlines(height, width), np.array([width, height], np.float32)  # Ultralytics' precision
         polygons = [(value, outlines.checked(points * size)) for value, points in shapes]
         regions = ((value, outlined_runs(points, height, width)) for value, points in polygons)
-        values, covered = paint(smaller_on_top(regions), height, width)
-        return RawMask(values, covered=covered)
+        return painted(smaller_on_top(regions), height, width)
 
     def lines(self) -> list[tuple[int, str]]:
         lines = enumerate(read_text(Path(self.path)).split("\n"), start=1)

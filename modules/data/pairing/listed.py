@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.masks import Annotation, RawMask
-from maskline.modules.data.decoding.polygons import Outlines, Runs, paint, smaller_on_top
+from maskline.modules.data.decoding.polygons import Outlines, Runs, painted, smaller_on_top
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.limits import MAX_CLASSES
 from maskline.modules.data.pairing.by_name import make_pair
@@ -96,6 +96,7 @@ class Shapes(Annotation):
 
     in_order: ClassVar[bool] = True  # later shapes lie on top; otherwise smaller ones do
     empty_is_stated: ClassVar[bool] = False  # the format tells an image with no objects from an unfinished one
+    may_hold_several: ClassVar[bool] = False  # a shape is often all of a class, and not one object
     path: str
     image: str
     size: tuple[Any, Any]  # height and width, as the file states them
@@ -116,8 +117,7 @@ class Shapes(Annotation):
             outlines = Outlines(height, width)
             shapes = [(self.values[label], self.measure(shape, outlines)) for label, shape in json.loads(self.shapes)]
             regions = ((value, draw()) for value, draw in shapes)
-            values, covered = paint(regions if self.in_order else smaller_on_top(regions), height, width)
-            return RawMask(values, covered=covered)
+            return painted(regions if self.in_order else smaller_on_top(regions), height, width, self.may_hold_several)
         except UnreadableError as error:
             raise UnreadableError(f"{error} (in the annotations for {self.image})") from error
         except _MALFORMED as error:

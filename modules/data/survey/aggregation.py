@@ -19,6 +19,7 @@ from maskline.modules.data.labels.rules import read_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Problem, offer, set_problem
 from maskline.modules.data.survey.discovery import FoundSource
+from maskline.modules.data.survey.objects import about_mixed_masks
 from maskline.modules.data.survey.samples import Sample, Survey, slices_of, telling_keys
 from maskline.modules.data.survey.splits import (
     NO_HISTORY,
@@ -70,7 +71,11 @@ def aggregate(
         return survey
 
     _settle_splits(survey, config, history, training)
-    survey.description = describe(survey, sources, channels, dtype, skipped)
+    is_numbered = any(labels.numbered for labels in survey.labels.values())
+    has_objects = is_numbered if config.objects is None else config.objects
+    survey.description = describe(survey, sources, channels, dtype, skipped, has_objects)
+    if has_objects and config.objects is None and not survey.errors and (question := about_mixed_masks(survey)):
+        _report(survey, Decisions(questions=[question]), place)
     if survey.description.is_scribbled("train"):
         survey.inferences.append(
             f"The training masks are scribbles: {survey.description.labelled_share['train']:.1%} of their pixels are "
@@ -288,7 +293,7 @@ def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) ->
 
 
 def describe(
-    survey: Survey, sources: list[FoundSource], channels: int, dtype: str, skipped: list[SkippedPair]
+    survey: Survey, sources: list[FoundSource], channels: int, dtype: str, skipped: list[SkippedPair], has_objects: bool
 ) -> Description:
     classes = survey.class_list
     weights = [source.settings.weight for source in sources]
@@ -305,10 +310,14 @@ def describe(
         rest = facts.height * facts.width - facts.missing - facts.tally[:, PIXELS].sum()
         pixels[sample.split][IGNORE] += facts.missing
         measured[sample.split] += facts.height * facts.width - facts.missing
-        pixels[sample.split][IGNORE if labels.others == "ignore" and pair.mask else classes.background] += rest
+        owners = (
+            {"ignore": IGNORE, "foreground": classes.lookup(pair.source)[1 - labels.background]} if pair.mask else {}
+        )
+        pixels[sample.split][owners.get(labels.others, classes.background)] += rest
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
         about += f"{facts.missing or ''}{ascii(pair.scene) if pair.scene else ''}"
+        about += f"objects {labels.numbered} {facts.shapes_digest.hex()}" * has_objects
         digests.append(
             hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
         )
@@ -321,7 +330,7 @@ def describe(
     has_defects = any(np.delete(images[split], classes.background).any() for split in ("train", "validation"))
     return Description(
         digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
-        task="anomalies" if has_good_parts and not has_defects else "classes",
+        task="anomalies" if has_good_parts and not has_defects else "objects" if has_objects else "classes",
         clean_images={split: clean[split] for split in SPLITS},
         classes=classes.infos,
         background=classes.background,
@@ -367,6 +376,10 @@ def training_problems(description: Description, place: str) -> list[Problem]:
         fix = "Check that these files are the masks. If the masks are in another folder, name it with data.masks."
         fix += "\nIf these are all good parts, give the folder of images with --good."
         return [set_problem("only one class", place, finding, fix)]
+    if description.has_objects and description.is_scribbled("train"):
+        finding = f"The masks in {place} are scribbles, which show no object's outline."
+        fix = "Draw whole objects, or learn only the classes with --set data.objects=false"
+        return [set_problem("scribbled objects", place, finding, fix)]
     missing = (_missing_classes(description, split, place) for split in SPLITS)
     return [*_stray_values(description, place), *filter(None, missing)]
 

@@ -47,6 +47,7 @@ def inventory(survey: "Survey") -> Iterator[Entry]:
     names = [info.name for info in survey.class_list.infos]
     for sample in survey.samples:
         pair, mask, classes = sample.pair, sample.facts.mask_digest.hex(), survey.class_indices(sample).tolist()
+        mask += sample.facts.shapes_digest.hex() if survey.description and survey.description.has_objects else ""
         file = pair.file_name(len(survey.labels)).encode("utf-8", "backslashreplace").decode()
         entry = {"file": file, "source": pair.source, "name": pair.name, "split": sample.split}
         digests = {"image": sample.facts.image_digest.hex(), "labels": labels_digest(mask, classes, names)}

@@ -11,6 +11,7 @@ from maskline.modules.evaluation.gate.measures import (
     ON_EARLIER_IMAGES,
     Measure,
     Rival,
+    f1,
     iou,
     measures_for,
     measures_led_by,
@@ -25,7 +26,16 @@ from maskline.modules.evaluation.gate.rules import (
     miou_difference,
 )
 from maskline.modules.evaluation.gate.verdict import Check, Decision, Verdict
-from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, ImageResults, Metrics, is_about_parts
+from maskline.modules.evaluation.metrics import (
+    BASELINE,
+    BLIND,
+    CANDIDATE,
+    ImageResults,
+    Metrics,
+    describe_joined_regions,
+    is_about_parts,
+)
+from maskline.modules.tasks.counts import REGION_SIZES
 from maskline.modules.wording import counted, listed
 
 _FEW_IMAGES = 10  # with a class, for a first model's scores
@@ -105,6 +115,7 @@ def decide(
         warnings.append(describe_first_verdict(metrics[CANDIDATE], results, data))
     elif is_about_parts(metrics[CANDIDATE]) and not below:
         warnings += describe_missing_parts(metrics[CANDIDATE], data)
+    warnings += filter(None, [describe_joined_regions(metrics[CANDIDATE])])
     if data.is_scribbled("test"):
         warnings.append(
             f"The test masks are scribbles, on {data.labelled_share['test']:.1%} of the pixels. "
@@ -162,15 +173,18 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
     scarce = [
         f"{data.class_names[at]} is in {f'only {count}' if count else 'none'} of them"
         for count, at in foreground
-        if count < _FEW_IMAGES
+        if count < min(_FEW_IMAGES, len(results))
     ]
     text = f"There is no earlier model to compare with, and this verdict rests on {counted(len(results), 'test image')}"
     sentences = [f"{text}: {listed(scarce, _NAMED)}." if scarce else f"{text}."]
 
-    ours = iou(results, list(range(len(data.classes))), CANDIDATE)
+    every = list(range(len(data.classes)))
+    name, ours = "mIoU", iou(results, every, CANDIDATE)
+    if data.has_objects:
+        name, ours = "F1", f1(results, every, list(range(len(REGION_SIZES))), CANDIDATE)
     nothing = replace(ours, numerators=0 * ours.numerators)
     if interval := paired_estimate(ours, nothing, results.groups).interval(0.95):
-        sentences.append(f"On other images, its mIoU could be from {max(0, interval[0]):.2f} to {interval[1]:.2f}.")
+        sentences.append(f"On other images, its {name} could be from {max(0, interval[0]):.2f} to {interval[1]:.2f}.")
     if metrics["false_alarms"]:
         clean = counted(metrics["clean_images"], "clean image")
         sentences.append(f"It flags {metrics['false_alarms']:,} of {clean}.")
@@ -209,7 +223,7 @@ def advice_on_harm(findings: list[Finding]) -> Iterator[str]:
     on_all = [measure for _, measure, _ in findings if measure.earlier is None]
     if not on_all:
         yield _CHECK_NEW_LABELS
-    elif on_all[0].rule == "max_drop":
+    elif on_all[0].rule in ("max_drop", "max_f1_drop", "max_count_error_rise"):
         yield f"Check the labels and settings that have changed since the last release. Or: {_LONGER.lower()}."
     else:
         for measure in on_all:

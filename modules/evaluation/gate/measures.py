@@ -13,6 +13,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
 from maskline.modules.tasks import Proof, task_of
 from maskline.modules.tasks.counts import REGION_SIZES
+from maskline.modules.tasks.matching import FOUND, PREDICTED, TRUE
 
 _RESAMPLES = 2000
 _MOST_NUMBERS = 10**6  # in one round of resamples, to bound the memory
@@ -168,12 +169,24 @@ def free_of_stray_regions(results: ImageResults, model: str) -> Ratios:
     return Ratios(others * (1 - results.stray_regions(model)[:, None]), others, others)
 
 
+def f1(results: ImageResults, classes: list[int], sizes: list[int], model: str) -> Ratios:
+    table = results.objects(model)[:, classes][:, :, sizes].sum(axis=(1, 2))[:, None]  # [images, 1, 6]
+    return Ratios(2 * table[..., FOUND], table[..., TRUE] + table[..., PREDICTED], table[..., TRUE])
+
+
+def count_accuracy(results: ImageResults, classes: list[int], model: str) -> Ratios:
+    """Gives one less the error of the count, so that more is better, as with every measure."""
+    table = results.objects(model)[:, classes].sum(axis=(1, 2))[:, None]
+    true = table[..., TRUE]
+    return Ratios(true - np.abs(true - table[..., PREDICTED]), true, true)
+
+
 def _within(scores: Callable[[str], Ratios], images: np.ndarray, model: str) -> Ratios:
     return scores(model).within(images)
 
 
 def measures_for(results: ImageResults, data: Description, rival: Rival) -> list[Measure]:
-    """Lists the measures, mIoU first. Any other is left out if no test image bears on it."""
+    """Lists the measures, the main one first. Any other is left out if no test image bears on it."""
     parts = partial(caught, results, data.background)
     of_parts = Measure("max_region_drop", CAUGHT, parts, " with a defect", is_whole=True)
     if rival.only_parts:
@@ -197,6 +210,8 @@ def _on_all_images(results: ImageResults, data: Description, shared: list[int]) 
     names, slices, miou = data.class_names, results.distinct_slices(), partial(iou, results, shared)
     proofs = task_of(data).needs_proof
     scope = "" if len(shared) == len(names) else " over the classes that both know"
+    if "objects" in proofs:
+        yield from _of_objects(results, data, [index for index in shared if index != data.background])
     yield Measure("max_drop", f"mIoU{scope}", miou, needs_proof="miou" in proofs)
     for index in shared:
         scores = partial(iou, results, [index])
@@ -211,6 +226,25 @@ def _on_all_images(results: ImageResults, data: Description, shared: list[int]) 
         scores = partial(_within, partial(_recall, results, foreground, list(range(len(REGION_SIZES)))), images)
         yield Measure("max_region_drop", f"recall of regions on {name}", scores, f" of {name}", is_whole=True)
     yield _false_alarms(results, "false_alarms" in proofs)
+
+
+def _of_objects(results: ImageResults, data: Description, classes: list[int]) -> Iterator[Measure]:
+    any_size, images = list(range(len(REGION_SIZES))), " with objects"
+    overall = partial(f1, results, classes, any_size)
+    yield Measure("max_f1_drop", "F1 of objects", overall, images, needs_proof=True)
+    counts = partial(count_accuracy, results, classes)
+    yield Measure("max_count_error_rise", "error of the count", counts, images, needs_proof=True)
+    for index in classes if len(classes) > 1 else ():
+        name, scores = data.class_names[index], partial(f1, results, [index], any_size)
+        yield Measure("max_class_drop", f"F1 of {name}", scores, f" with {name}", is_whole=True)
+    for at, size in enumerate(REGION_SIZES):
+        yield Measure(
+            "max_region_drop", f"F1 of {size} objects", partial(f1, results, classes, [at]), f" with {size} objects"
+        )
+    for name, in_slice in results.distinct_slices().items():
+        yield Measure(
+            "max_slice_drop", f"F1 on {name}", partial(_within, overall, in_slice), f" of {name}", is_whole=True
+        )
 
 
 def _false_alarms(results: ImageResults, needs_proof: bool) -> Measure:

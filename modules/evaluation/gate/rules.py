@@ -33,7 +33,8 @@ _PROOF = 0.87  # one-sided: a model that loses the whole margin passes about one
 _SETTLING = 0.95  # the same, for the number of images to ask for; at _PROOF they would settle it only half the time
 _FEW_REGIONS = 2  # of one size: to lose no more than these is no total loss, and a gain elsewhere outweighs it
 _LEAST_CAUGHT, _MOST_FIRST_ALARMS = 1 / 3, 0.3
-_ALWAYS_JUDGED = ("max_drop", "max_class_drop")
+_MAIN = ("max_drop", "max_f1_drop", "max_count_error_rise")
+_ALWAYS_JUDGED = (*_MAIN, "max_class_drop")
 
 
 def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig, has_prototypes: bool = False) -> Iterator[Check]:
@@ -174,7 +175,7 @@ class _Comparison:
 
     @property
     def _is_lost(self) -> bool:
-        return self._ours.value < _LOST * self._theirs.value
+        return self.measure.rule != "max_count_error_rise" and self._ours.value < _LOST * self._theirs.value
 
     def _harm(self, confidence: float) -> str:
         if self.drop <= self._allowed + 1e-12:
@@ -192,7 +193,7 @@ class _Comparison:
         estimate = self._estimate
         if _is_within(estimate, margin):
             return True
-        if self.measure.rule != "max_drop" and estimate.none_worse:
+        if self.measure.rule not in _MAIN and estimate.none_worse:
             return True
         if self.measure.rule == "max_false_alarm_rise":
             return self._is_one_unlucky_alarm(margin)
@@ -270,6 +271,12 @@ class _Comparison:
             change, scores = (
                 "rise",
                 f"it flags {ours:,} of {self._support} that are clean, and {subject} flags {theirs:,}",
+            )
+        elif self.measure.rule == "max_count_error_rise":
+            ours, theirs = (1 - side.value for side in (self._ours, self._theirs))
+            change, scores = (
+                "rise",
+                f"its counts are off by {ours:.1%}, and those of {subject} by {theirs:.1%}, on {self._support}",
             )
         elif self.measure.name == CAUGHT:
             ours, theirs = (side.numerators.sum() for side in (self._ours, self._theirs))

@@ -91,6 +91,8 @@ def why_incomparable(model: Card, data: Description) -> str | None:
             f"it takes {DEPTH_NAMES[model.dtype]} images of {model.channels} channels, and this data has "
             f"{DEPTH_NAMES[data.dtype]} images of {data.channels}"
         )
+    if model.objects and not data.has_objects:
+        return "it keeps objects apart, and this data is read as classes (--set data.objects=true would read objects)"
     shared = set(shared_classes(model, data))
     if not (data.background in shared if model.task == "anomalies" else shared - {data.background}):
         return (

@@ -53,7 +53,7 @@ class PredictedMasks:
         self._card, self._path, self._folder = read_card(model), model, os.path.join(root, model_digest(model))
         self._columns = translation(self._card.classes, data.classes)
         # Only the slower signature gives probabilities, and "is there anything?" is no question in a whole scene.
-        self._with_levels = data.is_sparse or len(data.classes) == 2
+        self._with_levels = data.is_sparse or len(data.classes) == 2 or bool(self._card.objects)
         self._model: SavedModel | None = None
         self._loading = threading.Lock()
         os.makedirs(self._folder, exist_ok=True)
@@ -66,8 +66,9 @@ class PredictedMasks:
             pngs[at] = png
             with suppress(OSError), open(self._place(examples[at]), "wb") as kept:
                 kept.write(hashlib.sha256(png).digest() + png)
-        planes = (np.split(decode_mask(png), 1 + self._with_levels) for png in pngs)  # the levels lie below the mask
-        return [Predicted(self._columns[mask], *levels) for mask, *levels in planes]
+        count = 1 + self._with_levels + bool(self._card.objects)  # the levels, and any objects, lie below the mask
+        planes = (np.split(decode_mask(png), count) for png in pngs)
+        return [Predicted(self._columns[mask], *others) for mask, *others in planes]
 
     def _place(self, example: Example) -> str:
         about = [example.mask.shape, example.dtype, self._with_levels and LEVELS]
@@ -86,8 +87,9 @@ class PredictedMasks:
             model = self._model = self._model or SavedModel(self._path)
 
         def from_pixels(example: Example) -> bytes:
-            mask, levels = predict_for_scoring(model, example.raster())
-            return encode_mask(np.concatenate([mask, levels]) if self._with_levels else mask)
+            mask, *others = predict_for_scoring(model, example.raster())
+            planes = [mask, *(plane for plane in others if plane is not None and self._with_levels)]
+            return encode_mask(np.concatenate(planes))
 
         def goes_as_file(example: Example) -> bool:
             return example.is_file and not self._with_levels and fits_whole(self._card, example.mask.shape)
@@ -143,7 +145,7 @@ class _CountImages(beam.DoFn):
         ]
 
     def _count(self, example: Example, predictions: dict[str, Predicted]) -> dict[str, Any]:
-        truth = task_of(self._data).truth(example.mask, self._data)
+        truth = task_of(self._data).truth(example.labels, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
         doubted = truth.doubted_share(
             [predicted for role, predicted in predictions.items() if role in (CANDIDATE, BASELINE)]

@@ -1,35 +1,34 @@
-"""Writes `predict`'s files: images that come in bands of rows, and outlines. Each says which model made it."""
+"""Writes `predict`'s files: images, which come in bands of rows. Each says which model made it."""
 
 import json
 import re
 import struct
+import zipfile
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 from PIL import Image
 
-from maskline.modules.data.decoding.maps import mapped, placement_of
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, decoding
 from maskline.modules.data.description import ClassInfo
-from maskline.modules.exports.card import Card
-from maskline.modules.files import atomic_write, write_atomically
+from maskline.modules.files import atomic_write
+from maskline.modules.inference.batch.scales import Scale
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
 from maskline.modules.tasks.decoding import Judgement
 
-STAMP_KEY = "maskline"  # a PNG's text field; the first word of a TIFF's description; a GeoJSON file's first member
+STAMP_KEY = "maskline"  # a PNG's text field; a line of a TIFF's description; a zip's comment; a GeoJSON's first member
 UNFAMILIARITY_KEY = "maskline-unfamiliarity"  # in a mask, so that an image which is skipped keeps its score
 JUDGEMENT_KEY = "maskline-judgement"  # and its verdict
 
-_TILE = 256
+_TILE, _STRIP = 256, 64
 
 
 def content_digest(files: Sequence[Path]) -> str:
@@ -62,14 +61,18 @@ def read_stamp(path: Path, whole: bool = False) -> str | None:
             text = path.read_text("ascii")
             found = re.match(rf'{{"{STAMP_KEY}": "([^"]+)"', text)
             return found[1] if found and (not whole or text.endswith("\n]}\n")) else None
+        if path.suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                key, _, stamp = archive.comment.decode().partition(" ")
+                return stamp if key == STAMP_KEY else None
         if path.suffix == ".tif":
             import tifffile
 
             with tifffile.TiffFile(path) as file:
                 page = file.pages.first
-                key, _, stamp = page.description.partition(" ")
+                found = re.search(rf"^{STAMP_KEY}[ =](\S+)$", page.description, re.MULTILINE)
                 cut_short = page.dataoffsets[-1] + page.databytecounts[-1] > file.filehandle.size
-                return stamp if key == STAMP_KEY and not (whole and cut_short) else None
+                return found[1] if found and not (whole and cut_short) else None
         with Image.open(path, formats=["PNG"]) as image:
             if whole:
                 image.verify()
@@ -97,6 +100,11 @@ def in_own_values(size: Size, masks: Iterable[np.ndarray], classes: Sequence[Cla
         palette[values[:, 0]] = [item.palette_colour or (0, 0, 0) for item in classes]
     channels = values.shape[1]
     return Picture(size, channels, values.dtype, (values.take(mask, 0) for mask in masks), palette, channels == 3)
+
+
+def of_numbers(size: Size, bands: Iterable[np.ndarray], count: int) -> Picture:
+    dtype = np.dtype(np.uint16 if count < 2**16 - 1 else np.uint32)  # the highest value may be needed for nodata
+    return Picture(size, 1, dtype, (band.astype(dtype)[..., None] for band in bands))
 
 
 def with_nodata(picture: Picture, scene: Scene, taken: Iterable[object] = ()) -> Picture:
@@ -146,32 +154,43 @@ def encode_png(file: BinaryIO, picture: Picture, stamp: str, texts: Mapping[str,
     chunk(b"IEND", b"")
 
 
-def write_tiff(path: Path, picture: Picture, stamp: str, georeferencing: Sequence[tuple] = ()) -> None:
+def write_tiff(
+    path: Path, picture: Picture, stamp: str, georeferencing: Sequence[tuple] = (), scale: Scale | None = None
+) -> None:
+    """Writes a map in tiles, which GIS programs read best. Any other image is in strips, as ImageJ reads no tiles."""
     import tifffile
 
     def tiles() -> Iterator[np.ndarray]:
         for rows in _regrouped(picture.bands, _TILE):
             yield from (rows[:, left : left + _TILE] for left in range(0, picture.size[1], _TILE))
 
+    step = _STRIP if picture.size[0] > 2 * _STRIP else picture.size[0]  # ImageJ misreads the lengths of just two strips
+    strips = (
+        zlib.compress(np.ascontiguousarray(rows, picture.dtype).data, 1) for rows in _regrouped(picture.bands, step)
+    )
+    layout: dict[str, Any] = {"tile": (_TILE, _TILE)} if georeferencing else {"rowsperstrip": step}
+    layout["description"] = f"{STAMP_KEY} {stamp}"
+    if scale and not georeferencing:  # ImageJ takes the unit from its own kind of description
+        layout |= {"resolution": (1 / scale.across, 1 / scale.down), "resolutionunit": "none"}
+        layout["description"] = f"ImageJ=1.11a\nunit={scale.unit}\n{STAMP_KEY}={stamp}\n"
     shape, palette = (*picture.size, picture.channels), picture.palette
     nodata = [] if picture.nodata is None else [(NODATA_TAG, "s", 0, str(picture.nodata), True)]
     with atomic_write(path) as partial:
         tifffile.imwrite(
             partial,
-            tiles(),
+            tiles() if georeferencing else strips,
             bigtiff=np.prod(shape, dtype=float) * picture.dtype.itemsize > 2**31,
             shape=shape if picture.channels > 1 else picture.size,
             dtype=picture.dtype,
             photometric="rgb" if picture.is_colour else "minisblack" if palette is None else "palette",
             planarconfig="contig" if picture.channels > 1 else None,
             colormap=None if palette is None else palette.T.astype(np.uint16) * 257,
-            tile=(_TILE, _TILE),
             compression="zlib",
             compressionargs={"level": 1},
-            description=f"{STAMP_KEY} {stamp}",
             metadata=None,
             extratags=[*georeferencing, *nodata],
             maxworkers=1,  # more would gather half a gigabyte of tiles first
+            **layout,
         )
 
 
@@ -186,36 +205,3 @@ def _regrouped(bands: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
             held = [rows[end:]]
     if sum(map(len, held)):
         yield np.concatenate(held)
-
-
-def write_geojson(path: Path, mask: np.ndarray, card: Card, image: Path, stamp: str) -> None:
-    """Writes a feature for each region of regions.csv, the largest first."""
-    from rasterio import features
-
-    from maskline.modules.tasks.regions import LabelledRegions
-
-    placement, regions, parts = placement_of(str(image)), LabelledRegions(mask), defaultdict(list)
-    # Pixels that touch only at a corner are one region, but a valid polygon can't hold both.
-    for geometry, _ in features.shapes(mask, mask != card.background, connectivity=4):
-        rings = [np.array(ring) for ring in geometry["coordinates"]]
-        first = (rings[0][:, 1] * (mask.shape[1] + 1) + rings[0][:, 0]).argmin()  # the corner of its first pixel
-        run = np.searchsorted(regions.starts, rings[0][first] @ (1, mask.shape[1]), "right") - 1
-        placed = [mapped(placement.to_map, ring) if placement else ring.astype(int) for ring in rings]
-        parts[regions.region_of_run[run]].append([ring.tolist() for ring in placed])
-
-    lines = []
-    for region in sorted(parts, key=lambda region: -regions.areas[region]):
-        name, polygons = card.class_names[regions.classes[region]], parts[region]
-        kind, coordinates = ("Polygon", polygons[0]) if len(polygons) == 1 else ("MultiPolygon", polygons)
-        properties = {"class": name, "area": int(regions.areas[region])}
-        if not placement:  # as QuPath reads them
-            properties |= {"objectType": "annotation", "classification": {"name": name}}
-        geometry = {"type": kind, "coordinates": coordinates}
-        lines.append(json.dumps({"type": "Feature", "properties": properties, "geometry": geometry}))
-
-    head: dict[str, object] = {STAMP_KEY: stamp, "type": "FeatureCollection"}
-    if placement and placement.crs:
-        code = placement.crs.to_epsg(confidence_threshold=100)
-        name = f"urn:ogc:def:crs:EPSG::{code}" if code else placement.crs.to_wkt()
-        head["crs"] = {"type": "name", "properties": {"name": name}}
-    write_atomically(path, json.dumps(head)[:-1] + ', "features": [\n' + ",\n".join(lines) + "\n]}\n")

@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -30,6 +30,14 @@ _OTHER_PICTURES = re.compile(
     r"|dcm|dicom|nii|nii\.gz|nrrd|mh[ad]|czi|nd2|lif|lsm|oib|ims|dm[34]|mrc|svs|ndpi|fits|npz"  # instruments
     r"|ecw|sid|vrt|mp4|mov|avi|mkv|webm"
 )
+OBJECTS_FOLDER = "objects"
+_OUTPUTS = {  # the folder and the ending of each kind
+    "overlay": ("overlays", "png"),
+    "geojson": ("", "geojson"),
+    "probabilities": ("probabilities", "tif"),
+    "objects": (OBJECTS_FOLDER, "tif"),
+    "rois": ("rois", "zip"),
+}
 _HIDDEN = "hidden, or of the system or a workdir"
 
 
@@ -38,7 +46,7 @@ class ImageJob:
     image: Path
     more_channels: tuple[Path, ...] = ()
     tiff: TiffFacts = field(default_factory=TiffFacts)
-    # `mask`; and any of `tiff`, `overlay`, `geojson` and `probabilities`
+    # `mask`; and any of `tiff` and the kinds in _OUTPUTS
     outputs: dict[str, Path] = field(default_factory=dict)
 
 
@@ -46,12 +54,13 @@ def plan_jobs(
     inputs: Sequence[str],
     out: Path,
     channels: int = 1,
-    overlays: bool = False,
-    probabilities: bool = False,
-    geojson: bool = False,
+    kinds: Collection[str] = (),
     left_out: dict[Path, str] | None = None,
 ) -> list[ImageJob]:
-    """Gives a job for each image. Every other file among the inputs is added to `left_out`, with the reason."""
+    """Gives a job for each image, with these `kinds` of output beside its mask.
+
+    Every other file among the inputs is added to `left_out`, with the reason.
+    """
     require_writable(out)
     left_out = {} if left_out is None else left_out
     named = {(image.resolve(), name): image for given in inputs for image, name in _images_in(given, out, left_out)}
@@ -62,12 +71,9 @@ def plan_jobs(
         tiff, outputs = tiff_facts(image), {"mask": out / f"{name}.png"}
         if tiff.huge or tiff.georeferencing:
             outputs["tiff"] = out / f"{name}.tif"
-        if overlays:
-            outputs["overlay"] = out / "overlays" / f"{name}.png"
-        if geojson:
-            outputs["geojson"] = out / f"{name}.geojson"
-        if probabilities:
-            outputs["probabilities"] = out / "probabilities" / f"{name}.tif"
+        for kind in kinds:
+            folder, ending = _OUTPUTS[kind]
+            outputs[kind] = out / folder / f"{name}.{ending}"
         jobs.append(ImageJob(image, (), tiff, outputs))
     jobs = _stack_channel_files(jobs, channels)
     _require_free(jobs, {_identity(image) for image in named.values() if image.exists()})

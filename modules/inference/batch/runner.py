@@ -4,7 +4,7 @@ import itertools
 import platform
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -15,7 +15,7 @@ import numpy as np
 from maskline.modules import events
 from maskline.modules.cache import cache_folder
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
-from maskline.modules.data.overlays import class_colours, overlay, to_rgb
+from maskline.modules.data.overlays import OBJECT_COLOURS, by_object, class_colours, overlay, to_rgb
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
@@ -27,22 +27,24 @@ from maskline.modules.inference.batch.image_writers import (
     as_texts,
     content_digest,
     in_own_values,
+    of_numbers,
     read_findings,
     read_stamp,
     with_nodata,
-    write_geojson,
     write_png,
     write_tiff,
 )
 from maskline.modules.inference.batch.jobs import ImageJob
+from maskline.modules.inference.batch.outline_writers import write_geojson, write_rois
 from maskline.modules.inference.batch.region_table import RegionTable
+from maskline.modules.inference.batch.scales import pixel_size_of, scale_of
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.predictor import logits_of
 from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
 from maskline.modules.tasks import task_of
-from maskline.modules.tasks.decoding import Judgement, Region, softmax
+from maskline.modules.tasks.decoding import Judgement, MaskBuilder, Region, softmax
 
 MOST_LANES = 8  # each holds an image
 _WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than it can save
@@ -124,7 +126,15 @@ class ImageOutcome:
 
 
 class Predictor:
-    def __init__(self, model: Model, model_digest: str, lanes: int, table: RegionTable | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        model_digest: str,
+        lanes: int,
+        table: RegionTable | None = None,
+        pixel_size: str | None = None,
+    ) -> None:
+        self._pixel_size = pixel_size
         self._model, self._digest, self._lanes, self._table = model, model_digest, lanes, table
 
     def run(self, jobs: list[ImageJob], listener: Listener) -> list[ImageOutcome]:
@@ -170,7 +180,8 @@ class Predictor:
 
     def _segment(self, job: ImageJob, scene: Scene, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
-        drawing, examination = task_of(card).decoder(card, with_regions=bool(self._table)), Examination(self._model)
+        is_measured, scale = bool(self._table or "geojson" in outputs), scale_of(job.image, self._pixel_size)
+        drawing, examination = task_of(card).decoder(card, is_measured or "rois" in outputs), Examination(self._model)
 
         def drawn() -> Iterator[np.ndarray]:
             rows = 0
@@ -181,33 +192,44 @@ class Predictor:
                 yield logits
 
         if path := outputs.get("probabilities"):
-            bands = (softmax(logits).transpose(1, 2, 0) for logits in drawn())
+            bands = (softmax(logits[: len(card.classes)]).transpose(1, 2, 0) for logits in drawn())
             picture = Picture(scene.size, len(card.classes), np.dtype(np.float32), bands)
-            write_tiff(path, with_nodata(picture, scene), stamp, place)
+            write_tiff(path, with_nodata(picture, scene), stamp, place, scale)
         else:
             deque(drawn(), maxlen=0)
         if path := outputs.get("overlay"):
-            write_png(path, overlay_of(scene, drawing.bands(), card), stamp)
+            write_png(path, overlay_of(scene, drawing, card), stamp)
         if path := outputs.get("tiff"):
             picture = in_own_values(scene.size, drawing.bands(), card.classes)
-            write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place)
-        if path := outputs.get("geojson"):
-            write_geojson(path, np.concatenate(list(drawing.bands())), card, job.image, stamp)
+            write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place, scale)
         found, judgement = examination.result(scene), drawing.judgement()
+        regions = drawing.regions(scene.rows) if is_measured else []
+        if path := outputs.get("objects"):
+            picture = of_numbers(scene.size, drawing.numbers(), judgement.regions)
+            write_tiff(path, with_nodata(picture, scene), stamp, place, scale)
+        if path := outputs.get("geojson"):
+            outlined, size = zip(regions, drawing.patches(), strict=True), pixel_size_of(job.image, self._pixel_size)
+            write_geojson(path, outlined, job.image, stamp, size, bool(card.objects))
+        if path := outputs.get("rois"):
+            write_rois(path, drawing.patches(), card.class_names, stamp)
         write_png(
             outputs["mask"], in_own_values(scene.size, drawing.bands(), card.classes), stamp, as_texts(judgement, found)
         )
-        regions = drawing.regions() if self._table else None
-        return ImageOutcome(job, stamp, regions=regions, unfamiliarity=found, judgement=judgement)
+        return ImageOutcome(
+            job, stamp, regions=regions if self._table else None, unfamiliarity=found, judgement=judgement
+        )
 
 
-def overlay_of(scene: Scene, masks: Iterable[np.ndarray], card: Card, side: int = _OVERLAY_SIDE) -> Picture:
+def overlay_of(scene: Scene, drawing: MaskBuilder, card: Card, side: int = _OVERLAY_SIDE) -> Picture:
+    """Colours each class, or each object if the model keeps them apart."""
+    masks, colours, background = drawing.bands(), class_colours(len(card.classes), card.background), card.background
+    if card.objects:
+        masks, colours, background = (by_object(band) for band in drawing.numbers()), OBJECT_COLOURS, 0
     step, top, parts = -(-max(scene.size) // side), 0, []
     for mask in masks:
         kept = np.s_[-top % step :: step, ::step]
         parts.append((scene.rows(top, top + len(mask))[kept][..., :3].copy(), mask[kept].copy()))
         top += len(mask)
     image, mask = to_rgb(np.concatenate([part for part, _ in parts])), np.concatenate([part for _, part in parts])
-    colours, starts = class_colours(len(card.classes), card.background), range(0, len(mask), 256)
-    bands = (overlay(image[at : at + 256], mask[at : at + 256], colours, card.background) for at in starts)
+    bands = (overlay(image[at : at + 256], mask[at : at + 256], colours, background) for at in range(0, len(mask), 256))
     return Picture((len(mask), mask.shape[1]), 3, np.dtype(np.uint8), bands, is_colour=True)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.overlays import class_colours
 from maskline.modules.data.pairing.pairs import BACKGROUND_NAME
-from maskline.modules.tasks.regions import Regions
+from maskline.modules.tasks.decoding import MaskBuilder
+from maskline.modules.tasks.regions import Patch, Regions, patches_in
 
 IMAGES_FOLDER = "images"
 MARK = "model-labelled"
@@ -22,12 +22,13 @@ _MOST_REGIONS = 100  # of one class in one image; more are one shape, as no tool
 class Classes:
     infos: tuple[ClassInfo, ...]
     background: int  # which gets no shapes; IGNORE if there is none
+    empty: int = 0  # the class of what is no object
 
     @classmethod
     def of(cls, infos: tuple[ClassInfo, ...], background: int) -> "Classes":
         """A scene's `sky` may be its background, but a tool would not know that."""
         is_plain = not infos[background].named or BACKGROUND_NAME.fullmatch(infos[background].name)
-        return cls(infos, background if is_plain else IGNORE)
+        return cls(infos, background if is_plain else IGNORE, background)
 
     @property
     def colours(self) -> dict[str, str]:
@@ -44,29 +45,28 @@ class Suggestion:
     size: tuple[int, int]
     reason: str
     mask: np.ndarray | None  # class indices; None if there is no model yet
+    objects: np.ndarray | None = None  # their numbers, if the model keeps them apart
 
+    @classmethod
+    def of(cls, drawn: MaskBuilder, background: int, name: str = "", reason: str = "") -> "Suggestion":
+        mask, objects = drawn.mask(), drawn.objects()
+        if objects is not None:  # each object has one class, and nothing else is marked
+            mask = np.full_like(mask, background)
+            for patch in drawn.patches():
+                mask[patch.box][patch.inside] = patch.index
+        return cls(name, (len(mask), mask.shape[1]), reason, mask, objects)
 
-@dataclass(frozen=True)
-class Patch:
-    index: int  # of its class
-    top: int
-    left: int
-    inside: np.ndarray  # [rows, columns] bool
-
-    def in_image(self, size: tuple[int, ...]) -> np.ndarray:
-        whole = np.zeros(size, bool)
-        whole[self.top : self.top + len(self.inside), self.left : self.left + self.inside.shape[1]] = self.inside
-        return whole
-
-
-def patches_of(mask: np.ndarray | None, background: int) -> Iterator[Patch]:
-    """Gives each region by itself, so that a false one is deleted with one click."""
-    for index in np.unique(mask).tolist() if mask is not None else ():
-        if index != background:
-            regions = Regions.of(mask == index)
+    def patches(self, background: int) -> Iterator[Patch]:
+        """Gives each object or region by itself, so that a false one is deleted with one click."""
+        if self.mask is None:
+            return
+        if self.objects is not None:
+            yield from patches_in(self.objects, self.mask)
+            return
+        for index in np.setdiff1d(self.mask, [background]).tolist():
+            regions = Regions.of(self.mask == index)
             labels = regions.labels if len(regions.areas) <= _MOST_REGIONS else np.minimum(regions.labels, 1)
-            for number, (rows, columns) in enumerate(ndimage.find_objects(labels), start=1):
-                yield Patch(index, rows.start, columns.start, labels[rows, columns] == number)
+            yield from patches_in(labels, self.mask)
 
 
 def run_lengths(line: np.ndarray) -> list[Any]:

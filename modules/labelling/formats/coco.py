@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from maskline.modules.labelling.formats import MARK, Classes, Suggestion, patches_of, run_lengths
+from maskline.modules.labelling.formats import MARK, Classes, Suggestion, run_lengths
 
 HOW = (
     "In your tool, open the files in images/, and import annotations/instances_default.json as COCO.",
@@ -20,14 +20,14 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     annotations: list[dict[str, Any]] = []
     for number, draft in enumerate(drafts, start=1):
         images.append({"id": number, "file_name": draft.name, "height": draft.size[0], "width": draft.size[1]})
-        for patch in patches_of(draft.mask, classes.background):
+        for patch in draft.patches(classes.background):
             annotations.append(
                 {
                     "id": len(annotations) + 1,
                     "image_id": number,
                     "category_id": ids[classes.infos[patch.index].name],
                     "segmentation": {"size": draft.size, "counts": run_lengths(patch.in_image(draft.size).ravel("F"))},
-                    "iscrowd": 1,  # which is how the format announces run lengths
+                    "iscrowd": int(draft.objects is None),  # a region may be several objects
                     "area": int(patch.inside.sum()),
                     "bbox": [patch.left, patch.top, *patch.inside.shape[::-1]],
                 }

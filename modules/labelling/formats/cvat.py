@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
-from maskline.modules.labelling.formats import Classes, Suggestion, patches_of, run_lengths
+from maskline.modules.labelling.formats import Classes, Suggestion, run_lengths
 
 HOW = (
     "In CVAT, make a task of the files in images/, paste cvat-labels.json under Labels > Raw, and upload "
@@ -25,7 +25,7 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     for number, draft in enumerate(drafts):
         about = {"id": number, "name": draft.name, "width": draft.size[1], "height": draft.size[0]}
         image = SubElement(root, "image", {key: str(value) for key, value in about.items()})
-        for patch in patches_of(draft.mask, classes.background):
+        for patch in draft.patches(classes.background):
             box = {"left": patch.left, "top": patch.top, "width": patch.inside.shape[1], "height": len(patch.inside)}
             shape = {"label": classes.infos[patch.index].name, "source": "auto", "occluded": 0, "z_order": 0, **box}
             shape["rle"] = ", ".join(map(str, run_lengths(patch.inside.ravel())))

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
 
-from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Suggestion, patches_of, run_lengths
+from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Suggestion, run_lengths
 
 HOW = (
     "In this folder, run: LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT=$PWD "
@@ -31,28 +31,26 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
 
     def task(draft: Suggestion) -> dict[str, Any]:
         address = f"/data/local-files/?d={IMAGES_FOLDER}/{quote(draft.name, errors='surrogateescape')}"
-        results = brush_results(draft.mask, classes, "label", "image")
+        results = brush_results(draft, classes, "label", "image")
         predictions = [] if draft.mask is None else [{"model_version": MARK, "result": results}]
         return {"data": {"image": address, "reason": draft.reason}, "predictions": predictions}
 
     (folder / "tasks.json").write_text(json.dumps(list(map(task, drafts))))
 
 
-def brush_results(mask: np.ndarray | None, classes: Classes, control: str, picture: str) -> list[dict[str, Any]]:
+def brush_results(draft: Suggestion, classes: Classes, control: str, picture: str) -> list[dict[str, Any]]:
     """Draws masks as brushes. `control` and `picture` name the BrushLabels and the Image in the labelling config."""
-    if mask is None:
-        return []
-    size = {"original_height": mask.shape[0], "original_width": mask.shape[1], "image_rotation": 0}
+    size = {"original_height": draft.size[0], "original_width": draft.size[1], "image_rotation": 0}
     return [
         {"id": f"region{number}", "type": "brushlabels", "from_name": control, "to_name": picture, **size}
         | {
             "value": {
                 "format": "rle",
-                "rle": _brush_code(patch.in_image(mask.shape)),
+                "rle": _brush_code(patch.in_image(draft.size)),
                 "brushlabels": [classes.infos[patch.index].name],
             }
         }
-        for number, patch in enumerate(patches_of(mask, classes.background), start=1)
+        for number, patch in enumerate(draft.patches(classes.background), start=1)
     ]
 
 

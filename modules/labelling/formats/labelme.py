@@ -12,7 +12,8 @@ from scipy import ndimage
 
 from maskline.modules.data.layouts.labelme import draw_shape
 from maskline.modules.data.records import encode_mask
-from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Patch, Suggestion, patches_of
+from maskline.modules.labelling.formats import IMAGES_FOLDER, MARK, Classes, Suggestion
+from maskline.modules.tasks.regions import Patch
 
 HOW = (
     "In this folder, run: labelme images --labels labels.txt",
@@ -28,20 +29,22 @@ def write(folder: Path, drafts: Iterable[Suggestion], classes: Classes) -> None:
     for draft in drafts:
         if draft.mask is None:
             continue
-        shapes, draft.mask = _faithful_shapes(draft.mask, classes)
+        shapes, draft.mask = _faithful_shapes(draft.mask, draft.patches(classes.background), classes)
         image = folder / IMAGES_FOLDER / draft.name
         about = {"imagePath": image.name, "imageData": None, "imageHeight": draft.size[0], "imageWidth": draft.size[1]}
         image.with_suffix(".json").write_text(json.dumps({"version": "5.5.0", "flags": {}, "shapes": shapes, **about}))
 
 
-def _faithful_shapes(mask: np.ndarray, classes: Classes) -> tuple[list[dict[str, Any]], np.ndarray]:
+def _faithful_shapes(
+    mask: np.ndarray, regions: Iterable[Patch], classes: Classes
+) -> tuple[list[dict[str, Any]], np.ndarray]:
     """Draws the shapes, and also gives the mask that they make."""
-    patches = [(patch, ndimage.binary_fill_holes(patch.inside)) for patch in patches_of(mask, classes.background)]
+    patches = [(patch, ndimage.binary_fill_holes(patch.inside)) for patch in regions]
     patches.sort(key=lambda item: -item[1].sum())  # what lies in a hole is drawn later
     for tolerance in (*_TOLERANCES, None):
         canvas, shapes = Image.new("I", list(mask.shape[::-1]), classes.background), []
         for patch, filled in patches:
-            box = mask[patch.top : patch.top + len(filled), patch.left : patch.left + filled.shape[1]]
+            box = mask[patch.box]
             is_solid = not (box[filled] == classes.background).any()
             shape = (is_solid and tolerance is not None and _polygon(patch, tolerance)) or _bitmap(patch)
             draw_shape(canvas, shape, np.array(shape["points"]), patch.index)

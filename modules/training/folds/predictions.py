@@ -11,6 +11,7 @@ from maskline.modules.data.survey.samples import Survey
 from maskline.modules.data.survey.splits import families_of, position
 from maskline.modules.errors import InputError
 from maskline.modules.files import atomic_write, write_atomically
+from maskline.modules.tasks.counts import Predicted
 
 FOLDS_FOLDER = "folds"  # in a workdir
 
@@ -57,15 +58,15 @@ class Predictions:
     def finish(self, fold: int, record: FoldRecord) -> None:
         write_atomically(self.folder / f"fold-{fold}.json", json.dumps(asdict(record)))
 
-    def write(self, pair: int, mask: np.ndarray, probabilities: np.ndarray) -> None:
+    def write(self, pair: int, mask: np.ndarray, objects: np.ndarray | None, probabilities: np.ndarray) -> None:
         # As square roots, since bytes would round small probabilities away.
         roots = np.rint(255 * np.sqrt(probabilities)).astype(np.uint8)
         with atomic_write(self.folder / f"{pair}.npz") as partial, partial.open("wb") as file:
-            np.savez_compressed(file, mask=mask, roots=roots)
+            np.savez_compressed(file, mask=mask, roots=roots, **({} if objects is None else {"objects": objects}))  # type: ignore[arg-type]
 
-    def mask(self, pair: int) -> np.ndarray:  # -> [height, width] class indices
+    def of(self, pair: int) -> Predicted:
         with np.load(self.folder / f"{pair}.npz") as file:
-            return file["mask"]
+            return Predicted(file["mask"], objects=file.get("objects"))
 
     def probabilities(self, pair: int) -> np.ndarray:  # -> [classes, rows, columns] at the working size
         with np.load(self.folder / f"{pair}.npz") as file:

@@ -70,7 +70,7 @@ def predict_folds(
         facts, builder = survey.samples[index].facts, task_of(card).decoder(card)
         for band in at_original_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
             builder.add(band)
-        stored.write(index, np.concatenate(list(builder.bands())), softmax(logits))
+        stored.write(index, builder.mask(), builder.objects(), softmax(logits[: len(card.classes)]))
 
     for done, number in enumerate(waiting):
         began, task, seconds = time.monotonic(), f"Fold {number + 1} of {len(folds)}", None
@@ -147,10 +147,12 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
     def transformed(index: int) -> bytes:
         """Does to one pair what Ingest and Transform do in a run."""
         sample = survey.samples[index]
-        raster, mask = maker.read(sample)
+        raster, mask = maker.read_labels(sample)
         mask = np.full_like(mask, IGNORE) if index in inverted else mask
         record = maker.record_of(sample, raster, mask)
-        resized = pair_resizer(form, data.channels, data.dtype)(*(record[name] for name in RESIZER_INPUTS))
+        resized = pair_resizer(form, data.channels, data.dtype, data.mask_planes)(
+            *(record[name] for name in RESIZER_INPUTS)
+        )
         fields: Record = {
             name: tensor.numpy().tolist() for name, tensor in zip(("image", "mask"), resized, strict=True)
         }
@@ -191,7 +193,7 @@ def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Descri
     # Pairs with foreground come first, as it may be rare.
     ranked = sorted(samples, key=lambda sample: (len(survey.classes_in(sample)) < 2, sample.facts.image_digest))
     for sample in ranked[:_MEASURED]:
-        raster, mask = encoder.read(sample)
+        raster, mask = encoder.read_labels(sample)
         counts.append(count_mask(mask, data))
         values = conform(raster, data.channels, data.dtype).reshape(-1, data.channels)
         pixels.append(values[:: 1 + len(values) // 1000].astype(np.float64))

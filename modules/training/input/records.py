@@ -15,7 +15,7 @@ from maskline.modules.cache import cached_folder
 from maskline.modules.data.records import Record
 from maskline.modules.exports.card import Normalisation
 from maskline.modules.inference.predictor import tile_spans
-from maskline.modules.preprocessing.pixels import as_written, resize_image, resize_mask, scaled_size
+from maskline.modules.preprocessing.pixels import as_written, labels_from, resize_image, resize_mask, scaled_size
 from maskline.modules.training.job import Job
 
 # `source`, the `pixels` of each class, and either the serialised `image` and `mask` or their `index` in memory.
@@ -140,12 +140,12 @@ class Records:
         return records.map(self._at_working_size, config.parallelism or None).flat_map(self._cut)
 
     def load(self, piece: Piece) -> tuple[tf.Tensor, tf.Tensor]:
-        """Gives raw pixel values as float32 [height, width, channels], and class indices as int32 [height, width]."""
+        """Gives raw pixel values as float32 [height, width, channels], and the labels as int32 [height, width]."""
         if self._index:
             piece = {key: tf.gather(content, piece["index"]) for key, content in self._content.items()}
         geometry = self._job.card.geometry
         image, mask = self._parse(piece, geometry.size if geometry.mode == "resize" else (None, None))
-        return tf.cast(image, tf.float32), tf.cast(mask[..., 0], tf.int32)
+        return tf.cast(image, tf.float32), labels_from(mask)
 
     def arrays(self, pieces: tf.data.Dataset) -> Iterator[tuple[Piece, tuple[np.ndarray, np.ndarray]]]:
         """Loads these pieces of `dataset()`, for NumPy."""
@@ -165,7 +165,9 @@ class Records:
     def _parse(self, fields: Piece, size: tuple[int | None, int | None]) -> tuple[tf.Tensor, tf.Tensor]:
         card = self._job.card
         image = tf.ensure_shape(tf.io.parse_tensor(fields["image"], card.dtype), [*size, card.channels])
-        return image, tf.ensure_shape(tf.io.parse_tensor(fields["mask"], tf.uint8), [*size, 1])
+        return image, tf.ensure_shape(
+            tf.io.parse_tensor(fields["mask"], tf.uint8), [*size, self._job.description.mask_planes]
+        )
 
     @as_written
     def _at_working_size(self, record: tf.Tensor) -> Piece:
@@ -192,7 +194,7 @@ class Records:
             place = tf.stack([number // counts[1], number % counts[1]])
             start, end = span * place // counts, span * (place + 1) // counts + overlap
             image, mask = (whole[key][start[0] : end[0], start[1] : end[1]] for key in ("image", "mask"))
-            pixels = tf.math.bincount(tf.cast(mask, tf.int32), minlength=classes, maxlength=classes)
+            pixels = tf.math.bincount(tf.cast(mask[..., 0], tf.int32), minlength=classes, maxlength=classes)
             parts = {"image": tf.io.serialize_tensor(image), "mask": tf.io.serialize_tensor(mask)}
             return whole | parts | {"pixels": tf.ensure_shape(pixels, [classes])}
 

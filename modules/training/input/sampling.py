@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules.data.labels.mapping import IGNORE
-from maskline.modules.preprocessing.pixels import as_written
+from maskline.modules.preprocessing.pixels import as_written, class_indices
 from maskline.modules.training.features import Views
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.job import Job
@@ -73,12 +73,12 @@ def stream(job: Job, records: Records | Views, seed: int, start: int) -> tf.data
     return tf.data.Dataset.range(start // length, _ENDLESS).flat_map(one_round).skip(start % length)
 
 
-def aim(job: Job, piece: Piece, mask: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+def aim(job: Job, piece: Piece, labels: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     """Gives the (x, y) near which a window should lie: on a foreground class if the piece is `aimed`, or else anywhere.
 
     Between scribbles there is nothing to learn, so there it lies on a stroke.
     """
-    draws = tf.random.stateless_uniform([2], seed)
+    draws, mask = tf.random.stateless_uniform([2], seed), class_indices(labels)
 
     def among(wanted: tf.Tensor) -> tf.Tensor:
         places = tf.where(wanted)  # [pixels, 2]

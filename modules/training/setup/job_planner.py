@@ -93,7 +93,9 @@ def plan_job(
     of_weights = weights_fingerprint(description.digest, config)
     import_functions(config)
     if names_code(config.model.architecture):
-        require_sound_network(config.model.architecture, description.channels, len(description.classes))
+        require_sound_network(
+            config.model.architecture, description.channels, len(task_of(description).outputs(description))
+        )
     live, initial = live_to_follow(places.serving), config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
         initial = str(live) if live and task_of(read_card(live)).is_trained else None
@@ -190,7 +192,7 @@ def _read(path: str) -> tuple[Weights, list[str], dict[str, Any]]:
     """Gives the weights, the classes that their head predicts, and the `model` settings that they fit."""
     if os.path.exists(os.path.join(path, "saved_model.pb")):
         card = read_card(Path(path))
-        return stored_weights(Path(path)), [item.name for item in card.classes], card.network
+        return stored_weights(Path(path)), list(card.outputs), card.network
     if os.path.isdir(path):
         folder = path if list_checkpoints(path) else os.path.join(path, "checkpoints")
         checkpoint = newest_checkpoint(folder)

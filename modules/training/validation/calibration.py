@@ -99,7 +99,7 @@ def _evidence(job: Job, network: Network, parts: list[Part]) -> Evidence:
     for part, bands in _logits(job, network, parts):
         score = PartScore(job.card.background)
         for logits in bands:
-            score.add(logits)
+            score.add(logits[: len(job.card.classes)])
         scores[part.is_clean].append(score.value)
     return Evidence(good=tuple(sorted(scores[True])), defective=tuple(sorted(scores[False])))
 

@@ -7,6 +7,7 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, least_score
 from maskline.modules.exports.card import Evidence, logit_offset, thresholds_below
 from maskline.modules.tasks.decoding import likeliest
@@ -18,7 +19,7 @@ Seen = list[Prediction]  # one for each image
 KEPT_LOGITS = 100_000_000  # in float16
 _SHARED_AMONG = 20  # images at least, where there are as many: a few huge ones must not use up the limit
 
-_LEAST_IMAGES = 5  # with the class; fewer would tune it to luck
+LEAST_IMAGES = 5  # with the class; fewer would tune it to luck
 _SAMPLED_PIXELS = 150_000  # of each half, where only pixels count
 _MODERATE_THRESHOLDS = [threshold for threshold in THRESHOLDS if 0.1 <= threshold <= 0.9]
 
@@ -39,13 +40,11 @@ class ValidationLogits:
         if top == 0:
             self._images.append([])
             self._kept, self._bottom, self._classes = 0, 0, np.zeros(IGNORE, bool)
-        classes = np.bincount(truth.ravel(), minlength=IGNORE)[:IGNORE] > 0
+        classes = np.bincount(classes_of(truth).ravel(), minlength=IGNORE)[:IGNORE] > 0
         if self._kept < self._share or (classes & ~self._classes).any():
             if top > self._bottom:  # a line of ignored pixels parts it from a band that is not its neighbour
-                self._images[-1].append(
-                    (np.zeros_like(logits[:1], np.float16), np.full_like(truth[:1], IGNORE, np.uint8))
-                )
-            self._images[-1].append((logits.astype(np.float16), truth.astype(np.uint8)))
+                self._images[-1].append((np.zeros_like(logits[:1], np.float16), np.full_like(truth[:1], IGNORE)))
+            self._images[-1].append((logits.astype(np.float16), truth.copy()))
             self._kept += logits.size
             self._left -= logits.size
             self._classes |= classes
@@ -79,13 +78,13 @@ def tune(seen: Seen, data: Description, stated: ModelConfig, area_ratio: float) 
     names = data.foreground_names
     thresholds, min_region = by_class(stated.thresholds, names), by_class(stated.min_region, names)
     # The parts of a scene are judged by their pixels alone, so a sample of those is enough.
-    images = seen if data.is_sparse or len(seen) < _LEAST_IMAGES else [_sample(seen[::2]), _sample(seen[1::2])]
+    images = seen if data.is_sparse or len(seen) < LEAST_IMAGES else [_sample(seen[::2]), _sample(seen[1::2])]
     tuned, too_rare = [], {}
     for name in names:
         if name in thresholds and (name in min_region or not data.is_sparse):
             continue
         index = data.class_names.index(name)
-        if (count := sum(bool((truth == index).any()) for _, truth in seen)) < _LEAST_IMAGES:
+        if (count := sum(bool((truth == index).any()) for _, truth in seen)) < LEAST_IMAGES:
             too_rare[name] = count
             continue
         tuned.append(name)
@@ -188,7 +187,7 @@ def _describe_thresholds(tuning: Tuning) -> list[str]:
     elif tuning.too_rare:
         rare = ", ".join(f"{name} is in {count}" for name, count in tuning.too_rare.items())
         lines.append(
-            f"A threshold can be tuned only for a class that is in at least {_LEAST_IMAGES} images. "
+            f"A threshold can be tuned only for a class that is in at least {LEAST_IMAGES} images. "
             f"Maskline looked at {images}, and {rare}. "
             "Label more images, or set model.thresholds and model.min_region yourself."
         )

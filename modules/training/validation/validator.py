@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras.layers import BatchNormalization
 
 from maskline.modules.config.user_code import import_functions
+from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.environment import lone_images_are_slow
 from maskline.modules.errors import InputError
 from maskline.modules.exports.card import Card
@@ -20,12 +21,14 @@ from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.network import Weights, all_layers, build_network, named_weights, set_weights
 from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.tasks.counts import count_confusion, score
+from maskline.modules.tasks.matching import object_scores
 from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint, read_frozen
 from maskline.modules.training.features import FeatureCache, Planes, Views, view_key
 from maskline.modules.training.input.batches import Samples, Share, training_batches, training_records
 from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, Job
 from maskline.modules.training.tracking import Sample, Trackers
+from maskline.modules.training.validation.object_thresholds import count_objects
 from maskline.modules.training.validation.thresholds import Seen, ValidationLogits
 
 _CALIBRATION_BATCH_SIZE = 8  # at most; fixed, so that the number of workers changes no batch
@@ -80,14 +83,15 @@ class Validator:
         self.network = plain_network(job, encoded=bool(self.features))
         self.sample: Sample | None = None
         self._data, self._geometry, train = job.description, job.card.geometry, job.plan.train
+        self._area_ratio = job.area_ratio
         self._predict = for_the_predictor(self.network, job.card, self.features)
         limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
         self._images = validation.dataset().take(limit)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
 
-        loss_of = job.task.loss(train, self._data)
+        loss_of, classes = job.task.loss(train, self._data), len(self._data.classes)
         self._classes_and_loss = tf.function(
-            lambda logits, mask: (tf.argmax(logits, -1, tf.int32), loss_of(logits[None], mask[None])),
+            lambda logits, mask: (tf.argmax(logits[..., :classes], -1, tf.int32), loss_of(logits[None], mask[None])),
             [tf.TensorSpec(self.network.output.shape[1:]), tf.TensorSpec([None, None], tf.int32)],
             autograph=False,
         )
@@ -132,7 +136,10 @@ class Validator:
         """Scores these weights. `add_up` sums an array over the workers, each of which scores its own images."""
         self._scored, names = self.calibrated(weights), self._data.class_names
         sums = add_up(self._run(self._images.shard(*self._share)))
-        return score(sums[2:].astype(np.int64).reshape(len(names), -1), names) | {"loss": float(sums[0] / sums[1])}
+        metrics = score(sums[2:].astype(np.int64).reshape(len(names), -1), names) | {"loss": float(sums[0] / sums[1])}
+        if self._data.has_objects:
+            metrics["f1"] = object_scores(add_up(count_objects(self._seen, self._data, self._area_ratio)))["f1"]
+        return metrics
 
     def _bands(self, image: np.ndarray) -> Iterator[np.ndarray]:
         return logits_in_bands(self._predict, Scene.of_pixels(image), self._geometry)
@@ -148,10 +155,10 @@ class Validator:
                 logits, rows = band.transpose(1, 2, 0), slice(top, top + band.shape[1])
                 predicted, loss = (value.numpy() for value in self._classes_and_loss(logits, mask[rows]))
                 share = len(logits) / len(image)
-                sums += [share * loss, share, *count_confusion(mask[rows], predicted, classes).ravel()]
-                kept.add(logits, mask[rows], top)
+                sums += [share * loss, share, *count_confusion(classes_of(mask[rows]), predicted, classes).ravel()]
+                kept.add(logits, mask[rows] if self._data.has_objects else classes_of(mask[rows]), top)
                 if len(shown) < most_shown:
-                    shown.append((image[rows], mask[rows], predicted))
+                    shown.append((image[rows], classes_of(mask[rows]), predicted))
                 top = rows.stop
         if shown:
             pixels, truths, masks = (np.stack(part)[:, :, : self._geometry.width] for part in zip(*shown, strict=True))

@@ -1,5 +1,6 @@
 """`maskline check` and `list`"""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from maskline.pipeline.cli.options import Shared, data_option, shared_options
 
 if TYPE_CHECKING:
     from maskline.modules.data.survey.ledger import Ledger
+    from maskline.modules.data.survey.objects import ObjectCensus
     from maskline.modules.data.survey.samples import Survey
 
 _SETTINGS = {
@@ -41,6 +43,7 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
 
     from maskline.modules.data.survey.check import check as survey_data
     from maskline.modules.data.survey.ledger import ledger_of
+    from maskline.modules.data.survey.objects import census_of
     from maskline.modules.releases.data_history import data_history
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
@@ -53,10 +56,11 @@ def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview
         from maskline.modules.data.preview import write_preview
 
         write_preview(survey, Path(preview).expanduser())
+    census = census_of(survey) if survey.description and survey.description.has_objects and not survey.errors else None
     if shared.as_json:
-        print_json(_as_json(survey, ledger_of(survey)))
+        print_json(_as_json(survey, ledger_of(survey)) | {"objects": census and asdict(census)})
     else:
-        _print_survey(survey, ledger_of(survey))
+        _print_survey(survey, ledger_of(survey), census)
     if preview and survey.description:
         say(f"The preview is {preview}", stderr=shared.as_json)
     return 2 if survey.errors else 0
@@ -108,7 +112,7 @@ def _describe_ledger(ledger: "Ledger") -> str:
     return "\n".join(lines)
 
 
-def _print_survey(survey: "Survey", ledger: "Ledger") -> None:
+def _print_survey(survey: "Survey", ledger: "Ledger", census: "ObjectCensus | None") -> None:
     from maskline.modules.data.decoding import codes
     from maskline.modules.data.problems import summarise
     from maskline.pipeline.cli.display import describe_pairs, print_table, say
@@ -138,6 +142,8 @@ def _print_survey(survey: "Survey", ledger: "Ledger") -> None:
         )
         if absent := [name for name, _, pixels, _ in rows[:-1] if not pixels]:
             say(f"Named, but in no mask: {', '.join(absent)}\n")
+    if census:
+        say(f"{census}\n")
     if ledger.files:
         say(_describe_ledger(ledger) + "\n")
     if survey.inferences:

@@ -48,6 +48,7 @@ def runs(shared: Shared) -> int:
         print_json(entries)
         return 0
     of_parts = any(is_about_parts(entry["metrics"]) for entry in entries)
+    of_objects = any("objects" in (entry["metrics"] or ()) for entry in entries)
     rows = [
         (
             entry["run_id"],
@@ -56,17 +57,23 @@ def runs(shared: Shared) -> int:
             ", ".join(map(str, entry["versions"] or filter(None, [entry["version"]])))
             + "".join(f" ({state})" for state in ("live", "withdrawn") if entry[state] and entry["versions"]),
             *(_parts(entry["metrics"]) if of_parts else ()),
+            *(_objects(entry["metrics"]) if of_objects else ()),
             figure(entry["metrics"]["miou"]) if entry["metrics"] else "",
             f"{entry['difference']['value']:+.3f}" if entry["difference"] else "",
         )
         for entry in entries
     ]
-    headings = ["Defects caught", "Good parts flagged"] * of_parts
+    headings = ["Defects caught", "Good parts flagged"] * of_parts + ["F1", "Count error"] * of_objects
     print_table(["Run", "Started", "Status", "Version", *headings, "mIoU", "Against live"], rows, text_columns=4)
     for record in (record for record in records if record.reasons):
         more = f" And {len(record.reasons) - 1} more in its report." if record.reasons[1:] else ""
         say(f"{record.run_id}: {record.reasons[0]}{more}")
     return 0
+
+
+def _objects(metrics: dict[str, Any] | None) -> list[str]:
+    scores = (metrics or {}).get("objects", {})
+    return ["", ""] if scores.get("count_error") is None else [f"{scores['f1']:.3f}", f"{scores['count_error']:.1%}"]
 
 
 def _parts(metrics: dict[str, Any] | None) -> list[str]:

@@ -29,6 +29,7 @@ _SUFFIXES = {"onnx": ".onnx", "onnx-int8": ".onnx", "litert": ".tflite"}
     "--regions", is_flag=True, help="Also list the regions found, and each image's verdict, in DIR/regions.csv."
 )
 @click.option("--geojson", is_flag=True, help="Also write each image's regions as GeoJSON, in its own coordinates.")
+@click.option("--rois", is_flag=True, help="Also write each image's outlines for ImageJ's ROI Manager, in DIR/rois.")
 @model_option
 @runtime_option("the fastest")
 @shared_options
@@ -40,6 +41,7 @@ def predict(
     probabilities: bool,
     regions: bool,
     geojson: bool,
+    rois: bool,
     model: str | None,
     runtime: "Runtime | None",
 ) -> int:
@@ -47,7 +49,7 @@ def predict(
 
     IMAGES are files, folders or quoted patterns. They and DIR may be in a bucket. Each mask is a PNG of the image's
     size, in the data set's own mask values. An image is skipped if DIR already has its mask from the same model and
-    settings.
+    settings. A model of objects also writes each object's number, in DIR/objects, and DIR/counts.csv.
 
     To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
     To flag fewer or more parts, use --set model.min_score=..., with a value from `maskline tune`.
@@ -58,7 +60,7 @@ def predict(
     from maskline.modules.cache import address_of
     from maskline.modules.environment import tensorflow_silenced
     from maskline.modules.inference.batch.jobs import OutputFolder, describe_left_out, local_input, plan_jobs
-    from maskline.modules.inference.batch.region_table import RegionTable
+    from maskline.modules.inference.batch.region_table import CountTable, RegionTable
     from maskline.modules.inference.batch.runner import Predictor, fastest_model, lanes_for
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.unfamiliarity import drift_warnings
@@ -70,16 +72,26 @@ def predict(
     left_out: dict[Path, str] = {}
     with ProgressDisplay(shared.verbose) as progress:
         inputs, folder = [local_input(given, progress) for given in images], OutputFolder(out, progress)
-        jobs = plan_jobs(inputs, folder.path, stored.card.channels, overlays, probabilities, geojson, left_out)
-        table, lanes = RegionTable(folder.path, stored.digest, pixel_size) if regions else None, lanes_for(jobs)
+        card, asked = (
+            stored.card,
+            {"overlay": overlays, "probabilities": probabilities, "geojson": geojson, "rois": rois},
+        )
+        kinds = [kind for kind, is_wanted in (asked | {"objects": bool(card.objects)}).items() if is_wanted]
+        jobs = plan_jobs(inputs, folder.path, card.channels, kinds, left_out)
+        table = RegionTable(folder.path, stored.digest, pixel_size, card.channels) if regions else None
+        counts, lanes = CountTable(folder.path) if card.objects else None, lanes_for(jobs)
         warnings = [stored.warning] if stored.warning and not runtime else []
         progress.warn(warnings)
         with tensorflow_silenced():
             loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
             started = time.perf_counter()
-            outcomes = Predictor(loaded, stored.digest, lanes, table).run(jobs, progress)
-        folder.send([*(file for job in jobs for file in job.outputs.values()), *(table.files if table else ())])
+            outcomes = Predictor(loaded, stored.digest, lanes, table, pixel_size).run(jobs, progress)
+        tables = [*(table.files if table else ()), *([counts.path] if counts else ())]
+        if counts:
+            counts.write((done.job.image, done.judgement.regions if done.judgement else None) for done in outcomes)
+        folder.send([*(file for job in jobs for file in job.outputs.values()), *tables])
     seconds, table_file = time.perf_counter() - started, address_of(table.path) if table else None
+    counts_file = address_of(counts.path) if counts else None
 
     problems = [outcome for outcome in outcomes if outcome.problem]
     warnings += drift_warnings(outcome.unfamiliarity for outcome in outcomes)
@@ -96,11 +108,12 @@ def predict(
                 "left_out": [{"file": address_of(file), "reason": reason} for file, reason in left_out.items()],
                 "warnings": warnings,
                 "regions": table_file,
+                "counts": counts_file,
                 "seconds": round(seconds, 3),
             }
         )
     else:
-        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table_file)
+        _summarise(outcomes, f"{out} in {seconds:,.1f}s, with {loaded.runtime}", table_file, counts_file)
         for line in describe_left_out(left_out):
             say(line)
     for warning in progress.not_yet_shown(warnings):
@@ -130,7 +143,7 @@ def _entry(outcome: "ImageOutcome") -> dict[str, Any]:
     )
 
 
-def _summarise(outcomes: "list[ImageOutcome]", where: str, table: str | None) -> None:
+def _summarise(outcomes: "list[ImageOutcome]", where: str, table: str | None, counts: str | None) -> None:
     from maskline.modules.wording import counted, listed
     from maskline.pipeline.cli.display import say
 
@@ -145,7 +158,11 @@ def _summarise(outcomes: "list[ImageOutcome]", where: str, table: str | None) ->
     ]:
         say(f"Unlike the training images, so look at their masks: {one_line(listed(strange, 5))}")
     flagged = sum(bool(outcome.judgement and outcome.judgement.regions) for outcome in outcomes)
-    if (clean := len(outcomes) - failed - flagged) or table:
+    if counts:
+        objects = counted(sum(outcome.judgement.regions for outcome in outcomes if outcome.judgement), "object")
+        more = f"Their measurements are in {table}" if table else "To measure each, add --regions."
+        say(f"Counted {objects}. Each image's count is in {counts}\n{more}")
+    elif (clean := len(outcomes) - failed - flagged) or table:
         where = f" The regions found in the flagged images are in {table}" if table else ""
         say(f"{flagged:,} flagged and {clean:,} clean.{where}")
 

@@ -87,7 +87,11 @@ def _print_result(result: "RunResult", warnings: list[str], demo: bool, verbose:
         ranges = ", with 95% intervals" if is_about_parts(result.metrics) else ""
         say(f"\nScores on the test images{ranges}:")
         print_scores(result.metrics, result.baseline_metrics, in_full=verbose)
-    if result.difference and result.baseline and (verbose or not is_about_parts(result.metrics)):
+    if (
+        result.difference
+        and result.baseline
+        and (verbose or not (is_about_parts(result.metrics) or "objects" in (result.metrics or ())))
+    ):
         say(describe_difference(result.difference, result.baseline))
     if result.latency and result.status != "unchanged":
         say(describe_latency(result.latency))

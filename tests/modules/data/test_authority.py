@@ -249,9 +249,10 @@ def test_masks_whose_images_are_gone_are_not_merged_into_others(tmp_path):
     assert_reads(survey_of(tmp_path), {name: mask == 1 for name, mask in TRUTH.items()})
 
 
-def test_objects_numbered_across_images_are_a_question(tmp_path):
+def test_objects_numbered_across_images_are_recognised(tmp_path):
     write_masks(tmp_path, lambda item: in_values(item.mask, (0, 300 + 2 * item.number, 301 + 2 * item.number)))
-    assert_reads(survey_of(tmp_path, offered(survey_of(tmp_path))[0]), BINARY)
+    assert_reads(survey := survey_of(tmp_path), BINARY)
+    assert survey.description.has_objects
 
 
 def test_numbered_labels_get_a_warning_with_a_setting_that_merges_them(tmp_path):

@@ -246,12 +246,12 @@ def test_classes_can_be_merged_by_value_colour_or_name(tmp_path):
     assert "given to both" in messages(survey_of(tmp_path, "data.classes={a: [road, car], b: [car, bus]}"))
 
 
-def test_numbered_instances_are_a_question(tmp_path):
-    write_masks(tmp_path, lambda number, _: shapes(number, 3 + number % 4))
+def test_a_few_numbered_instances_are_a_question(tmp_path):
+    write_masks(tmp_path, lambda number, _: shapes(number, 2 + number % 4))
     assert "data.binary=true" in messages(survey_of(tmp_path))
     survey = survey_of(tmp_path, "data.binary=true")
-    assert_reads(survey, {f"p{number}": shapes(number, 3 + number % 4) > 0 for number in range(8)})
-    assert len(classes_of(survey_of(tmp_path, "data.binary=false"))) == 6
+    assert_reads(survey, {f"p{number}": shapes(number, 2 + number % 4) > 0 for number in range(8)})
+    assert len(classes_of(survey_of(tmp_path, "data.binary=false"))) == 5
 
 
 @pytest.mark.parametrize("name", ["void", "Unlabelled", "unlabeled", "__ignore__"])

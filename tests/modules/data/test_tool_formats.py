@@ -253,8 +253,9 @@ def test_numbered_mask_files_are_a_question(tmp_path):
     for item in ITEMS:
         for value, ending in ((1, ""), (2, "_1")):
             save(tmp_path / f"{item.name}_mask{ending}.png", np.uint8(255) * (item.mask == value))
-    objects, classes = offered(survey_of(tmp_path))
-    assert_reads(survey_of(tmp_path, objects), {name: mask > 0 for name, mask in TRUTH.items()})
+    objects, one_class, classes = offered(survey_of(tmp_path))
+    for setting in (objects, one_class):
+        assert_reads(survey_of(tmp_path, setting), {name: mask > 0 for name, mask in TRUTH.items()})
     assert_reads(survey_of(tmp_path, classes), TRUTH)
 
 

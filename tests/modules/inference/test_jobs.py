@@ -91,7 +91,7 @@ def test_an_overlay_does_not_take_the_place_of_a_mask(tmp_path):
         save(tmp_path / name, photo(name))
     assert len(plan_jobs([str(tmp_path / "in")], tmp_path / "out")) == 2
     with pytest.raises(InputError, match="would both be written"):
-        plan_jobs([str(tmp_path / "in")], tmp_path / "out", overlays=True)
+        plan_jobs([str(tmp_path / "in")], tmp_path / "out", kinds=["overlay"])
 
 
 def test_channel_files_are_one_image_but_numbered_frames_are_not(tmp_path):

@@ -80,7 +80,9 @@ def test_regions_that_cross_bands_are_those_of_scipy(mask, rows, background):
                 box = across.start, down.start, across.stop - across.start, down.stop - down.start
                 regions.append(("abc"[index], inside.sum(), *box, confidence[inside].mean()))
     np.testing.assert_array_equal(np.concatenate(list(drawing.bands())), kept)
-    found = sorted(tuple(vars(region).values())[:7] for region in drawing.regions())
+    found = sorted(
+        tuple(vars(region).values())[:7] for region in drawing.regions(lambda top, bottom: mask[top:bottom, :, None])
+    )
     assert [region[:-1] for region in found] == [region[:-1] for region in sorted(regions)]
     assert [region[-1] for region in found] == pytest.approx([region[-1] for region in sorted(regions)], abs=1e-4)
 

@@ -28,7 +28,7 @@ def test_masks_come_back_in_the_values_of_the_data(tmp_path, write, suffix, valu
         np.testing.assert_array_equal(image, np.array(values)[mask])
         if mode == "P":
             np.testing.assert_array_equal(image.convert("RGB"), np.array(colours)[mask])
-    assert suffix == "png" or tifffile.TiffFile(path).pages.first.is_tiled
+    assert suffix == "png" or not tifffile.TiffFile(path).pages.first.is_tiled  # which ImageJ couldn't open
     assert read_stamp(path, whole=True) == "a:b"
     path.write_bytes(path.read_bytes()[:-16])
     assert (read_stamp(path), read_stamp(path, whole=True)) == ("a:b", None)

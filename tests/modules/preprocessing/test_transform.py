@@ -38,6 +38,7 @@ def test_the_served_model_prepares_images_as_transform_does(tmp_path, kind, geom
         "form": [24, 32] if geometry.mode == "resize" else geometry.scale,
         "channels": data.channels,
         "dtype": data.dtype,
+        "mask_planes": 1,
     }
 
     with (

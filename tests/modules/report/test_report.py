@@ -34,7 +34,7 @@ def page():
     for part in images:
         part.file, part.picture = f"{FILE}{part.number}", f"p{part.number}"
         part.slices = [name.replace("night", "</table><b>night") for name in part.slices]
-        part.raster = lambda: Raster(photo(0, (64, 96)))
+        part.labels, part.raster = part.mask, lambda: Raster(photo(0, (64, 96)))
     found = evaluate(blind_at_night, images, data, baseline=sloppy)
     models = [
         SimpleNamespace(of=lambda some, predict=predict: [Predicted(predict(some[0]))])
@@ -119,7 +119,7 @@ def test_the_galleries_hold_the_worst_the_regressions_and_a_missing_label():
 def test_a_small_mistake_in_a_large_image_of_any_depth_is_shown_up_close(size, detail):
     truth = np.zeros(size, np.uint8)
     truth[-4:, -4:] = 1
-    panels, zoomed = draw_panels(np.ones((*size, 6), np.uint16), [truth, 0 * truth], DATA)
+    panels, zoomed = draw_panels(np.ones((*size, 6), np.uint16), truth, [Predicted(0 * truth)], DATA)
     assert zoomed == detail and panels[0] == panels[2] != panels[1]
 
 
@@ -136,7 +136,7 @@ def test_steps_that_were_taken_again_are_drawn_once():
 def test_a_hairline_is_drawn_unbroken_and_in_its_full_colour(side, shade):
     truth = np.zeros((side, side), np.uint8)
     truth[side // 3] = 1
-    panels, _ = draw_panels(np.full((side, side, 1), shade, np.uint8), [truth, truth], DATA)
+    panels, _ = draw_panels(np.full((side, side, 1), shade, np.uint8), truth, [Predicted(truth)], DATA)
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(panels[1].partition(",")[2]))), int)
     coloured = np.abs(picture - class_colours(3, 0)[1]).max(-1) < 40
     assert set(coloured.sum(axis=0)) <= {2, 3, 4}
