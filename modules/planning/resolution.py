@@ -38,6 +38,7 @@ _LARGE_ENCODERS_AREA = 256.0**2  # unless model.max_latency says how much may be
 _AREAS = (96 * 96, 512 * 512)
 _CONTEXT = 256  # the side of a patch in pixels of the original, and the patch where there is no budget to go by
 _LEAST_OBJECT_PATCH = 128  # in a smaller one, the network seldom sees a large object whole
+_SHORT_OBJECT_RUN = 0.7  # of the scale, where a run can't really afford such patches
 _TRANSFORMER_TILE = 512
 _ALIKE = 1.2  # the ratio of sides within which the live model's resolution is kept
 _FOR_LATENCY = "a larger size would be too slow"
@@ -64,7 +65,8 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
     else:
         wanted = shrink * min(stored, max(LEAST_WIDTH / data.thin_class[1], least_scale(data), scale))
         if data.object_diameters:
-            _choose_object_scale(draft, data.object_diameters, shrink * stored, limit if shrink < 1 else "")
+            share = shrink * (_SHORT_OBJECT_RUN if area < _LEAST_OBJECT_PATCH**2 else 1)
+            _choose_object_scale(draft, data.object_diameters, share * stored, limit if share < 1 else "")
         _choose_scale(draft, data, wanted, limit if wanted < stored else "", live)
         side = int(math.sqrt(area) / 32) * 32 if math.isfinite(area) else _CONTEXT
         side = max(side, _LEAST_OBJECT_PATCH) if data.has_objects else side

@@ -21,7 +21,7 @@ _AMPLE_WIDTH = 8.0  # and above which more resolution adds little
 _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are the cheaper way
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 _ANOMALY_AREA, _MOST_ENLARGED = 384 * 384, 2
-_LEAST_OBJECT, _LEAST_SIDE = 7.0, 128  # pixels across a small object, and along an image
+_LEAST_OBJECT, _LEAST_SIDE = 10.0, 128  # pixels across a small object, and along an image
 TILE = 768  # the usual side
 TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 # Added before resized pixels are rounded. Many are exactly half-way, where each library's float errors would decide.

@@ -19,7 +19,7 @@ from maskline.modules.data.labels.rules import read_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Problem, offer, set_problem
 from maskline.modules.data.survey.discovery import FoundSource
-from maskline.modules.data.survey.objects import about_mixed_masks
+from maskline.modules.data.survey.objects import about_mixed_masks, is_inside_out
 from maskline.modules.data.survey.samples import Sample, Survey, slices_of, telling_keys
 from maskline.modules.data.survey.splits import (
     NO_HISTORY,
@@ -168,10 +168,17 @@ def _settle_labels(survey: Survey, sources: list[FoundSource], config: DataConfi
     readings: dict[int, Reading] = {}
     for indices in alike.values():
         first = next((sources[at] for at in indices if sources[at].layout != GOOD_LAYOUT), labelled)
-        facts = [sample.facts for sample in survey.samples if sample.pair.source in indices]
-        if not facts:
+        samples = [sample for sample in survey.samples if sample.pair.source in indices]
+        if not (facts := [sample.facts for sample in samples]):
             continue
         reading = read_labels(facts, first.found.table, config)
+        if config.objects and config.background is None and is_inside_out(samples, reading.labels):
+            value = codes.show(reading.labels.classes[1 - reading.labels.background].codes[0])
+            reading = read_labels(facts, first.found.table, config.model_copy(update={"background": value}))
+            reading.inferences.append(
+                f"The background is {value}, since it parts the rest into objects. "
+                "To choose another, set data.background."
+            )
         if labelled.layout == GOOD_LAYOUT and not config.classes:  # so that later labels may give the names
             unnamed = tuple(replace(item, named=False) for item in reading.labels.classes)
             reading.labels, reading.inferences = replace(reading.labels, classes=unnamed), []

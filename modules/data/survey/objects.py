@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from maskline.modules.data.decoding.masks import MaskFile
+from maskline.modules.data.decoding.pair_facts import read_pair
+from maskline.modules.data.labels.mapping import Labels
 from maskline.modules.data.labels.objects import owners_of
-from maskline.modules.data.problems import Question
+from maskline.modules.data.problems import Problem, Question
 from maskline.modules.data.records import RecordMaker
 from maskline.modules.data.statistics import diameters_of
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.wording import counted, listed
 
-_OPENED = 50  # masks, to see whether they are of classes
+_OPENED, _COUNTED = 50, 8  # masks: to see whether they are of classes, and which class is the objects
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,24 @@ def census_of(survey: Survey) -> ObjectCensus:
     smallest, median, largest = np.quantile(diameters if len(diameters) else [0], (0, 0.5, 1)).round().tolist()
     named = {name: count for name, count in zip(data.class_names, by_class, strict=True) if count}
     return ObjectCensus(len(diameters), named, (fewest, typical, most), (smallest, median, largest), sum(covered))
+
+
+def is_inside_out(samples: list[Sample], labels: Labels) -> bool:
+    """Says whether the background of two-class masks falls into far more regions than their foreground does.
+
+    Then it is the objects, however much of the image it fills, as cells between their membranes do.
+    """
+    from skimage import measure
+
+    if len(labels.classes) != 2 or labels.numbered or labels.classes[labels.background].named:
+        return False
+    regions = np.zeros(2)
+    for sample in [sample for sample in samples if len(sample.facts.tally) > 1][:_COUNTED]:
+        read = read_pair(sample.pair)
+        if not isinstance(read, Problem) and read[1]:
+            indices = labels.apply(read[1])
+            regions += [measure.label(indices == index).max() for index in range(2)]
+    return bool(regions[labels.background] > 3 * regions[1 - labels.background])
 
 
 def about_mixed_masks(survey: Survey) -> Question | None:

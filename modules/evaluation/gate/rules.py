@@ -25,7 +25,7 @@ from maskline.modules.evaluation.gate.measures import (
 )
 from maskline.modules.evaluation.gate.verdict import Check, Difference
 from maskline.modules.evaluation.metrics import CANDIDATE, ImageResults, Metrics, is_about_parts
-from maskline.modules.wording import counted, describe_parts, figure, share_interval
+from maskline.modules.wording import counted, describe_objects, describe_parts, figure, share_interval
 
 _NOISE_LIMIT = 5  # times the drop allowed: no more than this is put down to noise
 _LOST = 0.25  # of the earlier score: a fall to below this is a total loss
@@ -33,6 +33,7 @@ _PROOF = 0.87  # one-sided: a model that loses the whole margin passes about one
 _SETTLING = 0.95  # the same, for the number of images to ask for; at _PROOF they would settle it only half the time
 _FEW_REGIONS = 2  # of one size: to lose no more than these is no total loss, and a gain elsewhere outweighs it
 _LEAST_CAUGHT, _MOST_FIRST_ALARMS = 1 / 3, 0.3
+_LEAST_F1 = 0.2  # a guess that ignores the image finds next to no object
 _MAIN = ("max_drop", "max_f1_drop", "max_count_error_rise")
 _ALWAYS_JUDGED = (*_MAIN, "max_class_drop")
 
@@ -43,6 +44,12 @@ def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig, has_protot
     if learning.outcome == "failed" and is_about_parts(metrics):
         learning = _check_catching(metrics, rules, has_prototypes) or learning
     yield learning
+    if (objects := metrics.get("objects")) and objects["true"] and rules.blind_margin:
+        check = _floor("blind_margin", "F1 of objects", objects["f1"], _LEAST_F1, images)
+        text = (
+            f"The model has learned too little: it {describe_objects(objects)}. Its F1 must be at least {_LEAST_F1:g}."
+        )
+        yield check.model_copy(update={"text": check.text and f"{text} gate.blind_margin=0 lifts that floor."})
     yield _floor("min_miou", "mIoU", metrics["miou"], rules.min_miou, images)
 
     present = [name for name, pixels in metrics["pixels"].items() if pixels]

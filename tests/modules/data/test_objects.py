@@ -104,6 +104,16 @@ def test_each_region_of_a_mask_of_classes_is_an_object(tmp_path):
     assert (census.by_class, census.in_an_image) == ({"class_1": 10, "class_2": 5}, (3, 3, 3))
 
 
+@pytest.mark.parametrize("membrane", [0, 255])
+def test_cells_between_membranes_are_the_objects_though_they_fill_the_image(tmp_path, membrane):
+    rows, columns = np.indices(SIZE)
+    lines = [((rows + seed + 3) % 30 < 2) | ((columns + 9) % 30 < 2) for seed in range(5)]
+    write(tmp_path, [np.where(on, membrane, 255 - membrane).astype(np.uint8) for on in lines])
+    survey = survey_of(tmp_path, "data.objects=true")
+    assert survey.description.classes[survey.description.background].value == membrane
+    assert census_of(survey).in_an_image == (20, 20, 20)
+
+
 def corners(box):
     left, top, right, bottom = box
     return [(left, top), (right, top), (right, bottom), (left, bottom)]

@@ -141,6 +141,15 @@ def test_the_gate_stops_a_model_that_merges_objects_though_its_pixels_are_perfec
     assert failed[:2] == ["gate.max_f1_drop", "gate.max_count_error_rise"] * (decision == "worse")
 
 
+def test_a_first_model_that_finds_no_object_is_not_released():
+    scorer, numbers = Scorer(DATA), draw_cells(0)[1].astype(np.int32)
+    as_one = Predicted((numbers > 0).astype(np.uint8), objects=np.sign(numbers))
+    scorer.add(labels_of(numbers), {"candidate": as_one}, file="a", group="a", slices=[])
+    metrics = scorer.metrics() | {"blind": score(np.array([[9, 0, 0], [9, 0, 0]]), DATA.class_names)}
+    verdict = decide(metrics, scorer.results(), DATA, [], GateConfig())
+    assert verdict.decision == "below_floor" and "finds 0 of" in verdict.reasons[0]
+
+
 def test_a_model_of_objects_is_not_replaced_by_one_of_classes():
     assert "data.objects=true" in why_incomparable(card_of(DATA), described(pixels=(1, 1)))
     assert why_incomparable(card_of(described(pixels=(1, 1))), DATA) is None
@@ -169,11 +178,11 @@ def test_the_loss_wants_a_flow_that_turns_with_the_image():
     assert loss(perfect_outputs(numbers).swapaxes(1, 2), numbers.T) > right + 0.5
 
 
-@pytest.mark.parametrize(("small", "scale"), [(3, 2), (7, 1), (28, 0.25)])
-def test_the_plan_takes_its_scale_from_the_small_objects(small, scale):
+@pytest.mark.parametrize(("small", "seconds", "scale"), [(3, 900, 2), (9, 900, 1), (40, 900, 0.25), (20, 30, 0.35)])
+def test_the_plan_takes_its_scale_from_the_small_objects(small, seconds, scale):
     data = described((900, 900), task="objects", object_diameters=(small, 50, 300))
     situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
-    assert make_plan(load_config(overrides=["train.time_budget=100"]), situation).plan.model.scale == scale
+    assert make_plan(load_config(overrides=[f"train.time_budget={seconds}"]), situation).plan.model.scale == scale
 
 
 def test_two_objects_under_one_label_are_told_from_one_that_the_model_splits():
