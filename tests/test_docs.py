@@ -17,7 +17,9 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @each_page
 def test_every_setting_that_a_page_names_exists(page):
-    named = set(re.findall(r"[` ]((?:data|model|train|runtime|gate|export|cloud)(?:\.[a-z_]+)+)", page.read_text()))
+    named = set(
+        re.findall(r"[` ]((?:data|model|train|runtime|gate|export|cloud)(?:\.[a-z_][a-z_0-9]*)+)", page.read_text())
+    )
     named -= {"data.yaml", "train.txt", "model.onnx", "model.tflite", "cloud.json"}
     sections = {name.rpartition(".")[0] for name in setting_names()}
     assert named - sections - set(setting_names()) == set()

@@ -104,7 +104,7 @@ class ObjectBuilder(MaskBuilder):
         mask, maps = (np.concatenate(bands, axis=-2) for bands in zip(*self._waiting, strict=True))
         self._waiting, depth = [], special.expit(maps[0])
         numbers = split_objects(flow_ends(mask != self.card.background, maps[1:3]), depth, self._thresholds.core)
-        first_needed, least_area, least_agreement = len(mask), self._thresholds.min_area, self._thresholds.agreement
+        first_needed, least_area, least_agreement = len(mask) - 1, self._thresholds.min_area, self._thresholds.agreement
         for number, box in enumerate(ndimage.find_objects(numbers), start=1):
             if box and not is_last and len(mask) - 2 * _STEP < box[0].stop < box[0].start + _TALLEST:
                 first_needed = min(first_needed, max(0, box[0].start - 1))

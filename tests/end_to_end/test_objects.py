@@ -14,6 +14,7 @@ import maskline
 from docs.maskline_client import Segmenter
 from maskline.modules.data.labels.objects import packed
 from maskline.modules.data.survey.objects import census_of
+from maskline.modules.inference.batch.scales import scale_of
 from maskline.modules.tasks.matching import Matching
 from scripts.object_data import draw_cells
 from tests.guides import follow
@@ -58,6 +59,11 @@ def test_the_guide_goes_as_it_says(tmp_path):
     assert all(entry["skipped"] for entry in again) and again[0]["count"] == len(rows)
     assert rows_of(folder / "results/regions.csv")[: len(rows)] == rows
 
+    command_json("predict", image, "--out", "results", "--set", "data.pixel_size=2mm", cwd=folder)
+    assert scale_of(folder / "results/objects/well_100.tif", None) == (2, 2, "mm")
+    command_json("predict", "new-cells", "--out", "results", cwd=folder)
+    assert scale_of(folder / "results/objects/well_100.tif", None) == (0.5, 0.5, "um")
+
     for runtime in ("onnxruntime", "tensorflow"):
         assert_alike(maskline.load_model(workdir, runtime=runtime)(image).objects, objects)
     for kind in ("onnx", "litert", "onnx-int8"):
@@ -84,3 +90,22 @@ def test_the_guide_goes_as_it_says(tmp_path):
         compared["baseline_metrics"]["objects"]["f1"], abs=0.01
     )
     assert command_json("tune", cwd=folder)["settings"]
+
+
+@pytest.mark.slow
+def test_folds_on_a_frozen_encoder_count_objects_and_find_two_under_one_label(tmp_path):
+    for seed in range(16):
+        image, numbers = draw_cells(seed)
+        if seed == 0:  # the two cells that share the longest stretch of rows get one number
+            sides = np.stack([numbers[:, 1:].ravel(), numbers[:, :-1].ravel()], 1)
+            pairs, rows = np.unique(sides[(sides[:, 0] != sides[:, 1]) & sides.all(1)], axis=0, return_counts=True)
+            first, second = pairs[rows.argmax()]
+            numbers[numbers == first] = second
+        save(tmp_path / f"data/images/{seed}.png", image)
+        save(tmp_path / f"data/masks/{seed}.png", numbers)
+    frozen = ["model.encoder=resnet18", "model.encoder_weights=random", "model.encoder_stages=2", "train.views=2"]
+    options = ["--data", "data", "--folds", 2, *sets(*frozen, "train.steps=200", "train.batch_size=2")]
+    assert command_json("cross-validate", *options, cwd=tmp_path)["metrics"]["objects"]["f1"] > 0.85
+    first, *others = command_json("audit", *options, cwd=tmp_path)["pairs"]
+    assert (first["name"], first["finding"]) == ("images/0.png", "two objects under one label")
+    assert not any(pair["suspect"] for pair in others)

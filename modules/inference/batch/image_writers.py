@@ -155,10 +155,17 @@ def encode_png(file: BinaryIO, picture: Picture, stamp: str, texts: Mapping[str,
 
 
 def write_tiff(
-    path: Path, picture: Picture, stamp: str, georeferencing: Sequence[tuple] = (), scale: Scale | None = None
+    path: Path,
+    picture: Picture,
+    stamp: str,
+    georeferencing: Sequence[tuple] = (),
+    scale: Scale | None = None,
+    tiled: bool = False,
 ) -> None:
-    """Writes a map in tiles, which GIS programs read best. Any other image is in strips, as ImageJ reads no tiles."""
+    """Writes a map in tiles, which GIS programs read best. Others are in strips, as ImageJ reads no tiles."""
     import tifffile
+
+    tiled = tiled or bool(georeferencing)
 
     def tiles() -> Iterator[np.ndarray]:
         for rows in _regrouped(picture.bands, _TILE):
@@ -168,7 +175,7 @@ def write_tiff(
     strips = (
         zlib.compress(np.ascontiguousarray(rows, picture.dtype).data, 1) for rows in _regrouped(picture.bands, step)
     )
-    layout: dict[str, Any] = {"tile": (_TILE, _TILE)} if georeferencing else {"rowsperstrip": step}
+    layout: dict[str, Any] = {"tile": (_TILE, _TILE)} if tiled else {"rowsperstrip": step}
     layout["description"] = f"{STAMP_KEY} {stamp}"
     if scale and not georeferencing:  # ImageJ takes the unit from its own kind of description
         layout |= {"resolution": (1 / scale.across, 1 / scale.down), "resolutionunit": "none"}
@@ -178,7 +185,7 @@ def write_tiff(
     with atomic_write(path) as partial:
         tifffile.imwrite(
             partial,
-            tiles() if georeferencing else strips,
+            tiles() if tiled else strips,
             bigtiff=np.prod(shape, dtype=float) * picture.dtype.itemsize > 2**31,
             shape=shape if picture.channels > 1 else picture.size,
             dtype=picture.dtype,

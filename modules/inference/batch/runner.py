@@ -51,6 +51,7 @@ _WORTH_A_TRIAL = 100  # images; for fewer, starting OpenVINO takes longer than i
 _TRIAL_IMAGES, _TRIAL_SIDE = 6, 768
 _CLEAR_LEAD = 0.95
 
+_WITH_SCALE = {"tiff", "probabilities", "objects", "geojson"}  # so another data.pixel_size writes them again
 _OVERLAY_SIDE = 6000  # at most; a larger image is thinned
 
 
@@ -163,6 +164,8 @@ class Predictor:
         stamp = ""
         try:
             stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
+            if self._pixel_size and job.outputs.keys() & _WITH_SCALE:
+                stamp += f"@{self._pixel_size}"
             regions = self._table.known.get(stamp) if self._table else None
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
@@ -201,7 +204,14 @@ class Predictor:
             write_png(path, overlay_of(scene, drawing, card), stamp)
         if path := outputs.get("tiff"):
             picture = in_own_values(scene.size, drawing.bands(), card.classes)
-            write_tiff(path, with_nodata(picture, scene, [item.value for item in card.classes]), stamp, place, scale)
+            write_tiff(
+                path,
+                with_nodata(picture, scene, [item.value for item in card.classes]),
+                stamp,
+                place,
+                scale,
+                tiled=True,
+            )
         found, judgement = examination.result(scene), drawing.judgement()
         regions = drawing.regions(scene.rows) if is_measured else []
         if path := outputs.get("objects"):

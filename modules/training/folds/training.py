@@ -41,6 +41,7 @@ from maskline.modules.training.loop import fit
 from maskline.modules.training.setup.job_planner import Places, plan_job
 from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
 from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.object_thresholds import tune_objects
 from maskline.modules.training.validation.validator import Validator
 from maskline.modules.wording import counted
 
@@ -64,6 +65,9 @@ def predict_folds(
     job = prepare(survey, folds, config, plain_path(stored.folder.parent) / stored.folder.name, listener)
     trainer = FoldTrainer(job, listener, started + _ENCODING * seconds_left)
     card = with_decisions(job.card, config.model.thresholds, config.model.min_region, config.model.min_score)
+    if card.objects:  # the usual thresholds, as the held-out pairs may choose nothing
+        objects, thresholds, _ = tune_objects([], job.description, config.model, job.area_ratio)
+        card = card.model_copy(update={"objects": objects, "thresholds": thresholds})
 
     def keep(item: tuple[int, np.ndarray]) -> None:
         index, logits = item

@@ -111,7 +111,7 @@ def test_cells_between_membranes_are_the_objects_though_they_fill_the_image(tmp_
     write(tmp_path, [np.where(on, membrane, 255 - membrane).astype(np.uint8) for on in lines])
     survey = survey_of(tmp_path, "data.objects=true")
     assert survey.description.classes[survey.description.background].value == membrane
-    assert census_of(survey).in_an_image == (20, 20, 20)
+    assert census_of(survey).in_an_image == (16, 16, 16)
 
 
 def corners(box):

@@ -121,7 +121,7 @@ def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, 
         data = described(pixels=pixels)
         data = data.model_copy(update={"classes": (*owner.card.classes, *data.classes[2:])})
         example = Example(path.read_bytes(), True, "uint8", encode_mask(expected))
-        mask, levels = PredictedMasks(owner.path, str(root), data).of([example])[0]
+        mask, levels, _ = PredictedMasks(owner.path, str(root), data).of([example])[0]
         assert levels is None if call == "segment_files" else np.array_equal(levels > 3, mask)
         return mask
 
