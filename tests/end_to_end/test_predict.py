@@ -187,8 +187,9 @@ def test_a_huge_tiff_is_read_and_written_in_tiles(predict, tmp_path):
     assert np.array_equal(tifffile.imread(tmp_path / written["tiff"]), image)
     assert np.array_equal(Image.open(tmp_path / written["mask"]), image)
     assert Image.open(tmp_path / written["overlay"]).size == (-(-side // 2),) * 2
+    row = f"in/scene.tif,flagged,'=1+1,{side},0,0,{side},{side},1.0" + "," * 10  # too large for a skeleton
     assert (tmp_path / "out/regions.csv").read_text().splitlines()[1:] == [
-        f"in/scene.tif,flagged,'=1+1,{side},0,0,{side},{side},1.0" + "," * 10  # too large to be measured
+        f"{row},1,{side / 2},{side / 2}" + ",255.0" * 6
     ]
 
 

@@ -76,7 +76,8 @@ def tune_objects(
     best, probability = usual, _USUAL_PROBABILITY
     line = "  Objects are parted by the usual thresholds. Tuning those needs more images that were not trained on."
     if len(seen) >= LEAST_IMAGES:
-        seen = seen[: max(LEAST_IMAGES, np.searchsorted(np.cumsum([labels.size for _, labels in seen]), _MOST_PIXELS))]
+        fitting = int(np.searchsorted(np.cumsum([labels.size for _, labels in seen]), _MOST_PIXELS))
+        seen = seen[: max(LEAST_IMAGES, fitting)]
         grid = itertools.product(_CORES, _AGREEMENTS)
         choices = [usual.model_copy(update={"core": core, "agreement": agreement}) for core, agreement in grid]
         merits = [_merits(seen, data, choices, _offsets(value, data, stated), area_ratio) for value in _PROBABILITIES]
