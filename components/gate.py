@@ -25,7 +25,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.data.survey.inventory import Findings, read_inventory
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
-from maskline.modules.evaluation.metrics import BASELINE, reference_role
+from maskline.modules.evaluation.metrics import BASELINE, reference_role, volume_scores
 from maskline.modules.evaluation.tfma.metric import read_metrics
 from maskline.modules.exports.card import read_card
 from maskline.modules.exports.export_file import WEIGHTS_FILE, checksums_of
@@ -80,6 +80,8 @@ def Gate(
     card = read_card(folder)
     candidate = Candidate(card.fingerprint, record, files, checksums_of(folder).get(WEIGHTS_FILE), card)
     metrics, results = read_metrics(evaluation.uri, data), read_image_results(evaluation, data)
+    for role in filter(results.has, metrics):
+        metrics[role] |= volume_scores(results, role, data)
     verdict = judge(candidate, metrics, results, data, earlier, config.gate)
     provenance = {"data_digest": data.digest, "config": json.loads(settings), "code": code_version()}
     latency = _latency(folder, model_folder(baseline_model) if BASELINE in metrics else None, data)

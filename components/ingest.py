@@ -112,14 +112,16 @@ class IngestExecutor(BaseBeamExecutor):
         config = DataConfig.model_validate_json(properties["settings"])
         # With a digest, a launcher has fetched the data already, and has told the user.
         listener = events.Warnings(events.ignore if properties.get("data_digest") else events.relay)
-        with discovered_for_workers(config, properties.get("shared_folder"), listener) as sources:
-            self._ingest(sources, listener.texts, config, outputs, properties)
+        history = data_history(Path(properties["serving"]).parent)
+        with discovered_for_workers(config, properties.get("shared_folder"), listener, history.slicing) as sources:
+            self._ingest(sources, listener.texts, config, history, outputs, properties)
 
     def _ingest(
         self,
         sources: list[FoundSource],
         download_warnings: list[str],
         config: DataConfig,
+        history: DataHistory,
         outputs: Artifacts,
         properties: dict[str, Any],
     ) -> None:
@@ -136,7 +138,7 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Batch pairs" >> beam.BatchElements(_BATCH, _BATCH)
                 | "Inspect" >> beam.FlatMap(_inspect)
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
-                | "Aggregate" >> beam.Map(_aggregate, sources, config, data_history(workdir))
+                | "Aggregate" >> beam.Map(_aggregate, sources, config, history)
             )
             for name, lines_of in ((INVENTORY_FILE, inventory_lines), (SKETCHES_FILE, sketch_lines)):
                 lines = survey | f"List {name}" >> beam.FlatMap(lines_of)

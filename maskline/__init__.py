@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from maskline.modules.errors import InputError
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.runtimes import Prediction
+    from maskline.modules.inference.volumes import VolumePrediction
     from maskline.pipeline.comparison import compare
     from maskline.pipeline.graph import create_pipeline
     from maskline.pipeline.labelling.folds import audit, cross_validate
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "Model",
     "Prediction",
+    "VolumePrediction",
     "audit",
     "compare",
     "create_pipeline",
@@ -40,6 +42,7 @@ _HOMES = {
     "InputError": "maskline.modules.errors",
     "Model": "maskline.modules.inference.model",
     "Prediction": "maskline.modules.inference.runtimes",
+    "VolumePrediction": "maskline.modules.inference.volumes",
     "audit": "maskline.pipeline.labelling.folds",
     "compare": "maskline.pipeline.comparison",
     "create_pipeline": "maskline.pipeline.graph",

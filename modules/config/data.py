@@ -10,6 +10,7 @@ from maskline.modules.config.values import Length, Pattern, Section, as_list
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 GOOD_LAYOUT = "good-parts"
+Pages = Literal["depth", "time", "channels"]
 
 # Grey values, colours (#rrggbb or r,g,b) or the names that a data set gives its classes.
 Labels = Annotated[tuple[str, ...], BeforeValidator(as_list)]
@@ -78,6 +79,13 @@ class DataConfig(LayoutSettings):
     )
     other_values: Literal["background", "ignore"] | None = Field(
         None, description="What becomes of mask values that belong to no class; by default they are an error."
+    )
+    pages: Pages | None = Field(None, description="What the pages of a TIFF are, where the file doesn't say.")
+    empty_slices: Literal["background", "unlabelled"] | None = Field(
+        None, description="What a slice is whose mask has nothing drawn; by default, Maskline asks if it is unclear."
+    )
+    neighbours: int | None = Field(
+        None, ge=0, le=4, description="How many slices on each side a model sees: those 1, 2, 4 and 8 slices away."
     )
     pixel_size: Length | None = Field(None, description="A pixel's side, such as `0.05mm`, for measuring regions.")
     on_error: Literal["stop", "skip"] = Field("stop", description="Whether a bad pair stops a run.")

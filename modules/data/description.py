@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Container
+from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.codes import MaskValue
 
 DESCRIPTION_FILE = "dataset.json"
@@ -55,6 +57,24 @@ class UsualRange(Stored):
         return (value - self.typical) / abs((self.high if value > self.typical else self.low) - self.typical)
 
 
+class Slicing(Stored):
+    """How a stack becomes the images that a network takes."""
+
+    axis: str = "Z"  # across which it is cut
+    channels: int  # of one slice
+    offsets: tuple[int, ...] = (0,)  # of the slices that make up an image, the slice itself first
+    spacing: tuple[float, ...] | None = None  # depth, height and width of a voxel in mm, to which others are resampled
+    values: Literal["stored", "normalised", "hounsfield"] = "stored"  # the last two as signed 16-bit numbers
+    pages: Pages | None = None  # data.pages
+    has_depth: bool = True  # False for time points of flat images
+    is_oriented: bool = False  # the files state where the subject's left and front are
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a slice is taken as an ordinary image is."""
+        return self.offsets == (0,) and self.values == "stored"
+
+
 class Description(Stored):
     digest: str  # of every pair's pixels, labels and split
     task: str = (
@@ -83,6 +103,21 @@ class Description(Stored):
     shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest
     appearance: dict[str, UsualRange] = {}  # of the training and validation images; also known only then
     object_diameters: tuple[float, float, float] | None = None  # in training: a small, a typical and a large one
+    slicing: Slicing | None = None  # only if the data has stacks
+    stacks: dict[str, int] = {}  # by split
+
+    @property
+    def has_volumes(self) -> bool:
+        return bool(self.slicing and self.slicing.has_depth)
+
+    @property
+    def has_neighbours(self) -> bool:
+        return bool(self.slicing and len(self.slicing.offsets) > 1)
+
+    @property
+    def own_channels(self) -> int:
+        """The channels of an image, without those of its neighbours."""
+        return self.slicing.channels if self.slicing and self.has_neighbours else self.channels
 
     @property
     def has_objects(self) -> bool:
@@ -116,7 +151,11 @@ class Description(Stored):
     @property
     def is_inspection(self) -> bool:
         """Whether each image is a part to flag or to pass, and there are enough good parts to set a limit by."""
-        return self.is_sparse and self.good_parts >= LEAST_GOOD_PARTS
+        return (
+            self.is_sparse
+            and self.good_parts >= LEAST_GOOD_PARTS
+            and (self.task == "anomalies" or not self.has_volumes)
+        )
 
     def is_scribbled(self, split: str) -> bool:
         """Says whether its masks are strokes, with most pixels left unlabelled."""

@@ -1,6 +1,7 @@
 """A contact sheet of images with their masks laid over them, as training will see them."""
 
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,11 @@ def write_preview(survey: Survey, path: Path) -> None:
         if data.has_objects:
             mask = np.where(mask == IGNORE, mask, by_object(numbers_of(packed)))
         tiles.append(
-            _tile(image.pixels, mask, *((OBJECT_COLOURS, 0) if data.has_objects else (colours, data.background)))
+            _tile(
+                image.pixels[..., : data.own_channels],
+                mask,
+                *((OBJECT_COLOURS, 0) if data.has_objects else (colours, data.background)),
+            )
         )
         shown.update(np.unique(mask).tolist())
 
@@ -87,6 +92,11 @@ def _choose(survey: Survey) -> list[Sample]:
     for having in sorted(holders.values(), key=len):
         chosen += [] if set(having) & set(chosen) else [having[len(having) // 2]]
     busy = [at for at, sample in enumerate(survey.samples) if len(sample.facts.tally) > 1] or range(len(survey.samples))
+    by_stack = defaultdict(list)
+    for at in busy:
+        by_stack[survey.samples[at].pair.source, survey.samples[at].pair.image].append(at)
+    if len(by_stack) >= _TILES:  # or else several slices of each are shown
+        busy = [places[len(places) // 2] for places in by_stack.values()]
     chosen += [busy[int(at)] for at in np.linspace(0, len(busy) - 1, _TILES)]
     return [survey.samples[at] for at in sorted(list(dict.fromkeys(chosen))[:_TILES])]
 

@@ -58,6 +58,7 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
         },
         "joined_regions": dict(zip(("predicted", "true"), counts["joined"].tolist(), strict=True)),
         **(_of_objects(counts, data) if "objects" in counts else {}),
+        **({"of_slices": True} if data.has_volumes else {}),
         "images": images,
         "defective_images": with_foreground,
         "caught": int(counts["caught"][0]),
@@ -97,7 +98,7 @@ def leading_classes(metrics: Metrics) -> list[str]:
 
 def is_about_parts(metrics: Metrics | None) -> bool:
     """Says whether defects caught and good parts flagged say more than any score of pixels."""
-    if not (metrics and metrics.get("clean_images") and "caught" in metrics):
+    if not (metrics and metrics.get("clean_images") and "caught" in metrics) or metrics.get("of_slices"):
         return False
     pixels = metrics["pixels"].values()
     return sum(pixels) - max(pixels) < _SPARSE_SHARE * sum(pixels)
@@ -128,7 +129,7 @@ def describe_joined_regions(metrics: Metrics) -> str | None:
 
 def headline(metrics: Metrics | None) -> Metrics | None:
     """Keeps the scores that are small enough for a metadata store."""
-    large = ("slices", "confusion_matrix", "regions_by_class", "objects_by_class", "thresholds")
+    large = ("slices", "confusion_matrix", "regions_by_class", "objects_by_class", "thresholds", "volumes")
     return metrics and {name: value for name, value in metrics.items() if name not in large}
 
 
@@ -213,3 +214,27 @@ class ImageResults:
         for name in sorted(self.slices, key=lambda name: (len(name), name)):
             names.setdefault(self.slices[name].tobytes(), name)
         return {name: self.slices[name] for name in sorted(names.values()) if name}
+
+
+def volume_of(file: str) -> str:
+    """Gives the volume of a slice, whose name is as in scan.nii.gz#12."""
+    return file.rpartition("#")[0] or file
+
+
+def volume_scores(results: ImageResults, model: str, data: Description) -> Metrics:
+    """Gives each volume's Dice over its labelled slices, and their mean. A class that neither mask has is left out."""
+    if not data.has_volumes:
+        return {}
+    names, owners = np.unique([volume_of(image["file"]) for image in results.images], return_inverse=True)
+    hits, union = (
+        np.stack([np.bincount(owners, plane) for plane in side.T], 1) for side in results.overlaps(model)[:2]
+    )
+    volumes = []
+    for name, hit, either in zip(names.tolist(), hits, union, strict=True):
+        dice = {
+            label: _ratio(2 * hit[at], hit[at] + either[at])
+            for at, label in enumerate(data.class_names)
+            if at != data.background
+        }
+        volumes.append({"file": name, "dice": dice, "mean_dice": mean_of(dice.values())})
+    return {"volume_dice": mean_of(volume["mean_dice"] for volume in volumes), "volumes": volumes}

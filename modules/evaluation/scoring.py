@@ -8,13 +8,15 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.decoding.masks import MaskFile, RawMask
+from maskline.modules.data.decoding.masks import Annotation, MaskFile, RawMask
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.decoding.stacks import open_stack, why_not_aligned
+from maskline.modules.data.decoding.volumes import MaskSlice
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, LabelClass, Labels
 from maskline.modules.data.labels.objects import classes_of, objects_in
 from maskline.modules.data.records import RecordMaker
-from maskline.modules.data.sources.tree import Tree, fold
+from maskline.modules.data.sources.tree import Tree, fold, stem
 from maskline.modules.data.survey.samples import Sample, Survey, key_of, slices_of, telling_keys
 from maskline.modules.errors import InputError
 from maskline.modules.evaluation.metrics import (
@@ -25,6 +27,7 @@ from maskline.modules.evaluation.metrics import (
     Metrics,
     result_line,
     sliced_metrics,
+    volume_scores,
 )
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.inference.batch.image_writers import read_stamp
@@ -76,7 +79,11 @@ class Scorer:
         self._lines.append(result_line({"file": file, "group": group, "slices": slices, "picture": picture}, counts))
 
     def metrics(self) -> dict[str, Metrics]:
-        return {role: sliced_metrics(by_slice, self._data) for role, by_slice in self._totals.items()}
+        results = self.results() if self._data.has_volumes else None
+        return {
+            role: sliced_metrics(by_slice, self._data) | (volume_scores(results, role, self._data) if results else {})
+            for role, by_slice in self._totals.items()
+        }
 
     def results(self) -> ImageResults:
         return ImageResults(self._lines, len(self._data.classes))
@@ -160,7 +167,7 @@ class MaskFolder:
         """Reads the sample's mask, in the data's class indices."""
         file, (height, width) = self._files[sample.pair.image], image.pixels.shape[:2]
         try:
-            mask = MaskFile(str(file)).read(height, width)
+            mask = _mask_in(file, sample).read(height, width)
         except UnreadableError as error:
             raise InputError(f"{file} {error}.\nPredict this image again.") from error
         if mask.values.shape != (height, width):
@@ -169,7 +176,7 @@ class MaskFolder:
                 f"{width}x{height}.\nSave each predicted mask at its image's size."
             )
         labels, positions = self._labels_for(file, mask, sample)
-        objects = self._objects_of(file, mask, labels) if self._data.has_objects else None
+        objects = self._objects_of(file, mask, labels, sample) if self._data.has_objects else None
         indices = labels.apply(mask)
         if indices.min() == UNKNOWN:
             known = ", ".join(f"{codes.show(item.codes[0])} for {item.name}" for item in labels.classes)
@@ -182,11 +189,12 @@ class MaskFolder:
             np.where(positions == IGNORE, len(self._data.classes), positions).astype(np.uint8)[indices], objects=objects
         )
 
-    def _objects_of(self, file: Path, mask: RawMask, labels: Labels) -> np.ndarray | None:
+    def _objects_of(self, file: Path, mask: RawMask, labels: Labels, sample: Sample) -> np.ndarray | None:
         """Reads the objects that `predict` wrote beside a mask, or takes those of a mask that numbers them."""
-        beside = self._folder / OBJECTS_FOLDER / file.relative_to(self._folder).with_suffix(".tif")
+        beside = self._folder / OBJECTS_FOLDER / file.relative_to(self._folder)
+        beside = beside if sample.pair.in_volume else beside.with_suffix(".tif")
         if read_stamp(file) is not None and read_stamp(beside) == read_stamp(file):
-            return MaskFile(str(beside)).read(*mask.values.shape).values
+            return _mask_in(beside, sample).read(*mask.values.shape).values
         return objects_in(mask, (mask.values != 0).view(np.uint8), 0, True).numbers if labels.numbered else None
 
     def _labels_for(self, file: Path, mask: RawMask, sample: Sample) -> tuple[Labels, np.ndarray]:
@@ -204,15 +212,25 @@ class MaskFolder:
         return Labels(classes, by_index=True), np.arange(IGNORE + 1)
 
 
+def _mask_in(file: Path, sample: Sample) -> Annotation:
+    if not (cut := sample.pair.in_volume):
+        return MaskFile(str(file))
+    image, stack = cut.volume.stacks[0], open_stack(str(file))
+    stack = stack and stack.named("Z" if "Z" in image.axes and "Z" not in stack.axes else "T")
+    if not stack or (reason := why_not_aligned(image, stack)):
+        raise UnreadableError(f"does not fit {image.path}: {reason if stack else 'it is a single image'}")
+    return MaskSlice(str(file), replace(cut.volume, stacks=(stack,)), cut.index)
+
+
 def _masks_for(samples: list[Sample], folder: Path) -> dict[str, Path]:
     """Finds each image's mask. That is named for the image's path from some folder on, and the longest such name
     wins."""
     files = sorted(Tree(folder).images_in(""), key=lambda file: file.lower().endswith(".png"))
-    by_name = {fold(str(PurePosixPath(file).with_suffix(""))): folder / file for file in files}
+    by_name = {fold(str(PurePosixPath(file).with_name(stem(file)))): folder / file for file in files}
     found: dict[str, Path] = {}
     owners: dict[Path, str] = {}
     for image in (sample.pair.image for sample in samples):
-        parts = Path(image).absolute().with_suffix("").parts
+        parts = Path(image).absolute().with_name(stem(image)).parts
         names = (fold("/".join(parts[start:])) for start in range(1, len(parts)))
         if file := next((by_name[name] for name in names if name in by_name), None):
             found[image] = file

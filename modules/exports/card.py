@@ -12,7 +12,7 @@ import xxhash
 from pydantic import ValidationError
 
 from maskline.modules.data.decoding.codes import MaskValue
-from maskline.modules.data.description import ClassInfo, Description, Stored, UsualRange
+from maskline.modules.data.description import ClassInfo, Description, Slicing, Stored, UsualRange
 from maskline.modules.data.statistics import median_and_deviation
 from maskline.modules.errors import InputError
 from maskline.modules.preprocessing.geometry import Geometry, Padding
@@ -23,7 +23,9 @@ _DEVIATIONS = 3  # above the typical distance, where the limit lies
 _LEAST_MARGIN, _LEAST_DISTANCE = 1.5, 0.01
 
 CARD_FILE = "assets.extra/maskline.json"
-MODEL_FORMAT = 2  # that of a model with a least score, prototypes or objects, which an earlier release would misread
+MODEL_FORMAT = (
+    2  # that of a model with a least score, prototypes, objects or slices, which an earlier release would misread
+)
 SCORE_TEMPERATURE = 2.0
 OBJECT_MAPS = ("depth", "flow_y", "flow_x")  # the depth as a logit, and the direction in which it grows
 
@@ -117,6 +119,7 @@ class Card(Stored):
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     min_score: float | None = None  # the mask of a part with a lower score is all background
     objects: ObjectThresholds | None = None  # only if the network gives OBJECT_MAPS after the classes' logits
+    slicing: Slicing | None = None  # only if it has learned from stacks
     evidence: Evidence | None = None  # on which that was set
     held_back: tuple[str, ...] = ()  # the digests of the good parts that its U-Net has not learned from
     network: dict[str, Any] = {}  # the `model` settings that the weights fit
@@ -138,6 +141,11 @@ class Card(Stored):
         return bool(self.network.get("prototypes"))
 
     @property
+    def own_channels(self) -> int:
+        """The channels of an image, without those of its neighbouring slices."""
+        return self.slicing.channels if self.slicing and not self.slicing.is_plain else self.channels
+
+    @property
     def class_names(self) -> tuple[str, ...]:
         return tuple(item.name for item in self.classes)
 
@@ -152,7 +160,7 @@ class Card(Stored):
 
     @classmethod
     def describing(cls, description: Description, **fields: Any) -> "Card":
-        shared = ("task", "classes", "background", "ignored_values", "channels", "dtype")
+        shared = ("task", "classes", "background", "ignored_values", "channels", "dtype", "slicing")
         fields |= {"objects": ObjectThresholds()} if description.has_objects else {}
         return cls(data_digest=description.digest, **{key: getattr(description, key) for key in shared}, **fields)
 

@@ -3,7 +3,8 @@
 import os
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,14 @@ from PIL import Image
 
 from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
+from maskline.modules.data.decoding.stacks import Stack, open_stack
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.exports.card import CARD_FILE, Card, read_card, thresholds_below
 from maskline.modules.exports.export_file import Damage, Export, published_checksums, read_export, verify
 from maskline.modules.inference.predictor import logits_of, segment_whole
 from maskline.modules.inference.runtimes import Outputs, Prediction, Runtime, SavedModel, load_network
-from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.scenes import Scene, require_flat_model
+from maskline.modules.inference.volumes import VolumePrediction, segmented, slicing_of, volumes_in
 
 if TYPE_CHECKING:
     from maskline.modules.config.model import ModelConfig
@@ -131,19 +134,36 @@ class Model:
 
     def __call__(self, image: str | os.PathLike[str] | Image.Image | np.ndarray) -> Prediction:
         """Segments a file, a Pillow image, or an array of [height, width] or [height, width, channels]."""
-        try:
+        with _naming(image):
             if isinstance(image, np.ndarray):
                 if image.ndim not in (2, 3) or not image.size:
                     raise UnreadableError(f"has the shape {image.shape}, not [height, width, channels]")
                 raster = as_image(Raster(np.atleast_3d(image)))
             elif isinstance(image, Image.Image):
                 raster = as_image(upright_pillow(image, from_pillow(image)))
+            elif open_stack(str(path := Path(image).expanduser())):
+                raise UnreadableError("is a stack; give it to the model's method `volume`")
             else:
-                raster = read_image(Path(image).expanduser())
+                raster = read_image(path)
+            require_flat_model(self.card)
             return self.segment(raster)
-        except UnreadableError as error:
-            name = image if isinstance(image, str | os.PathLike) else "The image"
-            raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
+
+    def volume(
+        self, stack: str | os.PathLike[str] | np.ndarray, spacing: Sequence[float] | None = None
+    ) -> VolumePrediction:
+        """Segments a TIFF stack, a NIfTI file, or an array of [depth, height, width] with or without channels.
+
+        `spacing` is that of an array, in millimetres along its first three axes.
+        """
+        with _naming(stack):
+            if isinstance(stack, np.ndarray):
+                opened = _held(stack, spacing, self.card)
+            elif not (opened := open_stack(str(Path(stack).expanduser()))):  # type: ignore[assignment]
+                read_image(Path(stack).expanduser())  # which says if it can't be read at all
+                raise UnreadableError("is a single image, and not a stack")
+            volumes = volumes_in([opened], self.card, slicing_of(self.card).pages or "depth")
+            with segmented(self, volumes) as result:
+                return result.prediction()
 
     def network(self, images: np.ndarray) -> np.ndarray:
         return self.outputs(images)[0]
@@ -157,3 +177,21 @@ class Model:
     def logits(self, scene: Scene, threads: int = 0) -> Iterator[np.ndarray]:
         """Gives bands of [classes, rows, width] at the scene's own size, from the top down."""
         return logits_of(self, scene, threads)
+
+
+@contextmanager
+def _naming(given: object) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        name = given if isinstance(given, str | os.PathLike) else "The image"
+        raise InputError(f"{name} {error}.\nGive an image like those that the model was trained on.") from error
+
+
+def _held(array: np.ndarray, spacing: Sequence[float] | None, card: Card) -> Stack:
+    if array.ndim not in (3, 4) or not array.size:
+        raise UnreadableError(f"has the shape {array.shape}, not [depth, height, width] or the same with channels")
+    if slicing_of(card).is_oriented:
+        raise UnreadableError("is an array, which doesn't say where the subject's left and front are; give the file")
+    sides = dict(zip("ZYX", spacing or (), strict=False))
+    return Stack("", "ZYXC"[: array.ndim], array.shape, array.dtype.str, sides=sides, unit="mm", held=array)

@@ -89,8 +89,15 @@ def _size_of(series: Any) -> Size:
     return height, width
 
 
+def require_flat_model(card: Card) -> None:
+    """Refuses a single image for a model of volumes, which would take its colours for neighbouring slices."""
+    if card.slicing and not card.slicing.is_plain:
+        raise UnreadableError("is a single image, but the model has learned from volumes; give it the whole stack")
+
+
 @contextmanager
 def open_scene(path: Path, more_channels: Sequence[Path], facts: TiffFacts, card: Card) -> Iterator[Scene]:
+    require_flat_model(card)
     if facts.turned and facts.georeferencing:
         raise UnreadableError(
             "has map coordinates and also an orientation tag that turns or flips it, so its mask could not be placed "

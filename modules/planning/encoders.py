@@ -20,7 +20,7 @@ from maskline.modules.planning.plan import (
     is_photographs,
     training_cost,
 )
-from maskline.modules.preprocessing.geometry import Size, least_area
+from maskline.modules.preprocessing.geometry import Size, has_small_slices, least_area
 
 # Of the time budget: for every image once; for all views; and where encoding stops, if it is slower than planned.
 FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.55, 0.6
@@ -133,6 +133,8 @@ def possible_weights(config: Config, situation: Situation | None = None) -> list
         return [] if stated == "none" else [encoder_named(stated).weights]
     if situation and situation.data.task == "anomalies":
         return [encoder_named(ANOMALY_ENCODER).weights]
+    if situation and has_small_slices(situation.data) and not model.asks_for_encoder:
+        return []
     names = [USUAL]
     if not (config.train.steps or config.train.epochs):
         names = list(reversed(_PIXELS_FOR))
@@ -157,6 +159,8 @@ def _ranked_encoders(config: Config, situation: Situation) -> list[str]:
     if stated := _stated_encoder(config, situation.inherited.get("encoder")):
         return [stated]
     model, has_fixed_length = config.model, config.train.steps or config.train.epochs
+    if has_small_slices(situation.data) and not model.asks_for_encoder:
+        return ["none"]
     operations = 0 if has_fixed_length else affordable_operations(config, situation) or 0
     names = [
         name
@@ -173,6 +177,8 @@ def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
     # Defects are told by their texture, which a small encoder learns better than a frozen one shows it.
     # And it has one feature for 16x16 pixels, which is too coarse to part objects.
     if data.is_sparse or data.has_objects or data.channels not in (1, 3) or math.prod(data.median_size) < _LEAST_AREA:
+        return False
+    if data.has_neighbours:  # only a trained encoder learns what they mean
         return False
     images = data.splits["validation"] + min(data.splits["train"], _ENOUGH_IMAGES)
     if situation.live and situation.live.encoder == STRONG:  # most are encoded already
@@ -199,7 +205,7 @@ def choose_encoder(draft: Draft, situation: Situation) -> None:
 
 def _why(name: str, config: Config) -> str:
     if name == "none":
-        return ""
+        return "" if _stated_encoder(config, None) else "the slices are too small for a pretrained encoder"
     if config.model.encoder_weights:
         return "assumed; if model.encoder_weights is for another network, set model.encoder"
     reasons = {
@@ -229,6 +235,8 @@ def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
         reason, frozen = "train.views is for an encoder that is not trained", 4
     elif model.encoder_weights == RANDOM and not draft.config.train.initial_weights:
         reason, frozen = "the whole encoder is trained, because it starts from random weights", 0
+    elif data.has_neighbours:
+        reason, frozen = "the whole encoder is trained, because it has never seen neighbouring slices", 0
     elif data.channels not in (1, 3):
         reason, frozen = f"the whole encoder is trained, because it has never seen {data.channels} channels", 0
     elif is_large and has_few_labels(data):

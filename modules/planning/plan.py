@@ -169,7 +169,7 @@ def has_few_defects(data: Description) -> bool:
 
 def is_photographs(data: Description) -> bool:
     """Says whether the images are of the kind that the encoders were pretrained on, as far as the survey can tell."""
-    return (data.channels, data.dtype) == (3, "uint8") and not (data.is_sparse or data.has_objects)
+    return (data.channels, data.dtype) == (3, "uint8") and not (data.is_sparse or data.has_objects or data.has_volumes)
 
 
 def is_frozen(model: ModelConfig) -> bool:

@@ -251,6 +251,12 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
 
 
 def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
+    if data.slicing and data.slicing.is_oriented:
+        draft.choose(
+            "the files say where the subject's left and front are, so slices are never mirrored",
+            {"train.augment.flip_horizontal": False, "train.augment.flip_vertical": False},
+        )
+        draft.choose("volumes are resampled to one spacing, so their sizes vary little", {"train.augment.zoom": 0.1})
     shapes = {name: shape for name, shape in zip(data.class_names, data.shapes, strict=False) if shape.images}
     left = next((name for name, shape in shapes.items() if shape.left_share > 0.9), None)
     right = next((name for name, shape in shapes.items() if shape.left_share < 0.1), None)

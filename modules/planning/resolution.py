@@ -22,6 +22,7 @@ from maskline.modules.preprocessing.geometry import (
     Geometry,
     Size,
     anomaly_size,
+    has_small_slices,
     kept_iou,
     least_area,
     least_scale,
@@ -64,6 +65,7 @@ def choose_resolution(draft: Draft, situation: Situation, stored: Size | float, 
             draft.choose("the decoder learns from windows of this size", {"train.augment.crop": window})
     else:
         wanted = shrink * min(stored, max(LEAST_WIDTH / data.thin_class[1], least_scale(data), scale))
+        wanted = shrink * stored if has_small_slices(data) else wanted
         if data.object_diameters:
             share = shrink * (_SHORT_OBJECT_RUN if area < _LEAST_OBJECT_PATCH**2 else 1)
             _choose_object_scale(draft, data.object_diameters, share * stored, limit if share < 1 else "")
@@ -136,6 +138,8 @@ def _choose_patches(draft: Draft, data: Description, side: int, runs_once: bool)
     most = WINDOW if runs_once else side
     most = min(most, model.tile_size or most)
     patch = tuple(min(most, max(32, math.ceil(side * model.scale / 32) * 32)) for side in data.median_size)
+    if has_small_slices(data):  # padding would be most of the work
+        patch = tuple(min(most, max(16, int(side * model.scale) // 8 * 8)) for side in data.median_size)
     patch = draft.config.train.augment.crop or patch
     cause = why_patches(data) or "your settings ask for that"
     draft.choose(f"training sees patches cut from the images, because {cause}", {"model.patch_size": patch})

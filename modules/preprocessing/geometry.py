@@ -22,6 +22,7 @@ _MOST_WHOLE_AREA = 160 * 160  # if thin regions need more than this, patches are
 _STORED_AREAS = (256 * 256, 320 * 320)  # of whole images
 _ANOMALY_AREA, _MOST_ENLARGED = 384 * 384, 2
 _LEAST_OBJECT, _LEAST_SIDE = 10.0, 128  # pixels across a small object, and along an image
+_SMALL_SLICE = 96 * 96
 TILE = 768  # the usual side
 TILE_ALIGNMENT = 32  # tiles start at multiples of this, so a strided network meets each pixel in the same phase
 # Added before resized pixels are rounded. Many are exactly half-way, where each library's float errors would decide.
@@ -100,6 +101,11 @@ def object_scale(data: Description) -> float:
     return 1.0 if 0.85 < scale < 1.25 else round(scale, 2)  # to resample for less would only blur
 
 
+def has_small_slices(data: Description) -> bool:
+    """Says whether the slices are too small for a pretrained encoder, which begins by shrinking them four times."""
+    return data.has_volumes and math.prod(data.median_size) < _SMALL_SLICE
+
+
 def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
     """Gives the size at which images are compared with good parts. Small ones are enlarged, for finer patches."""
     return size_with_area(data, shrink**2 * min(_ANOMALY_AREA, _MOST_ENLARGED**2 * math.prod(data.median_size)))
@@ -108,6 +114,8 @@ def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
 def why_patches(data: Description) -> str | None:
     if data.has_objects:
         return "objects must keep their shapes and sizes"
+    if data.has_volumes:
+        return "what a volume shows must keep its real size"
     (name, width), area = data.thin_class, math.prod(data.median_size)
     if area * min(1, LEAST_WIDTH / width) ** 2 > _MOST_WHOLE_AREA:
         return f"{name} is often only {width:g} pixels across, and would vanish in a small copy of the image"

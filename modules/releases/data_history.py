@@ -40,7 +40,7 @@ def data_history(workdir: Path, model: StoredModel | None = None) -> DataHistory
     # Every version counts, as a rollback may bring it back. That also keeps the splits the same after a release.
     seen = read_seen(path).union(*(read_seen(serving / str(version)) for version in versions(serving)))
     learned = frozenset(map(bytes.fromhex, seen)) | {image for image, split in splits.items() if split != "test"}
-    return DataHistory(tested, splits, card.classes, suggested, learned, _sketches(workdir))
+    return DataHistory(tested, splits, card.classes, suggested, learned, _sketches(workdir), card.slicing)
 
 
 def pictures_seen_by(model: StoredModel, workdir: Path) -> frozenset[str]:

@@ -14,16 +14,17 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.labels.objects import classes_of, numbers_of
 from maskline.modules.data.overlays import class_colours, thumbnail_overlay, to_rgb
-from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults
+from maskline.modules.evaluation.metrics import BASELINE, CANDIDATE, ImageResults, volume_of, volume_scores
 from maskline.modules.tasks.counts import Predicted
 from maskline.modules.tasks.matching import Matching, Side, objects_of
 from maskline.modules.tasks.regions import Regions
+from maskline.modules.wording import figure
 
 if TYPE_CHECKING:
     from maskline.modules.evaluation.examples import Example
     from maskline.modules.evaluation.tfma.extractor import PredictedMasks
 
-_ROWS = 6
+_ROWS, _VOLUMES = 6, 40
 _SIDE, _LEAST_DETAIL = 256, 128  # pixels of a panel, and of the image that it shows at least
 _OUTCOMES = ("merged", "split", "found", "false", "", "missed")  # in the order of their colours
 _LEAST_LOSS, _LEAST_DOUBT = 0.01, 2e-4
@@ -49,7 +50,7 @@ def image_f1s(results: ImageResults, model: str) -> np.ndarray:
     return np.where(true + predicted, 2 * found / np.maximum(true + predicted, 1), 1)
 
 
-def choose_images(results: ImageResults, has_objects: bool = False) -> dict[str, dict[int, str]]:
+def choose_images(results: ImageResults, data: Description) -> dict[str, dict[int, str]]:
     """Chooses, for each gallery, its images in order, each with a note."""
 
     def first(badness: np.ndarray, least: float) -> list[int]:
@@ -59,15 +60,17 @@ def choose_images(results: ImageResults, has_objects: bool = False) -> dict[str,
         chosen = sorted(ranked, key=lambda at: leaders[results.groups[at]] != at)[:_ROWS]
         return sorted(chosen, key=lambda at: -badness[at])
 
-    name, scores_of = ("F1", image_f1s) if has_objects else ("mIoU", image_scores)
+    name, scores_of = ("F1", image_f1s) if data.has_objects else ("mIoU", image_scores)
     ours, doubted = scores_of(results, CANDIDATE), np.array([image["doubted"] for image in results.images])
     chosen = {"worst": {at: f"{name} {ours[at]:.3f}" for at in first(1 - ours, 0)}}
-    if has_objects:
+    if data.has_objects:
         true, found, predicted, _, merged, split = results.objects(CANDIDATE).sum(axis=(1, 2)).T
         chosen["miscounted"] = {
             at: f"{predicted[at]:,} for {true[at]:,}: {found[at]:,} found, {merged[at]:,} merged, {split[at]:,} split"
             for at in first(np.abs(true - predicted), 0)
         }
+    if data.has_volumes:
+        chosen["volumes"] = _through_each_volume(results, data)
     if results.has(BASELINE):
         theirs = scores_of(results, BASELINE)
         losers = first(theirs - ours, _LEAST_LOSS)
@@ -78,10 +81,20 @@ def choose_images(results: ImageResults, has_objects: bool = False) -> dict[str,
     return chosen
 
 
+def _through_each_volume(results: ImageResults, data: Description) -> dict[int, str]:
+    """Takes from each volume the slice with the most foreground. The lowest Dice comes first."""
+    foreground = np.delete(results.overlaps(CANDIDATE)[1], data.background, axis=1).sum(axis=1)
+    fullest = {volume_of(results.images[at]["file"]): at for at in np.argsort(foreground, kind="stable").tolist()}
+    volumes = sorted(volume_scores(results, CANDIDATE, data)["volumes"], key=lambda volume: volume["mean_dice"] or 0)
+    return {
+        fullest[volume["file"]]: f"the volume's Dice is {figure(volume['mean_dice'])}" for volume in volumes[:_VOLUMES]
+    }
+
+
 def draw_galleries(
     results: ImageResults, examples: Iterable["Example"], models: Sequence["PredictedMasks"], data: Description
 ) -> dict[str, list[Row]]:
-    chosen = choose_images(results, data.has_objects)
+    chosen = choose_images(results, data)
     wanted = {
         (results.images[at]["file"], results.images[at]["picture"]): at for places in chosen.values() for at in places
     }
@@ -89,7 +102,9 @@ def draw_galleries(
     for example in examples:
         if (at := wanted.get((example.file, example.picture))) is not None:
             predictions = [model.of([example])[0] for model in models]
-            drawn[at] = draw_panels(example.raster().pixels, example.labels, predictions, data)
+            drawn[at] = draw_panels(
+                example.raster().pixels[..., : data.own_channels], example.labels, predictions, data
+            )
     return {
         gallery: [Row(results.images[at]["file"], note, *drawn[at]) for at, note in notes.items()]
         for gallery, notes in chosen.items()

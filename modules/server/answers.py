@@ -3,32 +3,40 @@
 import base64
 import io
 import json
+import math
+import tempfile
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from PIL import Image
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from maskline.modules.data.decoding.images import DEPTH_NAMES, as_image
 from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode_raster, pixels_in_header
+from maskline.modules.data.decoding.scales import PixelSize, pixel_size_of
+from maskline.modules.data.decoding.stacks import Stack, may_be_stack, open_stack
 from maskline.modules.data.limits import MAX_OBJECTS
+from maskline.modules.data.overlays import class_colours, overlay, to_rgb
 from maskline.modules.data.records import encode_mask
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.batch.image_writers import Picture, encode_png, in_own_values, of_numbers
 from maskline.modules.inference.batch.region_table import real_measures
 from maskline.modules.inference.batch.runner import overlay_of
-from maskline.modules.inference.batch.scales import PixelSize, pixel_size_of
+from maskline.modules.inference.batch.stack_writers import encode_stack, ending_for
 from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
-from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.scenes import Scene, require_flat_model
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings, fields_of
+from maskline.modules.inference.volumes import busiest_slice, segmented, volumes_in
 from maskline.modules.server.live_model import Served
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import MaskBuilder, Region
 
 MAX_PIXELS = 50_000_000  # in all the images of one request
 MAX_IMAGES = 64
+MAX_SLICES = 2048  # of a stack
 
 _MOST_REGIONS = 1000  # in a reply
 _OVERLAY_SIDE = 1600
@@ -72,7 +80,8 @@ def require_within_limits(files: list[bytes]) -> None:
         )
 
 
-def image_in(file: bytes) -> Raster:
+def image_in(file: bytes, card: Card) -> Raster:
+    require_flat_model(card)
     return as_image(decode_raster(file))
 
 
@@ -93,7 +102,7 @@ class Answers:
     def masks_of_files(self, files: list[bytes]) -> list[bytes]:
         """Answers as the signature `serving_default` does, with PNGs of class indices."""
         require_within_limits(files)
-        drawings = (self.draw(Scene.of(image_in(file), self.card)) for file in files)
+        drawings = (self.draw(Scene.of(image_in(file, self.card), self.card)) for file in files)
         return [encode_mask(drawing.mask()) for drawing in drawings]
 
     def prediction_of_pixels(self, values: Any) -> Prediction:
@@ -128,9 +137,15 @@ def _as_pixels(values: Any, card: Card) -> np.ndarray:
 
 
 def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) -> Response:
+    if may_be_stack(file[:348]):
+        with tempfile.NamedTemporaryFile() as copy:
+            copy.write(file)
+            copy.flush()
+            if stack := open_stack(copy.name):
+                return _predict_stack(model.served, stack, as_json)
     require_within_limits([file])
     served, card = model.served, model.card
-    scene = Scene.of(image_in(file), card)
+    scene = Scene.of(image_in(file, card), card)
     drawing = model.draw(scene, with_regions=as_json)
 
     def png(picture: Picture) -> bytes:
@@ -160,6 +175,44 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
             "overlay": to_base64(png(overlay_of(scene, drawing, card, _OVERLAY_SIDE))),
         }
     )
+
+
+def _predict_stack(served: Served, stack: Stack, as_json: bool) -> Response:
+    card, voxels = served.model.card, math.prod(stack.shape)
+    volumes = volumes_in([stack], card)
+    slices = len(volumes) * volumes[0].shape[0]
+    if voxels > MAX_PIXELS or slices > MAX_SLICES:
+        raise TooLargeError(
+            f"has {voxels:,} voxels in {slices:,} slices, but one request may have {MAX_PIXELS:,} in {MAX_SLICES:,}; "
+            "use `maskline predict`"
+        )
+    with segmented(served.model, volumes) as result:
+
+        def encoded(kind: Literal["mask", "pieces"]) -> bytes:
+            encode_stack(stream := io.BytesIO(), result, kind, f"{served.digest}:")
+            return stream.getvalue()
+
+        if not as_json:
+            return Response(encoded("mask"), media_type="application/gzip" if stack.is_nifti else "image/tiff")
+        (image, mask), colours = busiest_slice(result), class_colours(len(card.classes), card.background)
+        picture = Image.fromarray(overlay(to_rgb(image.pixels), mask, colours, card.background))
+        picture.thumbnail((_OVERLAY_SIDE, _OVERLAY_SIDE))
+        picture.save(shown := io.BytesIO(), "PNG")
+        return JSONResponse(
+            {
+                "model_version": str(served.version),
+                **result.judgement.fields(),
+                "region_count": len(result.solids),
+                "regions": [_entry(solid, None) for solid in result.solids[:_MOST_REGIONS]],
+                "unit": stack.unit,
+                **fields_of(None),
+                "warnings": [],
+                "mask": to_base64(encoded("mask")),
+                "mask_format": ending_for(stack),
+                **({"objects": to_base64(encoded("pieces"))} if card.objects else {}),
+                "overlay": to_base64(shown.getvalue()),
+            }
+        )
 
 
 def _entry(region: Region, size: PixelSize | None) -> dict[str, Any]:

@@ -75,7 +75,7 @@ class Backend:
         results, headers = [], self._authorisation()
         for path in paths:
             answers.require_within_limits([file := self._fetch("GET", path, headers=headers)])
-            image = answers.image_in(file)
+            image = answers.image_in(file, model.card)
             draft = Suggestion.of(model.draw(Scene.of(image, card)), card.background)
             assert draft.mask is not None
             try:

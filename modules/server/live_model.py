@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.cloud.remote_models import fetch_newest, versions_among
+from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.errors import InputError, RunError
 from maskline.modules.inference.batch.runner import known_fastest
@@ -87,7 +88,8 @@ class Loader:
         if current and (current.digest, current.has_onnx) == (stored.digest, bool(stored.export)):
             return replace(current, version=version)
         model = Model(stored, self.runtime or known_fastest(stored), self.lanes)
-        model(np.zeros((32, 32, model.card.channels), model.card.dtype))  # a model that can't answer fails here
+        # A model that can't answer fails here.
+        model.segment(Raster(np.zeros((32, 32, model.card.channels), model.card.dtype)))
         if stored.warning and not self.runtime:
             self.tell(stored.warning)
         return Served(version, model, stored.digest, bool(stored.export))

@@ -184,12 +184,15 @@ class MaskBuilder:
         regions = self._described(most)
         return _with_pixels(regions, self.numbers(), rows) if regions else []
 
-    def _described(self, most: int | None) -> list[Region]:
+    def confidences(self) -> list[float]:
+        """Gives the regions' mean probabilities, in the order of their ids."""
         assert self._tracker
-        confidences = [confidence for *_, confidence in self._tracker.kept()[:most]]
+        return [] if self.is_passed else [confidence for *_, confidence in self._tracker.kept()]
+
+    def _described(self, most: int | None) -> list[Region]:
         return [
             described(self.card.class_names[patch.index], patch, confidence)
-            for confidence, patch in zip(confidences, self.patches(), strict=False)
+            for confidence, patch in zip(self.confidences()[:most], self.patches(), strict=False)
         ]
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from scipy import ndimage, special
 
 from maskline.modules.exports.card import Card
-from maskline.modules.tasks.decoding import Judgement, MaskBuilder, Region, described, softmax
+from maskline.modules.tasks.decoding import Judgement, MaskBuilder, softmax
 from maskline.modules.tasks.regions import Patch
 
 _STEP = 1.5  # pixels; rounded, it reaches each of the eight neighbours
@@ -149,8 +149,5 @@ class ObjectBuilder(MaskBuilder):
     def patches(self) -> Iterator[Patch]:
         return (item.patch for item in self._objects)
 
-    def _described(self, most: int | None) -> list[Region]:
-        return [
-            described(self.card.class_names[item.patch.index], item.patch, item.confidence)
-            for item in self._objects[:most]
-        ]
+    def confidences(self) -> list[float]:
+        return [item.confidence for item in self._objects]

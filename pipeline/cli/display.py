@@ -51,5 +51,9 @@ def short_path(path: str | os.PathLike[str]) -> str:
 
 def describe_pairs(data: Description, with_splits: bool = True) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in data.splits.items())
-    channels = {1: "grey", 3: "colour"}.get(data.channels, f"{data.channels} channels")
+    channels = {1: "grey", 3: "colour"}.get(data.own_channels, f"{data.own_channels} channels")
+    if data.has_volumes:
+        stacks = ", ".join(f"{data.stacks.get(split, 0):,} {split}" for split in data.splits)
+        slices = f"{sum(data.splits.values()):,} labelled slices{f' ({splits})' * with_splits}"
+        return f"{slices}{f', from these numbers of stacks: {stacks}' * with_splits}; {channels}."
     return f"{sum(data.splits.values()):,} pairs{f' ({splits})' * with_splits}; {DEPTH_NAMES[data.dtype]}, {channels}."

@@ -18,6 +18,15 @@ def print_scores(metrics: Metrics, live: Metrics | None = None, other: str = "Li
         say(f"  It {describe_objects(objects)}.", "bold")
         if live and "objects" in live:
             say(f"  {other}: {describe_objects(live['objects'])}.")
+    if volumes := metrics.get("volumes"):
+        other_dice = f" ({other}: {figure(live.get('volume_dice'))})" if live else ""
+        say(
+            f"  Its mean Dice over {counted(len(volumes), 'volume')} is {figure(metrics['volume_dice'])}{other_dice}.",
+            "bold",
+        )
+        if in_full:
+            rows = [[item["file"], *map(figure, (*item["dice"].values(), item["mean_dice"]))] for item in volumes]
+            print_table(["Volume", *volumes[0]["dice"], "Mean Dice"], rows)
     if is_about_parts(metrics):
         say(f"  It {describe_parts(metrics)}.", "bold")
         if live and is_about_parts(live):

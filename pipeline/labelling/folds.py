@@ -158,7 +158,12 @@ def audit(
 
         def row(at: int, pair: dict[str, Any]) -> Row:
             image, labels = encoder.read_labels(samples[at])
-            panels = draw_panels(image.pixels, labels, [done.predictions.of(at)], encoder.description)
+            panels = draw_panels(
+                image.pixels[..., : encoder.description.own_channels],
+                labels,
+                [done.predictions.of(at)],
+                encoder.description,
+            )
             return Row(pair["name"], f"{pair['finding']}; score {pair['score']:.2f}", *panels)
 
         rows = list(map(row, order[: min(max(len(suspects), _SHOWN[0]), _SHOWN[1])], pairs))

@@ -12,9 +12,9 @@ from PIL import Image
 
 import maskline
 from docs.maskline_client import Segmenter
+from maskline.modules.data.decoding.scales import scale_of
 from maskline.modules.data.labels.objects import packed
 from maskline.modules.data.survey.objects import census_of
-from maskline.modules.inference.batch.scales import scale_of
 from maskline.modules.tasks.matching import Matching
 from scripts.object_data import draw_cells
 from tests.guides import follow

@@ -5,10 +5,10 @@ import subprocess
 import numpy as np
 import pytest
 
+from maskline.modules.data.decoding.scales import Scale
 from maskline.modules.data.layouts.imagej_rois import Rois
 from maskline.modules.inference.batch.image_writers import of_numbers, write_tiff
 from maskline.modules.inference.batch.outline_writers import write_rois
-from maskline.modules.inference.batch.scales import Scale
 from maskline.modules.tasks.regions import patches_in
 from tests.objects import awkward_regions
 from tests.samples import save

@@ -48,6 +48,7 @@ class Facts:
     missing: int = 0  # pixels that are nodata in the image, and so in no row of the tally
     outline: bytes = b""  # a bit for each cell of a coarse grid: whether the mask's value changes in it
     shapes_digest: bytes = b""  # where other shapes could make the same mask
+    is_slice: bool = False  # of a volume
 
     @property
     def tally(self) -> np.ndarray:  # [values, 6]
@@ -60,7 +61,8 @@ class Facts:
 def read_pair(pair: Pair) -> tuple[Raster, RawMask | None] | Problem:
     file = pair.image
     try:
-        image = read_image(Path(pair.image), [Path(path) for path in pair.more_channels])
+        cut = pair.in_volume
+        image = cut.read() if cut else read_image(Path(pair.image), [Path(path) for path in pair.more_channels])
         if pair.mask is None:
             return image, None
         file = pair.mask.path
@@ -87,7 +89,7 @@ def inspect(pair: Pair) -> Facts | Problem:
         return read
     image, mask = read
     height, width, channels = image.pixels.shape
-    needed = needed_channels(image)
+    needed, cut = needed_channels(image), pair.in_volume
     missing = 0 if image.missing is None else int(np.count_nonzero(image.missing))
     if missing == height * width:
         finding = f"{pair.image} is all nodata, and is left out."
@@ -120,8 +122,9 @@ def inspect(pair: Pair) -> Facts | Problem:
         image.alpha,
         image.pixels.dtype.name,
         image.turned,
-        image_digest=picture_digest(image, needed),
-        thumbnail=thumbnail_of(image, needed),
+        image_digest=cut.digest if cut else picture_digest(image, needed),
+        thumbnail=thumbnail_of(image, min(cut.volume.channels, needed) if cut else needed),
+        is_slice=bool(cut and cut.slicing.has_depth),
         missing=missing,
         **of_mask,
     )
@@ -130,7 +133,8 @@ def inspect(pair: Pair) -> Facts | Problem:
 def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) -> str | None:
     """Gives the file, if any, that no longer holds what the facts were taken from."""
     pixels = image.pixels
-    if pixels.shape[2] != facts.channels or picture_digest(image) != facts.image_digest:
+    digest = pair.in_volume.digest if pair.in_volume else picture_digest(image)  # a stack checks its own file
+    if pixels.shape[2] != facts.channels or digest != facts.image_digest:
         return " or ".join((pair.image, *pair.more_channels))
     if pair.mask is None or mask is None:
         return None

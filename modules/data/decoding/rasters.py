@@ -24,14 +24,40 @@ _NPY_MARKS = (b"\x93NUMPY",)
 
 # Often a copy or a cache of another image in the same data, so they are used only where they add something.
 SECOND_CHOICES = ("avif", "jp2", "j2k", "jpx", "npy")
-_USUAL = ("png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp", "tif", "tiff", "ppm", "pgm", "pbm")
+_USUAL = (
+    "png",
+    "jpg",
+    "jpeg",
+    "jpe",
+    "jfif",
+    "bmp",
+    "gif",
+    "webp",
+    "tif",
+    "tiff",
+    "ppm",
+    "pgm",
+    "pbm",
+    "nii",
+    "nii.gz",
+)
 EXTENSIONS = (*_USUAL, *SECOND_CHOICES)
-FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF or .npy"
+FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF, NIfTI or .npy"
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION_TAG, NODATA_TAG = 274, 42113
+_CONVERSIONS = {  # by ending
+    "dcm|dicom|ima": ("DICOM", "convert each series to NIfTI, such as with dcm2niix"),
+    "svs|ndpi|mrxs|scn|vsi|bif|qptiff": (
+        "a whole slide",
+        "export the regions that you need as TIFF, such as in QuPath",
+    ),
+    "zarr|n5": ("Zarr or N5", "open it in Fiji or napari, and save it as TIFF"),
+    "nrrd|mh[ad]": ("NRRD or MetaImage", "save it as NIfTI, such as in 3D Slicer"),
+    "czi|nd2|lif|lsm|oib|ims": ("in a microscope's own format", "convert it to OME-TIFF, such as with bfconvert"),
+}
 _SMALL_FILE = 2**24  # bytes; reading such a file whole costs less than parsing its header twice
-Image.MAX_IMAGE_PIXELS = None  # _check_size applies our own limit, with a clear message
+Image.MAX_IMAGE_PIXELS = None  # check_size applies our own limit, with a clear message
 
 
 class _ArrayFormat(NamedTuple):
@@ -104,8 +130,19 @@ class Raster:
     missing: np.ndarray | None = None  # [height, width] bool: where an image has it, if anywhere
 
 
+def how_to_convert(name: str) -> str | None:
+    """Names a scanner's format that is not read, and a way out of it, in words that follow the file's name."""
+    for pattern, (kind, way) in _CONVERSIONS.items():
+        if re.search(rf"\.({pattern})(/|$)", name, re.IGNORECASE):
+            return f"is {kind}, which Maskline doesn't read; {way}"
+    return None
+
+
 def read_raster(path: Path) -> Raster:
-    return decode_raster(read_image_file(path))
+    try:
+        return decode_raster(read_image_file(path))
+    except UnreadableError as error:
+        raise (UnreadableError(finding) if (finding := how_to_convert(path.name)) else error) from None
 
 
 def read_image_file(path: Path) -> bytes:
@@ -143,14 +180,16 @@ def _check_header(stream: BinaryIO) -> int:
     ):
         return _check_array(array_format, stream)
     if start[8:16] == b"WEBPVP8X":  # Pillow reads a WebP whole to open it, and only this kind can be too large
-        return _check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
+        return check_size(int.from_bytes(start[27:30], "little") + 1, int.from_bytes(start[24:27], "little") + 1)
     image = Image.open(stream, formats=_FORMATS)
-    return _check_size(image.height, image.width)
+    return check_size(image.height, image.width)
 
 
 def decode_raster(data: bytes) -> Raster:
     if not data:
         raise UnreadableError("is an empty file")
+    if data[128:132] == b"DICM":
+        raise UnreadableError(how_to_convert(".dcm"))
     with decoding():
         if array_format := next(
             (array_format for array_format in _ARRAY_FORMATS if data.startswith(array_format.marks)), None
@@ -168,7 +207,7 @@ def _check_array(array_format: _ArrayFormat, stream: BinaryIO) -> int:
     if dtype.kind not in "buif":
         raise UnreadableError("holds Python objects or text, which are never loaded; save a plain array of numbers")
     height, width, channels = _array_channels_last(array_format, np.broadcast_to(0, shape)).shape
-    return _check_size(height, width, channels * dtype.itemsize)
+    return check_size(height, width, channels * dtype.itemsize)
 
 
 def _array_channels_last(array_format: _ArrayFormat, pixels: np.ndarray) -> np.ndarray:
@@ -191,7 +230,7 @@ def decoding() -> Iterator[None]:
         raise UnreadableError(f"is damaged or cut short ({str(error).rstrip('.')})") from error
 
 
-def _check_size(height: int, width: int, pixel_bytes: int = 1) -> int:
+def check_size(height: int, width: int, pixel_bytes: int = 1) -> int:
     if height * width <= 0:
         raise UnreadableError(f"is {width}x{height}, so it has no pixels")
     if height * width > MAX_PIXELS or height * width * pixel_bytes > MAX_IMAGE_BYTES:
@@ -204,7 +243,7 @@ def _check_size(height: int, width: int, pixel_bytes: int = 1) -> int:
 
 def _decode_with_pillow(data: bytes) -> Raster:
     image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    _check_size(image.height, image.width)
+    check_size(image.height, image.width)
     # A JPEG's further pictures (MPO) are a camera's previews and depth maps. A TIFF's pages are checked already.
     if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
         raise UnreadableError("is an animation of several frames; save each frame as a file of its own")
@@ -280,8 +319,8 @@ def _check_tiff(file: Any) -> int:
     """Refuses all that the tags alone can show."""
     series = main_series(file)
     page = series.keyframe
-    pixels = _check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
-    _check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
+    pixels = check_size(page.imagelength, page.imagewidth, series.nbytes // (page.imagelength * page.imagewidth))
+    check_size(*channels_last(np.broadcast_to(0, series.shape), series.axes).shape[:2])
     only_series(file)
     return pixels
 
@@ -370,7 +409,6 @@ def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
         pixels, axes = pixels[0], axes[1:]
     if pixels.ndim == 2:
         return pixels[..., None]
-    fix = "save each page or slice as a file of its own"
     if pixels.ndim == 3:
         # An array that was saved as it is, [height, width, channels], has far fewer channels than rows or columns.
         saved_as_it_is = axes[0] == "Q" and pixels.shape[2] < min(pixels.shape[:2])
@@ -378,11 +416,6 @@ def channels_last(pixels: np.ndarray, axes: str) -> np.ndarray:
             return np.moveaxis(pixels, 0, 2)
         if (saved_as_it_is or axes[:2] == "YX") and pixels.shape[2] <= MAX_CHANNELS:
             return pixels
-        if axes[0] in "IQ" and pixels.shape[0] <= MAX_CHANNELS:
-            raise UnreadableError(
-                f"is a stack of {pixels.shape[0]} pages, and does not say that they are channels; {fix}, "
-                "or if they are channels, save it in the shape [height, width, channels]"
-            )
     raise UnreadableError(
-        f"is a stack of shape {pixels.shape}, not one 2D image of at most {MAX_CHANNELS} channels; {fix}"
+        f"is a stack of shape {pixels.shape}, where one 2D image of at most {MAX_CHANNELS} channels is needed"
     )

@@ -27,6 +27,8 @@ def are_numbered(facts: list[Facts], table: ClassTable | None, config: DataConfi
         is_one_class = len(config.classes) == 2 and not config.classes[0].value and not table
         return bool(is_one_class and config.objects is not False and _evidence(facts)[1])
     finding, is_sure = _evidence(facts)
+    if any(item.is_slice for item in facts):  # organs too are one region each, of any size from slice to slice
+        is_sure = is_sure and len({code for item in facts for code in item.codes(True)}) > MAX_CLASSES
     if table:
         finding, is_sure = (
             f"The masks' files are numbered, such as {table.origin}. The numbers may be objects or classes.",

@@ -1,4 +1,4 @@
-"""nnU-Net in 2D: dataset.json, imagesTr/case_0000.png with a file for each channel, and labelsTr/case.png."""
+"""nnU-Net and the Medical Decathlon: imagesTr/case_0000.png, with a file for each channel, and labelsTr/case.png."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,21 +12,16 @@ from maskline.modules.data.pairing.by_name import pair_files
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.problems import SKIP_FIX, Problem
 from maskline.modules.data.sources.tree import Tree, fold
-from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json
 
 NAME = "nnunet"
 RANK = Rank.PUBLISHED
 
-_CHANNEL = r"(.+?)(?:_\d{4})?\.\w+$"
+_CHANNEL = r"(.+?)(?:_\d{4})?(?:\.nii)?\.\w+$"
 
 
 def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     folders = {fold(folder): files for folder, files in tree.images.items()}
-    if tree.matching(r"imagesTr/[^/]+\.(nii|nii\.gz|nrrd|mha)"):
-        raise InputError(
-            f"{tree.root} holds 3D volumes, but Maskline reads only 2D images.\nSave the slices as PNG or TIFF."
-        )
     if "imagestr" not in folders or "labelstr" not in folders:
         return None
 

@@ -3,9 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from maskline.modules.data.decoding.masks import Annotation
+from maskline.modules.data.decoding.volumes import VolumeSlice
 from maskline.modules.data.problems import SKIP_FIX, Decisions, Problem
 
 BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
@@ -22,10 +23,16 @@ class Pair:
     more_channels: tuple[str, ...] = ()
     source: int = 0
     scene: str | None = None  # shared by near-duplicates and the rest of their groups; it is the first one's name
+    in_volume: VolumeSlice | None = None  # where `image` is a stack
 
     def unit(self, sources: int) -> str:
         """Names the pairs that count as one in an interval, since they are not independent."""
         return self.scene or self.group or self.file_name(sources)
+
+    def spellings(self, sources: int) -> set[str]:
+        """Gives the names by which a setting may mean this pair. A stack's name means each of its slices."""
+        names = {self.name, self.in_volume.stack_name if self.in_volume else self.name}
+        return names | {replace(self, name=name).file_name(sources) for name in names}
 
     def file_name(self, sources: int) -> str:
         """Names the pair for people. Among several sources, the name begins with that of its source."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from maskline.modules.config.data import Split
-from maskline.modules.data.decoding.rasters import EXTENSIONS
+from maskline.modules.data.decoding.rasters import EXTENSIONS, how_to_convert
 from maskline.modules.data.limits import MAX_FOLDER_DEPTH
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions
@@ -156,12 +156,14 @@ def fold(text: str) -> str:
 
 def extension(path: str) -> str:
     name, _, ending = path.rpartition("/")[2].rpartition(".")  # splitext takes four times as long
+    if ending.lower() == "gz" and name.lower().endswith(".nii"):
+        return "nii.gz"
     return ending.lower() if name.strip(".") else ""
 
 
 def stem(path: str) -> str:
-    name, dot, ending = path.rpartition("/")[2].rpartition(".")
-    return name if name.strip(".") else name + dot + ending
+    name, ending = path.rpartition("/")[2], extension(path)
+    return name[: -len(ending) - 1] if ending else name
 
 
 def is_image(path: str) -> bool:
@@ -237,12 +239,13 @@ class Tree:
 
     @cached_property
     def _endings(self) -> dict[str, str]:
-        return {fold(stem(image)): posixpath.splitext(image)[1] for image in self.images_in("")}
+        return {fold(stem(image)): posixpath.basename(image)[len(stem(image)) :] for image in self.images_in("")}
 
     def unread_twin(self, file: str) -> str:
         """Gives a sentence about a file of the same name whose format is not read, if there is one."""
         twin = self._unread.get(fold(stem(file)))
-        return f" {twin} has its name, but is in a format that Maskline doesn't read." if twin else ""
+        finding = how_to_convert(twin or "") or "is in a format that Maskline doesn't read"
+        return f" {twin} has its name, but {finding}." if twin else ""
 
     @cached_property
     def _unread(self) -> dict[str, str]:

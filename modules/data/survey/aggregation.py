@@ -21,6 +21,7 @@ from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Pr
 from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.objects import about_mixed_masks, is_inside_out
 from maskline.modules.data.survey.samples import Sample, Survey, slices_of, telling_keys
+from maskline.modules.data.survey.slice_labels import drop_filled_slices, settle_empty_slices
 from maskline.modules.data.survey.splits import (
     NO_HISTORY,
     Assignment,
@@ -59,11 +60,14 @@ def aggregate(
             survey.samples.append(Sample(pair, finding))
     place = sources[0].settings.path
 
+    drop_filled_slices(survey, config)
     if survey.samples:
         channels, dtype = _settle_pixel_format(survey)
         _require_like_planes(survey)
         _settle_labels(survey, sources, config)
         _follow_live_classes(survey, history, config)
+        if question := settle_empty_slices(survey, config):
+            _report(survey, Decisions(questions=[question]), place)
     skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
     if not survey.samples:
         lack = f"{place} has no usable pair."
@@ -106,7 +110,10 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
     usual = Counter(item.needed_channels for item in facts).most_common(1)[0][0]
     channels = usual
     # Transparency in only some files is packaging. In all of them, it may be a band such as infrared.
-    if usual in (1, 3) or any(not item.alpha and item.channels == usual - 1 for item in facts if usual in (2, 4)):
+    is_plain = all(sample.pair.in_volume.slicing.is_plain for sample in survey.samples if sample.pair.in_volume)
+    if is_plain and (
+        usual in (1, 3) or any(not item.alpha and item.channels == usual - 1 for item in facts if usual in (2, 4))
+    ):
         ordinary = [item.channels - item.alpha for item in facts]
         if Counter(ordinary).most_common(1)[0][0] in (1, 3):
             channels = 3 if 3 in ordinary else 1
@@ -125,7 +132,7 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
         found, file = sample.facts, sample.pair.image
         if found.dtype != dtype:
             finding = f"{file} is {DEPTH_NAMES[found.dtype]}, but most images are {DEPTH_NAMES[dtype]}."
-        elif not convertible(found.channels, found.alpha, channels):
+        elif found.channels != channels and not (is_plain and convertible(found.channels, found.alpha, channels)):
             finding = f"{file} has {found.channels} channels, but most images have {channels}."
         else:
             return None
@@ -284,7 +291,7 @@ def _leave_out(pairs: list[Pair], assignment: Assignment, config: DataConfig) ->
     """Applies data.leave_out, but never to `test`: leaving out the images that models get wrong would flatter them."""
     if not config.leave_out:
         return []
-    stated, names = set(config.leave_out), [{pair.name, pair.file_name(len(config.all_sources))} for pair in pairs]
+    stated, names = set(config.leave_out), [pair.spellings(len(config.all_sources)) for pair in pairs]
     named = [at for at, spellings in enumerate(names) if spellings & stated]
     tested = [pairs[at].name for at in named if assignment.splits[at] == "test"]
     for at in (at for at in named if assignment.splits[at] != "test"):
@@ -324,11 +331,14 @@ def describe(
         # The source's own name is left out, so that moving or renaming the data changes nothing.
         about = ascii((pair.name, pair.source, pair.group, pair.slices[1:], sample.split, labels.others))
         about += f"{facts.missing or ''}{ascii(pair.scene) if pair.scene else ''}"
+        about += ascii(pair.in_volume.volume.spacing) if pair.in_volume else ""
         about += f"objects {labels.numbered} {facts.shapes_digest.hex()}" * has_objects
         digests.append(
             hashlib.sha256(about.encode() + facts.image_digest + facts.mask_digest + indices.tobytes()).digest()
         )
-    settings = ascii((classes.infos, classes.background, channels, dtype, weights)).encode()
+    cuts = [(sample.split, cut) for sample in survey.samples if (cut := sample.pair.in_volume)]
+    slicing = cuts[0][1].slicing if cuts else None
+    settings = ascii((classes.infos, classes.background, channels, dtype, weights, *filter(None, [slicing]))).encode()
     sizes = sorted(((s.facts.height, s.facts.width) for s in survey.samples), key=lambda size: size[0] * size[1])
     height, width = np.median(sizes, axis=0).astype(int).tolist()
     portrait, landscape = sum(rows > columns for rows, columns in sizes), sum(rows < columns for rows, columns in sizes)
@@ -357,6 +367,8 @@ def describe(
         mixed_orientation=min(portrait, landscape) >= len(sizes) / 5,
         source_weights=tuple(weight or 1.0 for weight in weights) if any(weights) else (),
         skipped=tuple(skipped),
+        slicing=slicing,
+        stacks=Counter(split for split, _ in {(split, cut.stack_digest) for split, cut in cuts}),
         slice_keys=telling_keys(slices_of(s.pair, s.facts) for s in survey.samples if s.split == "test"),
     )
 

@@ -23,6 +23,7 @@ from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding.masks import MaskFile
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.decoding.rasters import UnreadableError, read_image_file
+from maskline.modules.data.decoding.volumes import MaskSlice
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.survey.aggregation import aggregate
@@ -40,7 +41,12 @@ _DECODERS = ("pillow", "imagecodecs", "tifffile")
 def _key(pair: Pair) -> str | None:
     """Digests a pair's files. Drawn shapes rest on more than a file, so they have no key; nor has an unreadable
     file."""
-    if not isinstance(pair.mask, MaskFile | None):
+    if (cut := pair.in_volume) and isinstance(pair.mask, MaskSlice):
+        grids = [
+            (stack.axes, stack.reversed_axes, stack.sides) for stack in (*cut.volume.stacks, *pair.mask.volume.stacks)
+        ]
+        return digest([cut.digest.hex(), pair.mask.stack_digest.hex(), cut.slicing.model_dump(), grids])[:32]
+    if cut or not isinstance(pair.mask, MaskFile | None):
         return None
     files = [pair.image, *pair.more_channels, pair.mask.path if pair.mask else None]
     try:
@@ -101,7 +107,7 @@ def check(
     places, sources = [], []
     try:
         places = fetch_sources(config, listener)
-        sources = read_sources(places, config)
+        sources = read_sources(places, config, history.slicing)
         survey = aggregate(sources, inspect_all(sources, listener, known), config, history)
     except InputError as error:
         finding, _, fix = str(error).partition("\n")

@@ -18,7 +18,8 @@ from pathlib import Path
 from maskline.modules.cache import address_of, cache_root
 from maskline.modules.config.data import GOOD_LAYOUT, DataConfig, Source
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES
+from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, how_to_convert
+from maskline.modules.data.description import Slicing
 from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.layouts import Layout, Rank, all_layouts, manifest
 from maskline.modules.data.pairing.pairs import Discovery, Pair
@@ -38,6 +39,7 @@ from maskline.modules.data.sources.tree import (
     role_of,
     split_of,
 )
+from maskline.modules.data.survey.slicing import cut_into_slices
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import copy_folder
@@ -57,8 +59,8 @@ class FoundSource:
     found: Discovery
 
 
-def discover(config: DataConfig, listener: Listener = ignore) -> list[FoundSource]:
-    return read_sources(fetch_sources(config, listener), config)
+def discover(config: DataConfig, listener: Listener = ignore, slicing: Slicing | None = None) -> list[FoundSource]:
+    return read_sources(fetch_sources(config, listener), config, slicing)
 
 
 def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, Path]]:
@@ -75,7 +77,10 @@ def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, 
     return places
 
 
-def read_sources(places: list[tuple[Source, Path]], config: DataConfig) -> list[FoundSource]:
+def read_sources(
+    places: list[tuple[Source, Path]], config: DataConfig, slicing: Slicing | None = None
+) -> list[FoundSource]:
+    """Finds the pairs. `slicing` is that of the model which will be scored on them."""
     sources = []
     for index, (settings, location) in enumerate(places):
         layout, found = _read_folder(location, settings, config)
@@ -89,6 +94,7 @@ def read_sources(places: list[tuple[Source, Path]], config: DataConfig) -> list[
             )
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
+    cut_into_slices([source.found for source in sources], config, slicing)
     return sources
 
 
@@ -320,6 +326,9 @@ def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
 def _no_pairs(tree: Tree, settings: Source) -> InputError:
     if settings.layout == GOOD_LAYOUT:
         return InputError(f"{tree.root} holds no images.\nGive --good a folder of {FORMAT_NAMES} files.")
+    if foreign := next(filter(how_to_convert, map(tree.path, tree.files)), None):
+        finding, _, way = str(how_to_convert(foreign)).partition("; ")
+        return InputError(f"{foreign} {finding}.\n{way[0].upper()}{way[1:]}.")
     home = tree.root.parent if role_of(tree.root.name) == "image" else tree.root  # images/ alone is unwrapped
     empty = [
         path for path in home.glob("*/") if role_of(path.name) == "mask" and path.is_dir() and not any(path.glob("*"))
@@ -381,10 +390,12 @@ def _legacy_text(found: Discovery) -> Iterator[Problem]:
 
 
 @contextmanager
-def discovered_for_workers(config: DataConfig, shared: str | None, listener: Listener) -> Iterator[list[FoundSource]]:
+def discovered_for_workers(
+    config: DataConfig, shared: str | None, listener: Listener, slicing: Slicing | None = None
+) -> Iterator[list[FoundSource]]:
     """Finds the pairs. With a `shared` folder, they are read from copies there, which last until the block ends."""
     if shared is None:
-        yield discover(config, listener)
+        yield discover(config, listener, slicing)
         return
     home, cache = Path(shared, secrets.token_hex(4)), cache_root()
 
@@ -404,7 +415,7 @@ def discovered_for_workers(config: DataConfig, shared: str | None, listener: Lis
 
     try:
         sources = read_sources(
-            [(source, copy_of(folder)) for source, folder in fetch_sources(config, listener)], config
+            [(source, copy_of(folder)) for source, folder in fetch_sources(config, listener)], config, slicing
         )
         for source in sources:
             source.found.pairs = list(map(with_shared_image, source.found.pairs))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from maskline.modules.config.data import SPLITS, DataConfig, Split
-from maskline.modules.data.description import ClassInfo
+from maskline.modules.data.description import ClassInfo, Slicing
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import Problem, set_problem
 from maskline.modules.data.sources.tree import fold, split_of
@@ -18,6 +18,11 @@ from maskline.modules.data.survey.stratification import Family, stratify
 from maskline.modules.wording import counted, listed
 
 _NAMED = 3  # files in a message
+# The order in which a stack's blocks are taken for `test`; `validation` starts from the other end. Blocks that touch
+# need only one gap on each side.
+_BLOCK_ORDER = (6, 7, 5, 8, 4, 9, 3, 0, 1, 2)
+BLOCKS = len(_BLOCK_ORDER)
+_LEAST_GAP = 2  # slices
 # Stands for a mask however a tool numbers its classes: the classes' pixels, sorted. Any edit changes them.
 Areas = tuple[int, ...]
 
@@ -35,6 +40,7 @@ class DataHistory:
     suggested: Mapping[bytes, set[Areas]] = field(default_factory=dict)  # the masks that models drew, by picture
     learned: frozenset[bytes] = frozenset()  # what the released models trained or validated on
     sketches: Mapping[bytes, Sketch] = field(default_factory=dict)  # of the pictures of earlier runs
+    slicing: Slicing | None = None  # the live model's
 
 
 NO_HISTORY = DataHistory()
@@ -51,6 +57,8 @@ class Assignment:
 
 def position(pair: Pair) -> float:
     """Says where in [0, 1) a pair falls. Changing this would move released models' test images."""
+    if pair.in_volume and pair.in_volume.block is not None:
+        return (_BLOCK_ORDER.index(pair.in_volume.block) + 0.5) / BLOCKS
     return int.from_bytes(hashlib.sha256(_key(pair).encode("utf-8", "replace")).digest()[:8], "big") / 2**64
 
 
@@ -169,7 +177,30 @@ def assign_splits(
                 result,
             )
     result.borrowed = [name for name, old, new in zip(names, usual, result.splits, strict=True) if old != new == "test"]
+    _leave_gaps(pairs, result)
     return result
+
+
+def _leave_gaps(pairs: Sequence[Pair], result: Assignment) -> None:
+    """Leaves out the slices beside a stack's test blocks, which show nearly the same, or have them as neighbours."""
+    cuts = {at: pair.in_volume for at, pair in enumerate(pairs) if pair.in_volume and pair.in_volume.block is not None}
+    near = set()
+    for cut in (cut for at, cut in cuts.items() if result.splits[at] == "test"):
+        gap = max(_LEAST_GAP, *cut.slicing.offsets)
+        near |= {(cut.stack_digest, place) for place in range(cut.place - gap, cut.place + gap + 1)}
+    gaps = [at for at, cut in cuts.items() if (cut.stack_digest, cut.place) in near and result.splits[at] != "test"]
+    for at in gaps:
+        result.splits[at] = None
+    if near:
+        file = pairs[min(cuts)].image
+        finding = (
+            "There are too few stacks to keep a whole one for the test, so it gets a block of slices from "
+            f"{file}. {counted(len(gaps), 'labelled slice')} beside that block are not used. "
+            "The scores say little about any other specimen, and are probably too high."
+        )
+        result.problems.append(
+            Problem("too few stacks", file, finding, "Label slices of three or more stacks.", "warning")
+        )
 
 
 def _keep_out_of_test(
@@ -187,11 +218,12 @@ def _keep_out_of_test(
 def _asked_for(pairs: Sequence[Pair], names: Sequence[str], config: DataConfig, result: Assignment) -> set[int]:
     """Gives the positions of the pairs that data.hold_out names."""
     stated = set(config.hold_out)
-    if unknown := sorted(stated - {*names, *(pair.name for pair in pairs)}):
+    spellings = [pair.spellings(len(config.all_sources)) for pair in pairs] if stated else []
+    if unknown := sorted(stated.difference(*spellings)):
         finding = f"data.hold_out names {listed(unknown, _NAMED)}, which the data doesn't have."
         fix = f"Give each image's path inside its source, such as {names[0]}"
         result.problems.append(Problem("unknown pair", unknown[0], finding, fix, "warning"))
-    return {at for at, pair in enumerate(pairs) if pair.name in stated or names[at] in stated}
+    return {at for at, of_pair in enumerate(spellings) if of_pair & stated}
 
 
 def _keep_learned(

@@ -86,6 +86,12 @@ def shared_classes(model: Card, data: Description) -> list[int]:
 
 
 def why_incomparable(model: Card, data: Description) -> str | None:
+    ours, theirs = (None if side is None or side.is_plain else side for side in (data.slicing, model.slicing))
+    if ours != theirs:
+        seen = [
+            f"slices with {len(side.offsets) - 1} neighbours" if side else "single images" for side in (theirs, ours)
+        ]
+        return "it takes {}, and this data is read as {}".format(*seen)
     if model.dtype != data.dtype or not convertible(data.channels, False, model.channels):
         return (
             f"it takes {DEPTH_NAMES[model.dtype]} images of {model.channels} channels, and this data has "

@@ -1,6 +1,8 @@
 """Writes `predict`'s files: images, which come in bands of rows. Each says which model made it."""
 
+import gzip
 import json
+import os
 import re
 import struct
 import zipfile
@@ -16,9 +18,9 @@ import xxhash
 from PIL import Image
 
 from maskline.modules.data.decoding.rasters import NODATA_TAG, UnreadableError, decoding
+from maskline.modules.data.decoding.scales import Scale
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.files import atomic_write
-from maskline.modules.inference.batch.scales import Scale
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Unfamiliarity
 from maskline.modules.preprocessing.geometry import Size
@@ -44,9 +46,10 @@ def content_digest(files: Sequence[Path]) -> str:
 
 
 def read_findings(mask: Path) -> tuple[Judgement | None, Unfamiliarity | None]:
-    with decoding(), Image.open(mask, formats=["PNG"]) as image:
-        judgement = json.loads(image.info.get(JUDGEMENT_KEY, "null"))
-        score, ways = json.loads(image.info.get(UNFAMILIARITY_KEY, "[null, []]"))
+    with decoding():
+        texts = _texts_in(mask, whole=False)
+        judgement = json.loads(texts.get(JUDGEMENT_KEY, "null"))
+        score, ways = json.loads(texts.get(UNFAMILIARITY_KEY, "[null, []]"))
     return judgement and Judgement(*judgement), None if score is None else Unfamiliarity(score, tuple(ways))
 
 
@@ -65,19 +68,31 @@ def read_stamp(path: Path, whole: bool = False) -> str | None:
             with zipfile.ZipFile(path) as archive:
                 key, _, stamp = archive.comment.decode().partition(" ")
                 return stamp if key == STAMP_KEY else None
-        if path.suffix == ".tif":
-            import tifffile
+        return _texts_in(path, whole).get(STAMP_KEY)
+    return None
 
-            with tifffile.TiffFile(path) as file:
-                page = file.pages.first
-                found = re.search(rf"^{STAMP_KEY}[ =](\S+)$", page.description, re.MULTILINE)
-                cut_short = page.dataoffsets[-1] + page.databytecounts[-1] > file.filehandle.size
-                return found[1] if found and not (whole and cut_short) else None
+
+def _texts_in(path: Path, whole: bool) -> Mapping[Any, str]:
+    """Reads what we noted in an image or a stack. With `whole`, it fails if the file is cut short."""
+    if path.suffix == ".png":
         with Image.open(path, formats=["PNG"]) as image:
             if whole:
                 image.verify()
-            return image.info.get(STAMP_KEY)
-    return None
+            return image.info
+    if path.suffix == ".gz":
+        with gzip.open(path) as packed:
+            text = packed.read(1024).decode("latin-1")
+            if whole:
+                packed.seek(0, os.SEEK_END)
+    else:
+        import tifffile
+
+        with tifffile.TiffFile(path) as file:
+            text, last = file.pages.first.description, file.pages[-1]
+            is_cut = last.dataoffsets[-1] + last.databytecounts[-1] > file.filehandle.size
+            if whole and (is_cut or len(file.pages) < (file.imagej_metadata or {}).get("images", 1)):
+                raise UnreadableError("is cut short")
+    return dict(re.findall(rf"^({STAMP_KEY}[\w-]*)[ =](.+)$", text, re.MULTILINE))
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.images import read_image
-from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError
+from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError, how_to_convert
+from maskline.modules.data.decoding.stacks import ENDINGS, open_stack
 from maskline.modules.data.sources.buckets import Mirror
-from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter, list_files
+from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter, list_files, stem
 from maskline.modules.errors import InputError, one_line
 from maskline.modules.events import Listener
 from maskline.modules.files import require_reachable, require_writable
@@ -27,7 +29,7 @@ from maskline.modules.wording import counted, listed
 _OTHER_PICTURES = re.compile(
     r"hei[cf]|hif|jxl|jxr|exr|hdr|tga|pcx|psd|pnm|pfm|dib|apng|mpo|btf|tf8"
     r"|raw|dng|cr[23]|nef|arw|orf|raf|rw2"  # cameras
-    r"|dcm|dicom|nii|nii\.gz|nrrd|mh[ad]|czi|nd2|lif|lsm|oib|ims|dm[34]|mrc|svs|ndpi|fits|npz"  # instruments
+    r"|dcm|dicom|ima|nrrd|mh[ad]|czi|nd2|lif|lsm|oib|ims|dm[34]|mrc|svs|ndpi|mrxs|fits|npz"  # instruments
     r"|ecw|sid|vrt|mp4|mov|avi|mkv|webm"
 )
 OBJECTS_FOLDER = "objects"
@@ -46,6 +48,7 @@ class ImageJob:
     image: Path
     more_channels: tuple[Path, ...] = ()
     tiff: TiffFacts = field(default_factory=TiffFacts)
+    is_stack: bool = False
     # `mask`; and any of `tiff` and the kinds in _OUTPUTS
     outputs: dict[str, Path] = field(default_factory=dict)
 
@@ -56,6 +59,7 @@ def plan_jobs(
     channels: int = 1,
     kinds: Collection[str] = (),
     left_out: dict[Path, str] | None = None,
+    pages: Pages | None = None,
 ) -> list[ImageJob]:
     """Gives a job for each image, with these `kinds` of output beside its mask.
 
@@ -68,16 +72,35 @@ def plan_jobs(
         left_out.pop(image, None)
     jobs = []
     for (_, name), image in named.items():
+        if ending := _ending_of_stack(image, pages):
+            outputs = {"mask": out / f"{name}.{ending}"}
+            outputs |= {"objects": out / OBJECTS_FOLDER / f"{name}.{ending}"} if "objects" in kinds else {}
+            jobs.append(ImageJob(image, is_stack=True, outputs=outputs))
+            continue
         tiff, outputs = tiff_facts(image), {"mask": out / f"{name}.png"}
         if tiff.huge or tiff.georeferencing:
             outputs["tiff"] = out / f"{name}.tif"
         for kind in kinds:
             folder, ending = _OUTPUTS[kind]
             outputs[kind] = out / folder / f"{name}.{ending}"
-        jobs.append(ImageJob(image, (), tiff, outputs))
+        jobs.append(ImageJob(image, (), tiff, outputs=outputs))
     jobs = _stack_channel_files(jobs, channels)
     _require_free(jobs, {_identity(image) for image in named.values() if image.exists()})
     return jobs
+
+
+def _ending_of_stack(image: Path, pages: Pages | None) -> str | None:
+    """Gives the ending of a stack's mask, or None for any other file. What is wrong with it shows when it is read."""
+    if not image.name.lower().endswith(ENDINGS):
+        return None
+    with suppress(UnreadableError):
+        if not open_stack(str(image), pages):
+            return None
+    return "nii.gz" if extension(image.name).startswith("nii") else "tif"
+
+
+def _without_ending(path: Path) -> Path:
+    return path.with_name(stem(path.name))
 
 
 def describe_left_out(left_out: dict[Path, str]) -> list[str]:
@@ -114,12 +137,12 @@ def _stack_channel_files(jobs: list[ImageJob], channels: int) -> list[ImageJob]:
     """Joins the files of one image: nnU-Net keeps a case's channels in case_0000.png, case_0001.png and so on."""
     stacked, taken = [], set[Path]()
     for job in jobs:
-        case = job.image.stem.removesuffix("_0000")
-        rest = tuple(job.image.with_stem(f"{case}_{index:04}") for index in range(1, channels + 1))
+        name, case, ending = stem(job.image.name), *job.image.name.rpartition("_0000.")[::2]
+        rest = tuple(job.image.with_name(f"{case}_{index:04}.{ending}") for index in range(1, channels + 1))
         # Numbered frames look the same, but don't stop at the model's channel count.
-        if channels > 1 and case != job.image.stem and all(map(Path.exists, rest[:-1])) and not rest[-1].exists():
+        if channels > 1 and name == f"{case}_0000" and all(map(Path.exists, rest[:-1])) and not rest[-1].exists():
             with suppress(UnreadableError):
-                if read_image(job.image).pixels.shape[2] == 1:
+                if job.is_stack or read_image(job.image).pixels.shape[2] == 1:
                     job = replace(job, more_channels=rest[:-1])
                     taken.update(job.more_channels)
         stacked.append(job)
@@ -136,7 +159,7 @@ def _images_in(given: str, out: Path, left_out: dict[Path, str]) -> list[tuple[P
     root = path = Path(given).expanduser()
     require_reachable(path)
     if path.is_file():
-        return [(path, Path(path.stem))]
+        return [(path, Path(stem(path.name)))]
     if path.is_dir():
         files = _below(path, left_out)
     elif glob.has_magic(given):
@@ -157,9 +180,11 @@ def _images_in(given: str, out: Path, left_out: dict[Path, str]) -> list[tuple[P
         left_out.update(written)
         files = [file for file in files if file not in written]
     images = _pictures_among(files, left_out)
+    if not images and (finding := next(filter(None, (how_to_convert(str(file)) for file in files)), None)):
+        raise InputError(f"{given} {finding}.")
     if not images:
         raise InputError(f"{given} {'holds' if path.is_dir() else 'matches'} no images.\nGive {FORMAT_NAMES} files.")
-    names = [Path(os.path.relpath(image, root)).with_suffix("") for image in images]
+    names = [_without_ending(Path(os.path.relpath(image, root))) for image in images]
     if any(".." in name.parts for name in names):
         raise InputError(
             f"{given} has `..` after a wildcard, so some masks would be written outside {out}.\nWrite it without `..`."
@@ -171,8 +196,7 @@ def _pictures_among(files: list[Path], left_out: dict[Path, str]) -> list[Path]:
     """Leaves out what is no picture, and a.npy or a.heic beside a.jpg, whose mask would have the same name."""
     pictures = []
     for file in files:
-        ending = "nii.gz" if file.name.lower().endswith(".nii.gz") else extension(file.name)
-        if is_image(file.name) or _OTHER_PICTURES.fullmatch(ending):
+        if is_image(file.name) or _OTHER_PICTURES.fullmatch(extension(file.name)):
             pictures.append(file)
         else:
             left_out[file] = "with no image's ending"
@@ -180,8 +204,8 @@ def _pictures_among(files: list[Path], left_out: dict[Path, str]) -> list[Path]:
     def rank(file: Path) -> int:
         return (extension(file.name) in SECOND_CHOICES) if is_image(file.name) else 2
 
-    best = {file.with_suffix(""): file for file in sorted(pictures, key=rank, reverse=True)}
-    copies = [file for file in pictures if rank(file) and file != best[file.with_suffix("")]]
+    best = {_without_ending(file): file for file in sorted(pictures, key=rank, reverse=True)}
+    copies = [file for file in pictures if rank(file) and file != best[_without_ending(file)]]
     reasons = dict.fromkeys(copies, "with the name of an image in another format")
     left_out.update(reasons)
     return [file for file in pictures if file not in reasons]

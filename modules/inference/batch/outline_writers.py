@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from maskline.modules.data.decoding.maps import mapped, placement_of
+from maskline.modules.data.decoding.scales import PixelSize
 from maskline.modules.files import atomic_write, write_atomically
 from maskline.modules.inference.batch.image_writers import STAMP_KEY
 from maskline.modules.inference.batch.region_table import real_measures
-from maskline.modules.inference.batch.scales import PixelSize
 from maskline.modules.tasks.decoding import Region
 
 if TYPE_CHECKING:

@@ -5,15 +5,16 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, fields
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.cache import address_of
+from maskline.modules.data.decoding.scales import PixelSize, pixel_size_of
 from maskline.modules.errors import InputError
 from maskline.modules.files import atomic_write, write_atomically
-from maskline.modules.inference.batch.scales import PixelSize, pixel_size_of
 from maskline.modules.tasks.decoding import Region
+from maskline.modules.tasks.solids import Solid
 
 MEASURES = ("length", "mean_thickness", "max_thickness", "perimeter")
 
@@ -21,7 +22,8 @@ TABLE_FILE, COUNTS_FILE = "regions.csv", "counts.csv"
 _COUNT_HEADINGS = ("file", "count")
 _HEADINGS = ("file", "verdict", "class", "area", "left", "top", "width", "height", "confidence")
 _ALL_HEADINGS = (*_HEADINGS, *MEASURES, "unit", *(f"real_{name}" for name in ("area", *MEASURES)))
-_LATER_HEADINGS = rf",({'|'.join(_ALL_HEADINGS)}|id|centre_[xy]|(mean|max)_intensity[_\d]*)"
+_OF_SOLIDS = ("time", "volume", "front", "depth", "centre_z", "real_volume")
+_LATER_HEADINGS = rf",({'|'.join(_ALL_HEADINGS)}|{'|'.join(_OF_SOLIDS)}|id|centre_[xy]|(mean|max)_intensity[_\d]*)"
 _MEMORY_FILE = ".regions.jsonl"
 
 
@@ -40,11 +42,14 @@ def verdict_of(regions: list[Region] | None) -> str:
 class RegionTable:
     """It remembers each image's regions by its stamp, so that an image which is skipped keeps its rows."""
 
-    def __init__(self, out: Path, model_digest: str, pixel_size: str | None = None, channels: int = 1) -> None:
+    def __init__(
+        self, out: Path, model_digest: str, pixel_size: str | None = None, channels: int = 1, with_solids: bool = False
+    ) -> None:
         self._pixel_size = pixel_size
         numbers = [f"_{number}" for number in range(1, channels + 1)] if channels > 1 else [""]
         intensities = (f"{kind}_intensity{number}" for kind in ("mean", "max") for number in numbers)
-        self._headings = (*_ALL_HEADINGS, "id", "centre_x", "centre_y", *intensities)
+        self._headings = (*_ALL_HEADINGS, "id", "centre_x", "centre_y", *intensities, *_OF_SOLIDS * with_solids)
+        self._channels = channels
         self.path, self._memory = out / TABLE_FILE, out / _MEMORY_FILE
         _require_ours(self.path, _HEADINGS)
         self.known: dict[str, list[Region]] = {}
@@ -55,7 +60,7 @@ class RegionTable:
         for line in of_model:
             with suppress(ValueError, TypeError):  # a kill may have cut it short, or it has fewer measurements
                 stamp, regions = json.loads(line)
-                self.known[stamp] = [Region(**fields) for fields in regions]
+                self.known[stamp] = [(Solid if "volume" in values else Region)(**values) for values in regions]
 
     @property
     def files(self) -> tuple[Path, Path]:
@@ -72,8 +77,14 @@ class RegionTable:
         start = [_as_text(address_of(image)), verdict_of(regions)]
         size = pixel_size_of(image, self._pixel_size) if regions else None
         for region in regions or ():
-            name, *in_pixels, number, x, y, means, peaks = astuple(region)
-            yield [*start, _as_text(name), *in_pixels, *_in_units(region, size), number, x, y, *means, *peaks]
+            name, *in_pixels, number, x, y, means, peaks = astuple(region)[: len(fields(Region))]
+            # An image may have other channels than the model, as a colour stack has for a grey model.
+            means, peaks = ([*values, *[""] * self._channels][: self._channels] for values in (means, peaks))
+            row = [*start, _as_text(name), *in_pixels, *_in_units(region, size), number, x, y, *means, *peaks]
+            if isinstance(region, Solid):
+                row[_ALL_HEADINGS.index("unit")] = region.unit or row[_ALL_HEADINGS.index("unit")]
+                row += [getattr(region, heading) for heading in _OF_SOLIDS]
+            yield row + [""] * (len(self._headings) - len(row))
         if not regions:
             yield [*start, *[""] * (len(self._headings) - len(start))]
 

@@ -14,7 +14,10 @@ import numpy as np
 
 from maskline.modules import events
 from maskline.modules.cache import cache_folder
+from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
+from maskline.modules.data.decoding.scales import pixel_size_of, scale_of
+from maskline.modules.data.decoding.stacks import open_stack
 from maskline.modules.data.overlays import OBJECT_COLOURS, by_object, class_colours, overlay, to_rgb
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener
@@ -37,12 +40,13 @@ from maskline.modules.inference.batch.image_writers import (
 from maskline.modules.inference.batch.jobs import ImageJob
 from maskline.modules.inference.batch.outline_writers import write_geojson, write_rois
 from maskline.modules.inference.batch.region_table import RegionTable
-from maskline.modules.inference.batch.scales import pixel_size_of, scale_of
+from maskline.modules.inference.batch.stack_writers import write_stack
 from maskline.modules.inference.model import Model, StoredModel
 from maskline.modules.inference.predictor import logits_of
 from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
+from maskline.modules.inference.volumes import segmented, volumes_in
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import Judgement, MaskBuilder, Region, softmax
 
@@ -61,7 +65,7 @@ def lanes_for(jobs: list[ImageJob]) -> int:
 
 
 def _amount(jobs: list[ImageJob]) -> int:
-    return sum(_WORTH_A_TRIAL if job.tiff.huge else 1 for job in jobs)
+    return sum(_WORTH_A_TRIAL if job.tiff.huge else MOST_LANES if job.is_stack else 1 for job in jobs)
 
 
 def _verdict_file(stored: StoredModel) -> Path | None:
@@ -134,8 +138,9 @@ class Predictor:
         lanes: int,
         table: RegionTable | None = None,
         pixel_size: str | None = None,
+        pages: Pages | None = None,
     ) -> None:
-        self._pixel_size = pixel_size
+        self._pixel_size, self._pages = pixel_size, pages
         self._model, self._digest, self._lanes, self._table = model, model_digest, lanes, table
 
     def run(self, jobs: list[ImageJob], listener: Listener) -> list[ImageOutcome]:
@@ -147,7 +152,7 @@ class Predictor:
             done = len(outcomes) + part
             listener(events.progress("Predicting", done, len(jobs), note))
 
-        usual, huge = ([job for job in jobs if job.tiff.huge == kind] for kind in (False, True))
+        usual, huge = ([job for job in jobs if (job.tiff.huge or job.is_stack) == kind] for kind in (False, True))
         # One thread more than the network has lanes, for the time that each spends on files.
         finished = in_threads(self._attempt, usual, self._lanes + 1)
         for outcome in itertools.chain(finished, (self._attempt(job, show) for job in huge)):
@@ -166,12 +171,15 @@ class Predictor:
             stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
             if self._pixel_size and job.outputs.keys() & _WITH_SCALE:
                 stamp += f"@{self._pixel_size}"
+            stamp += f"@{self._pages}" if self._pages and job.is_stack else ""
             regions = self._table.known.get(stamp) if self._table else None
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
                 judgement, found = read_findings(job.outputs["mask"])
                 if judgement:
                     return ImageOutcome(job, stamp, True, regions=regions, unfamiliarity=found, judgement=judgement)
+            if job.is_stack:
+                return self._segment_stack(job, stamp, show)
             with open_scene(job.image, job.more_channels, job.tiff, self._model.card) as scene:
                 return self._segment(job, scene, stamp, show)
         except UnreadableError as error:
@@ -181,9 +189,21 @@ class Predictor:
                     path.unlink()
             return ImageOutcome(job, problem=f"{job.image} {error}.")
 
+    def _segment_stack(self, job: ImageJob, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
+        stacks = [open_stack(str(file), self._pages) for file in (job.image, *job.more_channels)]
+        if None in stacks:
+            raise UnreadableError("is a stack, but a file that holds another of its channels is not")
+        volumes = volumes_in(list(filter(None, stacks)), self._model.card, self._pages)
+        with segmented(self._model, volumes, self._lanes + 1, show) as result:
+            if path := job.outputs.get("objects"):
+                write_stack(path, result, "pieces", stamp)
+            write_stack(job.outputs["mask"], result, "mask", stamp)
+        return ImageOutcome(job, stamp, regions=[*result.solids] if self._table else None, judgement=result.judgement)
+
     def _segment(self, job: ImageJob, scene: Scene, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
-        is_measured, scale = bool(self._table or "geojson" in outputs), scale_of(job.image, self._pixel_size)
+        is_measured = bool(self._table or "geojson" in outputs)
+        scale = scale_of(job.image, self._pixel_size) if outputs.keys() & _WITH_SCALE else None
         drawing, examination = task_of(card).decoder(card, is_measured or "rois" in outputs), Examination(self._model)
 
         def drawn() -> Iterator[np.ndarray]:

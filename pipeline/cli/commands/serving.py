@@ -50,12 +50,14 @@ def predict(
     IMAGES are files, folders or quoted patterns. They and DIR may be in a bucket. Each mask is a PNG of the image's
     size, in the data set's own mask values. An image is skipped if DIR already has its mask from the same model and
     settings. A model of objects also writes each object's number, in DIR/objects, and DIR/counts.csv.
+    The mask of a stack or a volume is a stack in the same format.
 
     To mark fewer or more pixels, use --set model.thresholds=0.9 and --set model.min_region=20.
     To flag fewer or more parts, use --set model.min_score=..., with a value from `maskline tune`.
     """
     # A mistyped setting is refused before anything is loaded.
-    pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
+    stated = shared.config().data if shared.files or shared.overrides else None
+    pixel_size, pages = (stated.pixel_size, stated.pages) if stated else (None, None)
 
     from maskline.modules.cache import address_of
     from maskline.modules.environment import tensorflow_silenced
@@ -77,15 +79,18 @@ def predict(
             {"overlay": overlays, "probabilities": probabilities, "geojson": geojson, "rois": rois},
         )
         kinds = [kind for kind, is_wanted in (asked | {"objects": bool(card.objects)}).items() if is_wanted]
-        jobs = plan_jobs(inputs, folder.path, card.channels, kinds, left_out)
-        table = RegionTable(folder.path, stored.digest, pixel_size, card.channels) if regions else None
+        jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, pages)
+        has_stacks = any(job.is_stack for job in jobs)
+        table = RegionTable(folder.path, stored.digest, pixel_size, card.own_channels, has_stacks) if regions else None
         counts, lanes = CountTable(folder.path) if card.objects else None, lanes_for(jobs)
         warnings = [stored.warning] if stored.warning and not runtime else []
+        if has_stacks and any(asked.values()):
+            warnings.append("A stack gets its mask and its regions, but no overlay, probabilities or outlines.")
         progress.warn(warnings)
         with tensorflow_silenced():
             loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
             started = time.perf_counter()
-            outcomes = Predictor(loaded, stored.digest, lanes, table, pixel_size).run(jobs, progress)
+            outcomes = Predictor(loaded, stored.digest, lanes, table, pixel_size, pages).run(jobs, progress)
         tables = [*(table.files if table else ()), *([counts.path] if counts else ())]
         if counts:
             counts.write((done.job.image, done.judgement.regions if done.judgement else None) for done in outcomes)

@@ -7,10 +7,10 @@ import pytest
 import tifffile
 from rasterio import features
 
+from maskline.modules.data.decoding.scales import Scale, scale_of
 from maskline.modules.data.layouts.imagej_rois import Rois
 from maskline.modules.inference.batch.image_writers import of_numbers, read_stamp, write_tiff
 from maskline.modules.inference.batch.outline_writers import write_geojson, write_rois
-from maskline.modules.inference.batch.scales import Scale, scale_of
 from maskline.modules.tasks.decoding import MaskBuilder
 from tests.exports import card_for
 from tests.objects import awkward_regions

@@ -111,7 +111,9 @@ def test_the_galleries_hold_the_worst_the_regressions_and_a_missing_label():
         return true[part.number] * (part.number != 7)
 
     results = evaluate(candidate, images, baseline=lambda part: true[part.number]).results
-    files = {name: [results.images[at]["file"] for at in places] for name, places in choose_images(results).items()}
+    files = {
+        name: [results.images[at]["file"] for at in places] for name, places in choose_images(results, DATA).items()
+    }
     assert files == {"worst": ["part2.png", "part7.png"], "regressions": ["part7.png"], "mistakes": ["part2.png"]}
 
 
