@@ -20,6 +20,8 @@ class Segmenter:
         if xxhash.xxh3_128_hexdigest(content[:-32]).encode() != content[-32:]:
             raise ValueError(f"{path} is damaged or was changed. Export it again.")
         self.card, self.network = load_litert(path) if content[4:8] == b"TFL3" else load_onnx(content)
+        if (slicing := self.card.get("slicing")) and (slicing["offsets"], slicing["values"]) != ([0], "stored"):
+            raise ValueError(f"{path} has learned from volumes. Run it with maskline.load_model.")
 
     def __call__(self, path):
         return self.segment(read_pixels(path, self.card["channels"], self.card["dtype"]))

@@ -56,7 +56,7 @@ def volumes_in(stacks: Sequence[Stack], card: Card, pages: Pages | None = None) 
     elif UNNAMED in first.axes:
         raise UnreadableError(
             f"has {first.size_of(UNNAMED):,} pages, and does not say what they are; "
-            "set data.pages to depth, time or channels"
+            "save it with its axes, or give `predict` data.pages=depth, time or channels"
         )
     if reason := next(filter(None, (why_not_aligned(stacks[0], other) for other in stacks[1:])), None):
         raise UnreadableError(f"does not fit the files that hold its other channels: {reason}")

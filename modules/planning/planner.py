@@ -36,7 +36,7 @@ from maskline.modules.planning.plan import (
     training_cost,
 )
 from maskline.modules.planning.resolution import choose_resolution, geometry_of
-from maskline.modules.preprocessing.geometry import RARE_SHARE, Size, stored_form
+from maskline.modules.preprocessing.geometry import RARE_SHARE, Size, has_small_slices, stored_form
 from maskline.modules.wording import counted
 
 _USUAL_AREA = 160 * 160  # of a window, for estimates made before it is chosen
@@ -219,9 +219,9 @@ def choose_loss(draft: Draft, data: Description) -> None:
     rarest = f"the rarest class, {name}, is {share:.2%} of the pixels"
     if share >= RARE_SHARE:
         draft.choose(f"{rarest}, so no class needs to be shown more often", {"train.foreground_share": 0.0})
-    aimed = 0.7 if data.is_sparse else 0.5
+    aimed = 0.7 if data.is_sparse and not data.has_volumes else 0.5
     draft.choose(f"{rarest}, so rare classes are shown more often", {"train.foreground_share": aimed})
-    if len(data.classes) > 2:
+    if len(data.classes) > 2 and not data.has_volumes:  # there the weights only made every organ too large
         reason = "small classes weigh more in the loss, because every class counts alike in the score"
         draft.choose(reason, {"train.class_balance": 0.5})
 
@@ -243,6 +243,8 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
             draft.choose(
                 "in so few steps, weight decay would cost time and change nothing", {"train.weight_decay": 0.0}
             )
+    elif has_small_slices(data):
+        draft.choose("a small network can learn at a high rate", {"train.learning_rate": 2 * rate})
     draft.choose(f"the usual learning rate for {train.optimiser}", {"train.learning_rate": rate})
     draft.choose(
         "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
@@ -256,7 +258,8 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
             "the files say where the subject's left and front are, so slices are never mirrored",
             {"train.augment.flip_horizontal": False, "train.augment.flip_vertical": False},
         )
-        draft.choose("volumes are resampled to one spacing, so their sizes vary little", {"train.augment.zoom": 0.1})
+    if has_small_slices(data):
+        draft.choose("zooming would move the outlines of such small slices", {"train.augment.zoom": 0.0})
     shapes = {name: shape for name, shape in zip(data.class_names, data.shapes, strict=False) if shape.images}
     left = next((name for name, shape in shapes.items() if shape.left_share > 0.9), None)
     right = next((name for name, shape in shapes.items() if shape.left_share < 0.1), None)

@@ -14,6 +14,7 @@ from rich.table import Table
 from maskline.modules.data.decoding.images import DEPTH_NAMES
 from maskline.modules.data.description import Description
 from maskline.modules.errors import one_line
+from maskline.modules.wording import counted
 from maskline.pipeline.cli.text import printable
 
 
@@ -53,7 +54,9 @@ def describe_pairs(data: Description, with_splits: bool = True) -> str:
     splits = ", ".join(f"{count:,} {split}" for split, count in data.splits.items())
     channels = {1: "grey", 3: "colour"}.get(data.own_channels, f"{data.own_channels} channels")
     if data.has_volumes:
-        stacks = ", ".join(f"{data.stacks.get(split, 0):,} {split}" for split in data.splits)
-        slices = f"{sum(data.splits.values()):,} labelled slices{f' ({splits})' * with_splits}"
-        return f"{slices}{f', from these numbers of stacks: {stacks}' * with_splits}; {channels}."
+        splits = ", ".join(
+            f"{split}: {count:,} from {counted(data.stacks.get(split, 0), 'stack')}"
+            for split, count in data.splits.items()
+        )
+        return f"{sum(data.splits.values()):,} labelled slices{f' ({splits})' * with_splits}; {channels}."
     return f"{sum(data.splits.values()):,} pairs{f' ({splits})' * with_splits}; {DEPTH_NAMES[data.dtype]}, {channels}."

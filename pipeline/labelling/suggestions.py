@@ -79,6 +79,11 @@ def suggest(
         raise InputError(f"{folder} is not empty, and may hold someone's corrections.\nChoose a new --out.")
     path = newest_model(workdir, config) if model is None else find_model(str(model), workdir)
     stored = StoredModel.read(path).deciding_by(config.model) if path else None
+    if stored and stored.card.slicing and not stored.card.slicing.is_plain:
+        raise InputError(
+            f"{path} has learned from volumes, and `suggest` takes only single images.\n"
+            "Use `maskline predict`, and correct some slices of its masks."
+        )
     home = workdir_of(path, workdir) if path else Workdir(workdir or DEFAULT_WORKDIR)
     inputs = [os.fspath(given) for given in ([images] if isinstance(images, str | os.PathLike) else images)]
     left_out: dict[Path, str] = {}

@@ -42,7 +42,7 @@ _USUAL = (
     "nii.gz",
 )
 EXTENSIONS = (*_USUAL, *SECOND_CHOICES)
-FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF, NIfTI or .npy"
+FORMAT_NAMES = "PNG, JPEG, BMP, GIF, WebP, AVIF, JPEG 2000, TIFF or .npy"
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "AVIF", "TIFF", "PPM")
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 ORIENTATION_TAG, NODATA_TAG = 274, 42113
@@ -139,6 +139,8 @@ def how_to_convert(name: str) -> str | None:
 
 
 def read_raster(path: Path) -> Raster:
+    if path.name.lower().endswith((".nii", ".nii.gz")):
+        raise UnreadableError("is a volume, where one 2D image is needed")
     try:
         return decode_raster(read_image_file(path))
     except UnreadableError as error:
