@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from PIL import Image
 
+from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.images import as_image, read_image
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from_pillow, upright_pillow
 from maskline.modules.data.decoding.stacks import Stack, open_stack
@@ -93,6 +94,13 @@ class StoredModel:
         about = [self.digest, sorted(card.thresholds.items()), sorted(card.min_region.items()), card.min_score]
         return replace(self, card=card, digest=xxhash.xxh3_128_hexdigest(ascii(about).encode()))
 
+    def reading_pages_as(self, pages: Pages | None) -> "StoredModel":
+        """Applies data.pages, in place of what the model's own data was."""
+        if pages in (None, slicing_of(self.card).pages):
+            return self
+        card = self.card.model_copy(update={"slicing": slicing_of(self.card).model_copy(update={"pages": pages})})
+        return replace(self, card=card, digest=xxhash.xxh3_128_hexdigest(f"{self.digest} {pages}".encode()))
+
     def runtime_for(self, asked: Runtime | None) -> Runtime:
         if asked and asked not in self.runtimes:
             raise InputError(f"{asked} can't run {self.path}.\nChoose --runtime from: {', '.join(self.runtimes)}.")
@@ -161,8 +169,9 @@ class Model:
             elif not (opened := open_stack(str(Path(stack).expanduser()))):  # type: ignore[assignment]
                 read_image(Path(stack).expanduser())  # which says if it can't be read at all
                 raise UnreadableError("is a single image, and not a stack")
-            volumes = volumes_in([opened], self.card, slicing_of(self.card).pages or "depth")
-            with segmented(self, volumes) as result:
+            if not (opened.is_nifti or slicing_of(self.card).pages):
+                opened = opened.named("Z")
+            with segmented(self, volumes_in([opened], self.card)) as result:
                 return result.prediction()
 
     def network(self, images: np.ndarray) -> np.ndarray:

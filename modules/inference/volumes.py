@@ -11,7 +11,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.decoding.stacks import PAGE_AXES, UNNAMED, Stack, why_not_aligned
 from maskline.modules.data.decoding.volumes import Volume
@@ -45,18 +44,18 @@ class VolumePrediction:
         return "flagged" if self.regions else "clean"
 
 
-def volumes_in(stacks: Sequence[Stack], card: Card, pages: Pages | None = None) -> list[Volume]:
-    """Gives each time point. `stacks` are the files of its channels, and `pages` is data.pages."""
+def volumes_in(stacks: Sequence[Stack], card: Card) -> list[Volume]:
+    """Gives each time point. `stacks` are the files of its channels."""
     slicing, first = slicing_of(card), stacks[0]
     if first.is_nifti:
         is_channels = first.size_of(UNNAMED) * len(stacks) == slicing.channels
         stacks = [stack.named("C" if is_channels else "T") for stack in stacks]
-    elif UNNAMED in first.axes and (pages := pages or slicing.pages):
-        stacks = [stack.named(PAGE_AXES[pages]) for stack in stacks]
+    elif UNNAMED in first.axes and slicing.pages:
+        stacks = [stack.named(PAGE_AXES[slicing.pages]) for stack in stacks]
     elif UNNAMED in first.axes:
         raise UnreadableError(
             f"has {first.size_of(UNNAMED):,} pages, and does not say what they are; "
-            "save it with its axes, or give `predict` data.pages=depth, time or channels"
+            "set data.pages to depth, time or channels"
         )
     if reason := next(filter(None, (why_not_aligned(stacks[0], other) for other in stacks[1:])), None):
         raise UnreadableError(f"does not fit the files that hold its other channels: {reason}")

@@ -6,6 +6,7 @@ import json
 import math
 import tempfile
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -29,7 +30,7 @@ from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
 from maskline.modules.inference.scenes import Scene, require_flat_model
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings, fields_of
-from maskline.modules.inference.volumes import busiest_slice, segmented, volumes_in
+from maskline.modules.inference.volumes import busiest_slice, segmented, slicing_of, volumes_in
 from maskline.modules.server.live_model import Served
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import MaskBuilder, Region
@@ -138,10 +139,9 @@ def _as_pixels(values: Any, card: Card) -> np.ndarray:
 
 def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) -> Response:
     if may_be_stack(file[:348]):
-        with tempfile.NamedTemporaryFile() as copy:
-            copy.write(file)
-            copy.flush()
-            if stack := open_stack(copy.name):
+        with tempfile.TemporaryDirectory() as folder:
+            (copy := Path(folder, "upload")).write_bytes(file)
+            if stack := open_stack(str(copy), slicing_of(model.card).pages):
                 return _predict_stack(model.served, stack, as_json)
     require_within_limits([file])
     served, card = model.served, model.card

@@ -63,8 +63,8 @@ USES = {
     "train": Uses((*_TRAINING, *_FLOORS, *_FOR_DATAFLOW)),
     "kubeflow": Uses((*_TRAINING, "gate", "cloud"), but_not=(_STORE,)),
     "check": Uses(("data",)),
-    "predict": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
-    "serve": Uses((*_DECISIONS, "data.pixel_size"), built_in=_GEOMETRY),
+    "predict": Uses((*_DECISIONS, "data.pixel_size", "data.pages"), built_in=_GEOMETRY),
+    "serve": Uses((*_DECISIONS, "data.pixel_size", "data.pages"), built_in=_GEOMETRY),
     "tune": Uses(("data", *_FLOORS, _STORE)),
     "evaluate": Uses(("data", *_DECISIONS), built_in=_GEOMETRY),
     "evaluate --watch": Uses(()),
@@ -192,6 +192,8 @@ class Shared:
             if name in typed or not describes_training(stated_names(*self.files)):
                 raise InputError(message)
         self._tell_unused(list(unlike))
+        if "data.pages" in USES[self.command].honoured:
+            stored = stored.reading_pages_as(self.config().data.pages)
         return stored.deciding_by(settings) if applies_decisions(self.command) else stored
 
     def history(self) -> "History":

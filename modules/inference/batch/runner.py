@@ -14,7 +14,6 @@ import numpy as np
 
 from maskline.modules import events
 from maskline.modules.cache import cache_folder
-from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.decoding.scales import pixel_size_of, scale_of
 from maskline.modules.data.decoding.stacks import open_stack
@@ -46,7 +45,7 @@ from maskline.modules.inference.predictor import logits_of
 from maskline.modules.inference.runtimes import Runtime, has_openvino
 from maskline.modules.inference.scenes import Scene, open_scene
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity
-from maskline.modules.inference.volumes import segmented, volumes_in
+from maskline.modules.inference.volumes import segmented, slicing_of, volumes_in
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import Judgement, MaskBuilder, Region, softmax
 
@@ -138,9 +137,8 @@ class Predictor:
         lanes: int,
         table: RegionTable | None = None,
         pixel_size: str | None = None,
-        pages: Pages | None = None,
     ) -> None:
-        self._pixel_size, self._pages = pixel_size, pages
+        self._pixel_size = pixel_size
         self._model, self._digest, self._lanes, self._table = model, model_digest, lanes, table
 
     def run(self, jobs: list[ImageJob], listener: Listener) -> list[ImageOutcome]:
@@ -171,7 +169,6 @@ class Predictor:
             stamp = f"{self._digest}:{content_digest([job.image, *job.more_channels])}"
             if self._pixel_size and job.outputs.keys() & _WITH_SCALE:
                 stamp += f"@{self._pixel_size}"
-            stamp += f"@{self._pages}" if self._pages and job.is_stack else ""
             regions = self._table.known.get(stamp) if self._table else None
             is_done = all(read_stamp(path, whole=True) == stamp for path in job.outputs.values())
             if is_done and not (self._table and regions is None):
@@ -190,10 +187,11 @@ class Predictor:
             return ImageOutcome(job, problem=f"{job.image} {error}.")
 
     def _segment_stack(self, job: ImageJob, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
-        stacks = [open_stack(str(file), self._pages) for file in (job.image, *job.more_channels)]
+        pages = slicing_of(self._model.card).pages
+        stacks = [open_stack(str(file), pages) for file in (job.image, *job.more_channels)]
         if None in stacks:
             raise UnreadableError("is a stack, but a file that holds another of its channels is not")
-        volumes = volumes_in(list(filter(None, stacks)), self._model.card, self._pages)
+        volumes = volumes_in(list(filter(None, stacks)), self._model.card)
         with segmented(self._model, volumes, self._lanes + 1, show) as result:
             if path := job.outputs.get("objects"):
                 write_stack(path, result, "pieces", stamp)

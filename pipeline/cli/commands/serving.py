@@ -56,8 +56,7 @@ def predict(
     To flag fewer or more parts, use --set model.min_score=..., with a value from `maskline tune`.
     """
     # A mistyped setting is refused before anything is loaded.
-    stated = shared.config().data if shared.files or shared.overrides else None
-    pixel_size, pages = (stated.pixel_size, stated.pages) if stated else (None, None)
+    pixel_size = shared.config().data.pixel_size if shared.files or shared.overrides else None
 
     from maskline.modules.cache import address_of
     from maskline.modules.environment import tensorflow_silenced
@@ -79,7 +78,7 @@ def predict(
             {"overlay": overlays, "probabilities": probabilities, "geojson": geojson, "rois": rois},
         )
         kinds = [kind for kind, is_wanted in (asked | {"objects": bool(card.objects)}).items() if is_wanted]
-        jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, pages)
+        jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, card.slicing and card.slicing.pages)
         has_stacks = any(job.is_stack for job in jobs)
         table = RegionTable(folder.path, stored.digest, pixel_size, card.own_channels, has_stacks) if regions else None
         counts, lanes = CountTable(folder.path) if card.objects else None, lanes_for(jobs)
@@ -90,7 +89,7 @@ def predict(
         with tensorflow_silenced():
             loaded = Model(stored, runtime, lanes) if runtime else fastest_model(stored, jobs, lanes)
             started = time.perf_counter()
-            outcomes = Predictor(loaded, stored.digest, lanes, table, pixel_size, pages).run(jobs, progress)
+            outcomes = Predictor(loaded, stored.digest, lanes, table, pixel_size).run(jobs, progress)
         tables = [*(table.files if table else ()), *([counts.path] if counts else ())]
         if counts:
             counts.write((done.job.image, done.judgement.regions if done.judgement else None) for done in outcomes)
