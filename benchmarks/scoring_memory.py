@@ -77,9 +77,7 @@ def pipeline(folder: Path, _: argparse.Namespace) -> None:
     data = Description.model_validate_json((folder / "description.json").read_bytes())
     image, mask = ((folder / "data" / name).read_bytes() for name in ("images/a.jpg", "masks/a.png"))
     example = Example(image, True, "uint8", mask)
-    predictions = [
-        PredictedMasks(folder / "model", str(folder / role), data).of([example])[0] for role in ("new", "live")
-    ]
+    predictions = [PredictedMasks(folder / "model", str(folder / role), data).of(example) for role in ("new", "live")]
     truth = Truth(example.mask, data)
     print(
         [truth.count(prediction)["confusion"].trace() for prediction in predictions], truth.doubted_share(predictions)

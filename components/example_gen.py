@@ -6,14 +6,13 @@ from tfx.components.example_gen.import_example_gen import executor
 from tfx.dsl.components.base.base_beam_component import BaseBeamComponent
 from tfx.dsl.components.base.executor_spec import BeamExecutorSpec
 from tfx.proto import example_gen_pb2
-from tfx.types import BaseChannel, Channel, ComponentSpec, standard_artifacts
+from tfx.types import BaseChannel, Channel, ComponentSpec, artifact_utils, standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import proto_utils
 
 from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts
 from maskline.components.record_files import share_records
-from maskline.modules.config.data import SPLITS
 
 
 class ImportExampleGenSpec(ComponentSpec):
@@ -24,7 +23,8 @@ class ImportExampleGenSpec(ComponentSpec):
 
 class ImportExampleGenExecutor(executor.Executor):
     def Do(self, inputs: Artifacts, outputs: Artifacts, properties: dict[str, Any]) -> None:
-        splits = [example_gen_pb2.Input.Split(name=split, pattern=f"Split-{split}/*") for split in SPLITS]
+        names = artifact_utils.decode_split_names(inputs["records"][0].split_names)
+        splits = [example_gen_pb2.Input.Split(name=split, pattern=f"Split-{split}/*") for split in names]
         stock_properties = {
             "input_base": inputs["records"][0].uri,
             "input_config": proto_utils.proto_to_json(example_gen_pb2.Input(splits=splits)),

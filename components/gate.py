@@ -23,7 +23,7 @@ from maskline.components.artifacts import model_folder, read_description, read_i
 from maskline.components.statistics_gen import ranges_in, shifts_in
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
-from maskline.modules.data.survey.inventory import Findings, read_inventory
+from maskline.modules.data.survey.inventory import UNLABELLED_FILE, Findings, read_inventory
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Latency
 from maskline.modules.evaluation.metrics import BASELINE, reference_role, volume_scores
 from maskline.modules.evaluation.tfma.metric import read_metrics
@@ -93,6 +93,8 @@ def Gate(
     verdict = verdict.model_copy(update={"provenance": provenance, "latency": latency, "warnings": warnings})
 
     seen = {entry["image"] for entry in entries if entry["split"] != "test"}
+    if card.is_taught:
+        seen.update(Path(inventory.uri, UNLABELLED_FILE).read_text().split())
     if start := config.train.initial_weights:  # it has also learned from all that its parent did
         seen |= read_seen(model_folder(baseline_model) if start == "live" else Path(start))
     blessed = not (verdict.reasons or verdict.unchanged)

@@ -17,7 +17,7 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts, read_description
 from maskline.components.record_files import share_records, write_records
 from maskline.modules import events, methods
-from maskline.modules.config.data import SPLITS, DataConfig
+from maskline.modules.config.data import DataConfig
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.pair_facts import Facts, inspect
 from maskline.modules.data.description import DESCRIPTION_FILE
@@ -31,10 +31,12 @@ from maskline.modules.data.survey.inventory import (
     FINDINGS_FILE,
     INVENTORY_FILE,
     SKETCHES_FILE,
+    UNLABELLED_FILE,
     Findings,
     inventory_lines,
     read_inventory,
     sketch_lines,
+    unlabelled_lines,
 )
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.data.survey.splits import DataHistory
@@ -76,7 +78,7 @@ def _aggregate(
 
 def _mixed(survey: Survey) -> list[Sample]:
     """Mixes the samples. Files come sorted by folder and name, which no shuffle buffer could undo in a large set."""
-    return sorted(survey.samples, key=lambda sample: sample.facts.image_digest)
+    return sorted((*survey.samples, *survey.unlabelled), key=lambda sample: sample.facts.image_digest)
 
 
 def _threads() -> int:
@@ -91,7 +93,7 @@ def _encode(batch: list[Sample], encoder: RecordMaker) -> Iterator[Any]:
     def outputs_of(sample: Sample) -> list[beam.pvalue.TaggedOutput]:
         (image, mask), data = encoder.read_labels(sample), encoder.description
         outputs: dict[str, Any] = {sample.split: serialise(encoder.record_of(sample, image, mask))}
-        if sample.split != "test":
+        if sample.split in ("train", "validation"):
             pixels = conform(image, data.channels, data.dtype)
             outputs["appearance"] = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
         if sample.split == "train":
@@ -126,7 +128,7 @@ class IngestExecutor(BaseBeamExecutor):
         properties: dict[str, Any],
     ) -> None:
         records, description, inventory = (outputs[key][0] for key in ("records", "description", "inventory"))
-        records.split_names = artifact_utils.encode_split_names(list(SPLITS))
+        records.split_names = artifact_utils.encode_split_names(list(config.record_splits))
         workdir = Path(properties["serving"]).parent
         pairs = [pair for source in sources for pair in source.found.pairs]
         known = FactsCache(Path(properties.get("known_facts") or os.devnull))
@@ -140,7 +142,8 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Gather" >> beam.combiners.ToList()  # a few hundred bytes for each pair, and no pixels
                 | "Aggregate" >> beam.Map(_aggregate, sources, config, history)
             )
-            for name, lines_of in ((INVENTORY_FILE, inventory_lines), (SKETCHES_FILE, sketch_lines)):
+            lists = {INVENTORY_FILE: inventory_lines, SKETCHES_FILE: sketch_lines}
+            for name, lines_of in (lists | ({UNLABELLED_FILE: unlabelled_lines} if config.unlabelled else {})).items():
                 lines = survey | f"List {name}" >> beam.FlatMap(lines_of)
                 lines | f"Write {name}" >> beam.io.WriteToText(
                     os.path.join(inventory.uri, name), shard_name_template=""
@@ -157,9 +160,9 @@ class IngestExecutor(BaseBeamExecutor):
                 | "Samples" >> beam.FlatMap(_mixed)
                 | "Spread" >> beam.Reshuffle()
                 | "Batch samples" >> beam.BatchElements(_BATCH, _BATCH)
-                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*SPLITS, "counts", "appearance")
+                | "Encode" >> beam.FlatMap(_encode, encoder).with_outputs(*config.record_splits, "counts", "appearance")
             )
-            for split in SPLITS:
+            for split in config.record_splits:
                 folder = artifact_utils.get_split_uri([records], split)
                 encoded[split] | f"Write {split}" >> write_records(os.path.join(folder, "records"))
             (

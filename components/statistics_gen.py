@@ -45,12 +45,12 @@ class StatisticsGenExecutor(executor.Executor):
 class StatisticsGen(components.StatisticsGen):
     EXECUTOR_SPEC = BeamExecutorSpec(StatisticsGenExecutor)
 
-    def __init__(self, examples: BaseChannel) -> None:
+    def __init__(self, examples: BaseChannel, excluded: list[str]) -> None:
         # No feature here has top values to count, and a sketch spares the dozen Beam stages that would count them.
         options = tfdv.StatsOptions(
             schema=_schema(), experimental_filter_read_paths=True, use_sketch_based_topk_uniques=True
         )
-        super().__init__(examples, stats_options=options)
+        super().__init__(examples, stats_options=options, exclude_splits=excluded)
 
 
 def ranges_in(statistics: Artifact) -> Ranges:

@@ -76,6 +76,7 @@ class Transform(BaseBeamComponent):
         schema: BaseChannel,
         description: BaseChannel,
         model: ModelConfig,
+        more_splits: list[str],
     ) -> None:
         spec = DescribedTransformSpec(
             examples=examples,
@@ -84,7 +85,9 @@ class Transform(BaseBeamComponent):
             preprocessing_fn="maskline.modules.preprocessing.transform.preprocessing_fn",
             custom_config=model.model_dump_json(include={"input_size", "patch_size", "scale", "tile_size"}),
             # `test` is left out: the Evaluator sends its images to the served model as they are.
-            splits_config=transform_pb2.SplitsConfig(analyze=["train"], transform=["train", "validation"]),
+            splits_config=transform_pb2.SplitsConfig(
+                analyze=["train"], transform=["train", "validation", *more_splits]
+            ),
             disable_statistics=1,
             force_tf_compat_v1=0,
             transform_graph=Channel(standard_artifacts.TransformGraph),

@@ -6,6 +6,10 @@ import os
 import re
 from collections.abc import Iterable
 
+_ONLY_FOR_TRAINING = (
+    *("tensorflow", "keras", "tfx", "ml_metadata", "apache_beam", "absl", "grpc", "google", "kfp"),
+    *("onnx", "tf2onnx", "huggingface_hub", "safetensors", "jinja2", "psutil"),
+)
 DISK_FULL = (
     "The disk is full. No published model is lost.\nFree some space, for example with `maskline clean`, and run again."
 )
@@ -53,3 +57,14 @@ def suggestion(typed: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(typed, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def lacking(error: ModuleNotFoundError) -> InputError | None:
+    """Explains a module that the light install leaves out."""
+    if (error.name or "").partition(".")[0] not in _ONLY_FOR_TRAINING:
+        return None
+    return InputError(
+        f"This needs {error.name}, which the light install of Maskline leaves out. That install has `predict`, `serve` "
+        "and `check`, for models with an ONNX file.\n"
+        "For the rest, install the whole of Maskline, with `pip install .` in its folder."
+    )

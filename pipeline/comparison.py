@@ -139,4 +139,4 @@ def _find(name: str, workdir: Location | None, config: Config) -> Side:
 def _predictor(side: Side, survey: Survey, samples: list[Sample]) -> Predictor:
     if isinstance(side, Path):
         return MaskFolder(side, survey, samples)
-    return predictor_of(Model(side, "tensorflow" if side.path.is_dir() else None), survey)  # as in the gate
+    return predictor_of(Model(side), survey)

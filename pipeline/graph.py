@@ -19,7 +19,8 @@ from maskline.components.report import Report
 from maskline.components.statistics_gen import StatisticsGen
 from maskline.components.trainer import Trainer
 from maskline.components.transform import Transform
-from maskline.modules.config.schema import Config
+from maskline.modules.config.data import UNLABELLED
+from maskline.modules.config.schema import Config, without_needless_images
 from maskline.modules.data.survey.discovery import SOURCES_FOLDER
 from maskline.modules.errors import InputError
 from maskline.modules.mounts import mounted
@@ -69,7 +70,8 @@ def create_pipeline(
     """
     if not config.data.all_sources:
         raise InputError("The config names no data.\nSet data.sources.")
-    config = with_mounted_paths(config)
+    config = without_needless_images(with_mounted_paths(config))
+    unlabelled = [UNLABELLED] if config.data.unlabelled else []
     if not isinstance(storage := workdir, Storage):
         storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 
@@ -83,11 +85,11 @@ def create_pipeline(
     example_gen = ImportExampleGen(ingest.outputs["records"])
     examples = example_gen.outputs["examples"]
     # Measure the images, and list the records' fields for Transform.
-    statistics_gen = StatisticsGen(examples)
+    statistics_gen = StatisticsGen(examples, excluded=unlabelled)
     statistics = statistics_gen.outputs["statistics"]
     schema_gen = components.SchemaGen(statistics)
     # Resize the images, and find their mean and deviation.
-    transform = Transform(examples, schema_gen.outputs["schema"], description, config.model)
+    transform = Transform(examples, schema_gen.outputs["schema"], description, config.model, unlabelled)
     # A cluster caches no step, and builds this graph in each. All of them would download weights to digest them.
     cache_keys = {} if storage.cloud else {"recipe": recipe_digest(config)}
     # Plan, train and export a model.
@@ -96,7 +98,7 @@ def create_pipeline(
         transform_graph=transform.outputs["transform_graph"],
         hyperparameters=description,
         run_fn="maskline.modules.training.trainer.run_fn",
-        train_args=trainer_pb2.TrainArgs(splits=["train"]),
+        train_args=trainer_pb2.TrainArgs(splits=["train", *unlabelled]),
         eval_args=trainer_pb2.EvalArgs(splits=["validation"]),
         custom_config={
             "settings": training_settings(config),
@@ -141,7 +143,7 @@ def create_pipeline(
     )
 
     if uses_dataflow(stated):
-        paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.all_sources)]
+        paths = [storage.pipeline_root, storage.masks, *(source.path for source in config.data.sources_to_read)]
         stated += dataflow_options(stated, config.cloud, paths)
     steps = [ingest, example_gen, statistics_gen, schema_gen, transform, trainer]
     return Pipeline(

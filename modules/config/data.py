@@ -10,6 +10,7 @@ from maskline.modules.config.values import Length, Pattern, Section, as_list
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 GOOD_LAYOUT = "good-parts"
+UNLABELLED: Literal["unlabelled"] = "unlabelled"  # the layout and the split of such images
 Pages = Literal["depth", "time", "channels"]
 
 # Grey values, colours (#rrggbb or r,g,b) or the names that a data set gives its classes.
@@ -63,6 +64,9 @@ class DataConfig(LayoutSettings):
     )
     good: Annotated[tuple[Source, ...], BeforeValidator(as_list)] = Field(
         (), description="Folders of images that hold no defect. They need no masks."
+    )
+    unlabelled: Annotated[tuple[Source, ...], BeforeValidator(as_list)] = Field(
+        (), description="Folders of images with no labels. With `model.max_latency`, they teach the quick model."
     )
     classes: tuple[DeclaredClass, ...] = Field(
         (), description="Names in order of value, or a mapping from each name to its values."
@@ -132,9 +136,17 @@ class DataConfig(LayoutSettings):
         """The labelled sources, and then those of good parts."""
         return (*self.sources, *(source.model_copy(update={"layout": GOOD_LAYOUT}) for source in self.good))
 
+    @property
+    def sources_to_read(self) -> tuple[Source, ...]:
+        return (*self.all_sources, *(source.model_copy(update={"layout": UNLABELLED}) for source in self.unlabelled))
+
+    @property
+    def record_splits(self) -> tuple[str, ...]:
+        return (*SPLITS, UNLABELLED) if self.unlabelled else SPLITS
+
     def settings_for(self, source: Source) -> Source:
         """Gives the source, with what it leaves open taken from this section. Good parts have no masks to find."""
-        keys = ["group_pattern"] if source.layout == GOOD_LAYOUT else LayoutSettings.model_fields
+        keys = ["group_pattern"] if source.layout in (GOOD_LAYOUT, UNLABELLED) else LayoutSettings.model_fields
         shared = {key: getattr(self, key) for key in keys}
         return source.model_copy(update={k: v for k, v in shared.items() if getattr(source, k) is None})
 

@@ -19,7 +19,7 @@ from maskline.modules.text_files import parse_yaml, read_yaml
 PRESETS = Path(__file__).parent / "presets"
 _FROM_PRESET = "preset "
 _LENGTHS = (["train", "steps"], ["train", "epochs"])
-_PLACES = (["data", "sources"], ["data", "good"])
+_PLACES = (["data", "sources"], ["data", "good"], ["data", "unlabelled"])
 _MAY_HOLD_SECRETS = (
     "runtime.environment",
     "runtime.beam_options",

@@ -31,6 +31,11 @@ class Config(Section):
     seed: int = Field(0, ge=0, lt=2**31, description="Seeds weights, shuffling and augmentation.")
 
 
+def without_needless_images(config: Config) -> Config:
+    """Drops the unlabelled images where no limit on latency calls for a quick model, which alone gains from them."""
+    return config if config.model.max_latency else config.with_settings({"data.unlabelled": ()})
+
+
 class Plan(Config):
     """A config in which the planner has made every open choice."""
 

@@ -103,6 +103,7 @@ class Description(Stored):
     shapes: tuple[ClassShape, ...] = ()  # like the above, known only after Ingest
     appearance: dict[str, UsualRange] = {}  # of the training and validation images; also known only then
     object_diameters: tuple[float, float, float] | None = None  # in training: a small, a typical and a large one
+    unlabelled: int = 0  # images that a teacher may label
     slicing: Slicing | None = None  # only if the data has stacks
     stacks: dict[str, int] = {}  # by split
 

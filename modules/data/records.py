@@ -8,6 +8,7 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from maskline.modules.config.data import UNLABELLED
 from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import conform
 from maskline.modules.data.decoding.masks import RawMask
@@ -78,7 +79,9 @@ class RecordMaker:
         if file := changed_file(pair, sample.facts, image, mask):
             raise InputError(f"{file} changed while Maskline was reading the data.\n{_CHANGED_FIX}")
         if mask is None:
-            indices = np.full(image.pixels.shape[:2], self.description.background, np.uint8)
+            indices = np.full(
+                image.pixels.shape[:2], IGNORE if sample.split == UNLABELLED else self.description.background, np.uint8
+            )
         else:
             indices = self.labels[pair.source].apply(mask)
         if image.missing is not None:

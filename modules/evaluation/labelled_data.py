@@ -29,7 +29,7 @@ def survey_for(
     card: Card | None, config: DataConfig, listener: Listener, history: DataHistory = NO_HISTORY
 ) -> tuple[Survey, bool]:
     """Surveys the data, and says whether it is what the model was trained on."""
-    sources = discover(config, listener, card.slicing if card else history.slicing)
+    sources = discover(config.with_settings({"unlabelled": ()}), listener, card.slicing if card else history.slicing)
     if card and card.objects and config.objects is None:
         config = config.model_copy(update={"objects": True})
     findings = inspect_all(sources, listener)

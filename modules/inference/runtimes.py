@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -230,8 +230,3 @@ class SavedModel:
             builder.add(np.dstack([logits, outputs["maps"]]).transpose(2, 0, 1).copy())
             objects = builder.objects()
         return Prediction(mask, probabilities, self.card.class_names, self.card.background, objects)
-
-    def segment_files(self, contents: Sequence[bytes]) -> list[bytes]:
-        """Turns JPEG or PNG files into PNGs of class indices."""
-        files = np.array(contents, dtype=object)
-        return self._loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()

@@ -41,7 +41,7 @@ _STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 5}  # of those; then a quicker encod
 
 
 def image_count(situation: Situation) -> int:
-    return situation.data.splits["train"] + situation.data.splits["validation"]
+    return situation.data.splits["train"] + situation.data.splits["validation"] + situation.taught
 
 
 def choose_pixel_path(draft: Draft) -> None:

@@ -29,6 +29,7 @@ _TPU_FLOPS = 1e13  # a TPU is on another host, so it is not measured
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "pixel_path", "depth", "width"}
 PROTOTYPE_KEYS = {"prototypes", "anomaly_size"}  # they are found anew in every run
+STUDENT_SHARE = 0.55  # of the time budget, about
 _FEW_LABELS, _FEW_DEFECTS = 100, 60
 _KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel
 
@@ -254,11 +255,13 @@ class Situation:
     live: LiveNetwork | None = None
     speed: Speed | None = None  # without it, the best option is taken
     workers: Workers | None = None  # if a launcher has started them
+    taught: int = 0  # images that a teacher labels, in the first part of the time budget
 
 
 def affordable_operations(config: Config, situation: Situation) -> float | None:
     """Gives the operations that the whole run can afford, if it is timed."""
-    return situation.machine.flops * (config.train.time_budget or 0) if situation.machine else None
+    seconds = (config.train.time_budget or 0) * (STUDENT_SHARE if situation.taught else 1)
+    return situation.machine.flops * seconds if situation.machine else None
 
 
 def encoding_cost(encoder: str | None, stages: int = 4) -> float:

@@ -77,10 +77,11 @@ def window_of(config: Config) -> Size:
 
 def epoch_size(plan: Config, situation: Situation) -> float:
     """Counts the samples of one epoch: the training images, or as many patches as would cover them."""
+    records = situation.train_records + situation.taught
     if not plan.model.scale:
-        return situation.train_records
-    pixels = sum(situation.data.class_pixels["train"]) * situation.train_records / situation.data.splits["train"]
-    return max(situation.train_records, pixels * plan.model.scale**2 / math.prod(window_of(plan)))
+        return records
+    pixels = sum(situation.data.class_pixels["train"]) * records / situation.data.splits["train"]
+    return max(records, pixels * plan.model.scale**2 / math.prod(window_of(plan)))
 
 
 def with_budget(config: Config, situation: Situation) -> Draft:

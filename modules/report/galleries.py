@@ -101,7 +101,7 @@ def draw_galleries(
     drawn = {}
     for example in examples:
         if (at := wanted.get((example.file, example.picture))) is not None:
-            predictions = [model.of([example])[0] for model in models]
+            predictions = [model.of(example) for model in models]
             drawn[at] = draw_panels(
                 example.raster().pixels[..., : data.own_channels], example.labels, predictions, data
             )

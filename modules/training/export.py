@@ -43,7 +43,7 @@ from maskline.modules.training.input.records import Records, list_files
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, UNCHECKED_ONNX_FILE, Job, training_folder
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.prototypes import find_prototypes
-from maskline.modules.training.setup.job_planner import config_of
+from maskline.modules.training.setup.job_planner import config_of, training_files
 from maskline.modules.training.validation.calibration import fuse, name_the_oddest, unseen_evidence
 from maskline.modules.training.validation.object_thresholds import of_classes, tune_objects
 from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune, with_min_score
@@ -252,7 +252,7 @@ def job_with_earlier_weights(arguments: Any) -> Job | None:
                 "card": card.model_copy(
                     update={"fingerprint": stamp, "thresholds": {}, "min_region": {}, "min_score": None}
                 ),
-                "train_files": list_files(arguments.train_files),
+                "train_files": training_files(arguments)[0],
                 "validation_files": list_files(arguments.eval_files),
                 "folder": str(training_folder(settings["training"], stamp)),
                 "export_folder": arguments.serving_model_dir,

@@ -33,6 +33,14 @@ def training_warnings(model: Path) -> list[str]:
     return json.loads(file.read_bytes()) if file.exists() else []
 
 
+class Lesson(Stored):
+    """What a teacher does once it is trained."""
+
+    images: tuple[str, ...]  # files of unlabelled records
+    labels: str  # the file to write them to
+    seconds: float | None  # that it may take
+
+
 class Job(Stored):
     plan: Plan
     reasons: tuple[tuple[str, str], ...] = ()  # each choice, and why it was made
@@ -49,6 +57,9 @@ class Job(Stored):
     anomaly_weights: str | None = None  # the same, for the encoder of the prototypes
     held_back: frozenset[str] = frozenset()  # the keys of good parts that are not trained on
     reserved_seconds: float = 0.0  # of the time budget, for the prototypes and the operating point
+    spent_seconds: float = 0.0  # of it, by a teacher
+    lesson: Lesson | None = None  # only a teacher has one, and it exports nothing
+    teacher: "Job | None" = None  # which must give its lesson first
     folder: str  # for checkpoints and logs; the same whenever this fingerprint trains
     export_folder: str
     token: str  # tells this start from any other

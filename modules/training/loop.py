@@ -14,6 +14,7 @@ from maskline.modules.config.user_code import import_functions
 from maskline.modules.config.values import format_duration
 from maskline.modules.errors import RunError
 from maskline.modules.events import Listener, ignore, warning
+from maskline.modules.models.network import set_weights
 from maskline.modules.planning.encoders import MOST_ENCODING_SHARE
 from maskline.modules.training.checkpoints import State
 from maskline.modules.training.distribution.cluster import Cluster
@@ -25,8 +26,9 @@ from maskline.modules.training.input.records import Records
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.optimisers import rate_factor
+from maskline.modules.training.teaching import label_images
 from maskline.modules.training.tracking import Trackers
-from maskline.modules.training.validation.validator import Validator
+from maskline.modules.training.validation.validator import Validator, plain_network
 from maskline.modules.wording import counted
 
 RECOVERY_RATE_FACTOR = 0.5
@@ -129,7 +131,10 @@ def train_and_export(
             raise KeyboardInterrupt
         listener(event)
 
-    if team.is_chief and learner and validator:
+    if team.is_chief and learner and job.lesson:
+        set_weights(network := plain_network(job), learner.frozen | learner.chosen)
+        label_images(job, network, learner.state.seconds, tell_or_stop)
+    elif team.is_chief and learner and validator:
         export_trained(job, learner, validator(), tell_or_stop)
     elif team.is_chief:
         export_prototypes(job, tell_or_stop)
@@ -153,7 +158,8 @@ def train(
     else:
         if note := learner.load_starting_weights():
             listener(events.note(note))
-        learner.state.seconds = learner.state.encoding_seconds = job.reserved_seconds  # which the schedule leaves out
+        # The schedule leaves these out.
+        learner.state.seconds = learner.state.encoding_seconds = job.reserved_seconds + job.spent_seconds
         learner.save()
     if config.views:
         data = from_views(job, team, learner, trackers, listener, asked_to_stop)
@@ -165,7 +171,16 @@ def train(
         samples = data.both() if state.trains_on_validation(config) else data.training()
         return team.batches(samples, state.step, state.recoveries)
 
-    fit(learner, config, batches_from, validator, trackers, listener, asked_to_stop)
+    fit(
+        learner,
+        config,
+        batches_from,
+        validator,
+        trackers,
+        listener,
+        asked_to_stop,
+        "Teacher" if job.lesson else "Trainer",
+    )
     if config.trains_on_validation:  # nothing is left to choose a checkpoint by
         learner.chosen = validator().calibrated(learner.weights())
     learner.chosen = learner.chosen or learner.weights()  # a recovery may have used the last of the time

@@ -14,6 +14,7 @@ from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.export import add_onnx, export_again, job_with_earlier_weights
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, warnings_file
 from maskline.modules.training.setup.job_planner import make_job
+from maskline.modules.training.teaching import after_lesson, is_given
 
 
 def run_fn(arguments: Any) -> None:
@@ -35,6 +36,12 @@ def run_fn(arguments: Any) -> None:
         export_again(job, listener)
     else:
         relay({"kind": "job", "path": job.path(JOB_FILE), "reasons": job.reasons, "remarks": job.remarks})
+        if (teacher := job.teacher) and teacher.lesson:
+            if not is_given(teacher.lesson):
+                launch(teacher, listener)
+            shutil.rmtree(teacher.folder, ignore_errors=True)
+            job = after_lesson(job, teacher.lesson)
+            write_atomically(job.path(JOB_FILE), job.model_dump_json())
         launch(job, listener, place)
     add_onnx(job, listener)
     write_atomically(warnings_file(Path(job.export_folder)), json.dumps(listener.texts))

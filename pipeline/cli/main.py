@@ -15,7 +15,7 @@ import click
 
 from maskline.modules.cache import with_addresses
 from maskline.modules.config.passwords import redacted
-from maskline.modules.errors import DISK_FULL, InputError, RunError, path_fault
+from maskline.modules.errors import DISK_FULL, InputError, RunError, lacking, path_fault
 from maskline.pipeline.cli.commands.data import check, list_choices
 from maskline.pipeline.cli.commands.history import clean, lineage, report, runs
 from maskline.pipeline.cli.commands.kubeflow import kubeflow
@@ -102,6 +102,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         if fault := path_fault(error):
             fail(fault, BAD_INPUT)
         fail(DISK_FULL if os.strerror(errno.ENOSPC) in str(error) else str(error), CRASHED)
+    except ModuleNotFoundError as error:
+        explained = lacking(error)
+        fail(str(explained or traceback.format_exc()), BAD_INPUT if explained else CRASHED)
     except click.Abort:
         fail("Interrupted.", 128 + signal.SIGINT)
     except Exception as error:

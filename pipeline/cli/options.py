@@ -39,6 +39,9 @@ _COMPARE_MASKS = "To compare other values, write masks with `maskline predict --
 good_option = click.option(
     "--good", metavar="FOLDER", multiple=True, help="Images of good parts, which need no masks; may repeat."
 )
+unlabelled_option = click.option(
+    "--unlabelled", metavar="FOLDER", multiple=True, help="Images with no labels, to teach a quick model; may repeat."
+)
 model_option = click.option(
     "--model", metavar="VERSION|PATH", help="A version, a model's folder or an exported file.  [default: the live one]"
 )
@@ -156,6 +159,7 @@ class Shared:
     command: str  # its row in USES
     good: Sequence[str] = ()
     verbose: bool = False
+    unlabelled: Sequence[str] = ()
 
     def config(
         self, data: Sequence[str] = (), time_budget: str | None = None, start_anew: str | None = None
@@ -163,7 +167,7 @@ class Shared:
         from maskline.modules.config.loading import load_config
 
         flags = {"data.sources": list(data) or None, "train.time_budget": time_budget, "gate.start_anew": start_anew}
-        flags["data.good"] = list(self.good) or None
+        flags |= {"data.good": list(self.good) or None, "data.unlabelled": list(self.unlabelled) or None}
         named = {key: value for key, value in flags.items() if value is not None}
         return load_config(*self.files, overrides=[*self.overrides, named])
 
@@ -232,7 +236,8 @@ def shared_options(command: Callable[..., int]) -> Callable[..., int]:
         workdir: str | None, files: Sequence[str], overrides: Sequence[str], as_json: bool, **arguments: Any
     ) -> int:
         row = row_for(str(click.get_current_context().command.name), arguments)
-        shared = Shared(workdir, files, overrides, as_json, row, arguments.pop("good", ()), arguments.pop("verbose"))
+        taken = {name: arguments.pop(name) for name in ("good", "unlabelled", "verbose") if name in arguments}
+        shared = Shared(workdir, files, overrides, as_json, row, **taken)
         if files or overrides:
             shared.check_uses()
         status = command(shared, **arguments)

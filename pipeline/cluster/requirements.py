@@ -179,7 +179,7 @@ def _unreachable(config: Config, target: str) -> Iterator[str]:
     paths = [("The workdir", cloud.shared_workdir)]
     paths += [
         ("The data", source.path)
-        for source in config.data.all_sources
+        for source in config.data.sources_to_read
         if not (re.match(rf"https?://|{TFDS_PREFIX}", source.path) or source.path in CATALOG or is_address(source.path))
     ]
     paths += [("model.encoder_weights", weights)] if weights and weights != RANDOM and not is_hub_model(weights) else []

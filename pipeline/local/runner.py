@@ -15,7 +15,7 @@ from maskline.modules.config.data import Source
 from maskline.modules.config.loading import load_config
 from maskline.modules.config.passwords import reveal
 from maskline.modules.config.runtime import ONE_PROCESS, RuntimeConfig, launched_hosts, parameter_server_count
-from maskline.modules.config.schema import Config
+from maskline.modules.config.schema import Config, without_needless_images
 from maskline.modules.config.train import DEFAULT_BATCH_SIZE
 from maskline.modules.config.user_code import code_folders
 from maskline.modules.data.demo import write_demo
@@ -40,6 +40,10 @@ from maskline.pipeline.runs import RunResult, begin, result_of
 from maskline.pipeline.workdir import DEFAULT_WORKDIR, DEMO_WORKDIR, Workdir, find_model
 
 RANKS_FOLDER = "ranks"
+_NO_QUICK_MODEL = (
+    "The unlabelled images are not used. They help only a quick model, which a strong one can teach. "
+    "To get one, set model.max_latency."
+)
 _MORE_CORES = {"srun": "Give sbatch or srun --cpus-per-task=N.", "mpirun": "Give mpirun --bind-to none."}
 
 
@@ -55,7 +59,7 @@ def run(
     config = with_full_paths(config or load_config())
     place = Workdir(workdir or (DEFAULT_WORKDIR if config.data.all_sources else DEMO_WORKDIR))
     if uses_dataflow(config.runtime.beam_options):
-        require_reachable([str(place.root), *(source.path for source in config.data.all_sources)])
+        require_reachable([str(place.root), *(source.path for source in config.data.sources_to_read)])
     place.require_local()
     place.require_fit_mount()
     membership = None if config.runtime.strategy in ONE_PROCESS else detect_membership(os.environ)
@@ -67,6 +71,8 @@ def run(
     with leading(membership, config.runtime, place, warnings) as (listener, tf_config):
         _require_runnable(config, membership)
         config = config if config.data.all_sources else _with_demo(config, place)
+        if config != (config := without_needless_images(config)):
+            listener(warning(_NO_QUICK_MODEL))
         known, remembered = FactsCache(place.known_facts), data_history(place.root)
         survey = check(config.data, listener, remembered, known)
         require_fit(config, survey.require_sound())
@@ -85,8 +91,10 @@ def run(
                 listener(warning(text))
             if begin(run_id, config, data, inventory(survey), history, warnings, gate):
                 sources = tuple(absolute(config.data.settings_for(source)) for source in config.data.sources)
-                good = tuple(map(absolute, config.data.good))
-                config = config.with_settings({"data.sources": sources, "data.good": good})
+                others = {
+                    f"data.{key}": tuple(map(absolute, getattr(config.data, key))) for key in ("good", "unlabelled")
+                }
+                config = config.with_settings({"data.sources": sources, **others})
                 request = {
                     "run_id": run_id,
                     "workdir": str(place.root),

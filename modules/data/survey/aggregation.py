@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from maskline.modules.config.data import GOOD_LAYOUT, SPLITS, DataConfig, Split
+from maskline.modules.config.data import GOOD_LAYOUT, SPLITS, UNLABELLED, DataConfig
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.images import DEPTH_NAMES, convertible
 from maskline.modules.data.decoding.pair_facts import PIXELS, Facts
@@ -30,6 +30,7 @@ from maskline.modules.data.survey.splits import (
     assign_splits,
     find_scenes,
 )
+from maskline.modules.data.survey.unlabelled import add_unlabelled
 from maskline.modules.wording import counted, listed
 
 _STRAY_PIXELS = 1e-5  # of all
@@ -48,25 +49,27 @@ def aggregate(
     training: bool = True,
 ) -> Survey:
     """Makes the survey from `findings`, one for each pair of each source. Without `training`, splits may be empty."""
+    found = list(zip((pair for source in sources for pair in source.found.pairs), findings, strict=True))
+    sources = [source for source in sources if source.layout != UNLABELLED]
     survey = Survey([source.layout for source in sources])
     for source in sources:
         _report(survey, source.found, source.settings.path)
         survey.problems += source.found.problems
-    pairs = (pair for source in sources for pair in source.found.pairs)
-    for pair, finding in zip(pairs, findings, strict=True):
+    for pair, finding in (item for item in found if item[0].source < len(sources)):
         if isinstance(finding, Problem):
             survey.problems.append(finding)
         else:
             survey.samples.append(Sample(pair, finding))
     place = sources[0].settings.path
 
+    count = len(survey.samples)
     drop_filled_slices(survey, config)
     if survey.samples:
         channels, dtype = _settle_pixel_format(survey)
         _require_like_planes(survey)
         _settle_labels(survey, sources, config)
         _follow_live_classes(survey, history, config)
-        if question := settle_empty_slices(survey, config):
+        if question := settle_empty_slices(survey, config, count):
             _report(survey, Decisions(questions=[question]), place)
     skipped = _skip_bad_pairs(survey) if config.on_error == "skip" else []
     if not survey.samples:
@@ -87,6 +90,8 @@ def aggregate(
         )
     if training and not any(problem.kind == TWO_READINGS for problem in survey.problems):  # the classes may change
         survey.problems += training_problems(survey.description, place)
+    if unlabelled := [item for item in found if item[0].source >= len(sources)]:
+        add_unlabelled(survey, unlabelled, history)
     survey.inferences = list(dict.fromkeys(survey.inferences))
     return survey
 
@@ -311,9 +316,9 @@ def describe(
 ) -> Description:
     classes = survey.class_list
     weights = [source.settings.weight for source in sources]
-    pixels = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
-    images = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
-    digests, measured, clean = [], Counter[Split](), Counter[Split]()
+    pixels: dict[str, np.ndarray] = {split: np.zeros(IGNORE + 1, np.int64) for split in SPLITS}
+    images: dict[str, np.ndarray] = {split: np.zeros(len(classes.infos), np.int64) for split in SPLITS}
+    digests, measured, clean = [], Counter[str](), Counter[str]()
     for sample in survey.samples:
         pair, facts, labels = sample.pair, sample.facts, survey.labels[sample.pair.source]
         indices = survey.class_indices(sample)

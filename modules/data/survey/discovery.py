@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 
 from maskline.modules.cache import address_of, cache_root
-from maskline.modules.config.data import GOOD_LAYOUT, DataConfig, Source
+from maskline.modules.config.data import GOOD_LAYOUT, UNLABELLED, DataConfig, Source
 from maskline.modules.data.decoding import codes
 from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, how_to_convert
 from maskline.modules.data.description import Slicing
@@ -66,7 +66,7 @@ def discover(config: DataConfig, listener: Listener = ignore, slicing: Slicing |
 def fetch_sources(config: DataConfig, listener: Listener) -> list[tuple[Source, Path]]:
     """Fetches the sources. Gives each one's settings, and its folder on this machine."""
     places = []
-    for given in config.all_sources:
+    for given in config.sources_to_read:
         settings = config.settings_for(given)
         location = fetch(settings, listener)
         if settings.path.startswith(TFDS_PREFIX):  # there, these two settings named features
@@ -83,10 +83,16 @@ def read_sources(
     """Finds the pairs. `slicing` is that of the model which will be scored on them."""
     sources = []
     for index, (settings, location) in enumerate(places):
-        layout, found = _read_folder(location, settings, config)
+        layout, found = (
+            _all_images(location) if settings.layout == UNLABELLED else _read_folder(location, settings, config)
+        )
         if is_remote(settings.path):
             _require_fetched(found, location)
-        if (pattern := settings.group_pattern) and not any(re.search(pattern, p.name) for p in found.pairs):
+        if (
+            layout != UNLABELLED
+            and (pattern := settings.group_pattern)
+            and not any(re.search(pattern, p.name) for p in found.pairs)
+        ):
             examples = ", ".join(pair.name for pair in found.pairs[:3])
             raise InputError(
                 f"data.group_pattern is {pattern}, which fits no image's path.\n"
@@ -94,8 +100,15 @@ def read_sources(
             )
         found.pairs = [_finish(pair, index, settings, config) for pair in found.pairs]
         sources.append(FoundSource(settings, layout, found))
-    cut_into_slices([source.found for source in sources], config, slicing)
+    cut_into_slices([source.found for source in sources if source.layout != UNLABELLED], config, slicing)
     return sources
+
+
+def _all_images(root: Path) -> tuple[str, Discovery]:
+    tree = Tree(root)
+    if not (images := [file for folder, files in tree.images.items() if role_of(folder) != "mask" for file in files]):
+        raise InputError(f"{root} holds no images.\nGive --unlabelled a folder of {FORMAT_NAMES} files.")
+    return UNLABELLED, Discovery([Pair(image, tree.path(image), None) for image in images])
 
 
 def _require_fetched(found: Discovery, root: Path) -> None:

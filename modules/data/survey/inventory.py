@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 INVENTORY_FILE = "pairs.jsonl"
 FINDINGS_FILE = "findings.json"
 SKETCHES_FILE = "sketches.txt"
+UNLABELLED_FILE = "unlabelled.txt"
 Entry = dict[str, Any]
 
 
@@ -60,8 +61,12 @@ def inventory_lines(survey: "Survey") -> Iterator[str]:
 
 def sketch_lines(survey: "Survey") -> Iterator[str]:
     """Gives a line for each picture: its digest, its thumbnail and its mask's outline, in hex."""
-    for sample in survey.samples:
+    for sample in (*survey.samples, *survey.unlabelled):
         yield ",".join(part.hex() for part in (sample.facts.image_digest, *sample.sketch))
+
+
+def unlabelled_lines(survey: "Survey") -> Iterator[str]:
+    return (sample.facts.image_digest.hex() for sample in survey.unlabelled)
 
 
 def read_inventory(folder: Path) -> list[Entry]:

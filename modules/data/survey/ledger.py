@@ -54,7 +54,7 @@ def ledger_of(survey: Survey) -> Ledger:
         return real_folder(folder), name
 
     uses, reasons, annotations = dict[str, str](), dict[str, str](), Account()
-    kept = {(sample.pair.source, sample.pair.image) for sample in survey.samples}
+    kept = {(sample.pair.source, sample.pair.image) for sample in (*survey.samples, *survey.unlabelled)}
     faults = {problem.file: problem.kind for problem in reversed(survey.problems)}
     faults |= {sample.pair.image: "no split takes it" for sample in survey.set_aside}
     for found in survey.discoveries:
@@ -67,7 +67,8 @@ def ledger_of(survey: Survey) -> Ledger:
                 uses |= roles
                 annotations.used["mask" if "mask" in roles.values() else "shape"] += count
             else:
-                reason = next((faults[path] for path in roles if path in faults), _UNREAD)
+                usual = _UNREAD if pair.source < len(survey.layouts) else "it is unlabelled, and of no use"
+                reason = next((faults[path] for path in roles if path in faults), usual)
                 reasons |= dict.fromkeys(roles, reason)
                 annotations.left_out[reason] += count
     use_at, reason_at = ({place(path): text for path, text in texts.items()} for texts in (uses, faults | reasons))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _MOST_VALUES = 100  # a column with more is an id or a time, and its slices woul
 class Sample:
     pair: Pair
     facts: Facts
-    split: Split = "train"
+    split: Split | Literal["unlabelled"] = "train"
 
     @property
     def sketch(self) -> Sketch:
@@ -35,6 +36,7 @@ class Survey:
     layouts: list[str]
     samples: list[Sample] = field(default_factory=list)  # the pairs that a run would use
     set_aside: list[Sample] = field(default_factory=list)  # sound pairs that no split takes
+    unlabelled: list[Sample] = field(default_factory=list)  # that a teacher may label
     earlier_pictures: dict[bytes, frozenset[bytes]] = field(default_factory=dict)  # of earlier runs, by near-duplicate
     description: Description | None = None  # None if no pair could be read
     labels: dict[int, Labels] = field(default_factory=dict)  # by source

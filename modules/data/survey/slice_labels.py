@@ -40,8 +40,11 @@ def drop_filled_slices(survey: Survey, config: DataConfig) -> None:
         _drop(survey, filled, f"filled with {codes.show_some(sorted(fillings))}, which no other slice has")
 
 
-def settle_empty_slices(survey: Survey, config: DataConfig) -> Question | None:
-    """Drops the slices that are all ignored. Gives a question if empty ones may not be labelled either."""
+def settle_empty_slices(survey: Survey, config: DataConfig, count: int) -> Question | None:
+    """Drops the slices that are all ignored. Gives a question if empty ones may not be labelled either.
+
+    `count` is the number of samples before any slice was dropped.
+    """
     ignored = [bool(sample.pair.in_volume) and not survey.classes_in(sample) for sample in survey.samples]
     _drop(survey, ignored, "in which every pixel is ignored")
     by_stack = _by_stack(survey.samples)
@@ -50,7 +53,9 @@ def settle_empty_slices(survey: Survey, config: DataConfig) -> Question | None:
         for sample in samples[: len(samples) // 2] + samples[len(samples) // 2 + 1 :]:
             sample.facts = replace(sample.facts, thumbnail=bytes(len(sample.facts.thumbnail)))
         by_stack[at] = [sample for sample in samples if sample.pair.mask]
-    for samples in by_stack.values() if config.empty_slices is None else ():
+    if config.empty_slices or len(survey.samples) < count:  # who marks the unlabelled slices means the empty ones
+        return None
+    for samples in by_stack.values():
         marked = [at for at, sample in enumerate(samples) if not _is_plain(sample)]
         between = samples[marked[0] : marked[-1]] if len(marked) > 1 else samples if marked and len(samples) > 2 else []
         if empty := list(filter(_is_plain, between)):

@@ -4,12 +4,11 @@ Masks are kept, so that the live model never predicts an image twice. They are c
 """
 
 import hashlib
-import itertools
 import math
 import os
 import shutil
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,23 +20,28 @@ from tensorflow_model_analysis import constants
 from maskline.modules.data.description import Description
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.data.survey.samples import key_of
-from maskline.modules.environment import in_threads
+from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.metrics import BASELINE, BLIND, CANDIDATE, IMAGE_RESULTS_FILE, result_line
 from maskline.modules.evaluation.scoring import predict_for_scoring
 from maskline.modules.evaluation.tfma.metric import COUNTS, Settings
 from maskline.modules.exports.card import model_digest, read_card
 from maskline.modules.files import digest
-from maskline.modules.inference.predictor import fits_whole
-from maskline.modules.inference.runtimes import SavedModel
+from maskline.modules.inference.model import Model, StoredModel
+from maskline.modules.inference.predictor import segment_in_bands
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.counts import LEVELS, Predicted, count_confusion, predict_blind, translation
 
 _CHECKSUM_BYTES = 32
 
 _LINE = "maskline_result"
-_REQUEST_IMAGES = 8
+_MOST_LANES = 4
 _SMALL_AREA = 4e6  # pixels; the logits of two larger images may not fit in memory
+
+
+def _lanes_for(data: Description) -> int:
+    """Says how many images are scored at once. A core for each is quicker than all cores for one after another."""
+    return min(usable_cores(), _MOST_LANES) if math.prod(data.largest_size) <= _SMALL_AREA else 1
 
 
 def forget_other_models(root: str, models: Iterable[Path]) -> None:
@@ -52,23 +56,22 @@ class PredictedMasks:
     def __init__(self, model: Path, root: str, data: Description) -> None:
         self._card, self._path, self._folder = read_card(model), model, os.path.join(root, model_digest(model))
         self._columns = translation(self._card.classes, data.classes)
-        # Only the slower signature gives probabilities, and "is there anything?" is no question in a whole scene.
+        # Probabilities take time, and "is there anything?" is no question in a whole scene.
         self._with_levels = data.is_sparse or len(data.classes) == 2 or bool(self._card.objects)
-        self._model: SavedModel | None = None
+        self._model: Model | None = None
+        self._lanes = _lanes_for(data)
         self._loading = threading.Lock()
         os.makedirs(self._folder, exist_ok=True)
 
-    def of(self, examples: Sequence[Example]) -> list[Predicted]:
-        """Gives the masks of these examples, in the data's class indices."""
-        pngs = [self._kept(example) for example in examples]
-        new = [at for at, png in enumerate(pngs) if not png]
-        for at, png in zip(new, self._predict([examples[at] for at in new]) if new else [], strict=True):
-            pngs[at] = png
-            with suppress(OSError), open(self._place(examples[at]), "wb") as kept:
+    def of(self, example: Example) -> Predicted:
+        """Gives the example's mask, in the data's class indices."""
+        if not (png := self._kept(example)):
+            png = self._predict(example)
+            with suppress(OSError), open(self._place(example), "wb") as kept:
                 kept.write(hashlib.sha256(png).digest() + png)
         count = 1 + self._with_levels + bool(self._card.objects)  # the levels, and any objects, lie below the mask
-        planes = (np.split(decode_mask(png), count) for png in pngs)
-        return [Predicted(self._columns[mask], *others) for mask, *others in planes]
+        mask, *others = np.split(decode_mask(png), count)
+        return Predicted(self._columns[mask], *others)
 
     def _place(self, example: Example) -> str:
         about = [example.mask.shape, example.dtype, self._with_levels and LEVELS]
@@ -82,23 +85,14 @@ class PredictedMasks:
                 return png
         return b""
 
-    def _predict(self, examples: list[Example]) -> list[bytes]:
+    def _predict(self, example: Example) -> bytes:
+        """Runs the model as `serve` and `predict` do: by its ONNX file, if it has one."""
         with self._loading:
-            model = self._model = self._model or SavedModel(self._path)
-
-        def from_pixels(example: Example) -> bytes:
-            mask, *others = predict_for_scoring(model, example.raster())
-            planes = [mask, *(plane for plane in others if plane is not None and self._with_levels)]
-            return encode_mask(np.concatenate(planes))
-
-        def goes_as_file(example: Example) -> bool:
-            return example.is_file and not self._with_levels and fits_whole(self._card, example.mask.shape)
-
-        files = [at for at, example in enumerate(examples) if goes_as_file(example)]
-        pngs = (
-            dict(zip(files, model.segment_files([examples[at].content for at in files]), strict=True)) if files else {}
-        )
-        return [pngs.get(at) or from_pixels(example) for at, example in enumerate(examples)]
+            model = self._model = self._model or Model(StoredModel.read(self._path), lanes=self._lanes)
+        if not self._with_levels:
+            return encode_mask(segment_in_bands(model, example.raster()).mask())
+        planes = predict_for_scoring(model, example.raster())
+        return encode_mask(np.concatenate([plane for plane in planes if plane is not None]))
 
 
 @beam.ptransform_fn
@@ -130,21 +124,11 @@ class _CountImages(beam.DoFn):
     def process(self, extracts: dict[str, Any]) -> Iterator[dict[str, Any]]:
         batch = extracts[constants.ARROW_RECORD_BATCH_KEY]
         records = batch.column(batch.schema.get_field_index(constants.ARROW_INPUT_COLUMN)).flatten().to_pylist()
-        # Decoding and counting use one core, so they overlap with the network's work on other images.
-        small = math.prod(self._data.largest_size) <= _SMALL_AREA
-        size = _REQUEST_IMAGES if small else 1
-        requests = [records[start : start + size] for start in range(0, len(records), size)]
-        yield from itertools.chain.from_iterable(in_threads(self._predict, requests, 2 if small else 1))
+        yield from in_threads(self._count, records, _lanes_for(self._data))
 
-    def _predict(self, records: list[bytes]) -> list[dict[str, Any]]:
-        examples = [Example.parse(record, self._data) for record in records]
-        predictions = {role: masks.of(examples) for role, masks in self._masks.items()}
-        return [
-            self._count(example, {role: predicted[index] for role, predicted in predictions.items()})
-            for index, example in enumerate(examples)
-        ]
-
-    def _count(self, example: Example, predictions: dict[str, Predicted]) -> dict[str, Any]:
+    def _count(self, record: bytes) -> dict[str, Any]:
+        example = Example.parse(record, self._data)
+        predictions = {role: masks.of(example) for role, masks in self._masks.items()}
         truth = task_of(self._data).truth(example.labels, self._data)
         counts = {role: truth.count(predicted) for role, predicted in predictions.items()}
         doubted = truth.doubted_share(

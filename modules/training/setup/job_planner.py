@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import keras
 import numpy as np
 
 from maskline.modules import events
+from maskline.modules.config.data import UNLABELLED
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.config.user_code import import_functions
@@ -36,6 +37,7 @@ from maskline.modules.planning.plan import (
 )
 from maskline.modules.planning.planner import epoch_size, make_plan, stored_as
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.teachers import LABELLING_SHARE, teacher_for
 from maskline.modules.preprocessing.geometry import PADDING
 from maskline.modules.releases import upgrades
 from maskline.modules.releases.serving_folder import read_seen
@@ -43,9 +45,10 @@ from maskline.modules.tasks import task_of
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 from maskline.modules.training.input import records
 from maskline.modules.training.input.parts import parts_in, parts_to_hold_back
-from maskline.modules.training.job import Job, training_folder
+from maskline.modules.training.job import Job, Lesson, training_folder
 from maskline.modules.training.setup.resources import ANOMALY_FILE, ENCODER_FILE, live_to_follow, settle
 
+_LABELS_FILE = "teacher-labels.gz"
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
 
@@ -56,6 +59,7 @@ class Places:
     serving: str | None
     training: str
     export: str
+    unlabelled_files: tuple[str, ...] = ()
 
 
 def make_job(
@@ -63,9 +67,17 @@ def make_job(
 ) -> Job:
     """Plans the job for TFX's run_fn, whose `arguments` these are."""
     settings, description = arguments.custom_config, Description.model_validate(arguments.hyperparameters)
-    files = records.list_files(arguments.train_files), records.list_files(arguments.eval_files)
-    places = Places(*files, settings["serving"], settings["training"], arguments.serving_model_dir)
+    train_files, unlabelled = training_files(arguments)
+    folders = settings["serving"], settings["training"], arguments.serving_model_dir
+    places = Places(train_files, records.list_files(arguments.eval_files), *folders, unlabelled)
     return plan_job(config_of(arguments), description, places, is_chief, listener, workers)
+
+
+def training_files(arguments: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Gives the files of labelled records, and those of unlabelled ones."""
+    files = records.list_files(arguments.train_files)
+    unlabelled = tuple(file for file in files if Path(file).parent.name == f"Split-{UNLABELLED}")
+    return tuple(file for file in files if file not in unlabelled), unlabelled
 
 
 def config_of(arguments: Any) -> Config:
@@ -111,6 +123,12 @@ def plan_job(
     folder = str(training_folder(places.training, stamp))
     situation = settle(config, situation, live, Path(folder), is_chief, listener)
     draft = make_plan(config, situation)
+    teacher = None
+    if description.unlabelled and places.unlabelled_files:
+        teacher = _plan_teacher(config, draft.config, situation, places, os.path.join(folder, _LABELS_FILE), listener)
+    if teacher:
+        situation = replace(situation, taught=description.unlabelled)
+        draft = make_plan(config, situation)
     statistics = records.read_statistics(train_files)
     plan = draft.plan
     encoder_weights, anomaly_weights = (os.path.join(folder, name) for name in (ENCODER_FILE, ANOMALY_FILE))
@@ -147,10 +165,26 @@ def plan_job(
         anomaly_weights=anomaly_weights if os.path.exists(anomaly_weights) else None,
         held_back=frozenset(part.key for part in held_back),
         reserved_seconds=reserved_seconds(plan, situation),
+        teacher=teacher,
         folder=folder,
         export_folder=places.export,
         token=secrets.token_hex(4),
     )
+
+
+def _plan_teacher(
+    config: Config, student: Config, situation: Situation, places: Places, labels: str, listener: events.Listener
+) -> Job | None:
+    if situation.workers or not (settings := teacher_for(config, student, situation)):
+        reason = "another program has started the workers" if situation.workers else "no teacher would be much stronger"
+        listener(events.warning(f"The unlabelled images are not used, since {reason}."))
+        return None
+    teacher = plan_job(settings, situation.data, replace(places, serving=None, unlabelled_files=()), True, listener)
+    budget = student.train.time_budget
+    lesson = Lesson(images=places.unlabelled_files, labels=labels, seconds=budget and LABELLING_SHARE * budget)
+    text = f"  First a teacher, {teacher.plan.model.encoder}, learns from the labels, and labels the unlabelled images."
+    listener(events.note(text))
+    return teacher.model_copy(update={"lesson": lesson})
 
 
 def _changes_since(live: LiveNetwork, card: Card) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from maskline.modules.errors import InputError, one_line, suggestion
-from maskline.pipeline.cli.options import Shared, data_option, shared_options
+from maskline.pipeline.cli.options import Shared, data_option, shared_options, unlabelled_option
 
 if TYPE_CHECKING:
     from maskline.modules.data.survey.ledger import Ledger
@@ -30,6 +30,7 @@ _SETTINGS = {
 @click.command()
 @click.argument("paths", metavar="PATH", nargs=-1)
 @data_option
+@unlabelled_option
 @click.option("--preview", metavar="FILE", help="Draw a contact sheet of images with their masks.")
 @shared_options
 def check(shared: Shared, paths: tuple[str, ...], data: tuple[str, ...], preview: str | None) -> int:

@@ -10,7 +10,7 @@ import click
 from maskline.modules.errors import InputError
 from maskline.modules.files import require_reachable, require_writable
 from maskline.pipeline.cli.commands.training import REJECTED
-from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option
+from maskline.pipeline.cli.options import Shared, data_option, shared_options, time_budget_option, unlabelled_option
 
 if TYPE_CHECKING:
     from maskline.modules.config.cloud import CloudConfig
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 @click.option("--image", metavar="IMAGE", help="The container that every step runs in.")
 @click.option("--pipeline-root", metavar="URI", help="Where the platform keeps the steps' outputs; it is optional.")
 @data_option
+@unlabelled_option
 @time_budget_option
 @click.option("--out", metavar="FILE", help="Write the compiled spec here.")
 @click.option("--project", help="Vertex: the Google Cloud project.")

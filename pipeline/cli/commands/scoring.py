@@ -29,7 +29,7 @@ _SHOWN_THRESHOLDS, _MOST_BEST = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99), 8
 @click.command()
 @data_option
 @model_option
-@runtime_option("TensorFlow for a folder, as in the gate")
+@runtime_option("onnxruntime, as in the gate")
 @click.option("--split", type=click.Choice(["train", "validation", "test", "all"]), help="The pairs to score.")
 @click.option("--watch", is_flag=True, help="Score each new checkpoint of the workdir's run, on its validation split.")
 @click.option("--timeout", default="10m", metavar="DURATION", help="How long --watch waits for one.  [default: 10m]")
@@ -72,7 +72,7 @@ def evaluate(
 
     path = find_model(model, shared.workdir)
     stored = shared.stored_model(path)
-    runtime = stored.runtime_for(runtime or ("tensorflow" if path.is_dir() else None))
+    runtime = stored.runtime_for(runtime)
     home = workdir_of(path, shared.workdir).root
     seen = pictures_seen_by(stored, home)
     with ProgressDisplay(shared.verbose) as progress:

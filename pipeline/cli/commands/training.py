@@ -18,6 +18,7 @@ from maskline.pipeline.cli.options import (
     runtime_option,
     shared_options,
     time_budget_option,
+    unlabelled_option,
 )
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ _COUNT = click.IntRange(1, 10**9)
 
 @click.command()
 @data_option
+@unlabelled_option
 @time_budget_option
 @click.option("--runner", type=click.Choice(["local", "beam"]), default="local", help="The TFX runner.")
 @click.option(
@@ -131,6 +133,7 @@ def _command() -> str:
 
 @click.command()
 @data_option
+@unlabelled_option
 @time_budget_option
 @shared_options
 def train(shared: Shared, data: tuple[str, ...], time_budget: str | None) -> int:

@@ -111,7 +111,8 @@ def test_slices_that_are_filled_with_a_value_of_their_own_are_not_labelled(tmp_p
 def test_empty_slices_between_labelled_ones_get_a_question(tmp_path):
     write_tiffs(tmp_path, change=lambda mask: mask * (np.arange(12) % 3 == 0)[:, None, None].astype(np.uint8))
     answers = offered(survey_of(tmp_path))
-    assert [sum(survey_of(tmp_path, answer).require_sound().splits.values()) for answer in answers] == [12, 72]
+    drawn = sum(ball(number)[1][::3].any((1, 2)).sum() for number in range(6))
+    assert [sum(survey_of(tmp_path, answer).require_sound().splits.values()) for answer in answers] == [drawn, 72]
 
 
 def test_a_scan_is_cut_as_it_was_labelled(tmp_path):

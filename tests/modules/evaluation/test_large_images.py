@@ -43,15 +43,14 @@ def test_bands_give_the_signatures_answer_without_calling_them(tmp_path, monkeyp
     whole = predict_for_scoring(saved, Raster(pixels))
     assert 0 < whole.mask.mean() < 1
     monkeypatch.setattr(predictor, "_MOST_WHOLE_VALUES", 100)
-    for name in ("segment", "segment_files"):
-        monkeypatch.delattr(type(saved), name)
+    monkeypatch.delattr(type(saved), "segment")
     for runtime in ("tensorflow", "onnxruntime"):
         np.testing.assert_equal(predict_for_scoring(Model.load(saved.path, runtime), Raster(pixels)), whole)
 
     example = Example(save(tmp_path / "a.png", pixels).read_bytes(), True, "uint8", encode_mask(whole.mask))
     data = described(pixels=(1, 1, 1))
     data = data.model_copy(update={"classes": (*saved.card.classes, *data.classes[2:])})
-    np.testing.assert_equal(PredictedMasks(saved.path, str(tmp_path / "kept"), data).of([example])[0].mask, whole.mask)
+    np.testing.assert_equal(PredictedMasks(saved.path, str(tmp_path / "kept"), data).of(example).mask, whole.mask)
 
 
 def test_the_probabilities_of_a_large_image_are_never_in_memory_whole(tmp_path):

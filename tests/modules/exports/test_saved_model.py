@@ -3,13 +3,12 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from maskline import InputError, load_model
+from maskline import InputError, Model, load_model
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.records import decode_mask, encode_mask
 from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.tfma.extractor import PredictedMasks, forget_other_models
-from maskline.modules.inference.runtimes import SavedModel
 from tests.exports import TILES, exported
 from tests.samples import described, photo, save
 
@@ -27,8 +26,13 @@ def raw(model, image):
     return prediction
 
 
+def served_files(model, paths):
+    loaded, files = tf.saved_model.load(str(model.path)), np.array([path.read_bytes() for path in paths], object)
+    return loaded.signatures["serving_default"](image_bytes=files)["mask_bytes"].numpy().tolist()
+
+
 def served(model, path):
-    return decode_mask(model.segment_files([path.read_bytes()])[0])
+    return decode_mask(served_files(model, [path])[0])
 
 
 @pytest.mark.parametrize("suffix", ["jpg", "png"])
@@ -73,7 +77,7 @@ def test_any_size_comes_back_at_its_size(model, tmp_path, size):
 @pytest.mark.parametrize("count", [0, 8, 19])
 def test_a_request_of_any_length_and_sizes_is_answered_in_order(model, tmp_path, count):
     paths = [save(tmp_path / f"{number}.png", photo(number, (20 + number, 50 - number))) for number in range(count)]
-    for path, png in zip(paths, model.segment_files([path.read_bytes() for path in paths]), strict=True):
+    for path, png in zip(paths, served_files(model, paths), strict=True):
         np.testing.assert_array_equal(decode_mask(png), raw(model, path).mask)
 
 
@@ -110,19 +114,19 @@ def test_tiles_thresholds_and_the_smallest_region_are_inside_both_signatures(tmp
     np.testing.assert_array_equal(served(tuned, save(tmp_path / "a.png", image)), expected)
 
 
-@pytest.mark.parametrize(("pixels", "call"), [((1, 1), "segment"), ((1, 1, 1), "segment_files")])
-def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch, pixels, call):
+@pytest.mark.parametrize("pixels", [(1, 1), (1, 1, 1)])
+def test_a_mask_is_predicted_once_for_each_model_and_a_damaged_one_again(model, tmp_path, monkeypatch, pixels):
     root, path = tmp_path / "masks", save(tmp_path / "a.png", photo(5))
-    calls, real = [], getattr(SavedModel, call)
+    calls, real = [], Model.network
     expected = served(model, path)
-    monkeypatch.setattr(SavedModel, call, lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(Model, "network", lambda *arguments: calls.append(1) or real(*arguments))
 
     def mask_of(owner):
         data = described(pixels=pixels)
         data = data.model_copy(update={"classes": (*owner.card.classes, *data.classes[2:])})
         example = Example(path.read_bytes(), True, "uint8", encode_mask(expected))
-        mask, levels, _ = PredictedMasks(owner.path, str(root), data).of([example])[0]
-        assert levels is None if call == "segment_files" else np.array_equal(levels > 3, mask)
+        mask, levels, _ = PredictedMasks(owner.path, str(root), data).of(example)
+        assert levels is None if len(pixels) > 2 else np.array_equal(levels > 3, mask)
         return mask
 
     assert np.array_equal(mask_of(model), expected) and np.array_equal(mask_of(model), expected)
