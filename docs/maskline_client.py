@@ -162,6 +162,8 @@ def read_pixels(path, channels, dtype):
     if pixels.dtype.name not in ("uint8", "uint16", "int16"):
         pixels = pixels.astype(np.float32)
     if has_alpha and channels in (1, 3):
+        if pixels[..., -1].min() == 0 < pixels[..., -1].max():
+            raise ValueError(f"{path} is partly transparent. Use `maskline predict`, which leaves those pixels out.")
         pixels = pixels[..., :-1]
     if (pixels.shape[2], channels) == (1, 3):
         pixels = np.repeat(pixels, 3, 2)

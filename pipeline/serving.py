@@ -17,13 +17,13 @@ from maskline.modules.inference.model import StoredModel
 from maskline.modules.inference.runtimes import Runtime
 from maskline.modules.mounts import is_remote
 from maskline.modules.releases.serving_folder import live_version
-from maskline.modules.server.admission import Admission, SameOriginOnly
-from maskline.modules.server.app import Routes, is_loopback, listen
+from maskline.modules.server.access import TOKEN_VARIABLE, SameOriginOnly, stated_token
+from maskline.modules.server.admission import Admission
+from maskline.modules.server.app import Routes
 from maskline.modules.server.label_studio import KEY_VARIABLE, Backend
+from maskline.modules.server.listening import is_loopback, listen
 from maskline.modules.server.live_model import BucketFollower, LiveModel, Loader
 from maskline.pipeline.workdir import locate_model, names_one_model, workdir_of
-
-TOKEN_VARIABLE = "MASKLINE_TOKEN"
 
 
 def _tell(message: str) -> None:
@@ -49,6 +49,7 @@ def serve(
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise InputError(f"The name {name!r} can't be part of a URL.\nUse letters, digits, `-`, `_` and `.`.")
+    token = stated_token()
     data = load_config(overrides=[{"data.pixel_size": pixel_size}]).data
     on_vertex = os.environ.get("AIP_HTTP_PORT")
     host = host or ("0.0.0.0" if on_vertex else "127.0.0.1")
@@ -65,10 +66,10 @@ def serve(
     if remote and not live_version(source):
         raise InputError(f"{remote} has no live model.\n`maskline run` trains one.")
     if label_studio:
-        backend = Backend(label_studio, os.environ.get(KEY_VARIABLE), workdir_of(source, workdir).create().root)
+        backend = Backend(label_studio, os.environ.get(KEY_VARIABLE), workdir_of(source, workdir).create().root, _tell)
     live = LiveModel(source, Loader(lanes, _tell, runtime, read), _tell, bucket)
 
-    token, is_local = os.environ.get(TOKEN_VARIABLE), is_loopback(host)
+    is_local = is_loopback(host)
 
     def ready(url: str) -> None:
         _tell(f"Version {live.served.version} is served at {url}. Press Ctrl-C to stop.")
@@ -77,11 +78,11 @@ def serve(
         on_ready({"url": url, "name": name, "version": live.served.version})
 
     # One worker more than the network has lanes, for the time that each spends on decoding.
-    admission = Admission(lanes + 1, token)
-    app = Routes(live, name, admission, data.pixel_size, backend).app(os.environ)
+    admission = Admission(lanes + 1)
+    app = Routes(live, name, admission, token, data.pixel_size, backend).app(os.environ)
     if not (token or on_vertex):  # Vertex AI checks who asks
         app.add_middleware(SameOriginOnly, loopback_host=host if is_local else None)
-    listen(live, app, host, port, ready)
+    listen(live, app, admission, host, port, ready)
 
 
 def _source(model: str | os.PathLike[str] | None, workdir: str | os.PathLike[str] | None) -> Path:

@@ -26,6 +26,12 @@ class LayoutSettings(Section):
     image_pattern: Pattern | None = Field(None, description="Pairs an image by its name's first group.")
     mask_pattern: Pattern | None = Field(None, description="Pairs a mask by its name's first group.")
     group_pattern: Pattern | None = Field(None, description="Its first group names an image's scene.")
+    exclude: Labels | None = Field(
+        None, description="Files or folders in the source that are no part of the data; may hold `*`."
+    )
+    match_by: Literal["file_name", "image_path"] | None = Field(
+        None, description="What finds a LabelMe file's image, where its own name and its `imagePath` disagree."
+    )
     class_table: str | None = Field(None, description="The file that names the classes, where several could.")
     class_field: str | None = Field(
         None, description="The property or column that gives a shape's class, or `none` for one class."

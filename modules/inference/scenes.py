@@ -10,6 +10,7 @@ import numpy as np
 
 from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import as_image, conform, read_image
+from maskline.modules.data.decoding.maps import geo_tags_for, geo_tags_in
 from maskline.modules.data.decoding.rasters import (
     ORIENTATION_TAG,
     TIFF_MARKS,
@@ -30,8 +31,6 @@ from maskline.modules.tasks.decoding import Rows
 
 HUGE_PIXELS = 50_000_000
 _ROWS_AT_ONCE = 256
-# GeoTIFF's scale, tie points, matrix and keys, and the coefficients of a satellite's camera.
-_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 
 
 @dataclass(frozen=True)
@@ -70,18 +69,9 @@ def tiff_facts(path: Path) -> TiffFacts:
 
             with decoding(), tifffile.TiffFile(path) as file:
                 tags, (height, width) = main_series(file).keyframe.tags, _size_of(main_series(file))
-                found = (tags[code] for code in _GEO_TAGS if code in tags)
-                georeferencing = tuple(map(_as_written, found))
-                return TiffFacts(height * width > HUGE_PIXELS, georeferencing, tags.valueof(ORIENTATION_TAG, 1) != 1)
-    return TiffFacts()
-
-
-def _as_written(tag: Any) -> tuple:
-    """Copies a tag: text as bytes, since the keys point into it, and numbers as values, since the byte order may
-    change."""
-    if isinstance(tag.value, str | bytes):
-        return tag.astuple()
-    return tag.code, tag.dtype, tag.count, np.ravel(tag.value).tolist(), True
+                place = geo_tags_in(file) or geo_tags_for(str(path))
+                return TiffFacts(height * width > HUGE_PIXELS, place, tags.valueof(ORIENTATION_TAG, 1) != 1)
+    return TiffFacts(georeferencing=geo_tags_for(str(path)))
 
 
 def _size_of(series: Any) -> Size:
@@ -135,11 +125,17 @@ def _in_parts(file: Any, path: Path, card: Card) -> Scene | None:
     else:
         return None
 
+    with decoding():
+        bands = (
+            from_tiff(file, stored(top, min(size[0], top + _ROWS_AT_ONCE))) for top in range(0, size[0], _ROWS_AT_ONCE)
+        )
+        is_cut_out = from_tiff(file, stored(0, 1)).alpha and nodata.is_cut_out(bands)
+
     def part(top: int, bottom: int) -> Raster:
         with decoding():
-            return as_image(from_tiff(file, stored(top, bottom)))
+            return as_image(from_tiff(file, stored(top, bottom)), is_cut_out)
 
-    mean, missing = (None, None) if nodata_of(page) is None else _survey_nodata(part, size)
+    mean, missing = _survey_nodata(part, size) if is_cut_out or nodata_of(page) is not None else (None, None)
 
     def rows(top: int, bottom: int) -> np.ndarray:
         raster = part(top, bottom)

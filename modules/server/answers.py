@@ -2,9 +2,10 @@
 
 import base64
 import io
-import json
+import logging
 import math
 import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +13,17 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from maskline.modules.data.decoding.images import DEPTH_NAMES, as_image
-from maskline.modules.data.decoding.rasters import Raster, TooLargeError, decode_raster, pixels_in_header
+from maskline.modules.data.decoding.rasters import (
+    Raster,
+    TooLargeError,
+    UnreadableError,
+    decode_raster,
+    pixels_in_header,
+)
 from maskline.modules.data.decoding.scales import PixelSize, pixel_size_of
 from maskline.modules.data.decoding.stacks import Stack, may_be_stack, open_stack
 from maskline.modules.data.limits import MAX_OBJECTS
@@ -26,35 +34,38 @@ from maskline.modules.inference.batch.image_writers import Picture, encode_png, 
 from maskline.modules.inference.batch.region_table import real_measures
 from maskline.modules.inference.batch.runner import overlay_of
 from maskline.modules.inference.batch.stack_writers import encode_stack, ending_for
+from maskline.modules.inference.model import Model
 from maskline.modules.inference.predictor import fits_whole, logits_of
 from maskline.modules.inference.runtimes import Prediction
 from maskline.modules.inference.scenes import Scene, require_flat_model
 from maskline.modules.inference.unfamiliarity import Examination, Unfamiliarity, drift_warnings, fields_of
 from maskline.modules.inference.volumes import busiest_slice, segmented, slicing_of, volumes_in
+from maskline.modules.server.admission import Turn
+from maskline.modules.server.json_bodies import Numbers, bad_request
 from maskline.modules.server.live_model import Served
 from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import MaskBuilder, Region
 
 MAX_PIXELS = 50_000_000  # in all the images of one request
 MAX_IMAGES = 64
+MAX_SIDE = 65_535
 MAX_SLICES = 2048  # of a stack
+NOT_PIXELS = "The image must be numbers, in the shape [height, width, channels]."
 
 _MOST_REGIONS = 1000  # in a reply
 _OVERLAY_SIDE = 1600
+_PIXELS_FOR_A_VALUE = 8  # a probability in a reply takes as much memory as so many pixels of a file
 
 
-def bad_request(reason: str) -> HTTPException:
-    return HTTPException(400, reason)
-
-
-def parse_json(body: bytes) -> dict[str, Any]:
-    try:
-        content = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise bad_request(f"The request is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise bad_request("The request must be a JSON object.")
-    return content
+def as_http(error: Exception) -> HTTPException:
+    if isinstance(error, HTTPException):
+        return error
+    if isinstance(error, UnreadableError):
+        return HTTPException(413 if isinstance(error, TooLargeError) else 400, f"The image {error}.")
+    if isinstance(error, ClientDisconnect):
+        return HTTPException(499, "The client has gone.")
+    logging.getLogger(__name__).error("A request failed.", exc_info=error)
+    return HTTPException(500, "The server failed. Its log has the cause.")
 
 
 def from_base64(text: Any) -> bytes:
@@ -69,46 +80,82 @@ def to_base64(content: bytes) -> str:
     return base64.b64encode(content).decode()
 
 
-def require_within_limits(files: list[bytes]) -> None:
-    """Checks the limits from the headers, since a small file can hold a huge picture."""
-    if not files:
+def require_few(count: int) -> None:
+    if not count:
         raise bad_request("The request holds no image.")
-    if len(files) > MAX_IMAGES:
-        raise HTTPException(413, f"The request has {len(files):,} images, past the limit of {MAX_IMAGES}. Send fewer.")
-    if (pixels := sum(map(pixels_in_header, files))) > MAX_PIXELS:
+    if count > MAX_IMAGES:
+        raise HTTPException(413, f"The request has {count:,} images, past the limit of {MAX_IMAGES}. Send fewer.")
+
+
+def _require_usual_shape(size: tuple[int, ...]) -> None:
+    if max(size) > MAX_SIDE:
         raise TooLargeError(
-            f"has {pixels:,} pixels, past the limit of {MAX_PIXELS:,} for one request; use `maskline predict`"
+            f"has a side of {max(size):,} pixels, past the limit of {MAX_SIDE:,}; use `maskline predict`"
         )
 
 
-def image_in(file: bytes, card: Card) -> Raster:
-    require_flat_model(card)
-    return as_image(decode_raster(file))
+class _Watched(Examination):
+    """Stops between tiles, once nobody waits for the answer."""
+
+    def __init__(self, model: Model, turn: Turn) -> None:
+        super().__init__(model)
+        self._turn = turn
+
+    def network(self, images: np.ndarray) -> np.ndarray:
+        self._turn.stop_if_abandoned()
+        return super().network(images)
 
 
 class Answers:
     """For one request. It notes how unfamiliar each image is."""
 
-    def __init__(self, served: Served) -> None:
-        self.served, self.card = served, served.model.card
+    def __init__(self, served: Served, turn: Turn) -> None:
+        self.served, self.card, self.turn = served, served.model.card, turn
         self.unfamiliarity: list[Unfamiliarity | None] = []
 
+    def examination(self) -> Examination:
+        return _Watched(self.served.model, self.turn)
+
+    def images_in(self, files: list[bytes]) -> Iterator[Raster]:
+        """Checks the limits from the headers first, since a small file can hold a huge picture."""
+        require_few(len(files))
+        require_flat_model(self.card)
+        if (pixels := sum(map(pixels_in_header, files))) > MAX_PIXELS:
+            raise TooLargeError(
+                f"has {pixels:,} pixels, past the limit of {MAX_PIXELS:,} for one request; use `maskline predict`"
+            )
+        self.turn.make_room(pixels)
+        for file in files:
+            image = as_image(decode_raster(file))
+            _require_usual_shape(image.pixels.shape)
+            yield image
+
     def draw(self, scene: Scene, with_regions: bool = False) -> MaskBuilder:
-        examination, drawing = Examination(self.served.model), task_of(self.card).decoder(self.card, with_regions)
+        examination, drawing = self.examination(), task_of(self.card).decoder(self.card, with_regions)
         for logits in logits_of(examination, scene):
+            self.turn.stop_if_abandoned()
             drawing.add(logits)
         self.unfamiliarity.append(examination.result(scene))
         return drawing
 
     def masks_of_files(self, files: list[bytes]) -> list[bytes]:
         """Answers as the signature `serving_default` does, with PNGs of class indices."""
-        require_within_limits(files)
-        drawings = (self.draw(Scene.of(image_in(file, self.card), self.card)) for file in files)
+        drawings = (self.draw(Scene.of(image, self.card)) for image in self.images_in(files))
         return [encode_mask(drawing.mask()) for drawing in drawings]
 
-    def prediction_of_pixels(self, values: Any) -> Prediction:
-        """Answers as the signature `pixels` does."""
-        examination, raster = Examination(self.served.model), Raster(_as_pixels(values, self.card))
+    def prediction_of_pixels(self, parts: Sequence[Numbers | np.ndarray], shape: tuple[int, ...]) -> Prediction:
+        """Answers as the signature `pixels` does. The parts, one after the other, fill the shape."""
+        if len(shape) not in (2, 3) or min(shape) < 1:
+            raise bad_request(NOT_PIXELS)
+        if math.prod(shape) != (count := sum(math.prod(part.shape) for part in parts)):
+            raise bad_request(f"The image has {count:,} values, which don't fill the shape {list(shape)}.")
+        if not fits_whole(self.card, shape):
+            raise HTTPException(413, "The image is too large for a reply with every probability. Send it as a file.")
+        _require_usual_shape(shape)
+        self.turn.make_room(_PIXELS_FOR_A_VALUE * max(count, math.prod(shape[:2]) * len(self.card.outputs)))
+        pieces = (piece for part in parts for piece in (part.pieces() if isinstance(part, Numbers) else [part]))
+        pixels = np.concatenate([_as_pixels(piece, self.card) for piece in pieces]).reshape(shape)
+        examination, raster = self.examination(), Raster(np.atleast_3d(pixels))
         prediction = examination.segment(raster)
         self.unfamiliarity.append(examination.result(Scene.of(raster, self.card)))
         return prediction
@@ -121,20 +168,12 @@ class Answers:
         }
 
 
-def _as_pixels(values: Any, card: Card) -> np.ndarray:
-    try:
-        pixels = np.asarray(values)
-    except ValueError as error:
-        raise bad_request("The image's rows differ in length.") from error
-    if pixels.dtype.kind not in "uif" or pixels.ndim not in (2, 3) or not pixels.size:
-        raise bad_request("The image must be numbers, in the shape [height, width, channels].")
-    if not fits_whole(card, pixels.shape):
-        raise HTTPException(413, "The image is too large for a reply with every probability. Send it as a file.")
+def _as_pixels(pixels: np.ndarray, card: Card) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         converted = pixels.astype(card.dtype)
     if not (np.isfinite(converted).all() if card.dtype == "float32" else np.array_equal(converted, pixels)):
         raise bad_request(f"This model takes raw {DEPTH_NAMES[card.dtype]} values, and the image has others.")
-    return np.atleast_3d(converted)
+    return converted
 
 
 def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) -> Response:
@@ -142,13 +181,13 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, "upload")).write_bytes(file)
             if stack := open_stack(str(copy), slicing_of(model.card).pages):
-                return _predict_stack(model.served, stack, as_json)
-    require_within_limits([file])
+                return _predict_stack(model, stack, as_json)
     served, card = model.served, model.card
-    scene = Scene.of(image_in(file, card), card)
+    scene = Scene.of(next(model.images_in([file])), card)
     drawing = model.draw(scene, with_regions=as_json)
 
     def png(picture: Picture) -> bytes:
+        model.turn.stop_if_abandoned()
         encode_png(stream := io.BytesIO(), picture, f"{served.digest}:")
         return stream.getvalue()
 
@@ -177,8 +216,8 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
     )
 
 
-def _predict_stack(served: Served, stack: Stack, as_json: bool) -> Response:
-    card, voxels = served.model.card, math.prod(stack.shape)
+def _predict_stack(model: Answers, stack: Stack, as_json: bool) -> Response:
+    served, card, voxels = model.served, model.card, math.prod(stack.shape)
     volumes = volumes_in([stack], card)
     slices = len(volumes) * volumes[0].shape[0]
     if voxels > MAX_PIXELS or slices > MAX_SLICES:
@@ -186,7 +225,9 @@ def _predict_stack(served: Served, stack: Stack, as_json: bool) -> Response:
             f"has {voxels:,} voxels in {slices:,} slices, but one request may have {MAX_PIXELS:,} in {MAX_SLICES:,}; "
             "use `maskline predict`"
         )
-    with segmented(served.model, volumes) as result:
+    _require_usual_shape(stack.shape)
+    model.turn.make_room(voxels)
+    with segmented(model.examination(), volumes) as result:
 
         def encoded(kind: Literal["mask", "pieces"]) -> bytes:
             encode_stack(stream := io.BytesIO(), result, kind, f"{served.digest}:")

@@ -1,19 +1,14 @@
-"""The server: its routes, what it tells Prometheus, and how it runs until it is told to stop."""
+"""The server's routes, and what it tells Prometheus."""
 
-import ipaddress
-import logging
 import math
-import socket
-import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import uvicorn
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     CollectorRegistry,
@@ -26,16 +21,17 @@ from prometheus_client import (
 from starlette.applications import Starlette
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from maskline.modules.data.decoding.rasters import TooLargeError, UnreadableError
-from maskline.modules.errors import InputError
 from maskline.modules.inference.unfamiliarity import Unfamiliarity, drift_warnings
 from maskline.modules.server import answers, open_inference, tensorflow_serving
-from maskline.modules.server.admission import Admission
-from maskline.modules.server.answers import Answers, bad_request
+from maskline.modules.server.access import require_token
+from maskline.modules.server.admission import Admission, Turn, Work
+from maskline.modules.server.answers import Answers, as_http
+from maskline.modules.server.json_bodies import bad_request
 from maskline.modules.server.label_studio import Backend
 from maskline.modules.server.live_model import LiveModel, Served
 
@@ -44,11 +40,8 @@ _RECENT, _ENOUGH = 100, 20  # images
 VERSION_HEADER, MODEL_HEADER, UNFAMILIARITY_HEADER = "Maskline-Version", "Maskline-Model", "Maskline-Unfamiliarity"
 _HOW_TO_UPLOAD = "Send one photo as a form's file `image`, such as with: curl -F image=@part.jpg"
 _FRONT_PAGE = Path(__file__).with_name("front_page.html")
-Handler = Callable[[Request], Awaitable[Response]]
+Handler = Callable[[Request], Awaitable[ASGIApp]]
 Reader = Callable[[Request], Awaitable[Callable[[Answers], Response]]]  # receives a request, and gives the work to do
-
-_LOOK_SECONDS = 0.5  # between looks at the serving folder
-_STOP_SECONDS = 25  # for requests under way; Kubernetes and Vertex AI wait 30
 
 
 class Metrics:
@@ -67,6 +60,7 @@ class Metrics:
             ("skipped_versions", "Versions that are damaged or withdrawn.", lambda: len(live.skipped)),
             ("serving_folder_up", "0 while it is gone, is empty or can't be read.", lambda: live.is_folder_up),
             ("requests_in_progress", "Requests that are waiting or worked on.", lambda: admission.admitted),
+            ("held_bytes", "Of the requests and replies that are under way.", lambda: admission.held_bytes),
         ):
             Gauge(f"maskline_{name}", about, registry=registry).set_function(value)
 
@@ -101,10 +95,11 @@ class Routes:
         live: LiveModel,
         name: str,
         admission: Admission,
+        token: str | None = None,
         pixel_size: str | None = None,
         backend: Backend | None = None,
     ) -> None:
-        self._pixel_size, self._backend = pixel_size, backend
+        self._token, self._pixel_size, self._backend = token, pixel_size, backend
         self._live, self._name, self._admission, self._metrics = live, name, admission, Metrics(live, admission)
 
     def app(self, environment: Mapping[str, str]) -> Starlette:
@@ -120,7 +115,7 @@ class Routes:
         }
         tasks = self._masks("label-studio", partial(self._read_for_backend, Backend.predict))
 
-        async def upload_or_tasks(request: Request) -> Response:
+        async def upload_or_tasks(request: Request) -> ASGIApp:
             is_json = request.headers.get("content-type", "").startswith("application/json")
             return await (tasks if is_json else upload)(request)
 
@@ -128,7 +123,7 @@ class Routes:
         post["/setup"] = self._masks("label-studio", partial(self._read_for_backend, Backend.setup))
         post["/webhook"] = self._about(lambda _: {})  # Label Studio tells its backends of each new annotation
         for model in ("models/{name}", "models/{name}/versions/{version}"):
-            get[f"/v1/{model}"] = self._about(lambda served: tensorflow_serving.status(served, live.skipped))
+            get[f"/v1/{model}"] = self._about(lambda served: tensorflow_serving.status(served, name, live.skipped))
             get[f"/v1/{model}/metadata"] = self._about(partial(tensorflow_serving.metadata, name=name))
             post[f"/v1/{model}:predict"] = predict
             get[f"/v2/{model}"] = self._about(partial(open_inference.metadata, name=name))
@@ -168,48 +163,45 @@ class Routes:
     def _about(self, describe: Callable[[Served], dict[str, Any]], public: bool = False) -> Handler:
         async def handle(request: Request) -> Response:
             if not public:
-                self._admission.require_token(request)
+                require_token(request, self._token)
             served = self._served_for(request)
             return JSONResponse(describe(served), headers=_naming(served))
 
         return handle
 
     async def _metrics_page(self, request: Request) -> Response:
-        self._admission.require_token(request)
+        require_token(request, self._token)
         return self._metrics.page()
 
     def _masks(self, protocol: str, read: Reader) -> Handler:
-        async def handle(request: Request) -> Response:
-            started = time.perf_counter()
+        async def handle(request: Request) -> ASGIApp:
+            started, turn = time.perf_counter(), Turn()
             try:
-                with self._admission.place_for(request) as limited:
-                    model, answer = Answers(self._served_for(request)), await read(limited)
-                    response = await self._admission.work(request, partial(answer, model))
+                require_token(request, self._token)
+                model = Answers(self._served_for(request), turn)
+
+                async def work_in(limited: Request) -> Work:
+                    return partial(await read(limited), model)
+
+                response = await self._admission.answer(request, turn, work_in)
                 response.headers.update(_naming(model.served))
                 if scores := [score for score in model.unfamiliarity if score]:
                     response.headers[UNFAMILIARITY_HEADER] = ", ".join(str(score.score) for score in scores)
                     self._metrics.count_images(model.served.digest, scores)
+                sender = self._admission.sender_of(response, turn)
             except Exception as error:
-                response = self._refusal(_as_http(error))
+                sender = response = self._refusal(as_http(error))
+                traceback.clear_frames(error.__traceback__)  # or a cycle of references keeps the request's bytes
+                if protocol == "label-studio":  # which shows no reply's text, and points to this log
+                    self._live.tell(f"A request from Label Studio was refused: {bytes(response.body).decode()}")
             self._metrics.count(protocol, response.status_code, time.perf_counter() - started)
-            return response
+            return sender
 
         return handle
 
 
 def _naming(served: Served) -> dict[str, str]:
     return {VERSION_HEADER: str(served.version), MODEL_HEADER: served.digest}
-
-
-def _as_http(error: Exception) -> HTTPException:
-    if isinstance(error, HTTPException):
-        return error
-    if isinstance(error, UnreadableError):
-        return HTTPException(413 if isinstance(error, TooLargeError) else 400, f"The image {error}.")
-    if isinstance(error, ClientDisconnect):
-        return HTTPException(499, "The client has gone.")
-    logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return HTTPException(500, "The server failed. Its log has the cause.")
 
 
 async def _read_json(request: Request) -> Callable[[Answers], Response]:
@@ -233,53 +225,10 @@ async def _read_upload(request: Request, pixel_size: str | None) -> Callable[[An
     return partial(answers.predict, file=file, as_json=as_json, pixel_size=pixel_size)
 
 
-async def _front_page(_: Request) -> Response:
+async def _front_page(request: Request) -> Response:
+    if "text/html" not in request.headers.get("accept", ""):  # KServe's client asks here whether the server is live
+        return JSONResponse({"status": "alive"})
     policy = (
         "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'"
     )
     return HTMLResponse(_FRONT_PAGE.read_bytes(), headers={"Content-Security-Policy": policy})
-
-
-def listen(live: LiveModel, app: Starlette, host: str, port: int, ready: Callable[[str], None]) -> None:
-    """Serves until it is stopped. `ready` gets the address, once connections are accepted."""
-    config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=_STOP_SECONDS
-    )
-    stopped = threading.Event()
-
-    def follow() -> None:
-        while not stopped.wait(_LOOK_SECONDS):
-            with suppress(OSError):  # a network disk may come back
-                live.refresh()
-
-    with _socket(host, port) as listener:
-        follower = threading.Thread(target=follow, daemon=True)
-        follower.start()
-        try:
-            ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-            uvicorn.Server(config).run([listener])
-        finally:
-            stopped.set()
-            follower.join(_STOP_SECONDS)  # a bucket may be slow to answer
-
-
-def is_loopback(host: str) -> bool:
-    """Says whether only this machine can reach a server that listens there."""
-    with suppress(OSError, ValueError):  # `listen` says what is wrong with it
-        return ipaddress.ip_address(host if ":" in host else socket.gethostbyname(host)).is_loopback
-    return False
-
-
-def _socket(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (while")[0]
-        raise InputError(
-            f"The server can't listen on {host}, port {port}: {cause}.\n"
-            "Choose another --port or --host, or stop the program that uses it."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply's body waits 40 ms for its head
-    return listener

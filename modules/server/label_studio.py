@@ -1,8 +1,10 @@
 """Label Studio's ML backend. This is the one place where the server fetches an image, and only from one address."""
 
 import json
-import logging
+import math
 import re
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,17 +16,20 @@ from defusedxml import ElementTree
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
+from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.errors import InputError
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.labelling.formats import Classes, Suggestion
 from maskline.modules.labelling.formats.label_studio import brush_results
 from maskline.modules.releases.data_history import remember_suggestion
-from maskline.modules.server import answers
 from maskline.modules.server.admission import MAX_BODY_BYTES
-from maskline.modules.server.answers import Answers, bad_request
+from maskline.modules.server.answers import Answers, as_http
+from maskline.modules.server.json_bodies import bad_request, parse_json, to_json
 
 KEY_VARIABLE = "LABEL_STUDIO_API_KEY"
 _SECONDS = 20
+_SECONDS_FOR_TASKS = 60  # Label Studio waits 100 for a reply, and then keeps none of it
+_MOST_REPLY_BYTES = 64 * 2**20
 _FILE_PATHS = re.compile(r"/(data/(upload|local-files)|storage-data/uploaded)/(?!.*(\.|%2e){2}).*", re.IGNORECASE)
 
 
@@ -51,43 +56,58 @@ class Control:
 
 
 class Backend:
-    def __init__(self, address: str, key: str | None, workdir: Path) -> None:
+    def __init__(self, address: str, key: str | None, workdir: Path, tell: Callable[[str], None]) -> None:
         """`workdir` is where suggested masks are remembered."""
         if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", address):
             raise InputError("--label-studio is not a plain web address.\nGive one such as http://localhost:8080")
-        self._address, self._key, self._workdir = address.rstrip("/"), key, workdir
+        self._address, self._key, self._workdir, self._tell = address.rstrip("/"), key, workdir, tell
         self._client = urllib3.PoolManager(retries=False, timeout=_SECONDS)  # which follows no redirect
 
     def setup(self, model: Answers, body: bytes) -> Response:
-        _require_labels(Control.of(answers.parse_json(body).get("schema")), model)
+        _require_labels(Control.of(parse_json(body).get("schema")), model)
         return JSONResponse({"model_version": _version_of(model)})
 
     def predict(self, model: Answers, body: bytes) -> Response:
-        request, card = answers.parse_json(body), model.card
-        control, tasks = Control.of(request.get("label_config")), request.get("tasks")
+        """Answers each task by itself. One that gets no mask is asked for again by the next "Retrieve predictions"."""
+        request, deadline = parse_json(body), time.monotonic() + _SECONDS_FOR_TASKS
+        control, tasks = Control.of(request.get("label_config")), request.get("tasks") or []
         _require_labels(control, model)
+        if not isinstance(tasks, list):
+            raise bad_request("`tasks` must be a list.")
+        if len(tasks) == 1:
+            return JSONResponse({"results": [self._draw(model, control, tasks[0], self._authorisation())]})
+        model.turn.make_room(math.inf)
+        results, size, headers = list[bytes](), 0, self._authorisation()
+        for number, task in enumerate(tasks):
+            if time.monotonic() > deadline or size > _MOST_REPLY_BYTES:
+                self._tell(
+                    f"Label Studio gets {number:,} of {len(tasks):,} masks. Retrieve predictions again for the rest."
+                )
+                break
+            try:
+                results.append(to_json(self._draw(model, control, task, headers)))
+            except (HTTPException, UnreadableError) as error:
+                self._tell(f"Label Studio's task {number + 1} of {len(tasks):,} gets no mask. {as_http(error).detail}")
+                results.append(b"[]")
+            size += len(results[-1])
+        results += [b"[]"] * (len(tasks) - len(results))
+        return Response(b'{"results":[%b]}' % b",".join(results), media_type=JSONResponse.media_type)
+
+    def _draw(self, model: Answers, control: Control, task: Any, headers: dict[str, str]) -> dict[str, Any]:
         try:
-            paths = [self._path_of(task["data"][control.field]) for task in tasks or ()]
+            path, card = self._path_of(task["data"][control.field]), model.card
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise bad_request(f"Each of the `tasks` needs its image's address in `data.{control.field}`.") from error
-        if len(paths) > answers.MAX_IMAGES:
-            raise HTTPException(413, f"The request has more than {answers.MAX_IMAGES} tasks. Select fewer.")
-        results, headers = [], self._authorisation()
-        for path in paths:
-            answers.require_within_limits([file := self._fetch("GET", path, headers=headers)])
-            image = answers.image_in(file, model.card)
-            draft = Suggestion.of(model.draw(Scene.of(image, card)), card.background)
-            assert draft.mask is not None
-            try:
-                remember_suggestion(self._workdir, image, draft.mask)
-            except OSError as error:
-                logging.getLogger(__name__).error("A suggested mask can't be recorded: %s", error)
-                raise HTTPException(
-                    500, "The workdir can't be written, so no mask can be marked as model-labelled."
-                ) from error
-            regions = brush_results(draft, Classes.of(card.classes, card.background), control.name, control.picture)
-            results.append({"model_version": _version_of(model), "result": regions})
-        return JSONResponse({"results": results})
+        image = next(model.images_in([self._fetch("GET", path, headers=headers)]))
+        draft = Suggestion.of(model.draw(Scene.of(image, card)), card.background)
+        assert draft.mask is not None
+        try:
+            remember_suggestion(self._workdir, image, draft.mask)
+        except OSError as error:
+            reason = f"The workdir can't be written, so no mask can be marked as model-labelled: {error.strerror}."
+            raise HTTPException(500, reason) from error
+        regions = brush_results(draft, Classes.of(card.classes, card.background), control.name, control.picture)
+        return {"model_version": _version_of(model), "result": regions}
 
     def _path_of(self, address: str) -> str:
         """Gives the path to fetch. It allows only Label Studio's own files, and none of its other routes."""

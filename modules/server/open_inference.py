@@ -9,11 +9,17 @@ import numpy as np
 from starlette.responses import JSONResponse, Response
 
 from maskline.modules.server import answers
-from maskline.modules.server.answers import Answers, bad_request
+from maskline.modules.server.answers import Answers
+from maskline.modules.server.json_bodies import Numbers, bad_request, parse_json, to_json
 from maskline.modules.server.live_model import Served
 
 LENGTH_HEADER = "Inference-Header-Content-Length"  # of the JSON, after which the binary tensors follow
-_TYPES = {"UINT8": "u1", "UINT16": "<u2", "INT16": "<i2", "INT32": "<i4", "INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
+_TYPES = {
+    f"{name}{8 * size}": f"<{kind}{size}"
+    for name, kind in (("UINT", "u"), ("INT", "i"), ("FP", "f"))
+    for size in (1, 2, 4, 8)
+    if (kind, size) != ("f", 1)
+}
 
 
 def server_metadata() -> dict[str, Any]:
@@ -42,12 +48,12 @@ def metadata(served: Served, name: str) -> dict[str, Any]:
 def infer(model: Answers, body: bytes, name: str, length: str | None) -> Response:
     try:
         end = len(body) if length is None else int(length)
-        request = answers.parse_json(body[:end])
+        request = parse_json(body[:end])
         (tensor,) = request["inputs"]
         binary = "binary_data_size" in (tensor.get("parameters") or {})
         if binary and tensor["parameters"]["binary_data_size"] != len(body) - end:
             raise bad_request("`binary_data_size` is not the number of bytes that follow the JSON.")
-        values = _values(tensor, body[end:] if binary else None)
+        values, shape = _values(tensor, body[end:] if binary else None), tuple(map(int, tensor["shape"]))
         usually = bool((request.get("parameters") or {}).get("binary_data_output"))
         asked = {
             output["name"]: (output.get("parameters") or {}).get("binary_data", usually)
@@ -68,7 +74,7 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
     if isinstance(values, list):
         results = {"mask_bytes": model.masks_of_files(values)}
     else:
-        prediction = model.prediction_of_pixels(values)
+        prediction = model.prediction_of_pixels([values], shape)
         results = {"mask": prediction.mask.astype("<i4"), "probabilities": prediction.probabilities.astype("<f4")}
         results["objects"] = prediction.objects
     outputs = [_output(key, results[key], binary) for key, binary in (asked or dict.fromkeys(offered, usually)).items()]
@@ -78,13 +84,18 @@ def infer(model: Answers, body: bytes, name: str, length: str | None) -> Respons
         key: json.dumps(doubt) for key, doubt in model.doubts().items()
     }  # the protocol allows no lists
     reply |= {"id": request["id"]} if "id" in request else {}
-    head, tail = json.dumps(reply).encode(), b"".join(content for _, content in outputs)
-    if not tail:
+    try:
+        head, tail = to_json(reply), [content for _, content in outputs]
+    except TypeError as error:
+        raise bad_request("The request's `id` must be text.") from error
+    if not any(tail):
         return Response(head, media_type=JSONResponse.media_type)
-    return Response(head + tail, headers={LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream")
+    return Response(
+        b"".join([head, *tail]), headers={LENGTH_HEADER: str(len(head))}, media_type="application/octet-stream"
+    )
 
 
-def _values(tensor: dict[str, Any], binary: bytes | None) -> list[bytes] | np.ndarray:
+def _values(tensor: dict[str, Any], binary: bytes | None) -> list[bytes] | Numbers | np.ndarray:
     if (tensor["name"], tensor["datatype"] == "BYTES") not in (("image_bytes", True), ("image", False)):
         raise bad_request("The input must be `image_bytes`, of the datatype BYTES, or `image`, of numbers.")
     if tensor["datatype"] == "BYTES":
@@ -93,7 +104,9 @@ def _values(tensor: dict[str, Any], binary: bytes | None) -> list[bytes] | np.nd
             raise ValueError("the shape is not the number of files")
         return files
     kind = _TYPES[tensor["datatype"]]
-    return (np.array(tensor["data"]) if binary is None else np.frombuffer(binary, kind)).reshape(tensor["shape"])
+    if binary is None and not isinstance(tensor["data"], Numbers):
+        raise bad_request(answers.NOT_PIXELS)
+    return tensor["data"] if binary is None else np.frombuffer(binary, kind)
 
 
 def _split(binary: bytes) -> list[bytes]:
@@ -105,7 +118,7 @@ def _split(binary: bytes) -> list[bytes]:
         files.append(binary[start:at])
     if at > len(binary):
         raise ValueError("the last file is cut short")
-    answers.require_within_limits(files)
+    answers.require_few(len(files))
     return files
 
 
@@ -117,9 +130,7 @@ def _output(name: str, values: list[bytes] | np.ndarray, binary: bool) -> tuple[
         content = b"".join(len(file).to_bytes(4, "little") + file for file in values)
     else:
         entry = {"name": name, "datatype": "INT32" if values.dtype.kind == "i" else "FP32", "shape": values.shape}
-        content = values.tobytes()
+        content = values.tobytes() if binary else b""
     if binary:
         return entry | {"parameters": {"binary_data_size": len(content)}}, content
-    return entry | {
-        "data": list(map(answers.to_base64, values)) if isinstance(values, list) else values.ravel().tolist()
-    }, b""
+    return entry | {"data": list(map(answers.to_base64, values)) if isinstance(values, list) else values.ravel()}, b""

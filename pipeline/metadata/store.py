@@ -150,6 +150,8 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
     user = reveal(found["user"])
     account = {"host": found["host"].strip("[]"), "user": unquote(user)}
     if mysql:
+        if account["host"].lower() == "localhost":  # MySQL's client would take it for a socket, whatever the port
+            account["host"] = "127.0.0.1"
         connection.mysql.CopyFrom(schema.MySQLDatabaseConfig(port=port, database=found["database"], **account))
     else:
         protect_queries()
@@ -161,9 +163,14 @@ def connection_to(workdir: Workdir, address: str | None = None) -> schema.Connec
         _claim(_connect(connection), workdir, shown, known)
     except (RuntimeError, mlmd.errors.StatusError) as error:
         finding = re.sub(r"\s+", " ", str(error)).strip()
+        on_mysql = (
+            "\nOn MySQL 8, the user must be IDENTIFIED WITH mysql_native_password: the client knows no other kind."
+        )
         raise InputError(
             f"The metadata store {redacted(shown)} can't be used: {finding}\n"
             f"Check that the server is up, and give the password in {variable} or in runtime.metadata_store."
+            + on_mysql
+            * mysql
         ) from error
     return connection
 

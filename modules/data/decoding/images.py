@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.data.decoding import nodata
-from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError, as_stored, read_raster
 
 LUMA = (0.299, 0.587, 0.114)
 DEPTH_NAMES = {"uint8": "8-bit", "uint16": "16-bit", "int16": "signed 16-bit", "float32": "float"}
@@ -25,8 +25,15 @@ def read_image(path: Path, more_channels: Sequence[Path] = ()) -> Raster:
     return as_image(Raster(stacked, missing=np.any(gaps, axis=0) if gaps else None))
 
 
-def as_image(raster: Raster) -> Raster:
-    """Resolves a palette, finds the nodata, and narrows the pixel type to one of DEPTH_NAMES."""
+def as_image(raster: Raster, is_cut_out: bool | None = None) -> Raster:
+    """Resolves a palette, finds the nodata, and narrows the pixel type to one of DEPTH_NAMES.
+
+    For some rows of an image, `is_cut_out` is what nodata.is_cut_out says of the whole.
+    """
+    if raster.has_lut:
+        raster = replace(as_stored(raster), palette=None)
+    if raster.alpha and (nodata.is_cut_out([raster]) if is_cut_out is None else is_cut_out):
+        raster = nodata.with_transparency_missing(raster)
     pixels, missing = raster.pixels, nodata.missing_in_image(raster)
     if raster.palette is not None:
         pixels = raster.palette[:, :3][pixels[..., 0]]
@@ -46,8 +53,7 @@ def as_image(raster: Raster) -> Raster:
 def needed_channels(raster: Raster) -> int:
     """Gives the channel count without an alpha channel that says nothing."""
     pixels = raster.pixels
-    opaque = 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
-    return pixels.shape[2] - bool(raster.alpha and (pixels[..., -1] == opaque).all())
+    return pixels.shape[2] - bool(raster.alpha and (pixels[..., -1] == nodata.opaque_in(pixels)).all())
 
 
 def convertible(have: int, alpha: bool, wanted: int) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from maskline.modules.data.decoding import codes, nodata
-from maskline.modules.data.decoding.rasters import Raster, UnreadableError, read_raster
+from maskline.modules.data.decoding.rasters import Raster, UnreadableError, as_stored, read_raster
 
 _MOST_LAYERS = 8  # more flat levels are the steps of an enlarged soft edge
 _SAVE_OPAQUE = "save it without transparency, in one colour for each class"
@@ -42,7 +42,7 @@ def merge_planes(pixels: np.ndarray) -> tuple[np.ndarray, int]:
 def without_alpha(pixels: np.ndarray) -> tuple[np.ndarray, str]:
     """Gives the mask's own channels, and what the user should be told."""
     colour, alpha = pixels[..., :-1], pixels[..., -1:]
-    opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
+    opaque = nodata.opaque_in(alpha)
     one_colour = (colour == colour[0, 0]).all()
     if (alpha == alpha[0, 0]).all() and (alpha[0, 0] > 0 or not one_colour):
         return colour, ""
@@ -124,7 +124,7 @@ class MaskFile(Annotation):
 def as_mask(raster: Raster) -> RawMask:
     """Reads a raster as a mask. Its stored values decide, and not how a viewer would show them."""
     if raster.white:
-        mask = as_mask(replace(raster, pixels=raster.white - raster.pixels, white=0))
+        mask = as_mask(as_stored(raster))
         return replace(mask, note="Some masks are tagged to be shown inverted. Their stored values are used.")
     if raster.nodata is None or raster.pixels.shape[2] > 1:
         return _as_codes(raster)

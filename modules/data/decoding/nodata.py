@@ -1,6 +1,7 @@
 """Pixels where a file says that nothing was measured, such as past the edge of a satellite's scene."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,25 @@ def marked(pixels: np.ndarray, nodata: float) -> np.ndarray:
     if pixels.dtype.kind == "f" and abs(nodata) > 1e38:  # tags often round the lowest float
         return pixels <= -1e38 if nodata < 0 else pixels >= 1e38
     return pixels == (pixels.dtype.type(nodata) if pixels.dtype.kind == "f" else nodata)
+
+
+def opaque_in(pixels: np.ndarray) -> int:
+    return 1 if pixels.dtype.kind == "f" else np.iinfo(pixels.dtype).max
+
+
+def is_cut_out(parts: Iterable[Raster]) -> bool:
+    """Says whether alpha marks where the picture is. A band such as infrared that is called alpha has other levels."""
+    clear = opaque = total = 0
+    for alpha in (part.pixels[..., -1] for part in parts):
+        clear, opaque = clear + np.count_nonzero(alpha == 0), opaque + np.count_nonzero(alpha == opaque_in(alpha))
+        total += alpha.size
+    return bool(clear and opaque and clear + opaque >= 0.95 * total)  # the rest is a soft edge
+
+
+def with_transparency_missing(raster: Raster) -> Raster:
+    pixels, opaque = raster.pixels.copy(), opaque_in(raster.pixels)
+    missing, pixels[..., -1] = pixels[..., -1] < opaque / 2, opaque
+    return replace(raster, pixels=pixels, missing=missing if raster.missing is None else missing | raster.missing)
 
 
 def missing_in_image(raster: Raster) -> np.ndarray | None:  # -> [height, width] bool

@@ -1,5 +1,6 @@
 """Decodes one pair in full, and keeps only the few facts that the survey of the whole set needs."""
 
+import filecmp
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from PIL import Image
 
 from maskline.modules.data.decoding import nodata
 from maskline.modules.data.decoding.images import needed_channels, read_image
-from maskline.modules.data.decoding.masks import RawMask
+from maskline.modules.data.decoding.maps import require_same_place
+from maskline.modules.data.decoding.masks import Annotation, MaskFile, RawMask
 from maskline.modules.data.decoding.rasters import Raster, UnreadableError
 from maskline.modules.data.pairing.pairs import Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
@@ -95,8 +97,10 @@ def inspect(pair: Pair) -> Facts | Problem:
         finding = f"{pair.image} is all nodata, and is left out."
         return Problem("image of nodata", pair.image, finding, "Nothing needs to be done.", "warning")
     of_mask: dict = {"mask_digest": b""}
-    if mask is not None:
+    if pair.mask and mask is not None:
         starts = _run_starts(mask.values)
+        if problem := _contradiction(pair.image, pair.mask, is_blank=len(starts) == 1):
+            return problem
         digest = _mask_digest(mask, starts)
         if image.missing is not None:
             mask = replace(mask, values=np.where(image.missing, _MISSING, mask.values.astype(np.int32)))
@@ -128,6 +132,20 @@ def inspect(pair: Pair) -> Facts | Problem:
         missing=missing,
         **of_mask,
     )
+
+
+def _contradiction(image: str, mask: Annotation, is_blank: bool) -> Problem | None:
+    """Looks for what the two files hold against being a pair."""
+    if isinstance(mask, MaskFile) and not is_blank and filecmp.cmp(image, mask.path, shallow=False):
+        finding = f"{mask.path} is taken for the mask of {image}, but is a copy of it."
+        fix = "Name the real masks with data.masks, or leave the copies out with data.exclude."
+        return Problem("image paired with its copy", mask.path, finding, fix)
+    for file in mask.files():
+        try:
+            require_same_place(file, image)
+        except UnreadableError as error:
+            return Problem("mask and image differ in place", file, f"{file} {error}.", _REPLACE_FIX)
+    return None
 
 
 def changed_file(pair: Pair, facts: Facts, image: Raster, mask: RawMask | None) -> str | None:

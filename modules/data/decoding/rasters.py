@@ -126,6 +126,7 @@ class Raster:
     content: bytes = field(default=b"", repr=False)  # the file's bytes, where it is plain
     rgb: bool = True  # the file calls its first three channels red, green and blue
     white: int = 0  # if the file is shown inverted: the pixels are this, less the stored values
+    has_lut: bool = False  # the palette or the inversion is only how ImageJ showed it
     nodata: float | None = None  # the value with which the file says that nothing was measured
     missing: np.ndarray | None = None  # [height, width] bool: where an image has it, if anywhere
 
@@ -394,7 +395,14 @@ def from_tiff(file: Any, pixels: np.ndarray) -> Raster:
         raise UnreadableError(f"holds {pixels.dtype} values, which are not pixels; save it as 8-bit, 16-bit or float")
     alpha = pixels.shape[2] in (2, 4) and any(kind in (1, 2) for kind in page.extrasamples)
     lossy, rgb = page.compression in (6, 7), photometric in ("RGB", "YCBCR")
-    return Raster(pixels, palette, alpha, lossy, rgb=rgb, white=white, nodata=nodata_of(page))
+    # A lookup table is a ramp. The palette of a photo that was reduced to 256 colours is not.
+    is_ramp = palette is None or np.median(np.abs(np.diff(palette.astype(int), axis=0)).max(axis=1)) <= 8
+    has_lut = bool(file.is_imagej and is_ramp)
+    return Raster(pixels, palette, alpha, lossy, rgb=rgb, white=white, has_lut=has_lut, nodata=nodata_of(page))
+
+
+def as_stored(raster: Raster) -> Raster:
+    return replace(raster, pixels=raster.white - raster.pixels, white=0) if raster.white else raster
 
 
 def nodata_of(page: Any) -> float | None:

@@ -15,7 +15,6 @@ PixelSize = tuple[float, str]  # its side, and the unit
 _MICROMETRES = ("micron", "microns", "µm", "μm", r"\u00B5m", "um")
 MILLIMETRES = {"nm": 1e-6, "um": 1e-3, "mm": 1.0, "cm": 10.0, "m": 1e3}
 _PRINT_DOTS = (72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600)  # per inch
-_WEB_MERCATOR = 3857  # its metres are true only at the equator
 
 
 class Scale(NamedTuple):
@@ -27,21 +26,21 @@ class Scale(NamedTuple):
 
 
 def scale_of(image: Path | io.BytesIO, stated: str | None) -> Scale | None:
-    """Gives the `stated` data.pixel_size, or else a TIFF's own scale."""
+    """Gives the `stated` data.pixel_size, or else the file's own scale."""
     if stated:
         return Scale(side := float(stated.rstrip("cmnu")), side, stated.lstrip("0123456789.e+-"))
-    with (
-        suppress(OSError, UnreadableError),
-        decoding(),
-        image.open("rb") if isinstance(image, Path) else image as stream,
-    ):
-        if stream.read(4) in TIFF_MARKS:
-            import tifffile
+    with suppress(OSError, UnreadableError), decoding():
+        if isinstance(image, Path) and (place := placement_of(str(image))):  # GDAL is never given an upload
+            metres = place.sides_in_metres()
+            return Scale(*metres, "m") if metres else None
+        with image.open("rb") if isinstance(image, Path) else image as stream:
+            if stream.read(4) in TIFF_MARKS:
+                import tifffile
 
-            with tifffile.TiffFile(stream, offset=0) as file:
-                sides, unit = _on_map(image) if file.is_geotiff else sides_in_tags(file)
-            if unit:
-                return Scale(sides["X"], sides["Y"], unit)
+                with tifffile.TiffFile(stream, offset=0) as file:
+                    sides, unit = ({}, None) if file.is_geotiff else sides_in_tags(file)
+                if unit:
+                    return Scale(sides["X"], sides["Y"], unit)
     return None
 
 
@@ -49,14 +48,6 @@ def pixel_size_of(image: Path | io.BytesIO, stated: str | None) -> PixelSize | N
     """Gives a pixel's side, if the scale is known and the pixels are square."""
     scale = scale_of(image, stated)
     return (scale.across, scale.unit) if scale and math.isclose(scale.across, scale.down, rel_tol=0.01) else None
-
-
-def _on_map(image: Path | io.BytesIO) -> tuple[dict[str, float], str | None]:
-    place = placement_of(str(image)) if isinstance(image, Path) else None  # GDAL is never given an upload
-    if not (place and place.crs and place.crs.is_projected) or place.crs.to_epsg() == _WEB_MERCATOR:
-        return {}, None
-    grid, metres = place.to_map, place.crs.linear_units_factor[1]
-    return {"X": metres * math.hypot(grid.a, grid.d), "Y": metres * math.hypot(grid.b, grid.e)}, "m"
 
 
 def sides_in_tags(file: Any) -> tuple[dict[str, float], str | None]:

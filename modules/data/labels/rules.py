@@ -74,6 +74,8 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         if drawn in ([], [0]):
             drawn = [0, 255]  # nothing but background: the survey says so, where it matters
         classes = [LabelClass(f"class_{codes.show(c).lstrip('#')}", (c,), named=False) for c in drawn]
+        if not (binary or blended or histogram.lossy) and (twins := value_counts.twin_values(facts, drawn, histogram)):
+            reading.questions.append(_about_twins(classes, *twins))
 
     if not classes:
         raise InputError(
@@ -118,6 +120,19 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
         coloured=any(codes.is_colour(item.codes[0]) for item in classes),
     )
     return reading
+
+
+def _about_twins(classes: list[LabelClass], first: int, second: int) -> Question:
+    apart: dict[str, object] = {
+        item.name if item.codes[0] else "background": codes.show(item.codes[0]) for item in classes
+    }
+    values = [codes.show(first), codes.show(second)]
+    merged = {name: values if value == values[0] else value for name, value in apart.items() if value != values[1]}
+    as_one = "data.binary=true" if len(classes) == 3 and 0 in classes[0].codes else f"data.classes={as_mapping(merged)}"
+    return Question(
+        f"Some masks have the value {values[0]} and others {values[1]}, but none has both.",
+        {"If they are one class, saved in two ways": as_one, "If they are two": f"data.classes={as_mapping(apart)}"},
+    )
 
 
 def _zero_in(histogram: ValueHistogram) -> str | None:

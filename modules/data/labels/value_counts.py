@@ -13,6 +13,7 @@ from maskline.modules.data.decoding.pair_facts import BETWEEN, BORDER, COLOUR, F
 from maskline.modules.data.problems import Question
 
 _NOISE = 24  # of 255: values this near a commoner one are its compression noise
+_MOST_TWINNED = 32  # among more classes, some two are always close
 
 
 @dataclass(slots=True)
@@ -95,6 +96,19 @@ def _some_are_inverted(facts: Sequence[Facts]) -> bool:
         return False
     rims = [tally[tally[:, BORDER].argmax()] for tally in tallies]
     return len({rim[VALUE] for rim in rims}) == 1 < len({rim[COLOUR] for rim in rims})
+
+
+def twin_values(facts: Sequence[Facts], drawn: list[int], histogram: ValueHistogram) -> tuple[int, int] | None:
+    """Finds two values that look alike or are one level at two bit depths, and that no mask has together."""
+    if len(drawn) > _MOST_TWINNED or histogram.palette:
+        return None
+    for first, second in itertools.combinations(drawn, 2):
+        look_alike = (
+            first > 2 * _NOISE and _distances([first], [second])[0, 0] <= 2 and (histogram.coloured or second <= 255)
+        )
+        if (look_alike or second == 257 * first) and not any({first, second} <= {*item.codes(False)} for item in facts):
+            return first, second
+    return None
 
 
 def _is_solid(count: Count) -> bool:

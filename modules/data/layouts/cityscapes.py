@@ -39,10 +39,12 @@ _NAMES = {
 _TABLE = ClassTable(
     "the Cityscapes benchmark",
     tuple(TableEntry(_NAMES.get(value, "void"), value, ignored=value not in _NAMES) for value in range(34)),
+    by_layout=True,
 )
 _TRAIN_IDS = ClassTable(
     "the Cityscapes benchmark's training ids",
     (*(TableEntry(name, value) for value, name in enumerate(_NAMES.values())), TableEntry("void", 255, ignored=True)),
+    by_layout=True,
 )
 
 

@@ -14,7 +14,15 @@ from maskline.modules.data.decoding.masks import Annotation, RawMask, as_mask, l
 from maskline.modules.data.decoding.polygons import area, painted, runs_of, smaller_on_top, union
 from maskline.modules.data.decoding.rasters import UnreadableError, read_raster
 from maskline.modules.data.layouts import Rank
-from maskline.modules.data.pairing.by_name import has_letter_mark, has_mask_mark, loose_mask_key, make_pair
+from maskline.modules.data.pairing.by_name import (
+    ORPHAN,
+    endings_after_images,
+    has_letter_mark,
+    has_mask_mark,
+    loose_image_key,
+    loose_mask_key,
+    make_pair,
+)
 from maskline.modules.data.pairing.listed import by_alphabet, number_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.problems import Problem
@@ -83,7 +91,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             found.unmasked.append(make_pair(tree, image, None))
     for path in (tree.path(mask) for mask in masks if mask not in owners):
         finding = f"{path} has no image, and is left out."
-        found.problems.append(Problem("mask with no image", path, finding, "Add the image.", "warning"))
+        found.problems.append(Problem(ORPHAN, path, finding, "Add the image.", "warning"))
     example = " and ".join(max(by_image.values(), key=len)[:2])
     found.inferences.append(
         f"Each image's mask files are merged into one mask, such as {example}. "
@@ -100,10 +108,11 @@ def _images_and_masks(tree: Tree, settings: LayoutSettings) -> tuple[list[str], 
         if lies_in(folder, settings.masks) if settings.masks else is_masks:
             masks += files
         elif not is_masks:
+            # Beside a_RAW.jpg, a_CRACK.png needs no mark of its own.
+            beside = {file for (_, mark), found in endings_after_images(files).items() if mark for file in found}
             for file in files:
-                (masks if not settings.masks and has_mask_mark(file) and not has_letter_mark(file) else images).append(
-                    file
-                )
+                is_mask = file in beside or (has_mask_mark(file) and not has_letter_mark(file))
+                (masks if is_mask and not settings.masks else images).append(file)
     return images, masks
 
 
@@ -126,7 +135,13 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
 
     by_home, by_stem = (
         only(homes),
-        only(lambda image: {(in_split, fold(stem(image))) for in_split in (split(image), None)}),
+        only(
+            lambda image: {
+                (in_split, name)
+                for in_split in (split(image), None)
+                for name in (fold(stem(image)), loose_image_key(image))
+            }
+        ),
     )
     in_home, by_start, in_folder = Owners(), Owners(), Owners()
     for mask in masks:
@@ -137,7 +152,10 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
         if folder := next((f for f in fold(mask).split("/")[-2::-1] if (mask_split, f) in by_stem), None):
             in_folder[mask] = by_stem[mask_split, folder], name
         if home := next((home for home in homes(mask) if home in by_home), None):
-            in_home[mask] = by_home[home], name.removeprefix(fold(stem(by_home[home])))
+            in_home[mask] = (
+                by_home[home],
+                name.removeprefix(fold(stem(by_home[home]))).removeprefix(loose_image_key(by_home[home])),
+            )
     return max(in_home, by_start, in_folder, key=lambda rule: (len(rule), len({image for image, _ in rule.values()})))
 
 

@@ -10,7 +10,7 @@ from maskline.modules.data.layouts import Rank
 from maskline.modules.data.pairing.by_name import make_pair, pair_files, rules_for
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem, Question
-from maskline.modules.data.sources.tree import Tree, lies_in, role_of, split_of, subject_of
+from maskline.modules.data.sources.tree import Tree, lies_in, quality_of, role_of, split_of, subject_of
 
 Keys = dict[str, set[str]]  # the pairing keys of each folder's files
 Likeness = tuple[int, bool, bool, int]
@@ -146,7 +146,7 @@ def read_folders(tree: Tree, settings: LayoutSettings, found: Discovery) -> Disc
     for folder in sorted(roles.keys() - paired):
         kin = posixpath.dirname(folder) in parents  # a sibling, as parts/good is of parts/cracked
         other_view = not kin and folder in images and images[folder] <= paired_keys
-        if folder in images and not other_view and (kin or role_of(folder) == "image"):
+        if folder in images and not other_view and (kin or role_of(folder) == "image" or quality_of(folder) == "good"):
             found.unmasked += [make_pair(tree, image, None) for image in tree.images[folder]]
         elif roles[folder]:
             path = tree.path(folder)

@@ -1,10 +1,11 @@
 """GeoJSON: in pixels, as QuPath writes it, or on a map. There is a file for each image, or one for a whole map."""
 
+import json
 import posixpath
 import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from maskline.modules.config.data import LayoutSettings
 from maskline.modules.data.decoding.maps import WGS84, Placement, crs_named, placement_of
+from maskline.modules.data.decoding.masks import RawMask
 from maskline.modules.data.decoding.polygons import Outlines, Runs, runs_of
 from maskline.modules.data.decoding.rasters import UnreadableError
 from maskline.modules.data.layouts import Rank
@@ -27,6 +29,7 @@ from maskline.modules.text_files import read_json
 NAME = "geojson"
 RANK = Rank.DRAWN
 
+_REGION = "Region*"
 Polygons = list[list[np.ndarray]]  # each has an outline and then its holes, as [points, 2]
 
 
@@ -43,6 +46,15 @@ class MapShapes(Shapes):
 class SlideShapes(MapShapes):
     __slots__ = ()
     in_order = False  # as a cell lies in its tissue
+
+    def read(self, height: int, width: int) -> RawMask:
+        """Where regions mark the labelled area, the rest has their value, which is ignored."""
+        shapes = json.loads(self.shapes) if _REGION in self.values else []
+        if not (regions := [shape for shape in shapes if shape[0] == _REGION]):
+            return Shapes.read(self, height, width)
+        others = [shape for shape in shapes if shape[0] != _REGION]
+        mask, area = (Shapes.read(replace(self, shapes=json.dumps(some)), height, width) for some in (others, regions))
+        return replace(mask, values=np.where(mask.values | area.values, mask.values, self.values[_REGION]))
 
 
 def _runs(polygons: Polygons, height: int, width: int) -> Runs:
@@ -115,7 +127,9 @@ def _read(path: str) -> Layer:
     with in_format(path, "the GeoJSON format"):
         crs = ((content.get("crs") or {}).get("properties") or {}) if isinstance(content, dict) else {}
         layer = Layer(crs.get("name") or (f"EPSG:{crs['code']}" if "code" in crs else None))
-        for feature in content if isinstance(content, list) else content.get("features", [content]):
+        features = list(content if isinstance(content, list) else content.get("features", [content]))
+        for feature in features:
+            features += (feature.get("properties") or {}).pop("childObjects", None) or []  # QuPath's hierarchy
             geometry = feature.get("geometry", feature)
             if polygons := list(_polygons(geometry)) if geometry else []:
                 layer.shapes.append(polygons)
@@ -166,7 +180,11 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             _add_named(pair, tree.name_of(pair.mask.path), layers, listing)
     else:
         _add_by_place(tree, images, layers, listing)
-    return listing.finish("the shapes' properties")
+    found = listing.finish("the shapes' properties")
+    if found.table and kind is SlideShapes:  # QuPath ignores each class whose name ends in *
+        entries = (replace(entry, ignored=entry.name.endswith("*")) for entry in found.table.entries)
+        found.table = replace(found.table, entries=tuple(entries))
+    return found
 
 
 def _by_name(tree: Tree, images: list[str], files: list[str], settings: LayoutSettings) -> Discovery:

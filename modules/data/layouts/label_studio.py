@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -172,11 +173,21 @@ def _shapes(results: list[dict[str, Any]]) -> tuple[list[Shape], list[str]]:
         labels[key] += value.get(kind) or () if kind.endswith("labels") else ()
     shapes, no_area = [], []
     for key, kind, value in drawn:
-        if (kind := kind.removesuffix("labels")) in _AREAS:
+        if (kind := kind.removesuffix("labels")) == "vector" and (points := _closed_outline(value)):
+            kind, value = "polygon", {"points": points}
+        if kind in _AREAS:
             shapes.append((": ".join(dict.fromkeys(labels[key])) or "unclassified", value))
         elif kind in ("rectangle", "keypoint", "vector"):
             no_area.append(kind)
     return shapes, no_area
+
+
+def _closed_outline(vector: dict[str, Any]) -> list[tuple[float, float]]:
+    """Gives the corners of a closed vector with straight sides. One with curves or branches gets the question."""
+    vertices = vector.get("vertices") or []
+    is_chain = all(after.get("prevPointId") in (None, before.get("id")) for before, after in pairwise(vertices))
+    is_polygon = vector.get("closed") and is_chain and not any(vertex.get("isBezier") for vertex in vertices)
+    return [(vertex["x"], vertex["y"]) for vertex in vertices] if is_polygon else []
 
 
 def _spellings(data: dict[str, Any]) -> list[str]:

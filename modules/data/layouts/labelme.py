@@ -25,8 +25,8 @@ from maskline.modules.data.pairing.by_name import make_pair
 from maskline.modules.data.pairing.listed import Locator, require_size, spelled_two_ways
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, TableEntry
 from maskline.modules.data.pairing.tables import find_class_table
-from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.tree import Tree, extension, fold, stem
+from maskline.modules.data.problems import SKIP_FIX, Problem, Question
+from maskline.modules.data.sources.tree import Tree, extension, fold, spelled, split_of, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_json
 from maskline.modules.wording import counted
@@ -134,7 +134,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         return None
     found, labels = Discovery([]), set[str]()
     values: dict[str, int] = {}  # shared by the pairs, and filled once every label is known
-    by_stem, locator = defaultdict(list), Locator(tree)
+    by_stem, locator, disputed = defaultdict(list), Locator(tree), list[tuple[str, str, str]]()
     for picture in tree.images_in(""):
         by_stem[fold(posixpath.splitext(picture)[0])].append(tree.path(picture))
     for file in files:
@@ -144,9 +144,13 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         try:
             content = read_json(Path(path))
             labels.update(map(_label, content["shapes"]))
-            twin = _twin(path, twins, content.get("imagePath") or "")
-            # A file renamed after labelling still holds the old name, so its twin comes first.
-            image = twin or locator.find(content.get("imagePath") or "", posixpath.dirname(file), "image")
+            written, folder = content.get("imagePath") or "", posixpath.dirname(file)
+            twin, stated = _twin(path, twins, written), tree.locate(written, folder, "image") if written else None
+            stated = stated if twin else locator.find(written, folder, "image")
+            if spelled(stem(written.replace("\\", "/"))) != spelled(stem(file)):  # one was renamed after labelling
+                twin = twin or tree.locate(f"{stem(file)}.{extension(written)}", folder, "image", split_of(folder))
+                disputed += [(path, twin, stated)] if twin and stated and twin != stated else []
+            image = (stated or twin) if settings.match_by == "image_path" else (twin or stated)
             name = tree.name_of(image) if image else file
             image = image or str(cached_bytes(base64.b64decode(content.get("imageData") or ""), stem(file)) or "")
             if not image:
@@ -161,6 +165,15 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
 
     found.table = _table(find_class_table(tree, settings), labels, values)
     locator.report(found)
+    if disputed and not settings.match_by:
+        finding = "{} is named like {}, but its `imagePath` is {}.".format(*disputed[0])
+        answers = {
+            "If the files were renamed or copied after labelling": "data.match_by=file_name",
+            "If `imagePath` is right": "data.match_by=image_path",
+        }
+        found.questions.append(
+            Question(f"{finding} In all, {counted(len(disputed), 'file')} could be for two images.", answers)
+        )
     if empty := sum(not pair.mask.count() for pair in found.pairs if pair.mask):
         found.inferences.append(f"Kept as all background: {counted(empty, 'image')} whose LabelMe file has no shape.")
     used = {pair.image for pair in found.pairs}

@@ -110,13 +110,27 @@ def _table(tree: Tree, settings: LayoutSettings, data: DataYaml | None, found: D
     declared, listed = _shifted(data.path, data.names) if data and data.names else None, None
     with suppress(InputError) if declared and not settings.class_table else nullcontext():
         table = find_class_table(tree, settings)
-        listed = table and _shifted(table.origin, dict(enumerate(_names_in(table))))
+        listed = table and _shifted(table.origin, dict(enumerate([*_first_name(table, found), *_names_in(table)])))
     if declared and listed and declared.entries != listed.entries and not settings.class_table:
         names = [tree.name_of(table.origin) for table in (declared, listed)]
         finding = f"{' and '.join(names)} in {tree.root} list different classes. {names[0]} is used, as in Ultralytics."
         fix = "\n".join(offer(f"For {name}", f"data.class_table={name}") for name in names)
         found.problems.append(Problem("rival files", listed.origin, finding, fix, "warning"))
     return (listed or declared) if settings.class_table else (declared or listed)
+
+
+def _first_name(table: ClassTable, found: Discovery) -> list[str]:
+    """Gives a first line such as `name`, if the labels show that it is a class and no header."""
+    if not table.header:
+        return []
+    lines = (line for pair in found.pairs if pair.mask for _, line in YoloShapes(pair.mask.path).lines())
+    count = 1 + max((int(number[0]) for line in lines if (number := re.match(r"\d{1,5}", line))), default=0)
+    if count < len(table.entries):
+        raise InputError(
+            f"The first line of {table.origin}, {table.header}, may be a header or a class.\n"
+            "If it is a header, remove it. If it is a class, list the classes under `names` in a data.yaml."
+        )
+    return [table.header] * (count > len(table.entries))
 
 
 def _names_in(table: ClassTable) -> list[str]:

@@ -11,7 +11,7 @@ from maskline.modules.data.decoding.masks import Annotation, MaskFile
 from maskline.modules.data.decoding.rasters import EXTENSIONS
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import SKIP_FIX, Problem
-from maskline.modules.data.sources.tree import Tree, fold, split_of, stem
+from maskline.modules.data.sources.tree import Tree, spelled, split_of, stem
 
 _MASK_WORD = (
     r"masks?|labels?|lbl|lab|gt|ground[-_ ]?truth|seg|segm|segmap|segmentation|anno?|annot|annotation"
@@ -25,41 +25,47 @@ _IMAGE_MARK = re.compile(rf"[-_. ]+(?:{_IMAGE_WORD})$|^(?:{_IMAGE_WORD})(?:[-_. 
 _NUMBERED_MASK = re.compile(r"(?<=[-_. ]mask)[-_ ]?\d{1,2}$")
 _LEFT_EXTENSION = re.compile(rf"[._](?:{'|'.join(EXTENSIONS)}|ome)$")
 
+ORPHAN = "mask with no image"
 Key = Callable[[str], str | None]
 
 
 def has_mask_mark(file: str) -> bool:
-    return _unmarked(file) != fold(stem(file))
+    return _unmarked(file) != spelled(stem(file))
 
 
 def has_letter_mark(file: str) -> bool:
     """Says whether `_L` or `_M` marks these as masks. In other sets they stand for the left side or a size."""
-    return bool(re.search(r"[-_. ][lm]$", fold(stem(file))))
+    return bool(re.search(r"[-_. ][lm]$", spelled(stem(file))))
+
+
+def without_image_mark(name: str) -> str:
+    """Gives `a` for `a_RAW`."""
+    return re.sub(_IMAGE_MARK.pattern, "", name, count=1, flags=re.IGNORECASE)
 
 
 def _unmarked(mask: str) -> str:
-    return _MASK_MARK.sub("", _NUMBERED_MASK.sub("", fold(stem(mask))), count=1)
+    return _MASK_MARK.sub("", _NUMBERED_MASK.sub("", spelled(stem(mask))), count=1)
 
 
 def loose_image_key(image: str) -> str:
-    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", fold(stem(image))), count=1)
+    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", spelled(stem(image))), count=1)
 
 
 def loose_mask_key(mask: str) -> str:
     return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", _unmarked(mask)), count=1)
 
 
-def _folded_stem(file: str) -> str:
-    return fold(stem(file))
+def _spelled_stem(file: str) -> str:
+    return spelled(stem(file))
 
 
 # From strict to loose, so that a looser rule never takes a file from its exact partner.
 _RULES: tuple[tuple[Key, Key], ...] = (
     (posixpath.basename, stem),  # a.jpg, a.jpg.png
     (stem, stem),
-    (_folded_stem, _folded_stem),
-    (lambda image: fold(posixpath.basename(image)), _unmarked),
-    (_folded_stem, lambda mask: _LEFT_EXTENSION.sub("", _unmarked(mask))),
+    (_spelled_stem, _spelled_stem),
+    (lambda image: spelled(posixpath.basename(image)), _unmarked),
+    (_spelled_stem, lambda mask: _LEFT_EXTENSION.sub("", _unmarked(mask))),
     (loose_image_key, loose_mask_key),
 )
 
@@ -73,9 +79,9 @@ def rules_for(settings: LayoutSettings) -> tuple[tuple[Key, Key], ...]:
 def _first_group(pattern: str | None) -> Key:
     def key(file: str) -> str | None:
         if pattern is None:
-            return _folded_stem(file)
+            return _spelled_stem(file)
         found = re.search(pattern, posixpath.basename(file), re.IGNORECASE)
-        return fold(found[1]) if found and found[1] is not None else None
+        return spelled(found[1]) if found and found[1] is not None else None
 
     return key
 
@@ -146,7 +152,7 @@ def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
         )
         paths = map(tree.path, masks)
         findings = {path: f"{path} has no image, and is left out.{tree.unread_twin(path)}" for path in paths}
-        return [Problem("mask with no image", path, finding, fix, "warning") for path, finding in findings.items()]
+        return [Problem(ORPHAN, path, finding, fix, "warning") for path, finding in findings.items()]
     finding = f"{' and '.join(map(tree.path, images))} can't be paired with {' and '.join(masks)}: "
     finding += "each image needs exactly one mask of its name."
     fix = f"Remove the extra file, choose the right files with data.image_pattern or data.mask_pattern, {SKIP_FIX}"
@@ -158,3 +164,20 @@ def _problems(tree: Tree, images: list[str], masks: list[str]) -> list[Problem]:
             for ending, setting in zip(endings, settings, strict=True)
         )
     return [Problem("several files with one name", tree.path(images[0]), finding, fix)]
+
+
+def endings_after_images(files: list[str]) -> dict[tuple[str, str], list[str]]:
+    """Finds the files that are named as another is, with some words more. Gives them by their own ending and by the
+    other's mark, as `_CRACK.png` and `_RAW` for a_CRACK.png beside a_RAW.jpg."""
+    marks = {
+        name: stem(file).removeprefix(name)
+        for file in files
+        if stem(file).startswith(name := without_image_mark(stem(file)))
+    }
+    found = defaultdict(list)
+    for file in files:
+        name = without_image_mark(stem(file))
+        cuts = (gap.start() for gap in reversed(list(re.finditer(r"[-_. ]", name))))
+        if cut := next((cut for cut in cuts if name[:cut] in marks), None):
+            found[posixpath.basename(file)[cut:], marks[name[:cut]]].append(file)
+    return found

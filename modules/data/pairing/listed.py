@@ -157,7 +157,9 @@ class Locator:
 
     def find(self, written: str, folder: str, role: str, split: str | None = None) -> str | None:
         path = self._tree.locate(written, folder, role, split)
-        if path is None and (path := self._tree.by_name(written, role, split)):
+        if path is None and (
+            path := self._tree.by_name(written, role, split) or self._tree.by_spelling(written, role, split)
+        ):
             self._by_name[path] = written
         if path:
             self._spellings[path].add(written)
@@ -170,7 +172,7 @@ class Locator:
                 found.problems.append(set_problem("listed but missing", path, finding, "Add the missing file."))
         for path, written in list(self._by_name.items())[:1]:
             found.inferences.append(
-                f"Found by name alone, as the listed folders are not here: {counted(len(self._by_name), 'file')}. "
+                f"Found by name alone, as the listed paths are not here: {counted(len(self._by_name), 'file')}. "
                 f"For example, {written} is taken to be {path}."
             )
 

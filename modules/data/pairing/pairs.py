@@ -58,6 +58,8 @@ class ClassTable:
     lines: tuple[str, ...] = ()  # of a file with no header, each of which may be a name as it stands
     shapes: bool = False  # the masks are drawn from shapes, and 0 is what none covers
     copies: tuple[str, ...] = ()  # other files that list the same classes
+    by_layout: bool = False  # no file states it: it is what data in such folders usually has
+    header: str = ""  # a first line that was taken for one, and may be a name
     maybe_objects: bool = False  # the values come from file names, and may number objects
 
 

@@ -7,34 +7,38 @@ from pathlib import Path
 
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.tree import Tree, fold, is_image, split_of, stem
+from maskline.modules.data.sources.tree import Tree, extension, is_image, spelled, split_of, stem
 from maskline.modules.text_files import read_text
 from maskline.modules.wording import counted
 
 _WORD = r"(list|files|ids|images|imgs|names|set|split|pairs)"
 LIST_NAMES = (
-    rf"((autosplit|{_WORD})[-_ ])?(trainval|train(ing)?|val(id(ation)?)?|test(ing)?)([-_ ]?{_WORD})?\.(txt|lst)"
+    rf"((autosplit|{_WORD})[-_ ])?(trainval|train(ing)?|val(id(ation)?)?|test(ing)?)([-_ ]?{_WORD})?\.(txt|lst|csv|tsv)"
 )
 
 
 def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     """Gives each listed pair its list's split. Images that have no mask and are in no list are dropped."""
     everything = (*found.pairs, *found.unmasked)
-    stems = Counter(fold(stem(pair.name)) for pair in everything)
+    stems = Counter(spelled(stem(pair.name)) for pair in everything)
 
     def key(pair: Pair) -> str:
         """A stem that several folders have is listed with its folder."""
-        key = fold(stem(pair.name))
-        return key if stems[key] == 1 else f"{fold(Path(pair.name).parent.name)}/{key}"
+        key = spelled(stem(pair.name))
+        return key if stems[key] == 1 else f"{spelled(Path(pair.name).parent.name)}/{key}"
 
     known = set(map(key, everything))
     splits: dict[str, str] = {}
     # trainval repeats train and val, so those two overrule it.
     for file in sorted(
-        lists, key=lambda file: ("trainval" not in fold(stem(file)), split_of(_split_in(file)) != "train")
+        lists, key=lambda file: ("trainval" not in spelled(stem(file)), split_of(_split_in(file)) != "train")
     ):
         path = tree.path(file)
         names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
+        if extension(file) in ("csv", "tsv"):
+            if known.isdisjoint(names):  # a table of something else
+                continue
+            names = names[names[0] not in known :]  # its header
         missing = [name for name in names if name and name not in known]
         found.used |= {path: "list of a split"} if len(missing) < sum(map(bool, names)) else {}
         splits |= {name: _split_in(file) for name in names if name in known}
@@ -64,7 +68,7 @@ def _split_in(file: str) -> str:
 
 def _listed_name(line: str, known: set[str]) -> str:
     """Takes the name from a line: all of it, which may hold spaces, or a name or path before other fields."""
-    line = fold(line.strip().replace("\\", "/"))
+    line = spelled(line.strip().replace("\\", "/"))
     if line.startswith("#"):
         return ""
     name = ""

@@ -123,6 +123,7 @@ def _regularity(rows: list[Row]) -> tuple[int, int]:
 
 def find_class_table(tree: Tree, settings: LayoutSettings) -> ClassTable | None:
     files = tree.matching(_FILE_NAMES) or [f for f in tree.matching(r"labels\.txt") if "/" not in f]
+    files = files or tree.mentioning(tree.matching(r"dataset_meta\.json"), '"label_map"')
     if settings.class_table:
         files = [file for file in [chosen_table(tree, settings)] if extension(file) not in ("yaml", "yml")]
     top = min((file.count("/") for file in files), default=0)
@@ -162,6 +163,7 @@ def chosen_table(tree: Tree, settings: LayoutSettings) -> str:
 
 def read_class_table(path: Path) -> ClassTable:
     lines: list[str] = []
+    header = ""
     if extension(path.name) == "json":
         content = _classes_in(read_json(path))
         entries = _from_json(content, path)
@@ -174,10 +176,14 @@ def read_class_table(path: Path) -> ClassTable:
                 raise
             rows = []  # with no header it is read line by line, where a quote can do no harm
         if not (entries := _under_header(rows, path)):
-            entries, lines = _from_lines(read_text(path), path)
+            entries, lines = _from_lines(text := read_text(path), path)
+            first = text.strip().partition("\n")[0].strip(_PADDING)
+            header = first if heading(first) in _NAME and lines and first != lines[0] else ""
+    if len(lines) > 1 and heading(lines[0]) in _VALUE and all(line.isdigit() for line in lines[1:]):
+        raise InputError(f"{path} has the classes' values, but no names.\n{_FIX}")
     if not entries:
         raise InputError(f"{path} lists no classes.\n{_FIX}")
-    return ClassTable(str(path), tuple(entries), in_order=entries == numbered(lines), lines=tuple(lines))
+    return ClassTable(str(path), tuple(entries), in_order=entries == numbered(lines), lines=tuple(lines), header=header)
 
 
 def numbered(names: list[str]) -> list[TableEntry]:
@@ -286,6 +292,10 @@ def _parse_line(line: str) -> TableEntry | None:
 
 
 def _classes_in(content: Any) -> Any:
+    if isinstance(content, dict) and isinstance(names := content.get("label_map"), dict):  # Datumaro's
+        colours = content.get("segmentation_colors") or []
+        rows = zip(names.items(), colours, strict=False)
+        return [{"id": key, "name": name, "colour": str(colour).strip("[]")} for (key, name), colour in rows] or names
     inner = (content.get(key) for key in ("classes", "labels", "id2label", "colors") if isinstance(content, dict))
     return next((item for item in inner if isinstance(item, list | dict)), content)
 

@@ -274,4 +274,6 @@ def _may_pass(error: BaseException) -> bool:
     lasting = (
         isinstance(error, FileNotFoundError | PermissionError | ValueError) or "Credential" in type(error).__name__
     )
-    return isinstance(error, Exception) and not (lasting or _is_local(error))
+    # gcsfs says 403 in an OSError's text, and 401 in an error of its own.
+    is_denied = str(error).startswith("Forbidden") or getattr(error, "code", None) in (401, 403)
+    return isinstance(error, Exception) and not (lasting or is_denied or _is_local(error))

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
+from urllib.parse import unquote
 
 from maskline.modules.config.data import Split
 from maskline.modules.data.decoding.rasters import EXTENSIONS, how_to_convert
@@ -154,6 +155,11 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
+def spelled(name: str) -> str:
+    """Makes names equal that differ only as `fold` allows, or in the escapes of a URL."""
+    return fold(unquote(name)).replace("+", " ")
+
+
 def extension(path: str) -> str:
     name, _, ending = path.rpartition("/")[2].rpartition(".")  # splitext takes four times as long
     if ending.lower() == "gz" and name.lower().endswith(".nii"):
@@ -195,6 +201,9 @@ class Tree:
         prefix = "".join(top)
         inner = [file.removeprefix(prefix) for file in self.files if file.startswith(prefix)]
         return Tree(self.root / top[0], inner).unwrapped()
+
+    def without(self, patterns: Iterable[str]) -> "Tree":
+        return Tree(self.root, [file for file in self.files if not any(lies_in(file, text) for text in patterns)])
 
     def path(self, file: str) -> str:
         return os.path.join(self.root, file)
@@ -305,6 +314,25 @@ class Tree:
         fits = self._ending_alike(f"/{name}", role, split)
         return self.path(fits[0]) if len(fits) == 1 else None
 
+    def by_spelling(self, written: str, role: str | None = None, split: str | None = None) -> str | None:
+        """Finds the only file whose name a tool may have turned into this one."""
+        name = posixpath.basename(written.strip().replace("\\", "/"))
+        others = [
+            file for file in self._by_spelling.get(spelled(name), ()) if fold(posixpath.basename(file)) != fold(name)
+        ]
+        fits = _fitting(others, role, split)
+        return self.path(fits[0]) if len(fits) == 1 else None
+
+    @cached_property
+    def _by_spelling(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            name = unicodedata.normalize("NFC", posixpath.basename(file))
+            uploaded = re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))  # as Django stores it
+            for key in {spelled(name), spelled(uploaded)}:
+                files[key].append(file)
+        return dict(files)
+
     @cached_property
     def _folder_endings(self) -> set[str]:
         folders = {fold(posixpath.dirname(file)) for file in self.files}
@@ -314,14 +342,16 @@ class Tree:
         """Gives the files whose path ends in this one, or is the end of it. Kept, as every row may give one name."""
         if (ending, role, split) not in self._by_ending:
             shorter = (file for tail in _tails(ending) for file in self._by_path.get(tail, ()))
-            fits = [
-                f for f in (*self._by_tail.get(ending, ()), *shorter) if role_of(posixpath.dirname(f)) in (role, None)
-            ]
-            fits = [file for file in fits if not split or split_of(posixpath.dirname(file)) in (split, None)]
-            self._by_ending[ending, role, split] = fits
+            self._by_ending[ending, role, split] = _fitting([*self._by_tail.get(ending, ()), *shorter], role, split)
         return self._by_ending[ending, role, split]
 
 
 def _tails(path: str) -> list[str]:
     """Gives the ends of a path: of /a/b/c, they are /b/c and /c."""
     return [path[slash.start() :] for slash in re.finditer("/", path)][1:]
+
+
+def _fitting(files: list[str], role: str | None, split: str | None) -> list[str]:
+    """Leaves out the files whose folders are named for another role or split."""
+    files = [file for file in files if role_of(posixpath.dirname(file)) in (role, None)]
+    return [file for file in files if not split or split_of(posixpath.dirname(file)) in (split, None)]

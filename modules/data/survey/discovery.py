@@ -22,7 +22,7 @@ from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES,
 from maskline.modules.data.description import Slicing
 from maskline.modules.data.labels.named_classes import as_mapping
 from maskline.modules.data.layouts import Layout, Rank, all_layouts, manifest
-from maskline.modules.data.pairing.pairs import Discovery, Pair
+from maskline.modules.data.pairing.pairs import ClassTable, Discovery, Pair
 from maskline.modules.data.pairing.split_lists import LIST_NAMES, apply_split_lists
 from maskline.modules.data.pairing.tables import chosen_table, find_class_table
 from maskline.modules.data.problems import Authority, Claim, Problem, Question, offer
@@ -39,6 +39,7 @@ from maskline.modules.data.sources.tree import (
     role_of,
     split_of,
 )
+from maskline.modules.data.survey.leftovers import patterns_that_pair, require_no_orphans, unread_lists
 from maskline.modules.data.survey.slicing import cut_into_slices
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.events import Listener, ignore
@@ -158,14 +159,17 @@ def _has_repeats(found: Discovery) -> bool:
 
 
 def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, Discovery]:
+    whole, tree = tree, tree.without(settings.exclude) if settings.exclude else tree
+    excluded = dict.fromkeys(map(whole.path, set(whole.files) - set(tree.files)), "data.exclude names it")
     tree = tree if settings.images or settings.masks else tree.unwrapped()
     layout, found = _detect_without_copies(tree, settings)
+    found.left_out |= excluded
     if layout != manifest.NAME and not (settings.layout or settings.masks):
         found.problems += manifest.unused_tables(tree)
     # Classes stated by their values need no table, and so get round one that can't be read.
     stated = [codes.parse(text) for item in config.classes for text in item.value]
-    if found.table is None and (not stated or None in stated):
-        found.table = find_class_table(tree, settings)
+    if (found.table is None or found.table.by_layout) and (not stated or None in stated):
+        found.table = _overruling(find_class_table(tree, settings), found.table)
     if found.table and os.path.isfile(found.table.origin) and not found.table.maybe_objects:
         found.used |= dict.fromkeys({found.table.origin, *found.table.copies} - found.used.keys(), "class table")
     if settings.class_table and not stated and tree.path(chosen_table(tree, settings)) not in found.used:
@@ -181,7 +185,19 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
     _settle_unmasked(tree, found, found.unmasked, settings, found.unmasked_are_empty)
     _settle_unmasked(tree, found, found.unlabelled, settings, False)
     found.problems += list(name_problems(found, str(tree.root)))
+    is_whole = found.listing or all_layouts()[layout].RANK in (Rank.STATED, Rank.PUBLISHED, Rank.UNLABELLED)
+    has_splits = config.resplit or settings.split or any(pair.split for pair in found.pairs)
+    if not (is_whole or has_splits or _errors(found)) and (question := unread_lists(tree, found)):
+        found.questions.append(question)
     return layout, found
+
+
+def _overruling(stated: ClassTable | None, usual: ClassTable | None) -> ClassTable | None:
+    """A file's classes overrule those that the layout usually has, unless it only lists those again."""
+    if not (stated and usual):
+        return stated or usual
+    known = {fold(entry.name) for entry in usual.entries}
+    return usual if 2 * sum(fold(entry.name) in known for entry in stated.entries) > len(stated.entries) else stated
 
 
 def _detect_without_copies(tree: Tree, settings: Source) -> tuple[str, Discovery]:
@@ -248,6 +264,8 @@ def _settle_unmasked(
         Claim(Authority.GUESS, "error"),
     )
     if policy == "empty":
+        if lost := [pair for pair in unmasked if not (pair.mask or quality_of(posixpath.dirname(pair.name)) == "good")]:
+            require_no_orphans(found, lost)
         found.pairs += unmasked
         return
     found.leave_out(unmasked, f"it has no {lack}")
@@ -323,6 +341,10 @@ def _name_rivals(tree: Tree, settings: Source, name: str, found: Discovery, othe
     for layout in others:
         with suppress(InputError):  # the ledger shows that the file is not used
             if (other := layout.discover(rest, settings)) and other.pairs:
+                found.left_out |= dict.fromkeys(
+                    other.used.keys() | {pair.mask.path for pair in other.pairs if pair.mask},
+                    "it is read in another layout",
+                )
                 choice = _choice(tree, {name: found, layout.NAME: other})
                 finding = f"{choice.finding} It is read as {name}."
                 found.problems.append(Problem("rival files", str(tree.root), finding, choice.fix, "warning"))
@@ -350,6 +372,10 @@ def _no_pairs(tree: Tree, settings: Source) -> InputError:
         return InputError(
             f"{empty[0]} holds no masks.\n"
             "Put a mask there for each image, under the image's name. Good parts need none: give those with --good."
+        )
+    if offers := list(patterns_that_pair(tree)):
+        return InputError(
+            "\n".join([f"The masks in {tree.root} have more words in their names than the images.", *offers])
         )
     counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
     seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))

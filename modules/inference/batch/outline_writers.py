@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from maskline.modules.data.decoding.maps import mapped, placement_of
+from maskline.modules.data.decoding.maps import placement_of
 from maskline.modules.data.decoding.scales import PixelSize
 from maskline.modules.files import atomic_write, write_atomically
 from maskline.modules.inference.batch.image_writers import STAMP_KEY
@@ -43,7 +43,7 @@ def write_geojson(
     placement, lines = placement_of(str(image)), []
     for region, patch in found:
         polygons = [
-            [(mapped(placement.to_map, ring.astype(float)) if placement else ring).tolist() for ring in rings]
+            [(placement.on_map(ring.astype(float)) if placement else ring).tolist() for ring in rings]
             for rings in polygons_of(patch)
         ]
         kind, coordinates = ("Polygon", polygons[0]) if len(polygons) == 1 else ("MultiPolygon", polygons)

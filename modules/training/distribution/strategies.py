@@ -36,6 +36,12 @@ def require_accelerators(kind: str, count: int, asked_by: str, runtime: RuntimeC
         )
 
 
+def are_divided(environment: Mapping[str, str], seen: int) -> bool:
+    """Says whether Slurm has given each task its own GPUs already, as --gpus-per-task does."""
+    each = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # it may name their kind first
+    return each == str(seen)
+
+
 def require_slurms_gpus(environment: Mapping[str, str], runtime: RuntimeConfig) -> None:
     """Requires a GPU if Slurm gave any. One is enough, since the node's GPUs may be divided among its tasks."""
     if runtime.gpus and environment.get("SLURM_GPUS_ON_NODE", "0") != "0":
@@ -54,7 +60,7 @@ def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> No
 
     require_slurms_gpus(os.environ, runtime)
     gpus = tf.config.list_physical_devices("GPU")
-    if gpus and len(gpus) >= len(neighbours) and rank in neighbours:
+    if gpus and len(gpus) >= len(neighbours) and rank in neighbours and not are_divided(os.environ, len(gpus)):
         each = len(gpus) // len(neighbours)
         gpus = gpus[neighbours.index(rank) * each :][:each]
     if runtime.gpus > len(gpus):
@@ -146,7 +152,8 @@ class Team:
         self.members = len(cluster.addresses) if self.name == "multi_worker" else 1  # those that run the loop
         self.accelerated = self.name == "tpu" or bool(tf.config.list_logical_devices("GPU"))
         self.clock = tf.timestamp
-        if self.accelerated and not job.plan.train.time_budget and job.plan.train.input.deterministic:
+        repeats = job.plan.train.input.deterministic and not job.plan.train.time_budget
+        if self.accelerated and repeats and not runtime.xla:  # XLA has no such kernel for max pooling's gradient
             tf.config.experimental.enable_op_determinism()  # the CPU's kernels repeat without it
             self.clock = lambda: tf.constant(0, tf.float64)  # which forbids reading the time
 

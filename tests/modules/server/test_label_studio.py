@@ -51,7 +51,7 @@ def test_it_draws_and_reads_images_from_the_given_address_alone(tmp_path):
             "--label-studio",
             address,
         ]
-        with serving(*options, LABEL_STUDIO_API_KEY="a.b.c") as client:
+        with (tmp_path / "log").open("w") as log, serving(*options, log=log, LABEL_STUDIO_API_KEY="a.b.c") as client:
 
             def predict(path):
                 return client.post("/predict", json={"tasks": [{"data": {"photo": path}}], "label_config": CONFIG})
@@ -75,5 +75,10 @@ def test_it_draws_and_reads_images_from_the_given_address_alone(tmp_path):
                 "/data/upload/../../api",
             ):
                 assert predict(path).status_code == 400
-            assert asked == []
+            assert set(asked) == {"/api/token/refresh/"}
+            tasks = [{"data": {"photo": f"/data/upload/{'moved' if at == 3 else at}.png"}} for at in range(70)]
+            results = client.post("/predict", json={"tasks": tasks, "label_config": CONFIG}).json()["results"]
+            assert len(results) == 70 and [at for at, result in enumerate(results) if not result] == [3]
+        told = (tmp_path / "log").read_text()
+        assert "no Label for light" in told and "task 4 of 70 gets no mask. Label Studio answered 302" in told
         studio.shutdown()

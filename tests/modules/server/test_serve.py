@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -24,7 +25,7 @@ from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of
 from maskline.modules.releases.serving_folder import Release, Withdrawal
-from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_REQUESTS
+from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_REQUESTS
 from tests.exports import TILES, exported, random_network
 from tests.modules.data.test_limits import huge_header
 from tests.modules.exports.test_requests import documented_client, example
@@ -146,6 +147,20 @@ def tensor(**fields):
         (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[[0.5] * 3]]}}, 400, "raw 8-bit"),
         (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[[1] * 5]]}}, 400, "has 5 channels"),
         (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[1], [1, 2]]}}, 400, "differ in length"),
+        (
+            f"{V1}:predict",
+            {"content": '{"signature_name": "pixels", "inputs": [[1, 2], [3, ]]}'},
+            400,
+            "not valid JSON",
+        ),
+        (
+            f"{V1}:predict",
+            {"content": '{"signature_name": "pixels", "inputs": [[1, 2], [3, NaN]]}'},
+            400,
+            "must be numbers",
+        ),
+        (f"{V1}:predict", {"json": {"signature_name": "pixels", "inputs": [[0] * 2400] * 2400}}, 413, "as a file"),
+        (f"{V1}:predict", {"json": {"other": [[]] * 600_000}}, 413, "items"),
         (f"{V1}:predict", {"content": "{}", "headers": {"Content-Encoding": "gzip"}}, 415, "Compressed"),
         (f"{V1}/versions/9:predict", {"json": {}}, 404, "which is 1"),
         ("/v1/models/other:predict", {"json": {}}, 404, "called parts"),
@@ -163,7 +178,12 @@ def test_a_bad_request_gets_its_reason(server, path, request_, status, reason):
 
 def test_too_much_is_refused_before_it_is_read(server, tmp_path):
     Image.new("1", (8000, 8000)).save(tmp_path / "flat.png")
-    for content in ((tmp_path / "flat.png").read_bytes(), huge_header(tmp_path / "a.png")):
+    Image.new("1", (1, 70_000)).save(tmp_path / "thread.png")
+    for content in (
+        (tmp_path / "flat.png").read_bytes(),
+        (tmp_path / "thread.png").read_bytes(),
+        huge_header(tmp_path / "a.png"),
+    ):
         assert upload(server, content).status_code == 413
     with begun(server, MAX_BODY_BYTES + 1) as connection:
         assert b" 413 " in connection.recv(100)
@@ -176,17 +196,66 @@ def begun(client, length):
     return connection
 
 
-def test_overload_gets_429_and_passes_by_itself(server, home):
-    content = (home / "photo.jpg").read_bytes()
-    with ExitStack() as connections:
-        for _ in range(MAX_REQUESTS):
-            connections.enter_context(begun(server, 10))
-        until(lambda: f"maskline_requests_in_progress {MAX_REQUESTS}" in server.get("/metrics").text)
-        reply = upload(server, content)
-        assert (reply.status_code, reply.headers["Retry-After"]) == (429, "1")
-        assert server.get("/v2/health/ready").status_code == 200
-    until(lambda: upload(server, content).status_code == 200)
-    assert 'maskline_requests_total{protocol="upload",status="429"}' in server.get("/metrics").text
+def metric(client, name):
+    return float(re.search(f"^maskline_{name} (.*)", client.get("/metrics").text, re.MULTILINE)[1])
+
+
+def test_stalled_clients_cost_others_nothing_and_are_dropped(server, home):
+    pixels = json.dumps({"signature_name": "pixels", "inputs": np.zeros((700, 700), int).tolist()}).encode()
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(begun(server, 10)) for _ in range(MAX_REQUESTS + 1)]
+        half, deaf = (
+            stack.enter_context(socket.create_connection(uploads[0].getpeername(), 60)),
+            begun(server, len(pixels)),
+        )
+        half.sendall(b"GET /health HTTP/1.1\r\nHo")
+        stack.enter_context(deaf).sendall(pixels)
+        until(lambda: metric(server, "held_bytes") > 2 * len(pixels))  # its reply
+        assert upload(server, (home / "photo.jpg").read_bytes()).status_code == 200
+        assert b" 408 " in uploads[0].recv(100) and not half.recv(100)
+        until(lambda: metric(server, "held_bytes") == 0)
+
+
+def test_bytes_in_flight_are_bounded_and_leave_room_for_a_photo(server, home):
+    body = bytes(MAX_BODY_BYTES - 1)
+    with ExitStack() as stack:
+        connections = [
+            stack.enter_context(begun(server, MAX_BODY_BYTES)) for _ in range(MAX_HELD_BYTES // MAX_BODY_BYTES)
+        ]
+        for connection in connections:
+            connection.sendall(body)
+        assert b" 429 " in connections[-1].recv(100)
+        assert upload(server, (home / "photo.jpg").read_bytes()).status_code == 200
+    until(lambda: metric(server, "held_bytes") == 0)
+
+
+def test_large_work_leaves_the_workers_free_and_stops_when_its_clients_go(server, home, tmp_path):
+    Image.new("L", (7000, 7000)).save(tmp_path / "flat.png")
+    body = json.dumps(
+        {"instances": [{"b64": base64.b64encode((tmp_path / "flat.png").read_bytes()).decode()}]}
+    ).encode()
+    with ExitStack() as stack:
+        for _ in range(MAX_REQUESTS + 1):
+            stack.enter_context(begun(server, len(body))).sendall(body)
+        until(lambda: 'protocol="tensorflow-serving",status="429"' in server.get("/metrics").text)
+        until(lambda: upload(server, (home / "photo.jpg").read_bytes()).status_code == 200)
+        assert metric(server, "requests_in_progress") > MAX_REQUESTS / 2
+    until(lambda: metric(server, "requests_in_progress") == 0)
+
+
+def test_pixels_give_one_mask_in_every_form(server, home):
+    pixels = np.asarray(Image.open(home / "photo.jpg"))
+    for rows in (pixels.tolist(), [{"image": row} for row in pixels.tolist()]):
+        text = json.dumps({"instances": rows, "signature_name": "pixels"}, indent=4)
+        mask = [row["mask"] for row in server.post(f"{V1}:predict", content=text).json()["predictions"]]
+        np.testing.assert_array_equal(VALUES[mask], mask_of(home, "first"))
+    with triton.InferenceServerClient(server.base_url.netloc.decode()) as client:
+        for name, dtype in (("FP16", np.float16), ("UINT32", np.uint32)):
+            image = triton.InferInput("image", pixels.shape, name).set_data_from_numpy(pixels.astype(dtype))
+            np.testing.assert_array_equal(
+                VALUES[client.infer("parts", [image]).as_numpy("mask")], mask_of(home, "first")
+            )
+    assert server.get("/").json() == {"status": "alive"} and server.get(V1).json()["ready"]  # as KServe's client asks
 
 
 def test_it_follows_releases_and_rollbacks_and_skips_what_is_damaged(home, tmp_path):
@@ -302,7 +371,7 @@ def test_a_link_on_another_site_opens_the_page(server):
 
 def test_a_token_and_a_clean_stop(home):
     body = json.dumps({"instances": [{"b64": base64.b64encode((home / "photo.jpg").read_bytes()).decode()}]}).encode()
-    with serving("--model", home / "first", MASKLINE_TOKEN="s3cret") as client:
+    with serving("--model", home / "first", MASKLINE_TOKEN="s3cret\n") as client:
         for path in ("/metrics", V1, V2):
             assert client.get(path, headers={"Authorization": "Bearer other"}).status_code == 401
         assert (upload(client, b"").status_code, client.get("/health").status_code) == (401, 200)
@@ -318,6 +387,11 @@ def test_a_token_and_a_clean_stop(home):
 
         assert client.post(f"{V1}:predict", content=interrupted()).status_code == 200
         assert client.process.wait(60) == 0
+
+
+def test_a_token_that_no_header_can_carry_stops_the_start(home, monkeypatch):
+    monkeypatch.setenv("MASKLINE_TOKEN", "grün")
+    assert "MASKLINE_TOKEN" in command_json("serve", "--model", home / "first", status=2)["error"]
 
 
 def test_as_a_vertex_container_with_its_model_in_a_bucket(home, tmp_path):
