@@ -24,6 +24,7 @@ MOST = 100
 CHANGES: dict[str, Callable[[Image.Image], Image.Image]] = {
     "blurred by 1 pixel": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
     "blurred by 2 pixels": lambda image: image.filter(ImageFilter.GaussianBlur(2)),
+    "blurred by 8 pixels": lambda image: image.filter(ImageFilter.GaussianBlur(8)),
     "70% of the light": lambda image: image.point(lambda value: 0.7 * value),
     "50% of the light": lambda image: image.point(lambda value: 0.5 * value),
 }

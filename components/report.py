@@ -28,9 +28,10 @@ from maskline.modules.evaluation.examples import Example
 from maskline.modules.evaluation.gate.verdict import VERDICT_FILE, Verdict
 from maskline.modules.evaluation.metrics import BASELINE, headline
 from maskline.modules.evaluation.tfma.extractor import PredictedMasks
+from maskline.modules.exports.card import read_card
 from maskline.modules.report import REPORT_FILE
 from maskline.modules.report.galleries import draw_galleries
-from maskline.modules.report.page import Outcome, render
+from maskline.modules.report.page import Outcome, describe_decisions, render
 from maskline.modules.training.job import JOB_FILE, LOG_FILE, Job
 from maskline.modules.training.tracking import MlflowRun
 
@@ -56,14 +57,15 @@ def Report(
     masks = [PredictedMasks(model_folder(model), masks_folder, data) for model in models]
 
     refusal = pushed_model.get_string_custom_property("refusal")
+    job = json.loads(Path(model_run.uri, JOB_FILE).read_bytes())
     outcome = Outcome(
         run_id=pushed_model.get_string_custom_property("run_id"),
         version=int(pushed_model.get_string_custom_property("pushed_version") or 0) or None,
         reasons=[*verdict.reasons, *([refusal] if refusal else [])],
+        about_model=describe_decisions(read_card(model_folder(model)), bool(job.get("reused_model"))),
     )
     log = [json.loads(line) for line in Path(model_run.uri, LOG_FILE).read_bytes().splitlines()]
-    plan = json.loads(Path(model_run.uri, JOB_FILE).read_bytes())["reasons"]
-    page = render(outcome, verdict, data, plan, log, draw_galleries(results, records, masks, data))
+    page = render(outcome, verdict, data, job["reasons"], log, draw_galleries(results, records, masks, data))
     io_utils.write_string_file(os.path.join(report.uri, REPORT_FILE), page)
     files = [Path(report.uri, REPORT_FILE), Path(blessing.uri, VERDICT_FILE)]
     _tell_mlflow(Path(model_run.uri, JOB_FILE), outcome, verdict, files, model_folder(model))

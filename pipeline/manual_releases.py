@@ -1,12 +1,14 @@
 """Changes what is live at a person's word. Neither waits for a run: that run will find its baseline gone."""
 
+import html
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from maskline.modules.errors import InputError
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, Damage, published_checksums, verify
-from maskline.modules.files import copy_folder
+from maskline.modules.files import copy_folder, write_atomically
 from maskline.modules.releases.integrity import command_for, damage_of, intact_copies
 from maskline.modules.releases.publishing import OvertakenError, RefusedError, publish
 from maskline.modules.releases.serving_folder import (
@@ -21,8 +23,11 @@ from maskline.modules.releases.serving_folder import (
 )
 from maskline.modules.releases.training_record import TRAINING_FILE, Change
 from maskline.modules.releases.upgrades import references_of, with_change
+from maskline.modules.report import REPORT_FILE
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.workdir import Workdir
+
+_NOTE = '<aside id="later">'
 
 
 def roll_back(
@@ -182,8 +187,27 @@ def _publish_copy(workdir: Workdir, model: Path, draft: Release, records: Path) 
         return staged
 
     try:
-        return publish(workdir.serving, stage, draft)
+        release = publish(workdir.serving, stage, draft)
     except OvertakenError:
         raise
     except RefusedError as error:
         raise InputError(f"{model} was not published. {error}") from error
+    _note_in_reports(workdir, release)
+    return release
+
+
+def _note_in_reports(workdir: Workdir, release: Release) -> None:
+    """Says above the verdict of each run concerned what has happened since, in place of an earlier such note."""
+    when = f"on {release.time[:10]}" + (f" ({release.reason})" if release.reason else "")
+    how = "was promoted" if release.action == "promote" else "was restored by a rollback"
+    notes = {
+        gone.run_id: f"Later, a rollback withdrew this model, {when}."
+        for gone in release.withdrawn
+        if gone.version == release.baseline
+    }
+    notes[release.run_id] = f"Later, this model {how}, and became version {release.version}, {when}."
+    for run_id, note in notes.items():
+        with suppress(OSError):  # the release has happened, and stands
+            page = workdir.runs / str(run_id) / REPORT_FILE
+            start, header, rest = page.read_text("utf-8").partition("<header")
+            write_atomically(page, f"{start.partition(_NOTE)[0]}{_NOTE}{html.escape(note)}</aside>{header}{rest}")

@@ -8,7 +8,9 @@ from pydantic.alias_generators import to_camel, to_snake
 from maskline.modules.config.values import Duration, Parallel, Section, as_list, key_name
 
 Name = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9-]{0,61}[a-z0-9]$")]
-Label = Annotated[str, StringConstraints(pattern=r"^[a-z0-9_-]{1,63}$")]
+Label = Annotated[
+    str, StringConstraints(pattern=r"^([a-z0-9.-]{1,253}/)?[A-Za-z0-9_.-]{1,63}$")
+]  # as Kubernetes allows
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 _KUBERNETES_WORDS = {"operator": ("Equal", "Exists"), "effect": ("NoSchedule", "PreferNoSchedule", "NoExecute")}
 

@@ -1,5 +1,6 @@
 """Measures what the plan and the drift check need: the images' brightness and sharpness, and the regions' shapes."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,10 @@ from PIL import Image
 
 from maskline.modules.data.description import SCALES, ClassShape, UsualRange
 
-RANGES = ("brightness", "highlight", "sharpness")
+RANGES = ("brightness", "highlight", "sharpness", "detail")
 _BANDS, _REACH = 24, 4  # so many bands of rows are read, each reaching this far from its middle row
 _OUTLIERS = 0.01  # of the training images, at each end
+_DETAIL_SCALE = 5  # so that half of the usual detail is never unusual
 _LEAST_CHANGE = 0.15  # however alike they are, a smaller change than this is never unusual
 
 _BINS_AN_OCTAVE, _BINS = 4, 56
@@ -22,6 +24,7 @@ class Appearance(NamedTuple):
     brightness: float  # the mean
     highlight: float  # the brightest pixel, which shows a loss of light even where the subjects vary
     sharpness: float  # fine detail against coarse detail, which no change of light moves
+    detail: float  # the logarithm of coarse detail against the contrast; it goes on falling once fine detail is gone
     contrast: float
 
 
@@ -32,7 +35,7 @@ def appearance_of(rows: Callable[[int, int], np.ndarray], height: int, step: int
     tops = np.unique(np.linspace(0, height - band, _BANDS).astype(int))
     bands = np.stack([rows(top, top + band)[::step, ::step] for top in tops.tolist()])
     grey = np.einsum("brwc->brw", bands.astype(np.float32)) / bands.shape[-1]
-    middle, sharpness = grey.shape[1] // 2, 0.0
+    middle, fine, coarse = grey.shape[1] // 2, 0.0, 0.0
     if min(grey.shape[1:]) > 2 * _REACH:
         line = grey[:, middle]  # [bands, width]
 
@@ -41,8 +44,10 @@ def appearance_of(rows: Callable[[int, int], np.ndarray], height: int, step: int
             along = line[:, 2 * reach :] + line[:, : -2 * reach] - 2 * line[:, reach:-reach]
             return float(np.abs(down).mean() + np.abs(along).mean())
 
-        sharpness = detail(1) / (detail(_REACH) or 1)
-    return Appearance(float(grey.mean()), float(grey.max()), sharpness, float(grey.std()))
+        fine, coarse = detail(1), detail(_REACH)
+    contrast = float(grey.std())
+    share = max(coarse / (contrast or 1), 1e-3)
+    return Appearance(float(grey.mean()), float(grey.max()), fine / (coarse or 1), math.log(share), contrast)
 
 
 def median_and_deviation(values: np.ndarray) -> tuple[float, float]:
@@ -56,9 +61,8 @@ def usual_ranges(images: Sequence[Appearance]) -> dict[str, UsualRange]:
     low, middle, high = np.quantile(np.array(images), [_OUTLIERS, 0.5, 1 - _OUTLIERS], axis=0)
     widening, typical = 1 + 16 / len(images), Appearance(*middle)
     # Values may be signed, so a change of light is measured against their spread too.
-    scales = [max(abs(level), typical.contrast) for level in (typical.brightness, typical.highlight)] + [
-        typical.sharpness
-    ]
+    scales = [max(abs(level), typical.contrast) for level in (typical.brightness, typical.highlight)]
+    scales += [typical.sharpness, _DETAIL_SCALE]
 
     def usual(at: int, scale: float) -> UsualRange:
         below, above = (max(widening * abs(end[at] - middle[at]), _LEAST_CHANGE * scale, 1e-9) for end in (low, high))

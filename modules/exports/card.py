@@ -129,6 +129,7 @@ class Card(Stored):
     data_digest: str
     weights_fingerprint: str | None = None  # the same for models that differ only in thresholds and smallest regions
     trained_on_validation: bool = False
+    pixel_size: str | None = None  # data.pixel_size, for images that state no scale
     is_taught: bool = False  # it has also learned from unlabelled images, as a teacher labelled them
     training_summary: TrainingSummary | None = None
 

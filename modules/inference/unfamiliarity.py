@@ -64,8 +64,9 @@ class Examination:
         # A model that shrinks each image doesn't mind if a larger one is soft from pixel to pixel.
         step = max(1, round(side / largest)) if self.card.geometry.mode == "resize" else 1
         appearance, usual = appearance_of(scene.rows, scene.size[0], step), summary.appearance
-        brightness, highlight, sharpness = (usual[name].place_of(getattr(appearance, name)) for name in RANGES)
-        scores = {"darker": -min(brightness, highlight), "brighter": brightness, "blurred": -sharpness}
+        places = (usual[name].place_of(getattr(appearance, name)) if name in usual else 0 for name in RANGES)
+        brightness, highlight, sharpness, detail = places
+        scores = {"darker": -min(brightness, highlight), "brighter": brightness, "blurred": -min(sharpness, detail)}
         if summary.neighbours and self.embeddings:
             known = summary.neighbours
             distance = float(np.median([known.distance(embedding) for embedding in self.embeddings]))

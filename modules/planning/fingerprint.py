@@ -27,7 +27,7 @@ def training_settings(config: Config) -> dict[str, Any]:
 
     runtime = set(RuntimeConfig.model_fields) - {"metadata_store", "beam_options"}
     parts: dict[str, Any] = {"model": True, "train": True, "runtime": runtime, "seed": True}
-    parts["gate"] = set(_floors_tuned_for(config))
+    parts |= {"gate": set(_floors_tuned_for(config)), "data": {"pixel_size"}}
     return pruned(config.model_dump(mode="json", include=parts, exclude_defaults=True))
 
 
@@ -47,6 +47,7 @@ def resolved_settings(config: Config) -> dict[str, Any]:
         **dict(values_in(config.train, "train.")),
         **{f"runtime.{name}": value for name, value in runtime.items() if value is not None},
         **{f"gate.{name}": value for name, value in _floors_tuned_for(config).items()},
+        **({"data.pixel_size": config.data.pixel_size} if config.data.pixel_size else {}),
         "seed": config.seed,
     }
 
@@ -98,4 +99,4 @@ def fingerprint(data_digest: str, config: Config) -> str:
 def weights_fingerprint(data_digest: str, config: Config) -> str:
     """Gives the fingerprint without the settings that only turn the network's answers into masks."""
     decisions = {"model.thresholds": None, "model.min_region": None, "model.min_score": None, "gate": GateConfig()}
-    return fingerprint(data_digest, config.with_settings(decisions))
+    return fingerprint(data_digest, config.with_settings(decisions | {"data.pixel_size": None}))

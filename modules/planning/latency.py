@@ -8,7 +8,7 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import InputError
 from maskline.modules.planning.encoders import ranked_options
 from maskline.modules.planning.plan import Option, Situation, Speed
-from maskline.modules.planning.planner import is_timed, make_plan, with_budget
+from maskline.modules.planning.planner import make_plan, with_budget
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.wording import format_milliseconds
 
@@ -34,7 +34,7 @@ def choose_speed(
         return live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model)
 
     held_to_live = live and len(plans) > 1 and not is_live(next(iter(plans.values())))
-    if not (stated or held_to_live or is_timed(config)):
+    if not (stated or held_to_live):
         return None
     live_milliseconds = measure_live() if measure_live and held_to_live else None
     base = live_milliseconds or math.inf

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy import ndimage
 
 from maskline.modules.data.description import Description
@@ -35,7 +35,7 @@ class Row:
     file: str
     note: str
     panels: list[str]  # data URIs: image, truth, candidate, and the live model if there is one
-    detail: bool  # whether only a part of the image is shown
+    whole: str | None  # the whole image with its label, if the panels show only a part
 
 
 def image_scores(results: ImageResults, model: str) -> np.ndarray:
@@ -126,8 +126,8 @@ def legend_of_panels(data: Description) -> dict[str, str]:
 
 def draw_panels(
     pixels: np.ndarray, labels: np.ndarray, predictions: list[Predicted], data: Description
-) -> tuple[list[str], bool]:
-    """Draws an image, its labels and each prediction, the candidate's first. Also says whether it has zoomed in."""
+) -> tuple[list[str], str | None]:
+    """Draws an image, its labels and each prediction, the candidate's first. If it zooms in, also draws the whole."""
     masks = [classes_of(labels), *(predicted.mask for predicted in predictions)]
     colours, background = class_colours(len(data.classes), data.background), data.background
     window = (
@@ -137,12 +137,24 @@ def draw_panels(
     )
     if data.has_objects:
         masks, colours, background = _by_outcome(labels, predictions, data.background), class_colours(IGNORE, 0), 0
-    image = Image.fromarray(to_rgb(pixels[window]))
-    detail, scale = image.size != masks[0].shape[::-1], _SIDE / max(image.size)
-    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
-    plain = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
+    plain = _at_panel_size(pixels[window])
     pictures = [plain, *(thumbnail_overlay(plain, mask[window], colours, background) for mask in masks)]
-    return [as_uri(Image.fromarray(picture)) for picture in pictures], detail
+    panels, (height, width) = [as_uri(Image.fromarray(picture)) for picture in pictures], masks[0].shape
+    if masks[0][window].shape == (height, width):
+        return panels, None
+    step = 1 + max(height, width) // (4 * _SIDE)
+    whole = Image.fromarray(thumbnail_overlay(_at_panel_size(pixels[::step, ::step]), masks[0], colours, background))
+    (top, bottom, _), (left, right, _) = window[0].indices(height), window[1].indices(width)
+    frame = [side * whole.width / width for side in (left, top, right - 1, bottom - 1)]
+    ImageDraw.Draw(whole).rectangle(frame, outline="white", width=2)
+    return panels, as_uri(whole)
+
+
+def _at_panel_size(pixels: np.ndarray) -> np.ndarray:
+    image = Image.fromarray(to_rgb(pixels))
+    scale = _SIDE / max(image.size)
+    size = (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
+    return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
 
 
 def _by_outcome(labels: np.ndarray, predictions: list[Predicted], background: int) -> list[np.ndarray]:

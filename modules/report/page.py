@@ -16,6 +16,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.survey.samples import key_of
 from maskline.modules.evaluation.gate.verdict import Verdict
 from maskline.modules.evaluation.metrics import Metrics, is_about_parts, leading_classes, object_rows
+from maskline.modules.exports.card import Card
 from maskline.modules.planning.plan import SEPARATOR
 from maskline.modules.report.galleries import Row, legend_of, legend_of_panels
 from maskline.modules.report.views import rendered
@@ -128,6 +129,16 @@ class Outcome:
     version: int | None  # None if the model was not published
     reasons: list[str]
     trained_in: str | None = None  # the earlier run, if this one trained nothing
+    about_model: Sequence[str] = ()
+
+
+def describe_decisions(card: Card, is_reused: bool) -> list[str]:
+    """Says what turns the network's output into masks, and where its weights came from."""
+    rules = [f"{name} needs a probability of {value:g}" for name, value in card.thresholds.items()]
+    rules += [f"a region of {name} needs {area:,} pixels" for name, area in card.min_region.items()]
+    rules += [f"a part needs a score of {card.min_score:.3g} to be flagged"] if card.min_score is not None else []
+    sentences = [f"In its masks, {wording.listed(rules, 8) if rules else 'each pixel gets its likeliest class'}."]
+    return sentences + ["Nothing was trained: it has the weights of an earlier run."] * is_reused
 
 
 def render(
@@ -151,6 +162,7 @@ def render(
         and wording.describe_difference(verdict.difference.model_dump(), verdict.baseline or 0),
         latency=verdict.latency and wording.describe_latency(verdict.latency.model_dump()),
         parts=wording.describe_parts(metrics) if is_about_parts(metrics) else None,
+        not_judged={name.rpartition(" (")[0] for name in verdict.not_judged},
         leading=leading_classes(metrics) if metrics else [],
         bars=region_bars(metrics, live),
         slices=slices_by_key(metrics),

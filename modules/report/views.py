@@ -2,6 +2,7 @@
 
 import base64
 import html
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -83,7 +84,13 @@ def render_suspects(
     leave_out: str,
     warnings: list[str],
 ) -> str:
-    values = {"batches": batches, "rows": rows, "leave_out": leave_out, "warnings": warnings, "summary": summary}
+    values = {
+        "batches": batches,
+        "rows": rows,
+        "leave_out": shlex.quote(leave_out),
+        "warnings": warnings,
+        "summary": summary,
+    }
     page = rendered(
         "suspects.html", suspects=sum(batch["suspects"] for batch in batches), legend=legend_of_panels(data), **values
     )

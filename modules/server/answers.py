@@ -194,7 +194,10 @@ def predict(model: Answers, file: bytes, as_json: bool, pixel_size: str | None) 
     mask = png(in_own_values(scene.size, drawing.bands(), card.classes))
     if not as_json:
         return Response(mask, media_type="image/png")
-    found, size = drawing.regions(scene.rows, _MOST_REGIONS), pixel_size_of(io.BytesIO(file), pixel_size)
+    found, size = (
+        drawing.regions(scene.rows, _MOST_REGIONS),
+        pixel_size_of(io.BytesIO(file), pixel_size, card.pixel_size),
+    )
     judgement, objects = drawing.judgement(), {}
     if card.objects and judgement.regions >= MAX_OBJECTS:
         raise TooLargeError(f"has {judgement.regions:,} objects, which is too many for a PNG; use `maskline predict`")

@@ -128,6 +128,7 @@ def export_tuned(job: Job, network: keras.Model, card: Card, seen: Seen, listene
     for line in describe_tuning(tuning, card.evidence) if aim or card.evidence or not card.objects else ():
         listener(events.note(line))
     decisions = {name: getattr(tuning, name) for name in ("thresholds", "min_region", "min_score")}
+    decisions["pixel_size"] = job.plan.data.pixel_size
     is_new_kind = tuning.min_score is not None or stated.prototypes or card.objects or card.slicing
     card = card.model_copy(update=decisions | {"format_version": MODEL_FORMAT if is_new_kind else 1})
     export_model(network, card, job.export_folder)
@@ -245,6 +246,7 @@ def job_with_earlier_weights(arguments: Any) -> Job | None:
                 "model.min_region": config.model.min_region,
                 "model.min_score": config.model.min_score,
                 "gate": config.gate,
+                "data.pixel_size": config.data.pixel_size,
                 "runtime.code_folders": config.runtime.code_folders,
             }
             changes = {

@@ -91,6 +91,9 @@ def require_compilable(cloud: CloudConfig, target: str) -> None:
                 f"cloud.resources.{step} has a node_selector or tolerations, which are only for --target kfp.\n"
                 "Leave them out."
             )
+    for text in (*cloud.labels, *cloud.labels.values()) if target == "vertex" else ():
+        if not re.fullmatch(r"[a-z0-9_-]+", text):
+            raise InputError(f"cloud.labels has {text}, which Google refuses.\nUse only a to z, digits, `-` and `_`.")
     for name, value in cloud.environment.items():
         if REFERENCE.search(value):
             raise InputError(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import PathDistribution
 
 import pytest
 
@@ -76,3 +77,13 @@ def test_a_first_model_that_learned_nothing_is_rejected(tmp_path):
     result = command_json("run", *settings, cwd=tmp_path, status=3)
     assert "ignores the image" in result["reasons"][0]
     assert not list(tmp_path.glob("maskline-demo/serving/*"))
+
+
+def test_the_light_install_has_the_same_code_and_version_and_fewer_libraries(wheel, tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-d", tmp_path, "-t", "wheel"]
+    subprocess.run(build, cwd=ROOT / "scripts/light", check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "unpacked")
+    light, whole = (PathDistribution(next(folder.glob("*.dist-info"))) for folder in (tmp_path / "unpacked", wheel))
+    assert package_files(tmp_path / "unpacked") == package_files(wheel)
+    assert light.version == f"{whole.version}+light" and set(light.requires) < set(whole.requires)
+    assert not [name for name in light.requires if name.startswith(("tensorflow", "tfx"))]

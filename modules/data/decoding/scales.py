@@ -25,8 +25,8 @@ class Scale(NamedTuple):
     unit: str
 
 
-def scale_of(image: Path | io.BytesIO, stated: str | None) -> Scale | None:
-    """Gives the `stated` data.pixel_size, or else the file's own scale."""
+def scale_of(image: Path | io.BytesIO, stated: str | None, usual: str | None = None) -> Scale | None:
+    """Gives the `stated` data.pixel_size, or else the file's own scale, or else the model's `usual` one."""
     if stated:
         return Scale(side := float(stated.rstrip("cmnu")), side, stated.lstrip("0123456789.e+-"))
     with suppress(OSError, UnreadableError), decoding():
@@ -41,12 +41,12 @@ def scale_of(image: Path | io.BytesIO, stated: str | None) -> Scale | None:
                     sides, unit = ({}, None) if file.is_geotiff else sides_in_tags(file)
                 if unit:
                     return Scale(sides["X"], sides["Y"], unit)
-    return None
+    return scale_of(image, usual) if usual else None
 
 
-def pixel_size_of(image: Path | io.BytesIO, stated: str | None) -> PixelSize | None:
+def pixel_size_of(image: Path | io.BytesIO, stated: str | None, usual: str | None = None) -> PixelSize | None:
     """Gives a pixel's side, if the scale is known and the pixels are square."""
-    scale = scale_of(image, stated)
+    scale = scale_of(image, stated, usual)
     return (scale.across, scale.unit) if scale and math.isclose(scale.across, scale.down, rel_tol=0.01) else None
 
 

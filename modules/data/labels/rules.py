@@ -123,10 +123,11 @@ def read_labels(facts: list[Facts], table: ClassTable | None, config: DataConfig
 
 
 def _about_twins(classes: list[LabelClass], first: int, second: int) -> Question:
-    apart: dict[str, object] = {
-        item.name if item.codes[0] else "background": codes.show(item.codes[0]) for item in classes
-    }
-    values = [codes.show(first), codes.show(second)]
+    def typed(code: int) -> int | str:
+        return codes.show(code) if codes.is_colour(code) else code
+
+    apart: dict[str, object] = {item.name if item.codes[0] else "background": typed(item.codes[0]) for item in classes}
+    values = [typed(first), typed(second)]
     merged = {name: values if value == values[0] else value for name, value in apart.items() if value != values[1]}
     as_one = "data.binary=true" if len(classes) == 3 and 0 in classes[0].codes else f"data.classes={as_mapping(merged)}"
     return Question(

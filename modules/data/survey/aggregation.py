@@ -130,7 +130,8 @@ def _settle_pixel_format(survey: Survey) -> tuple[int, str]:
         survey.inferences.append(f"Turned upright by EXIF orientation: {counted(turned, 'image')}.")
     if gaps := [item.missing for item in facts if item.missing]:
         survey.inferences.append(
-            f"Nodata or transparent: {counted(sum(gaps), 'pixel')} in {counted(len(gaps), 'image')}. They count nowhere."
+            f"Nodata or transparent: {counted(sum(gaps), 'pixel')} in {counted(len(gaps), 'image')}. "
+            "They count nowhere."
         )
 
     def problem(sample: Sample) -> Problem | None:

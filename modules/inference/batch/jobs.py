@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from maskline.modules.config.data import Pages
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, UnreadableError, how_to_convert
+from maskline.modules.data.decoding.scales import scale_of
 from maskline.modules.data.decoding.stacks import ENDINGS, open_stack
 from maskline.modules.data.sources.buckets import Mirror
 from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, is_litter, list_files, stem
@@ -78,7 +79,8 @@ def plan_jobs(
             jobs.append(ImageJob(image, is_stack=True, outputs=outputs))
             continue
         tiff, outputs = tiff_facts(image), {"mask": out / f"{name}.png"}
-        if tiff.huge or tiff.georeferencing:
+        beside = (out / f"{name}.tif").resolve() == image.resolve()
+        if tiff.huge or tiff.georeferencing or (not beside and scale_of(image, None)):
             outputs["tiff"] = out / f"{name}.tif"
         for kind in kinds:
             folder, ending = _OUTPUTS[kind]

@@ -43,9 +43,15 @@ class RegionTable:
     """It remembers each image's regions by its stamp, so that an image which is skipped keeps its rows."""
 
     def __init__(
-        self, out: Path, model_digest: str, pixel_size: str | None = None, channels: int = 1, with_solids: bool = False
+        self,
+        out: Path,
+        model_digest: str,
+        pixel_size: str | None = None,
+        channels: int = 1,
+        with_solids: bool = False,
+        usual_size: str | None = None,
     ) -> None:
-        self._pixel_size = pixel_size
+        self._pixel_sizes = pixel_size, usual_size
         numbers = [f"_{number}" for number in range(1, channels + 1)] if channels > 1 else [""]
         intensities = (f"{kind}_intensity{number}" for kind in ("mean", "max") for number in numbers)
         self._headings = (*_ALL_HEADINGS, "id", "centre_x", "centre_y", *intensities, *_OF_SOLIDS * with_solids)
@@ -75,7 +81,7 @@ class RegionTable:
 
     def _rows(self, image: Path, regions: list[Region] | None) -> Iterator[list[Any]]:
         start = [_as_text(address_of(image)), verdict_of(regions)]
-        size = pixel_size_of(image, self._pixel_size) if regions else None
+        size = pixel_size_of(image, *self._pixel_sizes) if regions else None
         for region in regions or ():
             name, *in_pixels, number, x, y, means, peaks = astuple(region)[: len(fields(Region))]
             # An image may have other channels than the model, as a colour stack has for a grey model.

@@ -201,7 +201,7 @@ class Predictor:
     def _segment(self, job: ImageJob, scene: Scene, stamp: str, show: Callable[[float], None]) -> ImageOutcome:
         card, outputs, place = self._model.card, job.outputs, job.tiff.georeferencing
         is_measured = bool(self._table or "geojson" in outputs)
-        scale = scale_of(job.image, self._pixel_size) if outputs.keys() & _WITH_SCALE else None
+        scale = scale_of(job.image, self._pixel_size, card.pixel_size) if outputs.keys() & _WITH_SCALE else None
         drawing, examination = task_of(card).decoder(card, is_measured or "rois" in outputs), Examination(self._model)
 
         def drawn() -> Iterator[np.ndarray]:
@@ -228,7 +228,7 @@ class Predictor:
                 stamp,
                 place,
                 scale,
-                tiled=True,
+                tiled=job.tiff.huge,
             )
         found, judgement = examination.result(scene), drawing.judgement()
         regions = drawing.regions(scene.rows) if is_measured else []
@@ -236,7 +236,10 @@ class Predictor:
             picture = of_numbers(scene.size, drawing.numbers(), judgement.regions)
             write_tiff(path, with_nodata(picture, scene), stamp, place, scale)
         if path := outputs.get("geojson"):
-            outlined, size = zip(regions, drawing.patches(), strict=True), pixel_size_of(job.image, self._pixel_size)
+            outlined, size = (
+                zip(regions, drawing.patches(), strict=True),
+                pixel_size_of(job.image, self._pixel_size, card.pixel_size),
+            )
             write_geojson(path, outlined, job.image, stamp, size, bool(card.objects))
         if path := outputs.get("rois"):
             write_rois(path, drawing.patches(), card.class_names, stamp)

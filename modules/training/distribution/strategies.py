@@ -36,10 +36,9 @@ def require_accelerators(kind: str, count: int, asked_by: str, runtime: RuntimeC
         )
 
 
-def are_divided(environment: Mapping[str, str], seen: int) -> bool:
+def are_divided(environment: Mapping[str, str]) -> bool:
     """Says whether Slurm has given each task its own GPUs already, as --gpus-per-task does."""
-    each = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # it may name their kind first
-    return each == str(seen)
+    return bool(environment.get("SLURM_GPUS_PER_TASK") or "gpu" in environment.get("SLURM_TRES_PER_TASK", ""))
 
 
 def require_slurms_gpus(environment: Mapping[str, str], runtime: RuntimeConfig) -> None:
@@ -60,7 +59,7 @@ def configure_process(runtime: RuntimeConfig, cluster: Cluster, rank: int) -> No
 
     require_slurms_gpus(os.environ, runtime)
     gpus = tf.config.list_physical_devices("GPU")
-    if gpus and len(gpus) >= len(neighbours) and rank in neighbours and not are_divided(os.environ, len(gpus)):
+    if gpus and len(gpus) >= len(neighbours) and rank in neighbours and not are_divided(os.environ):
         each = len(gpus) // len(neighbours)
         gpus = gpus[neighbours.index(rank) * each :][:each]
     if runtime.gpus > len(gpus):

@@ -1,5 +1,6 @@
 """`maskline kubeflow`"""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -84,6 +85,8 @@ def kubeflow(
     for doubt in requirements.unset_variables(config):
         say(doubt, "yellow", stderr=True)
 
+    if sending and cloud.shared_workdir.startswith("gs://"):  # on a Google VM, its rights come from the metadata server
+        os.environ.setdefault("NO_GCE_CHECK", "false")
     with tensorflow_silenced():
         from maskline.pipeline.cluster.compiling import as_text, compile_job
 

@@ -1,5 +1,6 @@
 """`maskline suggest`, `audit` and `cross-validate`"""
 
+import shlex
 from dataclasses import asdict
 
 import click
@@ -101,7 +102,8 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
             print_table(["Image", "Finding", "Score"], rows, text_columns=2)
         say(f"The report shows each beside the prediction: {short_path(result.report)}")
         if suspects:
-            say(f"To train without them until they are corrected, add --config {short_path(result.leave_out)}")
+            listing = shlex.quote(short_path(result.leave_out))
+            say(f"To train without them until they are corrected, add --config {listing}")
     for warning in progress.not_yet_shown(result.warnings):
         say(warning, "yellow", stderr=shared.as_json)
     return 0

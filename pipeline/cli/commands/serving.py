@@ -80,7 +80,11 @@ def predict(
         kinds = [kind for kind, is_wanted in (asked | {"objects": bool(card.objects)}).items() if is_wanted]
         jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, card.slicing and card.slicing.pages)
         has_stacks = any(job.is_stack for job in jobs)
-        table = RegionTable(folder.path, stored.digest, pixel_size, card.own_channels, has_stacks) if regions else None
+        table = (
+            RegionTable(folder.path, stored.digest, pixel_size, card.own_channels, has_stacks, card.pixel_size)
+            if regions
+            else None
+        )
         counts, lanes = CountTable(folder.path) if card.objects else None, lanes_for(jobs)
         warnings = [stored.warning] if stored.warning and not runtime else []
         if has_stacks and any(asked.values()):

@@ -144,9 +144,7 @@ def test_pages_and_frames_are_neither_blended_nor_dropped(tmp_path, name):
     write_pairs(tmp_path)
     STACKS[name](stack := tmp_path / "images" / name)
     save(tmp_path / "masks" / f"{stack.stem}.png", shapes(0) * 255)
-    assert re.search(
-        rf"{name} (is a stack|holds several|is an animation).* a file of its own", messages(survey_of(tmp_path))
-    )
+    assert re.search(rf"{name} (has \d+ pages|holds several|is an animation)", messages(survey_of(tmp_path)))
 
 
 def test_a_thumbnail_and_a_camera_s_second_picture_are_no_frames(tmp_path):

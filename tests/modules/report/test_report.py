@@ -1,4 +1,5 @@
 import base64
+import html
 import io
 import shutil
 from html.parser import HTMLParser
@@ -11,8 +12,9 @@ from PIL import Image
 from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.overlays import class_colours
-from maskline.modules.report.galleries import choose_images, draw_galleries, draw_panels
+from maskline.modules.report.galleries import Row, choose_images, draw_galleries, draw_panels
 from maskline.modules.report.page import Outcome, charts_of, render, slices_by_key
+from maskline.modules.report.views import render_suspects
 from maskline.modules.tasks.counts import Predicted
 from tests.evaluations import DATA, evaluate, parts, sloppy
 from tests.samples import photo, save
@@ -37,7 +39,7 @@ def page():
         part.labels, part.raster = part.mask, lambda: Raster(photo(0, (64, 96)))
     found = evaluate(blind_at_night, images, data, baseline=sloppy)
     models = [
-        SimpleNamespace(of=lambda some, predict=predict: [Predicted(predict(some[0]))])
+        SimpleNamespace(of=lambda part, predict=predict: Predicted(predict(part)))
         for predict in (blind_at_night, sloppy)
     ]
     verdict = found.verdict.model_copy(update={"provenance": {"config": {"data": {"classes": list(NAMES)}}}})
@@ -56,7 +58,7 @@ def test_names_stay_text_and_the_page_needs_no_other_file(page):
     assert {value[:5] for name, value in attributes if name in ("src", "href")} == {"data:"}
     assert all(name in "".join(text) for name in (*NAMES, FILE))
     sections = [value for name, value in attributes if name == "id"]
-    assert sections[0] == "verdict"
+    assert sections[0] == "verdict" and sections.index("worst") < sections.index("regions")
     assert {
         "regions",
         "scores",
@@ -79,19 +81,21 @@ def test_slices_are_in_counting_order():
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("width", [1280, 375])
-def test_in_chromium_the_verdict_comes_first_and_nothing_overflows_or_runs(page, tmp_path, width):
+@pytest.mark.parametrize(("width", "theme"), [(1280, "light"), (375, "dark")])
+def test_in_chromium_the_verdict_comes_first_and_nothing_overflows_or_runs(page, tmp_path, width, theme):
     from playwright.sync_api import sync_playwright
 
     address, events = save(tmp_path / "report.html", page).as_uri(), []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        tab = browser.new_page(viewport={"width": width, "height": 700}, offline=True)
+        tab = browser.new_page(viewport={"width": width, "height": 700}, offline=True, color_scheme=theme)
         for kind in ("dialog", "console", "pageerror"):
             tab.on(kind, lambda event: events.append(event))
         tab.on("request", lambda request: request.url == address or events.append(request.url))
         tab.goto(address)
         tab.evaluate("document.querySelectorAll('details').forEach(item => item.open = true)")
+        is_white = tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
+        assert is_white == (theme == "light")
         assert "Rejected" in tab.inner_text("h1")
         assert tab.locator("#verdict li").first.bounding_box()["y"] < 200
         assert tab.evaluate("document.documentElement.scrollWidth") <= width
@@ -122,7 +126,7 @@ def test_a_small_mistake_in_a_large_image_of_any_depth_is_shown_up_close(size, d
     truth = np.zeros(size, np.uint8)
     truth[-4:, -4:] = 1
     panels, zoomed = draw_panels(np.ones((*size, 6), np.uint16), truth, [Predicted(0 * truth)], DATA)
-    assert zoomed == detail and panels[0] == panels[2] != panels[1]
+    assert bool(zoomed) == detail and panels[0] == panels[2] != panels[1]
 
 
 def test_steps_that_were_taken_again_are_drawn_once():
@@ -149,3 +153,11 @@ def test_one_validation_is_a_figure_and_no_curve(page):
     assert training.count("<svg") == 1 and "0.800</span> on the validation images" in training
     twice = [*LOG, {"kind": "validation", "step": 900, "loss": 0.1, "miou": 0.9}]
     assert not any(chart.lone_values for chart in charts_of(twice))
+
+
+def test_the_audit_keeps_suspects_apart_and_quotes_its_command():
+    rows = [Row(name, "", [], None) for name in ("wrong.png", "sound.png")]
+    batches = [{"source": "s", "folder": ".", "suspects": 1, "pairs": 2, "findings": {}}]
+    page = render_suspects("", batches, rows, DATA, "my work/leave-out.yaml", [])
+    assert page.index("wrong.png") < page.index("Not suspected") < page.index("sound.png")
+    assert "--config 'my work/leave-out.yaml'" in html.unescape(page)

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import socket
@@ -224,7 +225,7 @@ def test_bytes_in_flight_are_bounded_and_leave_room_for_a_photo(server, home):
         ]
         for connection in connections:
             connection.sendall(body)
-        assert b" 429 " in connections[-1].recv(100)
+        assert b" 429 " in select.select(connections, [], [], 60)[0][0].recv(100)
         assert upload(server, (home / "photo.jpg").read_bytes()).status_code == 200
     until(lambda: metric(server, "held_bytes") == 0)
 
@@ -468,11 +469,31 @@ def test_in_chromium_a_photo_shows_its_regions_and_names_stay_text(server, home)
             document.dispatchEvent(new DragEvent("drop", {dataTransfer}));
         }"""
         tab.evaluate(drop, [list((home / "photo.jpg").read_bytes()), f"{NAME}.jpg"])
-        tab.wait_for_selector("#overlay")
-        assert tab.inner_text("#status").startswith(f"{NAME}.jpg: version 1 found") and NAME in tab.inner_text(
-            "#regions"
-        )
+        tab.wait_for_selector("img")
+        assert tab.inner_text("h2") == f"{NAME}.jpg: flagged" and NAME in tab.inner_text("tbody")
         assert tab.evaluate("[...document.images].map(image => image.naturalWidth)") == [130]
         assert tab.evaluate("document.documentElement.scrollWidth") <= 375
         browser.close()
     assert events == []
+
+
+@pytest.mark.engines
+def test_in_chromium_each_photo_gets_its_own_answer_after_the_token(home):
+    from playwright.sync_api import expect, sync_playwright
+
+    files = [home / "photo.jpg", save(home / "notes.jpg", "no photo")]
+    options = ("--model", home / "first", "--set", "data.pixel_size=0.05mm")
+    with serving(*options, MASKLINE_TOKEN="s3cret") as client, sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.goto(str(client.base_url))
+        tab.set_input_files("#file", files)
+        for token, why in (("wrong", "needs its token"), ("s3cret", "That token is wrong")):
+            expect(tab.locator("#why")).to_contain_text(why)
+            expect(tab.locator("#token")).to_be_focused()
+            tab.fill("#token", token)
+            tab.click("button")
+        expect(tab.locator("h2")).to_have_text(["photo.jpg: flagged", "notes.jpg: not checked"])
+        assert "Area (mm²)" in tab.inner_text("thead") and tab.get_attribute(".mask", "download") == "photo_mask.png"
+        tab.route("**/predict", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
+        tab.set_input_files("#file", files[0])
+        expect(tab.locator(".status").first).to_contain_text("status 502")
