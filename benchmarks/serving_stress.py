@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -81,11 +82,11 @@ def watch(server: psutil.Popen, url: str, photo: bytes, cap: int, load: Callable
 
     def health() -> None:
         started = time.perf_counter()
-        urllib3.request("GET", f"{url}/health", retries=False, timeout=60)
+        urllib3.PoolManager().request("GET", f"{url}/health", retries=False, timeout=60)
         waits.append(time.perf_counter() - started)
 
     def ordinary() -> None:
-        statuses[urllib3.request("POST", url + ROUTE, body=photo, retries=False, timeout=60).status] += 1
+        statuses[urllib3.PoolManager().request("POST", url + ROUTE, body=photo, retries=False, timeout=60).status] += 1
 
     def repeat(look: Callable[[], None], pause: float) -> None:
         while not done.wait(pause):
@@ -121,7 +122,7 @@ def main(workdir: str, photo: bytes, cap: int) -> None:
             loads = {name: [(make(), seconds)] * count for name, (make, count, seconds) in LOADS.items()}
             loads["all at once"] = [(content, 30) for some in loads.values() for content, _ in some]
             for name, some in loads.items():
-                print(f"{name}:", watch(server, url, photo, cap, lambda some=some: clients(some)), flush=True)
+                print(f"{name}:", watch(server, url, photo, cap, partial(clients, some)), flush=True)
             waiting = [send(address, request(blank(7071, 7071)), 0)[1] for _ in range(30)]
             started = time.perf_counter()
             server.terminate()

@@ -33,7 +33,8 @@ def miou(truth: np.ndarray, predicted: np.ndarray) -> float:
 def sparse(isbi: Path, seconds: int, home: Path) -> None:
     files = sorted((isbi / "label").glob("*.png"), key=lambda file: int(file.stem))
     images, masks = (
-        np.stack([Image.open(isbi / kind / file.name).convert("L") for file in files]) for kind in ("image", "label")
+        np.stack([np.asarray(Image.open(isbi / kind / file.name).convert("L")) for file in files])
+        for kind in ("image", "label")
     )
     labelled = np.arange(len(files)) % _EVERY == 0
     save_stack(home / "stack/images/isbi.tif", iter(images), images.shape)
@@ -50,7 +51,7 @@ def sparse(isbi: Path, seconds: int, home: Path) -> None:
         if name == "stack":
             predicted = tifffile.imread(out / "isbi.tif")[~labelled]
         else:
-            predicted = np.stack([Image.open(file) for file in sorted(out.glob("*.png"))])
+            predicted = np.stack([np.asarray(Image.open(file)) for file in sorted(out.glob("*.png"))])
         print(f"As {name}: mIoU {miou(masks[~labelled], predicted)} on the slices with no label", flush=True)
 
 

@@ -87,8 +87,8 @@ def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
     for job in jobs:
         if job not in unfinished[-1:]:
             # A plan's measurements and its encoder belong together, so a later start finds both anew.
-            names = ("circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints")
-            names += ("teacher-labels.json", "teacher-labels.gz")
+            names = ["circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints"]
+            names += ["teacher-labels.json", "teacher-labels.gz"]
             yield from ((job.with_name(name), "checkpoints") for name in names)
     # The next run needs the features that were used last. The others are of another encoder or other settings.
     features = sorted(workdir.training.glob(f"{FEATURES_FOLDER}/*"), key=lambda path: path.stat().st_mtime)

@@ -71,7 +71,7 @@ def create_pipeline(
     if not config.data.all_sources:
         raise InputError("The config names no data.\nSet data.sources.")
     config = without_needless_images(with_mounted_paths(config))
-    unlabelled = [UNLABELLED] if config.data.unlabelled else []
+    unlabelled: list[str] = [UNLABELLED] if config.data.unlabelled else []
     if not isinstance(storage := workdir, Storage):
         storage = Storage.local(Workdir(storage).create(), config.runtime.metadata_store)
 

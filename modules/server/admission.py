@@ -84,6 +84,7 @@ class Admission:
                     await send(
                         {"type": "http.response.body", "body": bytes(body[at : at + _PIECE_BYTES]), "more_body": True}
                     )
+                    await asyncio.sleep(0)  # or a client that has gone would not be noticed
                 await send({"type": "http.response.body"})
             finally:
                 self._release(turn)
@@ -93,6 +94,7 @@ class Admission:
     def _hold(self, turn: Turn, size: int) -> None:
         # Whoever holds much must leave room for those who hold little.
         if self.held_bytes + size > MAX_HELD_BYTES - min(turn.held_bytes + size, MAX_HELD_BYTES // 4):
+            self._release(turn)  # at once, or all that arrive together would be refused together
             raise _busy("large requests")
         self.held_bytes += size
         turn.held_bytes += size

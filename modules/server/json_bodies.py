@@ -13,7 +13,7 @@ import orjson
 from starlette.exceptions import HTTPException
 
 MAX_ITEMS = 1_000_000  # beside the pixel values
-_PIECE_BYTES = 2**19
+_PIECE_BYTES, _PIECE_VALUES = 2**17, 2**16  # between pieces, other threads get their turn
 _MOST_AXES = 8
 # A tensor is a list of numbers and lists, under one of the names that the protocols give it.
 _TENSOR = re.compile(
@@ -82,4 +82,12 @@ def _require_few(text: bytes, marks: bytes) -> None:
 
 def to_json(content: dict[str, Any]) -> bytes:
     """Takes arrays too, if their values lie in order."""
-    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(content, default=_in_pieces)
+
+
+def _in_pieces(values: np.ndarray) -> orjson.Fragment:
+    step = max(1, _PIECE_VALUES * len(values) // values.size)
+    pieces = (values[at : at + step] for at in range(0, len(values), step))
+    return orjson.Fragment(
+        b"[%b]" % b",".join(orjson.dumps(piece, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1] for piece in pieces)
+    )

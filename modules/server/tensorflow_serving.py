@@ -55,7 +55,7 @@ def predict(model: Answers, body: bytes) -> Response:
     tensor = _named(request["instances" if in_rows else "inputs"], name)
     if not isinstance(tensor, list | Numbers):
         raise bad_request(f"The signature {signature} takes one input, {name}, which must be a list.")
-    rows = [_named(row, name) for row in tensor] if isinstance(tensor, list) else [tensor]
+    rows: list[Any] = [_named(row, name) for row in tensor] if isinstance(tensor, list) else [tensor]
 
     outputs: Any
     if signature == "pixels":

@@ -90,7 +90,7 @@ class SolidTracker:
             iou = is_linked * shared / (earlier["area"][upper] + later["area"][lower] - shared)
             best_first = np.argsort(-iou, kind="stable")
             bests = [best_first[np.unique(side[best_first], return_index=True)[1]] for side in (upper, lower)]
-            is_linked = (iou >= _LINKED) & np.isin(np.arange(len(iou)), np.intersect1d(*bests))
+            is_linked = (iou >= _LINKED) & np.isin(np.arange(len(iou)), np.intersect1d(bests[0], bests[1]))
         return np.stack([upper[is_linked], lower[is_linked]])
 
     def solids(self, names: Sequence[str], volume: Volume, before: int) -> tuple[list[Solid], np.ndarray]:
@@ -129,7 +129,12 @@ def _solid(row: Pieces, names: Sequence[str], volume: Volume, number: int) -> So
     return Solid(
         names[int(row["class"])],
         *(int(row["area"]), left, top, width, height, round(float(row["confidence"]) / voxels, 4)),
-        *(None, None, None, None, int(number), x, y, means, peaks),
+        *(None, None, None, None),
+        id=int(number),
+        centre_x=x,
+        centre_y=y,
+        mean_intensity=means,
+        max_intensity=peaks,
         time=volume.time,
         volume=voxels,
         front=front,

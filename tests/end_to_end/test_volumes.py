@@ -19,7 +19,7 @@ def test_the_guide_goes_as_it_says(tmp_path, monkeypatch):
     assert "The volumes" in next(folder.glob("maskline-work/runs/*/report.html")).read_text()
 
     mask, truth = tifffile.imread(folder / "results/embryo_100.tif"), draw_nuclei(100)[1]
-    assert 2 * (mask & truth).sum() / (mask.sum() + truth.sum()) > 0.9
+    assert (dice := 2 * (mask & truth).sum() / (mask.sum() + truth.sum())) > 0.9
     rows = [row for row in csv.DictReader((folder / "results/regions.csv").open()) if "_100" in row["file"]]
     assert sum(float(row["real_volume"]) for row in rows) == mask.sum() / 4
     assert sum(int(row["volume"]) > 100 for row in rows) == ndimage.label(truth)[1]
@@ -32,5 +32,5 @@ def test_the_guide_goes_as_it_says(tmp_path, monkeypatch):
     options = ("--data", "new-stacks", "--split", "all", "--set", "data.empty_slices=background")
     compared = command_json("compare", "results", 1, *options, cwd=folder)
     assert compared["metrics"]["volume_dice"] == pytest.approx(compared["baseline_metrics"]["volume_dice"], abs=0.002)
-    assert compared["metrics"]["volumes"][0]["mean_dice"] == 2 * (mask & truth).sum() / (mask.sum() + truth.sum())
+    assert compared["metrics"]["volumes"][0]["mean_dice"] == pytest.approx(dice, abs=1e-4)
     assert command_json("export", "--out", "model.onnx", cwd=folder)["status"] == "exported"

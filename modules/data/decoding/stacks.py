@@ -96,7 +96,7 @@ class Stack:
         """Gives a view of an array that has this file's axes. `order` is Z, Y and X, with the depth first."""
         stored = np.flip(stored, [self.axes.index(axis) for axis in self.reversed_axes])
         lacking = "".join(axis for axis in "TZYXCS" if axis not in self.axes)
-        whole = stored[(..., *[None] * len(lacking))]
+        whole = stored.reshape(*stored.shape, *[1] * len(lacking))
         return whole.transpose([(self.axes + lacking).index(axis) for axis in f"T{order}CS"])
 
     def voxels(self) -> np.ndarray:

@@ -81,7 +81,7 @@ def _cases_in(found: Discovery, config: DataConfig) -> Iterator[_Case]:
     """Takes the pairs of stacks out of those that were found."""
     pairs, found.pairs = found.pairs, []
     for pair in pairs:
-        file, stacks = pair.image, []
+        file, stacks = pair.image, list[tuple[Stack, bytes] | None]()
         try:
             for file in (
                 pair.image,
@@ -90,7 +90,7 @@ def _cases_in(found: Discovery, config: DataConfig) -> Iterator[_Case]:
             ):
                 is_open = file.lower().endswith(ENDINGS) and (file == pair.image or stacks[0])
                 stack = open_stack(file, config.pages) if is_open else None
-                stacks.append(stack and (stack, stack.digest()))
+                stacks.append((stack, stack.digest()) if stack else None)
         except UnreadableError as error:
             _refuse(found, pair, file, f"{file} {error}.")
             continue
@@ -150,7 +150,7 @@ def _choose_slicing(cases: list[_Case], config: DataConfig, has_pictures: bool) 
     )
     count = sum(distance * thickness <= _REACH and 2 * distance < depth for distance in _DISTANCES[:most])
     return plain.model_copy(
-        update={"spacing": spacing, "offsets": _offsets(count), "values": _values(volumes, is_nifti)}
+        update={"spacing": spacing, "offsets": _offsets(int(count)), "values": _values(volumes, is_nifti)}
     )
 
 

@@ -35,6 +35,7 @@ def encode_stack(file: BinaryIO, result: Segmentation, kind: Literal["mask", "pi
     pages: Iterable[np.ndarray] = result.pages(kind, axes)
     if kind == "mask":
         picture = in_own_values((0, 0), pages, result.card.classes)
+        dtype: np.dtype
         if picture.is_colour and grid.is_nifti:  # which has no colours, so the classes' positions are written
             dtype, channels = np.dtype(np.uint8), 1
         else:

@@ -65,6 +65,7 @@ def predict(
     from maskline.modules.inference.batch.runner import Predictor, fastest_model, lanes_for
     from maskline.modules.inference.model import Model
     from maskline.modules.inference.unfamiliarity import drift_warnings
+    from maskline.modules.inference.volumes import slicing_of
     from maskline.pipeline.cli.display import print_json, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
@@ -78,7 +79,7 @@ def predict(
             {"overlay": overlays, "probabilities": probabilities, "geojson": geojson, "rois": rois},
         )
         kinds = [kind for kind, is_wanted in (asked | {"objects": bool(card.objects)}).items() if is_wanted]
-        jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, card.slicing and card.slicing.pages)
+        jobs = plan_jobs(inputs, folder.path, card.own_channels, kinds, left_out, slicing_of(card).pages)
         has_stacks = any(job.is_stack for job in jobs)
         table = (
             RegionTable(folder.path, stored.digest, pixel_size, card.own_channels, has_stacks, card.pixel_size)
