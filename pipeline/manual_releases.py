@@ -210,4 +210,5 @@ def _note_in_reports(workdir: Workdir, release: Release) -> None:
         with suppress(OSError):  # the release has happened, and stands
             page = workdir.runs / str(run_id) / REPORT_FILE
             start, header, rest = page.read_text("utf-8").partition("<header")
-            write_atomically(page, f"{start.partition(_NOTE)[0]}{_NOTE}{html.escape(note)}</aside>{header}{rest}")
+            if header:
+                write_atomically(page, f"{start.partition(_NOTE)[0]}{_NOTE}{html.escape(note)}</aside>{header}{rest}")

@@ -107,6 +107,7 @@ class DataConfig(LayoutSettings):
     test_share: float = Field(0.2, gt=0, lt=1, description="The share of the pairs that go to `test`.")
     validation_share: float = Field(0.1, gt=0, lt=1, description="The share that go to `validation`.")
     hold_out: Labels = Field((), description="Names of pairs that always go to `test`.")
+    checked: Labels = Field((), description="Names of pairs whose suggested masks you have found right as they are.")
     leave_out: Labels = Field((), description="Names of pairs that are not trained on. Those in `test` stay there.")
 
     @field_validator("classes", mode="before")

@@ -64,15 +64,9 @@ def require_comparable(card: Card, survey: Survey, config: DataConfig) -> None:
 
 
 def samples_in(survey: Survey, split: str) -> list[Sample]:
-    if not (samples := [sample for sample in _whole(survey) if split in ("all", sample.split)]):
+    if not (samples := [sample for sample in survey.scorable if split in ("all", sample.split)]):
         raise InputError(f"The data has no pairs in its {split} split.\nUse --split all.")
     return samples
-
-
-def _whole(survey: Survey) -> list[Sample]:
-    """Gives the samples with the slices beside a stack's test block, which no split takes."""
-    gaps = [sample for sample in survey.set_aside if sample.pair.in_volume and sample.pair.in_volume.block is not None]
-    return [*survey.samples, *gaps]
 
 
 def samples_to_score(
@@ -90,7 +84,7 @@ def samples_to_score(
             "one that was. Their scores would say nothing of new images.\n"
             "Give --data other labelled images. To score these all the same, use --split all"
         )
-    return split or ("all" if len(samples) == len(_whole(survey)) else "unseen"), samples
+    return split or ("all" if len(samples) == len(survey.scorable) else "unseen"), samples
 
 
 def seen_among(samples: list[Sample], seen: frozenset[str]) -> list[Sample]:

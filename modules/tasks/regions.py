@@ -218,7 +218,8 @@ def measure_region(inside: np.ndarray) -> tuple[float, float, float, float]:
     area, perimeter = np.count_nonzero(inside), measure.perimeter_crofton(inside)
     step = max(1, int(2 * area / perimeter) // _THICKEST)
     length, greatest = _along_skeleton(np.pad(inside[step // 2 :: step, step // 2 :: step] > 0, 1))
-    return step * length, area / (step * length), max(step * greatest, area / (step * length)), perimeter
+    length = max(step * length, step * greatest, area**0.5)  # a round region has next to no skeleton
+    return length, area / length, max(step * greatest, area / length), perimeter
 
 
 def _along_skeleton(inside: np.ndarray) -> tuple[float, float]:

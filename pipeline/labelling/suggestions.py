@@ -39,6 +39,8 @@ FORMATS = ("masks", "label-studio", "cvat", "labelme", "coco")
 _LABELLED_LOOKED_AT = 200
 _SHOWN = 24  # in a notebook
 
+_UNFINISHED = ".partial"  # in --out, until all is written
+
 
 @dataclass(frozen=True)
 class Suggestions:
@@ -75,7 +77,7 @@ def suggest(
     if format not in FORMATS or count < 1:
         raise InputError(f"The count is {count}, and the format {format!r}.\nUse 1 or more, and {', '.join(FORMATS)}.")
     require_writable(folder)
-    if folder.is_dir() and any(folder.iterdir()):
+    if folder.is_dir() and any(entry.name != _UNFINISHED for entry in folder.iterdir()):
         raise InputError(f"{folder} is not empty, and may hold someone's corrections.\nChoose a new --out.")
     path = newest_model(workdir, config) if model is None else find_model(str(model), workdir)
     stored = StoredModel.read(path).deciding_by(config.model) if path else None
@@ -116,10 +118,14 @@ def suggest(
 
     writer = import_module(f"maskline.modules.labelling.formats.{format.replace('-', '_')}")
     picks = [(jobs[at], reason) for at, reason in chosen]
-    folder.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(staged := folder / _UNFINISHED, ignore_errors=True)
+    staged.mkdir(parents=True)
     drafts = with_progress(_drafts(picks, folder, loaded, home), "Writing", len(picks), listener)
-    writer.write(folder, drafts, _classes(loaded, survey, config))
-    (folder / "README.md").write_text("\n\n".join(writer.HOW) + "\n")
+    writer.write(staged, drafts, _classes(loaded, survey, config))
+    (staged / "README.md").write_text("\n\n".join(writer.HOW) + "\n")
+    for entry in list(staged.iterdir()):
+        entry.rename(folder / entry.name)
+    staged.rmdir()
     entries = [{"image": str(job.image), "reason": reason, "copy": str(_copy_of(job, folder))} for job, reason in picks]
     return Suggestions(entries, str(folder), format, str(path) if path else None, list(writer.HOW), warnings)
 
@@ -208,11 +214,12 @@ def _drafts(
     picks: list[tuple[ImageJob, str]], folder: Path, model: Model | None, home: Workdir
 ) -> Iterator[Suggestion]:
     for job, reason in picks:
-        image, copy = read_image(job.image, job.more_channels), _copy_of(job, folder)
+        inside = _copy_of(job, folder).relative_to(folder / IMAGES_FOLDER)
+        image, copy = read_image(job.image, job.more_channels), folder / _UNFINISHED / IMAGES_FOLDER / inside
         copy.parent.mkdir(parents=True, exist_ok=True)
         for file in (job.image, *job.more_channels):
             shutil.copyfile(file, copy.with_name(file.name))
-        name, size = copy.relative_to(folder / IMAGES_FOLDER).as_posix(), (len(image.pixels), image.pixels.shape[1])
+        name, size = inside.as_posix(), (len(image.pixels), image.pixels.shape[1])
         draft = Suggestion(name, size, reason, None)
         if model:
             draft = Suggestion.of(segment_in_bands(model, image), model.card.background, name, reason)

@@ -4,6 +4,7 @@ import errno
 import itertools
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -391,3 +392,10 @@ def test_so_does_a_kill_at_each_step_where_folders_cannot_be_renamed(workdir, mo
         if not reached:
             break
     assert outcomes == {("ab", "ab"), ("ab", "abc"), ("abc", "abc")}
+
+
+def test_a_report_says_what_happened_later(workdir):
+    pages = [save(workdir.runs / f"run-{name}/report.html", "<main><header>") for name in "ab"]
+    roll_back(workdir, None, "<b>lamp")
+    assert "restored by a rollback, and became version 3" in pages[0].read_text()
+    assert re.search("withdrew this model, on .* .&lt;b&gt;lamp", pages[1].read_text())

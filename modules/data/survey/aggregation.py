@@ -266,7 +266,12 @@ def _settle_splits(survey: Survey, config: DataConfig, history: DataHistory, tra
         picture: known for picture, known in zip(pictures, earlier, strict=False) if len(known) > 1
     }
     classes = [survey.classes_in(sample) - {survey.class_list.background} for sample in samples]
-    drawn_by_model = frozenset(at for at, sample in enumerate(samples) if _is_model_labelled(sample, survey, history))
+    drawn_by_model = frozenset(
+        at
+        for at, sample in enumerate(samples)
+        if _is_model_labelled(sample, survey, history)
+        and sample.pair.spellings(len(config.all_sources)).isdisjoint(config.checked)
+    )
     assignment = assign_splits(pairs, pictures, config, history, classes, drawn_by_model, earlier)
     assignment.inferences += _leave_out(pairs, assignment, config)
     survey.model_labelled = [pairs[at].file_name(len(config.all_sources)) for at in sorted(drawn_by_model)]

@@ -74,6 +74,12 @@ class Survey:
         found = frozenset(self.class_indices(sample).tolist()) - {IGNORE}
         return found if sample.pair.mask else frozenset([self.class_list.background])
 
+    @property
+    def scorable(self) -> list[Sample]:
+        """The samples, and the slices beside a stack's test block, which no split takes."""
+        cuts = ((sample, sample.pair.in_volume) for sample in self.set_aside)
+        return [*self.samples, *(sample for sample, cut in cuts if cut and cut.block is not None)]
+
     def unseen(self, seen: frozenset[str]) -> list[Sample]:
         """Gives the samples that share no picture, near-duplicate or group with these pictures, given in hex."""
         samples = [*self.samples, *self.set_aside]
@@ -81,7 +87,8 @@ class Survey:
         is_seen = [any(known.hex() in seen for known in self.earlier_pictures.get(p, (p,))) for p in pictures]
         families = families_of([sample.pair for sample in samples], pictures)
         places = sorted(at for family in families if not any(is_seen[at] for at in family) for at in family)
-        return [samples[at] for at in places if at < len(self.samples)]
+        scorable = set(map(id, self.scorable))
+        return [samples[at] for at in places if id(samples[at]) in scorable]
 
     def require_sound(self) -> Description:
         if self.errors or self.description is None:

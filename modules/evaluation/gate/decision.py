@@ -189,7 +189,7 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
         clean = counted(metrics["clean_images"], "clean image")
         sentences.append(f"It flags {metrics['false_alarms']:,} of {clean}.")
     if scarce or len(results) < _FEW_IMAGES:
-        sentences.append("That is very little. Label more before you rely on this model.")
+        sentences.append("So few test images prove little. Label more before you rely on this model.")
     return " ".join(sentences)
 
 

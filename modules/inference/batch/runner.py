@@ -22,7 +22,7 @@ from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import Card
 from maskline.modules.exports.export_file import ExportError
-from maskline.modules.files import atomic_write
+from maskline.modules.files import atomic_write, remove_abandoned
 from maskline.modules.inference.agreement import MOST_DIFFERING, compare
 from maskline.modules.inference.batch.image_writers import (
     Picture,
@@ -144,6 +144,8 @@ class Predictor:
     def run(self, jobs: list[ImageJob], listener: Listener) -> list[ImageOutcome]:
         """Finishes every image that can be read. The outcomes are in the jobs' order."""
         outcomes: dict[int, ImageOutcome] = {}
+        for folder in {path.parent for job in jobs for path in job.outputs.values()}:
+            remove_abandoned(folder)
 
         def show(part: float = 0) -> None:
             note = f"{len(outcomes):,} of {len(jobs):,}" + (f", and {part:.0%} of the next" if part else "")

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -252,7 +253,7 @@ def clean(shared: Shared, keep_runs: int, keep_versions: int | None, yes: bool, 
 
     if history.workdir.is_busy():
         raise InputError(f"A run is under way in {history.workdir.root}.\nClean once it has ended.")
-    with history.workdir.one_run_at_a_time(ignore):
+    with nullcontext() if dry_run else history.workdir.one_run_at_a_time(ignore):  # which needs the right to write
         removals = plan_removals(history, rules, keep_runs, keep_versions)
         if removals and not shared.as_json:
             _print_removals(removals)

@@ -109,6 +109,12 @@ def test_passing_faults_are_tried_again(bucket, truth):
     assert not any(bucket.faults.values())
 
 
+@pytest.mark.parametrize("denial", [OSError("Forbidden: b/shop/o"), type("HttpError", (Exception,), {"code": 401})()])
+def test_googles_denials_are_not_tried_again(bucket, truth, denial):
+    bucket.faults["/masks"] = [denial]
+    assert "refused the request" in messages(survey_of("flaky://shop/parts"))
+
+
 def test_a_listing_that_fails_is_never_taken_for_an_empty_folder(bucket, truth):
     copy = Mirror("flaky://shop/parts").pull()
     bucket.faults["/masks"] = [ConnectionResetError("the line is down")] * 99

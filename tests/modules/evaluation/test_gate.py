@@ -261,8 +261,8 @@ def test_a_first_verdict_says_how_little_it_rests_on():
     speck = np.eye(64, 96, 94, np.uint8)
     (warning,) = evaluate(lambda part: np.maximum(part.mask, speck * (part.number == 8)), images).verdict.warnings
     assert "rests on 6 test images: crack is in only 1 of them" in warning
-    assert "It flags 1 of 5 clean images" in warning and "very little" in warning
-    assert "very little" not in evaluate(perfect).verdict.warnings[0]
+    assert "It flags 1 of 5 clean images" in warning and "prove little" in warning
+    assert "prove little" not in evaluate(perfect).verdict.warnings[0]
 
 
 def test_each_measure_is_held_to_its_own_best_release():

@@ -45,3 +45,11 @@ def test_any_region_has_sizes(mask):
     labels, count = ndimage.label(mask, np.ones((3, 3)))
     for label in range(1, count + 1):
         assert all(0 < value < 1000 for value in measure_region(labels == label))
+
+
+@pytest.mark.parametrize("radius", [3, 10, 40])
+def test_a_disc_is_as_long_as_it_is_thick(radius):
+    length, mean, greatest, _ = measure_region(
+        np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
+    )
+    assert mean <= greatest <= length <= 2 * radius + 2

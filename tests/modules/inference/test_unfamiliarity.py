@@ -120,3 +120,8 @@ def test_the_server_gives_the_score_the_share_and_real_sizes(model, tmp_path):
         tensor = {"name": "image", "datatype": "UINT8", "shape": [*SIZE, 3], "data": texture("a").ravel().tolist()}
         reply = client.post("/v2/models/parts/infer", json={"inputs": [tensor]}).json()
         assert json.loads(reply["parameters"]["unfamiliarity"]) == scores
+
+
+@pytest.mark.parametrize("blur", [2, 4, 8, 16])
+def test_more_blur_is_never_less_noticed(model, blur):
+    assert "blurred" in judged(load_model(model), ndimage.gaussian_filter(texture("new"), (blur, blur, 0))).ways

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from maskline import InputError, load_config
+from maskline.modules.config.cloud import CloudConfig
 from maskline.pipeline.cluster.compiling import as_text, compile_job
 from maskline.pipeline.cluster.requirements import obstacles, require_compilable, unset_variables
 from maskline.pipeline.cluster.task import run_id_of
@@ -133,3 +134,10 @@ def test_the_image_has_the_locked_beam_a_numeric_user_and_the_drivers_folder():
     assert beam == max(re.findall(r'name = "apache-beam"\nversion = "(.+)"', (ROOT / "uv.lock").read_text()))
     assert re.search(r"^ARG USER=[1-9]\d*\nUSER \$USER$", dockerfile, re.MULTILINE)
     assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in dockerfile
+
+
+def test_only_vertex_refuses_the_labels_of_kubernetes():
+    cloud = CloudConfig(image="a", workdir="/work", labels={"kueue.x-k8s.io/queue-name": "Night"})
+    require_compilable(cloud, "kfp")
+    with pytest.raises(InputError, match="which Google refuses"):
+        require_compilable(cloud, "vertex")

@@ -70,3 +70,10 @@ def test_hostfiles(tmp_path):
 def test_a_line_that_is_no_host_is_refused(tmp_path, line):
     with pytest.raises(InputError, match="line 2, is not a host"):
         read_hostfile(save(tmp_path / "hosts", f"good\n{line}"))
+
+
+@pytest.mark.parametrize("stated", [{}, {"SLURM_GPUS_PER_TASK": "2"}, {"SLURM_TRES_PER_TASK": "cpu=4,gres/gpu=2"}])
+def test_gpus_that_slurm_has_divided_are_not_divided_again(stated):
+    from maskline.modules.training.distribution.strategies import are_divided
+
+    assert are_divided({"SLURM_GPUS_ON_NODE": "4", "SLURM_TRES_PER_TASK": "cpu=4"} | stated) == bool(stated)
