@@ -162,7 +162,8 @@ def read_pixels(path, channels, dtype):
     if pixels.dtype.name not in ("uint8", "uint16", "int16"):
         pixels = pixels.astype(np.float32)
     if has_alpha and channels in (1, 3):
-        if pixels[..., -1].min() == 0 < pixels[..., -1].max():
+        clear, opaque = (np.mean(pixels[..., -1] == level) for level in (0, pixels[..., -1].max()))
+        if 0 < clear < 1 and clear + opaque >= 0.95:
             raise ValueError(f"{path} is partly transparent. Use `maskline predict`, which leaves those pixels out.")
         pixels = pixels[..., :-1]
     if (pixels.shape[2], channels) == (1, 3):

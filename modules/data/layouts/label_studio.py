@@ -90,16 +90,17 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
             raise InputError(f"{tree.path(lesser[0])} is from an export of Label Studio that is not read.\n{_EXPORT}")
         return None
     # Not the tasks that were imported, where they lie beside their export.
-    files = [file for file in files if _has_tasks(tree, file, _LABELS)] or files
+    exports = [file for file in files if _has_tasks(tree, file, _LABELS)] or files
     listing = Listing(tree, settings, StudioShapes)
-    for file in files:
+    listing.found.left_out |= {tree.path(file): "its tasks have no labels" for file in files if file not in exports}
+    for file in exports:
         content = read_json(Path(tree.path(file)))
         with in_format(tree.path(file), "Label Studio's format", _EXPORT):
             tasks = content if isinstance(content, list) else [content]
             annotator = _annotator(tasks, settings, tree.path(file), listing.found)
             for task in tasks:
                 _add_task(file, task, annotator, listing)
-    return listing.finish(tree.path(files[0]))
+    return listing.finish(tree.path(exports[0]))
 
 
 def _has_tasks(tree: Tree, file: str, keys: tuple[str, ...] = (*_LABELS, '"predictions"')) -> bool:

@@ -131,6 +131,7 @@ def test_it_refuses_what_it_would_misread(client, tmp_path):
     for file, finding in (
         (save(tmp_path / "deep.png", grey.astype(np.uint16)), "needs uint8"),
         (save(tmp_path / "nodata.tif", grey, extratags=[(42113, "s", 0, str(grey[0, 0]))]), "nodata"),
+        (save(tmp_path / "cut.png", np.dstack([photo(0), (grey > 99) * np.uint8(255)])), "transparent"),
         (save(tmp_path / "turned.tif", grey, extratags=[(274, "H", 1, 6)]), "plain"),
         (save(tmp_path / "inverted.tif", grey, photometric="miniswhite"), "plain"),
         (save(tmp_path / "pages.tif", np.stack([grey] * 3), photometric="minisblack"), "plain"),

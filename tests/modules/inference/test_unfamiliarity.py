@@ -77,7 +77,7 @@ def test_the_onnx_file_still_has_one_output(model):
 @pytest.mark.parametrize("pixels", [np.zeros((1, 1, 1)), np.full((50, 3, 2), -7.0), np.zeros((20, 20, 3), np.uint16)])
 def test_flat_and_tiny_images_have_finite_ranges(pixels):
     measured = appearance_of(lambda top, bottom: pixels[top:bottom], len(pixels))
-    assert [usual.place_of(getattr(measured, name)) for name, usual in usual_ranges([measured]).items()] == [0, 0, 0]
+    assert [usual.place_of(getattr(measured, name)) for name, usual in usual_ranges([measured]).items()] == [0] * 4
 
 
 def test_predict_warns_also_of_skipped_images_and_older_models_give_null(model, tmp_path):

@@ -46,8 +46,8 @@ def home(tmp_path_factory):
     return write_model_and_pool(tmp_path_factory.mktemp("suggest"))
 
 
-def survey_in(workdir, *sources):
-    settings = {"data.sources": list(map(str, sources)), "data.missing_masks": "empty"}
+def survey_in(workdir, *sources, checked=()):
+    settings = {"data.sources": list(map(str, sources)), "data.missing_masks": "empty", "data.checked": checked}
     return check(load_config(overrides=settings).data, history=data_history(workdir))
 
 
@@ -67,6 +67,7 @@ def test_each_format_comes_back_as_the_models_mask_and_stays_out_of_test(home, t
     returned = [sample for sample in survey.samples if sample.pair.source == 1]
     assert len(returned) == len(survey.model_labelled) == 20 and "test" not in {sample.split for sample in returned}
     assert "test" in {sample.split for sample in survey_of(out).samples}
+    assert len(survey_in(work, labelled, out, checked=[returned[0].pair.name]).model_labelled) == 19
     for sample in returned:
         ours, theirs = model(sample.pair.image).mask > 0, RecordMaker.of(survey).read(sample)[1] > 0
         assert (ours & theirs).sum() >= 0.99 * (ours | theirs).sum()

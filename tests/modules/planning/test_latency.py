@@ -37,8 +37,8 @@ def chosen(*settings, live=None, live_milliseconds=27):
     config, situation = load_config(overrides=["train.time_budget=5m", *settings]), replace(PHOTOS, live=live)
     speed = choose_speed(config, situation, clock, live and (lambda: live_milliseconds))
     plan = make_plan(config, replace(situation, speed=speed)).config
-    assert speed.milliseconds == clock(plan)
-    return plan, " ".join(describe_speed(speed, config, (300, 400)))
+    assert not speed or speed.milliseconds == clock(plan)
+    return plan, " ".join(describe_speed(speed, config, (300, 400)) if speed else ())
 
 
 def test_a_tighter_limit_gives_smaller_images_and_then_a_quicker_encoder():
