@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import dropwhile, zip_longest
 from pathlib import Path
 
 from maskline.modules.data.pairing.pairs import Discovery, Pair
+from maskline.modules.data.pairing.tables import read_rows
 from maskline.modules.data.problems import Problem
 from maskline.modules.data.sources.tree import Tree, extension, is_image, spelled, split_of, stem
 from maskline.modules.text_files import read_text
@@ -34,11 +36,10 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
         lists, key=lambda file: ("trainval" not in spelled(stem(file)), split_of(_split_in(file)) != "train")
     ):
         path = tree.path(file)
-        names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
-        if extension(file) in ("csv", "tsv"):
-            if known.isdisjoint(names):  # a table of something else
-                continue
-            names = names[names[0] not in known :]  # its header
+        if extension(file) not in ("csv", "tsv"):
+            names = [_listed_name(line, known) for line in read_text(Path(path)).split("\n")]
+        elif not (names := _column_of_names(Path(path), known)):  # a table of something else
+            continue
         missing = [name for name in names if name and name not in known]
         found.used |= {path: "list of a split"} if len(missing) < sum(map(bool, names)) else {}
         splits |= {name: _split_in(file) for name in names if name in known}
@@ -58,6 +59,14 @@ def apply_split_lists(tree: Tree, lists: list[str], found: Discovery) -> None:
     if dropped := len(found.unmasked) - len(listed):
         found.inferences.append(f"Left out: {counted(dropped, 'image')} with no mask and in no split's list.")
     found.unmasked = [replace(pair, split=splits[key(pair)]) for pair in listed]
+
+
+def _column_of_names(path: Path, known: set[str]) -> list[str]:
+    """Takes the column that names the most images, without the title and the header above the first of them."""
+    columns = zip_longest(*(cells for _, cells in read_rows(path)), fillvalue="")
+    lists = ([_listed_name(cell, known) for cell in column] for column in columns)
+    names = max(lists, key=lambda names: len(known.intersection(names)), default=[])
+    return list(dropwhile(lambda name: name not in known, names))
 
 
 def _split_in(file: str) -> str:

@@ -98,10 +98,11 @@ def test_an_unread_file_that_names_the_images_gets_a_question(tmp_path):
 
 def test_csv_files_list_the_splits(tmp_path):
     names = list(write_pairs(tmp_path))
-    save(tmp_path / "train.csv", "\n".join(["name,camera", *(f"{name},1" for name in names[:5])]))
+    save(tmp_path / "train.csv", "\n".join(["Our parts", "camera;name", *(f"1;{name}" for name in names[:5])]))
     save(tmp_path / "test.csv", "\n".join(names[5:]))
     survey = survey_of(tmp_path)
     assert survey.require_sound().splits["test"] == 3 and "lists" not in messages(survey, "warning")
+    assert sum(sample.pair.split == "train" for sample in survey.samples) == 5
 
 
 def test_no_image_is_taken_as_clean_beside_a_mask_with_no_image(tmp_path):
