@@ -21,7 +21,7 @@ _IMAGE_WORD = r"images?|img|im|raw|rgb|sat|input|orig|original|training|test"
 _MASK_MARK = re.compile(
     rf"(?:[-_. ]+(?:{_MASK_WORD}|l|m)|(?<=\d)(?:mask|label|gt))$|^(?:{_MASK_WORD})(?:[-_. ]+|(?=\d))"
 )
-_IMAGE_MARK = re.compile(rf"[-_. ]+(?:{_IMAGE_WORD})$|^(?:{_IMAGE_WORD})(?:[-_. ]+|(?=\d))")
+_IMAGE_MARK = re.compile(rf"[-_. ]+(?:{_IMAGE_WORD})$|^(?:{_IMAGE_WORD})(?:[-_. ]+|(?=\d))", re.IGNORECASE)
 _NUMBERED_MASK = re.compile(r"(?<=[-_. ]mask)[-_ ]?\d{1,2}$")
 _LEFT_EXTENSION = re.compile(rf"[._](?:{'|'.join(EXTENSIONS)}|ome)$")
 
@@ -40,7 +40,7 @@ def has_letter_mark(file: str) -> bool:
 
 def without_image_mark(name: str) -> str:
     """Gives `a` for `a_RAW`."""
-    return re.sub(_IMAGE_MARK.pattern, "", name, count=1, flags=re.IGNORECASE)
+    return _IMAGE_MARK.sub("", name, count=1)
 
 
 def _unmarked(mask: str) -> str:
@@ -48,11 +48,11 @@ def _unmarked(mask: str) -> str:
 
 
 def loose_image_key(image: str) -> str:
-    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", spelled(stem(image))), count=1)
+    return without_image_mark(_LEFT_EXTENSION.sub("", spelled(stem(image))))
 
 
 def loose_mask_key(mask: str) -> str:
-    return _IMAGE_MARK.sub("", _LEFT_EXTENSION.sub("", _unmarked(mask)), count=1)
+    return without_image_mark(_LEFT_EXTENSION.sub("", _unmarked(mask)))
 
 
 def _spelled_stem(file: str) -> str:

@@ -36,7 +36,7 @@ _BAD_WORDS = re.compile(r"(bad|ng|nok|not ok|not good|defects?|defective|rejects
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"}
 TEXT_EXTENSIONS = ("txt", "csv", "tsv", "json", "geojson", "yaml", "yml", "xml", "names", "lst")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
+PAPERWORK = re.compile(r"(readme|licen[cs]e|citation|changelog).*", re.IGNORECASE)
 
 
 @lru_cache(maxsize=4096)
@@ -195,7 +195,7 @@ class Tree:
 
     def unwrapped(self) -> "Tree":
         """Goes down through folders that hold nothing but one other, as archives often do."""
-        tops = {file.partition("/")[:2] for file in self.files if "/" in file or not _PAPERWORK.match(file)}
+        tops = {file.partition("/")[:2] for file in self.files if "/" in file or not PAPERWORK.match(file)}
         if len(tops) != 1 or not (top := tops.pop())[1]:
             return self
         prefix = "".join(top)

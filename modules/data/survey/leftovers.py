@@ -13,13 +13,13 @@ from maskline.modules.data.decoding.masks import looks_like_mask
 from maskline.modules.data.pairing.by_name import ORPHAN, endings_after_images
 from maskline.modules.data.pairing.pairs import Discovery, Pair
 from maskline.modules.data.problems import Question, offer
-from maskline.modules.data.sources.tree import TEXT_EXTENSIONS, Tree, extension, is_image, spelled, stem
+from maskline.modules.data.sources.tree import PAPERWORK, TEXT_EXTENSIONS, Tree, extension, is_image, spelled, stem
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import read_text
 from maskline.modules.wording import listed
 
 _MOST_FILES, _MOST_BYTES = 20, 2**26  # that are looked into, the nearest to the top first
-_SAYS_NOTHING = re.compile(r"(readme|licen[cs]e|citation|changelog).*|.*(md5|sha\d*|checksum).*", re.IGNORECASE)
+_SAYS_NOTHING = re.compile(rf"{PAPERWORK.pattern}|.*(md5|sha\d*|checksum).*", re.IGNORECASE)
 _LEAST_NAME = 4  # characters; a shorter one, such as 12, could be any number in a table
 
 
