@@ -10,6 +10,10 @@ _ONLY_FOR_TRAINING = (
     *("tensorflow", "keras", "tfx", "ml_metadata", "apache_beam", "absl", "grpc", "google", "kfp"),
     *("onnx", "tf2onnx", "huggingface_hub", "safetensors", "jinja2", "psutil"),
 )
+_FOR_SOME_FILES = {  # by module: its package, and what needs it
+    "rasterio": ("rasterio", "Images on a map, GeoJSON and the outlines of --rois"),
+    "cv2": ("opencv-python-headless", "YOLO's polygons and CVAT's ellipses"),
+}
 DISK_FULL = (
     "The disk is full. No published model is lost.\nFree some space, for example with `maskline clean`, and run again."
 )
@@ -61,7 +65,13 @@ def suggestion(typed: str, choices: Iterable[str]) -> str:
 
 def lacking(error: ModuleNotFoundError) -> InputError | None:
     """Explains a module that the light install leaves out."""
-    if (error.name or "").partition(".")[0] not in _ONLY_FOR_TRAINING:
+    module = (error.name or "").partition(".")[0]
+    if module in _FOR_SOME_FILES:
+        package, uses = _FOR_SOME_FILES[module]
+        return InputError(
+            f"{uses} need {package}, which the light install of Maskline leaves out.\nRun: pip install {package}"
+        )
+    if module not in _ONLY_FOR_TRAINING:
         return None
     return InputError(
         f"This needs {error.name}, which the light install of Maskline leaves out. That install has `predict`, `serve` "

@@ -11,13 +11,16 @@ if [ -n "$missing" ]; then
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing
 fi
 tools=${TOOLS:-$(dirname "$0")/../.tools}
-# Debian has no S3 server.
-if [ ! -x "$tools/minio/bin/minio" ]; then
+# Debian has no S3 server, and no MySQL.
+from_conda_forge() {
+    [ -d "$tools/$1/bin" ] && return
     conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-        { echo "MinIO comes from conda-forge. Install micromamba, and run this again." >&2 && exit 2; }
-    "$conda" create --quiet --yes --prefix "$(realpath -m "$tools/minio")" --override-channels --channel conda-forge minio-server
-fi
-# The labelling tools' own libraries. Their versions fit neither TFX's nor each other's.
+        { echo "$2 comes from conda-forge. Install micromamba, and run this again." >&2 && exit 2; }
+    "$conda" create --quiet --yes --prefix "$(realpath -m "$tools/$1")" --override-channels --channel conda-forge "$2"
+}
+from_conda_forge minio minio-server
+from_conda_forge mysql mysql-server=8.0
+# Other tools' own libraries. Their versions fit neither TFX's nor each other's.
 environment() {
     folder=$tools/$1
     shift
@@ -28,6 +31,7 @@ environment() {
 }
 environment label_studio label-studio-sdk
 environment label_studio_server label-studio
+environment kserve kserve
 environment labelme 'labelme<7'
 environment datumaro datumaro==1.5.2 'numpy<2' 'opencv-python-headless<4.12'  # with NumPy 2 it writes broken masks
 [ -d /run/sshd ] || mkdir -p /run/sshd

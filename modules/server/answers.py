@@ -54,6 +54,7 @@ NOT_PIXELS = "The image must be numbers, in the shape [height, width, channels].
 
 _MOST_REGIONS = 1000  # in a reply
 _OVERLAY_SIDE = 1600
+_BASE64_PIECE = 2**18  # letters; between pieces, other threads get their turn
 _PIXELS_FOR_A_VALUE = 8  # a probability in a reply takes as much memory as so many pixels of a file
 
 
@@ -71,7 +72,8 @@ def as_http(error: Exception) -> HTTPException:
 def from_base64(text: Any) -> bytes:
     try:
         letters = "".join(text.split())
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
+        pieces = (letters[at : at + _BASE64_PIECE] for at in range(0, len(letters), _BASE64_PIECE))
+        return b"".join(base64.b64decode(piece + "=" * (-len(piece) % 4), b"-_", validate=True) for piece in pieces)
     except (AttributeError, ValueError) as error:
         raise bad_request("An image must be the file's own bytes in base64. Paths and URLs are not opened.") from error
 

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import cv2
 import numpy as np
 from scipy import ndimage, special
 
@@ -61,10 +60,10 @@ def agreement_of(number: int, box: tuple[slice, slice], numbers: np.ndarray, flo
     """
     around = tuple(slice(max(0, side.start - 1), side.stop + 1) for side in box)
     inside = numbers[around] == number
-    distances = cv2.distanceTransform(inside.view(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
-    down, right = (
-        cv2.Sobel(distances, cv2.CV_32F, *order, borderType=cv2.BORDER_REPLICATE)[inside] for order in ((0, 1), (1, 0))
-    )
+    if inside.all():  # it has no outline
+        return 0.0
+    distances = ndimage.distance_transform_edt(inside)
+    down, right = (ndimage.sobel(distances, axis, mode="nearest")[inside] for axis in (0, 1))
     products = down * flow[0][around][inside] + right * flow[1][around][inside]
     return float(np.mean(products / (np.hypot(down, right) + 1)))
 

@@ -229,3 +229,35 @@ def test_openvino_is_tried_once_on_a_large_job_and_reports_to_nobody(predict, mo
         assert all(
             file.read_bytes() == (tmp_path / "out" / file.name).read_bytes() for file in tmp_path.glob("first/*")
         )
+
+
+def test_a_mask_keeps_its_scale_and_probabilities_are_in_strips_for_imagej(predict, tmp_path):
+    (tmp_path / "in").mkdir()
+    tifffile.imwrite(tmp_path / "in/a.tif", with_box(), imagej=True, resolution=(4, 2), metadata={"unit": "um"})
+    predict("--probabilities")
+    for file in ("out/a.tif", "out/probabilities/a.tif"):
+        with tifffile.TiffFile(tmp_path / file) as tiff:
+            page = tiff.pages.first
+            assert (page.resolution, tiff.imagej_metadata["unit"], page.is_tiled) == ((4, 2), "um", False)
+
+
+def test_what_a_killed_call_left_is_removed_but_not_what_another_is_writing(predict, tmp_path):
+    save(tmp_path / "in/a.png", with_box())
+    abandoned, recent = (save(tmp_path / f"out/.{letter * 12}.partial", "half") for letter in "ab")
+    os.utime(abandoned, (0, 0))
+    predict()
+    assert (abandoned.exists(), recent.exists()) == (False, True)
+
+
+def test_the_light_install_predicts_and_names_the_library_that_a_map_needs(model, tmp_path):
+    script = (
+        "import sys; sys.modules.update(dict.fromkeys(['rasterio', 'cv2', 'tensorflow', 'tfx', 'onnx']))\n"
+        "from maskline.pipeline.cli.main import main; main()"
+    )
+    save(tmp_path / "photo.png", with_box())
+    tifffile.imwrite(tmp_path / "map.tif", with_box(), extratags=GEO_TAGS)
+    words = [sys.executable, "-c", script, "predict", "--model", model, "--out", "out", "--regions"]
+    subprocess.run([*words, "photo.png"], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(Image.open(tmp_path / "out/photo.png"), with_box()[..., 0])
+    done = subprocess.run([*words, "map.tif"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "pip install rasterio" in done.stderr

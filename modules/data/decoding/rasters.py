@@ -225,7 +225,7 @@ def _array_channels_last(array_format: _ArrayFormat, pixels: np.ndarray) -> np.n
 def decoding() -> Iterator[None]:
     try:
         yield
-    except UnreadableError:
+    except (UnreadableError, ModuleNotFoundError):
         raise
     except UnidentifiedImageError as error:
         raise UnreadableError(f"is not a {FORMAT_NAMES} image") from error

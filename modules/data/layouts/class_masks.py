@@ -26,7 +26,15 @@ from maskline.modules.data.pairing.by_name import (
 from maskline.modules.data.pairing.listed import by_alphabet, number_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery
 from maskline.modules.data.problems import Problem
-from maskline.modules.data.sources.tree import Tree, fold, lies_in, role_of, split_of, stem, words_without_splits
+from maskline.modules.data.sources.tree import (
+    Tree,
+    lies_in,
+    role_of,
+    spelled,
+    split_of,
+    stem,
+    words_without_splits,
+)
 
 NAME = "class-masks"
 RANK = Rank.MERGED
@@ -139,22 +147,22 @@ def _owners(images: list[str], masks: list[str]) -> Owners:
             lambda image: {
                 (in_split, name)
                 for in_split in (split(image), None)
-                for name in (fold(stem(image)), loose_image_key(image))
+                for name in (spelled(stem(image)), loose_image_key(image))
             }
         ),
     )
     in_home, by_start, in_folder = Owners(), Owners(), Owners()
     for mask in masks:
-        name, mask_split = fold(stem(mask)), split(mask)
+        name, mask_split = spelled(stem(mask)), split(mask)
         cuts = [len(name), *(gap.start() for gap in reversed(list(re.finditer(r"[-_. ]", name))))]
         if cut := next((cut for cut in cuts if (mask_split, name[:cut]) in by_stem), None):
             by_start[mask] = by_stem[mask_split, name[:cut]], name[cut:]
-        if folder := next((f for f in fold(mask).split("/")[-2::-1] if (mask_split, f) in by_stem), None):
+        if folder := next((f for f in spelled(mask).split("/")[-2::-1] if (mask_split, f) in by_stem), None):
             in_folder[mask] = by_stem[mask_split, folder], name
         if home := next((home for home in homes(mask) if home in by_home), None):
             in_home[mask] = (
                 by_home[home],
-                name.removeprefix(fold(stem(by_home[home]))).removeprefix(loose_image_key(by_home[home])),
+                name.removeprefix(spelled(stem(by_home[home]))).removeprefix(loose_image_key(by_home[home])),
             )
     return max(in_home, by_start, in_folder, key=lambda rule: (len(rule), len({image for image, _ in rule.values()})))
 
@@ -176,7 +184,7 @@ def _are_parts(tree: Tree, samples: list[list[str]]) -> bool:
 
 def _name(mask: str, image: str, rest: str) -> tuple[list[str], str]:
     """Gives the words that say what a mask shows, and the number at the end of its file's name."""
-    mask_folders = [f for f in mask.split("/")[:-1] if f not in image.split("/") and fold(f) != fold(stem(image))]
+    mask_folders = [f for f in mask.split("/")[:-1] if f not in image.split("/") and spelled(f) != spelled(stem(image))]
     words = words_without_splits(rest)
     number = words.pop() if words and words[-1].isdigit() else ""
     return [word for folder in mask_folders for word in words_without_splits(folder)] + words, number

@@ -136,9 +136,9 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
     values: dict[str, int] = {}  # shared by the pairs, and filled once every label is known
     by_stem, locator, disputed = defaultdict(list), Locator(tree), list[tuple[str, str, str]]()
     for picture in tree.images_in(""):
-        by_stem[fold(posixpath.splitext(picture)[0])].append(tree.path(picture))
+        by_stem[spelled(posixpath.splitext(picture)[0])].append(tree.path(picture))
     for file in files:
-        path, twins = tree.path(file), by_stem.get(fold(posixpath.splitext(file)[0]), [])
+        path, twins = tree.path(file), by_stem.get(spelled(posixpath.splitext(file)[0]), [])
         if file not in ours and not twins:
             continue
         try:
@@ -161,7 +161,7 @@ def discover(tree: Tree, settings: LayoutSettings) -> Discovery | None:
         except (InputError, KeyError, TypeError, ValueError) as error:
             finding = str(error).split("\n")[0] if isinstance(error, InputError) else f"{path} is not a LabelMe file."
             found.problems.append(Problem("unreadable file", path, finding, f"Save it again in LabelMe, {SKIP_FIX}"))
-            found.left_out |= dict.fromkeys(by_stem.pop(fold(posixpath.splitext(file)[0]), ()), "unreadable file")
+            found.left_out |= dict.fromkeys(by_stem.pop(spelled(posixpath.splitext(file)[0]), ()), "unreadable file")
 
     found.table = _table(find_class_table(tree, settings), labels, values)
     locator.report(found)

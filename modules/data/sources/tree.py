@@ -18,6 +18,8 @@ from maskline.modules.data.limits import MAX_FOLDER_DEPTH
 from maskline.modules.errors import InputError
 from maskline.modules.text_files import mentions
 
+_LEAST_KEPT = 60  # letters of a long name, which Django cuts short and ends with seven random ones
+_SHORTENED = re.compile(rf"(.{{{_LEAST_KEPT},}})_[a-z0-9]{{7}}\.\w+")
 _MASK_WORDS = re.compile(
     r"masks?|labels?|labell?ed|lbls?|ann(s|o|os|ot|ots|otated|otations?)?|gts?|ground|truths?|groundtruths?"
     r"|seg(s|m|maps?|masks?|mented|mentations?)?|trimaps?|targets?|manual|labelmaps?"
@@ -320,6 +322,9 @@ class Tree:
         others = [
             file for file in self._by_spelling.get(spelled(name), ()) if fold(posixpath.basename(file)) != fold(name)
         ]
+        if not others and (cut := _SHORTENED.fullmatch(spelled(name))):
+            alike = {file: _as_uploaded(file) for file in self._by_spelling.get(cut[1][:_LEAST_KEPT], ())}
+            others = [file for file, whole in alike.items() if whole.startswith(cut[1]) and len(whole) > len(name)]
         fits = _fitting(others, role, split)
         return self.path(fits[0]) if len(fits) == 1 else None
 
@@ -327,9 +332,8 @@ class Tree:
     def _by_spelling(self) -> dict[str, list[str]]:
         files = defaultdict(list)
         for file in self.files:
-            name = unicodedata.normalize("NFC", posixpath.basename(file))
-            uploaded = re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))  # as Django stores it
-            for key in {spelled(name), spelled(uploaded)}:
+            uploaded = _as_uploaded(file)
+            for key in {spelled(posixpath.basename(file)), uploaded, uploaded[:_LEAST_KEPT]}:
                 files[key].append(file)
         return dict(files)
 
@@ -344,6 +348,12 @@ class Tree:
             shorter = (file for tail in _tails(ending) for file in self._by_path.get(tail, ()))
             self._by_ending[ending, role, split] = _fitting([*self._by_tail.get(ending, ()), *shorter], role, split)
         return self._by_ending[ending, role, split]
+
+
+def _as_uploaded(file: str) -> str:
+    """Gives the name under which Django, and so Label Studio, stores a file."""
+    name = unicodedata.normalize("NFC", posixpath.basename(file))
+    return spelled(re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_")))
 
 
 def _tails(path: str) -> list[str]:

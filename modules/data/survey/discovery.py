@@ -1,4 +1,4 @@
-"""Finds a source's layout, and with it the pairs."""
+"""Reads each source into pairs, with their classes, splits and groups."""
 
 import os
 import posixpath
@@ -7,41 +7,40 @@ import secrets
 import shutil
 import sys
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
 from pathlib import Path
 
 from maskline.modules.cache import address_of, cache_root
 from maskline.modules.config.data import GOOD_LAYOUT, UNLABELLED, DataConfig, Source
 from maskline.modules.data.decoding import codes
-from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES, how_to_convert
+from maskline.modules.data.decoding.rasters import FORMAT_NAMES
 from maskline.modules.data.description import Slicing
 from maskline.modules.data.labels.named_classes import as_mapping
-from maskline.modules.data.layouts import Layout, Rank, all_layouts, manifest
+from maskline.modules.data.layouts import Rank, all_layouts, manifest
 from maskline.modules.data.pairing.pairs import ClassTable, Discovery, Pair
 from maskline.modules.data.pairing.split_lists import LIST_NAMES, apply_split_lists
 from maskline.modules.data.pairing.tables import chosen_table, find_class_table
-from maskline.modules.data.problems import Authority, Claim, Problem, Question, offer
+from maskline.modules.data.problems import Authority, Claim, Problem, offer
 from maskline.modules.data.sources.fetching import TFDS_PREFIX, fetch, source_name
 from maskline.modules.data.sources.tree import (
     TEXT_EXTENSIONS,
     Tree,
     extension,
     fold,
-    is_image,
     lies_in,
     list_files,
     quality_of,
     role_of,
     split_of,
 )
-from maskline.modules.data.survey.leftovers import patterns_that_pair, require_no_orphans, unread_lists
+from maskline.modules.data.survey.detection import detect_layout
+from maskline.modules.data.survey.leftovers import require_no_orphans, unread_lists
 from maskline.modules.data.survey.slicing import cut_into_slices
-from maskline.modules.errors import InputError, suggestion
+from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import copy_folder
 from maskline.modules.mounts import is_remote
@@ -162,7 +161,7 @@ def _read_tree(tree: Tree, settings: Source, config: DataConfig) -> tuple[str, D
     whole, tree = tree, tree.without(settings.exclude) if settings.exclude else tree
     excluded = dict.fromkeys(map(whole.path, set(whole.files) - set(tree.files)), "data.exclude names it")
     tree = tree if settings.images or settings.masks else tree.unwrapped()
-    layout, found = _detect_without_copies(tree, settings)
+    layout, found = detect_layout(tree, settings)
     found.left_out |= excluded
     if layout != manifest.NAME and not (settings.layout or settings.masks):
         found.problems += manifest.unused_tables(tree)
@@ -198,21 +197,6 @@ def _overruling(stated: ClassTable | None, usual: ClassTable | None) -> ClassTab
         return stated or usual
     known = {fold(entry.name) for entry in usual.entries}
     return usual if 2 * sum(fold(entry.name) in known for entry in stated.entries) > len(stated.entries) else stated
-
-
-def _detect_without_copies(tree: Tree, settings: Source) -> tuple[str, Discovery]:
-    """Detects the layout. Files such as a.npy are often a cache of a.png, so they are used only if they give more
-    pairs."""
-    usual = [file for file in tree.files if extension(file) not in SECOND_CHOICES]
-    if len(usual) == len(tree.files):
-        return detect(tree, settings)
-    try:
-        best = detect(Tree(tree.root, usual), settings)
-    except InputError:
-        return detect(tree, settings)
-    with suppress(InputError):
-        return max(best, detect(tree, settings), key=lambda reading: len(reading[1].pairs))
-    return best
 
 
 def _with_inner_paths(settings: Source, root: Path) -> Source:
@@ -290,107 +274,6 @@ def _finish(pair: Pair, index: int, settings: Source, config: DataConfig) -> Pai
     split = settings.split or next(iter(stated), None) or (None if config.resplit else pair.split)
     slices = (f"source={source_name(settings)}", f"folder={folder or '.'}", *pair.slices)
     return replace(pair, source=index, group=group, split=split, slices=tuple(map(sys.intern, slices)))
-
-
-def detect(tree: Tree, settings: Source) -> tuple[str, Discovery]:
-    if not tree.files and settings.layout != GOOD_LAYOUT:
-        raise InputError(f"{tree.root} is empty.\nPut images in an images/ folder there, and masks in masks/.")
-    for key in ("images", "masks"):
-        wanted = getattr(settings, key)
-        places = {posixpath.dirname(file) for file in tree.files} if wanted else set()
-        if wanted and not any(lies_in(path, wanted) for path in (*places, *tree.files)):
-            hint = suggestion(wanted, sorted(places - {""})[:50])
-            raise InputError(f"data.{key} is {wanted}, but {tree.root} has no such folder or file.\n{hint}")
-
-    layouts = all_layouts()
-    if settings.layout:
-        if fold(settings.layout) not in layouts:
-            raise InputError(
-                f"data.layout is {settings.layout}, which is not a known layout. {suggestion(settings.layout, layouts)}"
-            )
-        layouts = {fold(settings.layout): layouts[fold(settings.layout)]}
-    ordered = sorted(layouts.values(), key=lambda layout: layout.RANK)
-    for rank, rivals in groupby(ordered, key=lambda layout: layout.RANK):
-        tried = {layout.NAME: layout.discover(tree, settings) for layout in rivals}
-        matches = {name: found for name, found in tried.items() if found and _honours(found, tree, settings)}
-        if len(matches) > 1:
-            raise _choice(tree, matches).error()
-        if matches:
-            name, found = matches.popitem()
-            if rank < Rank.DRAWN and not settings.masks:
-                _name_rivals(tree, settings, name, found, [entry for entry in ordered if entry.RANK == Rank.DRAWN])
-            return name, found
-    raise _no_pairs(tree, settings)
-
-
-def _choice(tree: Tree, matches: dict[str, Discovery]) -> Question:
-    answers = {f"For {name} ({_about(tree, found)})": f"data.layout={name}" for name, found in matches.items()}
-    return Question(f"{tree.root} can be read in more than one layout.", answers)
-
-
-def _about(tree: Tree, found: Discovery) -> str:
-    example = next((f", such as in {tree.name_of(pair.mask.path)}" for pair in found.pairs if pair.mask), "")
-    return counted(len(found.pairs), "pair") + example
-
-
-def _name_rivals(tree: Tree, settings: Source, name: str, found: Discovery, others: list[Layout]) -> None:
-    """Names the other files that could give the labels. Masks are often made from a tool's file, which stays beside
-    them."""
-    taken = {pair.mask.path for pair in found.pairs if pair.mask} | found.used.keys()
-    rest = Tree(tree.root, [file for file in tree.files if is_image(file) or tree.path(file) not in taken])
-    for layout in others:
-        with suppress(InputError):  # the ledger shows that the file is not used
-            if (other := layout.discover(rest, settings)) and other.pairs:
-                found.left_out |= dict.fromkeys(
-                    other.used.keys() | {pair.mask.path for pair in other.pairs if pair.mask},
-                    "it is read in another layout",
-                )
-                choice = _choice(tree, {name: found, layout.NAME: other})
-                finding = f"{choice.finding} It is read as {name}."
-                found.problems.append(Problem("rival files", str(tree.root), finding, choice.fix, "warning"))
-
-
-def _honours(found: Discovery, tree: Tree, settings: Source) -> bool:
-    """Says whether a layout takes its masks from data.masks. One that doesn't is not the one meant."""
-    if not settings.masks or settings.layout or found.listing:
-        return True
-    paths = (pair.mask.path.removeprefix(tree.path("")) for pair in found.pairs if pair.mask)
-    return all(lies_in(path, settings.masks) or settings.masks == "." for path in paths)
-
-
-def _no_pairs(tree: Tree, settings: Source) -> InputError:
-    if settings.layout == GOOD_LAYOUT:
-        return InputError(f"{tree.root} holds no images.\nGive --good a folder of {FORMAT_NAMES} files.")
-    if foreign := next(filter(how_to_convert, map(tree.path, tree.files)), None):
-        finding, _, way = str(how_to_convert(foreign)).partition("; ")
-        return InputError(f"{foreign} {finding}.\n{way[0].upper()}{way[1:]}.")
-    home = tree.root.parent if role_of(tree.root.name) == "image" else tree.root  # images/ alone is unwrapped
-    empty = [
-        path for path in home.glob("*/") if role_of(path.name) == "mask" and path.is_dir() and not any(path.glob("*"))
-    ]
-    if tree.images and empty:
-        return InputError(
-            f"{empty[0]} holds no masks.\n"
-            "Put a mask there for each image, under the image's name. Good parts need none: give those with --good."
-        )
-    if offers := list(patterns_that_pair(tree)):
-        return InputError(
-            "\n".join([f"The masks in {tree.root} have more words in their names than the images.", *offers])
-        )
-    counts = Counter({folder or ".": len(files) for folder, files in tree.images.items()})
-    seen = ", ".join(f"{count} in {folder}/" for folder, count in counts.most_common(4))
-    others = {extension(file): file for file in tree.files if not is_image(file)}
-    unread = (
-        f" These files are in no format that Maskline reads: {', '.join([*others.values()][:4])}." if others else ""
-    )
-    kind = f"in the {settings.layout} layout" if settings.layout else "of image and mask"
-    return InputError(
-        f"{tree.root} has no pairs {kind} (image files: {seen or 'none'}).{'' if settings.layout else unread}\n"
-        "Put the images in images/, and masks of the same names in masks/.\n"
-        "If these are images of good parts, give the folder with --good, and not with --data.\n"
-        "If the folders have other names, give them with data.images and data.masks.\n"
-        "If the files' names differ, say how they match with data.image_pattern and data.mask_pattern."
-    )
 
 
 def name_problems(found: Discovery, place: str) -> Iterator[Problem]:

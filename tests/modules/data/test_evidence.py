@@ -144,6 +144,21 @@ def test_escapes_in_a_masks_name_are_undone(tmp_path):
     assert_reads(survey_of(tmp_path), truth)
 
 
+@pytest.mark.parametrize("layout", ["labelme", "class-masks"])
+def test_escapes_are_undone_in_other_layouts_too(tmp_path, layout):
+    for at in range(4):
+        save(tmp_path / f"images/pièce {at}.png", photo(at))
+        if layout == "labelme":
+            content = {"shapes": [{"label": "crack", "points": np.array(BOX).tolist()}]}
+            save(tmp_path / f"images/{quote(f'pièce {at}')}.json", json.dumps(content))
+            continue
+        for name, rows in (("crack", np.s_[:8]), ("dent", np.s_[20:])):
+            (mask := np.zeros_like(shapes(at)))[rows] = 255
+            save(tmp_path / f"masks/{quote(f'pièce {at}')}_{name}.png", mask)
+    survey = survey_of(tmp_path)
+    assert not survey.errors and len(survey.samples) == 4 and "crack" in survey.description.class_names
+
+
 def test_label_studios_renamed_uploads_and_closed_vectors_are_read(tmp_path):
     value = {"vertices": [{"x": x * 2.5, "y": y * 3.125} for x, y in BOX], "closed": True, "vectorlabels": ["crack"]}
     done = [{"result": [{"type": "vectorlabels", "value": value}]}]
@@ -212,3 +227,17 @@ def test_datumaros_table_names_the_colours(tmp_path):
         json.dumps({"label_map": {0: "background", 1: "crack"}, "segmentation_colors": colours}),
     )
     assert [name for name, _ in classes_of(survey_of(tmp_path))] == ["background", "crack"]
+
+
+def test_a_name_that_label_studio_cut_short_is_found_unless_two_fit(tmp_path):
+    names = [f"part ({at}) {'from the line ' * 7}.png" for at in range(4)]
+    stored = [f"part_{at}_{'from_the_line_' * 7}"[:70] + "_aB3dE9z.png" for at in range(4)]
+    value = {"points": [[x * 2.5, y * 3.125] for x, y in BOX], "polygonlabels": ["crack"]}
+    done = [{"result": [{"type": "polygonlabels", "value": value}]}]
+    tasks = [{"data": {"image": f"/data/upload/1/0123abcd-{name}"}, "annotations": done} for name in stored]
+    save(tmp_path / "export.json", json.dumps(tasks))
+    for at, name in enumerate(names):
+        save(tmp_path / name, photo(at))
+    assert [mask.sum() for mask in read_back(survey_of(tmp_path)).values()] == [320] * 4
+    save(tmp_path / names[0].replace(".png", "again.png"), photo(9))
+    assert "fits more than one file" in messages(survey_of(tmp_path))

@@ -1,10 +1,12 @@
 """Suggestions in the real tools: a Label Studio server, and the libraries of CVAT and LabelMe."""
 
+import json
 import os
 import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -13,6 +15,7 @@ import pytest
 
 from maskline import load_model, suggest
 from maskline.modules.data.records import RecordMaker
+from maskline.modules.server.answers import MAX_IMAGES
 from tests.modules.data.test_real_tools import TOOLS
 from tests.modules.labelling.test_suggest import NAME, scene, survey_in, write_model_and_pool
 from tests.samples import save
@@ -20,6 +23,7 @@ from tests.servers import serving
 
 pytestmark = pytest.mark.engines
 TOKEN = "0123456789abcdef0123456789abcdef01234567"
+EVERYTHING = {"selectedItems": {"all": True, "excluded": []}}
 DATUMARO = """
 import sys, datumaro
 datumaro.Dataset.import_from(sys.argv[1], sys.argv[3]).export(sys.argv[2], sys.argv[3], save_media=True)
@@ -96,36 +100,41 @@ def label_studio(folder, files):
             process.kill()
 
 
+def posted(studio, path, **options):
+    reply = studio.post(f"/api/{path}", **options)
+    assert reply.is_success, reply.text
+    return reply.json()
+
+
+def new_project(studio, out):
+    about = {"title": "parts", "label_config": (out / "label-config.xml").read_text()}
+    project = posted(studio, "projects/", json=about)["id"]
+    posted(studio, "storages/localfiles/", json={"project": project, "path": str(out / "images")})
+    return project
+
+
 def test_label_studio_imports_suggestions_asks_the_backend_and_exports(home, tmp_path):
     out, work = tmp_path / "out", tmp_path / "work"
     suggest(home / "pool", 8, out, "label-studio", model=home / "model", workdir=work)
     with label_studio(tmp_path / "studio", out) as studio:
-
-        def post(path, **options):
-            reply = studio.post(f"/api/{path}", **options)
-            assert reply.is_success, reply.text
-            return reply.json()
-
-        project = post("projects/", json={"title": "parts", "label_config": (out / "label-config.xml").read_text()})[
-            "id"
-        ]
-        post("storages/localfiles/", json={"project": project, "path": str(out / "images")})
+        post, project = partial(posted, studio), new_project(studio, out)
         imported = post(f"projects/{project}/import", files={"file": ("tasks.json", (out / "tasks.json").read_bytes())})
         assert (imported["task_count"], imported["prediction_count"]) == (8, 8)
-        new = save(tmp_path / "new.png", scene("new"))
-        post(f"projects/{project}/import", files={"file": (new.name, new.read_bytes())})
-        save(out / "images" / new.name, new.read_bytes())
+        for name in ("part (1) + é, left.png", f"{'a long name ' * 9}.png"):  # Django changes both
+            post(
+                f"projects/{project}/import",
+                files={"file": (name, save(out / "images" / name, scene(name)).read_bytes())},
+            )
 
         options = ["--model", home / "model", "--workdir", work, "--label-studio", str(studio.base_url)]
         with serving(*options, LABEL_STUDIO_API_KEY=TOKEN, MASKLINE_TOKEN="secret") as server:
             login = {"auth_method": "BASIC_AUTH", "basic_auth_user": "studio", "basic_auth_pass": "secret"}
             backend = post("ml/", json={"project": project, "title": "maskline", "url": str(server.base_url), **login})
             assert backend["state"] == "CO"
-            everything = {"selectedItems": {"all": True, "excluded": []}}
-            post("dm/actions", params={"id": "retrieve_tasks_predictions", "project": project}, json=everything)
+            post("dm/actions", params={"id": "retrieve_tasks_predictions", "project": project}, json=EVERYTHING)
         predictions = studio.get("/api/predictions/", params={"project": project}).json()
         drawn = [prediction for prediction in predictions if prediction["model_version"].startswith("maskline-1-")]
-        assert (len(predictions), len(drawn)) == (17, 9)
+        assert (len(predictions), len(drawn)) == (18, 10)
         for prediction in {
             prediction["task"]: prediction
             for prediction in [*drawn, *(prediction for prediction in predictions if prediction not in drawn)]
@@ -134,4 +143,23 @@ def test_label_studio_imports_suggestions_asks_the_backend_and_exports(home, tmp
         save(
             out / "project-1.json", studio.get(f"/api/projects/{project}/export", params={"exportType": "JSON"}).content
         )
-    assert_comes_back(home, work, out, 9)
+    assert_comes_back(home, work, out, 10)
+
+
+def test_label_studio_retrieves_many_predictions_and_the_log_names_a_task_that_fails(home, tmp_path):
+    out, work, log = tmp_path / "out", tmp_path / "work", tmp_path / "log"
+    suggest(home / "pool", 1, out, "label-studio", model=home / "model", workdir=work)
+    (task,) = json.loads((out / "tasks.json").read_text())
+    gone = {"data": {field: f"{address}.gone.png" for field, address in task["data"].items()}}
+    with label_studio(tmp_path / "studio", out) as studio, log.open("w") as output:
+        post, project = partial(posted, studio), new_project(studio, out)
+        post(f"projects/{project}/import", json=[task, gone, *[{"data": task["data"]}] * MAX_IMAGES])
+        options = ["--model", home / "model", "--workdir", work, "--label-studio", str(studio.base_url)]
+        with serving(*options, log=output, LABEL_STUDIO_API_KEY=TOKEN) as server:
+            post("ml/", json={"project": project, "title": "maskline", "url": str(server.base_url)})
+            post("dm/actions", params={"id": "retrieve_tasks_predictions", "project": project}, json=EVERYTHING)
+        predictions = studio.get("/api/predictions/", params={"project": project}).json()
+        shown = studio.get(f"/api/projects/{project}/").json()["model_version"]
+    assert sum(prediction["model_version"].startswith("maskline-1-") for prediction in predictions) == MAX_IMAGES + 1
+    assert log.read_text().count("gets no mask") == 1 and "answered 404" in log.read_text()
+    assert shown == task["predictions"][0]["model_version"]  # so the docs say to choose the backend

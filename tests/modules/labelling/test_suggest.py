@@ -140,3 +140,9 @@ def test_with_no_model_the_first_batch_is_varied(tmp_path):
     result = command_json("suggest", tmp_path / "pool", "--count", 3, "--out", tmp_path / "out", *options)
     assert result["model"] is None and {int(Path(entry["image"]).stem) % 3 for entry in result["images"]} == {0, 1, 2}
     assert [task["predictions"] for task in json.loads((tmp_path / "out/tasks.json").read_text())] == [[]] * 3
+
+
+def test_what_a_killed_call_left_is_replaced(home, tmp_path):
+    save(tmp_path / "out/.partial/images/half.png", "half")
+    assert len(suggest(home / "pool", 2, tmp_path / "out", model=home / "model", workdir=tmp_path / "work").images) == 2
+    assert not [path for path in (tmp_path / "out").rglob("*") if path.name in (".partial", "half.png")]

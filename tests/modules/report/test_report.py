@@ -13,10 +13,11 @@ from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.data.overlays import class_colours
 from maskline.modules.report.galleries import Row, choose_images, draw_galleries, draw_panels
-from maskline.modules.report.page import Outcome, charts_of, render, slices_by_key
+from maskline.modules.report.page import Outcome, charts_of, describe_decisions, render, slices_by_key
 from maskline.modules.report.views import render_suspects
 from maskline.modules.tasks.counts import Predicted
 from tests.evaluations import DATA, evaluate, parts, sloppy
+from tests.exports import card_for
 from tests.samples import photo, save
 
 NAMES = ("background", "<script>alert(1)</script>", "=1+1")
@@ -161,3 +162,19 @@ def test_the_audit_keeps_suspects_apart_and_quotes_its_command():
     page = render_suspects("", batches, rows, DATA, "my work/leave-out.yaml", [])
     assert page.index("wrong.png") < page.index("Not suspected") < page.index("sound.png")
     assert "--config 'my work/leave-out.yaml'" in html.unescape(page)
+
+
+def test_a_check_on_too_few_images_is_not_called_passed():
+    verdict = evaluate(sloppy, list(parts())[:4], baseline=sloppy).verdict
+    page = render(Outcome("r1", 2, []), verdict, DATA)
+    unjudged = [check for check in verdict.checks if check.against and check.measure in "".join(verdict.not_judged)]
+    assert unjudged and page.count(">not judged<") == len(unjudged)
+
+
+def test_it_says_what_decides_the_masks_and_that_weights_were_reused():
+    card = card_for(thresholds={"crack": 0.3}, min_region={"crack": 16}, min_score=2.5)
+    assert describe_decisions(card, is_reused=True) == [
+        "In its masks, crack needs a probability of 0.3, a region of crack needs 16 pixels and a part needs a score of "
+        "2.5 to be flagged.",
+        "Nothing was trained: it has the weights of an earlier run.",
+    ]

@@ -27,8 +27,10 @@ from maskline.modules.exports.card import CARD_FILE
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of
 from maskline.modules.releases.serving_folder import Release, Withdrawal
 from maskline.modules.server.admission import MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_REQUESTS
+from maskline.modules.server.answers import from_base64
 from tests.exports import TILES, exported, random_network
 from tests.modules.data.test_limits import huge_header
+from tests.modules.data.test_real_tools import TOOLS
 from tests.modules.exports.test_requests import documented_client, example
 from tests.samples import command, command_json, photo, save
 from tests.servers import serving, upload
@@ -130,6 +132,34 @@ def test_tritonclient_gets_the_mask_of_predict(server, home, binary):
     result = client.infer("parts", [triton.InferInput("image_bytes", [2], "BYTES").set_data_from_numpy(files, binary)])
     np.testing.assert_array_equal(VALUES[opened(result.as_numpy("mask_bytes")[1])], mask_of(home, "first"))
     client.close()
+
+
+KSERVE = """
+import asyncio, base64, sys, numpy, kserve
+async def ask(url):
+    for protocol in ("v1", "v2"):
+        client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol=protocol))
+        assert await client.is_server_live(url) and await client.is_model_ready(url, "parts")
+    async def infer(name, kind, values, binary):
+        tensor = kserve.InferInput(name, list(values.shape), kind)
+        tensor.set_data_from_numpy(values, binary)
+        return (await client.infer(url, kserve.InferRequest("parts", [tensor]), "parts")).outputs[0].as_numpy()
+    for kind, dtype, binary in (("FP32", "f4", False), ("FP16", "f2", True), ("UINT32", "u4", True)):
+        numpy.save(kind, await infer("image", kind, numpy.load("pixels.npy").astype(dtype), binary))
+    (mask,) = await infer("image_bytes", "BYTES", numpy.array([open(sys.argv[2], "rb").read()], object), True)
+    open("mask.png", "wb").write(base64.b64decode(mask))
+asyncio.run(ask(sys.argv[1]))
+"""
+
+
+@pytest.mark.engines
+def test_the_client_of_kserve_gets_the_mask_of_predict(server, home, tmp_path):
+    np.save(tmp_path / "pixels", Image.open(home / "photo.jpg"))
+    words = [TOOLS / "kserve/bin/python", "-c", KSERVE, str(server.base_url), home / "photo.jpg"]
+    subprocess.run(words, cwd=tmp_path, env=os.environ | {"NO_PROXY": "*"}, check=True)
+    masks = [np.load(tmp_path / f"{kind}.npy") for kind in ("FP32", "FP16", "UINT32")]
+    for mask in (*masks, opened((tmp_path / "mask.png").read_bytes())):
+        np.testing.assert_array_equal(VALUES[mask], mask_of(home, "first"))
 
 
 def tensor(**fields):
@@ -444,6 +474,11 @@ def test_it_follows_a_workdir_at_an_address_and_waits_for_a_version_that_is_bein
     arguments = [f"local://{home}/photo.jpg", "--out", f"local://{tmp_path}/out", "--workdir", f"local://{work}"]
     command_json("predict", *arguments, "--model", 1, env=os.environ | cache)
     np.testing.assert_array_equal(Image.open(tmp_path / "out/photo.png"), mask_of(home, "first"))
+
+
+def test_a_long_file_comes_whole_out_of_base64_with_lines_and_no_padding():
+    content = np.random.default_rng(0).bytes(1_000_000)
+    assert from_base64(base64.encodebytes(content).decode().replace("=", "")) == content
 
 
 def test_a_port_that_is_taken_is_named(server, home):

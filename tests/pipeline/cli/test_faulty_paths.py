@@ -102,6 +102,7 @@ def test_a_read_only_workdir_can_be_read_and_says_why_it_can_not_be_changed():
             return subprocess.run(words, cwd=home, capture_output=True, text=True)
 
         listed, refused = call("runs", "--json"), call("clean", "--yes")
+        assert call("clean", "--dry-run").returncode == 0
     assert listed.returncode == 0 and "abcd" in listed.stdout, listed.stderr
     assert refused.returncode == 2 and "Permission denied" in refused.stderr and "writable" in refused.stderr
 
