@@ -31,8 +31,9 @@ class AugmentConfig(Section):
     flip_horizontal: bool | None = Field(None, description="Mirrors half of the images.")
     flip_vertical: bool | None = Field(None, description="Flips half of the images upside down.")
     quarter_turns: bool = Field(False, description="Turns by a multiple of 90 degrees.")
-    rotation: float = Field(0.0, ge=0, le=180, description="The largest turn either way, in degrees.")
+    rotation: float | None = Field(None, ge=0, le=180, description="The largest turn either way, in degrees.")
     zoom: Decay | None = Field(None, description="The largest change of scale either way, as a share.")
+    warped_share: Share | None = Field(None, description="Of the samples, those that get `rotation` and `zoom`.")
     crop: Size | None = Field(None, description="Trains on windows of this size in the resized whole images.")
     brightness: Amount | None = Field(None, description="The largest shift, in deviations of the data.")
     contrast: Decay | None = Field(None, description="The largest change of contrast, as a share.")
@@ -165,7 +166,9 @@ class TrainConfig(Section):
 class PlannedAugment(AugmentConfig):
     flip_horizontal: bool = False
     flip_vertical: bool = False
+    rotation: float = 0.0
     zoom: Decay = 0.0
+    warped_share: Share = 1.0
     brightness: Amount = 0.0
     contrast: Decay = 0.0
     feature_dropout: Decay = 0.0

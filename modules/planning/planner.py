@@ -260,7 +260,10 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
             {"train.augment.flip_horizontal": False, "train.augment.flip_vertical": False},
         )
     if has_small_slices(data):
-        draft.choose("zooming would move the outlines of such small slices", {"train.augment.zoom": 0.0})
+        draft.choose(
+            "turning and zooming blur such small slices, so they are slight, and half of the samples stay sharp",
+            {"train.augment.rotation": 10.0, "train.augment.zoom": 0.12, "train.augment.warped_share": 0.5},
+        )
     shapes = {name: shape for name, shape in zip(data.class_names, data.shapes, strict=False) if shape.images}
     left = next((name for name, shape in shapes.items() if shape.left_share > 0.9), None)
     right = next((name for name, shape in shapes.items() if shape.left_share < 0.1), None)

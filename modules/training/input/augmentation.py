@@ -12,18 +12,19 @@ def augment(
     image: tf.Tensor, mask: tf.Tensor, config: PlannedAugment, seed: tf.Tensor, place: tf.Tensor | None = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Takes a z-scored [height, width, channels] image and its mask. A crop will hold the (x, y) `place`."""
-    draws = tf.unstack(tf.random.stateless_uniform([11], seed, -1, 1))
+    draws = tf.unstack(tf.random.stateless_uniform([12], seed, -1, 1))
     flips = config.flip_horizontal or config.flip_vertical or config.quarter_turns
     if flips or config.rotation or config.zoom or config.crop:
-        image, mask = _move(image, mask, config, draws[:7], place)
-    return _relight(image, config, draws[7:], seed + 1), mask
+        image, mask = _move(image, mask, config, [*draws[:7], draws[11]], place)
+    return _relight(image, config, draws[7:11], seed + 1), mask
 
 
 def _move(
     image: tf.Tensor, mask: tf.Tensor, config: PlannedAugment, draws: list[tf.Tensor], place: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Moves image and mask by one map from output to input pixels, so that they are resampled at most once."""
-    mirror, flip, quarter, turn, zoom, across, down = draws
+    mirror, flip, quarter, turn, zoom, across, down, warp = draws
+    turn, zoom = (tf.where(warp < 2 * config.warped_share - 1, draw, 0) for draw in (turn, zoom))
     window = config.crop or tuple(image.shape[axis] or tf.shape(image)[axis] for axis in (0, 1))
     angle = math.radians(config.rotation) * turn + (tf.floor(2 * quarter) * math.pi / 2 if config.quarter_turns else 0)
     cosine, sine = tf.cos(angle), tf.sin(angle)

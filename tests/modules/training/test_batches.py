@@ -127,6 +127,12 @@ def test_image_and_mask_move_together_and_what_is_new_is_ignored(options):
         assert np.mean(np.abs(image - moved)[moved != 255] < 0.01) > 0.7
 
 
+def test_the_samples_that_are_not_warped_stay_exact():
+    mask, results = augmented((32, 48), rotation=30, zoom=0.3, warped_share=0.5)
+    exact = [np.array_equal(image, mask) and np.array_equal(moved, mask) for image, moved in results]
+    assert 0.25 < np.mean(exact) < 0.75
+
+
 @pytest.mark.parametrize("option", ["brightness", "contrast", "gamma", "noise"])
 def test_photometric_changes_leave_the_mask_alone(option):
     mask, results = augmented((32, 48), 4, **{option: 0.3})
