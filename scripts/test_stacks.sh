@@ -7,7 +7,7 @@ root=${DEBIAN_ROOT:-/var/tmp/maskline-debian13}
 
 make_root() {
     command -v debootstrap >/dev/null || { apt-get update -qq && apt-get install -y -qq debootstrap; }
-    debootstrap --variant=minbase --include=ca-certificates,g++,git,make,python3-dev,python3-venv \
+    debootstrap --variant=minbase --include=ca-certificates,curl,g++,git,make,python3-dev,python3-venv \
         trixie "$root"
     touch "$root/.complete"
 }

@@ -174,7 +174,7 @@ def test_a_check_on_too_few_images_is_not_called_passed():
 def test_it_says_what_decides_the_masks_and_that_weights_were_reused():
     card = card_for(thresholds={"crack": 0.3}, min_region={"crack": 16}, min_score=2.5)
     assert describe_decisions(card, is_reused=True) == [
-        "In its masks, crack needs a probability of 0.3, a region of crack needs 16 pixels and a part needs a score of "
+        "In its masks, crack needs a probability of 0.3, a region of crack needs 16 pixels, a part needs a score of "
         "2.5 to be flagged.",
         "Nothing was trained: it has the weights of an earlier run.",
     ]
