@@ -9,6 +9,7 @@ import zipfile
 from importlib.metadata import PathDistribution
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.samples import QUICK, ROOT, command_json, package_files, save, sets, write_learnable
 
@@ -29,6 +30,13 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_one_top_level_package(wheel):
     assert [name for name in os.listdir(wheel) if not name.endswith(".dist-info")] == ["maskline"]
     assert package_files(wheel) == package_files(ROOT)
+
+
+@pytest.mark.parametrize("python", ["3.10", "3.13"])
+def test_the_gpu_extra_brings_cuda_on_every_python(wheel, python):
+    machine = {"python_version": python, "sys_platform": "linux", "extra": "gpu"}
+    needs = map(Requirement, PathDistribution(next(wheel.glob("*.dist-info"))).requires)
+    assert any("and-cuda" in need.extras and need.marker.evaluate(machine) for need in needs)
 
 
 def test_the_demo_runs_from_a_script_called_pipeline(wheel, tmp_path):

@@ -56,6 +56,7 @@ class Stack:
     state: tuple[int, int] | None = None  # the file's size and time, when its header was read
     held: np.ndarray | None = None  # an array that is in no file
     unpacked: str | None = None  # a temporary copy
+    calls_pages_channels: bool = False  # and data.pages overrules it
 
     def size_of(self, axis: str) -> int:
         return math.prod(side for name, side in zip(self.axes, self.shape, strict=True) if name == axis)
@@ -225,7 +226,9 @@ def _tiff_stack(path: str, pages: Pages | None) -> Stack | None:
         offset = series.dataoffset if shape == series.shape and series.dtype != bool else None
         dtype = np.dtype(np.uint8 if series.dtype == bool else series.dtype).newbyteorder(file.byteorder)
         sides, unit = sides_in_tags(file)
-        return Stack(path, axes, shape, dtype.str, sides=sides, unit=unit, offset=offset)
+        return Stack(
+            path, axes, shape, dtype.str, sides=sides, unit=unit, offset=offset, calls_pages_channels=is_overruled
+        )
 
 
 def _is_picture(series: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,7 @@ _THICK = 1.5  # times the thinnest side of a voxel
 _AIR = -500  # only CT has values below this
 _ALIKE = 1.5  # the ratio of deviations up to which volumes have one range
 _LOOKED_AT = 5  # volumes
+_MOST_COLOURS = 4
 
 _PAGE_ANSWERS = {
     "If they are slices through a volume": "data.pages=depth",
@@ -80,6 +82,8 @@ def _refuse(found: Discovery, pair: Pair, file: str, finding: str, fix: str = "C
 def _cases_in(found: Discovery, config: DataConfig) -> Iterator[_Case]:
     """Takes the pairs of stacks out of those that were found."""
     pairs, found.pairs = found.pairs, []
+    for pair in () if config.pages else pairs[:_LOOKED_AT]:
+        _require_true_channels(pair)
     for pair in pairs:
         file, stacks = pair.image, list[tuple[Stack, bytes] | None]()
         try:
@@ -109,6 +113,19 @@ def _cases_in(found: Discovery, config: DataConfig) -> Iterator[_Case]:
             _refuse(found, pair, misfit[0], f"{misfit[0]} does not fit {pair.image}: {misfit[1]}.", fix)
         else:
             yield _Case(pair, tuple(images), mask, b"".join(digest for _, digest in filter(None, stacks)), mask_digest)
+
+
+def _require_true_channels(pair: Pair) -> None:
+    """Asks if a mask has as many channels as its image. Unless it is told otherwise, tifffile calls slices channels."""
+    if not isinstance(pair.mask, MaskFile):
+        return
+    with suppress(UnreadableError):  # which is reported when the files are read
+        mask, image = (open_stack(file, "depth") for file in (pair.mask.path, pair.image))
+        if not (mask and image and image.calls_pages_channels and mask.shape == image.shape):
+            return
+        if (count := image.shape[0]) > _MOST_COLOURS:
+            finding = f"{pair.image} calls its {count:,} pages channels, but {pair.mask.path} has one for each of them."
+            raise Question(finding, _PAGE_ANSWERS).error()
 
 
 def _with_named_axes(images: list[Stack], mask: Stack | None) -> tuple[list[Stack], Stack | None]:

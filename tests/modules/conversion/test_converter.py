@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tensorflow as tf
 
 from maskline import load_config, load_model
 from maskline.modules.config.gate import GateConfig
@@ -48,6 +49,9 @@ def test_a_file_holds_its_card_where_its_own_format_has_room_for_it(model, tmp_p
     path.write_bytes(made.export.content)
     if kind == "litert":
         card = json.loads(zipfile.ZipFile(path).read("maskline.json"))
+        interpreter = tf.lite.Interpreter(str(path))  # the docs name its input, and promise one output of any name
+        assert [entry["name"] for entry in interpreter.get_input_details()] == ["image"]
+        assert len(interpreter.get_output_details()) == 1
     else:
         onnx.checker.check_model(made.export.content)
         card = json.loads(onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["maskline"])

@@ -80,6 +80,17 @@ def test_unnamed_pages_get_a_question_whose_answers_work(tmp_path):
     assert "it marks a single image" in messages(survey_of(tmp_path, "data.pages=depth"))
 
 
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_slices_that_tifffile_called_channels_get_a_question(tmp_path, repeats):
+    for number in range(6):
+        for folder, voxels in zip(("images", "masks"), ball(number), strict=True):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            tifffile.imwrite(tmp_path / f"{folder}/{number}.tif", voxels.repeat(repeats, 0), imagej=True)
+    as_depth, *_ = offered(survey_of(tmp_path))
+    masks = slices_of(survey_of(tmp_path, as_depth), "images/0.tif")[1]
+    np.testing.assert_array_equal(masks, ball(0)[1].repeat(repeats, 0))
+
+
 def test_pages_that_were_written_one_by_one_are_a_stack(tmp_path):
     write_tiffs(tmp_path)
     with tifffile.TiffWriter(tmp_path / "masks/case0.tif") as file:
