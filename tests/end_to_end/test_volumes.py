@@ -16,7 +16,8 @@ def test_the_guide_goes_as_it_says(tmp_path, monkeypatch):
     text, fixed = (ROOT / "docs/volumes.md").read_text(), " ".join(sets(*QUICK_SETTINGS, "train.steps=150"))
     folder, results = follow(text.replace("--time-budget 1m", fixed), tmp_path)
     assert "Its mean Dice over" in results["run"][0].stdout and "Mean Dice" in results["evaluate"][0].stdout
-    assert "The volumes" in next(folder.glob("maskline-work/runs/*/report.html")).read_text()
+    report = next(folder.glob("maskline-work/runs/*/report.html")).read_text()
+    assert all(words in report for words in ("The volumes", "Mean Dice of the volumes", " test slices of "))
 
     mask, truth = tifffile.imread(folder / "results/embryo_100.tif"), draw_nuclei(100)[1]
     assert (dice := 2 * (mask & truth).sum() / (mask.sum() + truth.sum())) > 0.9

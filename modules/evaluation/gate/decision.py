@@ -175,7 +175,10 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
         for count, at in foreground
         if count < min(_FEW_IMAGES, len(results))
     ]
-    text = f"There is no earlier model to compare with, and this verdict rests on {counted(len(results), 'test image')}"
+    tested = counted(len(results), "test image")
+    if data.has_volumes:
+        tested = f"{counted(len(results), 'test slice')} of {counted(data.stacks.get('test', 0), 'volume')}"
+    text = f"There is no earlier model to compare with, and this verdict rests on {tested}"
     sentences = [f"{text}: {listed(scarce, _NAMED)}." if scarce else f"{text}."]
 
     every = list(range(len(data.classes)))
@@ -186,7 +189,7 @@ def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Descri
     if interval := paired_estimate(ours, nothing, results.groups).interval(0.95):
         sentences.append(f"On other images, its {name} could be from {max(0, interval[0]):.2f} to {interval[1]:.2f}.")
     if metrics["false_alarms"]:
-        clean = counted(metrics["clean_images"], "clean image")
+        clean = counted(metrics["clean_images"], "clean slice" if data.has_volumes else "clean image")
         sentences.append(f"It flags {metrics['false_alarms']:,} of {clean}.")
     if scarce or len(results) < _FEW_IMAGES:
         sentences.append("So few test images prove little. Label more before you rely on this model.")

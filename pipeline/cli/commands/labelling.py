@@ -95,10 +95,9 @@ def audit(shared: Shared, data: tuple[str, ...], time_budget: str | None, folds:
     if shared.as_json:
         print_json(asdict(result))
     else:
-        suspects = sum(pair["suspect"] for pair in result.pairs)
         say(f"\n{result.summary}")
-        if likeliest := [pair for pair in result.pairs[:_SHOWN] if pair["score"]]:
-            rows = ([pair["name"], pair["finding"], f"{pair['score']:.2f}"] for pair in likeliest)
+        if suspects := [pair for pair in result.pairs if pair["suspect"]]:
+            rows = ([pair["name"], pair["finding"], f"{pair['score']:.2f}"] for pair in suspects[:_SHOWN])
             print_table(["Image", "Finding", "Score"], rows, text_columns=2)
         say(f"The report shows each beside the prediction: {short_path(result.report)}")
         if suspects:

@@ -532,3 +532,19 @@ def test_in_chromium_each_photo_gets_its_own_answer_after_the_token(home):
         tab.route("**/predict", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"))
         tab.set_input_files("#file", files[0])
         expect(tab.locator(".status").first).to_contain_text("status 502")
+
+
+@pytest.mark.engines
+def test_in_chromium_a_dropped_folder_gives_an_answer_for_each_photo(server, home, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    for name in ("a.jpg", "inner/b.jpg"):
+        save(tmp_path / "photos" / name, (home / "photo.jpg").read_bytes())
+    dragged = {"items": [], "files": [str(tmp_path / "photos")], "dragOperationsMask": 1}
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.goto(str(server.base_url))
+        session = tab.context.new_cdp_session(tab)
+        for kind in ("dragEnter", "dragOver", "drop"):
+            session.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 150, "data": dragged})
+        expect(tab.locator("h2", has_text=": flagged")).to_have_count(2, timeout=60_000)
