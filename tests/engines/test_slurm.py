@@ -13,7 +13,7 @@ SETTINGS = "--set model.depth=2 --set model.width=8 --set train.learning_rate=0.
 
 def test_a_job_of_two_tasks_is_preempted_resumes_and_is_pushed(tmp_path):
     write_learnable(tmp_path / "data")
-    script = f"#!/bin/sh\nsrun {MASKLINE} run --data data --time-budget 30s {SETTINGS} --json > result.json\n"
+    script = f"#!/bin/sh\nsrun {MASKLINE} run --data data --time-budget 30s {SETTINGS} --verbose --json > result.json\n"
 
     def log(kind):
         return [
