@@ -10,7 +10,6 @@ import numpy as np
 from maskline.modules.data.description import Description
 from maskline.modules.tasks.counts import DICE_UNIT, LEVELS, REGION_SIZES, Counts, mean_of, score
 from maskline.modules.tasks.matching import object_scores
-from maskline.modules.wording import counted
 
 Metrics = dict[str, Any]
 OVERALL = ""  # the slice that holds every image
@@ -122,7 +121,7 @@ def describe_joined_regions(metrics: Metrics) -> str | None:
     if "objects" in metrics or not (is_crowded and joined and joined["predicted"]):
         return None
     return (
-        f"{counted(joined['predicted'], 'predicted region')} each cover several true ones, {joined['true']:,} in all, "
+        f"It joins {joined['true']:,} true regions into {joined['predicted']:,}, "
         "so counts will be too low. To keep objects apart, use --set data.objects=true"
     )
 

@@ -39,7 +39,7 @@ from maskline.modules.tasks.counts import REGION_SIZES
 from maskline.modules.wording import counted, listed
 
 _FEW_IMAGES = 10  # with a class, for a first model's scores
-_NAMED = 6
+_NAMED, _NAMED_MEASURES = 6, 3
 _LEAST_MORE = 30  # good parts that are worth asking for
 
 Finding = tuple[Check, Measure, Rival]
@@ -109,7 +109,7 @@ def decide(
         warnings = [f"{text} It passes since gate.undecided is push." for text in _texts(item[0] for item in doubt)]
 
     unjudged = not_judged(measures[BASELINE], results, data, rivals[0], rules) if rivals else []
-    if unjudged:
+    if unjudged and not (below or lost or harm):  # a rejection needs no word on what else may be worse
         warnings.append(describe_not_judged(unjudged))
     if not (rivals or below) and (len(data.classes) > 2 or not is_about_parts(metrics[CANDIDATE])):
         warnings.append(describe_first_verdict(metrics[CANDIDATE], results, data))
@@ -162,9 +162,7 @@ def not_judged(
 
 
 def describe_not_judged(names: list[str]) -> str:
-    return (
-        f"There are too few test images to judge these, so a drop there may go unseen: {listed(names, _NAMED, '; ')}."
-    )
+    return f"There are too few test images to judge these, so a drop there may go unseen: {listed(names, _NAMED // 2, '; ')}."
 
 
 def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Description) -> str:

@@ -199,7 +199,8 @@ def _describe_thresholds(tuning: Tuning) -> list[str]:
         lines.append("Nothing was tuned, because your settings give every class its threshold.")
     thresholds = [f"{name} {value:g}" for name, value in tuning.thresholds.items()]
     usual = "any other class 0.5" if thresholds else "the usual 0.5 for every class"
-    lines.append(f"Thresholds (the probability that a pixel needs): {', '.join([*thresholds, usual])}.")
+    if thresholds or tuning.tuned:
+        lines.append(f"Thresholds (the probability that a pixel needs): {', '.join([*thresholds, usual])}.")
     if sizes := [f"{name} under {size:,} pixels" for name, size in tuning.min_region.items()]:
         lines.append(f"Small regions are removed from the masks: {', '.join(sizes)}.")
     return [f"  {line}" for line in lines]

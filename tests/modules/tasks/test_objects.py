@@ -162,7 +162,7 @@ def test_a_model_of_classes_is_told_that_it_joins_regions():
     drawn[4, 1:8] = drawn[4, 20:23] = 1
     scorer.add(true, {"candidate": Predicted(drawn), "exact": Predicted(true)}, file="a", group="a", slices=[])
     text, of_exact = map(describe_joined_regions, scorer.metrics().values())
-    assert text.startswith("2 predicted regions each cover several true ones, 5 in all") and of_exact is None
+    assert text.startswith("It joins 5 true regions into 2,") and of_exact is None
 
 
 def test_the_loss_wants_a_flow_that_turns_with_the_image():

@@ -95,7 +95,7 @@ def test_the_result_or_the_reason_is_always_told():
     assert "Tuned on 30 validation images: the threshold and the smallest region of crack." in told(30)
     assert "crack under 16 pixels" in told(30)
     assert "at least 5 images. Maskline looked at 2 of the 30 validation images, and crack is in 2." in told(2)
-    assert "the usual 0.5 for every class" in told(2)
+    assert len(told(2).splitlines()) == 1
     stated = told(2, thresholds=0.77, min_region=0)
     assert "Nothing was tuned, because your settings" in stated and "crack 0.77" in stated
 
