@@ -11,7 +11,7 @@ _ONLY_FOR_TRAINING = (
     *("onnx", "tf2onnx", "huggingface_hub", "safetensors", "jinja2", "psutil"),
 )
 _FOR_SOME_FILES = {  # by module: its package, and what needs it
-    "rasterio": ("rasterio", "Images on a map, GeoJSON and the outlines of --rois"),
+    "rasterio": ("rasterio", "Images on a map, JPEG 2000, GeoJSON and --rois"),
     "cv2": ("opencv-python-headless", "YOLO's polygons and CVAT's ellipses"),
 }
 DISK_FULL = (

@@ -10,14 +10,7 @@ from maskline.modules.data.decoding.rasters import FORMAT_NAMES, SECOND_CHOICES,
 from maskline.modules.data.layouts import Layout, Rank, all_layouts
 from maskline.modules.data.pairing.pairs import Discovery
 from maskline.modules.data.problems import Problem, Question
-from maskline.modules.data.sources.tree import (
-    Tree,
-    extension,
-    fold,
-    is_image,
-    lies_in,
-    role_of,
-)
+from maskline.modules.data.sources.tree import Tree, extension, fold, is_image, lies_in, role_of
 from maskline.modules.data.survey.leftovers import patterns_that_pair
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.wording import counted

@@ -162,7 +162,8 @@ def not_judged(
 
 
 def describe_not_judged(names: list[str]) -> str:
-    return f"There are too few test images to judge these, so a drop there may go unseen: {listed(names, _NAMED // 2, '; ')}."
+    some = listed(names, _NAMED_MEASURES, "; ")
+    return f"There are too few test images to judge these, so a drop there may go unseen: {some}."
 
 
 def describe_first_verdict(metrics: Metrics, results: ImageResults, data: Description) -> str:
