@@ -33,7 +33,7 @@ class AugmentConfig(Section):
     quarter_turns: bool = Field(False, description="Turns by a multiple of 90 degrees.")
     rotation: float | None = Field(None, ge=0, le=180, description="The largest turn either way, in degrees.")
     zoom: Decay | None = Field(None, description="The largest change of scale either way, as a share.")
-    warped_share: Share | None = Field(None, description="Of the samples, those that get `rotation` and `zoom`.")
+    warped_share: Share | None = Field(None, description="The share of samples that get `rotation` and `zoom`.")
     crop: Size | None = Field(None, description="Trains on windows of this size in the resized whole images.")
     brightness: Amount | None = Field(None, description="The largest shift, in deviations of the data.")
     contrast: Decay | None = Field(None, description="The largest change of contrast, as a share.")

@@ -124,7 +124,10 @@ def _require_true_channels(pair: Pair) -> None:
         if not (mask and image and image.calls_pages_channels and mask.shape == image.shape):
             return
         if (count := image.shape[0]) > _MOST_COLOURS:
-            finding = f"{pair.image} calls its {count:,} pages channels, but {pair.mask.path} has one for each of them."
+            finding = (
+                f"{pair.image} says that its {count:,} pages are channels. "
+                f"But {pair.mask.path} has {count:,} pages too, so they may be slices."
+            )
             raise Question(finding, _PAGE_ANSWERS).error()
 
 
