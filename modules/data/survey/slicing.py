@@ -25,6 +25,7 @@ _DISTANCES = (1, 2, 4, 8)  # in slices, of the neighbours on each side
 _REACH = 5  # in pixels; a neighbour that lies further off shows too little of the same things
 _MOST_NEIGHBOURS = ((256**2, 3), (512**2, 2), (np.inf, 1))  # by a slice's area, since each is stored with them
 _THICK = 1.5  # times the thinnest side of a voxel
+_LONG = 1.25  # times the next longest side of a scan
 _AIR = -500  # only CT has values below this
 _ALIKE = 1.5  # the ratio of deviations up to which volumes have one range
 _LOOKED_AT = 5  # volumes
@@ -179,13 +180,21 @@ def _offsets(neighbours: int) -> tuple[int, ...]:
 
 
 def _choose_axis(cases: list[_Case]) -> str:
-    """Cuts a scan as it was labelled, if only some slices are; or else across its thickest side."""
+    """Cuts a scan as it was labelled, if only some slices are; or else across its voxels' thickest side.
+
+    If those are about cubic, a long scan is cut across its length. It was cropped round something long, whose
+    cross-sections are more alike than its lengthwise cuts are, and so easier to learn.
+    """
     if not all(case.stacks[0].is_nifti for case in cases):
         return "Z"
-    sparse = {_labelled_axis(case.mask) for case in cases[:_LOOKED_AT] if case.mask} - {None}
-    sides = dict(zip("ZYX", np.median([case.stacks[0].spacing("ZYX") or () for case in cases], axis=0), strict=True))
-    thickest = max(sides, key=sides.__getitem__)
-    return min(filter(None, sparse), default=thickest if sides[thickest] > _THICK * min(sides.values()) else "Z")
+    if sparse := [axis for case in cases[:_LOOKED_AT] if case.mask and (axis := _labelled_axis(case.mask))]:
+        return min(sparse)
+    volumes = [Volume(case.stacks) for case in cases]
+    sides = np.median([volume.spacing or () for volume in volumes], axis=0)
+    if sides.max() > _THICK * sides.min():
+        return "ZYX"[sides.argmax()]
+    lengths = sides * np.median([volume.shape for volume in volumes], axis=0)
+    return "ZYX"[lengths.argmax()] if lengths.max() > _LONG * np.median(lengths) else "Z"
 
 
 def _labelled_axis(mask: Stack) -> str | None:

@@ -134,6 +134,22 @@ def test_a_scan_is_cut_as_it_was_labelled(tmp_path):
     assert survey_of(tmp_path, "data.empty_slices=unlabelled").require_sound().slicing.axis == "X"
 
 
+@pytest.mark.parametrize(
+    ("shape", "spacing", "axis"),
+    [
+        ((20, 32, 22), (1, 1, 1), "Y"),
+        ((20, 22, 32), (1, 1, 1), "X"),
+        ((12, 32, 32), (1, 1, 1), "Z"),
+        ((20, 32, 22), (1, 1, 2), "X"),
+    ],
+)
+def test_a_scan_is_cut_across_its_thick_voxels_or_else_across_its_length(tmp_path, shape, spacing, axis):
+    for number in range(6):
+        for folder, voxels in zip(("images", "masks"), ball(number, shape), strict=True):
+            save_scan(tmp_path / f"{folder}/{number}.nii", scan(voxels, spacing))
+    assert survey_of(tmp_path).require_sound().slicing.axis == axis
+
+
 def test_flipped_and_swapped_axes_are_lined_up_and_each_scan_is_normalised(tmp_path):
     write_scans(tmp_path)
     pixels, labels = slices_of(survey_of(tmp_path), "images/case0.nii.gz")
