@@ -323,7 +323,7 @@ class Tree:
             file for file in self._by_spelling.get(spelled(name), ()) if fold(posixpath.basename(file)) != fold(name)
         ]
         if not others and (cut := _SHORTENED.fullmatch(spelled(name))):
-            alike = {file: _as_uploaded(file) for file in self._by_spelling.get(cut[1][:_LEAST_KEPT], ())}
+            alike = {file: _as_uploaded(file) for file in self._by_start.get(cut[1][:_LEAST_KEPT], ())}
             others = [file for file, whole in alike.items() if whole.startswith(cut[1]) and len(whole) > len(name)]
         fits = _fitting(others, role, split)
         return self.path(fits[0]) if len(fits) == 1 else None
@@ -332,9 +332,15 @@ class Tree:
     def _by_spelling(self) -> dict[str, list[str]]:
         files = defaultdict(list)
         for file in self.files:
-            uploaded = _as_uploaded(file)
-            for key in {spelled(posixpath.basename(file)), uploaded, uploaded[:_LEAST_KEPT]}:
+            for key in {spelled(posixpath.basename(file)), _as_uploaded(file)}:
                 files[key].append(file)
+        return dict(files)
+
+    @cached_property
+    def _by_start(self) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for file in self.files:
+            files[_as_uploaded(file)[:_LEAST_KEPT]].append(file)
         return dict(files)
 
     @cached_property
