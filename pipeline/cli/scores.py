@@ -67,8 +67,12 @@ def _print_leading(names: list[str], metrics: Metrics, live: Metrics | None, oth
     for name in names:
         say(f"  {name}: {_class_scores(metrics, name)}" + (f" ({other}: {_class_scores(live, name)})" if live else ""))
     if metrics["clean_images"] and not is_about_parts(metrics):
-        alarms = f"{metrics['false_alarms']:,} of {counted(metrics['clean_images'], 'clean image')}"
-        say(f"  False alarms on {alarms}" + (f" ({other}: {live['false_alarms']:,})" if live else ""))
+        say(f"  False alarms on {_alarms(metrics)}" + (f" ({other}: {live['false_alarms']:,})" if live else ""))
+
+
+def _alarms(metrics: Metrics) -> str:
+    kind = "clean slice" if metrics.get("volumes") else "clean image"
+    return f"{metrics['false_alarms']:,} of {counted(metrics['clean_images'], kind)}"
 
 
 def _class_scores(metrics: Metrics, name: str) -> str:
@@ -93,10 +97,7 @@ def _print_slices(slices: dict[str, Metrics], live: dict[str, Metrics] | None, o
 
 def _findings(metrics: Metrics) -> str:
     found = f"Found {metrics['regions']['found']:,} of {counted(metrics['regions']['total'], 'region')}"
-    clean = counted(metrics["clean_images"], "clean image")
-    return found + (
-        f", with false alarms on {metrics['false_alarms']:,} of {clean}." if metrics["clean_images"] else "."
-    )
+    return found + (f", with false alarms on {_alarms(metrics)}." if metrics["clean_images"] else ".")
 
 
 def print_reasons(reasons: list[str], advice: list[str], where_the_rest_is: str) -> None:

@@ -290,7 +290,7 @@ class _Comparison:
             scores = f"it catches {ours:,} of {counted(self.images, 'defect')}, and {subject} catches {theirs:,}"
         if outcome == "failed":
             always = " A score that falls by more than three quarters always fails." * (
-                self._is_lost and change == "drop"
+                self._is_lost and self._few and change == "drop"
             )
             return f"It is worse than {other}: {scores} ({rule} is {self._allowed:g}).{always}"
         if outcome == "noise":

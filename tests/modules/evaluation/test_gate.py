@@ -41,7 +41,7 @@ def test_a_higher_miou_does_not_excuse_a_lost_class():
     assert ("gate.max_class_drop", "IoU of class_2") in failed(verdict)
     assert verdict.reasons[0] == (
         "It is worse than the live model: its IoU of class_2 is 0.1667, and version 7 gets 1.0000, "
-        "on 14 test images (gate.max_class_drop is 0.05). A score that falls by more than three quarters always fails."
+        "on 14 test images (gate.max_class_drop is 0.05)."
     )
     assert verdict.advice == ["Check the labels of the images with class_2, and add more such images to the data."]
 
@@ -203,6 +203,7 @@ def with_specks_in_four():
 def test_a_total_loss_stops_a_release_on_any_support(candidate, measure, rules):
     verdict = evaluate(candidate, with_specks_in_four(), baseline=sloppy, rules=rules).verdict
     assert verdict.decision == "worse" and ("gate.max_region_drop", measure) in failed(verdict)
+    assert any(measure in reason and reason.endswith("three quarters always fails.") for reason in verdict.reasons)
 
 
 def test_what_could_not_be_judged_is_listed_and_a_stated_support_waives_it():
