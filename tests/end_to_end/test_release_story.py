@@ -9,7 +9,8 @@ from tests.cloud.platforms import OnKubeflow
 from tests.samples import command, command_json, save, sets, write_learnable
 
 pytestmark = pytest.mark.engines
-MODEL, TRAIN = {"depth": 2, "width": 8}, {"steps": 80, "learning_rate": 0.01}
+# The size is stated, or the plan would choose it by timing each size against the live model.
+MODEL, TRAIN = {"depth": 2, "width": 8, "input_size": [48, 64]}, {"steps": 80, "learning_rate": 0.01}
 
 
 def tell_story(home, work, run):
