@@ -47,7 +47,7 @@ class Segmenter:
 
     def decide(self, planes):
         card = self.card
-        if card.get("min_score") is not None and part_score(planes, card["background"]) < card["min_score"]:
+        if card.get("min_score") is not None and part_score(planes, card) < card["min_score"]:
             return np.full(planes.shape[1:], card["background"], np.uint8)
         thresholds = np.array([card["thresholds"].get(item["name"], 0.5) for item in card["classes"]])
         mask = np.argmax(planes - np.log(thresholds / (1 - thresholds))[:, None, None], 0).astype(np.uint8)
@@ -111,9 +111,10 @@ def agreement(numbers, number, box, flow):
     return np.mean((slopes * flow[:, around[0], around[1]][:, inside]).sum(0) / (np.hypot(*slopes) + 1))
 
 
-def part_score(planes, background):
-    margins = np.delete(planes, background, 0).max(0) - planes[background]
-    return 2 * special.logsumexp(margins[margins > 0] / 2) if margins.max() > 0 else margins.max()
+def part_score(planes, card):
+    margins = np.delete(planes, card["background"], 0).max(0) - planes[card["background"]]
+    score = 2 * special.logsumexp(margins[margins > 0] / 2) if margins.max() > 0 else margins.max()
+    return min(score, margins.max() + 2 * np.log(card.get("score_area") or np.inf))
 
 
 def at_working_size(pixels, geometry):

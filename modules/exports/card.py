@@ -118,6 +118,7 @@ class Card(Stored):
     thresholds: dict[str, float] = {}  # by class; 0.5 for any other
     min_region: dict[str, int] = {}  # by class: an 8-connected region of fewer pixels becomes background
     min_score: float | None = None  # the mask of a part with a lower score is all background
+    score_area: float | None = None  # in pixels: marking more than this adds nothing to a part's score
     objects: ObjectThresholds | None = None  # only if the network gives OBJECT_MAPS after the classes' logits
     slicing: Slicing | None = None  # only if it has learned from stacks
     evidence: Evidence | None = None  # on which that was set

@@ -86,7 +86,8 @@ def part_score(logits: tf.Tensor, card: Card) -> tf.Tensor:
     margin = reduce(tf.maximum, planes[:background] + planes[background + 1 :]) - planes[background]
     peak = tf.reduce_max(margin)
     weights = tf.where(margin > 0, tf.exp((margin - peak) / SCORE_TEMPERATURE), 0)
-    return peak + SCORE_TEMPERATURE * tf.math.log(tf.maximum(tf.reduce_sum(weights), 1))
+    area = tf.clip_by_value(tf.reduce_sum(weights), 1, card.score_area or tf.float32.max)
+    return peak + SCORE_TEMPERATURE * tf.math.log(area)
 
 
 def _likeliest(logits: tf.Tensor, logit_offsets: list[float]) -> tf.Tensor:

@@ -45,6 +45,7 @@ class Prediction:
     class_names: tuple[str, ...]
     background: int = 0
     objects: NDArray[np.int32] | None = None  # [height, width]: 0, or an object's id. Only a model of objects has it.
+    score_area: float | None = None  # the card's
 
     @property
     def verdict(self) -> Literal["flagged", "clean"]:
@@ -53,7 +54,7 @@ class Prediction:
     @property
     def score(self) -> float:
         """Higher for a part that is more likely defective."""
-        score = PartScore(self.background)
+        score = PartScore(self.background, self.score_area)
         score.add(np.log(np.maximum(self.probabilities, _TINY)).transpose(2, 0, 1))
         return score.value
 
@@ -229,4 +230,6 @@ class SavedModel:
             builder, logits = task_of(self.card).decoder(self.card), np.log(np.maximum(probabilities, _TINY))
             builder.add(np.dstack([logits, outputs["maps"]]).transpose(2, 0, 1).copy())
             objects = builder.objects()
-        return Prediction(mask, probabilities, self.card.class_names, self.card.background, objects)
+        return Prediction(
+            mask, probabilities, self.card.class_names, self.card.background, objects, self.card.score_area
+        )

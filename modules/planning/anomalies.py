@@ -14,6 +14,7 @@ PROTOTYPES = 1024  # for each stage; 256 catch fewer defects, and 3,000 no more
 MOST_GOOD_PARTS, MOST_DEFECTS = 200, 12  # that are encoded
 LEAST_ENCODED = 20  # good parts, however long they take
 ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5% of new parts
+_SCORED_SHARE = 0.25  # of a small labelled defect; a half catches fewer, and a tenth no more
 _MOST_RESERVED = 0.4  # of the time budget
 _ENCODING = 1.4  # times the operations of a prediction, with the search for prototypes
 
@@ -91,6 +92,13 @@ def held_back_count(config: Config, data: Description) -> int:
     count = data.good_parts
     wanted = max(2 / 3 * count, min(0.8 * count, ENOUGH_HELD_BACK)) if config.model.prototypes else count / 2
     return min(_MOST_HELD_BACK, max(LEAST_GOOD_PARTS, round(wanted)))
+
+
+def score_area(config: Config, data: Description) -> float | None:
+    """Gives the marked area up to which a part's score grows. Prototypes have none: they see a large defect faintly."""
+    small = data.small_area(data.foreground_names)
+    is_limited = data.is_inspection and not config.model.prototypes and math.isfinite(small)
+    return max(1.0, _SCORED_SHARE * small) if is_limited else None
 
 
 def reserved_seconds(config: Config, situation: Situation) -> float:

@@ -70,10 +70,12 @@ class PartScore:
 
     It is a soft maximum over the pixels whose margin is above 0. So a small, clear defect and a large, faint one both
     score high, and a faint speck does not. With no such pixel it is the highest margin, which is below 0.
+    The bonus stops at that of `area` pixels, or large false alarms would outrank small defects.
     """
 
-    def __init__(self, background: int) -> None:
+    def __init__(self, background: int, area: float | None) -> None:
         self._background, self._peak, self._soft = background, -math.inf, -math.inf
+        self._most_bonus = SCORE_TEMPERATURE * math.log(area or math.inf)
 
     def add(self, logits: np.ndarray) -> None:
         lead = margins(logits, self._background)
@@ -84,7 +86,8 @@ class PartScore:
 
     @property
     def value(self) -> float:
-        return round(max(self._peak, SCORE_TEMPERATURE * self._soft), 4)
+        soft = max(self._peak, SCORE_TEMPERATURE * self._soft)
+        return round(min(soft, self._peak + self._most_bonus), 4)
 
 
 class Judgement(NamedTuple):
@@ -115,7 +118,7 @@ class MaskBuilder:
         self.card, self._with_regions = card, with_regions
         self._packed: list[bytes] = []
         self.last_band = np.zeros((0, 0), np.uint8)
-        self._tracker, self.score = None, PartScore(card.background)
+        self._tracker, self.score = None, PartScore(card.background, card.score_area)
         if with_regions or any(card.min_region.values()):
             from maskline.modules.tasks.regions import RegionTracker
 

@@ -23,7 +23,7 @@ from maskline.modules.exports.saved_model import stored_weights
 from maskline.modules.models.encoders import PREFIX, encoder_named
 from maskline.modules.models.network import Weights, named_weights, require_sound_network
 from maskline.modules.models.pretrained import convert_weights
-from maskline.modules.planning.anomalies import held_back_count, reserved_seconds
+from maskline.modules.planning.anomalies import held_back_count, reserved_seconds, score_area
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.planning.latency import describe_speed
 from maskline.modules.planning.plan import (
@@ -141,6 +141,7 @@ def plan_job(
         network=plan.model.model_dump(include=SHAPE_KEYS | PROTOTYPE_KEYS | _LAYER_KEYS, exclude_none=True),
         padding=PADDING,
         held_back=tuple(part.picture for part in held_back),
+        score_area=score_area(plan, description),
         fingerprint=stamp,
         weights_fingerprint=of_weights,
         # A model that starts from another knows all that the other has learned.

@@ -97,7 +97,7 @@ def _logits(job: Job, network: Network, parts: list[Part]) -> Iterator[tuple[Par
 def _evidence(job: Job, network: Network, parts: list[Part]) -> Evidence:
     scores: dict[bool, list[float]] = {True: [], False: []}
     for part, bands in _logits(job, network, parts):
-        score = PartScore(job.card.background)
+        score = PartScore(job.card.background, job.card.score_area)
         for logits in bands:
             score.add(logits[: len(job.card.classes)])
         scores[part.is_clean].append(score.value)

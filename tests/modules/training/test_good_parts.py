@@ -12,6 +12,7 @@ from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import decide, part_score
 from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.models.anomalies import with_prototypes
+from maskline.modules.planning.anomalies import score_area
 from maskline.modules.planning.plan import Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.tasks.decoding import MaskBuilder
@@ -32,14 +33,27 @@ def test_new_good_parts_reach_the_least_score_as_often_as_was_asked(count, share
     assert 0.5 * share < np.mean(1 - np.exp(-np.exp(-limits))) < 1.15 * share
 
 
-@pytest.mark.parametrize(("side", "margin", "is_kept"), [(3, 12, True), (30, 1, True), (3, 1, False), (3, -2, False)])
-def test_a_small_clear_defect_is_kept_and_a_faint_speck_is_not(side, margin, is_kept):
-    card, logits = card_for(min_score=10), np.zeros((2, 64, 64), np.float32)
+@pytest.mark.parametrize(
+    ("side", "margin", "area", "is_kept"),
+    [
+        (3, 12, None, True),
+        (30, 1, None, True),
+        (3, 1, None, False),
+        (3, -2, None, False),
+        (30, 1, 20, False),
+        (3, 6, 20, True),
+    ],
+)
+def test_a_small_clear_defect_is_kept_and_a_faint_speck_is_not(side, margin, area, is_kept):
+    card, logits = card_for(min_score=10, score_area=area), np.zeros((2, 64, 64), np.float32)
     logits[1], logits[1, 30 : 30 + side, :side] = -5, margin
     builder = MaskBuilder(card)
     for band in np.split(logits, 2, axis=1):
         builder.add(band)
-    mask, score = np.concatenate(list(builder.bands())), margin + 2 * np.log(side**2) * (margin > 0)
+    mask, score = (
+        np.concatenate(list(builder.bands())),
+        margin + 2 * np.log(min(side**2, area or np.inf)) * (margin > 0),
+    )
     assert mask.sum() == side**2 * is_kept
     assert builder.judgement() == (pytest.approx(score, abs=1e-3), is_kept)
     served = tf.constant(logits.transpose(1, 2, 0))
@@ -112,3 +126,14 @@ def test_the_plan_adds_prototypes_for_few_defects(defects, settings, prototypes)
     situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
     plan = make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation).plan
     assert (plan.model.prototypes, bool(plan.model.anomaly_size)) == (prototypes, bool(prototypes))
+
+
+@pytest.mark.parametrize(
+    ("small_area", "good_parts", "prototypes", "expected"),
+    [(400, 100, 0, 100), (2, 100, 0, 1), (None, 100, 0, None), (400, 0, 0, None), (400, 100, 64, None)],
+)
+def test_a_unets_score_grows_only_up_to_a_share_of_a_small_defect(small_area, good_parts, prototypes, expected):
+    data = described(pixels=(999, 1), clean_images={"train": good_parts})
+    shapes = tuple(shape.model_copy(update={"small_area": small_area}) for shape in data.shapes)
+    config = load_config(overrides=f"model.prototypes={prototypes}")
+    assert score_area(config, data.model_copy(update={"shapes": shapes})) == expected
