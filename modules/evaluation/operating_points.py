@@ -16,6 +16,7 @@ from maskline.modules.tasks.regions import LabelledRegions
 THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
 MIN_REGIONS = (0, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 USUAL_FALSE_ALARMS, _LEAST_FALSE_ALARMS = 0.05, 0.001
+_FALSE_ALARM_COST = 2  # a further 1% of good parts flagged must catch a further 2% of the defects
 _TAIL = 5  # highest scores, from which the rest of the tail is guessed
 _GAIN_FOR_A_STEP = {False: 0.002, True: 0.01}  # that a threshold needs for each step away from 0.5, by `by_regions`
 
@@ -113,6 +114,24 @@ def least_score(evidence: Evidence, false_alarms: float) -> float:
         return round(float(np.interp(rank, 1 + np.arange(len(scores)), scores)), 3)
     tail = scores[: _TAIL + 1]
     return round(float(scores[0] - np.mean(tail[:-1] - tail[-1]) * math.log(rank)), 3)
+
+
+def worthwhile_score(evidence: Evidence, false_alarms: float) -> tuple[float, float]:
+    """Gives the least score for about this share of false alarms, and the share that it is expected to flag.
+
+    The photos of one odd part can fill the share by themselves, and lift the score above most defects. So up to twice
+    the share is allowed, where that catches many more of the defects.
+    """
+    usual = least_score(evidence, false_alarms)
+    lowest = max(0.0, least_score(evidence, 2 * min(false_alarms, USUAL_FALSE_ALARMS)))
+
+    def worth(score: float) -> tuple[float, float]:
+        point = point_at(evidence, score)
+        return (point.recall or 0.0) - _FALSE_ALARM_COST * (point.false_alarm_rate or 0.0), score
+
+    best = max([usual, *(score for score in evidence.defective if lowest <= score < usual)], key=worth)
+    reached = sum(score >= best for score in evidence.good) + 0.5
+    return best, false_alarms if best == usual else max(false_alarms, reached / (len(evidence.good) + 1))
 
 
 def point_at(evidence: Evidence, min_score: float) -> Point:

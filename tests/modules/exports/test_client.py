@@ -85,12 +85,12 @@ def test_it_gives_the_masks_of_predict_for_every_kind_of_model(client, model, tm
             assert np.mean(client.Segmenter(network_file)(image) != expected.mask) <= 1e-3, (name, size)
 
 
-@pytest.mark.parametrize(("area", "is_flagged"), [(None, True), (2, False)])
+@pytest.mark.parametrize(("area", "is_flagged"), [(None, True), (1, False)])
 def test_it_passes_the_parts_that_predict_passes(client, model, tmp_path, area, is_flagged):
     image, file = save(tmp_path / "a.png", photo(0, (150, 200))), tmp_path / "model.onnx"
     card = read_export(model.path / ONNX_FILE).card
     graph = to_onnx(random_network(3, len(card.classes)), card)
-    least = load_model(save(file, seal(graph, card).content))(image).score - 0.1
+    least = load_model(save(file, seal(graph, card).content))(image).score - 0.01
     save(file, seal(graph, card.model_copy(update={"min_score": least, "score_area": area})).content)
     prediction = load_model(file)(image)
     assert (prediction.score >= least, prediction.mask.any(), client.Segmenter(file)(image).any()) == (is_flagged,) * 3

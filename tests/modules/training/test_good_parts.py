@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from maskline import load_config
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.evaluation.operating_points import least_score
+from maskline.modules.evaluation.operating_points import least_score, worthwhile_score
 from maskline.modules.exports.card import Evidence
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import decide, part_score
@@ -31,6 +31,20 @@ def test_new_good_parts_reach_the_least_score_as_often_as_was_asked(count, share
     scores = np.sort(random_for(count).gumbel(size=(2000, count)))
     limits = np.array([least_score(Evidence(good=row), share) for row in scores.tolist()])
     assert 0.5 * share < np.mean(1 - np.exp(-np.exp(-limits))) < 1.15 * share
+
+
+@pytest.mark.parametrize(
+    ("defects", "score", "share"),
+    [
+        ((), 20, 0.04),
+        ((9, 10, 11, 25), 9, 0.065),
+        ((9, *[25] * 40), 20, 0.04),  # one more defect in 41 is not worth it
+        ((1, 25), 20, 0.04),  # that would flag over twice the share
+    ],
+)
+def test_six_photos_of_one_odd_part_do_not_lift_the_least_score_above_most_defects(defects, score, share):
+    evidence = Evidence(good=(*[-5] * 83, *[2] * 10, 18, 19, *[20] * 4), defective=defects)
+    assert worthwhile_score(evidence, 0.04) == pytest.approx((score, share))
 
 
 @pytest.mark.parametrize(
