@@ -13,6 +13,7 @@ _ONLY_FOR_TRAINING = (
 _FOR_SOME_FILES = {  # by module: its package, and what needs it
     "rasterio": ("rasterio", "Images on a map, JPEG 2000, GeoJSON and --rois"),
     "cv2": ("opencv-python-headless", "YOLO's polygons and CVAT's ellipses"),
+    "nibabel": ("nibabel", "NIfTI volumes"),
 }
 DISK_FULL = (
     "The disk is full. No published model is lost.\nFree some space, for example with `maskline clean`, and run again."

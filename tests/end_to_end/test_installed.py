@@ -93,5 +93,8 @@ def test_the_light_install_has_the_same_code_and_version_and_fewer_libraries(whe
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "unpacked")
     light, whole = (PathDistribution(next(folder.glob("*.dist-info"))) for folder in (tmp_path / "unpacked", wheel))
     assert package_files(tmp_path / "unpacked") == package_files(wheel)
-    assert light.version == f"{whole.version}+light" and set(light.requires) < set(whole.requires)
+    assert light.version == f"{whole.version}+light"
+    assert {requirement.partition(";")[0] for requirement in light.requires} < {
+        requirement.partition(";")[0] for requirement in whole.requires
+    }
     assert not [name for name in light.requires if name.startswith(("tensorflow", "tfx"))]
