@@ -251,7 +251,7 @@ def test_what_a_killed_call_left_is_removed_but_not_what_another_is_writing(pred
 
 def test_the_light_install_predicts_and_names_the_library_that_a_map_needs(model, tmp_path):
     script = (
-        "import sys; sys.modules.update(dict.fromkeys(['rasterio', 'cv2', 'tensorflow', 'tfx', 'onnx']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['rasterio', 'cv2', 'nibabel', 'tensorflow', 'tfx', 'onnx']))\n"
         "from maskline.pipeline.cli.main import main; main()"
     )
     save(tmp_path / "photo.png", with_box())
