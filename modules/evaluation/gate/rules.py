@@ -36,13 +36,18 @@ _LEAST_CAUGHT, _MOST_FIRST_ALARMS = 1 / 3, 0.3
 _LEAST_F1 = 0.2  # a guess that ignores the image finds next to no object
 _MAIN = ("max_drop", "max_f1_drop", "max_count_error_rise")
 _ALWAYS_JUDGED = (*_MAIN, "max_class_drop")
+_LEAST_ACCURACY = 0.75  # of the pixels; a U-Net below it marks so much that it touches defects by chance
 
 
 def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig, has_prototypes: bool = False) -> Iterator[Check]:
     images = counted(metrics["images"], "test image")
     learning = _check_learning(metrics, blind, rules, images)
     if learning.outcome == "failed" and is_about_parts(metrics):
-        learning = _check_catching(metrics, rules, has_prototypes) or learning
+        if has_prototypes or (metrics["pixel_accuracy"] or 0) >= _LEAST_ACCURACY:
+            learning = _check_catching(metrics, rules, has_prototypes) or learning
+        else:
+            text = f"{learning.text} It {describe_parts(metrics)}, but marks so much that it touches defects by chance."
+            learning = learning.model_copy(update={"text": text})
     yield learning
     if (objects := metrics.get("objects")) and objects["true"] and rules.blind_margin:
         check = _floor("blind_margin", "F1 of objects", objects["f1"], _LEAST_F1, images)

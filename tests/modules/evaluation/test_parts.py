@@ -47,6 +47,11 @@ def test_a_first_model_must_tell_defects_from_good_parts(caught, flagged):
     assert verdict.decision == "below_floor" and f"flags {flagged} of 40 good parts" in verdict.reasons[0]
 
 
+def test_a_first_model_that_marks_most_of_each_flagged_part_is_rejected():
+    verdict = evaluate(lambda part: np.full_like(part.mask, part.number < 20), line(), DATA).verdict
+    assert verdict.decision == "below_floor" and "touches defects by chance" in verdict.reasons[0]
+
+
 def test_only_a_model_with_prototypes_goes_live_with_no_defect_in_the_test():
     verdict = evaluate(blots(0, 1, 0), line(0), DATA, about=replace(as_candidate(), card=FROM_GOOD_PARTS)).verdict
     assert verdict.decision == "passed" and "is not known until" in verdict.warnings[0]
