@@ -130,7 +130,7 @@ def worthwhile_score(evidence: Evidence, false_alarms: float) -> tuple[float, fl
         return (point.recall or 0.0) - _FALSE_ALARM_COST * (point.false_alarm_rate or 0.0), score
 
     best = max([usual, *(score for score in evidence.defective if lowest <= score < usual)], key=worth)
-    reached = sum(score >= best for score in evidence.good) + 0.5
+    reached = point_at(evidence, best).false_alarms + 0.5  # it lies between two good parts' scores
     return best, false_alarms if best == usual else max(false_alarms, reached / (len(evidence.good) + 1))
 
 
