@@ -36,18 +36,14 @@ _LEAST_CAUGHT, _MOST_FIRST_ALARMS = 1 / 3, 0.3
 _LEAST_F1 = 0.2  # a guess that ignores the image finds next to no object
 _MAIN = ("max_drop", "max_f1_drop", "max_count_error_rise")
 _ALWAYS_JUDGED = (*_MAIN, "max_class_drop")
-_LEAST_ACCURACY = 0.75  # of the pixels; a U-Net below it marks so much that it touches defects by chance
+_MOST_MARKED = 0.5  # of a flagged part's sound pixels; a U-Net that marks more touches defects by chance
 
 
 def check_floors(metrics: Metrics, blind: Metrics, rules: GateConfig, has_prototypes: bool = False) -> Iterator[Check]:
     images = counted(metrics["images"], "test image")
     learning = _check_learning(metrics, blind, rules, images)
     if learning.outcome == "failed" and is_about_parts(metrics):
-        if has_prototypes or (metrics["pixel_accuracy"] or 0) >= _LEAST_ACCURACY:
-            learning = _check_catching(metrics, rules, has_prototypes) or learning
-        else:
-            text = f"{learning.text} It {describe_parts(metrics)}, but marks so much that it touches defects by chance."
-            learning = learning.model_copy(update={"text": text})
+        learning = _check_catching(metrics, rules, has_prototypes) or learning
     yield learning
     if (objects := metrics.get("objects")) and objects["true"] and rules.blind_margin:
         check = _floor("blind_margin", "F1 of objects", objects["f1"], _LEAST_F1, images)
@@ -122,11 +118,22 @@ def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -
     check = _floor("blind_margin", CAUGHT, share, max(_LEAST_CAUGHT, flagged + rules.blind_margin), support)
     if has_prototypes and defective < rules.support_needed:  # they need no defect to work, and so few show nothing
         return check.model_copy(update={"outcome": "passed", "text": ""})
-    text = (
-        f"The model has learned too little: it {describe_parts(metrics)}. "
-        f"To clearly beat a guess that ignores the image, it must catch {check.limit:.0%} (gate.blind_margin)."
-    )
-    return check.model_copy(update={"text": check.text and text}) if defective else None
+    if not defective:
+        return None
+    cause = f"To clearly beat a guess that ignores the image, it must catch {check.limit:.0%}"
+    if check.outcome == "passed" and not has_prototypes:
+        marked = _marked_share(metrics)
+        check = _floor("blind_margin", "share of a flagged part that is marked", marked, _MOST_MARKED, support, True)
+        cause = f"But it marks about {marked:.0%} of each flagged part, so it touches defects by chance"
+    text = f"The model has learned too little: it {describe_parts(metrics)}. {cause} (gate.blind_margin)."
+    return check.model_copy(update={"text": check.text and text})
+
+
+def _marked_share(metrics: Metrics) -> float:
+    """Estimates the share of the background that is marked in a flagged part. Parts that pass don't thin it out."""
+    background = max(metrics["pixels"], key=metrics["pixels"].get)
+    flagged = metrics["defective_images"] + metrics["false_alarms"]
+    return min(1.0, (1 - metrics["recall"][background]) * metrics["images"] / flagged)
 
 
 def check_first_false_alarms(metrics: Metrics, rules: GateConfig) -> Iterator[Check]:

@@ -47,9 +47,10 @@ def test_a_first_model_must_tell_defects_from_good_parts(caught, flagged):
     assert verdict.decision == "below_floor" and f"flags {flagged} of 40 good parts" in verdict.reasons[0]
 
 
-def test_a_first_model_that_marks_most_of_each_flagged_part_is_rejected():
-    verdict = evaluate(lambda part: np.full_like(part.mask, part.number < 20), line(), DATA).verdict
-    assert verdict.decision == "below_floor" and "touches defects by chance" in verdict.reasons[0]
+@pytest.mark.parametrize("defects", [3, 20])
+def test_a_first_model_that_marks_most_of_each_flagged_part_is_rejected(defects):
+    verdict = evaluate(lambda part: np.full_like(part.mask, part.number < defects), line(defects), DATA).verdict
+    assert verdict.decision == "below_floor" and "marks about 100% of each flagged part" in verdict.reasons[0]
 
 
 def test_only_a_model_with_prototypes_goes_live_with_no_defect_in_the_test():
