@@ -19,6 +19,7 @@ from maskline.modules.evaluation.operating_points import (
     Aim,
     Curve,
     Point,
+    aimed_score,
     least_score,
     point_at,
 )
@@ -120,7 +121,7 @@ def _tune_least_score(stored: StoredModel, evidence: Evidence, aim: Aim, plot: P
     points = [point_at(evidence, least_score(evidence, share)) for share in _FALSE_ALARMS]
     current, chosen = point_at(evidence, stored.card.min_score or 0.0), None
     if aim.min_recall is None:
-        chosen = point_at(evidence, least_score(evidence, aim.false_alarms_to_aim_at(len(evidence.good))))
+        chosen = point_at(evidence, aimed_score(evidence, aim)[0])
     elif evidence.defective:
         chosen = aim.best_of(points)
     if not evidence.defective:

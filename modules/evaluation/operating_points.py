@@ -116,6 +116,16 @@ def least_score(evidence: Evidence, false_alarms: float) -> float:
     return round(float(scores[0] - np.mean(tail[:-1] - tail[-1]) * math.log(rank)), 3)
 
 
+def aimed_score(evidence: Evidence, aim: Aim) -> tuple[float, float]:
+    """Gives the least score that `run` and `tune` choose, and the share of good parts that it is expected to flag."""
+    share = aim.false_alarms_to_aim_at(len(evidence.good))
+    is_stated = aim.max_false_alarms is not None
+    score, share = (least_score(evidence, share), share) if is_stated else worthwhile_score(evidence, share)
+    if score < 0:  # few good parts have anything marked, so lower thresholds must earn their false alarms
+        score = min((missed for missed in evidence.defective if score <= missed < 0), default=0.0)
+    return score, share
+
+
 def worthwhile_score(evidence: Evidence, false_alarms: float) -> tuple[float, float]:
     """Gives the least score for about this share of false alarms, and the share that it is expected to flag.
 

@@ -199,5 +199,4 @@ def segment_whole(model: Segmenter, raster: Raster) -> Prediction:
     planes = np.empty((len(model.card.classes), *raster.pixels.shape[:2]), np.float32)
     probabilities = planes.transpose(1, 2, 0)
     drawn = segment_in_bands(model, raster, probabilities.__setitem__)
-    card = model.card
-    return Prediction(drawn.mask(), probabilities, card.class_names, card.background, drawn.objects(), card.score_area)
+    return Prediction.by(model.card, drawn.mask(), probabilities, drawn.objects())

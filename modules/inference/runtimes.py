@@ -47,6 +47,10 @@ class Prediction:
     objects: NDArray[np.int32] | None = None  # [height, width]: 0, or an object's id. Only a model of objects has it.
     score_area: float | None = None  # the card's
 
+    @classmethod
+    def by(cls, card: Card, mask: np.ndarray, probabilities: np.ndarray, objects: np.ndarray | None) -> "Prediction":
+        return cls(mask, probabilities, card.class_names, card.background, objects, card.score_area)
+
     @property
     def verdict(self) -> Literal["flagged", "clean"]:
         return "flagged" if self.count else "clean"
@@ -230,6 +234,4 @@ class SavedModel:
             builder, logits = task_of(self.card).decoder(self.card), np.log(np.maximum(probabilities, _TINY))
             builder.add(np.dstack([logits, outputs["maps"]]).transpose(2, 0, 1).copy())
             objects = builder.objects()
-        return Prediction(
-            mask, probabilities, self.card.class_names, self.card.background, objects, self.card.score_area
-        )
+        return Prediction.by(self.card, mask, probabilities, objects)

@@ -8,14 +8,7 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.labels.objects import classes_of
-from maskline.modules.evaluation.operating_points import (
-    MIN_REGIONS,
-    THRESHOLDS,
-    Aim,
-    Curve,
-    least_score,
-    worthwhile_score,
-)
+from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, aimed_score
 from maskline.modules.exports.card import Evidence, logit_offset, thresholds_below
 from maskline.modules.tasks.decoding import likeliest
 from maskline.modules.wording import counted
@@ -131,14 +124,7 @@ def with_min_score(
     min_score, share = stated.min_score, None
     if min_score is None:
         assert evidence
-        share = aim.false_alarms_to_aim_at(len(evidence.good))
-        if aim.max_false_alarms is None:
-            min_score, share = worthwhile_score(evidence, share)
-        else:
-            min_score = least_score(evidence, share)
-        if min_score < 0:  # few good parts have anything marked, so lower thresholds must earn their false alarms
-            missed = [score for score in evidence.defective if min_score <= score < 0]
-            min_score = min(missed, default=0.0)
+        min_score, share = aimed_score(evidence, aim)
     lowered = thresholds_below(min_score, usual.thresholds, data.foreground_names)
     thresholds, _ = _not_neutral(lowered | by_class(stated.thresholds, data.foreground_names), {})
     return replace(usual, thresholds=thresholds, min_score=min_score, false_alarms=share)
