@@ -250,6 +250,12 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     draft.choose(
         "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
     )
+    is_open = not (train.schedule or train.final_factor or train.average_decay == 0)
+    if is_open and train.views and has_few_labels(data) and steps < _LONG_RUN:
+        draft.choose(
+            "in a short run, rare classes are learned better at a steady rate, with the last steps' weights averaged",
+            {"train.schedule": "constant", "train.average_decay": 0.99},
+        )
     draft.choose("the learning rate falls smoothly until training ends", {"train.schedule": "cosine"})
 
 

@@ -155,6 +155,22 @@ def test_with_few_labels_the_data_decides_the_encoder_and_validation_is_not_held
     assert plan(PHOTOS).config.train.validation_until == 1
 
 
+@pytest.mark.parametrize(
+    ("labels", "setting", "schedule", "decay"),
+    [
+        (20, "train.time_budget=100s", "constant", 0.99),
+        (300, "train.time_budget=5m", "cosine", None),
+        (20, "train.time_budget=1h", "cosine", None),
+        (20, "train={time_budget: 100s, average_decay: 0}", "cosine", 0),
+        (20, "train={time_budget: 100s, schedule: step}", "step", None),
+    ],
+)
+def test_only_a_short_run_on_few_labels_averages_weights_at_a_steady_rate(labels, setting, schedule, decay):
+    data = described(pixels=(6, 3, 1), splits={"train": labels, "validation": 4, "test": 6})
+    train = plan(data, setting).config.train
+    assert train.views and (train.schedule, train.average_decay) == (schedule, decay)
+
+
 def test_next_weeks_plan_keeps_what_the_encoded_images_depend_on():
     def planned(count, flops, **situation):
         data = described(pixels=(6, 3, 1), splits={"train": count, "validation": 30, "test": 60})
