@@ -9,6 +9,7 @@ import tensorflow as tf
 from maskline import load_model
 from maskline.modules.events import ignore
 from maskline.modules.exports.saved_model import stored_weights
+from maskline.modules.training.checkpoints import newest_checkpoint
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.launcher import launch
 from maskline.modules.training.distribution.strategies import Team
@@ -157,4 +158,5 @@ def test_validation_images_are_scored_once_then_trained_on_and_tune_nothing(tmp_
     assert list(score_checkpoints(job, timeout=5)) == []
     assert any("No threshold was tuned" in event.get("text", "") for event in events)
     served = stored_weights(Path(job.export_folder))
-    np.testing.assert_array_equal(served["head-kernel"], final_weights(job)["head-kernel"])
+    last = newest_checkpoint(job.path("checkpoints")).current_weights
+    np.testing.assert_array_equal(served["head-kernel"], last["head-kernel"])
