@@ -124,7 +124,10 @@ def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -
     if check.outcome == "passed" and not has_prototypes:
         marked = _marked_share(metrics)
         check = _floor("blind_margin", "share of a flagged part that is marked", marked, _MOST_MARKED, support, True)
-        cause = f"But it marks about {marked:.0%} of each flagged part, so it touches defects by chance"
+        cause = (
+            f"But it marks about {marked:.0%} of each flagged part. "
+            "With so large a mask, even a guess that ignores the image touches defects"
+        )
     text = f"The model has learned too little: it {describe_parts(metrics)}. {cause} (gate.blind_margin)."
     return check.model_copy(update={"text": check.text and text})
 
