@@ -14,7 +14,7 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.events import ignore
 from maskline.modules.models.encoders import all_encoders, encoder_named
 from maskline.modules.models.network import build_encoder, features_name
-from maskline.modules.models.pretrained import fetch_weights
+from maskline.modules.models.pretrained import fetch_encoder
 from maskline.modules.training.setup.job_planner import load_encoder
 
 IN_TIMM = """
@@ -35,14 +35,14 @@ numpy.savez("features.npz", **{str(stride): level.permute(0, 2, 3, 1).numpy() fo
 def our_features(encoder: str, images: np.ndarray) -> dict[str, np.ndarray]:
     config = ModelConfig(encoder=encoder, encoder_weights=encoder_named(encoder).weights)  # type: ignore[call-arg]
     network = build_encoder(config, 3)
-    load_encoder(network, str(fetch_weights(str(config.encoder_weights), ignore)), config)
+    load_encoder(network, fetch_encoder(config, ignore), config)
     return {name: features.numpy() for name, features in network(images).items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("python")
-    parser.add_argument("encoders", nargs="*", default=list(all_encoders()))
+    parser.add_argument("encoders", nargs="*", default=[name for name, one in all_encoders().items() if not one.fine])
     options = parser.parse_args()
     images = np.random.default_rng(0).normal(size=(2, 160, 224, 3)).astype(np.float32)
     for name in options.encoders:

@@ -19,6 +19,7 @@ from maskline.modules.config.values import (
 )
 
 LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
+Optimiser = Literal["sgd", "rmsprop", "centered_rmsprop", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"]
 Amount = Annotated[float, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -99,14 +100,14 @@ class TrainConfig(Section):
     focal_gamma: Amount = Field(2.0, description="How strongly `focal` discounts easy pixels.")
     tversky_beta: Share = Field(0.7, description="`tversky`'s weight of misses; false alarms get the rest.")
 
-    optimiser: Literal["sgd", "rmsprop", "centered_rmsprop", "adam", "adamw"] = Field("adamw", description="The rule.")
+    optimiser: Optimiser | None = Field(None, description="The rule that updates the weights.")
     learning_rate: Amount | None = Field(None, description="The peak rate.")
     encoder_rate_factor: Amount | None = Field(None, description="The encoder's share of that rate.")
     momentum: Decay | None = Field(None, description="By default 0.9, or 0 for RMSprop. Adam's first decay.")
     nesterov: bool = Field(False, description="For `sgd`.")
     square_decay: Decay | None = Field(None, description="Of squared gradients: 0.9 for RMSprop, 0.999 for Adam.")
     epsilon: float = Field(1e-7, gt=0, description="Keeps RMSprop and Adam from dividing by 0.")
-    weight_decay: Amount | None = Field(None, description="Decoupled for `adamw`; else an L2 penalty.")
+    weight_decay: Amount | None = Field(None, description="Decoupled for `adamw` and `muon`; else an L2 penalty.")
     clip_norm: float | None = Field(None, gt=0, description="The largest norm of the whole gradient.")
     clip_value: float | None = Field(None, gt=0, description="The largest size of any one gradient.")
     average_decay: Decay | None = Field(None, description="Validates and exports a moving average of the weights.")
@@ -186,6 +187,7 @@ class PlannedTrain(TrainConfig):
     loss: dict[str, float] = {"cross_entropy": 1.0}
     class_balance: Share = 0.0
     foreground_share: Share = 0.0
+    optimiser: Optimiser = "adamw"
     learning_rate: Amount = 0.0
     encoder_rate_factor: Amount = 1.0
     momentum: Decay = 0.0

@@ -20,7 +20,7 @@ from maskline.modules.inference.predictor import at_working_size, logits_in_band
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.inference.unfamiliarity import Examination
 from maskline.modules.models.encoders import encoder_named
-from maskline.modules.models.pretrained import fetch_weights
+from maskline.modules.models.pretrained import fetch_encoder
 from maskline.modules.planning.encoders import USUAL
 from maskline.modules.tasks.decoding import softmax
 
@@ -185,7 +185,7 @@ def by_encoder(stated: ModelConfig, listener: Listener) -> Look:
     config = ModelConfig.model_validate(
         {"encoder": encoder.name, "encoder_weights": stated.encoder_weights or encoder.weights}
     )
-    weights = fetch_weights(str(config.encoder_weights), listener)
+    weights = fetch_encoder(config, listener)
 
     import tensorflow as tf
 
@@ -193,7 +193,7 @@ def by_encoder(stated: ModelConfig, listener: Listener) -> Look:
     from maskline.modules.training.setup.job_planner import load_encoder
 
     network = build_encoder(config, 3)
-    load_encoder(network, str(weights), config)
+    load_encoder(network, weights, config)
     run = tf.function(network, autograph=False).get_concrete_function(tf.TensorSpec([1, _SIDE, _SIDE, 3]))
 
     def look(image: Raster) -> Impression:

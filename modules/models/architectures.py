@@ -131,7 +131,11 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
         return parts.activate(parts.normalise(x, f"{name}_norm"), f"{name}_activation")
 
     path, fine = {1: block(image, 1, 3, "path1")} if config.output_stride == 1 else {}, image
+    sides = dict(encoded)
     for finer in (level for level in (2, 4, 8) if level < stride):
+        if finer in encoded and 2 * finer not in encoded:  # a FineStage, which the path goes on from
+            path[finer] = fine = block(sides.pop(finer), finer, 1, f"path{finer}")
+            continue
         # Padded alike on odd and even sides, which `same` is not.
         fine = layers.ZeroPadding2D(1, name=f"path{finer}_pad", **parts.layout)(fine)
         path[finer] = fine = block(fine, finer, 3, f"path{finer}", strides=2, padding="valid")
@@ -143,8 +147,8 @@ def pixel_path_decoder(image: KerasTensor, encoded: ByStride, parts: Parts) -> K
     while stride > config.output_stride:
         stride //= 2
         name, joined = _level_name(stride), [path[stride]] if stride in path else []
-        if stride in encoded:
-            joined.append(block(encoded[stride], stride, 1, f"{name}_side"))
+        if stride in sides:
+            joined.append(block(sides[stride], stride, 1, f"{name}_side"))
         coarse = parts.conv(features, filters_at(stride), 1, f"{name}_narrow", use_bias=False)
         coarse = parts.enlarge(coarse, f"{name}_grow", "bilinear" if stride > 2 else "nearest")  # which is quicker
         features = layers.Add(name=f"{name}_join")([parts.crop(coarse, joined[0], name), *joined])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import keras
@@ -22,7 +22,7 @@ from maskline.modules.models.architectures import (
     xception,
 )
 from maskline.modules.models.encoder_parts import EncoderParts
-from maskline.modules.models.encoders import PREFIX, USERS_STRIDE, coarsest_stride, encoder_named
+from maskline.modules.models.encoders import FINE, PREFIX, USERS_STRIDE, coarsest_stride, encoder_named
 from maskline.modules.models.layers import ChannelsFirst, CropLike, Enlarge, FromOneLogit, PadToMultiple, Parts
 from maskline.modules.preprocessing.geometry import PADDING, Padding
 
@@ -149,6 +149,7 @@ def build_encoder(config: ModelConfig, channels: int, precision: str = "float32"
 def deepest_features(network: keras.Model) -> keras.KerasTensor | None:
     """Finds the last output of the encoder, or of the bottleneck, in one of our own networks."""
     layers = [layer for layer in network.layers if layer.name.startswith((PREFIX, "bottleneck"))]
+    layers = [layer for layer in layers if not layer.name.startswith(PREFIX + FINE)]
     return layers[-1].output if layers else None
 
 
@@ -160,7 +161,11 @@ def _encode(image: keras.KerasTensor, parts: Parts) -> ByStride:
     encoder = encoder_named(parts.config.encoder)
     stages, stem = encoder.build(image, EncoderParts(parts))
     by_stride = {} if stem is None or parts.config.pixel_path else {2: stem}
-    for stride in encoder.channels_by_stride(len(stages)):
+    if encoder.fine:
+        fine, first = encoder_named(encoder.fine.encoder), parts.config.model_copy(update={"encoder_stages": 1})
+        fine_parts = EncoderParts(replace(parts, config=first), prefix=f"{PREFIX}{FINE}_")
+        by_stride[fine.strides[0]] = fine.build(image, fine_parts).stages[0]
+    for stride in dict.fromkeys(encoder.strides[: len(stages)]):
         at_stride = [features for features, its in zip(stages, encoder.strides, strict=False) if its == stride]
         by_stride[stride] = (
             keras.layers.Concatenate(parts.axis, name=f"{PREFIX}{stride}")(at_stride) if at_stride[1:] else at_stride[0]

@@ -10,11 +10,12 @@ from typing import TypeVar
 import numpy as np
 
 from maskline.modules import events
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.passwords import redacted
 from maskline.modules.errors import InputError
 from maskline.modules.events import Listener, ignore
 from maskline.modules.files import file_digest
-from maskline.modules.models.encoders import PREFIX, Encoder, all_encoders
+from maskline.modules.models.encoders import FINE, PREFIX, Encoder, Tensors, all_encoders, encoder_named
 
 T = TypeVar("T")
 RANDOM = "random"
@@ -52,6 +53,20 @@ def fetch_weights(source: str, listener: Listener) -> Path:
             f"If you use a mirror (HF_ENDPOINT), check its copy.\n{_other_ways(source)}"
         )
     return path
+
+
+def fetch_encoder(config: ModelConfig, listener: Listener) -> bytes:
+    """Gives the content of one safetensors file, with all the weights of the encoder that `config` names."""
+    import safetensors.numpy
+
+    source, fine = str(config.encoder_weights), encoder_named(config.encoder).fine
+    content = fetch_weights(source, listener).read_bytes()
+    if not fine:
+        return content
+    other = encoder_named(fine.encoder).weights
+    whole = _tensors(fetch_weights(other, listener).read_bytes(), other)
+    stage = {f"{FINE}.{key}": tensor for key, tensor in whole.items() if key.partition(".")[0] in fine.layers}
+    return safetensors.numpy.save(_tensors(content, source) | stage)
 
 
 def require_one_of(sources: Sequence[str], listener: Listener) -> None:
@@ -145,24 +160,30 @@ def _cause_of(error: BaseException) -> str:
     return redacted(f"{type(error).__name__}: {first_line}")[:300].rstrip(". ")
 
 
-def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str) -> dict[str, np.ndarray]:
-    """Converts published weights, and gives them by the names that `named_weights` gives."""
+def _tensors(content: bytes, origin: str) -> Tensors:
     import safetensors.numpy
 
     try:
-        tensors = safetensors.numpy.load(content)
+        return safetensors.numpy.load(content)
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise InputError(
             f"{origin} is not a safetensors file of float32 or float16 weights ({error}).\n"
             f"Give model.encoder_weights timm's {HUB_FILE}."
         ) from error
-    weights, tensors = {}, encoder.adapt({key: tensor.astype(np.float32) for key, tensor in tensors.items()})
+
+
+def convert_weights(content: bytes, encoder: Encoder, channels: int, origin: str) -> dict[str, np.ndarray]:
+    """Converts published weights, and gives them by the names that `named_weights` gives."""
+    tensors = encoder.adapt({key: tensor.astype(np.float32) for key, tensor in _tensors(content, origin).items()})
+    weights, first_layers = {}, [encoder.first_layer]
+    if encoder.fine:
+        first_layers.append(f"{FINE}_{encoder_named(encoder.fine.encoder).first_layer}")
     for key, tensor in tensors.items():
         layer, _, kind = key.rpartition(".")
         name = layer.replace(".", "_")
         if kind == "weight" and tensor.ndim == 4:
             kind, tensor = "kernel", tensor.transpose(2, 3, 1, 0)  # -> [height, width, in, out]
-            if name == encoder.first_layer:
+            if name in first_layers:
                 tensor = _for_channels(tensor, channels)
             elif tensor.shape[2] == 1:  # depthwise
                 tensor = tensor.swapaxes(2, 3)

@@ -22,15 +22,15 @@ from maskline.modules.planning.plan import (
 )
 from maskline.modules.preprocessing.geometry import Size, has_small_slices, least_area
 
-# Of the time budget: for every image once; for all views; and where encoding stops, if it is slower than planned.
-FIRST_VIEW_SHARE, _VIEWS_SHARE, MOST_ENCODING_SHARE = 0.45, 0.55, 0.6
+# Of the time budget: for every image once; and for all views, where encoding also stops if it is slower than planned.
+FIRST_VIEW_SHARE, MOST_ENCODING_SHARE = 0.45, 0.6
 _MOST_VIEWS, _UNTIMED_VIEWS = 32, 8
 _MOST_BYTES = 4e9  # of the cache, unless one view of each image is more
 _LONG_RUN = 5e9  # pixels through the encoder, at which it may as well run in every step
 WINDOW = 192
 LEAST_LARGE_AREA = 192 * 192  # for a large encoder; rather than go below it, fewer images are encoded
 
-STRONG, USUAL, QUICK = "dinov2-small", "resnet18", "mobilenetv4-small"
+STRONG, USUAL, QUICK = "dinov2-hybrid", "resnet18", "mobilenetv4-small"
 # A larger ResNet is taken where the run still affords it this many pixels: 20,000 and 100,000 samples of 256x256.
 _PIXELS_FOR = {"resnet50": 6.5e9, "resnet34": 1.3e9, USUAL: 0}
 _SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 160x160
@@ -83,7 +83,8 @@ def choose_views(draft: Draft, situation: Situation, area: float, is_like_live: 
     operations = affordable_operations(draft.config, situation)
     widths = encoder_named(model.encoder).channels_by_stride(model.stages)
     view_bytes = 2 * area * (data.channels + sum(width / stride**2 for stride, width in widths.items()))
-    most = min(_MOST_BYTES / view_bytes, _VIEWS_SHARE * operations / cost if operations else _UNTIMED_VIEWS * images)
+    affordable = MOST_ENCODING_SHARE * operations / cost if operations else _UNTIMED_VIEWS * images
+    most = min(_MOST_BYTES / view_bytes, affordable)
     views = min(_MOST_VIEWS, 2 ** int(math.log2(max(1, 1 + (most - images) / max(1, varied)))))
 
     live = situation.live
@@ -181,7 +182,8 @@ def _suits_the_strong_encoder(situation: Situation, operations: float) -> bool:
     if data.has_neighbours:  # only a trained encoder learns what they mean
         return False
     images = data.splits["validation"] + min(data.splits["train"], _ENOUGH_IMAGES)
-    if situation.live and situation.live.encoder == STRONG:  # most are encoded already
+    # Most are encoded already, or will be after one run. And a weaker encoder would not pass the gate.
+    if situation.live and situation.live.encoder in (STRONG, "dinov2-small"):
         images //= 2
     cost = images * max(LEAST_LARGE_AREA, least_area(data)) * encoding_cost(STRONG)
     is_affordable = cost <= FIRST_VIEW_SHARE * operations

@@ -53,6 +53,7 @@ _OPTIMISERS = {
     "centered_rmsprop": (1e-3, 0.0, 0.9, 0.0),
     "adam": (3e-3, 0.9, 0.999, 0.0),
     "adamw": (3e-3, 0.9, 0.999, 1e-2),
+    "muon": (3e-3, 0.9, 0.999, 0.2),
 }
 _LONG_RUN = 3000  # steps
 
@@ -229,7 +230,12 @@ def choose_loss(draft: Draft, data: Description) -> None:
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     model, train = draft.config.model, draft.config.train
-    rate, momentum, square_decay, weight_decay = _OPTIMISERS[train.optimiser]
+    # A stated rate or decay was most likely chosen for AdamW.
+    if train.views and steps < _LONG_RUN and train.learning_rate is None and train.weight_decay is None:
+        draft.choose("the decoder learns more from each step than with AdamW", {"train.optimiser": "muon"})
+    draft.choose("", {"train.optimiser": "adamw"})
+    optimiser = draft.plan.train.optimiser
+    rate, momentum, square_decay, weight_decay = _OPTIMISERS[optimiser]
     if is_frozen(model):
         draft.choose(
             "only the small decoder is trained, and it can learn at a high rate",
@@ -246,7 +252,7 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
             )
     elif has_small_slices(data):
         draft.choose("a small network can learn at a high rate", {"train.learning_rate": 2 * rate})
-    draft.choose(f"the usual learning rate for {train.optimiser}", {"train.learning_rate": rate})
+    draft.choose(f"the usual learning rate for {optimiser}", {"train.learning_rate": rate})
     draft.choose(
         "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
     )

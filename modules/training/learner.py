@@ -73,7 +73,7 @@ class Learner:
     def _load_encoder(self) -> None:
         job = self.job
         if job.encoder_weights:
-            load_encoder(self.encoder or self.network, job.encoder_weights, job.plan.model)
+            load_encoder(self.encoder or self.network, Path(job.encoder_weights).read_bytes(), job.plan.model)
         elif self.encoder and job.plan.train.initial_weights:
             load_initial_weights(self.encoder, job.plan.train.initial_weights, list(job.card.outputs))
         if self.encoder and self.team.is_chief:

@@ -17,6 +17,8 @@ from maskline.modules.models.encoders import PREFIX
 from maskline.modules.models.network import all_layers, named_weights
 
 _Ops = tf.raw_ops
+_NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5  # Muon's published polynomial (Jordan and others, 2024)
+_MUON_STEP = 0.4  # the root mean square of an update, at a rate of 1
 
 
 def _sgd(config: PlannedTrain, step: tf.Tensor, **tensors: Any) -> None:
@@ -34,11 +36,30 @@ def _adam(config: PlannedTrain, step: tf.Tensor, **tensors: Any) -> None:
     _Ops.ResourceApplyAdam(beta1=first, beta2=second, epsilon=config.epsilon, **powers, **tensors)
 
 
+def _muon(config: PlannedTrain, step: tf.Tensor, grad: tf.Tensor, lr: tf.Tensor, var: Any, m: Any, **_: Any) -> None:
+    """Moves a kernel about equally far in every direction of its momentum, so that rare patterns are learned early."""
+    momentum = config.momentum * _Ops.ReadVariableOp(resource=m, dtype=tf.float32) + grad
+    _Ops.AssignVariableOp(resource=m, value=momentum)
+    matrix = tf.reshape(grad + config.momentum * momentum, [-1, grad.shape[-1]])  # [inputs, filters]
+    matrix /= tf.norm(matrix) + config.epsilon
+    linear, cubic, quintic = _NEWTON_SCHULZ
+    for _round in range(_ROUNDS):  # each brings the singular values nearer to 1
+        gram = tf.matmul(matrix, matrix, transpose_a=True)
+        matrix @= linear * tf.eye(grad.shape[-1]) + cubic * gram + quintic * gram @ gram
+    update = _MUON_STEP * math.sqrt(max(matrix.shape)) * lr * matrix
+    _Ops.AssignSubVariableOp(resource=var, value=tf.reshape(update, grad.shape))
+
+
 @dataclass(frozen=True)
 class _Rule:
     apply: Callable[..., None]
     slots: tuple[str, ...]  # what it remembers of each weight, by the kernel's own names
     decoupled_decay: bool = False
+    for_kernels: Callable[..., None] | None = None  # in place of `apply`, but not in the encoder or the head
+
+    def for_weight(self, name: str) -> Callable[..., None]:
+        is_inner_kernel = name.endswith("-kernel") and not name.startswith((PREFIX, "head-"))
+        return self.for_kernels if self.for_kernels and is_inner_kernel else self.apply
 
 
 _RULES = {
@@ -47,6 +68,7 @@ _RULES = {
     "centered_rmsprop": _Rule(_rmsprop, ("mg", "ms", "mom")),
     "adam": _Rule(_adam, ("m", "v")),
     "adamw": _Rule(_adam, ("m", "v"), decoupled_decay=True),
+    "muon": _Rule(_adam, ("m", "v"), decoupled_decay=True, for_kernels=_muon),
 }
 
 
@@ -87,7 +109,7 @@ class Optimiser:
                 else:
                     gradient += pull
             slots = {slot: self.variables[f"{slot}/{name}"].handle for slot in self._rule.slots}
-            self._rule.apply(config, step, var=weight.handle, grad=gradient, lr=weight_rate, **slots)
+            self._rule.for_weight(name)(config, step, var=weight.handle, grad=gradient, lr=weight_rate, **slots)
         if config.average_decay:
             decay = tf.minimum(config.average_decay, (step - 1) / (step + 9))  # forgets the start quickly
             for name, weight in self._weights.items():

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -112,7 +113,7 @@ def _load_encoder(job: Job) -> keras.Model:
     encoder = keras.Model(image, keras.layers.Concatenate(name="stages")(patch_features(image, job.plan.model, name)))
     if job.anomaly_weights:
         origin = job.plan.model.encoder_weights if name == job.plan.model.encoder else name
-        load_encoder(encoder, job.anomaly_weights, ModelConfig(encoder=name, encoder_weights=origin))
+        load_encoder(encoder, Path(job.anomaly_weights).read_bytes(), ModelConfig(encoder=name, encoder_weights=origin))
     else:  # model.encoder_weights is `random`
         for weight_name, weight in named_weights(encoder).items():
             if weight_name.endswith("-kernel"):

@@ -49,7 +49,7 @@ NETWORKS = {
     "resnet50": {"encoder": "resnet50", "encoder_stages": 1, "output_stride": 1, "width": 4},
     **{
         name: {"encoder": name, "encoder_stages": 1, "output_stride": 2, "width": 4, "pixel_path": True}
-        for name in ("convnext-tiny", "dinov2-small", "mobilenetv4-small")
+        for name in ("convnext-tiny", "dinov2-small", "dinov2-hybrid", "mobilenetv4-small")
     },
 }
 
@@ -106,7 +106,9 @@ def networks(folder):
         config = ModelConfig(**settings)
         network = with_drawn_weights(build_network(config, channels=4, classes=2))
         if name == "resnet18":
-            load_encoder(network, str(write_weights(folder / "encoder.safetensors", timm_weights((2, 2)))), config)
+            load_encoder(
+                network, write_weights(folder / "encoder.safetensors", timm_weights((2, 2))).read_bytes(), config
+            )
         yield f"network {name}", approximate(network(image, training=False))
 
 
@@ -123,7 +125,7 @@ def losses(folder):
 
 def optimisers(folder):
     settings = {"momentum": 0.9, "square_decay": 0.99, "weight_decay": 0.1, "clip_norm": 3, "average_decay": 0.3}
-    for name in get_args(TrainConfig.model_fields["optimiser"].annotation):
+    for name in get_args(PlannedTrain.model_fields["optimiser"].annotation):
         inputs = keras.Input((4,))
         network = with_drawn_weights(keras.Model(inputs, keras.layers.Dense(3, use_bias=False, name="dense")(inputs)))
         optimiser = Optimiser(network, PlannedTrain(optimiser=name, **settings))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from keras import KerasTensor
 
 PREFIX = "encoder_"  # then timm's name for the layer, with underscores for its dots
+FINE = "fine"  # comes after PREFIX, in the layers of a FineStage
 ANOMALY_PREFIX = "anomaly_"  # of the layers that compare an image with good parts
 ANOMALY_ENCODER = "dinov2-small"
 USERS_STRIDE = 32  # that a user's own network is taken to have
@@ -36,6 +37,13 @@ class Pin(NamedTuple):
 
     revision: str  # a commit of the model on the Hub
     sha256: str
+
+
+class FineStage(NamedTuple):
+    """Another encoder's first stage, for one whose own features are too coarse for outlines."""
+
+    encoder: str
+    layers: tuple[str, ...]  # timm's names
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,13 @@ class Encoder:
     # Of an encoder in which every pixel sees every other: its features and its cost depend on the image's size.
     largest_side: int | None = None
     adapt: Callable[[Tensors], Tensors] = dict  # where our layers are not timm's
+    fine: FineStage | None = None
 
     def channels_by_stride(self, stages: int) -> dict[int, int]:
-        """Stages of one stride are concatenated."""
+        """Gives the finest first. Stages of one stride are concatenated."""
         used = list(zip(self.strides, self.channels, strict=True))[:stages]
-        return {
+        fine = encoder_named(self.fine.encoder).channels_by_stride(1) if self.fine else {}
+        return fine | {
             stride: sum(channels for stage_stride, channels in used if stage_stride == stride) for stride, _ in used
         }
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maskline.modules.models.encoders import Encoder, Features, Pin, Tensors
+from maskline.modules.models.encoders import Encoder, Features, FineStage, Pin, Tensors
 
 if TYPE_CHECKING:
     from keras import KerasTensor
@@ -52,20 +53,21 @@ def _adapt(tensors: Tensors) -> Tensors:
     }
 
 
+_SMALL = Encoder(
+    "dinov2-small",
+    "timm/vit_small_patch14_dinov2.lvd142m",
+    _dinov2,
+    "patch_embed_proj",
+    operations=2e5,
+    channels=(_WIDTH, _WIDTH, _WIDTH, _WIDTH),
+    pin=Pin(
+        "4610ca143709d58a633b6397a74412c2c3842454", "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081"
+    ),
+    strides=(_PATCH, _PATCH, _PATCH, _PATCH),
+    largest_side=_PATCH * _LARGEST_GRID,
+    adapt=_adapt,
+)
 ENCODERS = [
-    Encoder(
-        "dinov2-small",
-        "timm/vit_small_patch14_dinov2.lvd142m",
-        _dinov2,
-        "patch_embed_proj",
-        operations=2e5,
-        channels=(_WIDTH, _WIDTH, _WIDTH, _WIDTH),
-        pin=Pin(
-            "4610ca143709d58a633b6397a74412c2c3842454",
-            "04d27f3400d059fc0cfd7d17dd1909a75bf3ea8fb3eeb48b97cb99e57ee20081",
-        ),
-        strides=(_PATCH, _PATCH, _PATCH, _PATCH),
-        largest_side=_PATCH * _LARGEST_GRID,
-        adapt=_adapt,
-    )
+    _SMALL,
+    replace(_SMALL, name="dinov2-hybrid", operations=2.2e5, fine=FineStage("resnet18", ("conv1", "bn1", "layer1"))),
 ]

@@ -245,10 +245,9 @@ def network_of(path: str) -> dict[str, Any]:
     return upgrades.completed_network(_read(path)[2])
 
 
-def load_encoder(network: keras.Model, path: str, config: ModelConfig) -> None:
+def load_encoder(network: keras.Model, content: bytes, config: ModelConfig) -> None:
     origin = str(config.encoder_weights)
-    with open(path, "rb") as file:
-        weights = convert_weights(file.read(), encoder_named(config.encoder), network.input.shape[-1], origin)
+    weights = convert_weights(content, encoder_named(config.encoder), network.input.shape[-1], origin)
     of_encoder = {name: variable for name, variable in named_weights(network).items() if name.startswith(PREFIX)}
     used = set(map(_part_of, of_encoder))
     # A deeper network has every weight of a shallower one, so those left over count too.

@@ -13,7 +13,7 @@ from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
 from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
-from maskline.modules.models.pretrained import RANDOM, fetch_weights, require_one_of
+from maskline.modules.models.pretrained import RANDOM, fetch_encoder, fetch_weights, require_one_of
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
 from maskline.modules.planning.latency import choose_speed
@@ -106,7 +106,7 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     is_trained = task_of(situation.data).is_trained
     if source and source != RANDOM and not plan.train.initial_weights:
         name = ENCODER_FILE if is_trained else ANOMALY_FILE
-        write_atomically(folder / name, fetch_weights(source, listener).read_bytes())
+        write_atomically(folder / name, fetch_encoder(plan.model, listener))
     if plan.model.prototypes and is_trained:
         write_atomically(folder / ANOMALY_FILE, _anomaly_weights(listener).read_bytes())
     write_atomically(folder / _FILE, resources.model_dump_json())

@@ -17,8 +17,8 @@ from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.models import encoders
 from maskline.modules.models.encoders import all_encoders
 from maskline.modules.models.folding import fold_frozen
-from maskline.modules.models.network import build_encoder, features_name, named_weights, set_weights
-from maskline.modules.models.pretrained import fetch_weights
+from maskline.modules.models.network import build_encoder, deepest_features, features_name, named_weights, set_weights
+from maskline.modules.models.pretrained import fetch_encoder
 from maskline.modules.training.setup.job_planner import load_encoder
 from tests.encoders import write_weights
 from tests.exports import TILES, card_for, exported, random_network
@@ -28,15 +28,16 @@ from tests.samples import photo, random_for, save
 pytestmark = pytest.mark.integration
 
 ENCODERS = all_encoders()
-FAMILIES = {
-    getattr(encoder.build, "func", encoder.build).__module__: name for name, encoder in reversed(ENCODERS.items())
+FAMILIES = {  # the first of each module, or else the one with a fine stage
+    getattr(encoder.build, "func", encoder.build).__module__: encoder.name
+    for encoder in [*reversed(ENCODERS.values()), *(one for one in ENCODERS.values() if one.fine)]
 }
 each_family = pytest.mark.parametrize("name", sorted(FAMILIES.values()))
 IMAGE = np.random.default_rng(0).normal(size=(1, 32, 64, 3)).astype(np.float32)
 # The mean size of the features at each stride, and of an eighth of those in the first corner, as timm computes them.
 IN_TIMM = {
     "convnext-tiny": [(3.02783, 0.97143), (2.42714, 0.87918), (13.19536, 13.76331), (1.04309, 0.93581)],
-    "dinov2-small": [(2.05725, 1.93619)],
+    "dinov2-hybrid": [(2.75147, 3.07788), (2.05725, 1.93619)],
     "mobilenetv4-small": [(0.60162, 0.0), (0.85562, 1.17017), (3.13091, 3.51706), (0.0008, 0.0)],
     "resnet18": [(2.75147, 3.07788), (1.38883, 0.92559), (1.36617, 1.61033), (0.05307, 0.03454)],
 }
@@ -55,6 +56,10 @@ def test_the_features_have_the_strides_and_channels_that_it_declares(name):
     assert {key: tuple(tensor.shape) for key, tensor in features.items()} == {
         features_name(stride): (2, -(-37 // stride), -(-70 // stride), width) for stride, width in declared.items()
     }
+
+
+def test_unfamiliar_images_are_told_by_the_transformer_and_not_by_the_fine_stage():
+    assert deepest_features(network_on("dinov2-hybrid")).shape[-1] == 2 * 384
 
 
 @each_family
@@ -108,13 +113,13 @@ def test_channels_first_computes_the_same(name):
 def test_timms_own_weights_give_timms_own_features_for_colour_and_for_grey(name):
     config = ModelConfig(encoder=name, encoder_weights=ENCODERS[name].weights, pixel_path=True)
     try:
-        path = str(fetch_weights(config.encoder_weights, ignore))
+        weights = fetch_encoder(config, ignore)
     except InputError as error:
         assert "can't be downloaded" in str(error)
         pytest.skip("the Hugging Face Hub can't be reached")
     colour, grey = (build_encoder(config, channels) for channels in (3, 1))
     for network in (colour, grey):
-        load_encoder(network, path, config)
+        load_encoder(network, weights, config)
     found = {key: np.abs(tensor.numpy()) for key, tensor in colour(IMAGE).items()}
     found = [(array.mean(), array[:, 0, 0, : array.shape[-1] // 8].mean()) for array in found.values()]
     np.testing.assert_allclose(sorted(found), sorted(IN_TIMM[name]), rtol=2e-4, atol=1e-5)

@@ -21,7 +21,7 @@ def loaded(path, encoder="resnet18", channels=3, **settings):
     usual = {"encoder_stages": 2, "output_stride": 2, "width": 4, "encoder_weights": str(path)}
     config = ModelConfig(encoder=encoder, **usual | settings)
     network = build_network(config, channels, 2)
-    load_encoder(network, str(path), config)
+    load_encoder(network, path.read_bytes(), config)
     return network
 
 

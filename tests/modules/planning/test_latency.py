@@ -20,7 +20,7 @@ PHOTOS = Situation(
 SHAPE = {"encoder": "resnet18", "encoder_stages": 4, "output_stride": 2, "width": 16, "pixel_path": True}
 RESNET = LiveNetwork(network=SHAPE, geometry=Geometry(height=160, width=224), views=0)
 NANOSECONDS = {
-    "dinov2-small": 1800,
+    "dinov2-hybrid": 1800,
     "resnet50": 1500,
     "resnet34": 1200,
     "resnet18": 700,
@@ -49,7 +49,7 @@ def test_a_tighter_limit_gives_smaller_images_and_then_a_quicker_encoder():
     assert clock(plans[0]) > clock(chosen()[0]) > clock(plans[1]) > clock(plans[2])
 
 
-@pytest.mark.parametrize("settings", [[], ["model.encoder=dinov2-small", "model.input_size=256"]])
+@pytest.mark.parametrize("settings", [[], ["model.encoder=dinov2-hybrid", "model.input_size=256"]])
 def test_a_limit_that_nothing_meets_is_an_error_whose_advice_works(settings):
     with pytest.raises(InputError, match=r"is 1ms, but the quickest model .* takes [\d.]+ ms") as error:
         chosen("model.max_latency=1ms", *settings)
@@ -62,11 +62,11 @@ def test_a_live_model_limits_the_next_one_and_the_better_one_is_offered():
     assert clock(plan) <= 1.5 * 27 and "the live model takes 27 ms" in said
     assert "A better but slower model is on offer" in said
     offered, _ = chosen(re.search(r"--set (\S+)", said)[1], live=RESNET)
-    assert offered.model.encoder == "dinov2-small" and clock(offered) > 3 * 27
+    assert offered.model.encoder == "dinov2-hybrid" and clock(offered) > 3 * 27
 
 
 def test_naming_another_encoder_allows_its_latency_and_naming_a_size_does_not():
-    plan, said = chosen("model.encoder=dinov2-small", live=RESNET)
+    plan, said = chosen("model.encoder=dinov2-hybrid", live=RESNET)
     assert plan.model.input_size == chosen()[0].model.input_size and "offer" not in said
     assert chosen("model.input_size=160x224", live=RESNET)[0].model.encoder == "resnet18"
     assert chosen("model.input_size=1024", live=RESNET)[0].model.encoder == "resnet18"

@@ -20,6 +20,7 @@ from maskline.modules.planning.plan import (
 )
 from maskline.modules.planning.planner import make_plan, stored_as, window_of
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.preprocessing.geometry import Geometry
 from tests.samples import described, save
 
 PHOTOS = described(pixels=(6, 3, 1))
@@ -105,7 +106,7 @@ def test_more_time_or_a_faster_machine_buys_a_stronger_encoder_then_views_and_th
     short, usual, longer, long = (
         plan(PHOTOS, f"train.time_budget={budget}").config for budget in ("30s", "5m", "30m", "48h")
     )
-    assert [config.model.encoder for config in (short, usual, longer, long)] == ["resnet18", *["dinov2-small"] * 3]
+    assert [config.model.encoder for config in (short, usual, longer, long)] == ["resnet18", *["dinov2-hybrid"] * 3]
     assert [config.model.frozen_stages for config in (short, usual, longer, long)] == [4, 4, 4, 0]
     assert 0 == long.train.views < usual.train.views < longer.train.views
     assert math.prod(long.model.input_size) == math.prod(stored_as(load_config(), PHOTOS))
@@ -141,7 +142,7 @@ def test_masks_that_shrinking_would_damage_keep_their_resolution_in_the_shortest
 @pytest.mark.parametrize(
     ("facts", "encoder", "frozen"),
     [
-        ({"channels": 1, "dtype": "uint16"}, "dinov2-small", 4),
+        ({"channels": 1, "dtype": "uint16"}, "dinov2-hybrid", 4),
         ({"pixels": (99, 1)}, "resnet18", 1),
         ({"channels": 13}, "resnet18", 0),
         ({"size": (64, 64)}, "resnet18", 4),
@@ -171,6 +172,21 @@ def test_only_a_short_run_on_few_labels_averages_weights_at_a_steady_rate(labels
     assert train.views and (train.schedule, train.average_decay) == (schedule, decay)
 
 
+@pytest.mark.parametrize(
+    ("setting", "optimiser"),
+    [
+        ("seed=0", "muon"),
+        ("train.time_budget=1h", "adamw"),
+        ("train.views=0", "adamw"),
+        ("train.learning_rate=0.001", "adamw"),
+        ("train.weight_decay=0", "adamw"),
+        ("train.optimiser=sgd", "sgd"),
+    ],
+)
+def test_a_short_run_on_stored_features_takes_muon_unless_the_settings_suit_another_rule(setting, optimiser):
+    assert plan(PHOTOS, "train.time_budget=5m", setting).plan.train.optimiser == optimiser
+
+
 def test_next_weeks_plan_keeps_what_the_encoded_images_depend_on():
     def planned(count, flops, **situation):
         data = described(pixels=(6, 3, 1), splits={"train": count, "validation": 30, "test": 60})
@@ -178,8 +194,15 @@ def test_next_weeks_plan_keeps_what_the_encoded_images_depend_on():
         return geometry_of(config.model), config.train.views, config.train.augment
 
     geometry, views, _ = first = planned(300, 1.8e11)
-    live = LiveNetwork(network={"encoder": "dinov2-small"}, geometry=geometry, views=views)
+    live = LiveNetwork(network={"encoder": "dinov2-hybrid"}, geometry=geometry, views=views)
     assert planned(330, 0.5e11, live=live) == first != planned(330, 0.5e11)
+
+
+@pytest.mark.parametrize(("live", "encoder"), [("resnet18", "resnet18"), ("dinov2-small", "dinov2-hybrid")])
+def test_a_slower_machine_does_not_replace_a_live_dinov2_with_a_weaker_encoder(live, encoder):
+    data = described(pixels=(6, 3, 1), splits={"train": 330, "validation": 30, "test": 60})
+    network = LiveNetwork(network={"encoder": live}, geometry=Geometry(height=224, width=288), views=1)
+    assert plan(data, on=machine(0.15e11), live=network).config.model.encoder == encoder
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,12 @@ def test_two_workers_share_the_encoding_and_train_the_same_model(tmp_path, base)
 
 @pytest.mark.slow
 def test_a_transformer_trains_in_tiles_under_a_parameter_server(tmp_path):
-    settings = ["model.encoder=dinov2-small", "model.encoder_weights=random", "model.encoder_stages=1", "train.views=2"]
+    settings = [
+        "model.encoder=dinov2-hybrid",
+        "model.encoder_weights=random",
+        "model.encoder_stages=1",
+        "train.views=2",
+    ]
     settings += ["model.scale=1", "model.patch_size=16", "runtime.workers=2", "runtime.parameter_servers=1"]
     job = job_in(tmp_path, *settings, base=["train.steps=40", "model.width=4", "train.validations=1"])
     launch(job, ignore)

@@ -43,6 +43,24 @@ def test_each_rule_agrees_with_that_of_keras(settings, reference):
     )
 
 
+def test_muon_moves_inner_kernels_alike_in_every_direction_and_leaves_the_other_weights_to_adamw():
+    def changes(name):
+        features = inputs = keras.Input((None, None, 3))
+        for layer in ("encoder_conv", "inner", "head"):
+            features = keras.layers.Conv2D(3, 2, name=layer, kernel_initializer="zeros")(features)
+        optimiser = Optimiser(keras.Model(inputs, features), PlannedTrain(optimiser=name, momentum=0.9))
+        for step, direction in enumerate((left * [100, 10, 1] @ right, 0 * left), start=1):
+            gradients = [direction.reshape(2, 2, 3, 3), direction[0]] * 3
+            optimiser.apply([tf.constant(one, tf.float32) for one in gradients], tf.constant(0.1), float(step))
+        return {key: weight.numpy() for key, weight in optimiser.trainable.items()}
+
+    left, _, right = np.linalg.svd(np.random.default_rng(0).normal(size=(12, 3)), full_matrices=False)
+    muon, adamw = changes("muon"), changes("adamw")
+    steps = -left.T @ muon.pop("inner-kernel").reshape(12, 3) @ right.T  # the second is by momentum alone
+    np.testing.assert_allclose(steps, 2 * 0.1 * 0.4 * 12**0.5 * np.eye(3), rtol=0.35, atol=1e-4)
+    assert len(muon) == 5 and all(np.array_equal(weight, adamw[key]) for key, weight in muon.items())
+
+
 def test_an_l2_penalty_and_the_moving_average():
     weight = average = START
     for step, gradient in enumerate(GRADIENTS):
