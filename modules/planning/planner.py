@@ -165,7 +165,7 @@ def _choose_batch(draft: Draft, machine: Machine | None, samples: float | None) 
     size, reason = DEFAULT_BATCH_SIZE, "the usual number of images in each training step"
     if samples:
         size = next(size for least, size in _BATCH_SIZES if samples >= least)
-        reason = f"the time budget then allows about {max(10, round(samples / size, -1)):,.0f} training steps"
+        reason = "the largest batch that leaves enough training steps in the time budget"
     if machine and machine.replicas > 1:
         size = max(2, math.ceil(size / machine.replicas)) * machine.replicas
         reason = f"each of the {machine.replicas} devices gets {size // machine.replicas} images in each step"
