@@ -18,7 +18,7 @@ from maskline.modules.config.values import (
     or_code,
 )
 
-LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky"]
+LossName = Literal["cross_entropy", "dice", "squared_dice", "l2", "adaptive", "focal", "tversky", "peaks"]
 Optimiser = Literal["sgd", "rmsprop", "centered_rmsprop", "adam", "adamw", "muon"]
 Schedule = Literal["constant", "step", "exponential", "polynomial", "cosine", "plateau"]
 Amount = Annotated[float, Field(ge=0)]

@@ -16,7 +16,7 @@ LEAST_ENCODED = 20  # good parts, however long they take
 ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5% of new parts
 _SCORED_SHARE = 0.25  # of a small labelled defect; a half catches fewer, and a tenth no more
 _MOST_RESERVED = 0.4  # of the time budget
-_ENCODING = 1.4  # times the operations of a prediction, with the search for prototypes
+_ENCODING = 3.0  # times the operations of a prediction, with the search for prototypes and for the operating point
 
 
 def wants_prototypes(config: Config, situation: Situation) -> bool:

@@ -175,8 +175,9 @@ def _choose_batch(draft: Draft, machine: Machine | None, samples: float | None) 
 def _choose_validation_use(draft: Draft, data: Description) -> None:
     train = draft.config.train
     # Each of these says that the user wants the validation images to decide something.
-    is_relied_on = train.validations or train.validate_every or train.patience or train.schedule == "plateau"
-    if has_few_labels(data) and not (train.steps or train.epochs or is_relied_on or train.best_metric != "miou"):
+    is_scheduled = train.validations or train.validate_every or train.patience or train.schedule == "plateau"
+    is_relied_on = is_scheduled or train.best_metric != "miou"
+    if has_few_labels(data) and not (train.steps or train.epochs or is_relied_on):
         held_out = counted(data.splits["validation"], "validation image")
         draft.choose(
             f"{held_out} can't choose a checkpoint or a threshold; so the validation split is scored once, half-way, "
@@ -185,6 +186,9 @@ def _choose_validation_use(draft: Draft, data: Description) -> None:
         )
     if draft.plan.train.trains_on_validation:
         draft.choose("", {"train.validations": 1})
+    if data.is_inspection and not is_relied_on:
+        reason = "validating once, at the end; a few large defects decide the mIoU, so it can't choose a checkpoint"
+        draft.choose(reason, {"train.validations": 1})
 
 
 def _choose_validations(draft: Draft, data: Description, samples: float, epoch: float) -> None:
@@ -210,6 +214,9 @@ def _choose_validations(draft: Draft, data: Description, samples: float, epoch: 
 
 
 def choose_loss(draft: Draft, data: Description) -> None:
+    if data.is_inspection and not data.has_objects:
+        reason = "Dice suits small regions, and `peaks` teaches the score by which a part is flagged or passed"
+        draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}})
     if data.is_sparse:
         reason = f"only {data.foreground_share:.2%} of the pixels are foreground, and Dice suits small regions"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})
@@ -230,8 +237,9 @@ def choose_loss(draft: Draft, data: Description) -> None:
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     model, train = draft.config.model, draft.config.train
+    suits_muon = train.views or (model.has_encoder and data.is_inspection and not data.has_objects)
     # A stated rate or decay was most likely chosen for AdamW.
-    if train.views and steps < _LONG_RUN and train.learning_rate is None and train.weight_decay is None:
+    if suits_muon and steps < _LONG_RUN and train.learning_rate is None and train.weight_decay is None:
         draft.choose("the decoder learns more from each step than with AdamW", {"train.optimiser": "muon"})
     draft.choose("", {"train.optimiser": "adamw"})
     optimiser = draft.plan.train.optimiser

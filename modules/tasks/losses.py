@@ -18,6 +18,8 @@ from maskline.modules.preprocessing.pixels import class_indices
 ADAPTIVE_SWITCH = 0.3
 _MOST_WEIGHT = 10
 _PIXELS = (0, 1, 2)
+_OUTLINE_DOUBT = 4  # logits; a mark this near to a labelled region is no false alarm
+_NEVER = -1e4  # a logit that is no maximum
 _DEPTH_WEIGHT, _FLOW_WEIGHT = 1.0, 1.0
 _SMALL_AREA = 50.0  # at the working size; smaller objects, and slivers at a patch's edge, weigh no more
 
@@ -39,6 +41,7 @@ class Batch:
     class_weights: tf.Tensor  # [classes]
     counted: tf.Tensor  # [classes], 1 for those that overlap losses count
     config: PlannedTrain
+    background: int
 
 
 def _weighted_mean(batch: Batch, costs: tf.Tensor) -> tf.Tensor:
@@ -86,6 +89,26 @@ def adaptive(batch: Batch) -> tf.Tensor:
     return tf.where(overlap_loss < ADAPTIVE_SWITCH, overlap_loss, cross_entropy(batch))
 
 
+def peaks(batch: Batch) -> tf.Tensor:
+    """Gives the cross-entropy of each sample's peak margin in its labelled regions, and of that away from them.
+
+    One peak flags a part. Among all pixels, a small defect or a false speck weighs almost nothing.
+    """
+    is_background = tf.one_hot(batch.background, batch.truth.shape[-1])
+    margins = tf.reduce_max(batch.logits + _NEVER * is_background, -1) - batch.logits[..., batch.background]
+    foreground = tf.reduce_sum(batch.truth * (1 - is_background), -1)  # [batch, height, width]
+    nearby = tf.nn.max_pool2d(foreground[..., None], 2 * _OUTLINE_DOUBT + 1, 1, "SAME")[..., 0]
+
+    def cost(pixels: tf.Tensor, sign: float) -> tf.Tensor:
+        values = tf.reshape(tf.where(pixels, margins, _NEVER), [tf.shape(margins)[0], -1])
+        peak = tf.reduce_sum(tf.stop_gradient(tf.nn.softmax(values)) * values, 1)  # soft, so that many pixels learn
+        has_any = tf.cast(tf.reduce_any(pixels, (1, 2)), tf.float32)
+        sums = total(tf.stack([tf.reduce_sum(has_any * tf.nn.softplus(sign * peak)), tf.reduce_sum(has_any)]))
+        return tf.math.divide_no_nan(sums[0], sums[1])
+
+    return (cost(foreground > 0, -1) + cost((nearby == 0) & (batch.truth[..., batch.background] > 0), 1)) / 2
+
+
 def _users_loss(name: str, batch: Batch) -> tf.Tensor:
     """Gives the mean over the labelled pixels. Their function sees only one-hot truth, so where a logit stands for
     several pixels, it gets their commonest class."""
@@ -104,7 +127,7 @@ def _users_loss(name: str, batch: Batch) -> tf.Tensor:
     return _weighted_mean(replace(batch, truth=truth * labelled), tf.where(labelled > 0, costs[..., None], 0))
 
 
-LOSSES = {loss.__name__: loss for loss in (cross_entropy, dice, squared_dice, l2, adaptive, focal, tversky)}
+LOSSES = {loss.__name__: loss for loss in (cross_entropy, dice, squared_dice, l2, adaptive, focal, tversky, peaks)}
 
 
 def class_weights(config: PlannedTrain, data: Description) -> list[float]:
@@ -138,7 +161,14 @@ def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Calla
         log_probabilities = tf.nn.log_softmax(logits)
         probabilities = tf.exp(log_probabilities) * tf.reduce_sum(truth, -1, keepdims=True)
         batch = Batch(
-            truth, logits, log_probabilities, probabilities, tf.constant(weights), tf.constant(counted), config
+            truth,
+            logits,
+            log_probabilities,
+            probabilities,
+            tf.constant(weights),
+            tf.constant(counted),
+            config,
+            data.background,
         )
         return tf.add_n([weight * function(batch) for function, weight in terms])
 

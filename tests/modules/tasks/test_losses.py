@@ -45,8 +45,25 @@ def test_adaptive_is_cross_entropy_while_the_overlap_is_poor():
     assert poor == pytest.approx(-(math.log(0.5) + 2 * math.log(0.1)) / 3, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("defect", "speck", "column", "expected"),
+    [
+        (2, -20, 30, math.log1p(math.exp(-2)) / 2),
+        (20, 3, 30, math.log1p(math.exp(3)) / 4),  # in one of the two samples
+        (20, 3, 4, 0),  # beside the label
+        (20, 3, 39, 0),  # ignored
+    ],
+)
+def test_peaks_costs_a_missed_defect_and_a_false_speck_however_small_they_are(defect, speck, column, expected):
+    logits, truth = np.zeros((2, 40, 40, 2), np.float32), np.zeros((2, 40, 40), np.int32)
+    truth[0, 0, 0], truth[:, :, 39] = 1, 255
+    logits[..., 1], logits[0, 0, 0, 1], logits[0, 0, column, 1] = -20, defect, speck
+    config = Plan.of(load_config(overrides="train.loss=peaks")).train
+    assert float(make_loss(config, described())(tf.constant(logits), truth)) == pytest.approx(expected, abs=1e-4)
+
+
 def test_a_batch_of_only_ignored_pixels_costs_nothing():
-    assert loss("loss=cross_entropy+dice+focal+tversky+l2", truth=[255] * 4) == 0
+    assert loss("loss=cross_entropy+dice+focal+tversky+l2+peaks", truth=[255] * 4) == 0
 
 
 def test_a_coarse_logit_is_held_against_the_shares_of_its_pixels():

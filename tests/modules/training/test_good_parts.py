@@ -131,15 +131,33 @@ def test_a_patch_like_a_labelled_defect_counts_as_odder():
     assert new.distances[0, 2] > new.distances[0, 1] + 0.5
 
 
+def plan_for(defects, *settings):
+    data = described(pixels=(999, 1), clean_images={"train": 300 - defects, "validation": 30 * (defects < 300)})
+    situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
+    return make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation).plan
+
+
 @pytest.mark.parametrize(
     ("defects", "settings", "prototypes"),
     [(8, [], 1024), (200, [], None), (8, ["model.encoder=resnet18"], None), (200, ["model.prototypes=64"], 64)],
 )
 def test_the_plan_adds_prototypes_for_few_defects(defects, settings, prototypes):
-    data = described(pixels=(999, 1), clean_images={"train": 300 - defects, "validation": 30, "test": 50})
-    situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
-    plan = make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation).plan
+    plan = plan_for(defects, *settings)
     assert (plan.model.prototypes, bool(plan.model.anomaly_size)) == (prototypes, bool(prototypes))
+
+
+@pytest.mark.parametrize(("defects", "has_peaks", "optimiser"), [(200, True, "muon"), (300, False, "adamw")])
+def test_the_plan_trains_the_score_only_where_there_are_good_parts(defects, has_peaks, optimiser):
+    train = plan_for(defects).train
+    assert ("peaks" in train.loss, train.optimiser) == (has_peaks, optimiser)
+
+
+@pytest.mark.parametrize(
+    ("defects", "setting", "picks_a_checkpoint"),
+    [(200, "seed=0", False), (200, "train.best_metric=loss", True), (300, "seed=0", True)],
+)
+def test_the_miou_picks_no_half_trained_model_for_parts(defects, setting, picks_a_checkpoint):
+    assert (plan_for(defects, "train.time_budget=30m", setting).train.validations > 1) == picks_a_checkpoint
 
 
 @pytest.mark.parametrize(
