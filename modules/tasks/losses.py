@@ -18,7 +18,7 @@ from maskline.modules.preprocessing.pixels import class_indices
 ADAPTIVE_SWITCH = 0.3
 _MOST_WEIGHT = 10
 _PIXELS = (0, 1, 2)
-_OUTLINE_DOUBT = 4  # logits; a mark this near to a labelled region is no false alarm
+_OUTLINE_DOUBT = 4  # pixels of the output; a mark this near to a labelled region is no false alarm
 _NEVER = -1e4  # a logit that is no maximum
 _DEPTH_WEIGHT, _FLOW_WEIGHT = 1.0, 1.0
 _SMALL_AREA = 50.0  # at the working size; smaller objects, and slivers at a patch's edge, weigh no more
