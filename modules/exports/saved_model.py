@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,8 @@ import tensorflow as tf
 
 from maskline.modules.cache import plain_path
 from maskline.modules.exports.card import CARD_FILE, SCORE_TEMPERATURE, Card
-from maskline.modules.models.network import (
-    Weights,
-    deepest_features,
-    named_weights,
-)
+from maskline.modules.models.layers import margin_of
+from maskline.modules.models.network import Weights, deepest_features, named_weights
 from maskline.modules.preprocessing.geometry import TILE_ALIGNMENT, Geometry
 from maskline.modules.preprocessing.pixels import decode_file, exif_orientation, normalise, to_working_form, upright
 
@@ -82,8 +78,7 @@ def decide(logits: tf.Tensor, card: Card) -> tf.Tensor:  # [height, width, class
 
 def part_score(logits: tf.Tensor, card: Card) -> tf.Tensor:
     """As PartScore in tasks/decoding.py."""
-    planes, background = tf.unstack(logits, len(card.classes), -1), card.background
-    margin = reduce(tf.maximum, planes[:background] + planes[background + 1 :]) - planes[background]
+    margin = margin_of(tf.ensure_shape(logits, [None, None, len(card.classes)]), card.background)
     peak = tf.reduce_max(margin)
     weights = tf.where(margin > 0, tf.exp((margin - peak) / SCORE_TEMPERATURE), 0)
     area = tf.clip_by_value(tf.reduce_sum(weights), 1, card.score_area or tf.float32.max)

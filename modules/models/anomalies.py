@@ -14,7 +14,7 @@ from keras import KerasTensor
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.models.encoder_parts import EncoderParts
 from maskline.modules.models.encoders import ANOMALY_PREFIX, PREFIX, encoder_named
-from maskline.modules.models.layers import Parts
+from maskline.modules.models.layers import Parts, margin_of
 from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.preprocessing.geometry import PADDING
 
@@ -89,8 +89,8 @@ class Fusion(keras.layers.Layer):
         if len(inputs) == 1:
             return -odds * is_background
         logits = inputs[1]
-        best = tf.reduce_max(logits - 1e9 * is_background, -1, keepdims=True)
-        margin = best - logits[..., self.background : self.background + 1]
+        margin = margin_of(logits, self.background)[..., None]
+        best = margin + logits[..., self.background : self.background + 1]
         nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(margin, CELL, CELL, "SAME"), REACH, 1, "SAME")
         nearby = tf.image.resize(tf.nn.relu(nearby), tf.shape(margin)[1:3], "bilinear")
         odds += tf.maximum(margin, self.floor) - SUPPRESSION * nearby * tf.sigmoid(-margin)

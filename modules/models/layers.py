@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import keras
@@ -150,6 +151,12 @@ class FromOneLogit(keras.layers.Layer):
 
     def call(self, logit: tf.Tensor) -> tf.Tensor:  # [batch, height, width, 1] -> [..., 2]
         return tf.concat([tf.zeros_like(logit), logit], -1)
+
+
+def margin_of(logits: tf.Tensor, background: int) -> tf.Tensor:  # [..., classes] -> [...]
+    """Gives the lead of the likeliest other class over the background."""
+    planes = tf.unstack(logits, axis=-1)  # quicker than a maximum over so short an axis
+    return reduce(tf.maximum, planes[:background] + planes[background + 1 :]) - planes[background]
 
 
 @dataclass(frozen=True)

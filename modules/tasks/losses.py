@@ -13,6 +13,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.labels.objects import DEEPEST
 from maskline.modules.errors import InputError
+from maskline.modules.models.layers import margin_of
 from maskline.modules.preprocessing.pixels import class_indices
 
 ADAPTIVE_SWITCH = 0.3
@@ -95,7 +96,7 @@ def peaks(batch: Batch) -> tf.Tensor:
     One peak flags a part. Among all pixels, a small defect or a false speck weighs almost nothing.
     """
     is_background = tf.one_hot(batch.background, batch.truth.shape[-1])
-    margins = tf.reduce_max(batch.logits + _NEVER * is_background, -1) - batch.logits[..., batch.background]
+    margins = margin_of(batch.logits, batch.background)
     foreground = tf.reduce_sum(batch.truth * (1 - is_background), -1)  # [batch, height, width]
     nearby = tf.nn.max_pool2d(foreground[..., None], 2 * _OUTLINE_DOUBT + 1, 1, "SAME")[..., 0]
 
