@@ -45,6 +45,7 @@ _BUDGETS = (2, 30)  # minutes
 _BATCH_SIZES = ((3e5, 32), (5e4, 16), (1e4, 8), (0, 4))  # by the samples that a run affords
 _VALIDATION_SHARE = 0.04  # of the run
 _MOST_VALIDATIONS = 5
+_LEAST_PLACED = 20  # images with a class of sparse data; in fewer, its regions may lie in one half by chance
 
 # For each optimiser: rate, momentum, decay of squared gradients, weight decay.
 _OPTIMISERS = {
@@ -213,8 +214,12 @@ def _choose_validations(draft: Draft, data: Description, samples: float, epoch: 
         draft.choose(reason, {"train.validations": count})
 
 
+def _learns_peaks(data: Description) -> bool:
+    return data.is_inspection and not data.has_objects
+
+
 def choose_loss(draft: Draft, data: Description) -> None:
-    if data.is_inspection and not data.has_objects:
+    if _learns_peaks(data):
         reason = "Dice suits small regions, and `peaks` teaches the score by which a part is flagged or passed"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}})
     if data.is_sparse:
@@ -237,7 +242,7 @@ def choose_loss(draft: Draft, data: Description) -> None:
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     model, train = draft.config.model, draft.config.train
-    suits_muon = train.views or (model.has_encoder and data.is_inspection and not data.has_objects)
+    suits_muon = train.views or (model.has_encoder and _learns_peaks(data))
     # A stated rate or decay was most likely chosen for AdamW.
     if suits_muon and steps < _LONG_RUN and train.learning_rate is None and train.weight_decay is None:
         draft.choose("the decoder learns more from each step than with AdamW", {"train.optimiser": "muon"})
@@ -297,7 +302,8 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
         {"train.augment.flip_horizontal": True},
     )
 
-    if upright := next((name for name, shape in shapes.items() if abs(shape.top_share - 0.5) > 0.3), None):
+    placed = {name: shape for name, shape in shapes.items() if not data.is_sparse or shape.images >= _LEAST_PLACED}
+    if upright := next((name for name, shape in placed.items() if abs(shape.top_share - 0.5) > 0.3), None):
         draft.choose(
             f"{upright} is mostly at the top or at the bottom, so images stay upright",
             {"train.augment.flip_vertical": False},

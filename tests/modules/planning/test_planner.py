@@ -249,6 +249,15 @@ def test_classes_that_keep_to_their_sides_are_not_mirrored_and_their_names_stay_
     assert "# train.augment.flip_horizontal=false: left seed: 9 lies" in text and yaml.safe_load(text)["seed"] == 0
 
 
+@pytest.mark.parametrize(
+    ("pixels", "images", "is_flipped"), [((999, 1), 5, True), ((999, 1), 40, False), ((3, 1), 5, False)]
+)
+def test_a_few_defects_in_the_upper_half_do_not_keep_images_upright(pixels, images, is_flipped):
+    shapes = [ClassShape(images=images, thin=9, thick=9, top_share=share, left_share=0.5) for share in (0.5, 0.95)]
+    data = described(pixels=pixels, channels=1, shapes=shapes)
+    assert plan(data).config.train.augment.flip_vertical == is_flipped
+
+
 def test_the_machine_is_measured_in_the_precision_that_was_asked_for():
     measured = measure_machine(load_config(overrides=["runtime.precision=float32", "runtime.workers=3"]).runtime)
     assert (measured.precision, measured.replicas) == ("float32", 3) and 0 < measured.flops < math.inf
