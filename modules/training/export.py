@@ -67,7 +67,7 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     if job.plan.model.prototypes:
         network, card = _with_prototypes(job, network, card, listener)
     elif job.held_back:
-        card = card.model_copy(update={"evidence": unseen_evidence(job, network)})
+        card = card.model_copy(update={"evidence": unseen_evidence(job, network, listener)})
     excess = time.monotonic() - started - job.reserved_seconds if job.reserved_seconds else 0.0  # over the estimate
     export_tuned(job, network, card, seen, listener)
     _record_outcome(

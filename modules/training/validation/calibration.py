@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules import events
-from maskline.modules.events import Listener, warning
+from maskline.modules.events import Event, Listener, warning
 from maskline.modules.exports.card import Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
@@ -33,13 +33,19 @@ _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
 
-def unseen_evidence(job: Job, unet: keras.Model) -> Evidence:
+def unseen_evidence(job: Job, unet: keras.Model, listener: Listener) -> Evidence:
     """Scores the good parts that were held back, and the validation split's defects if they were not trained on."""
     validation = parts_in(job.validation_files)
     parts = [part for part in (*parts_in(job.train_files), *validation) if part.key in job.held_back]
     if not job.card.trained_on_validation:
         parts += [part for part in validation if not part.is_clean][:_MOST_DEFECTS]
-    return _evidence(job, for_the_predictor(unet, job.card, None), parts)
+    scores = _scores(job, for_the_predictor(unet, job.card, None), parts)
+    name_the_highest(scores, listener)
+    ranked = sorted(scores, key=scores.__getitem__)
+    return Evidence(
+        good=tuple(scores[part] for part in ranked if part.is_clean),
+        defective=tuple(scores[part] for part in ranked if not part.is_clean),
+    )
 
 
 def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[Weights, Evidence]:
@@ -74,8 +80,8 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     ]
     fusion.bias.assign(-np.quantile(highest, _UNMARKED))
     # A suspect may be a good part after all, so it counts, but only as much as the oddest of the others.
-    scores = _evidence(job, fused, [part for part in unseen if part not in prototypes.suspects]).good
-    evidence = Evidence(good=scores + scores[-1:] * (len(unseen) - len(scores)))
+    scores = sorted(_scores(job, fused, [part for part in unseen if part not in prototypes.suspects]).values())
+    evidence = Evidence(good=tuple(scores + scores[-1:] * (len(unseen) - len(scores))))
     return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, evidence
 
 
@@ -94,14 +100,14 @@ def _logits(job: Job, network: Network, parts: list[Part]) -> Iterator[tuple[Par
         yield part, at_original_size(logits_in_bands(network, scene, job.card.geometry), scene.size, part.size)
 
 
-def _evidence(job: Job, network: Network, parts: list[Part]) -> Evidence:
-    scores: dict[bool, list[float]] = {True: [], False: []}
+def _scores(job: Job, network: Network, parts: list[Part]) -> dict[Part, float]:
+    scores = {}
     for part, bands in _logits(job, network, parts):
         score = PartScore(job.card.background, job.card.score_area)
         for logits in bands:
             score.add(logits[: len(job.card.classes)])
-        scores[part.is_clean].append(score.value)
-    return Evidence(good=tuple(sorted(scores[True])), defective=tuple(sorted(scores[False])))
+        scores[part] = score.value
+    return scores
 
 
 def name_the_oddest(prototypes: Prototypes, listener: Listener) -> None:
@@ -111,7 +117,26 @@ def name_the_oddest(prototypes: Prototypes, listener: Listener) -> None:
             "The model does not count these as good. Look at them, and take out any that has a defect."
         )
         listener(warning(text))
-        return
-    good = [part.file for part in prototypes.good_parts]
+    else:
+        listener(_the_oddest_of(prototypes.good_parts))
+
+
+def name_the_highest(scores: dict[Part, float], listener: Listener) -> None:
+    """A U-Net can't tell a defect with no label from its own false alarm, so only the user can leave one out."""
+    good = sorted((part for part in scores if part.is_clean), key=lambda part: -scores[part])
+    typical = float(np.median([score for part, score in scores.items() if not part.is_clean] or np.inf))
+    if suspects := [part.file for part in good if scores[part] > max(typical, 0)]:
+        text = (
+            f"Counted as good, but scored higher than half of the defects: {listed(suspects, 2 * _NAMED)}. "
+            "Such parts raise the least score, and then more defects are missed. Look at them, and label any that has "
+            "a defect. `maskline audit` looks for more."
+        )
+        listener(warning(text))
+    else:
+        listener(_the_oddest_of(good))
+
+
+def _the_oddest_of(good: list[Part]) -> Event:
+    """`good` has the oddest first."""
     text = f"  The oddest of {counted(len(good), 'good part')}, in case a defect has slipped in: "
-    listener(events.note(text + ", ".join(good[:_NAMED])))
+    return events.note(text + ", ".join(part.file for part in good[:_NAMED]))

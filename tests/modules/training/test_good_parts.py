@@ -18,12 +18,28 @@ from maskline.modules.planning.planner import make_plan
 from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.training.input.parts import Part, parts_to_hold_back
 from maskline.modules.training.prototypes import Tile, cluster_patches, defect_prototypes
+from maskline.modules.training.validation.calibration import name_the_highest
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.samples import described, random_for
 
 
 def part(name, group=None, is_clean=True):
     return Part(f"0/{name}", str(name), str(group or name), (64, 64), is_clean, f"picture {name}")
+
+
+@pytest.mark.parametrize(
+    ("defects", "kind", "words"),
+    [
+        ((2, 6, 20), "warning", "half of the defects: d, b."),
+        ((2, 12, 20), "note", "of 4 good parts, in case a defect has slipped in: d, b, c"),
+        ((), "note", "d, b, c"),
+        ((-9, -8), "warning", "half of the defects: d, b, c."),  # one with nothing marked is no suspect
+    ],
+)
+def test_good_parts_that_score_like_defects_are_named(defects, kind, words):
+    scores, told = {part(name): score for name, score in zip("abcd", (-4, 7, 1, 9), strict=True)}, []
+    name_the_highest(scores | {part(score, is_clean=False): score for score in defects}, told.append)
+    assert [(event["kind"], words in event["text"]) for event in told] == [(kind, True)]
 
 
 @pytest.mark.parametrize(("count", "share"), [(9, 0.05), (60, 0.05), (60, 0.2), (200, 0.01)])
