@@ -29,6 +29,8 @@ _LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there 
 # How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
 # parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
 _USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
+# It counts less where all labelled defects are narrower than a patch: that blurs them, and a U-Net learns them quickly.
+_USUAL_FILL, _LEAST_FOR_NARROW = 0.8, 0.35
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
@@ -64,7 +66,9 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
         defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
         separation = (np.quantile(defects, 0.75) - np.median(peaks)) / deviation
         spread = max(1.0, float(np.std([float(lead.max()) for lead in leads])))
-        fusion.gain.assign(np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS) * spread / deviation)
+        weight = np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS)
+        weight *= np.clip(prototypes.patch_fill / _USUAL_FILL, _LEAST_FOR_NARROW, 1)
+        fusion.gain.assign(weight * spread / deviation)
         fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
     else:
         fusion.gain.assign(_LOGITS_A_DEVIATION / deviation)

@@ -17,7 +17,7 @@ from maskline.modules.planning.plan import Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.training.input.parts import Part, parts_to_hold_back
-from maskline.modules.training.prototypes import Tile, cluster_patches, defect_prototypes
+from maskline.modules.training.prototypes import Prototypes, Tile, cluster_patches, defect_prototypes
 from maskline.modules.training.validation.calibration import name_the_highest
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.samples import described, random_for
@@ -40,6 +40,19 @@ def test_good_parts_that_score_like_defects_are_named(defects, kind, words):
     scores, told = {part(name): score for name, score in zip("abcd", (-4, 7, 1, 9), strict=True)}, []
     name_the_highest(scores | {part(score, is_clean=False): score for score in defects}, told.append)
     assert [(event["kind"], words in event["text"]) for event in told] == [(kind, True)]
+
+
+@pytest.mark.parametrize(
+    ("defects", "fill"),
+    [
+        ([[0.25] * 9, [0.25, 0], [0, 0]], 0.25),  # long or short
+        ([[0.25], [0.25], [0.25], [1, 1], [1]], 1),  # not all are narrow
+        ([[0, 0]], 1),  # lost in shrinking
+    ],
+)
+def test_defects_count_as_narrow_only_if_nearly_all_fill_little_of_their_patches(defects, fill):
+    tiles = {at: Tile(part(at, is_clean=False), at, [], np.array([shares])) for at, shares in enumerate(defects)}
+    assert Prototypes({}, tiles, {}, []).patch_fill == fill
 
 
 @pytest.mark.parametrize(("count", "share"), [(9, 0.05), (60, 0.05), (60, 0.2), (200, 0.01)])
