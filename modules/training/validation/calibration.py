@@ -29,7 +29,7 @@ _LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there 
 # How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
 # parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
 _USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
-# It counts less where all labelled defects are narrower than a patch: that blurs them, and a U-Net learns them quickly.
+# It counts less where most labelled defects are narrower than a patch: that blurs them, and a U-Net learns them soon.
 _USUAL_FILL, _LEAST_FOR_NARROW = 0.8, 0.35
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
