@@ -8,13 +8,13 @@ from maskline.modules.config.values import LARGEST_SIDE, Latency, Section, Size,
 
 Threshold = Annotated[float, Field(gt=0, lt=1)]
 Area = Annotated[int, Field(ge=0, lt=2**31)]
-ArchitectureName = Literal["unet", "xception", "nvidia-tiny", "nvidia-original"]
+ArchitectureName = Literal["unet", "xception", "nvidia-tiny", "nvidia-original", "none"]
 _OF_AN_ENCODER = ("encoder_weights", "encoder_stages", "frozen_stages", "output_stride", "pixel_path")
 
 
 class ModelConfig(Section):
     architecture: Annotated[ArchitectureName | str, or_code(ArchitectureName)] = Field(
-        "unet", description="The network, or your own as `package.module:function`."
+        "unet", description="The network, or your own as `package.module:function`. `none` is prototypes alone."
     )
     encoder: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, min_length=1)] | None = Field(
         None, description="`unet`: a pretrained encoder, under a light decoder. `none` is the classic U-Net."
@@ -56,6 +56,10 @@ class ModelConfig(Section):
         None, ge=0, le=16384, description="How many typical patches of good parts each image is compared with; or 0."
     )
     anomaly_size: Size | None = Field(None, description="The size at which an image is compared with the prototypes.")
+    flaws: bool | None = Field(
+        None,
+        description="Beside prototypes: the U-Net also learns to find lines and spots that are drawn on good parts.",
+    )
     depth: int | None = Field(None, ge=1, le=8, description="The classic U-Net: how many times it halves the size.")
     width: int | None = Field(
         None, gt=0, le=4096, description="`unet`: filters at the first level, or an encoder's second."
@@ -79,6 +83,10 @@ class ModelConfig(Section):
     compute_layout: Literal["nhwc", "nchw"] = Field(
         "nhwc", description="Of tensors in training. `nchw` needs an accelerator or XLA."
     )
+
+    @property
+    def is_trained(self) -> bool:
+        return self.architecture != "none"
 
     @property
     def has_encoder(self) -> bool:

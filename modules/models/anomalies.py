@@ -2,7 +2,8 @@
 
 A frozen encoder describes each patch of the image. A patch is as odd as it is far from the nearest prototype, which is
 the mean of some alike patches of good parts. Their number is fixed, and so are the network's size and latency.
-Where defects are labelled, a patch that is near one of theirs counts as odder.
+Where defects are labelled, a patch that is near one of theirs counts as odder. A U-Net adds what patches are too coarse
+for: the labelled classes, and thin lines and small spots.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from keras import KerasTensor
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.models.encoder_parts import EncoderParts
-from maskline.modules.models.encoders import ANOMALY_PREFIX, PREFIX, encoder_named
+from maskline.modules.models.encoders import ANOMALY_ENCODER, ANOMALY_PREFIX, PREFIX, encoder_named
 from maskline.modules.models.layers import Parts, margin_of
 from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.preprocessing.geometry import PADDING
@@ -78,22 +79,26 @@ class Fusion(keras.layers.Layer):
         super().__init__(**options)
         self.classes, self.background = classes, background
 
-    def build(self, _: Any) -> None:
-        # The floor keeps a U-Net that is sure of itself from hiding a kind of defect that it has never seen.
-        self.gain, self.bias, self.floor = (
-            self.add_weight((), "zeros", name=name, trainable=False) for name in ("gain", "bias", "floor")
+    def build(self, shapes: list[tuple]) -> None:
+        self.gain, self.bias = (self.add_weight((), "zeros", name=name, trainable=False) for name in ("gain", "bias"))
+        # For the classes' margin, and for each kind of flaw. The floors keep a U-Net that is sure of itself from
+        # hiding a kind of defect that it has never seen.
+        count = 1 + shapes[1][-1] - self.classes if len(shapes) > 1 else 0
+        self.gains, self.floors = (
+            self.add_weight((count,), "zeros", name=name, trainable=False) for name in ("gains", "floors")
         )
 
-    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes]
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes + flaws]
         is_background, odds = tf.one_hot(self.background, self.classes), self.gain * inputs[0] + self.bias
         if len(inputs) == 1:
             return -odds * is_background
-        logits = inputs[1]
+        logits, flaws = inputs[1][..., : self.classes], inputs[1][..., self.classes :]
         margin = margin_of(logits, self.background)[..., None]
         best = margin + logits[..., self.background : self.background + 1]
         nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(margin, CELL, CELL, "SAME"), REACH, 1, "SAME")
         nearby = tf.image.resize(tf.nn.relu(nearby), tf.shape(margin)[1:3], "bilinear")
-        odds += tf.maximum(margin, self.floor) - SUPPRESSION * nearby * tf.sigmoid(-margin)
+        odds += tf.reduce_sum(self.gains * tf.maximum(tf.concat([margin, flaws], -1), self.floors), -1, keepdims=True)
+        odds -= SUPPRESSION * self.gains[0] * nearby * tf.sigmoid(-margin)
         return (logits - best) * (1 - is_background) - odds * is_background
 
     def compute_output_shape(self, shapes: list[tuple]) -> tuple:
@@ -103,18 +108,12 @@ class Fusion(keras.layers.Layer):
         return {**super().get_config(), "classes": self.classes, "background": self.background}
 
 
-def patch_features(image: KerasTensor, config: ModelConfig, encoder: str, prefix: str = PREFIX) -> list[KerasTensor]:
-    """Gives the stages whose patches are compared, on one grid.
-
-    The first stage sees only grain, and the last of a convolutional encoder only whole objects.
-    """
-    strides = encoder_named(encoder).strides
-    is_level = strides[3] == strides[1]
+def patch_features(image: KerasTensor, config: ModelConfig, prefix: str = PREFIX) -> list[KerasTensor]:
+    """Gives the stages whose patches are compared, which lie on one grid. The first stage sees only grain."""
     # With `encoder_weights`, no time is spent on drawing weights that are then replaced.
-    shape = ModelConfig(encoder=encoder, encoder_stages=4 if is_level else 3, frozen_stages=4, encoder_weights="given")
+    shape = ModelConfig(encoder=ANOMALY_ENCODER, encoder_stages=4, frozen_stages=4, encoder_weights="given")
     resized = Resize(config.anomaly_size, name=f"{ANOMALY_PREFIX}input")([image])
-    _, first, *others = encoder_named(encoder).build(resized, EncoderParts(Parts(shape, PADDING), prefix=prefix)).stages
-    return [first, *others] if is_level else [first, Resize(name=f"{ANOMALY_PREFIX}grid")([others[0], first])]
+    return encoder_named(ANOMALY_ENCODER).build(resized, EncoderParts(Parts(shape, PADDING), prefix=prefix)).stages[1:]
 
 
 def prototypes_name(stage: int, of_defects: bool = False) -> str:
@@ -122,14 +121,19 @@ def prototypes_name(stage: int, of_defects: bool = False) -> str:
 
 
 def with_prototypes(
-    image: KerasTensor, logits: KerasTensor | None, config: ModelConfig, encoder: str, classes: int, background: int
+    image: KerasTensor,
+    logits: KerasTensor | None,
+    config: ModelConfig,
+    classes: int,
+    background: int,
+    knows_defects: bool,
 ) -> keras.Model:
     """Builds the whole network. `logits` are a U-Net's, for the same `image`."""
     assert config.prototypes
     by_stage = []
-    for stage, features in enumerate(patch_features(image, config, encoder, ANOMALY_PREFIX + PREFIX)):
+    for stage, features in enumerate(patch_features(image, config, ANOMALY_PREFIX + PREFIX)):
         by_stage.append(NearestPrototype(config.prototypes, name=prototypes_name(stage))(features))
-        if logits is not None:
+        if knows_defects:
             name = prototypes_name(stage, of_defects=True)
             by_stage.append(NearestPrototype(DEFECT_PROTOTYPES, DEFECT_WEIGHT, name=name)(features))
     distances = Resize(name=f"{ANOMALY_PREFIX}enlarge")(

@@ -1,13 +1,14 @@
-"""Chooses how good parts are used: which are held back to set the operating point, and whether there are prototypes."""
+"""Chooses how good parts are used: for prototypes, to draw flaws on, and to set the operating point."""
 
 import math
 
 from maskline.modules.config.schema import Config
+from maskline.modules.config.values import names_code
 from maskline.modules.data.description import LEAST_GOOD_PARTS, Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.planning.plan import Draft, Situation, affordable_operations, has_few_defects, training_cost
-from maskline.modules.preprocessing.geometry import LEAST_WIDTH, TILE, anomaly_size, least_scale, size_with_area
+from maskline.modules.preprocessing.geometry import LEAST_WIDTH, TILE, Size, anomaly_size, least_scale, size_with_area
 from maskline.modules.wording import counted
 
 PROTOTYPES = 1024  # for each stage; 256 catch fewer defects, and 3,000 no more
@@ -15,6 +16,8 @@ MOST_GOOD_PARTS, MOST_DEFECTS = 200, 12  # that are encoded
 LEAST_ENCODED = 20  # good parts, however long they take
 ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5% of new parts
 _SCORED_SHARE = 0.25  # of a small labelled defect; a half catches fewer, and a tenth no more
+_LEAST_FOR_A_UNET, _WANTED_ENCODED = 20, 40  # good parts; of fewer, too few would be left once some are held back
+_FLAW_WINDOW, _AIMED_SHARE = 128, 0.35
 _MOST_RESERVED = 0.4  # of the time budget
 _ENCODING = 3.0  # times the operations of a prediction, with the search for prototypes and for the operating point
 
@@ -34,7 +37,7 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
 def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> None:
     """Chooses the prototypes beside a U-Net."""
     data = situation.data
-    if is_wanted and (situation.speed.option.prototypes if situation.speed else True):
+    if draft.config.model.flaws or (is_wanted and (situation.speed.option.prototypes if situation.speed else True)):
         reason = (
             f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect, so the model also "
             "marks what is unlike the good parts"
@@ -53,7 +56,9 @@ def choose_anomaly_size(draft: Draft, data: Description) -> None:
     model = draft.config.model
     if not model.prototypes:
         return
-    size = model.input_size if model.input_size and data.task == "anomalies" else anomaly_size(data)
+    size = anomaly_size(data)
+    if model.input_size and data.task == "anomalies":
+        size = min(size, model.input_size, key=math.prod) if model.is_trained else model.input_size
     if model.scale and model.tile_size:  # each tile is compared by itself
         sides = [side * model.scale for side in data.median_size]
         tile = tuple(round(side / math.ceil(side / model.tile_size)) for side in sides)
@@ -61,32 +66,63 @@ def choose_anomaly_size(draft: Draft, data: Description) -> None:
     draft.choose("images are compared with the good parts at this size", {"model.anomaly_size": size})
 
 
-def plan_from_good_parts(draft: Draft, situation: Situation) -> None:
-    """Plans a model that has only prototypes. It takes no training step."""
-    model, data = draft.config.model, situation.data
-    if model.architecture != "unet" or model.depth or model.encoder == "none" or model.prototypes == 0:
+def wants_unet(config: Config, situation: Situation) -> bool:
+    """Says whether a model of good parts alone should have a U-Net beside its prototypes."""
+    model, data, operations = config.model, situation.data, affordable_operations(config, situation)
+    if model.architecture != "unet" or model.encoder or model.depth or model.asks_for_encoder:
+        return model.is_trained
+    needed = min(data.good_parts, _WANTED_ENCODED) * _encoding_cost(data, anomaly_size(data), model.scale or 0)
+    return data.good_parts >= _LEAST_FOR_A_UNET and needed <= _MOST_RESERVED * (operations or math.inf)
+
+
+def plan_from_good_parts(draft: Draft, situation: Situation, stored: Size | float) -> None:
+    """Makes the choices that labels would otherwise decide."""
+    config, data, option = draft.config, situation.data, situation.speed and situation.speed.option
+    model, is_trained = config.model, wants_unet(config, situation)
+    if model.prototypes == 0 or (is_trained and model.flaws is False):
         raise InputError(
-            "There is no labelled defect to train on, so the model must compare images with the good parts. "
-            "That needs a pretrained encoder, and prototypes.\n"
-            "Leave out model.architecture, model.depth, model.prototypes and model.encoder=none; or add labelled "
-            "defects with --data."
+            "There is no labelled defect to train on, so the model needs prototypes of the good parts, and its U-Net "
+            "needs drawn flaws.\n"
+            "Leave out model.prototypes and model.flaws, or add labelled defects with --data. "
+            "For a model with no U-Net, use --set model.architecture=none"
         )
-    draft.choose("it describes patches best, and needs no training", {"model.encoder": ANOMALY_ENCODER})
-    draft.choose("", {"model.encoder_weights": encoder_named(draft.config.model.encoder).weights})
     draft.choose("with no labelled defect, it marks what is unlike the good parts", {"model.prototypes": PROTOTYPES})
-    if model.scale or model.patch_size or model.tile_size:
-        draft.choose("", {"model.scale": 1.0, "model.tile_size": 32 * math.ceil(max(model.patch_size or [384]) / 32)})
-        draft.choose("", {"model.patch_size": (draft.config.model.tile_size,) * 2})
-    else:
-        shrink = situation.speed.option.shrink if situation.speed else 1.0
-        size = anomaly_size(data, shrink)
+    if model.is_trained and (not is_trained or (option and option.encoder == "none" and not model.encoder)):
+        reason = "a U-Net would be too slow" if is_trained else "a U-Net would need more good parts, or more time"
+        draft.overrule(f"there are only prototypes, since {reason}", {"model.architecture": "none"})
+    shrink = option.shrink if option else 1.0
+    if isinstance(stored, tuple):
+        size = size_with_area(data, shrink**2 * math.prod(stored))
+        size = size if draft.config.model.is_trained else anomaly_size(data, shrink)
         draft.choose("whole images are resized to this, which bounds the latency", {"model.input_size": size})
+    else:
+        draft.choose("", {"model.scale": 1.0, "model.tile_size": 32 * math.ceil(max(model.patch_size or [384]) / 32)})
+    window = tuple(min(_FLAW_WINDOW, side) for side in draft.config.model.input_size or [_FLAW_WINDOW] * 2)
+    draft.choose("", {"train.augment.crop" if isinstance(stored, tuple) else "model.patch_size": window})
+    # No record has foreground, so there is none to aim at, and none to validate on.
+    draft.overrule("", {"train.foreground_share": 0.0, "train.input.images": "all"})
+    draft.choose("", {"train.validation_until": 1.0, "train.validations": 1})
     choose_anomaly_size(draft, data)
+
+
+def choose_flaws(draft: Draft, data: Description) -> None:
+    model = draft.config.model
+    is_possible = model.prototypes and not draft.config.train.views and not names_code(model.architecture)
+    if not is_possible and (model.flaws or data.task == "anomalies"):
+        raise InputError(
+            "A U-Net can learn from drawn flaws only beside prototypes, and only if it is one of Maskline's own "
+            "networks and its encoder runs in every step.\n"
+            "Leave out model.flaws; or leave out model.prototypes, model.architecture and train.views."
+        )
+    if is_possible:
+        draft.choose("the U-Net also learns from lines and spots that are drawn on good parts", {"model.flaws": True})
+    if draft.config.model.flaws:
+        draft.choose("the other samples show good surfaces and drawn flaws", {"train.foreground_share": _AIMED_SHARE})
 
 
 def held_back_count(config: Config, data: Description) -> int:
     """Says how many good parts a U-Net must not learn from, so that they can set its operating point."""
-    if not data.is_inspection or data.task == "anomalies":
+    if not (data.is_inspection and config.model.is_trained):
         return 0
     # Prototypes learn from these too, and then the U-Net's share matters less.
     count = data.good_parts
@@ -106,7 +142,7 @@ def reserved_seconds(config: Config, situation: Situation) -> float:
     model, data, budget = config.model, situation.data, config.train.time_budget
     if not (budget and situation.machine):
         return 0.0
-    if data.task == "anomalies":
+    if not model.is_trained:
         return budget
     area = math.prod(model.input_size or data.median_size) * (model.scale or 1) ** 2
     operations = held_back_count(config, data) * area * training_cost(model) / 4

@@ -7,7 +7,7 @@ from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.models.pretrained import RANDOM
-from maskline.modules.planning.anomalies import wants_prototypes
+from maskline.modules.planning.anomalies import wants_prototypes, wants_unet
 from maskline.modules.planning.plan import (
     SHAPE_KEYS,
     Draft,
@@ -70,6 +70,8 @@ def runs_once(config: Config, situation: Situation) -> bool:
         return False
     if views is not None:
         return views > 0
+    if model.flaws or situation.data.task == "anomalies":  # each step has new flaws
+        return False
     return (affordable_operations(config, situation) or 0) / encoding_cost(model.encoder) < _LONG_RUN
 
 
@@ -109,7 +111,9 @@ def ranked_options(config: Config, situation: Situation, last: str | None = None
     """Lists the options, from the best to the quickest. `config` has its budget. No encoder comes after the `last`
     one."""
     if situation.data.task == "anomalies":
-        return [Option(encoder=config.model.encoder or ANOMALY_ENCODER, shrink=shrink) for shrink in _SHRINKS]
+        stated = _stated_encoder(config, None)
+        best = [Option(encoder=USUAL)] if wants_unet(config, situation) and not stated else []
+        return best + [Option(encoder=stated or "none", shrink=shrink) for shrink in _SHRINKS]
     names = _ranked_encoders(config, situation)
     is_possible = last != "none" or not config.model.asks_for_encoder
     if last in names:
@@ -130,10 +134,10 @@ def possible_weights(config: Config, situation: Situation | None = None) -> list
     model = config.model
     if model.encoder_weights:
         return [] if model.encoder_weights == RANDOM else [model.encoder_weights]
+    if situation and situation.data.task == "anomalies":  # the prototypes', which every such model has
+        return [encoder_named(ANOMALY_ENCODER).weights]
     if stated := _stated_encoder(config, None):
         return [] if stated == "none" else [encoder_named(stated).weights]
-    if situation and situation.data.task == "anomalies":
-        return [encoder_named(ANOMALY_ENCODER).weights]
     if situation and has_small_slices(situation.data) and not model.asks_for_encoder:
         return []
     names = [USUAL]
@@ -227,7 +231,7 @@ def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
     is_large = not encoder_named(model.encoder).has_stem
     if pixels < _SHORT_RUN and data.is_sparse and not is_large:
         draft.choose(
-            "the labelled regions are small, so the encoder's last stage is left out to save time",
+            "the regions to find are small, so the encoder's last stage is left out to save time",
             {"model.encoder_stages": 3},
         )
     draft.choose(

@@ -28,7 +28,7 @@ _TPU_FLOPS = 1e13  # a TPU is on another host, so it is not measured
 
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "pixel_path", "depth", "width"}
-PROTOTYPE_KEYS = {"prototypes", "anomaly_size"}  # they are found anew in every run
+PROTOTYPE_KEYS = {"prototypes", "anomaly_size", "flaws"}  # they are chosen anew in every run
 STUDENT_SHARE = 0.55  # of the time budget, about
 _FEW_LABELS, _FEW_DEFECTS = 100, 60
 _KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel
@@ -60,6 +60,12 @@ class Draft:
         self.config = self.config.with_settings(taken)
         if taken and reason:
             self.choices.append(Choice(taken, reason))
+
+    def overrule(self, reason: str, settings: dict[str, Any]) -> None:
+        """Takes the settings, whether or not they are open."""
+        self.config = self.config.with_settings(settings)
+        if reason:
+            self.choices.append(Choice(settings, reason))
 
     def _is_open(self, key: str) -> bool:
         return reduce(getattr, key.split("."), self.config) in (None, "auto")
@@ -192,6 +198,8 @@ def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[
         return
     if samples > 1e5 and not draft.config.train.views:
         draft.choose("there is enough time to predict every pixel separately", {"model.output_stride": 1})
+    if data.task == "anomalies":
+        draft.choose("predicting every second pixel is enough to find a flaw", {"model.output_stride": 2})
     (name, width), kept = data.thin_class, kept_iou(data, scale / 2)
     if width * scale < LEAST_WIDTH:
         reason = f"{name} is {width * scale:.1f} pixels wide as the network sees it"
@@ -242,6 +250,8 @@ class LiveNetwork(Stored):
     def agrees_with(self, model: ModelConfig) -> bool:
         """Says whether it is like `model` in every setting of the network's shape that is not open."""
         shape = {"architecture": "unet", "encoder": "none", "pixel_path": False, "prototypes": 0} | self.network
+        if shape["architecture"] == "none" and model.is_trained:  # the default leaves a U-Net to the plan
+            shape["architecture"] = "unet"
         stated = model.model_dump(include={"architecture", "prototypes", *SHAPE_KEYS}, exclude_none=True)
         return all(shape.get(key) == value for key, value in stated.items())
 

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 
 from maskline.modules.config.schema import Config
-from maskline.modules.config.train import DEFAULT_BATCH_SIZE
+from maskline.modules.config.train import DEFAULT_BATCH_SIZE, PART_LOSS
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.anomalies import (
     choose_anomaly_size,
+    choose_flaws,
     choose_prototypes,
     plan_from_good_parts,
     reserved_seconds,
@@ -103,7 +104,8 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     require_fit(config, data)
     draft = with_budget(config, situation)
     if data.task == "anomalies":
-        plan_from_good_parts(draft, situation)
+        plan_from_good_parts(draft, situation, stored_as(config, data))
+    if not draft.config.model.is_trained:
         return draft
     operations, fixed_length = affordable_operations(draft.config, situation), config.train.steps or config.train.epochs
 
@@ -137,6 +139,7 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     samples = min(samples, (steps or math.inf) * batch_size)
 
     choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples)
+    choose_flaws(draft, data)
     choose_loss(draft, data)
     choose_augmentation(draft, data, samples / epoch)
     choose_rate(draft, data, samples / batch_size)
@@ -221,7 +224,7 @@ def _learns_peaks(data: Description) -> bool:
 def choose_loss(draft: Draft, data: Description) -> None:
     if _learns_peaks(data):
         reason = "Dice suits small regions, and `peaks` teaches the score by which a part is flagged or passed"
-        draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}})
+        draft.choose(reason, {"train.loss": PART_LOSS})
     if data.is_sparse:
         reason = f"only {data.foreground_share:.2%} of the pixels are foreground, and Dice suits small regions"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})
@@ -338,6 +341,11 @@ def choose_augmentation(draft: Draft, data: Description, passes: float) -> None:
 
 def require_fit(config: Config, description: Description) -> None:
     train, names = config.train, description.class_names
+    if not config.model.is_trained and description.task != "anomalies":
+        raise InputError(
+            "model.architecture is none, so nothing would learn from your labels.\n"
+            "Leave that setting out, or give only good parts, with --good."
+        )
     for name in train.class_weights:
         _require_choice("train.class_weights", name, names)
     foreground = [name for index, name in enumerate(names) if index != description.background]

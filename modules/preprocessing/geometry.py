@@ -84,7 +84,8 @@ def stored_form(
     if scale:
         return scale
     if data.task == "anomalies":
-        return 1.0 if patch_size or tile_size else anomaly_size(data)
+        area = min(max(math.prod(data.median_size), math.prod(anomaly_size(data))), TILE**2)
+        return 1.0 if patch_size or tile_size else size_with_area(data, area)
     if data.object_diameters:
         return object_scale(data)
     area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))

@@ -11,8 +11,7 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import PlannedTrain
 from maskline.modules.data.description import Description
-from maskline.modules.exports.card import OBJECT_MAPS, Card
-from maskline.modules.models.encoders import ANOMALY_ENCODER
+from maskline.modules.exports.card import FLAW_MAPS, OBJECT_MAPS, Card
 from maskline.modules.tasks.decoding import MaskBuilder
 
 if TYPE_CHECKING:
@@ -28,16 +27,13 @@ class Task(Protocol):
     targets: tuple[str, ...]  # the fields of a record that hold the right answer
     needs_proof: frozenset[Proof]  # measures on which the gate wants proof that a new model is no worse
 
-    is_trained: bool  # whether it takes training steps
+    is_supervised: bool  # whether it learns from labelled foreground
 
     def outputs(self, data: Description) -> Sequence[str]:
         """Names each channel of the network's output."""
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         """Builds the network that is exported, in float32."""
-
-    def anomaly_encoder(self, model: ModelConfig) -> str:
-        """Names the encoder whose patches are compared with the prototypes, if there are any."""
 
     def loss(self, config: PlannedTrain, data: Description, stride: int = 1) -> Loss:
         """Makes the loss, for a network that has one output for every `stride` pixels."""
@@ -54,20 +50,18 @@ class Classes:
 
     targets: tuple[str, ...] = ("mask",)
     needs_proof: frozenset[Proof] = frozenset({"miou", "false_alarms", "rare_regions", "small_regions"})
-    is_trained = True
+    is_supervised = True
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         from maskline.modules.models.anomalies import with_prototypes
         from maskline.modules.models.network import build_network
 
         model = model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-        unet = build_network(model, card.channels, len(card.outputs), padding=card.padding)
+        outputs = (*card.outputs, *(FLAW_MAPS if model.flaws else ()))
+        unet = build_network(model, card.channels, len(outputs), padding=card.padding)
         if not model.prototypes:
             return unet
-        return with_prototypes(unet.input, unet.output, model, ANOMALY_ENCODER, len(card.classes), card.background)
-
-    def anomaly_encoder(self, model: ModelConfig) -> str:
-        return ANOMALY_ENCODER
+        return with_prototypes(unet.input, unet.output, model, len(card.classes), card.background, self.is_supervised)
 
     def outputs(self, data: Description) -> Sequence[str]:
         return data.class_names
@@ -89,18 +83,17 @@ class Classes:
 class Anomalies(Classes):
     """Learned from good parts alone: whatever none of them has shown is marked, as the first foreground class."""
 
-    is_trained = False
+    is_supervised = False
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         import keras
 
         from maskline.modules.models.anomalies import with_prototypes
 
+        if model.is_trained:  # on drawn flaws
+            return super().network(model, card)
         image = keras.Input((None, None, card.channels), dtype="float32", name="image")
-        return with_prototypes(image, None, model, self.anomaly_encoder(model), len(card.classes), card.background)
-
-    def anomaly_encoder(self, model: ModelConfig) -> str:
-        return model.encoder or ANOMALY_ENCODER
+        return with_prototypes(image, None, model, len(card.classes), card.background, self.is_supervised)
 
 
 class Objects(Classes):

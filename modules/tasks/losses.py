@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from maskline.modules.config.train import PlannedTrain
+from maskline.modules.config.train import PART_LOSS, PlannedTrain
 from maskline.modules.config.user_code import failure_of, users_function
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
@@ -98,7 +98,10 @@ def peaks(batch: Batch) -> tf.Tensor:
     is_background = tf.one_hot(batch.background, batch.truth.shape[-1])
     margins = margin_of(batch.logits, batch.background)
     foreground = tf.reduce_sum(batch.truth * (1 - is_background), -1)  # [batch, height, width]
-    nearby = tf.nn.max_pool2d(foreground[..., None], 2 * _OUTLINE_DOUBT + 1, 1, "SAME")[..., 0]
+    side = 2 * _OUTLINE_DOUBT + 1  # one axis at a time is quicker
+    nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(foreground[..., None], (side, 1), 1, "SAME"), (1, side), 1, "SAME")[
+        ..., 0
+    ]
 
     def cost(pixels: tf.Tensor, sign: float) -> tf.Tensor:
         values = tf.reshape(tf.where(pixels, margins, _NEVER), [tf.shape(margins)[0], -1])
@@ -151,9 +154,14 @@ def _padded_to(logits: tf.Tensor, labels: tf.Tensor, stride: int) -> tf.Tensor:
 
 def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
     """Makes the loss. With a `stride`, each logit is held against the shares of the classes among its pixels."""
-    classes, weights = len(data.classes), class_weights(config, data)
-    counted = [float(config.overlap_background or index != data.background) for index in range(classes)]
+    return _loss_of_classes(config, class_weights(config, data), data.background, stride)
 
+
+def _loss_of_classes(
+    config: PlannedTrain, weights: list[float], background: int, stride: int
+) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    classes = len(weights)
+    counted = [float(config.overlap_background or index != background) for index in range(classes)]
     terms = [(LOSSES.get(name) or partial(_users_loss, name), weight) for name, weight in config.loss.items()]
 
     def loss(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
@@ -169,9 +177,30 @@ def make_loss(config: PlannedTrain, data: Description, stride: int = 1) -> Calla
             tf.constant(weights),
             tf.constant(counted),
             config,
-            data.background,
+            background,
         )
         return tf.add_n([weight * function(batch) for function, weight in terms])
+
+    return loss
+
+
+def with_flaws(
+    of_classes: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], config: PlannedTrain, data: Description, stride: int
+) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
+    """Adds the loss for each kind of drawn flaw. The labels' second byte numbers the kinds from 1."""
+    classes = len(data.classes)
+    of_kind = _loss_of_classes(config.model_copy(update={"loss": PART_LOSS}), [1.0, 1.0], 0, stride)
+
+    def loss(outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+        masks, kinds = class_indices(labels), tf.bitwise.right_shift(labels, 8)
+        # A real defect may be a line or a spot too, so a sample that has one says nothing of those.
+        has_defect = tf.reduce_any((masks != data.background) & (masks != IGNORE), (1, 2), keepdims=True)
+        unknown = has_defect | ((masks == IGNORE) & (kinds == 0))
+        costs = [of_classes(outputs[..., :classes], masks)]
+        for kind, logit in enumerate(tf.unstack(outputs[..., classes:], axis=-1), start=1):
+            truth = tf.where(unknown, IGNORE, tf.cast(kinds == kind, tf.int32))
+            costs.append(of_kind(tf.stack([tf.zeros_like(logit), logit], -1), truth))
+        return tf.add_n(costs)
 
     return loss
 

@@ -76,10 +76,9 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
 
 
 def export_prototypes(job: Job, listener: Listener) -> None:
-    """Makes and exports a model of good parts alone."""
+    """Makes and exports a model that has only prototypes."""
     started = time.monotonic()
     network, card = _with_prototypes(job, None, job.card, listener)
-    # Other content is what it flags, so that must not also count as a sign of a changed camera.
     summary, seconds = _summary_of(job.description, neighbours=None), time.monotonic() - started
     export_tuned(job, network, card.model_copy(update={"training_summary": summary}), [], listener)
     _record_outcome(job, State(seconds=seconds, encoding_seconds=seconds))
@@ -189,7 +188,9 @@ def summarise(job: Job, network: keras.Model, validator: Validator) -> TrainingS
     """Records what the training images look like. `network` includes the encoder, and has its final weights."""
     assert validator.training
     neighbours, scaling = None, job.card.normalisation
-    if job.plan.model.architecture in ARCHITECTURES and (features := deepest_features(network)) is not None:
+    # A model of good parts flags other content, so that must not also count as a sign of a changed camera.
+    has_neighbours = job.task.is_supervised and job.plan.model.architecture in ARCHITECTURES
+    if has_neighbours and (features := deepest_features(network)) is not None:
         encoder = keras.Model(network.input, features)
 
         @tf.function(input_signature=[tf.TensorSpec([None, None, job.card.channels])], autograph=False)

@@ -117,7 +117,7 @@ def train_and_export(
     trackers, status = Trackers(job, team.is_chief), "FAILED"
     try:
         trackers.record("start", 0, {"strategy": team.name, "replicas": team.replicas, "threads": threads})
-        learner = Learner(job, team) if job.task.is_trained else None
+        learner = Learner(job, team) if job.plan.model.is_trained else None
         validator = learner and train(job, team, learner, trackers, listener, asked_to_stop)
         status = "FINISHED"
     except KeyboardInterrupt:

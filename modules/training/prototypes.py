@@ -25,7 +25,7 @@ from maskline.modules.models.anomalies import (
     patch_features,
     prototypes_name,
 )
-from maskline.modules.models.encoders import ANOMALY_PREFIX
+from maskline.modules.models.encoders import ANOMALY_ENCODER, ANOMALY_PREFIX, encoder_named
 from maskline.modules.models.network import Weights, named_weights
 from maskline.modules.models.transformer import NORM_EPSILON
 from maskline.modules.planning.anomalies import LEAST_ENCODED, MOST_DEFECTS, MOST_GOOD_PARTS
@@ -71,12 +71,6 @@ class Prototypes:
         good = (part for part in self.peaks if part.is_clean and part not in self.suspects)
         return sorted(good, key=lambda part: -self.peaks[part])
 
-    @property
-    def patch_fill(self) -> float:
-        """The share of its patches that one of the wider labelled defects fills."""
-        marked = [tile.marked for tile in self.tiles.values() if tile.marked is not None and tile.marked.any()]
-        return float(np.quantile([np.average(shares, weights=shares) for shares in marked] or [1], 0.75))
-
 
 def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prototypes:
     """Looks at as many good parts as the time allows, up to a limit. Those that are held back come first."""
@@ -95,7 +89,7 @@ def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prot
     by_stage, peaks, suspects = cluster_patches(tiles, job.plan.model.prototypes)
     weights = {ANOMALY_PREFIX + name: weight.numpy() for name, weight in named_weights(encoder).items()}
     weights |= {f"{prototypes_name(stage)}-prototypes": prototypes for stage, prototypes in enumerate(by_stage)}
-    for stage in range(len(by_stage)) if job.task.is_trained else ():
+    for stage in range(len(by_stage)) if job.task.is_supervised else ():
         weights[f"{prototypes_name(stage, of_defects=True)}-prototypes"] = defect_prototypes(tiles, stage)
     return Prototypes(weights, {tile.key: tile for tile in tiles}, peaks, suspects)
 
@@ -115,15 +109,11 @@ def cluster_patches(tiles: list[Tile], count: int) -> tuple[list[np.ndarray], di
 
 def _load_encoder(job: Job) -> keras.Model:
     """Gives the model from a normalised image to its stages' features, side by side."""
-    name, image = job.task.anomaly_encoder(job.plan.model), keras.Input((None, None, job.card.channels))
-    encoder = keras.Model(image, keras.layers.Concatenate(name="stages")(patch_features(image, job.plan.model, name)))
-    if job.anomaly_weights:
-        origin = job.plan.model.encoder_weights if name == job.plan.model.encoder else name
-        load_encoder(encoder, Path(job.anomaly_weights).read_bytes(), ModelConfig(encoder=name, encoder_weights=origin))
-    else:  # model.encoder_weights is `random`
-        for weight_name, weight in named_weights(encoder).items():
-            if weight_name.endswith("-kernel"):
-                weight.assign(keras.initializers.HeNormal(job.plan.seed)(weight.shape))
+    assert job.anomaly_weights
+    image = keras.Input((None, None, job.card.channels))
+    encoder = keras.Model(image, keras.layers.Concatenate(name="stages")(patch_features(image, job.plan.model)))
+    config = ModelConfig(encoder=ANOMALY_ENCODER, encoder_weights=encoder_named(ANOMALY_ENCODER).weights)
+    load_encoder(encoder, Path(job.anomaly_weights).read_bytes(), config)
     return encoder
 
 

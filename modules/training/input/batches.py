@@ -12,6 +12,7 @@ import tensorflow as tf
 from maskline.modules.preprocessing.pixels import as_written, normalise
 from maskline.modules.training.features import Planes, Views
 from maskline.modules.training.input.augmentation import augment
+from maskline.modules.training.input.flaws import perhaps_flawed
 from maskline.modules.training.input.records import Piece, Records
 from maskline.modules.training.input.sampling import aim, stream
 from maskline.modules.training.job import Job
@@ -96,6 +97,9 @@ def _example(job: Job, records: Samples, piece: Piece, seed: tf.Tensor) -> tuple
     if job.plan.model.patch_size or job.plan.train.augment.crop:
         config, place = config.model_copy(update={"crop": job.window}), aim(job, piece, mask, seed + 2)
     image, mask = augment(normalise(image, data.mean, data.deviation), mask, config, seed, place)
+    if job.plan.model.flaws:
+        black = normalise(tf.zeros([job.card.channels]), data.mean, data.deviation)
+        image, mask = perhaps_flawed(image, mask, job.card.background, black, seed)
     if data != model:
         image = normalise(image * data.deviation + data.mean, model.mean, model.deviation)
     return image, mask

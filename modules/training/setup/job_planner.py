@@ -96,7 +96,7 @@ def plan_job(
 ) -> Job:
     train_files = places.train_files
     stamp, count = fingerprint(description.digest, config), description.splits["train"]
-    wants_foreground = config.train.input.images == "with_foreground" and task_of(description).is_trained
+    wants_foreground = config.train.input.images == "with_foreground" and task_of(description).is_supervised
     if wants_foreground and not (count := records.count_with_foreground(train_files)):
         raise InputError(
             "train.input.images is with_foreground, but every training mask holds only background.\n"
@@ -110,14 +110,16 @@ def plan_job(
         )
     live, initial = live_to_follow(places.serving), config.train.initial_weights
     if initial == "live":  # a first run has none, and starts as any other
-        initial = str(live) if live and task_of(read_card(live)).is_trained else None
-    initial = initial if task_of(description).is_trained else None
+        initial = str(live) if live and task_of(read_card(live)).is_supervised else None
+    initial = initial if task_of(description).is_supervised else None
     config = config.with_settings({"train.initial_weights": initial})
-    is_holding_back = description.is_inspection and task_of(description).is_trained
-    parts = [*parts_in(places.validation_files), *parts_in(train_files)] if is_holding_back else []
+    parts = [*parts_in(places.validation_files), *parts_in(train_files)] if description.is_inspection else []
+    if not task_of(description).is_supervised:  # or the U-Net might be left with no image
+        parts = [part for part in parts if part.group != parts[-1].group]
     learned = _pictures_learned_by(initial)
     if learned and len(parts_to_hold_back(parts, LEAST_GOOD_PARTS, learned)) < LEAST_GOOD_PARTS:
-        parts, config = [], config.with_settings({"model.prototypes": 0})  # nothing is left to set a least score on
+        # Nothing is left to set a least score on.
+        parts, config = [], config.with_settings({"model.prototypes": 0, "model.flaws": False})
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
     folder = str(training_folder(places.training, stamp))
@@ -268,11 +270,14 @@ def _part_of(name: str) -> str:
 
 def load_initial_weights(network: keras.Model, path: str, class_names: list[str]) -> str:
     """Loads another model's weights; its head only if it predicts the same classes. Returns a line for the user."""
-    weights, their_classes, _ = _read(path)
-    same_classes = their_classes == class_names
+    weights, their_classes, theirs = _read(path)
+    same_classes, count = their_classes == class_names, len(class_names)
+    has_flaws = theirs.get("flaws") or network.output.shape[-1] > count
     for name, variable in named_weights(network).items():
         if name.startswith("head-") and not same_classes:
             continue
+        if name.startswith("head-") and has_flaws and name in weights:  # only the classes' outputs are sure to match
+            weights[name] = np.concatenate([weights[name][..., :count], variable.numpy()[..., count:]], -1)
         if name not in weights or weights[name].squeeze().shape != variable.numpy().squeeze().shape:
             found = f"the shape {weights[name].shape}" if name in weights else "no weights"
             raise InputError(

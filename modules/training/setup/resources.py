@@ -79,15 +79,14 @@ def _network_of(live: Path | None) -> LiveNetwork | None:
     return LiveNetwork(network=card.network, geometry=card.geometry, views=card.views) if card else None
 
 
-def _anomaly_weights(listener: Listener) -> Path:
+def _anomaly_weights(data: Description, listener: Listener) -> Path:
     try:
         return fetch_weights(encoder_named(ANOMALY_ENCODER).weights, listener)
     except InputError as error:
-        finding = str(error).partition("\n")[0]
-        raise InputError(
-            f"{finding}\nRun again when the Hub can be reached. "
-            "Or do without the prototypes of good parts, which catches fewer defects: --set model.prototypes=0"
-        ) from None
+        finding, fix = str(error).partition("\n")[0], "Run again when the Hub can be reached."
+        if task_of(data).is_supervised:
+            fix += " Or do without the prototypes of good parts, which catches fewer defects: --set model.prototypes=0"
+        raise InputError(f"{finding}\n{fix}") from None
 
 
 def _find(config: Config, situation: Situation, live: Path | None, folder: Path, listener: Listener) -> None:
@@ -103,10 +102,8 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     resources = Measurements(machine=machine, live=situation.live, speed=speed)
     plan = make_plan(config, resources.added_to(situation)).config
     source = plan.model.encoder_weights
-    is_trained = task_of(situation.data).is_trained
     if source and source != RANDOM and not plan.train.initial_weights:
-        name = ENCODER_FILE if is_trained else ANOMALY_FILE
-        write_atomically(folder / name, fetch_encoder(plan.model, listener))
-    if plan.model.prototypes and is_trained:
-        write_atomically(folder / ANOMALY_FILE, _anomaly_weights(listener).read_bytes())
+        write_atomically(folder / ENCODER_FILE, fetch_encoder(plan.model, listener))
+    if plan.model.prototypes:
+        write_atomically(folder / ANOMALY_FILE, _anomaly_weights(situation.data, listener).read_bytes())
     write_atomically(folder / _FILE, resources.model_dump_json())

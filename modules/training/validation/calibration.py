@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.events import Event, Listener, warning
-from maskline.modules.exports.card import Evidence
+from maskline.modules.exports.card import Card, Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
@@ -25,12 +25,8 @@ from maskline.modules.training.validation.validator import for_the_predictor
 from maskline.modules.wording import counted, listed
 
 _MOST_DEFECTS = 100
-_LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there is no U-Net to match
-# How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
-# parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
-_USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
-# It counts less where most labelled defects are narrower than a patch: that blurs them, and a U-Net learns them soon.
-_USUAL_FILL, _LEAST_FOR_NARROW = 0.8, 0.35
+_LOGITS_A_DEVIATION = 6.0  # of the good parts' highest values
+_DISTANCE_WEIGHT = 0.6  # against 1 for each of the U-Net's outputs
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
@@ -57,21 +53,18 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     peaks = np.array([prototypes.peaks[part] for part in good])
     deviation = max(float(peaks.std()), 1e-3)
     fusion, of_unet = Fusion(len(card.classes), card.background), dict[str, np.ndarray]()
-    fusion.build(None)
+    fusion.build([(1,), (len(card.trained_outputs),)] if unet else [(1,)])
     if unet:
         predict = for_the_predictor(unet, card, None)
         images = (image[window] for _, image, _ in pairs_of(job, unseen) for window in tile_windows(job, image))
         of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
-        leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
-        defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
-        separation = (np.quantile(defects, 0.75) - np.median(peaks)) / deviation
-        spread = max(1.0, float(np.std([float(lead.max()) for lead in leads])))
-        weight = np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS)
-        weight *= np.clip(prototypes.patch_fill / _USUAL_FILL, _LEAST_FOR_NARROW, 1)
-        fusion.gain.assign(weight * spread / deviation)
-        fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
-    else:
-        fusion.gain.assign(_LOGITS_A_DEVIATION / deviation)
+        # Each output counts by how far it rises above the good parts. Spots may be common on those, and lines rare.
+        usual = np.array([_peaks_of(logits[0], card) for logits in of_unet.values()])  # [tiles, 1 + flaws]
+        gains = _LOGITS_A_DEVIATION / np.maximum(usual.std(0), 1)
+        gains[0] *= job.task.is_supervised
+        fusion.gains.assign(gains)
+        fusion.floors.assign(np.median(usual, 0))
+    fusion.gain.assign((_DISTANCE_WEIGHT if unet else 1) * _LOGITS_A_DEVIATION / deviation)
 
     def fused(images: np.ndarray) -> np.ndarray:
         key = view_key(images[0])
@@ -87,6 +80,12 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     scores = sorted(_scores(job, fused, [part for part in unseen if part not in prototypes.suspects]).values())
     evidence = Evidence(good=tuple(scores + scores[-1:] * (len(unseen) - len(scores))))
     return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, evidence
+
+
+def _peaks_of(outputs: np.ndarray, card: Card) -> list[float]:  # [height, width, classes + flaws]
+    """Gives the highest margin of the classes, and the highest logit for each kind of flaw."""
+    logits, flaws = np.split(outputs.transpose(2, 0, 1).astype(np.float32), [len(card.classes)])
+    return [float(plane.max()) for plane in (margins(logits, card.background), *flaws)]
 
 
 def _unseen_by_the_unet(job: Job, prototypes: Prototypes) -> list[Part]:
