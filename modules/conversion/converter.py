@@ -157,7 +157,7 @@ def rebuilt_network(model: Path) -> "keras.Model":
     from maskline.modules.models.network import ARCHITECTURES, set_weights
 
     card = read_card(model)
-    if card.network.get("architecture", "unet") not in ARCHITECTURES:  # a card may never name code to run
+    if card.network.get("architecture", "unet") not in (*ARCHITECTURES, "none"):  # a card may never name code to run
         raise ExportError("the network is not one of Maskline's own")
     network = task_of(card).network(ModelConfig(**card.network), card)
     set_weights(network, stored_weights(model))

@@ -27,6 +27,7 @@ from maskline.modules.wording import counted, listed
 _MOST_DEFECTS = 100
 _LOGITS_A_DEVIATION = 6.0  # of the good parts' highest values
 _DISTANCE_WEIGHT = 0.6  # against 1 for each of the U-Net's outputs
+_BELOW_THE_FLOOR = 0.75  # of the good parts get nothing from one of those outputs
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
@@ -63,7 +64,7 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
         gains = _LOGITS_A_DEVIATION / np.maximum(usual.std(0), 1)
         gains[0] *= job.task.is_supervised
         fusion.gains.assign(gains)
-        fusion.floors.assign(np.median(usual, 0))
+        fusion.floors.assign(np.quantile(usual, _BELOW_THE_FLOOR, axis=0))
     fusion.gain.assign((_DISTANCE_WEIGHT if unet else 1) * _LOGITS_A_DEVIATION / deviation)
 
     def fused(images: np.ndarray) -> np.ndarray:
