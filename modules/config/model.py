@@ -56,10 +56,6 @@ class ModelConfig(Section):
         None, ge=0, le=16384, description="How many typical patches of good parts each image is compared with; or 0."
     )
     anomaly_size: Size | None = Field(None, description="The size at which an image is compared with the prototypes.")
-    flaws: bool | None = Field(
-        None,
-        description="Beside prototypes: the U-Net also learns to find lines and spots that are drawn on good parts.",
-    )
     depth: int | None = Field(None, ge=1, le=8, description="The classic U-Net: how many times it halves the size.")
     width: int | None = Field(
         None, gt=0, le=4096, description="`unet`: filters at the first level, or an encoder's second."

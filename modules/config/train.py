@@ -26,7 +26,6 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Tunable = Annotated[int, Field(ge=-1, lt=2**31)]
 
 DEFAULT_BATCH_SIZE = 8
-PART_LOSS = {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}  # where an image is flagged or passed as a whole
 
 
 class AugmentConfig(Section):

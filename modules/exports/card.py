@@ -27,7 +27,7 @@ MODEL_FORMAT = (
     2  # that of a model with a least score, prototypes, objects or slices, which an earlier release would misread
 )
 SCORE_TEMPERATURE = 2.0
-FLAW_MAPS = ("line", "spot")  # a logit for each kind of drawn flaw
+FLAWS = ("line", "spot")  # the kinds that are drawn on good parts
 OBJECT_MAPS = ("depth", "flow_y", "flow_x")  # the depth as a logit, and the direction in which it grows
 
 
@@ -157,11 +157,6 @@ class Card(Stored):
     def outputs(self) -> tuple[str, ...]:
         """Names each channel of the network's output."""
         return (*self.class_names, *(OBJECT_MAPS if self.objects else ()))
-
-    @property
-    def trained_outputs(self) -> tuple[str, ...]:
-        """Names each channel of the U-Net's output. Those for flaws are added to the classes' inside the network."""
-        return (*self.outputs, *(FLAW_MAPS if self.network.get("flaws") else ()))
 
     @property
     def logit_offsets(self) -> list[float]:

@@ -45,6 +45,7 @@ _TRANSLATED: dict[type, tuple[str, ...]] = {
     CropLike: ("axis",),
     anomalies.Resize: ("size",),
     anomalies.NearestPrototype: ("count", "factor"),
+    anomalies.AddFlaws: (),
     anomalies.Fusion: ("classes", "background"),
     transformer.ToTokens: (),
     transformer.ToGrid: ("skipped",),
@@ -260,6 +261,10 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             products = add("Conv", x, -2 * weights[0][..., None, None], np.square(weights[0]).sum(1))
             distances = add("Add", add("ReduceMin", products, axes=[1]), 1.0)
             return add("Mul", add("Log", add("Max", distances, anomalies.LEAST_DISTANCE)), layer.factor)
+        case anomalies.AddFlaws():
+            gains, floors = (values[:, None, None] for values in weights)
+            above = add("Relu", add("Sub", add("Slice", others[0], [-len(gains)], [2**31], [1]), floors))
+            return add("Add", x, add("Conv", above, gains[None]))
         case anomalies.Fusion():
             return _fusion(add, layer, weights, x, *others)
     return translate_for_tokens(add, layer, weights, x, *others)
@@ -270,12 +275,10 @@ def _resize(add: _Graph, x: str, sides: Any) -> str:
 
 
 def _fusion(add: _Graph, layer: Any, weights: Sequence[np.ndarray], distances: str, logits: str | None = None) -> str:
-    (gain, bias, gains, floors), is_background = weights, np.eye(layer.classes)[layer.background, :, None, None]
+    (gain, bias, floor), is_background = weights, np.eye(layer.classes)[layer.background, :, None, None]
     odds = add("Add", add("Mul", distances, gain), bias)
     if logits is None:
         return add("Mul", odds, -is_background)
-    flaws = [add("Slice", logits, [layer.classes], [2**31], [1])] if len(gains) > 1 else []
-    logits = add("Slice", logits, [0], [layer.classes], [1])
     best = add("ReduceMax", add("Sub", logits, 1e9 * is_background), axes=[1])
     margin = add("Sub", best, add("Gather", logits, [layer.background], axis=1))
     cells = add(
@@ -283,9 +286,8 @@ def _fusion(add: _Graph, layer: Any, weights: Sequence[np.ndarray], distances: s
     )
     nearby = add("MaxPool", cells, kernel_shape=[anomalies.REACH] * 2, pads=[anomalies.REACH // 2] * 4)
     nearby = _resize(add, add("Relu", nearby), add("Shape", margin, start=2))
-    suppressed = add("Mul", add("Mul", nearby, add("Sigmoid", add("Neg", margin))), anomalies.SUPPRESSION * gains[0])
-    floored = add("Max", add("Concat", margin, *flaws, axis=1), floors[:, None, None])
-    odds = add("Add", odds, add("Sub", add("Conv", floored, gains[None, :, None, None]), suppressed))
+    suppressed = add("Mul", add("Mul", nearby, add("Sigmoid", add("Neg", margin))), anomalies.SUPPRESSION)
+    odds = add("Add", odds, add("Sub", add("Max", margin, floor), suppressed))
     return add("Sub", add("Mul", add("Sub", logits, best), 1 - is_background), add("Mul", odds, is_background))
 
 

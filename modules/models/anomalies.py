@@ -2,8 +2,8 @@
 
 A frozen encoder describes each patch of the image. A patch is as odd as it is far from the nearest prototype, which is
 the mean of some alike patches of good parts. Their number is fixed, and so are the network's size and latency.
-Where defects are labelled, a patch that is near one of theirs counts as odder. A U-Net adds what patches are too coarse
-for: the labelled classes, and thin lines and small spots.
+Where defects are labelled, a patch that is near one of theirs counts as odder. Where none is, a U-Net may add the thin
+lines and small spots that patches are too coarse for.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import KerasTensor
 
 from maskline.modules.config.model import ModelConfig
+from maskline.modules.exports.card import FLAWS
 from maskline.modules.models.encoder_parts import EncoderParts
 from maskline.modules.models.encoders import ANOMALY_ENCODER, ANOMALY_PREFIX, PREFIX, encoder_named
 from maskline.modules.models.layers import Parts, margin_of
@@ -23,7 +24,7 @@ LEAST_DISTANCE = 1e-4  # squared; rounding errors decide anything smaller
 # Within about this many cells of a region that the U-Net has found, its outline counts and the distance does not.
 CELL, REACH, SUPPRESSION = 8, 7, 3.0
 DEFECT_PROTOTYPES, DEFECT_WEIGHT = 256, -0.2  # against 1 for the distance from the good parts
-FUSION_NAME = f"{ANOMALY_PREFIX}fusion"
+FUSION_NAME, FLAWS_NAME = f"{ANOMALY_PREFIX}fusion", f"{ANOMALY_PREFIX}flaws"
 
 
 @keras.saving.register_keras_serializable("maskline")
@@ -72,6 +73,23 @@ class NearestPrototype(keras.layers.Layer):
 
 
 @keras.saving.register_keras_serializable("maskline")
+class AddFlaws(keras.layers.Layer):
+    """Adds to the distances how far each kind of flaw's logit is above its floor. Those logits are the U-Net's last."""
+
+    def build(self, _: Any) -> None:
+        self.gains, self.floors = (
+            self.add_weight((len(FLAWS),), "zeros", name=name, trainable=False) for name in ("gains", "floors")
+        )
+
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes + flaws]
+        above = tf.nn.relu(inputs[1][..., -len(FLAWS) :] - self.floors)
+        return inputs[0] + tf.reduce_sum(self.gains * above, -1, keepdims=True)
+
+    def compute_output_shape(self, shapes: list[tuple]) -> tuple:
+        return shapes[0]
+
+
+@keras.saving.register_keras_serializable("maskline")
 class Fusion(keras.layers.Layer):
     """Turns distances into logits, and adds those of a U-Net if there is one. That also says which class it is."""
 
@@ -79,26 +97,22 @@ class Fusion(keras.layers.Layer):
         super().__init__(**options)
         self.classes, self.background = classes, background
 
-    def build(self, shapes: list[tuple]) -> None:
-        self.gain, self.bias = (self.add_weight((), "zeros", name=name, trainable=False) for name in ("gain", "bias"))
-        # For the classes' margin, and for each kind of flaw. The floors keep a U-Net that is sure of itself from
-        # hiding a kind of defect that it has never seen.
-        count = 1 + shapes[1][-1] - self.classes if len(shapes) > 1 else 0
-        self.gains, self.floors = (
-            self.add_weight((count,), "zeros", name=name, trainable=False) for name in ("gains", "floors")
+    def build(self, _: Any) -> None:
+        # The floor keeps a U-Net that is sure of itself from hiding a kind of defect that it has never seen.
+        self.gain, self.bias, self.floor = (
+            self.add_weight((), "zeros", name=name, trainable=False) for name in ("gain", "bias", "floor")
         )
 
-    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes + flaws]
+    def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes]
         is_background, odds = tf.one_hot(self.background, self.classes), self.gain * inputs[0] + self.bias
         if len(inputs) == 1:
             return -odds * is_background
-        logits, flaws = inputs[1][..., : self.classes], inputs[1][..., self.classes :]
+        logits = inputs[1]
         margin = margin_of(logits, self.background)[..., None]
         best = margin + logits[..., self.background : self.background + 1]
         nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(margin, CELL, CELL, "SAME"), REACH, 1, "SAME")
         nearby = tf.image.resize(tf.nn.relu(nearby), tf.shape(margin)[1:3], "bilinear")
-        odds += tf.reduce_sum(self.gains * tf.maximum(tf.concat([margin, flaws], -1), self.floors), -1, keepdims=True)
-        odds -= SUPPRESSION * self.gains[0] * nearby * tf.sigmoid(-margin)
+        odds += tf.maximum(margin, self.floor) - SUPPRESSION * nearby * tf.sigmoid(-margin)
         return (logits - best) * (1 - is_background) - odds * is_background
 
     def compute_output_shape(self, shapes: list[tuple]) -> tuple:
@@ -128,7 +142,7 @@ def with_prototypes(
     background: int,
     knows_defects: bool,
 ) -> keras.Model:
-    """Builds the whole network. `logits` are a U-Net's, for the same `image`."""
+    """Builds the whole network. `logits` are a U-Net's, for the same `image`: of defects, or else of drawn flaws."""
     assert config.prototypes
     by_stage = []
     for stage, features in enumerate(patch_features(image, config, ANOMALY_PREFIX + PREFIX)):
@@ -139,5 +153,7 @@ def with_prototypes(
     distances = Resize(name=f"{ANOMALY_PREFIX}enlarge")(
         [keras.layers.Add(name=f"{ANOMALY_PREFIX}sum")(by_stage), image]
     )
-    inputs = [distances] if logits is None else [distances, logits]
+    if logits is not None and not knows_defects:
+        distances = AddFlaws(name=FLAWS_NAME)([distances, logits])
+    inputs = [distances, logits] if knows_defects else [distances]
     return keras.Model(image, Fusion(classes, background, name=FUSION_NAME)(inputs), name="anomalies")

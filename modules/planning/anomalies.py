@@ -8,7 +8,15 @@ from maskline.modules.data.description import LEAST_GOOD_PARTS, Description
 from maskline.modules.errors import InputError
 from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.planning.plan import Draft, Situation, affordable_operations, has_few_defects, training_cost
-from maskline.modules.preprocessing.geometry import LEAST_WIDTH, TILE, Size, anomaly_size, least_scale, size_with_area
+from maskline.modules.preprocessing.geometry import (
+    LEAST_WIDTH,
+    TILE,
+    Size,
+    anomaly_size,
+    least_scale,
+    outgrows_prototypes,
+    size_with_area,
+)
 from maskline.modules.wording import counted
 
 PROTOTYPES = 1024  # for each stage; 256 catch fewer defects, and 3,000 no more
@@ -17,7 +25,7 @@ LEAST_ENCODED = 20  # good parts, however long they take
 ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5% of new parts
 _SCORED_SHARE = 0.25  # of a small labelled defect; a half catches fewer, and a tenth no more
 _LEAST_FOR_A_UNET, _WANTED_ENCODED = 20, 40  # good parts; of fewer, too few would be left once some are held back
-_FLAW_WINDOW, _AIMED_SHARE = 128, 0.35
+_FLAW_WINDOW = 128
 _MOST_RESERVED = 0.4  # of the time budget
 _ENCODING = 3.0  # times the operations of a prediction, with the search for prototypes and for the operating point
 
@@ -37,7 +45,7 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
 def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> None:
     """Chooses the prototypes beside a U-Net."""
     data = situation.data
-    if draft.config.model.flaws or (is_wanted and (situation.speed.option.prototypes if situation.speed else True)):
+    if is_wanted and (situation.speed.option.prototypes if situation.speed else True):
         reason = (
             f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect, so the model also "
             "marks what is unlike the good parts"
@@ -67,10 +75,12 @@ def choose_anomaly_size(draft: Draft, data: Description) -> None:
 
 
 def wants_unet(config: Config, situation: Situation) -> bool:
-    """Says whether a model of good parts alone should have a U-Net beside its prototypes."""
+    """Says whether a model of good parts alone should have a U-Net, for flaws that are too fine for its prototypes."""
     model, data, operations = config.model, situation.data, affordable_operations(config, situation)
     if model.architecture != "unet" or model.encoder or model.depth or model.asks_for_encoder:
         return model.is_trained
+    if not outgrows_prototypes(data):
+        return False
     needed = min(data.good_parts, _WANTED_ENCODED) * _encoding_cost(data, anomaly_size(data), model.scale or 0)
     return data.good_parts >= _LEAST_FOR_A_UNET and needed <= _MOST_RESERVED * (operations or math.inf)
 
@@ -79,17 +89,16 @@ def plan_from_good_parts(draft: Draft, situation: Situation, stored: Size | floa
     """Makes the choices that labels would otherwise decide."""
     config, data, option = draft.config, situation.data, situation.speed and situation.speed.option
     model, is_trained = config.model, wants_unet(config, situation)
-    if model.prototypes == 0 or (is_trained and model.flaws is False):
+    if model.prototypes == 0 or config.train.views or names_code(model.architecture):
         raise InputError(
-            "There is no labelled defect to train on, so the model needs prototypes of the good parts, and its U-Net "
-            "needs drawn flaws.\n"
-            "Leave out model.prototypes and model.flaws, or add labelled defects with --data. "
-            "For a model with no U-Net, use --set model.architecture=none"
+            "There is no labelled defect to train on. So the model needs prototypes of the good parts, and can train "
+            "only one of Maskline's own networks, on new flaws in each step.\n"
+            "Leave out model.prototypes, model.architecture and train.views; or add labelled defects with --data."
         )
     draft.choose("with no labelled defect, it marks what is unlike the good parts", {"model.prototypes": PROTOTYPES})
     if model.is_trained and (not is_trained or (option and option.encoder == "none" and not model.encoder)):
-        reason = "a U-Net would be too slow" if is_trained else "a U-Net would need more good parts, or more time"
-        draft.overrule(f"there are only prototypes, since {reason}", {"model.architecture": "none"})
+        reason = "would be too slow" if is_trained else "needs large images, enough good parts and enough time"
+        draft.overrule(f"there are only prototypes, since a U-Net {reason}", {"model.architecture": "none"})
     shrink = option.shrink if option else 1.0
     if isinstance(stored, tuple):
         size = size_with_area(data, shrink**2 * math.prod(stored))
@@ -98,26 +107,13 @@ def plan_from_good_parts(draft: Draft, situation: Situation, stored: Size | floa
     else:
         draft.choose("", {"model.scale": 1.0, "model.tile_size": 32 * math.ceil(max(model.patch_size or [384]) / 32)})
     window = tuple(min(_FLAW_WINDOW, side) for side in draft.config.model.input_size or [_FLAW_WINDOW] * 2)
-    draft.choose("", {"train.augment.crop" if isinstance(stored, tuple) else "model.patch_size": window})
+    reason = "a U-Net learns to find lines and spots, which are drawn on pieces of the good parts of this size"
+    key = "train.augment.crop" if isinstance(stored, tuple) else "model.patch_size"
+    draft.choose(reason if draft.config.model.is_trained else "", {key: window})
     # No record has foreground, so there is none to aim at, and none to validate on.
     draft.overrule("", {"train.foreground_share": 0.0, "train.input.images": "all"})
     draft.choose("", {"train.validation_until": 1.0, "train.validations": 1})
     choose_anomaly_size(draft, data)
-
-
-def choose_flaws(draft: Draft, data: Description) -> None:
-    model = draft.config.model
-    is_possible = model.prototypes and not draft.config.train.views and not names_code(model.architecture)
-    if not is_possible and (model.flaws or data.task == "anomalies"):
-        raise InputError(
-            "A U-Net can learn from drawn flaws only beside prototypes, and only if it is one of Maskline's own "
-            "networks and its encoder runs in every step.\n"
-            "Leave out model.flaws; or leave out model.prototypes, model.architecture and train.views."
-        )
-    if is_possible:
-        draft.choose("the U-Net also learns from lines and spots that are drawn on good parts", {"model.flaws": True})
-    if draft.config.model.flaws:
-        draft.choose("the other samples show good surfaces and drawn flaws", {"train.foreground_share": _AIMED_SHARE})
 
 
 def held_back_count(config: Config, data: Description) -> int:

@@ -70,7 +70,7 @@ def runs_once(config: Config, situation: Situation) -> bool:
         return False
     if views is not None:
         return views > 0
-    if model.flaws or situation.data.task == "anomalies":  # each step has new flaws
+    if situation.data.task == "anomalies":  # each step has new flaws
         return False
     return (affordable_operations(config, situation) or 0) / encoding_cost(model.encoder) < _LONG_RUN
 

@@ -28,7 +28,7 @@ _TPU_FLOPS = 1e13  # a TPU is on another host, so it is not measured
 
 # The settings that decide which weights a network has.
 SHAPE_KEYS = {"encoder", "encoder_stages", "output_stride", "pixel_path", "depth", "width"}
-PROTOTYPE_KEYS = {"prototypes", "anomaly_size", "flaws"}  # they are chosen anew in every run
+PROTOTYPE_KEYS = {"prototypes", "anomaly_size"}  # they are found anew in every run
 STUDENT_SHARE = 0.55  # of the time budget, about
 _FEW_LABELS, _FEW_DEFECTS = 100, 60
 _KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel

@@ -4,14 +4,13 @@ import math
 from collections.abc import Iterable
 
 from maskline.modules.config.schema import Config
-from maskline.modules.config.train import DEFAULT_BATCH_SIZE, PART_LOSS
+from maskline.modules.config.train import DEFAULT_BATCH_SIZE
 from maskline.modules.config.values import format_duration
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.anomalies import (
     choose_anomaly_size,
-    choose_flaws,
     choose_prototypes,
     plan_from_good_parts,
     reserved_seconds,
@@ -139,7 +138,6 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     samples = min(samples, (steps or math.inf) * batch_size)
 
     choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples)
-    choose_flaws(draft, data)
     choose_loss(draft, data)
     choose_augmentation(draft, data, samples / epoch)
     choose_rate(draft, data, samples / batch_size)
@@ -224,7 +222,7 @@ def _learns_peaks(data: Description) -> bool:
 def choose_loss(draft: Draft, data: Description) -> None:
     if _learns_peaks(data):
         reason = "Dice suits small regions, and `peaks` teaches the score by which a part is flagged or passed"
-        draft.choose(reason, {"train.loss": PART_LOSS})
+        draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}})
     if data.is_sparse:
         reason = f"only {data.foreground_share:.2%} of the pixels are foreground, and Dice suits small regions"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})

@@ -84,8 +84,8 @@ def stored_form(
     if scale:
         return scale
     if data.task == "anomalies":
-        area = min(max(math.prod(data.median_size), math.prod(anomaly_size(data))), TILE**2)
-        return 1.0 if patch_size or tile_size else size_with_area(data, area)
+        detailed = size_with_area(data, min(math.prod(data.median_size), TILE**2))
+        return 1.0 if patch_size or tile_size else detailed if outgrows_prototypes(data) else anomaly_size(data)
     if data.object_diameters:
         return object_scale(data)
     area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))
@@ -110,6 +110,11 @@ def has_small_slices(data: Description) -> bool:
 def anomaly_size(data: Description, shrink: float = 1.0) -> Size:
     """Gives the size at which images are compared with good parts. Small ones are enlarged, for finer patches."""
     return size_with_area(data, shrink**2 * min(_ANOMALY_AREA, _MOST_ENLARGED**2 * math.prod(data.median_size)))
+
+
+def outgrows_prototypes(data: Description) -> bool:
+    """Says whether half of an image's pixels, or more, are lost at the size at which it is compared."""
+    return math.prod(data.median_size) >= 2 * _ANOMALY_AREA
 
 
 def why_patches(data: Description) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import PlannedTrain
 from maskline.modules.data.description import Description
-from maskline.modules.exports.card import FLAW_MAPS, OBJECT_MAPS, Card
+from maskline.modules.exports.card import FLAWS, OBJECT_MAPS, Card
 from maskline.modules.tasks.decoding import MaskBuilder
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Task(Protocol):
     is_supervised: bool  # whether it learns from labelled foreground
 
     def outputs(self, data: Description) -> Sequence[str]:
-        """Names each channel of the network's output."""
+        """Names each output of the network that is trained."""
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         """Builds the network that is exported, in float32."""
@@ -45,6 +45,13 @@ class Task(Protocol):
         """Prepares one image's labels, so that predictions can be counted against them."""
 
 
+def _plain_unet(model: ModelConfig, card: Card, outputs: int) -> "keras.Model":
+    from maskline.modules.models.network import build_network
+
+    model = model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
+    return build_network(model, card.channels, outputs, padding=card.padding)
+
+
 class Classes:
     """Semantic segmentation: each pixel gets one class."""
 
@@ -54,14 +61,11 @@ class Classes:
 
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         from maskline.modules.models.anomalies import with_prototypes
-        from maskline.modules.models.network import build_network
 
-        model = model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-        outputs = (*card.outputs, *(FLAW_MAPS if model.flaws else ()))
-        unet = build_network(model, card.channels, len(outputs), padding=card.padding)
+        unet = _plain_unet(model, card, len(card.outputs))
         if not model.prototypes:
             return unet
-        return with_prototypes(unet.input, unet.output, model, len(card.classes), card.background, self.is_supervised)
+        return with_prototypes(unet.input, unet.output, model, len(card.classes), card.background, knows_defects=True)
 
     def outputs(self, data: Description) -> Sequence[str]:
         return data.class_names
@@ -81,7 +85,10 @@ class Classes:
 
 
 class Anomalies(Classes):
-    """Learned from good parts alone: whatever none of them has shown is marked, as the first foreground class."""
+    """Learned from good parts alone: whatever none of them has shown is marked, as the first foreground class.
+
+    If it has a U-Net, that learns from drawn flaws.
+    """
 
     is_supervised = False
 
@@ -90,10 +97,18 @@ class Anomalies(Classes):
 
         from maskline.modules.models.anomalies import with_prototypes
 
-        if model.is_trained:  # on drawn flaws
-            return super().network(model, card)
-        image = keras.Input((None, None, card.channels), dtype="float32", name="image")
-        return with_prototypes(image, None, model, len(card.classes), card.background, self.is_supervised)
+        unet = _plain_unet(model, card, len(card.classes) + len(FLAWS)) if model.is_trained else None
+        image = unet.input if unet else keras.Input((None, None, card.channels), dtype="float32", name="image")
+        logits = unet.output if unet else None
+        return with_prototypes(image, logits, model, len(card.classes), card.background, knows_defects=False)
+
+    def outputs(self, data: Description) -> Sequence[str]:
+        return (*data.class_names, *FLAWS)
+
+    def loss(self, config: PlannedTrain, data: Description, stride: int = 1) -> Loss:
+        from maskline.modules.tasks.losses import make_flaw_loss
+
+        return make_flaw_loss(config, data, stride)
 
 
 class Objects(Classes):

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import tensorflow as tf
 
-from maskline.modules.config.train import PART_LOSS, PlannedTrain
+from maskline.modules.config.train import PlannedTrain
 from maskline.modules.config.user_code import failure_of, users_function
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
@@ -184,21 +184,18 @@ def _loss_of_classes(
     return loss
 
 
-def with_flaws(
-    of_classes: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], config: PlannedTrain, data: Description, stride: int
+def make_flaw_loss(
+    config: PlannedTrain, data: Description, stride: int = 1
 ) -> Callable[[tf.Tensor, tf.Tensor], tf.Tensor]:
-    """Adds the loss for each kind of drawn flaw. The labels' second byte numbers the kinds from 1."""
-    classes = len(data.classes)
-    of_kind = _loss_of_classes(config.model_copy(update={"loss": PART_LOSS}), [1.0, 1.0], 0, stride)
+    """Makes the sum of the losses for each kind of drawn flaw. The labels' second byte numbers the kinds from 1."""
+    classes, of_kind = len(data.classes), _loss_of_classes(config, [1.0, 1.0], 0, stride)
+    of_classes = make_loss(config.model_copy(update={"loss": {"cross_entropy": 1.0}}), data, stride)
 
     def loss(outputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         masks, kinds = class_indices(labels), tf.bitwise.right_shift(labels, 8)
-        # A real defect may be a line or a spot too, so a sample that has one says nothing of those.
-        has_defect = tf.reduce_any((masks != data.background) & (masks != IGNORE), (1, 2), keepdims=True)
-        unknown = has_defect | ((masks == IGNORE) & (kinds == 0))
-        costs = [of_classes(outputs[..., :classes], masks)]
+        costs = [of_classes(outputs[..., :classes], masks)]  # only validation reads these logits
         for kind, logit in enumerate(tf.unstack(outputs[..., classes:], axis=-1), start=1):
-            truth = tf.where(unknown, IGNORE, tf.cast(kinds == kind, tf.int32))
+            truth = tf.where((masks == IGNORE) & (kinds == 0), IGNORE, tf.cast(kinds == kind, tf.int32))
             costs.append(of_kind(tf.stack([tf.zeros_like(logit), logit], -1), truth))
         return tf.add_n(costs)
 

@@ -15,7 +15,6 @@ from maskline.modules.config.schema import Config
 from maskline.modules.errors import RunError
 from maskline.modules.models.folding import fold_frozen
 from maskline.modules.models.network import Weights, build_encoder, build_network, named_weights, set_weights
-from maskline.modules.tasks.losses import with_flaws
 from maskline.modules.training.checkpoints import (
     Checkpoint,
     State,
@@ -55,7 +54,7 @@ class Learner:
         # An encoder that runs only once is no part of the network that is trained.
         self.encoder = build_encoder(model, data.channels, plan.runtime.precision) if plan.train.views else None
         with team.strategy.scope():
-            shape = (model, data.channels, len(job.card.trained_outputs), plan.runtime.precision)
+            shape = (model, data.channels, len(job.task.outputs(data)), plan.runtime.precision)
             self.network = build_network(*shape, coarse=True, encoded=bool(self.encoder))
             self.optimiser = Optimiser(self.network, plan.train)
         scale = (plan.runtime.loss_scale or 2.0**15) if plan.runtime.precision == "float16" else 1.0
@@ -144,8 +143,6 @@ def _all_finite(gradients: list[tf.Tensor]) -> tf.Tensor:
 
 def _replica_step(network: keras.Model, optimiser: Optimiser, job: Job) -> ReplicaStep:
     loss_of = job.task.loss(job.plan.train, job.description, job.plan.model.stride)
-    if job.plan.model.flaws:
-        loss_of = with_flaws(loss_of, job.plan.train, job.description, job.plan.model.stride)
     runtime, network = job.plan.runtime, fold_frozen(network)
 
     def step(images: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor, number: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:

@@ -71,6 +71,12 @@ class Prototypes:
         good = (part for part in self.peaks if part.is_clean and part not in self.suspects)
         return sorted(good, key=lambda part: -self.peaks[part])
 
+    @property
+    def patch_fill(self) -> float:
+        """The share of its patches that one of the wider labelled defects fills."""
+        marked = [tile.marked for tile in self.tiles.values() if tile.marked is not None and tile.marked.any()]
+        return float(np.quantile([np.average(shares, weights=shares) for shares in marked] or [1], 0.75))
+
 
 def find_prototypes(job: Job, seconds: float | None, listener: Listener) -> Prototypes:
     """Looks at as many good parts as the time allows, up to a limit. Those that are held back come first."""

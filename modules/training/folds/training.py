@@ -216,7 +216,6 @@ def _for_a_fold(config: Config, data: Description, folds: int) -> Config:
             "train.validation_until": 1.0,
             "train.validations": 1,
             "model.prototypes": 0,  # a fold says how well the labels can be learned
-            "model.flaws": False,
             "train.initial_weights": None,  # or a model could start from weights that have seen its fold
             "train.input": config.train.input.with_settings({"parallelism": 2, "prefetch": 2, "service": None}),
             "runtime": runtime.with_settings({"strategy": "one_device", "gpus": min(1, config.runtime.gpus)}),

@@ -97,9 +97,9 @@ def _example(job: Job, records: Samples, piece: Piece, seed: tf.Tensor) -> tuple
     if job.plan.model.patch_size or job.plan.train.augment.crop:
         config, place = config.model_copy(update={"crop": job.window}), aim(job, piece, mask, seed + 2)
     image, mask = augment(normalise(image, data.mean, data.deviation), mask, config, seed, place)
-    if job.plan.model.flaws:
+    if not job.task.is_supervised:
         black = normalise(tf.zeros([job.card.channels]), data.mean, data.deviation)
-        image, mask = perhaps_flawed(image, mask, job.card.background, black, seed)
+        image, mask = perhaps_flawed(image, mask, black, seed)
     if data != model:
         image = normalise(image * data.deviation + data.mean, model.mean, model.deviation)
     return image, mask

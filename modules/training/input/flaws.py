@@ -16,10 +16,8 @@ _CONTRASTS = (0.15, 0.7)  # of the surface's brightness
 _VISIBLE, _MOST_LIGHT = 0.1, 4.0
 
 
-def perhaps_flawed(
-    image: tf.Tensor, mask: tf.Tensor, background: int, black: tf.Tensor, seed: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Draws a flaw on about half of the samples that have no foreground.
+def perhaps_flawed(image: tf.Tensor, mask: tf.Tensor, black: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Draws a flaw on about half of the samples.
 
     The image is z-scored, [height, width, channels], and `black` are its values where there is no light. A flaw has no
     class, so the mask ignores it, but the mask's second byte gives its kind: 1 for a line, and 2 for a spot.
@@ -40,8 +38,7 @@ def perhaps_flawed(
         is_visible = tf.reduce_mean(strength[inside]) > _VISIBLE  # false for the NaN of a flaw with no pixel
         return tf.where(is_visible, image + change, image), tf.where(is_visible, labels, mask)
 
-    is_good = tf.reduce_all((mask == background) | (mask == IGNORE))
-    return tf.cond(is_good & (choice < _FLAWED_SHARE), flawed, lambda: (image, mask))
+    return tf.cond(choice < _FLAWED_SHARE, flawed, lambda: (image, mask))
 
 
 def _shape(size: tf.Tensor, is_line: tf.Tensor, seed: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -118,8 +118,7 @@ def plan_job(
         parts = [part for part in parts if part.group != parts[-1].group]
     learned = _pictures_learned_by(initial)
     if learned and len(parts_to_hold_back(parts, LEAST_GOOD_PARTS, learned)) < LEAST_GOOD_PARTS:
-        # Nothing is left to set a least score on.
-        parts, config = [], config.with_settings({"model.prototypes": 0, "model.flaws": False})
+        parts, config = [], config.with_settings({"model.prototypes": 0})  # nothing is left to set a least score on
 
     situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
     folder = str(training_folder(places.training, stamp))
@@ -270,14 +269,11 @@ def _part_of(name: str) -> str:
 
 def load_initial_weights(network: keras.Model, path: str, class_names: list[str]) -> str:
     """Loads another model's weights; its head only if it predicts the same classes. Returns a line for the user."""
-    weights, their_classes, theirs = _read(path)
-    same_classes, count = their_classes == class_names, len(class_names)
-    has_flaws = theirs.get("flaws") or network.output.shape[-1] > count
+    weights, their_classes, _ = _read(path)
+    same_classes = their_classes == class_names
     for name, variable in named_weights(network).items():
         if name.startswith("head-") and not same_classes:
             continue
-        if name.startswith("head-") and has_flaws and name in weights:  # only the classes' outputs are sure to match
-            weights[name] = np.concatenate([weights[name][..., :count], variable.numpy()[..., count:]], -1)
         if name not in weights or weights[name].squeeze().shape != variable.numpy().squeeze().shape:
             found = f"the shape {weights[name].shape}" if name in weights else "no weights"
             raise InputError(

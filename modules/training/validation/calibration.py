@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from maskline.modules import events
 from maskline.modules.events import Event, Listener, warning
-from maskline.modules.exports.card import Card, Evidence
+from maskline.modules.exports.card import FLAWS, Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.models.anomalies import FUSION_NAME, Fusion
+from maskline.modules.models.anomalies import FLAWS_NAME, FUSION_NAME, AddFlaws, Fusion
 from maskline.modules.models.network import Weights
 from maskline.modules.planning.anomalies import ENOUGH_HELD_BACK
 from maskline.modules.tasks.decoding import PartScore, margins
@@ -25,9 +25,14 @@ from maskline.modules.training.validation.validator import for_the_predictor
 from maskline.modules.wording import counted, listed
 
 _MOST_DEFECTS = 100
-_LOGITS_A_DEVIATION = 6.0  # of the good parts' highest values
-_DISTANCE_WEIGHT = 0.6  # against 1 for each of the U-Net's outputs
-_BELOW_THE_FLOOR = 0.75  # of the good parts get nothing from one of those outputs
+_LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there is no U-Net to match
+# How much the distance counts against the U-Net. It is as many times as the labelled defects lie further than the good
+# parts, in units of this many deviations, which is about how far a U-Net from a few labels sets new defects apart.
+_USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
+# It counts less where most labelled defects are narrower than a patch: that blurs them, and a U-Net learns them soon.
+_USUAL_FILL, _LEAST_FOR_NARROW = 0.8, 0.35
+_WEIGHT_BESIDE_FLAWS = 0.6  # of the distance, against 1 for each kind of flaw; all in deviations of the good parts
+_BELOW_THE_FLOOR = 0.75  # of the good parts, to whose scores a kind of flaw adds nothing
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
 
@@ -48,30 +53,41 @@ def unseen_evidence(job: Job, unet: keras.Model, listener: Listener) -> Evidence
 
 
 def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[Weights, Evidence]:
-    """Gives the weights of the Fusion layer, and the scores that it gives the good parts that were not learned from."""
+    """Gives the weights of the last layers, and the scores that they give the good parts that were not learned from."""
     card, good = job.card, prototypes.good_parts
     unseen = _unseen_by_the_unet(job, prototypes) if unet else [*prototypes.suspects, *good]
     peaks = np.array([prototypes.peaks[part] for part in good])
     deviation = max(float(peaks.std()), 1e-3)
-    fusion, of_unet = Fusion(len(card.classes), card.background), dict[str, np.ndarray]()
-    fusion.build([(1,), (len(card.trained_outputs),)] if unet else [(1,)])
+    fusion, flaws, of_unet = Fusion(len(card.classes), card.background), AddFlaws(), dict[str, np.ndarray]()
+    fusion.build(None)
     if unet:
         predict = for_the_predictor(unet, card, None)
         images = (image[window] for _, image, _ in pairs_of(job, unseen) for window in tile_windows(job, image))
         of_unet = {view_key(image): predict(image[None]).astype(np.float16) for image in images}
-        # Each output counts by how far it rises above the good parts. Spots may be common on those, and lines rare.
-        usual = np.array([_peaks_of(logits[0], card) for logits in of_unet.values()])  # [tiles, 1 + flaws]
-        gains = _LOGITS_A_DEVIATION / np.maximum(usual.std(0), 1)
-        gains[0] *= job.task.is_supervised
-        fusion.gains.assign(gains)
-        fusion.floors.assign(np.quantile(usual, _BELOW_THE_FLOOR, axis=0))
-    fusion.gain.assign((_DISTANCE_WEIGHT if unet else 1) * _LOGITS_A_DEVIATION / deviation)
+    if job.task.is_supervised:
+        leads = [margins(logits[0].transpose(2, 0, 1), card.background) for logits in of_unet.values()]
+        defects = [peak for part, peak in prototypes.peaks.items() if not part.is_clean]
+        separation = (np.quantile(defects, 0.75) - np.median(peaks)) / deviation
+        spread = max(1.0, float(np.std([float(lead.max()) for lead in leads])))
+        weight = np.clip(separation / _USUAL_SEPARATION, *_WEIGHTS)
+        weight *= np.clip(prototypes.patch_fill / _USUAL_FILL, _LEAST_FOR_NARROW, 1)
+        fusion.gain.assign(weight * spread / deviation)
+        fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
+    elif unet:
+        # Each kind has a floor of its own: spots may be common on these good parts, and lines rare.
+        usual = np.array([logits[0, ..., -len(FLAWS) :].max((0, 1)) for logits in of_unet.values()], np.float32)
+        flaws.build(None)
+        flaws.floors.assign(np.quantile(usual, _BELOW_THE_FLOOR, axis=0))
+        flaws.gains.assign(deviation / _WEIGHT_BESIDE_FLAWS / np.maximum(usual.std(0), 1))
+        fusion.gain.assign(_WEIGHT_BESIDE_FLAWS * _LOGITS_A_DEVIATION / deviation)
+    else:
+        fusion.gain.assign(_LOGITS_A_DEVIATION / deviation)
 
     def fused(images: np.ndarray) -> np.ndarray:
         key = view_key(images[0])
-        logits = [of_unet[key].astype(np.float32)] if unet else []
         distances = tf.image.resize(prototypes.tiles[key].distances[None, ..., None], images.shape[1:3], "bilinear")
-        return fusion([distances, *logits]).numpy()
+        inputs = [distances, tf.cast(of_unet[key], tf.float32)] if unet else [distances]
+        return fusion([flaws(inputs)] if flaws.built else inputs).numpy()
 
     highest = [
         max(float(margins(band, card.background).max()) for band in bands) for _, bands in _logits(job, fused, unseen)
@@ -80,13 +96,8 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
     # A suspect may be a good part after all, so it counts, but only as much as the oddest of the others.
     scores = sorted(_scores(job, fused, [part for part in unseen if part not in prototypes.suspects]).values())
     evidence = Evidence(good=tuple(scores + scores[-1:] * (len(unseen) - len(scores))))
-    return {f"{FUSION_NAME}-{weight.name}": weight.numpy() for weight in fusion.weights}, evidence
-
-
-def _peaks_of(outputs: np.ndarray, card: Card) -> list[float]:  # [height, width, classes + flaws]
-    """Gives the highest margin of the classes, and the highest logit for each kind of flaw."""
-    logits, flaws = np.split(outputs.transpose(2, 0, 1).astype(np.float32), [len(card.classes)])
-    return [float(plane.max()) for plane in (margins(logits, card.background), *flaws)]
+    layers = ((FUSION_NAME, fusion), (FLAWS_NAME, flaws))
+    return {f"{name}-{weight.name}": weight.numpy() for name, layer in layers for weight in layer.weights}, evidence
 
 
 def _unseen_by_the_unet(job: Job, prototypes: Prototypes) -> list[Part]:

@@ -39,7 +39,7 @@ _POLL = 0.5
 def plain_network(job: Job, encoded: bool = False) -> keras.Model:
     """Builds the network that the job trains, in float32."""
     model = job.plan.model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-    outputs = len(job.card.trained_outputs)
+    outputs = len(job.task.outputs(job.description))
     return build_network(model, job.card.channels, outputs, padding=job.card.padding, encoded=encoded)
 
 
@@ -84,8 +84,7 @@ class Validator:
         self.sample: Sample | None = None
         self._data, self._geometry, train = job.description, job.card.geometry, job.plan.train
         self._area_ratio = job.area_ratio
-        predict, outputs = for_the_predictor(self.network, job.card, self.features), len(job.card.outputs)
-        self._predict: Network = lambda images: predict(images)[..., :outputs]
+        self._predict = for_the_predictor(self.network, job.card, self.features)
         limit = train.validation_steps * job.batch_size if train.validation_steps > 0 else -1
         self._images = validation.dataset().take(limit)
         self._share, self._seen, self._scored = (workers, worker), Seen(), Weights()
@@ -93,7 +92,7 @@ class Validator:
         loss_of, classes = job.task.loss(train, self._data), len(self._data.classes)
         self._classes_and_loss = tf.function(
             lambda logits, mask: (tf.argmax(logits[..., :classes], -1, tf.int32), loss_of(logits[None], mask[None])),
-            [tf.TensorSpec([None, None, outputs]), tf.TensorSpec([None, None], tf.int32)],
+            [tf.TensorSpec(self.network.output.shape[1:]), tf.TensorSpec([None, None], tf.int32)],
             autograph=False,
         )
         norms = (

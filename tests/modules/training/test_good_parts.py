@@ -12,13 +12,13 @@ from maskline.modules.exports.card import Evidence
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import decide, part_score
 from maskline.modules.inference.runtimes import onnxruntime_network
-from maskline.modules.models.anomalies import Fusion, with_prototypes
+from maskline.modules.models.anomalies import FLAWS_NAME, AddFlaws, with_prototypes
 from maskline.modules.planning.anomalies import score_area
 from maskline.modules.planning.plan import Machine, Option, Situation, Speed
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.training.input.parts import Part, parts_to_hold_back
-from maskline.modules.training.prototypes import Tile, cluster_patches, defect_prototypes
+from maskline.modules.training.prototypes import Prototypes, Tile, cluster_patches, defect_prototypes
 from maskline.modules.training.validation.calibration import name_the_highest
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.samples import described, random_for
@@ -41,6 +41,19 @@ def test_good_parts_that_score_like_defects_are_named(defects, kind, words):
     scores, told = {part(name): score for name, score in zip("abcd", (-4, 7, 1, 9), strict=True)}, []
     name_the_highest(scores | {part(score, is_clean=False): score for score in defects}, told.append)
     assert [(event["kind"], words in event["text"]) for event in told] == [(kind, True)]
+
+
+@pytest.mark.parametrize(
+    ("defects", "fill"),
+    [
+        ([[0.25] * 9, [0.25, 0], [0, 0]], 0.25),  # long or short
+        ([[0.25], [0.25], [0.25], [1, 1], [1]], 1),  # not all are narrow
+        ([[0, 0]], 1),  # lost in shrinking
+    ],
+)
+def test_defects_count_as_narrow_only_if_nearly_all_fill_little_of_their_patches(defects, fill):
+    tiles = {at: Tile(part(at, is_clean=False), at, [], np.array([shares])) for at, shares in enumerate(defects)}
+    assert Prototypes({}, tiles, {}, []).patch_fill == fill
 
 
 @pytest.mark.parametrize(("count", "share"), [(9, 0.05), (60, 0.05), (60, 0.2), (200, 0.01)])
@@ -96,8 +109,10 @@ def test_a_small_clear_defect_is_kept_and_a_faint_speck_is_not(side, margin, are
 def test_the_onnx_graph_of_prototypes_gives_the_same_logits(outputs):
     unet, config = random_network(classes=outputs or 3), ModelConfig(prototypes=5, anomaly_size=(64, 32))
     network = with_prototypes(unet.input, unet.output if outputs else None, config, 3, 1, knows_defects=outputs == 3)
-    network, card, count = with_random_weights(network), card_for(geometry=TILES), max(0, outputs - 2)
-    network.layers[-1].set_weights([np.float32(value) for value in (3, 1, [2, 1, 4][:count], [-0.2, 0, 0.1][:count])])
+    network, card = with_random_weights(network), card_for(geometry=TILES)
+    network.layers[-1].set_weights([np.float32(value) for value in (3, 1, -0.2)])
+    if outputs == 5:
+        network.get_layer(FLAWS_NAME).set_weights(np.float32([[2, 4], [-1, 0]]))
     images = random_for(0).uniform(100, 160, (1, 75, 50, 3)).astype(np.float32)
     expected = network((images - 128.5) / 10).numpy()
     assert expected.shape[-1] == 3 and expected[..., 1].std() > 1e-4
@@ -105,12 +120,12 @@ def test_the_onnx_graph_of_prototypes_gives_the_same_logits(outputs):
 
 
 def test_each_kind_of_flaw_counts_only_above_its_own_floor():
-    fusion = Fusion(2, 0)
-    fusion.build([(1,), (4,)])
-    fusion.set_weights([np.float32(value) for value in (1, -7, [0, 1, 1], [0, 1, 6])])
+    layer = AddFlaws()
+    layer.build(None)
+    layer.set_weights(np.float32([[2, 1], [1, 6]]))
     # Three pixels: a clean one, a spot as good parts have them, and a fainter line.
-    outputs = np.float32([[0, -9, -9, -9], [0, -9, -9, 5], [0, -9, 4, -9]])[None, None]
-    np.testing.assert_allclose(-fusion([np.zeros((1, 1, 3, 1), np.float32), outputs])[0, 0, :, 0], [0, 0, 3])
+    outputs = np.float32([[9, 0, -9, -9], [9, 0, -9, 5], [9, 0, 4, -9]])[None, None]
+    np.testing.assert_allclose(layer([np.ones((1, 1, 3, 1), np.float32), outputs])[0, 0, :, 0], [1, 1, 7])
 
 
 def test_no_part_is_compared_with_itself_and_a_defect_among_the_good_is_left_out():
@@ -165,11 +180,10 @@ def plan_for(defects, *settings):
 )
 def test_the_plan_adds_prototypes_for_few_defects(defects, settings, prototypes):
     plan = plan_for(defects, *settings)
-    assert plan.model.prototypes == prototypes
-    assert bool(plan.model.anomaly_size) == bool(plan.model.flaws) == bool(prototypes)
+    assert (plan.model.prototypes, bool(plan.model.anomaly_size)) == (prototypes, bool(prototypes))
 
 
-def plan_for_good_parts(count, *settings, size=(300, 400), speed=None):
+def plan_for_good_parts(count, *settings, size=(600, 800), speed=None):
     splits = {"train": count - 2, "validation": 2, "test": 5}
     data = described(size, pixels=(1, 0), task="anomalies", splits=splits, clean_images=splits, shapes=())
     situation = Situation(data, count - 2, Machine(flops=1e11, precision="float32", reason=""), speed=speed)
@@ -190,11 +204,12 @@ def plan_for_good_parts(count, *settings, size=(300, 400), speed=None):
 )
 def test_good_parts_alone_get_a_unet_where_there_are_parts_and_time_for_one(count, settings, has_unet):
     plan = plan_for_good_parts(count, *settings)
-    assert plan.model.prototypes and plan.model.is_trained == bool(plan.model.flaws) == has_unet
+    assert plan.model.prototypes and plan.model.is_trained == has_unet
     assert (plan.train.views, plan.train.foreground_share, plan.train.input.images) == (0, 0, "all")
 
 
 def test_a_model_of_good_parts_sees_large_images_at_a_bounded_size_and_drops_its_unet_for_latency():
+    assert not plan_for_good_parts(80, size=(400, 400)).model.is_trained  # the prototypes see all there is
     plan = plan_for_good_parts(80, size=(4000, 4000))
     assert (plan.model.input_size, plan.model.anomaly_size) == ((768, 768), (384, 384))
     quick = Speed(option=Option(encoder="none", shrink=0.5), milliseconds=1)
@@ -206,9 +221,8 @@ def test_a_model_of_good_parts_sees_large_images_at_a_bounded_size_and_drops_its
     ("plan", "settings", "words"),
     [
         (plan_for, ["model.architecture=none"], "nothing would learn from your labels"),
-        (plan_for, ["model.flaws=true", "model.prototypes=0"], "only beside prototypes"),
-        (plan_for_good_parts, ["model.flaws=false"], "model.architecture=none"),
-        (plan_for_good_parts, ["train.views=2", "model.encoder=resnet18"], "runs in every step"),
+        (plan_for_good_parts, ["model.prototypes=0"], "needs prototypes"),
+        (plan_for_good_parts, ["train.views=2", "model.encoder=resnet18"], "new flaws in each step"),
     ],
 )
 def test_a_plan_that_would_learn_nothing_is_refused(plan, settings, words):
