@@ -1,11 +1,15 @@
 """Follows docs/inspection.md, from good parts to a second release, with the real pretrained encoders."""
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
 
 import maskline
 from docs.maskline_client import Segmenter
+from maskline.modules.conversion.converter import rebuilt_network
+from maskline.modules.exports.card import FLAWS, read_card
+from maskline.modules.models.anomalies import FLAWS_NAME
 from scripts.inspection_data import draw_part
 from tests.guides import follow
 from tests.samples import ROOT, command, command_json, save, sets
@@ -57,3 +61,27 @@ def test_the_guide_goes_as_it_says(tmp_path):
     assert (Segmenter(folder / "model.onnx")(image) != expected).mean() < 0.002
 
     assert command_json("rollback", cwd=folder)["restores"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", ["model.encoder=resnet18", "model.architecture=none"])
+def test_good_parts_alone_teach_a_unet_to_find_lines_unless_there_is_none(tmp_path, network):
+    for number in range(40):
+        save(tmp_path / f"good/{number}.png", draw_part((0, number), False)[0])
+    run = command_json("run", "--good", "good", *sets(network, "train.steps=150", "train.batch_size=4"), cwd=tmp_path)
+    folder, parts = tmp_path / run["model"], [draw_part((3, number), number < 10) for number in range(20)]
+    save(tmp_path / "cracked.png", parts[0][0])
+    scores = [
+        maskline.load_model(folder, runtime=runtime)(tmp_path / "cracked.png").score
+        for runtime in ("onnxruntime", "tensorflow")
+    ]
+    assert scores[0] == pytest.approx(scores[1], abs=0.05)
+
+    whole, card = rebuilt_network(folder), read_card(folder)
+    assert (FLAWS_NAME in [layer.name for layer in whole.layers]) == ("resnet18" in network)
+    if "resnet18" in network:
+        images = np.stack([photo.resize(card.geometry.size) for photo, _ in parts])[..., None]
+        images = (images - card.normalisation.mean[0]) / card.normalisation.deviation[0]
+        outputs = keras.Model(whole.input, whole.get_layer(FLAWS_NAME).input[1])(images).numpy()
+        lines = outputs[..., len(card.classes) + FLAWS.index("line")].max((1, 2))
+        assert (lines[:10, None] > lines[10:]).mean() > 0.9
