@@ -13,6 +13,7 @@ from maskline.modules.data.decoding.codes import MaskValue
 DESCRIPTION_FILE = "dataset.json"
 SCALES = tuple(2 ** (-step / 2) for step in range(1, 9))
 LEAST_GOOD_PARTS = 5
+FLAWS = ("line", "spot")  # the kinds that are drawn on good parts, where no defect is labelled
 _SPARSE_SHARE, _SCRIBBLED_SHARE = 0.1, 0.3  # of the pixels
 
 

@@ -27,7 +27,6 @@ MODEL_FORMAT = (
     2  # that of a model with a least score, prototypes, objects or slices, which an earlier release would misread
 )
 SCORE_TEMPERATURE = 2.0
-FLAWS = ("line", "spot")  # the kinds that are drawn on good parts
 OBJECT_MAPS = ("depth", "flow_y", "flow_x")  # the depth as a logit, and the direction in which it grows
 
 

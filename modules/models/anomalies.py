@@ -13,7 +13,7 @@ import tensorflow as tf
 from keras import KerasTensor
 
 from maskline.modules.config.model import ModelConfig
-from maskline.modules.exports.card import FLAWS
+from maskline.modules.data.description import FLAWS
 from maskline.modules.models.encoder_parts import EncoderParts
 from maskline.modules.models.encoders import ANOMALY_ENCODER, ANOMALY_PREFIX, PREFIX, encoder_named
 from maskline.modules.models.layers import Parts, margin_of

@@ -10,8 +10,8 @@ import numpy as np
 
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.config.train import PlannedTrain
-from maskline.modules.data.description import Description
-from maskline.modules.exports.card import FLAWS, OBJECT_MAPS, Card
+from maskline.modules.data.description import FLAWS, Description
+from maskline.modules.exports.card import OBJECT_MAPS, Card
 from maskline.modules.tasks.decoding import MaskBuilder
 
 if TYPE_CHECKING:

@@ -8,7 +8,8 @@ from PIL import Image
 import maskline
 from docs.maskline_client import Segmenter
 from maskline.modules.conversion.converter import rebuilt_network
-from maskline.modules.exports.card import FLAWS, read_card
+from maskline.modules.data.description import FLAWS
+from maskline.modules.exports.card import read_card
 from maskline.modules.models.anomalies import FLAWS_NAME
 from scripts.inspection_data import draw_part
 from tests.guides import follow

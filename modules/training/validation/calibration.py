@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules import events
+from maskline.modules.data.description import FLAWS
 from maskline.modules.events import Event, Listener, warning
-from maskline.modules.exports.card import FLAWS, Evidence
+from maskline.modules.exports.card import Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene

@@ -21,7 +21,7 @@ def choices(name):
     return describe_settings(ModelConfig())[name]["choices"]
 
 
-VARIANTS = [{"architecture": name} for name in choices("architecture")]
+VARIANTS = [{"architecture": name} for name in ARCHITECTURES]
 for option in ("normalisation", "upsampling", "activation", "initialiser"):
     VARIANTS += [{option: choice} for choice in choices(option)[1:]]
 VARIANTS += [{"dropout": 0.3}]
@@ -71,7 +71,7 @@ def test_the_published_parameter_counts(architecture, channels, classes, count):
 
 
 def test_the_config_offers_every_architecture():
-    assert set(choices("architecture")) == set(ARCHITECTURES)
+    assert set(choices("architecture")) == {*ARCHITECTURES, "none"}
 
 
 @pytest.mark.parametrize(
