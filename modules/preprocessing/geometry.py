@@ -84,8 +84,11 @@ def stored_form(
     if scale:
         return scale
     if data.task == "anomalies":
-        detailed = size_with_area(data, min(math.prod(data.median_size), TILE**2))
-        return 1.0 if patch_size or tile_size else detailed if outgrows_prototypes(data) else anomaly_size(data)
+        if patch_size or tile_size:
+            return 1.0
+        if outgrows_prototypes(data):
+            return size_with_area(data, min(math.prod(data.median_size), TILE**2))
+        return anomaly_size(data)
     if data.object_diameters:
         return object_scale(data)
     area, ample = math.prod(data.median_size), min(1.0, max(_AMPLE_WIDTH / data.thin_class[1], least_scale(data)))

@@ -45,11 +45,12 @@ class Task(Protocol):
         """Prepares one image's labels, so that predictions can be counted against them."""
 
 
-def _plain_unet(model: ModelConfig, card: Card, outputs: int) -> "keras.Model":
+def plain_unet(model: ModelConfig, card: Card, outputs: int, encoded: bool = False) -> "keras.Model":
+    """Builds the network that is trained, as it predicts: in float32, and with no dropout."""
     from maskline.modules.models.network import build_network
 
     model = model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-    return build_network(model, card.channels, outputs, padding=card.padding)
+    return build_network(model, card.channels, outputs, padding=card.padding, encoded=encoded)
 
 
 class Classes:
@@ -62,7 +63,7 @@ class Classes:
     def network(self, model: ModelConfig, card: Card) -> "keras.Model":
         from maskline.modules.models.anomalies import with_prototypes
 
-        unet = _plain_unet(model, card, len(card.outputs))
+        unet = plain_unet(model, card, len(card.outputs))
         if not model.prototypes:
             return unet
         return with_prototypes(unet.input, unet.output, model, len(card.classes), card.background, knows_defects=True)
@@ -97,7 +98,7 @@ class Anomalies(Classes):
 
         from maskline.modules.models.anomalies import with_prototypes
 
-        unet = _plain_unet(model, card, len(card.classes) + len(FLAWS)) if model.is_trained else None
+        unet = plain_unet(model, card, len(card.classes) + len(FLAWS)) if model.is_trained else None
         image = unet.input if unet else keras.Input((None, None, card.channels), dtype="float32", name="image")
         logits = unet.output if unet else None
         return with_prototypes(image, logits, model, len(card.classes), card.background, knows_defects=False)

@@ -98,10 +98,9 @@ def peaks(batch: Batch) -> tf.Tensor:
     is_background = tf.one_hot(batch.background, batch.truth.shape[-1])
     margins = margin_of(batch.logits, batch.background)
     foreground = tf.reduce_sum(batch.truth * (1 - is_background), -1)  # [batch, height, width]
-    side = 2 * _OUTLINE_DOUBT + 1  # one axis at a time is quicker
-    nearby = tf.nn.max_pool2d(tf.nn.max_pool2d(foreground[..., None], (side, 1), 1, "SAME"), (1, side), 1, "SAME")[
-        ..., 0
-    ]
+    side = 2 * _OUTLINE_DOUBT + 1
+    in_columns = tf.nn.max_pool2d(foreground[..., None], (side, 1), 1, "SAME")  # one axis at a time is quicker
+    nearby = tf.nn.max_pool2d(in_columns, (1, side), 1, "SAME")[..., 0]
 
     def cost(pixels: tf.Tensor, sign: float) -> tf.Tensor:
         values = tf.reshape(tf.where(pixels, margins, _NEVER), [tf.shape(margins)[0], -1])

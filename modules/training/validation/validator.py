@@ -18,8 +18,9 @@ from maskline.modules.exports.card import Card
 from maskline.modules.inference.predictor import logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.models.network import Weights, all_layers, build_network, named_weights, set_weights
+from maskline.modules.models.network import Weights, all_layers, named_weights, set_weights
 from maskline.modules.preprocessing.pixels import normalise
+from maskline.modules.tasks import plain_unet
 from maskline.modules.tasks.counts import count_confusion, score
 from maskline.modules.tasks.matching import object_scores
 from maskline.modules.training.checkpoints import list_checkpoints, read_checkpoint, read_frozen
@@ -38,9 +39,7 @@ _POLL = 0.5
 
 def plain_network(job: Job, encoded: bool = False) -> keras.Model:
     """Builds the network that the job trains, in float32."""
-    model = job.plan.model.with_settings({"compute_layout": "nhwc", "dropout": 0.0})
-    outputs = len(job.task.outputs(job.description))
-    return build_network(model, job.card.channels, outputs, padding=job.card.padding, encoded=encoded)
+    return plain_unet(job.plan.model, job.card, len(job.task.outputs(job.description)), encoded)
 
 
 def _calibration_images(job: Job, training: Samples) -> list[tf.Tensor | Planes]:
