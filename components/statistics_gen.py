@@ -1,6 +1,7 @@
 """TFX's StatisticsGen on the small numeric features, and the ranges against which ExampleValidator checks them."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,18 @@ from maskline.components import tfx_internals
 from maskline.components.artifacts import Artifacts
 from maskline.modules.config.data import SPLITS
 from maskline.modules.data.records import FLOAT_FEATURES, INTEGER_FEATURES
+from maskline.modules.wording import percentage
 
 Ranges = dict[str, tuple[float, float]]
 _ANOMALIES_FILE = "SchemaDiff.pb"
 # What each feature means to a user, and how its values are written.
-_WATCHED = {
-    "brightness": ("an image's mean brightness", "{:.4g}"),
-    "contrast": ("an image's contrast (the deviation of its pixels)", "{:.4g}"),
-    "width": ("the images' width", "{:,.0f} pixels"),
-    "height": ("the images' height", "{:,.0f} pixels"),
-    "foreground_share": ("the labelled foreground's share of an image", "{:.2%}"),
-    "ignored_share": ("the ignored share of a mask", "{:.2%}"),
+_WATCHED: dict[str, tuple[str, Callable[[float], str]]] = {
+    "brightness": ("an image's mean brightness", "{:.4g}".format),
+    "contrast": ("an image's contrast (the deviation of its pixels)", "{:.4g}".format),
+    "width": ("the images' width", "{:,.0f} pixels".format),
+    "height": ("the images' height", "{:,.0f} pixels".format),
+    "foreground_share": ("the labelled foreground's share of an image", percentage),
+    "ignored_share": ("the ignored share of a mask", percentage),
 }
 
 
@@ -83,8 +85,8 @@ def shifts_in(anomalies: Artifact, now: Ranges, live: Ranges) -> list[str]:
         content = Path(artifact_utils.get_split_uri([anomalies], split), _ANOMALIES_FILE).read_bytes()
         shifted.update(anomalies_pb2.Anomalies.FromString(content).anomaly_info)
     return [
-        f"The data has shifted: {meaning} now ranges from {form.format(now[name][0])} to {form.format(now[name][1])}. "
-        f"In the live model's data it was {form.format(live[name][0])} to {form.format(live[name][1])}."
+        f"The data has shifted: {meaning} now ranges from {form(now[name][0])} to {form(now[name][1])}. "
+        f"In the live model's data it was {form(live[name][0])} to {form(live[name][1])}."
         for name, (meaning, form) in _WATCHED.items()
         if name in shifted and name in live and (name != "foreground_share" or live[name][1])  # or it had no labels
     ]

@@ -9,6 +9,11 @@ def figure(value: float | None, digits: int = 3) -> str:
     return "n/a" if value is None else f"{value:.{digits}f}"
 
 
+def percentage(share: float) -> str:
+    """Gives two decimals, or as many as a tiny share needs. A rare defect must not read as 0.00%."""
+    return f"{share:.{max(2, -math.floor(math.log10(100 * share))) if share > 0 else 2}%}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

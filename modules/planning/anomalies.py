@@ -36,7 +36,9 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
     if model.prototypes is not None:
         return model.prototypes > 0
     is_open = model.architecture == "unet" and not (model.encoder or model.depth or model.asks_for_encoder)
-    if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)) or data.has_objects:
+    # More labels must not cost a line the defects that only its prototypes catch.
+    is_needed = has_few_defects(data) or (data.is_inspection and situation.live and situation.live.anomaly_size)
+    if not (is_open and operations and is_needed and data.channels in (1, 3)) or data.has_objects:
         return False
     scale = min(1, max(LEAST_WIDTH / data.thin_class[1], least_scale(data)))
     return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= _MOST_RESERVED * operations
@@ -46,10 +48,9 @@ def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> No
     """Chooses the prototypes beside a U-Net."""
     data = situation.data
     if is_wanted and (situation.speed.option.prototypes if situation.speed else True):
-        reason = (
-            f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect, so the model also "
-            "marks what is unlike the good parts"
-        )
+        few = f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect"
+        cause = few if has_few_defects(data) else "the live model has prototypes"
+        reason = f"{cause}, so the model also marks what is unlike the good parts"
         draft.choose(reason, {"model.prototypes": PROTOTYPES})
     if draft.config.model.prototypes and data.has_objects:
         raise InputError("model.prototypes can't keep objects apart.\nLeave it out, or use --set data.objects=false")
@@ -60,11 +61,11 @@ def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> No
         )
 
 
-def choose_anomaly_size(draft: Draft, data: Description) -> None:
-    model = draft.config.model
+def choose_anomaly_size(draft: Draft, situation: Situation) -> None:
+    model, data = draft.config.model, situation.data
     if not model.prototypes:
         return
-    size = anomaly_size(data)
+    size = anomaly_size(data, situation.speed.option.anomaly_shrink if situation.speed else 1.0)
     if model.input_size and data.task == "anomalies":
         size = min(size, model.input_size, key=math.prod) if model.is_trained else model.input_size
     if model.scale and model.tile_size:  # each tile is compared by itself
@@ -113,7 +114,7 @@ def plan_from_good_parts(draft: Draft, situation: Situation, stored: Size | floa
     # No record has foreground, so there is none to aim at, and none to validate on.
     draft.overrule("", {"train.foreground_share": 0.0, "train.input.images": "all"})
     draft.choose("", {"train.validation_until": 1.0, "train.validations": 1})
-    choose_anomaly_size(draft, data)
+    choose_anomaly_size(draft, situation)
 
 
 def held_back_count(config: Config, data: Description) -> int:

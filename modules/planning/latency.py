@@ -29,7 +29,7 @@ def choose_speed(
     plans = dict(_distinct_plans(config, situation, live.encoder if live else None))
 
     def is_live(plan: Config) -> bool:
-        if not live or (plan.model.prototypes and not live.network.get("prototypes")):
+        if not live or (plan.model.prototypes and plan.model.anomaly_size != live.anomaly_size):
             return False
         return live.agrees_with(plan.model) and live.geometry == geometry_of(plan.model)
 
@@ -70,7 +70,7 @@ def describe_speed(speed: Speed, config: Config, size: tuple[int, int]) -> list[
         return [f"{latency}."]
     best, milliseconds = speed.best
     kind = "larger images" if best.encoder == speed.option.encoder else best.encoder
-    kind = "prototypes of the good parts" if best.prototypes else kind
+    kind = "prototypes of the good parts" if best.prototypes and not speed.option.prototypes else kind
     offer = (
         f"A better but slower model is on offer: with {kind} it takes about {format_milliseconds(milliseconds)}. "
         f"To get it, use --set model.max_latency={math.ceil(_OFFER_MARGIN * milliseconds)}ms"

@@ -225,6 +225,7 @@ class Option(Stored):
     encoder: str
     shrink: float = 1.0  # of the sides that the plan would otherwise work at
     prototypes: bool = False  # beside a U-Net
+    anomaly_shrink: float = 1.0  # of the sides at which those see an image; the U-Net keeps its own
 
 
 class Speed(Stored):
@@ -246,6 +247,11 @@ class LiveNetwork(Stored):
     @property
     def encoder(self) -> str:
         return self.network.get("encoder", "none")
+
+    @property
+    def anomaly_size(self) -> tuple[int, ...] | None:
+        """None if it has no prototypes."""
+        return tuple(self.network["anomaly_size"]) if self.network.get("prototypes") else None
 
     def agrees_with(self, model: ModelConfig) -> bool:
         """Says whether it is like `model` in every setting of the network's shape that is not open."""

@@ -37,7 +37,7 @@ from maskline.modules.planning.plan import (
 )
 from maskline.modules.planning.resolution import choose_resolution, geometry_of
 from maskline.modules.preprocessing.geometry import RARE_SHARE, Size, has_small_slices, stored_form
-from maskline.modules.wording import counted
+from maskline.modules.wording import counted, percentage
 
 _USUAL_AREA = 160 * 160  # of a window, for estimates made before it is chosen
 _WANTED_SAMPLES, _WANTED_PASSES = 4000, 10  # with no length given
@@ -118,7 +118,7 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     encoded = runs_once(draft.config, situation)
     choose_resolution(draft, situation, stored_as(config, data), encoded)
 
-    choose_anomaly_size(draft, data)
+    choose_anomaly_size(draft, situation)
     model = draft.config.model
     if operations and machine:
         operations -= reserved_seconds(draft.config, situation) * machine.flops
@@ -224,14 +224,14 @@ def choose_loss(draft: Draft, data: Description) -> None:
         reason = "Dice suits small regions, and `peaks` teaches the score by which a part is flagged or passed"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0, "peaks": 1.0}})
     if data.is_sparse:
-        reason = f"only {data.foreground_share:.2%} of the pixels are foreground, and Dice suits small regions"
+        reason = f"only {percentage(data.foreground_share)} of the pixels are foreground, and Dice suits small regions"
         draft.choose(reason, {"train.loss": {"cross_entropy": 1.0, "dice": 2.0}})
     draft.choose(
         "cross-entropy learns quickly, and Dice makes small classes count as much as large ones",
         {"train.loss": {"cross_entropy": 1.0, "dice": 1.0}},
     )
     name, share = data.rarest_class
-    rarest = f"the rarest class, {name}, is {share:.2%} of the pixels"
+    rarest = f"the rarest class, {name}, is {percentage(share)} of the pixels"
     if share >= RARE_SHARE:
         draft.choose(f"{rarest}, so no class needs to be shown more often", {"train.foreground_share": 0.0})
     aimed = 0.7 if data.is_sparse and not data.has_volumes else 0.5

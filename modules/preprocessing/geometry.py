@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from maskline.modules.data.description import SCALES, Description, Stored
+from maskline.modules.wording import percentage
 
 KEPT_IOU = 0.92
 
@@ -131,7 +132,8 @@ def why_patches(data: Description) -> str | None:
     if least_area(data) > _STORED_AREAS[1]:
         return "the masks have fine detail, which a small copy of the image would lose"
     if area > _STORED_AREAS[0] and data.rarest_class[1] < RARE_SHARE:
-        return "{} is {:.2%} of the pixels, and patches can be aimed at it".format(*data.rarest_class)
+        name, share = data.rarest_class
+        return f"{name} is {percentage(share)} of the pixels, and patches can be aimed at it"
     return None
 
 

@@ -116,6 +116,7 @@ def _describe_ledger(ledger: "Ledger") -> str:
 def _print_survey(survey: "Survey", ledger: "Ledger", census: "ObjectCensus | None") -> None:
     from maskline.modules.data.decoding import codes
     from maskline.modules.data.problems import summarise
+    from maskline.modules.wording import percentage
     from maskline.pipeline.cli.display import describe_pairs, print_table, say
 
     if survey.layouts:
@@ -136,7 +137,7 @@ def _print_survey(survey: "Survey", ledger: "Ledger", census: "ObjectCensus | No
         print_table(
             ["Class", "Value", "Pixels", "Share", *(f"{split.capitalize()} images" for split in data.class_images)],
             [
-                (name, value, f"{pixels:,}", f"{pixels / total:.2%}", *images)
+                (name, value, f"{pixels:,}", percentage(pixels / total), *images)
                 for name, value, pixels, images in rows
                 if pixels
             ],

@@ -8,7 +8,7 @@ import pytest
 
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.releases.verdicts import Released
-from maskline.modules.wording import describe_parts
+from maskline.modules.wording import describe_parts, percentage
 from tests.evaluations import as_candidate, card_for, evaluate
 from tests.samples import described
 
@@ -74,3 +74,8 @@ def test_doubt_about_false_alarms_asks_for_good_parts():
     live = {"baseline": Released(FROM_GOOD_PARTS, Release(fingerprint="earlier", version=7))}
     verdict = evaluate(blots(16, 2), line(good=10), DATA, live, baseline=blots(16, 0)).verdict
     assert verdict.decision == "undecided" and "more good parts with --good" in verdict.advice[0]
+
+
+@pytest.mark.parametrize(("share", "text"), [(0, "0.00%"), (0.1234, "12.34%"), (1e-4, "0.01%"), (3.2e-5, "0.003%")])
+def test_a_rare_defect_does_not_read_as_none(share, text):
+    assert percentage(share) == text

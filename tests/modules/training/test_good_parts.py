@@ -1,5 +1,7 @@
 """Prototypes, the part's score and its limit, from the plan to the exported graphs."""
 
+import math
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,8 +16,10 @@ from maskline.modules.exports.saved_model import decide, part_score
 from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.models.anomalies import FLAWS_NAME, AddFlaws, with_prototypes
 from maskline.modules.planning.anomalies import score_area
-from maskline.modules.planning.plan import Machine, Option, Situation, Speed
+from maskline.modules.planning.latency import choose_speed, describe_speed
+from maskline.modules.planning.plan import PROTOTYPE_KEYS, SHAPE_KEYS, LiveNetwork, Machine, Option, Situation, Speed
 from maskline.modules.planning.planner import make_plan
+from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.training.input.parts import Part, parts_to_hold_back
 from maskline.modules.training.prototypes import Prototypes, Tile, cluster_patches, defect_prototypes
@@ -168,10 +172,45 @@ def test_a_patch_like_a_labelled_defect_counts_as_odder():
     assert new.distances[0, 2] > new.distances[0, 1] + 0.5
 
 
-def plan_for(defects, *settings):
+def situation_with(defects, **facts):
     data = described(pixels=(999, 1), clean_images={"train": 300 - defects, "validation": 30 * (defects < 300)})
-    situation = Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""))
-    return make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation).plan
+    return Situation(data, 300, Machine(flops=1e11, precision="float32", reason=""), **facts)
+
+
+def plan_for(defects, *settings, **facts):
+    return make_plan(load_config(overrides=["train.time_budget=100", *settings]), situation_with(defects, **facts)).plan
+
+
+def as_live(plan):
+    network = plan.model.model_dump(mode="json", include=SHAPE_KEYS | PROTOTYPE_KEYS, exclude_none=True)
+    return LiveNetwork(network=network, geometry=geometry_of(plan.model), views=0)
+
+
+def test_a_line_keeps_its_prototypes_as_its_labels_grow():
+    live = as_live(plan_for(8))
+    assert plan_for(200, live=live).model.prototypes == 1024
+    assert not plan_for(200, "model.prototypes=0", live=live).model.prototypes
+    assert not plan_for(200, live=as_live(plan_for(200))).model.prototypes
+    assert not plan_for(300, live=live).model.prototypes  # no good part is left
+
+
+def test_prototypes_see_smaller_images_before_they_are_given_up_for_latency():
+    def clock(plan):
+        return 10 + math.prod(plan.model.anomaly_size or [0]) / 1000
+
+    def following(live, milliseconds):
+        config, facts = load_config(overrides=["train.time_budget=100"]), {"live": as_live(live)}
+        speed = choose_speed(config, situation_with(8, **facts), clock, lambda: milliseconds)
+        return plan_for(8, speed=speed, **facts), speed and describe_speed(speed, config, (300, 400))[-1]
+
+    best, unet = plan_for(8), plan_for(8, "model.prototypes=0")
+    coarse, offer = following(unet, 45)
+    assert coarse.model.prototypes and clock(coarse) <= 1.5 * 45 < clock(best) and "with larger images" in offer
+    assert geometry_of(coarse.model) == geometry_of(best.model)  # thin defects stay as wide for the U-Net
+    assert clock(following(coarse, clock(coarse))[0]) <= 1.5 * clock(coarse)
+    alone, offer = following(unet, 10)
+    assert not alone.model.prototypes and "with prototypes" in offer
+    assert following(best, clock(best)) == (best, None)
 
 
 @pytest.mark.parametrize(
