@@ -1,7 +1,7 @@
 """`tune`: what thresholds and smallest regions trade, on the validation split."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from maskline.modules.evaluation.operating_points import (
     THRESHOLDS,
     Aim,
     Curve,
+    ObjectCurve,
     Point,
     aimed_score,
     least_score,
@@ -36,6 +37,8 @@ from maskline.modules.wording import counted, share_interval
 from maskline.pipeline.model_data import Location, config_with, data_and_rules, newest_model
 from maskline.pipeline.workdir import find_model, workdir_of
 
+Trial = tuple[list[Point], Point, Point | None]  # all that were tried, the model's own, and the chosen one
+
 _PLOT_FILE = "tune.svg"
 _FALSE_ALARMS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3)
 _FEW = 20  # regions or clean images
@@ -49,7 +52,7 @@ class TuneResult:
     curve: list[dict[str, Any]]  # a point for each threshold and smallest region
     current: dict[str, Any]  # the point of the model's own settings
     chosen: dict[str, Any] | None
-    settings: dict[str, Any] | None  # of that point, for `run`; None if no point meets the aim
+    settings: dict[str, Any] | None  # of that point, for `run`; None if none meets the aim, empty for the current
     plot: str
     warnings: list[str]
     intervals: dict[str, tuple[float, float]]  # 95%, of the chosen point's `recall` and `false_alarm_rate`
@@ -57,7 +60,8 @@ class TuneResult:
     def _repr_html_(self) -> str:
         from maskline.modules.report.views import plot_view
 
-        title = "Suggested settings" if self.settings else "No settings meet the aim"
+        title = "Suggested settings" if self.settings else "The model's own settings are best"
+        title = title if self.chosen else "No settings meet the aim"
         return plot_view(title, self.settings or {}, Path(self.plot), self.warnings)
 
 
@@ -74,7 +78,8 @@ def tune(
 ) -> TuneResult:
     """Finds the thresholds that meet an aim. Both aims are shares: of true regions found, and of clean images flagged.
 
-    With neither, it aims at the gate's floors. With none of those, it gives the settings with the best masks.
+    With neither, it aims at the gate's floors. With none of those, it gives the settings with the best masks, or for
+    a model of objects, with the best counts.
     """
     for name, share in (("min_recall", min_recall), ("max_false_alarms", max_false_alarms)):
         if share is not None and not 0 <= share <= 1:
@@ -97,9 +102,12 @@ def tune(
             "Add newly labelled images. Or keep the validation images apart, and tune that model: "
             "`maskline run --set train.validation_until=1`"
         )
-    curve, current = _count(stored, labelled.spread("validation", "Predicting", listener), labelled.description)
-    small_area = labelled.description.small_area(labelled.description.foreground_names)
-    points, chosen = curve.points(), curve.best(aim, small_area=small_area)
+    pairs = labelled.spread("validation", "Predicting", listener)
+    if stored.card.objects and labelled.description.has_objects and not aim:
+        points, current, chosen = _try_on_objects(stored, pairs, labelled.description)
+    else:
+        points, current, chosen = _try_on_regions(stored, pairs, labelled.description, aim)
+    settings = {"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None
 
     write_atomically(path, draw_trade_off(points, current, chosen))
     return TuneResult(
@@ -109,7 +117,7 @@ def tune(
         curve=[asdict(point) for point in points],
         current=asdict(current),
         chosen=asdict(chosen) if chosen else None,
-        settings={"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None,
+        settings={} if chosen is current else settings,
         plot=os.fspath(path),
         warnings=[*listener.texts, *_warnings(aim, current)],
         intervals=_intervals(chosen),
@@ -150,31 +158,50 @@ def _intervals(point: Point | None) -> dict[str, tuple[float, float]]:
     return {name: share_interval(part, whole) for name, (part, whole) in counts.items() if whole}
 
 
-def _count(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> tuple[Curve, Point]:
+def _drawn(stored: StoredModel, pairs: Iterable[Labelled]) -> Iterator[tuple[Labelled, list[MaskBuilder]]]:
+    """Predicts each pair with the model's own settings, and then with each threshold."""
     lanes = min(usable_cores(), 4)
-    model, columns = Model(stored, lanes=lanes), translation(stored.card.classes, data.classes)
+    model = Model(stored, lanes=lanes)
     cards = [stored.card, *(with_decisions(stored.card, threshold, 0) for threshold in THRESHOLDS)]
 
-    def predict(pair: Labelled) -> tuple[np.ndarray, list[MaskBuilder]]:
+    def predict(pair: Labelled) -> tuple[Labelled, list[MaskBuilder]]:
         builders = [task_of(card).decoder(card) for card in cards]
         for logits in model.logits(Scene.of(pair.image, model.card)):
             for builder in builders:
                 builder.add(logits)
-        return pair.mask, builders
+        return pair, builders
 
+    return in_threads(predict, pairs, lanes)
+
+
+def _try_on_objects(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> Trial:
+    columns = translation(stored.card.classes, data.classes)
+    current, curve = ObjectCurve([None], [None]), ObjectCurve(THRESHOLDS, MIN_REGIONS)
+    for pair, builders in _drawn(stored, pairs):
+        predictions = ((columns[builder.mask()], np.concatenate(list(builder.numbers()))) for builder in builders)
+        current.add(pair.labels, [next(predictions)])
+        curve.add(pair.labels, predictions)
+    (now,) = current.points()
+    return curve.points(), now, curve.best(now)
+
+
+def _try_on_regions(stored: StoredModel, pairs: Iterable[Labelled], data: Description, aim: Aim) -> Trial:
+    columns = translation(stored.card.classes, data.classes)
     scored = [*data.is_foreground, True]  # the last stands for classes that the data lacks
     current, curve = Curve(scored, [None], [None]), Curve(scored, THRESHOLDS, MIN_REGIONS)
-    for truth, builders in in_threads(predict, pairs, lanes):
+    for pair, builders in _drawn(stored, pairs):
         masks = (columns[np.concatenate(list(builder.bands()))] for builder in builders)
-        current.add(truth, [next(masks)])
-        curve.add(truth, masks)
-    return curve, current.points()[0]
+        current.add(pair.mask, [next(masks)])
+        curve.add(pair.mask, masks)
+    return curve.points(), current.points()[0], curve.best(aim, small_area=data.small_area(data.foreground_names))
 
 
 def _warnings(aim: Aim, point: Point) -> list[str]:
     warnings = []
     if aim.max_false_alarms is not None and not point.clean_images:
         warnings.append("No validation image is clean, so false alarms can't be counted. Add images with no region.")
+    elif point.count_error is not None and point.regions < _FEW:
+        warnings.append(f"The figures rest on only {counted(point.regions, 'object')}, so new images may differ.")
     elif point.regions < _FEW or (aim.max_false_alarms is not None and point.clean_images < _FEW):
         warnings.append(
             f"The figures rest on only {counted(point.regions, 'region')} and "

@@ -11,6 +11,7 @@ from maskline.modules.config.gate import GateConfig
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.exports.card import Evidence
 from maskline.modules.tasks.counts import FOUND_SHARE
+from maskline.modules.tasks.matching import Matching, counting_merit
 from maskline.modules.tasks.regions import LabelledRegions
 
 THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)
@@ -19,6 +20,7 @@ USUAL_FALSE_ALARMS, _LEAST_FALSE_ALARMS = 0.05, 0.001
 _FALSE_ALARM_COST = 2  # a further 1% of good parts flagged must catch a further 2% of the defects
 _TAIL = 5  # highest scores, from which the rest of the tail is guessed
 _GAIN_FOR_A_STEP = {False: 0.002, True: 0.01}  # that a threshold needs for each step away from 0.5, by `by_regions`
+_GAIN_FOR_A_CHANGE = 0.01  # in the objects' F1
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Point:
     false_regions: int  # that touch no true region of their class, in any image
     iou: float | None  # the mean over the foreground's classes
     min_score: float | None = None  # if the point is one of parts' scores; its `regions` are then defective parts
+    count_error: float | None = None  # if the point is one of objects; its `regions` are then those
 
     @property
     def quality(self) -> float:
@@ -260,6 +263,43 @@ class Curve:
                 of_rows[half[rows, columns] < half[usual, columns[usual]]] = -np.inf
             row = int(of_rows.argmax())
         return points[row * len(self._sizes) + columns[row]]
+
+
+class ObjectCurve:
+    """Counts the objects that each threshold and each smallest size gives."""
+
+    def __init__(self, thresholds: Sequence[float | None], sizes: Sequence[int | None]) -> None:
+        self._thresholds, self._sizes, self._true = thresholds, sizes, 0
+        self._counts = np.zeros((len(thresholds), len(sizes), 3), np.int64)  # found, predicted, miscounted
+
+    def add(self, labels: np.ndarray, predictions: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Adds one image, which has a mask and its objects' numbers for each threshold."""
+        least = np.array([[size or 1] for size in self._sizes])
+        for row, (mask, numbers) in enumerate(predictions):
+            matching = Matching.of(labels, mask, numbers)
+            true, kept = np.count_nonzero(matching.true.areas), matching.predicted.areas >= least  # [sizes, objects]
+            found, predicted = (kept & (matching.predicted.partners > 0)).sum(1), kept.sum(1)
+            self._counts[row] += np.stack([found, predicted, abs(predicted - true)], 1)
+        self._true += int(true)
+
+    def points(self) -> list[Point]:
+        def point(row: int, column: int) -> Point:
+            found, predicted, miscounted = self._counts[row, column].tolist()
+            recall, error = (count / self._true if self._true else None for count in (found, miscounted))
+            settings, false = (self._thresholds[row], self._sizes[column]), predicted - found
+            return Point(*settings, recall, found, self._true, None, 0, 0, false, None, count_error=error)
+
+        return [point(*place) for place in np.ndindex(self._counts.shape[:2])]
+
+    def best(self, current: Point) -> Point | None:
+        """Picks the point that counts best. The `current` one stays, unless another gains more than luck would."""
+
+        def merit(point: Point) -> float:
+            miscounted = (point.count_error or 0) * point.regions
+            earned = counting_merit(point.regions, point.found, point.found + point.false_regions, miscounted)
+            return earned if point is current else earned - _GAIN_FOR_A_CHANGE - _caution(point) / 2
+
+        return max((point for point in (current, *self.points()) if point.found), key=merit, default=None)
 
 
 def _caution(point: Point) -> float:

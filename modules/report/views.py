@@ -100,7 +100,8 @@ def render_suspects(
 def draw_trade_off(points: Sequence[Point], current: Point, chosen: Point | None) -> str:
     """Draws the plot, and gives an SVG file's text."""
     best, clean = frontier(points), current.clean_images
-    marked = {"now": current} | ({"suggested": chosen} if chosen else {})
+    marked = {"now": current} | ({"suggested": chosen} if chosen and chosen is not current else {})
+    noun = "region" if current.count_error is None else "object"
     most = max(4, *map(false_count, [*best, *marked.values()]))
     most += -most % 4  # so that the ticks are whole numbers
 
@@ -112,7 +113,8 @@ def draw_trade_off(points: Sequence[Point], current: Point, chosen: Point | None
         width=_WIDTH,
         height=_HEIGHT,
         most=most,
-        across=f"False alarms, among {clean:,} clean images" if clean else "False regions",
+        across=f"False alarms, among {clean:,} clean images" if clean else f"False {noun}s",
+        noun=noun,
         regions=current.regions,
         others=sorted({place(point) for point in points if false_count(point) <= most}),
         best=[(*place(point), point) for point in best],

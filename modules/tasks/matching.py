@@ -15,6 +15,7 @@ from maskline.modules.tasks.regions import LabelledRegions, summed_pairs
 TRUE, FOUND, PREDICTED, OVERLAP, MERGED, SPLIT = range(6)
 # count_error  [classes + 1]: by how many objects each class's count is off; and last, the count of all classes together
 OVERLAP_UNIT = 10**6  # OVERLAP sums the IoU of the objects that are found
+_COUNT_WEIGHT = 0.25  # of the count's error, against F1
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,12 @@ class ObjectTruth(Truth):
     def count(self, predicted: Predicted) -> Counts:
         matching = Matching.of(self._labels, predicted.mask, objects_of(predicted, self._data.background))
         return super().count(predicted) | matching.counts(len(self._data.classes))
+
+
+def counting_merit(true: Any, found: Any, predicted: Any, miscounted: Any) -> Any:
+    """Gives what tuning raises: the F1, less a part of the count's error. It takes counts, or arrays of them."""
+    true = np.maximum(true, 1)
+    return 2 * found / (true + predicted) - _COUNT_WEIGHT * miscounted / true
 
 
 def object_scores(table: np.ndarray, count_error: int | None = None) -> dict[str, Any]:

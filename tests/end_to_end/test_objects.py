@@ -89,7 +89,9 @@ def test_the_guide_goes_as_it_says(tmp_path):
     assert compared["metrics"]["objects"]["f1"] == pytest.approx(
         compared["baseline_metrics"]["objects"]["f1"], abs=0.01
     )
-    assert command_json("tune", cwd=folder)["settings"]
+    tuned = command_json("tune", cwd=folder)
+    assert tuned["current"]["recall"] > 0.9 and tuned["chosen"]["count_error"] < 0.1
+    assert command_json("tune", "--min-recall", 0.5, cwd=folder)["chosen"]["iou"] > 0.8
 
 
 @pytest.mark.slow

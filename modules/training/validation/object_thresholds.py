@@ -12,7 +12,7 @@ from maskline.modules.data.labels.objects import classes_of
 from maskline.modules.exports.card import ObjectThresholds, logit_offset
 from maskline.modules.tasks.counts import Counts
 from maskline.modules.tasks.decoding import likeliest
-from maskline.modules.tasks.matching import FOUND, PREDICTED, TRUE, Matching
+from maskline.modules.tasks.matching import FOUND, PREDICTED, TRUE, Matching, counting_merit
 from maskline.modules.tasks.objects import agreement_of, flow_ends, split_objects
 from maskline.modules.training.validation.thresholds import LEAST_IMAGES, Prediction, Seen, by_class
 
@@ -20,7 +20,6 @@ from maskline.modules.training.validation.thresholds import LEAST_IMAGES, Predic
 _PROBABILITIES, _USUAL_PROBABILITY = (0.2, 0.35, 0.5), 0.35
 _CORES, _AGREEMENTS = (0.3, 0.4, 0.5, 0.7), (0.15, 0.2, 0.25, 0.3, 0.35, 0.45)
 _SPECK = 0.15  # of a small training object's area
-_COUNT_WEIGHT = 0.25  # of the count's error, against F1
 _GAIN_FOR_A_STEP = 0.004  # that a threshold needs for each step away from the usual one
 _MOST_PIXELS = 4e6  # that are decoded for each choice
 
@@ -97,5 +96,4 @@ def _merits(
         of_image = list(_counts(image, data, choices, offsets, area_ratio))
         tables += [counts["objects"].sum((0, 1)) for counts in of_image]
         errors += [counts["count_error"][-1] for counts in of_image]
-    true = np.maximum(tables[:, TRUE], 1)
-    return 2 * tables[:, FOUND] / (true + tables[:, PREDICTED]) - _COUNT_WEIGHT * errors / true
+    return counting_merit(tables[:, TRUE], tables[:, FOUND], tables[:, PREDICTED], errors)

@@ -23,6 +23,8 @@ _VERDICTS = {
 
 _PROMISES = {"recall": "recall", "false_alarm_rate": "false-alarm rate"}
 _SHARE = click.FloatRange(0, 1)
+_OF_REGIONS = ("Smallest region", "Regions found", "Clean images flagged", "False regions", "IoU")
+_OF_OBJECTS = ("Smallest object", "Objects found", "False objects", "Error of the count")
 _SHOWN_THRESHOLDS, _MOST_BEST = (0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99), 8
 
 
@@ -227,11 +229,14 @@ def _show(result: "TuneResult") -> None:
     aim = Aim(**result.aim)
     if result.settings:
         usual = "the best masks" if result.current["min_score"] is None else "about 5% false alarms"
+        usual = usual if result.current["count_error"] is None else "the best counts"
         say(f"The suggested settings give {aim or usual}. Add them to your `maskline run` command:")
         say("  " + " ".join(f"--set {key}={value}" for key, value in result.settings.items()))
         for name, (low, high) in result.intervals.items():
             say(f"On new images, expect a {_PROMISES[name]} of {low:.0%} to {high:.0%} (95% interval).")
         say("That run trains nothing, and the gate still judges it.")
+    elif result.chosen:
+        say("No other settings count clearly better than the model's own, so keep those.")
     elif aim:
         say(f"No settings give {aim}. Ask for less, or improve the model with more labels or a longer --time-budget.")
     else:
@@ -266,18 +271,21 @@ def _show_thresholds(result: "TuneResult") -> None:
         return f"{part:,} of {whole:,} ({part / whole:.0%})" if whole else "n/a"
 
     def row(name: str, point: Point) -> list[object]:
-        counts = share(point.found, point.regions), share(point.false_alarms, point.clean_images), point.false_regions
         settings = ("its own" if value is None else value for value in (point.threshold, point.min_region))
-        return [name, *settings, *counts, figure(point.iou)]
+        start = name, *settings, share(point.found, point.regions)
+        if point.count_error is not None:
+            return [*start, point.false_regions, f"{point.count_error:.1%}"]
+        return [*start, share(point.false_alarms, point.clean_images), point.false_regions, figure(point.iou)]
 
     points, chosen = [Point(**fields) for fields in result.curve], Point(**result.chosen) if result.chosen else None
-    best, size = frontier(points), chosen.min_region if chosen else 0
+    best, size = frontier(points), (chosen and chosen.min_region) or 0
     sweep = [point for point in points if point.min_region == size and point.threshold in _SHOWN_THRESHOLDS]
     names = dict.fromkeys([*sweep, *best[:: -(-len(best) // _MOST_BEST) or 1], *best[-1:]], "")
-    names |= {Point(**result.current): "now"} | ({chosen: "suggested"} if chosen else {})
+    names |= {Point(**result.current): "now"} | ({chosen: "suggested"} if chosen and result.settings else {})
+    headings = _OF_REGIONS if result.current["count_error"] is None else _OF_OBJECTS
     say(f"\n{short_path(result.model)} on {counted(result.images, 'validation image')}:")
     print_table(
-        ["", "Threshold", "Smallest region", "Regions found", "Clean images flagged", "False regions", "IoU"],
+        ["", "Threshold", *headings],
         [
             row(names[point], point)
             for point in sorted(names, key=lambda point: (false_count(point), point.found, point.false_regions))

@@ -1,11 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from maskline.modules.data.labels.objects import packed
 from maskline.modules.evaluation.metrics import metrics_of
-from maskline.modules.evaluation.operating_points import Aim, Curve, Point, frontier
+from maskline.modules.evaluation.operating_points import Aim, Curve, ObjectCurve, Point, frontier
 from maskline.modules.tasks.counts import Predicted, Truth, add_counts
 from tests.samples import described
 
@@ -49,3 +52,22 @@ def test_an_aim_is_met_with_room_to_spare_where_that_is_possible():
     assert Aim(max_false_alarms=0).best_of(points) is None  # to find nothing is no answer
     assert Aim(max_false_alarms=0.5).best_of([point(0.5, 80, 0, clean=0)]) is None
     assert [point.threshold for point in frontier(points)] == [0.5, 0.3, 0.1]
+
+
+def test_objects_are_tuned_for_their_count_and_not_for_their_pixels():
+    true = np.zeros((40, 40), np.int32)
+    true[:10, :10], true[:10, 10:20], true[20:30, :10] = 1, 2, 3
+    merged, specked = np.where(true == 2, 1, true), true.copy()
+    specked[35:37, 35:37] = 4
+    curve = ObjectCurve([0.3, 0.5], [0, 8, 128])
+    for _ in range(2):
+        drawn = [((numbers > 0).astype(np.uint8), numbers) for numbers in (merged, specked)]
+        curve.add(packed((true > 0).astype(np.uint8), true), drawn)
+    points = curve.points()
+    assert [(point.found, point.false_regions, round(6 * point.count_error)) for point in points] == [
+        *[(2, 2, 2), (2, 2, 2), (0, 2, 4)],
+        *[(6, 2, 2), (6, 0, 0), (0, 0, 6)],
+    ]
+    assert curve.best(points[0]) == points[4]
+    as_good = replace(points[4], threshold=None, min_region=None)
+    assert curve.best(as_good) is as_good
