@@ -36,9 +36,7 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
     if model.prototypes is not None:
         return model.prototypes > 0
     is_open = model.architecture == "unet" and not (model.encoder or model.depth or model.asks_for_encoder)
-    # More labels must not cost a line the defects that only its prototypes catch.
-    is_needed = has_few_defects(data) or (data.is_inspection and situation.live and situation.live.anomaly_size)
-    if not (is_open and operations and is_needed and data.channels in (1, 3)) or data.has_objects:
+    if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)) or data.has_objects:
         return False
     scale = min(1, max(LEAST_WIDTH / data.thin_class[1], least_scale(data)))
     return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= _MOST_RESERVED * operations
@@ -48,9 +46,10 @@ def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> No
     """Chooses the prototypes beside a U-Net."""
     data = situation.data
     if is_wanted and (situation.speed.option.prototypes if situation.speed else True):
-        few = f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect"
-        cause = few if has_few_defects(data) else "the live model has prototypes"
-        reason = f"{cause}, so the model also marks what is unlike the good parts"
+        reason = (
+            f"{counted(data.defective_parts, 'defective part')} can't show every kind of defect, so the model also "
+            "marks what is unlike the good parts"
+        )
         draft.choose(reason, {"model.prototypes": PROTOTYPES})
     if draft.config.model.prototypes and data.has_objects:
         raise InputError("model.prototypes can't keep objects apart.\nLeave it out, or use --set data.objects=false")

@@ -186,14 +186,6 @@ def as_live(plan):
     return LiveNetwork(network=network, geometry=geometry_of(plan.model), views=0)
 
 
-def test_a_line_keeps_its_prototypes_as_its_labels_grow():
-    live = as_live(plan_for(8))
-    assert plan_for(200, live=live).model.prototypes == 1024
-    assert not plan_for(200, "model.prototypes=0", live=live).model.prototypes
-    assert not plan_for(200, live=as_live(plan_for(200))).model.prototypes
-    assert not plan_for(300, live=live).model.prototypes  # no good part is left
-
-
 def test_prototypes_see_smaller_images_before_they_are_given_up_for_latency():
     def clock(plan):
         return 10 + math.prod(plan.model.anomaly_size or [0]) / 1000
