@@ -60,8 +60,12 @@ class TuneResult:
     def _repr_html_(self) -> str:
         from maskline.modules.report.views import plot_view
 
-        title = "Suggested settings" if self.settings else "The model's own settings are best"
-        title = title if self.chosen else "No settings meet the aim"
+        if self.settings:
+            title = "Suggested settings"
+        elif self.chosen:
+            title = "The model's own settings are best"
+        else:
+            title = "No settings meet the aim"
         return plot_view(title, self.settings or {}, Path(self.plot), self.warnings)
 
 
@@ -190,9 +194,9 @@ def _try_on_regions(stored: StoredModel, pairs: Iterable[Labelled], data: Descri
     scored = [*data.is_foreground, True]  # the last stands for classes that the data lacks
     current, curve = Curve(scored, [None], [None]), Curve(scored, THRESHOLDS, MIN_REGIONS)
     for pair, builders in _drawn(stored, pairs):
-        masks = (columns[np.concatenate(list(builder.bands()))] for builder in builders)
-        current.add(pair.mask, [next(masks)])
-        curve.add(pair.mask, masks)
+        truth, masks = pair.mask, (columns[builder.mask()] for builder in builders)
+        current.add(truth, [next(masks)])
+        curve.add(truth, masks)
     return curve.points(), current.points()[0], curve.best(aim, small_area=data.small_area(data.foreground_names))
 
 

@@ -37,7 +37,7 @@ _SHORT_RUN = 5e8  # pixels through the whole network; about 20,000 samples of 16
 _LEAST_AREA = 160 * 160  # at which the strong encoder, with one feature for 16x16 pixels, has enough to work on
 _ENOUGH_IMAGES = 100  # from so many, it learns more than a ResNet does from all in the same time
 _SHRINKS = (1.0, 0.87, 0.75, 0.65, 0.56, 0.45, 0.35, 0.25)
-_ANOMALY_SHRINKS = (1.0, 0.8, 0.65, 0.5)  # even coarse prototypes catch more than a U-Net from a few defects
+_ANOMALY_SHRINKS = (1.0, 0.8, 0.65, 0.5)  # tried before prototypes are given up, since a few defects teach little
 _STEPS_BEFORE_THE_NEXT = {STRONG: 6, USUAL: 5}  # of those; then a quicker encoder is the better way to save time
 
 
