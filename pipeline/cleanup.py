@@ -14,7 +14,17 @@ from maskline.modules.exports.export_file import GRAPH_FILE
 from maskline.modules.releases.publishing import holding
 from maskline.modules.releases.serving_folder import live_release, releases_in, rollback_targets, uses_claims
 from maskline.modules.training.folds.predictions import FOLDS_FOLDER
-from maskline.modules.training.job import FEATURES_FOLDER
+from maskline.modules.training.job import (
+    ANOMALY_FILE,
+    ENCODER_FILE,
+    FEATURES_FOLDER,
+    FINISHED_FILE,
+    JOB_FILE,
+    MEASUREMENTS_FILE,
+    TEACHER_LABELS_FILE,
+    TEACHER_OUTCOME_FILE,
+    UNCHECKED_ONNX_FILE,
+)
 from maskline.pipeline.local.runner import RANKS_FOLDER
 from maskline.pipeline.metadata.history import History
 from maskline.pipeline.steps import STEPS
@@ -27,6 +37,8 @@ _LARGE_OUTPUTS = {
     ("Trainer", "model"): "candidate models",
 }
 _COPIES = (("LiveModel", "model"), ("LiveModel", "reference"), ("Pusher", "pushed_model"))
+# A plan's measurements and its pretrained weights belong together, so a later start finds them all anew.
+_PLANNED = (MEASUREMENTS_FILE, ENCODER_FILE, ANOMALY_FILE)
 _VERSIONS = "served versions"
 _TRASH = ".trash"
 _DAY = 24 * 3600
@@ -82,20 +94,18 @@ def _outputs(history: History, keep_runs: int) -> Iterator[tuple[Path, str]]:
 
 def _training(workdir: Workdir) -> Iterator[tuple[Path, str]]:
     """Lists old checkpoints and features. The newest unfinished training keeps its own, so that it can resume."""
-    jobs = sorted(workdir.training.glob("*/job.json"), key=lambda path: path.stat().st_mtime)
-    unfinished = [job for job in jobs if not job.with_name("finished.json").exists()]
+    jobs = sorted(workdir.training.glob(f"*/{JOB_FILE}"), key=lambda path: path.stat().st_mtime)
+    unfinished = [job for job in jobs if not job.with_name(FINISHED_FILE).exists()]
     for job in jobs:
         if job not in unfinished[-1:]:
-            # A plan's measurements and its encoder belong together, so a later start finds both anew.
-            names = ["circumstances.json", "encoder.safetensors", "unchecked.onnx", "checkpoints"]
-            names += ["teacher-labels.json", "teacher-labels.gz"]
+            names = [*_PLANNED, UNCHECKED_ONNX_FILE, "checkpoints", TEACHER_OUTCOME_FILE, TEACHER_LABELS_FILE]
             yield from ((job.with_name(name), "checkpoints") for name in names)
     # The next run needs the features that were used last. The others are of another encoder or other settings.
     features = sorted(workdir.training.glob(f"{FEATURES_FOLDER}/*"), key=lambda path: path.stat().st_mtime)
     yield from ((path, "encoded images") for path in features[:-1])
-    for encoder in workdir.training.glob("*/encoder.safetensors"):
-        if not encoder.with_name("job.json").exists():  # it was planned, but its run never reached the Trainer
-            yield from ((path, "leftovers") for path in (encoder.with_name("circumstances.json"), encoder))
+    for folder in sorted({weights.parent for weights in workdir.training.glob("*/*.safetensors")}):
+        if not (folder / JOB_FILE).exists():  # it was planned, but its run never reached the Trainer
+            yield from ((folder / name, "leftovers") for name in _PLANNED)
 
 
 def _old_versions(workdir: Workdir, rules: GateConfig, keep: int | None) -> list[Path]:

@@ -16,6 +16,9 @@ JOB_FILE = "job.json"
 LOG_FILE = "log.jsonl"
 FINISHED_FILE = "finished.json"
 UNCHECKED_ONNX_FILE = "unchecked.onnx"
+MEASUREMENTS_FILE = "circumstances.json"
+ENCODER_FILE, ANOMALY_FILE = "encoder.safetensors", "anomaly-encoder.safetensors"
+TEACHER_LABELS_FILE, TEACHER_OUTCOME_FILE = "teacher-labels.gz", "teacher-labels.json"
 FEATURES_FOLDER = "features"  # beside the jobs' folders, which share it
 
 

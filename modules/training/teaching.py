@@ -18,7 +18,7 @@ from maskline.modules.inference.latency import BareModel
 from maskline.modules.inference.predictor import segment_in_bands
 from maskline.modules.inference.runtimes import onnxruntime_network
 from maskline.modules.training.input.records import record_writer
-from maskline.modules.training.job import Job, Lesson
+from maskline.modules.training.job import TEACHER_OUTCOME_FILE, Job, Lesson
 from maskline.modules.wording import counted
 
 
@@ -54,7 +54,7 @@ def label_images(job: Job, network: keras.Model, seconds_trained: float, listene
 
 
 def _outcome_file(lesson: Lesson) -> Path:
-    return Path(lesson.labels).with_suffix(".json")
+    return Path(lesson.labels).with_name(TEACHER_OUTCOME_FILE)
 
 
 def is_given(lesson: Lesson) -> bool:

@@ -302,12 +302,14 @@ def test_a_workdir_that_a_cluster_takes_over_keeps_its_history(workdir, models):
     assert [entry["removed"] for entry in lineage_of(history)["history"]] == [True, False, False]
 
 
-def test_clean_takes_the_encoder_of_a_run_that_never_reached_the_trainer(workdir):
-    planned = [workdir.training / "planned" / name for name in ("circumstances.json", "encoder.safetensors")]
-    for file in (*planned, *(workdir.training / "begun" / name for name in ("job.json", "encoder.safetensors"))):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("content")
-    assert [removal.path for removal in plan_removals(History(workdir), GateConfig(), 1, None)] == planned
+@pytest.mark.parametrize("weights", ["encoder.safetensors", "anomaly-encoder.safetensors"])
+def test_clean_takes_the_pretrained_weights_of_every_run_but_the_one_that_can_resume(workdir, weights):
+    needless = [f"finished/{weights}", "planned/circumstances.json", f"planned/{weights}"]
+    for name in (*needless, "finished/job.json", "finished/finished.json", "begun/job.json", f"begun/{weights}"):
+        (workdir.training / name).parent.mkdir(parents=True, exist_ok=True)
+        (workdir.training / name).write_text("content")
+    removals = plan_removals(History(workdir), GateConfig(), 1, None)
+    assert [removal.path for removal in removals] == [workdir.training / name for name in needless]
 
 
 def test_clean_keeps_the_encoded_images_that_were_used_last(workdir):

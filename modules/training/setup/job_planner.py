@@ -45,10 +45,9 @@ from maskline.modules.tasks import task_of
 from maskline.modules.training.checkpoints import list_checkpoints, newest_checkpoint, read_checkpoint, read_frozen
 from maskline.modules.training.input import records
 from maskline.modules.training.input.parts import parts_in, parts_to_hold_back
-from maskline.modules.training.job import Job, Lesson, training_folder
-from maskline.modules.training.setup.resources import ANOMALY_FILE, ENCODER_FILE, live_to_follow, settle
+from maskline.modules.training.job import ANOMALY_FILE, ENCODER_FILE, TEACHER_LABELS_FILE, Job, Lesson, training_folder
+from maskline.modules.training.setup.resources import live_to_follow, settle
 
-_LABELS_FILE = "teacher-labels.gz"
 _LAYER_KEYS = {"architecture", "normalisation", "upsampling", "activation"}
 
 
@@ -126,7 +125,8 @@ def plan_job(
     draft = make_plan(config, situation)
     teacher = None
     if description.unlabelled and places.unlabelled_files:
-        teacher = _plan_teacher(config, draft.config, situation, places, os.path.join(folder, _LABELS_FILE), listener)
+        labels = os.path.join(folder, TEACHER_LABELS_FILE)
+        teacher = _plan_teacher(config, draft.config, situation, places, labels, listener)
     if teacher:
         situation = replace(situation, taught=description.unlabelled)
         draft = make_plan(config, situation)

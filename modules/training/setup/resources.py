@@ -22,10 +22,8 @@ from maskline.modules.planning.planner import is_timed, make_plan
 from maskline.modules.releases import upgrades
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.tasks import task_of
-from maskline.modules.training.job import training_folder
+from maskline.modules.training.job import ANOMALY_FILE, ENCODER_FILE, MEASUREMENTS_FILE, training_folder
 
-ENCODER_FILE, ANOMALY_FILE = "encoder.safetensors", "anomaly-encoder.safetensors"
-_FILE = "circumstances.json"
 _SECONDS_FOR_THE_CHIEF = 1800
 
 
@@ -51,7 +49,7 @@ def require_weights(
 ) -> None:
     """Raises InputError now if the plan could get no pretrained weights, and not a minute later in the Trainer."""
     live, initial = live_to_follow(serving), config.train.initial_weights
-    is_planned = (training_folder(training, fingerprint(data.digest, config)) / _FILE).exists()
+    is_planned = (training_folder(training, fingerprint(data.digest, config)) / MEASUREMENTS_FILE).exists()
     if not (is_planned or (live if initial == "live" else initial)):
         situation = Situation(data, data.splits["train"], live=_network_of(live))
         require_one_of(possible_weights(config, situation), listener)
@@ -61,7 +59,7 @@ def settle(
     config: Config, situation: Situation, live: Path | None, folder: Path, is_chief: bool, listener: Listener
 ) -> Situation:
     """Adds the resources to the situation. The chief finds them, and the other replicas wait for that."""
-    path, deadline = folder / _FILE, time.monotonic() + _SECONDS_FOR_THE_CHIEF
+    path, deadline = folder / MEASUREMENTS_FILE, time.monotonic() + _SECONDS_FOR_THE_CHIEF
     if is_chief and not path.exists():
         _find(config, situation, live, folder, listener)
     while not path.exists():
@@ -106,4 +104,4 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
         write_atomically(folder / ENCODER_FILE, fetch_encoder(plan.model, listener))
     if plan.model.prototypes:
         write_atomically(folder / ANOMALY_FILE, _anomaly_weights(situation.data, listener).read_bytes())
-    write_atomically(folder / _FILE, resources.model_dump_json())
+    write_atomically(folder / MEASUREMENTS_FILE, resources.model_dump_json())
