@@ -87,6 +87,7 @@ class Description(Stored):
     class_pixels: dict[str, tuple[int, ...]]  # by split
     class_images: dict[str, tuple[int, ...]] = {}  # by split: how many images have each class
     clean_images: dict[str, int] = {}  # by split: how many have only background
+    has_large_defects: bool = False  # the foreground is not rare, but the user has named the good parts
     ignored_pixels: int
     labelled_share: dict[str, float] = {}  # by split: of the pixels, apart from nodata
     splits: dict[str, int]
@@ -138,7 +139,7 @@ class Description(Stored):
     @property
     def is_sparse(self) -> bool:
         """Whether the foreground is things to be found, such as defects, and not the parts of a scene."""
-        return self.foreground_share < _SPARSE_SHARE
+        return self.has_large_defects or self.foreground_share < _SPARSE_SHARE
 
     @property
     def good_parts(self) -> int:

@@ -58,6 +58,7 @@ def metrics_of(counts: Counts, data: Description) -> Metrics:
         "joined_regions": dict(zip(("predicted", "true"), counts["joined"].tolist(), strict=True)),
         **(_of_objects(counts, data) if "objects" in counts else {}),
         **({"of_slices": True} if data.has_volumes else {}),
+        **({"of_large_defects": True} if data.has_large_defects else {}),
         "images": images,
         "defective_images": with_foreground,
         "caught": int(counts["caught"][0]),
@@ -100,7 +101,7 @@ def is_about_parts(metrics: Metrics | None) -> bool:
     if not (metrics and metrics.get("clean_images") and "caught" in metrics) or metrics.get("of_slices"):
         return False
     pixels = metrics["pixels"].values()
-    return sum(pixels) - max(pixels) < _SPARSE_SHARE * sum(pixels)
+    return "of_large_defects" in metrics or sum(pixels) - max(pixels) < _SPARSE_SHARE * sum(pixels)
 
 
 def object_rows(metrics: Metrics) -> list[tuple[str, dict[str, Any]]]:

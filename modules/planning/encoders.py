@@ -232,7 +232,7 @@ def choose_stages(draft: Draft, data: Description, pixels: float) -> None:
     is_large = not encoder_named(model.encoder).has_stem
     if pixels < _SHORT_RUN and data.is_sparse and not is_large:
         draft.choose(
-            "the regions to find are small, so the encoder's last stage is left out to save time",
+            "the regions to find are told by their texture, so the encoder's last stage is left out to save time",
             {"model.encoder_stages": 3},
         )
     draft.choose(

@@ -1,6 +1,7 @@
 """From the facts of every pair to the facts of the set: classes, pixel format, splits and problems."""
 
 import hashlib
+import posixpath
 from collections import Counter
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Lab
 from maskline.modules.data.labels.rules import read_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Problem, offer, set_problem
+from maskline.modules.data.sources.tree import quality_of
 from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.objects import about_mixed_masks, is_inside_out
 from maskline.modules.data.survey.readiness import training_problems
@@ -29,6 +31,7 @@ from maskline.modules.data.survey.splits import (
     find_scenes,
 )
 from maskline.modules.data.survey.unlabelled import add_unlabelled
+from maskline.modules.files import digest
 from maskline.modules.wording import counted, listed
 
 
@@ -347,7 +350,7 @@ def describe(
     # Where every mask is empty, they are more likely the wrong files than good parts.
     has_good_parts = any(source.layout == GOOD_LAYOUT for source in sources)
     has_defects = any(np.delete(images[split], classes.background).any() for split in ("train", "validation"))
-    return Description(
+    description = Description(
         digest=hashlib.sha256(settings + b"".join(sorted(digests))).hexdigest(),
         task="anomalies" if has_good_parts and not has_defects else "objects" if has_objects else "classes",
         clean_images={split: clean[split] for split in SPLITS},
@@ -373,3 +376,15 @@ def describe(
         stacks=Counter(split for split, _ in {(split, cut.stack_digest) for split, cut in cuts}),
         slice_keys=telling_keys(slices_of(s.pair, s.facts) for s in survey.samples if s.split == "test"),
     )
+    return _as_inspection(description) if any(_is_named_good(s.pair, sources) for s in survey.samples) else description
+
+
+def _is_named_good(pair: Pair, sources: list[FoundSource]) -> bool:
+    """An empty mask does not count: a tile of a scene may have one too."""
+    return sources[pair.source].layout == GOOD_LAYOUT or quality_of(posixpath.dirname(pair.name)) == "good"
+
+
+def _as_inspection(data: Description) -> Description:
+    """Takes the foreground for defects however much it fills, if there are enough good parts to set a limit by."""
+    parts = data.model_copy(update={"has_large_defects": True, "digest": digest([data.digest, "large defects"])})
+    return parts if parts.is_inspection and not (data.is_sparse or data.has_objects) else data

@@ -50,7 +50,7 @@ def _why_useless(data: Description) -> str | None:
     if data.task != "classes" or data.slicing:
         return "since only a model of classes in single images can learn from them"
     if data.is_sparse:
-        return "since the foreground is rare: each defect that the teacher missed would be learned as background"
+        return "since the data is sparse: each defect that the teacher missed would be learned as background"
     return None
 
 

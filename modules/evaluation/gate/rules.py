@@ -134,7 +134,7 @@ def _check_catching(metrics: Metrics, rules: GateConfig, has_prototypes: bool) -
 
 def _marked_share(metrics: Metrics) -> float:
     """Estimates the share of the background that is marked in a flagged part. Parts that pass don't thin it out."""
-    background = max(metrics["pixels"], key=metrics["pixels"].get)
+    (background,) = metrics["pixels"].keys() - metrics["regions_by_class"].keys()
     flagged = metrics["defective_images"] + metrics["false_alarms"]
     return min(1.0, (1 - metrics["recall"][background]) * metrics["images"] / flagged)
 

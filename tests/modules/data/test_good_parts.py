@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from maskline import load_config
@@ -36,6 +37,31 @@ def test_a_good_folder_beside_labelled_defects_needs_no_masks(tmp_path, name):
     write_pairs(tmp_path, images="parts/NG")
     write_good(tmp_path / "parts" / name)
     assert sum(survey_of(tmp_path).require_sound().clean_images.values()) == 30
+
+
+def write_stains(root, images="images", good=()):
+    """Defects that fill most of their photos. The `good` photos get empty masks."""
+    for number in range(30):
+        save(root / images / f"stain{number}.png", photo(("stain", number)))
+        save(root / "masks" / f"stain{number}.png", np.pad(np.full((26, 34), 255, np.uint8), 3))
+    for image in good:
+        save(root / "masks" / image.name, np.zeros((32, 40), np.uint8))
+    return root
+
+
+def test_named_good_parts_make_an_inspection_of_large_defects_and_empty_masks_do_not(tmp_path):
+    given = survey_with(write_good(tmp_path / "fine"), write_stains(tmp_path / "labelled")).require_sound()
+    write_good(tmp_path / "folders/parts/OK")
+    found = survey_of(write_stains(tmp_path / "folders", "parts/NG")).require_sound()
+    scenes = write_stains(tmp_path / "scenes", good=write_good(tmp_path / "scenes/images").glob("fine*"))
+    plain = survey_of(scenes).require_sound()
+    assert min(data.foreground_share for data in (given, found, plain)) > 0.2
+    assert [data.is_inspection for data in (given, found, plain)] == [True, True, False]
+
+
+def test_too_few_good_parts_leave_large_regions_as_they_are(tmp_path):
+    data = survey_with(write_good(tmp_path / "fine", 3), write_stains(tmp_path / "labelled")).require_sound()
+    assert not data.is_sparse
 
 
 @pytest.mark.parametrize("name", ["not_ok", "NOK", "unsorted", "good_light"])

@@ -41,6 +41,21 @@ def test_a_first_model_that_catches_half_of_the_defects_is_no_blind_guess():
     assert describe_parts(found.verdict.metrics) == expected
 
 
+def test_parts_are_judged_as_parts_even_if_defects_fill_most_of_the_pixels():
+    def stained(number):
+        mask = np.zeros((64, 64), np.uint8)
+        mask[2:, 2:] = number < 30
+        return SimpleNamespace(mask=mask, file=f"{number}.png", group=str(number), slices=[], number=number)
+
+    def dot(part):
+        return part.mask * np.pad(np.ones((8, 8), np.uint8), 28)
+
+    data = DATA.model_copy(update={"has_large_defects": True})
+    verdict = evaluate(dot, map(stained, range(40)), data).verdict
+    assert verdict.decision == "passed" and verdict.metrics["miou"] < 0.3
+    assert evaluate(blots(30, 10, defects=30), map(stained, range(40)), data).verdict.decision == "below_floor"
+
+
 @pytest.mark.parametrize(("caught", "flagged"), [(0, 0), (2, 0), (20, 40), (20, 25)])
 def test_a_first_model_must_tell_defects_from_good_parts(caught, flagged):
     verdict = evaluate(blots(caught, flagged), line(), DATA).verdict
