@@ -40,6 +40,10 @@ def main(data: str, home: str, seed: str, seconds: str = "60") -> None:
         model, runtime = train(name, [*start, *added]), ["--runtime", "onnxruntime"]
         metrics = call("evaluate", "--data", folder / name / "data", "--model", model, *runtime)["metrics"]
         found = "{found} of {total} regions".format(**metrics["regions"])
+        if metrics["clean_images"]:
+            found += "; catches {caught} of {defective_images}, flags {false_alarms} of {clean_images}".format(
+                **metrics
+            )
         drawn = sum(pairs[at].mask.any() for at in added)
         print(f"{name}: {drawn} of {len(added)} with foreground; mIoU {metrics['miou']:.3f}, {found}", flush=True)
 
