@@ -190,7 +190,9 @@ def _rare_classes(model: Model | None, survey: Survey | None, pool: list[Impress
     if not model:
         return {}
     card, data = model.card, survey.description if survey else None
-    if data and None not in (matches := match_classes(card.classes, data.classes)):
+    if card.min_score is not None:  # every class is a defect, and many good parts have marks below that score
+        is_rare = np.ones(len(card.classes), bool)
+    elif data and None not in (matches := match_classes(card.classes, data.classes)):
         images = np.sum(list(data.class_images.values()), axis=0) / sum(data.splits.values())
         is_rare = ((images < 2 / 3) & (np.array(data.pixels) < RARE_SHARE * sum(data.pixels)))[np.array(matches)]
     else:

@@ -46,6 +46,15 @@ def home(tmp_path_factory):
     return write_model_and_pool(tmp_path_factory.mktemp("suggest"))
 
 
+@pytest.mark.parametrize(("min_score", "picks"), [(None, 0), (20.0, 4)])
+def test_a_model_for_parts_looks_for_defects_even_if_it_sees_marks_on_every_part(tmp_path, min_score, picks):
+    exported(tmp_path / "model", geometry=TILES, min_score=min_score)
+    for at in range(20):
+        save(tmp_path / f"pool/{at}.png", scene(at))
+    result = suggest(tmp_path / "pool", 6, tmp_path / "out", model=tmp_path / "model", workdir=tmp_path / "work")
+    assert sum("rare class" in image["reason"] for image in result.images) == picks
+
+
 def survey_in(workdir, *sources, checked=()):
     settings = {"data.sources": list(map(str, sources)), "data.missing_masks": "empty", "data.checked": checked}
     return check(load_config(overrides=settings).data, history=data_history(workdir))
