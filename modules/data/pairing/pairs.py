@@ -1,5 +1,6 @@
 """What a layout finds: pairs of image and annotation, and what the data says of its classes."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from maskline.modules.data.decoding.masks import Annotation
 from maskline.modules.data.decoding.volumes import VolumeSlice
 from maskline.modules.data.problems import SKIP_FIX, Decisions, Problem
+from maskline.modules.data.sources.tree import quality_of
 
 BACKGROUND_NAME = re.compile(r"_*(background|backgroud|bg)_*", re.IGNORECASE)
 
@@ -24,6 +26,10 @@ class Pair:
     source: int = 0
     scene: str | None = None  # shared by near-duplicates and the rest of their groups; it is the first one's name
     in_volume: VolumeSlice | None = None  # where `image` is a stack
+
+    @property
+    def is_in_good_folder(self) -> bool:
+        return quality_of(posixpath.dirname(self.name)) == "good"
 
     def unit(self, sources: int) -> str:
         """Names the pairs that count as one in an interval, since they are not independent."""

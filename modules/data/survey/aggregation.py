@@ -1,7 +1,6 @@
 """From the facts of every pair to the facts of the set: classes, pixel format, splits and problems."""
 
 import hashlib
-import posixpath
 from collections import Counter
 from dataclasses import replace
 
@@ -16,7 +15,6 @@ from maskline.modules.data.labels.mapping import IGNORE, UNKNOWN, ClassList, Lab
 from maskline.modules.data.labels.rules import read_labels
 from maskline.modules.data.pairing.pairs import ClassTable, Pair
 from maskline.modules.data.problems import SKIP_FIX, TWO_READINGS, Decisions, Problem, offer, set_problem
-from maskline.modules.data.sources.tree import quality_of
 from maskline.modules.data.survey.discovery import FoundSource
 from maskline.modules.data.survey.objects import about_mixed_masks, is_inside_out
 from maskline.modules.data.survey.readiness import training_problems
@@ -380,8 +378,8 @@ def describe(
 
 
 def _is_named_good(pair: Pair, sources: list[FoundSource]) -> bool:
-    """An empty mask does not count: a tile of a scene may have one too."""
-    return sources[pair.source].layout == GOOD_LAYOUT or quality_of(posixpath.dirname(pair.name)) == "good"
+    """An empty mask is not enough: a tile of a scene may have one too."""
+    return sources[pair.source].layout == GOOD_LAYOUT or pair.is_in_good_folder
 
 
 def _as_inspection(data: Description) -> Description:

@@ -33,7 +33,6 @@ from maskline.modules.data.sources.tree import (
     fold,
     lies_in,
     list_files,
-    quality_of,
     role_of,
     split_of,
 )
@@ -218,7 +217,7 @@ def _keep_good_parts(found: Discovery) -> None:
     """Keeps the images that have no mask and lie in a folder such as good/ or OK/."""
     by_quality = defaultdict(list)
     for pair in found.unmasked:
-        by_quality[quality_of(posixpath.dirname(pair.name)) == "good"].append(pair)
+        by_quality[pair.is_in_good_folder].append(pair)
     if good := by_quality[True]:
         found.pairs, found.unmasked = found.pairs + good, by_quality[False]
         folder = posixpath.dirname(good[0].name)
@@ -248,7 +247,7 @@ def _settle_unmasked(
         Claim(Authority.GUESS, "error"),
     )
     if policy == "empty":
-        if lost := [pair for pair in unmasked if not (pair.mask or quality_of(posixpath.dirname(pair.name)) == "good")]:
+        if lost := [pair for pair in unmasked if not (pair.mask or pair.is_in_good_folder)]:
             require_no_orphans(found, lost)
         found.pairs += unmasked
         return
