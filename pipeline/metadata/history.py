@@ -19,6 +19,7 @@ from maskline.modules.releases.serving_folder import (
     versions,
 )
 from maskline.modules.report import REPORT_FILE
+from maskline.modules.training.job import JOB_FILE
 from maskline.pipeline.metadata.logs import FolderLog, LoggedRun, StoreLog, release_name
 from maskline.pipeline.metadata.store import has_store
 from maskline.pipeline.steps import STEPS
@@ -215,7 +216,7 @@ def lineage_of(history: History, version: int | None = None) -> dict[str, Any]:
     verdict = run.verdict if run else {}
     before, now = _inventory(_run_of(history, by_version.get(release.baseline or 0))), _inventory(run)
     job = run and run.outputs.get(("Trainer", "model_run"))
-    planned = json.loads((job / "job.json").read_bytes()) if job and (job / "job.json").exists() else None
+    planned = json.loads((job / JOB_FILE).read_bytes()) if job and (job / JOB_FILE).exists() else None
     evaluation = ("metrics", "baseline", "baseline_metrics", "reference", "reasons", "warnings")
     return entry(release) | {
         **{name: verdict.get("provenance", {}).get(name) for name in ("data_digest", "config", "code")},

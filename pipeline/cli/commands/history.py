@@ -31,7 +31,6 @@ def runs(shared: Shared) -> int:
 
     from maskline.modules.evaluation.metrics import is_about_parts
     from maskline.modules.releases.serving_folder import live_release
-    from maskline.modules.wording import figure
     from maskline.pipeline.cli.display import local_time, print_json, print_table, say
 
     records, releases = history.runs(), history.releases()
@@ -59,7 +58,7 @@ def runs(shared: Shared) -> int:
             + "".join(f" ({state})" for state in ("live", "withdrawn") if entry[state] and entry["versions"]),
             *(_parts(entry["metrics"]) if of_parts else ()),
             *(_objects(entry["metrics"]) if of_objects else ()),
-            figure(entry["metrics"]["miou"]) if entry["metrics"] else "",
+            _miou(entry["metrics"]),
             f"{entry['difference']['value']:+.3f}" if entry["difference"] else "",
         )
         for entry in entries
@@ -70,6 +69,13 @@ def runs(shared: Shared) -> int:
         more = f" And {len(record.reasons) - 1} more in its report." if record.reasons[1:] else ""
         say(f"{record.run_id}: {record.reasons[0]}{more}")
     return 0
+
+
+def _miou(metrics: dict[str, Any] | None) -> str:
+    """On good parts alone, it would be the background's IoU, which is always near 1."""
+    from maskline.modules.wording import figure
+
+    return figure(metrics["miou"]) if metrics and metrics.get("defective_images") != 0 else ""
 
 
 def _objects(metrics: dict[str, Any] | None) -> list[str]:
