@@ -8,10 +8,10 @@ from maskline.modules.config.model import ModelConfig
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.labels.objects import classes_of
-from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, aimed_score
+from maskline.modules.evaluation.operating_points import MIN_REGIONS, THRESHOLDS, Aim, Curve, aimed_score, point_at
 from maskline.modules.exports.card import Evidence, logit_offset, thresholds_below
 from maskline.modules.tasks.decoding import likeliest
-from maskline.modules.wording import counted
+from maskline.modules.wording import counted, share_interval
 
 Prediction = tuple[np.ndarray, np.ndarray]  # logits [height, width, classes], and the truth [height, width]
 Seen = list[Prediction]  # one for each image
@@ -155,17 +155,25 @@ def _not_neutral(thresholds: dict[str, float], min_region: dict[str, int]) -> tu
 def describe_tuning(tuning: Tuning, evidence: Evidence | None = None) -> list[str]:
     """Gives lines for the user: what the model will use, and why anything was not tuned."""
     if tuning.min_score is not None:
-        return [_describe_min_score(tuning, evidence), *(_describe_thresholds(tuning) if tuning.tuned else ())]
+        is_changed = tuning.tuned and tuning.thresholds
+        return [_describe_min_score(tuning, evidence), *(_describe_thresholds(tuning) if is_changed else ())]
     return _describe_thresholds(tuning)
 
 
 def _describe_min_score(tuning: Tuning, evidence: Evidence | None) -> str:
     text = f"  A part is flagged from a score of {tuning.min_score:.1f}"
-    if not (evidence and tuning.false_alarms):
+    if not evidence:
         return f"{text}, as your settings say."
     unseen = counted(len(evidence.good), "good part")
-    share = f"{'at most ' * (not tuning.min_score or tuning.min_score < 0)}{100 * tuning.false_alarms:.2g}%"
-    return f"{text}. That should flag {share} of good parts, going by {unseen} that it had not seen."
+    if not tuning.false_alarms:  # each training has its own scale, so a value that suited another model may not suit
+        flagged = point_at(evidence, tuning.min_score or 0).false_alarms
+        return f"{text}, as your settings say. That flags {flagged:,} of {unseen} that it had not seen."
+    usual = "about" if (tuning.min_score or 0) > 0 else "at most"
+    most = share_interval(round(tuning.false_alarms * len(evidence.good)), len(evidence.good))[1]
+    return (
+        f"{text}. That should flag {usual} {100 * tuning.false_alarms:.2g}% of good parts. "
+        f"This rests on {unseen} that it had not seen, so the true share may be up to {most:.0%}."
+    )
 
 
 def _describe_thresholds(tuning: Tuning) -> list[str]:

@@ -5,9 +5,15 @@ from scipy import special
 from maskline import load_model
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.evaluation.operating_points import Aim
-from maskline.modules.exports.card import logit_offset
+from maskline.modules.exports.card import Evidence, logit_offset
 from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
-from maskline.modules.training.validation.thresholds import ValidationLogits, aimed_at, describe_tuning, tune
+from maskline.modules.training.validation.thresholds import (
+    ValidationLogits,
+    aimed_at,
+    describe_tuning,
+    tune,
+    with_min_score,
+)
 from tests.encoders import timm_weights, write_weights
 from tests.jobs import COUNTS, job_in, pair, train_and_export_here
 from tests.samples import described
@@ -98,6 +104,12 @@ def test_the_result_or_the_reason_is_always_told():
     assert len(told(2).splitlines()) == 1
     stated = told(2, thresholds=0.77, min_region=0)
     assert "Nothing was tuned, because your settings" in stated and "crack 0.77" in stated
+
+
+def test_a_stated_least_score_is_held_against_the_new_models_good_parts():
+    evidence, stated = Evidence(good=(1, 2, 3, 4, 5)), ModelConfig(min_score=2.5)
+    tuning = with_min_score(tune([], SPARSE, stated, 4), evidence, Aim(), SPARSE, stated)
+    assert "That flags 3 of 5 good parts" in describe_tuning(tuning, evidence)[0]
 
 
 @pytest.mark.parametrize("views", [0, 1], ids=["whole network", "stored features"])
