@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from maskline.modules.config.loading import load_config
@@ -56,7 +57,8 @@ def data_and_rules(
 ) -> tuple[LabelledData, Config]:
     """Finds a model's data and gate rules: from the config, or else its run's records, or the files that the run read.
 
-    With `untrained`, the data holds only images that the model was not trained on, and no near-duplicate of one.
+    With `untrained`, the validation split is every image outside `test` that the model was not trained on, and that
+    is no near-duplicate of one.
     """
     place = workdir_of(model.path, workdir)
     run = _run_of(model, place, config)
@@ -76,7 +78,10 @@ def data_and_rules(
         survey, _ = survey_for(model.card, data, listener, data_history(place.root, model))
     except InputError as error:
         raise InputError(f"{error}\nThis needs the model's own data; --data says where that is.") from error
-    samples = survey.unseen(pictures_trained_on(model, place.root)) if untrained else survey.samples
+    samples = survey.samples
+    if untrained:
+        unseen = {id(sample) for sample in survey.unseen(pictures_trained_on(model, place.root))}
+        samples = [replace(new, split="validation") for new in samples if id(new) in unseen and new.split != "test"]
     return LabelledData.of_survey(survey, samples), config
 
 

@@ -1,7 +1,7 @@
-"""`tune`: what thresholds and smallest regions trade, on the validation split."""
+"""`tune`: what least scores, or thresholds and smallest regions, trade on images that a model has not learned from."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ import numpy as np
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
+from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.environment import in_threads, usable_cores
 from maskline.modules.errors import InputError
-from maskline.modules.evaluation.labelled_data import Labelled
+from maskline.modules.evaluation.labelled_data import Labelled, LabelledData
 from maskline.modules.evaluation.operating_points import (
     MIN_REGIONS,
     THRESHOLDS,
@@ -25,7 +26,7 @@ from maskline.modules.evaluation.operating_points import (
     point_at,
 )
 from maskline.modules.events import Listener, Warnings, ignore
-from maskline.modules.exports.card import Evidence
+from maskline.modules.exports.card import Card, Evidence
 from maskline.modules.files import require_reachable, write_atomically
 from maskline.modules.inference.model import Model, StoredModel, with_decisions
 from maskline.modules.inference.scenes import Scene
@@ -49,7 +50,7 @@ class TuneResult:
     model: str
     images: int
     aim: dict[str, float | None]
-    curve: list[dict[str, Any]]  # a point for each threshold and smallest region
+    curve: list[dict[str, Any]]  # a point for each least score, or for each threshold and smallest region
     current: dict[str, Any]  # the point of the model's own settings
     chosen: dict[str, Any] | None
     settings: dict[str, Any] | None  # of that point, for `run`; None if none meets the aim, empty for the current
@@ -80,10 +81,9 @@ def tune(
     plot: Location | None = None,
     listener: Listener = ignore,
 ) -> TuneResult:
-    """Finds the thresholds that meet an aim. Both aims are shares: of true regions found, and of clean images flagged.
+    """Finds the settings that meet an aim. Both aims are shares: of defects found, and of clean images flagged.
 
-    With neither, it aims at the gate's floors. With none of those, it gives the settings with the best masks, or for
-    a model of objects, with the best counts.
+    With neither, it aims at the gate's floors. With none of those, it chooses as `run` does.
     """
     for name, share in (("min_recall", min_recall), ("max_false_alarms", max_false_alarms)):
         if share is not None and not 0 <= share <= 1:
@@ -96,22 +96,22 @@ def tune(
     home = workdir_of(stored.path, workdir).root
     path = Path(plot).expanduser() if plot else (home if home.is_dir() else Path.cwd()) / _PLOT_FILE
     require_reachable(path)
-    evidence = stored.card.evidence
-    if evidence and (not images or (aim.min_recall is None and stored.card.trained_on_validation)):
-        return _tune_least_score(stored, evidence, aim, path, listener.texts)
-    if not images:
+    if evidence := _evidence_to_tune_on(stored.card, labelled.description, aim):
+        if images and stored.card.trained_on_validation:  # then all of them are new to it
+            evidence = _with_new_parts(evidence, stored, labelled, listener)
+        images = len(evidence.good) + len(evidence.defective)
+        points, current, chosen = _try_on_parts(evidence, stored.card.min_score or 0.0, aim)
+    elif not images:
         raise InputError(
             f"There is no image to tune {stored.path} on: it was trained on its validation images too, as models from "
             "few labels are. Figures from those images would promise too much.\n"
             "Add newly labelled images. Or keep the validation images apart, and tune that model: "
             "`maskline run --set train.validation_until=1`"
         )
-    pairs = labelled.spread("validation", "Predicting", listener)
-    if stored.card.objects and labelled.description.has_objects and not aim:
-        points, current, chosen = _try_on_objects(stored, pairs, labelled.description)
+    elif stored.card.objects and labelled.description.has_objects and not aim:
+        points, current, chosen = _try_on_objects(stored, labelled, listener)
     else:
-        points, current, chosen = _try_on_regions(stored, pairs, labelled.description, aim)
-    settings = {"model.thresholds": chosen.threshold, "model.min_region": chosen.min_region} if chosen else None
+        points, current, chosen = _try_on_regions(stored, labelled, aim, listener)
 
     write_atomically(path, draw_trade_off(points, current, chosen))
     return TuneResult(
@@ -121,36 +121,44 @@ def tune(
         curve=[asdict(point) for point in points],
         current=asdict(current),
         chosen=asdict(chosen) if chosen else None,
-        settings={} if chosen is current else settings,
+        settings={} if chosen is current else _settings(chosen) if chosen else None,
         plot=os.fspath(path),
         warnings=[*listener.texts, *_warnings(aim, current)],
         intervals=_intervals(chosen),
     )
 
 
-def _tune_least_score(stored: StoredModel, evidence: Evidence, aim: Aim, plot: Path, warnings: list[str]) -> TuneResult:
-    """Tunes on the scores that the model's own operating point was set on."""
+def _evidence_to_tune_on(card: Card, data: Description, aim: Aim) -> Evidence | None:
+    """Gives the scores that set the model's least score.
+
+    A model from many labels has good outlines, so thresholds suit it for a recall, as in `run`, and for other data.
+    """
+    wants_images = not card.trained_on_validation and (aim.min_recall is not None or data.digest != card.data_digest)
+    return None if card.min_score is None or (wants_images and data.splits["validation"]) else card.evidence
+
+
+def _with_new_parts(evidence: Evidence, stored: StoredModel, labelled: LabelledData, listener: Listener) -> Evidence:
+    good, defective = [*evidence.good], [*evidence.defective]
+    for pair, (builder,) in _drawn(stored, labelled, listener, thresholds=()):
+        if classes := np.setdiff1d(pair.mask, [IGNORE]).tolist():
+            (good if classes == [labelled.description.background] else defective).append(builder.score.value)
+    return Evidence(good=tuple(sorted(good)), defective=tuple(sorted(defective)))
+
+
+def _try_on_parts(evidence: Evidence, min_score: float, aim: Aim) -> Trial:
     points = [point_at(evidence, least_score(evidence, share)) for share in _FALSE_ALARMS]
-    current, chosen = point_at(evidence, stored.card.min_score or 0.0), None
+    current = point_at(evidence, min_score)
     if aim.min_recall is None:
-        chosen = point_at(evidence, aimed_score(evidence, aim)[0])
-    elif evidence.defective:
-        chosen = aim.best_of(points)
-    if not evidence.defective:
-        warnings.append("The model has learned from every labelled defect, so only false alarms can be promised.")
-    write_atomically(plot, draw_trade_off(points, current, chosen))
-    return TuneResult(
-        model=str(stored.path),
-        images=len(evidence.good) + len(evidence.defective),
-        aim=asdict(aim),
-        curve=[asdict(point) for point in points],
-        current=asdict(current),
-        chosen=asdict(chosen) if chosen else None,
-        settings={"model.min_score": chosen.min_score} if chosen else None,
-        plot=os.fspath(plot),
-        warnings=warnings,
-        intervals=_intervals(chosen),
-    )
+        chosen: Point | None = point_at(evidence, aimed_score(evidence, aim)[0])
+    else:
+        chosen = aim.best_of(point_at(evidence, score) for score in evidence.defective)
+    return points, current, current if chosen == current else chosen
+
+
+def _settings(point: Point) -> dict[str, Any]:
+    if point.unit == "part":
+        return {"model.min_score": point.min_score}
+    return {"model.thresholds": point.threshold, "model.min_region": point.min_region}
 
 
 def _intervals(point: Point | None) -> dict[str, tuple[float, float]]:
@@ -162,11 +170,13 @@ def _intervals(point: Point | None) -> dict[str, tuple[float, float]]:
     return {name: share_interval(part, whole) for name, (part, whole) in counts.items() if whole}
 
 
-def _drawn(stored: StoredModel, pairs: Iterable[Labelled]) -> Iterator[tuple[Labelled, list[MaskBuilder]]]:
-    """Predicts each pair with the model's own settings, and then with each threshold."""
+def _drawn(
+    stored: StoredModel, data: LabelledData, listener: Listener, thresholds: Sequence[float] = THRESHOLDS
+) -> Iterator[tuple[Labelled, list[MaskBuilder]]]:
+    """Predicts each validation pair with the model's own settings, and then with each threshold."""
     lanes = min(usable_cores(), 4)
     model = Model(stored, lanes=lanes)
-    cards = [stored.card, *(with_decisions(stored.card, threshold, 0) for threshold in THRESHOLDS)]
+    cards = [stored.card, *(with_decisions(stored.card, threshold, 0) for threshold in thresholds)]
 
     def predict(pair: Labelled) -> tuple[Labelled, list[MaskBuilder]]:
         builders = [task_of(card).decoder(card) for card in cards]
@@ -175,13 +185,13 @@ def _drawn(stored: StoredModel, pairs: Iterable[Labelled]) -> Iterator[tuple[Lab
                 builder.add(logits)
         return pair, builders
 
-    return in_threads(predict, pairs, lanes)
+    return in_threads(predict, data.spread("validation", "Predicting", listener), lanes)
 
 
-def _try_on_objects(stored: StoredModel, pairs: Iterable[Labelled], data: Description) -> Trial:
-    columns = translation(stored.card.classes, data.classes)
+def _try_on_objects(stored: StoredModel, labelled: LabelledData, listener: Listener) -> Trial:
+    columns = translation(stored.card.classes, labelled.description.classes)
     current, curve = ObjectCurve([None], [None]), ObjectCurve(THRESHOLDS, MIN_REGIONS)
-    for pair, builders in _drawn(stored, pairs):
+    for pair, builders in _drawn(stored, labelled, listener):
         predictions = ((columns[builder.mask()], np.concatenate(list(builder.numbers()))) for builder in builders)
         current.add(pair.labels, [next(predictions)])
         curve.add(pair.labels, predictions)
@@ -189,11 +199,12 @@ def _try_on_objects(stored: StoredModel, pairs: Iterable[Labelled], data: Descri
     return curve.points(), now, curve.best(now)
 
 
-def _try_on_regions(stored: StoredModel, pairs: Iterable[Labelled], data: Description, aim: Aim) -> Trial:
+def _try_on_regions(stored: StoredModel, labelled: LabelledData, aim: Aim, listener: Listener) -> Trial:
+    data = labelled.description
     columns = translation(stored.card.classes, data.classes)
     scored = [*data.is_foreground, True]  # the last stands for classes that the data lacks
     current, curve = Curve(scored, [None], [None]), Curve(scored, THRESHOLDS, MIN_REGIONS)
-    for pair, builders in _drawn(stored, pairs):
+    for pair, builders in _drawn(stored, labelled, listener):
         truth, masks = pair.mask, (columns[builder.mask()] for builder in builders)
         current.add(truth, [next(masks)])
         curve.add(truth, masks)
@@ -202,9 +213,15 @@ def _try_on_regions(stored: StoredModel, pairs: Iterable[Labelled], data: Descri
 
 def _warnings(aim: Aim, point: Point) -> list[str]:
     warnings = []
-    if aim.max_false_alarms is not None and not point.clean_images:
+    if point.unit == "part":  # its intervals show how few parts there are
+        if not point.regions:
+            warnings.append(
+                "Only false alarms can be promised. To see how many defects are caught, "
+                "give --data labelled defects that the model has not learned from."
+            )
+    elif aim.max_false_alarms is not None and not point.clean_images:
         warnings.append("No validation image is clean, so false alarms can't be counted. Add images with no region.")
-    elif point.count_error is not None and point.regions < _FEW:
+    elif point.unit == "object" and point.regions < _FEW:
         warnings.append(f"The figures rest on only {counted(point.regions, 'object')}, so new images may differ.")
     elif point.regions < _FEW or (aim.max_false_alarms is not None and point.clean_images < _FEW):
         warnings.append(

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -37,8 +38,9 @@ class Point:
     clean_images: int
     false_regions: int  # that touch no true region of their class, in any image
     iou: float | None  # the mean over the foreground's classes
-    min_score: float | None = None  # if the point is one of parts' scores; its `regions` are then defective parts
-    count_error: float | None = None  # if the point is one of objects; its `regions` are then those
+    unit: Literal["region", "object", "part"] = "region"  # what `found` and `regions` count
+    min_score: float | None = None  # only for parts
+    count_error: float | None = None  # only for objects
 
     @property
     def quality(self) -> float:
@@ -61,7 +63,10 @@ class Aim:
         return self != Aim()
 
     def __str__(self) -> str:
-        parts = [f"a region recall of at least {self.min_recall:g}"] if self.min_recall is not None else []
+        return self.describe("region")
+
+    def describe(self, unit: str) -> str:
+        parts = [f"a {unit} recall of at least {self.min_recall:g}"] if self.min_recall is not None else []
         if self.max_false_alarms is not None:
             parts.append(f"a false-alarm rate of at most {self.max_false_alarms:g}")
         return " and ".join(parts)
@@ -152,7 +157,7 @@ def point_at(evidence: Evidence, min_score: float) -> Point:
     found, alarms = (sum(score >= min_score for score in side) for side in (evidence.defective, evidence.good))
     defects, good = len(evidence.defective), len(evidence.good)
     recall = found / defects if defects else None
-    return Point(None, None, recall, found, defects, alarms / good, alarms, good, alarms, None, min_score)
+    return Point(None, None, recall, found, defects, alarms / good, alarms, good, alarms, None, "part", min_score)
 
 
 class Curve:
@@ -287,7 +292,7 @@ class ObjectCurve:
             found, predicted, miscounted = self._counts[row, column].tolist()
             recall, error = (count / self._true if self._true else None for count in (found, miscounted))
             settings, false = (self._thresholds[row], self._sizes[column]), predicted - found
-            return Point(*settings, recall, found, self._true, None, 0, 0, false, None, count_error=error)
+            return Point(*settings, recall, found, self._true, None, 0, 0, false, None, "object", count_error=error)
 
         return [point(*place) for place in np.ndindex(self._counts.shape[:2])]
 

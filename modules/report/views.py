@@ -19,6 +19,7 @@ from maskline.modules.report.galleries import Row, as_uri, legend_of_panels
 from maskline.modules.wording import describe_interval, describe_objects, figure
 
 _WIDTH, _HEIGHT = 520, 300
+_FOUND = {"region": "region", "object": "object", "part": "defective part"}
 
 
 def rendered(template: str, **values: Any) -> str:
@@ -98,24 +99,27 @@ def render_suspects(
 
 
 def draw_trade_off(points: Sequence[Point], current: Point, chosen: Point | None) -> str:
-    """Draws the plot, and gives an SVG file's text."""
-    best, clean = frontier(points), current.clean_images
+    """Draws the plot, and gives an SVG file's text. With no defect to count, it plots the least score instead."""
+    by_score, clean = current.unit == "part" and not current.regions, current.clean_images
+    best = points if by_score else frontier(points)
     marked = {"now": current} | ({"suggested": chosen} if chosen and chosen is not current else {})
-    noun = "region" if current.count_error is None else "object"
     most = max(4, *map(false_count, [*best, *marked.values()]))
     most += -most % 4  # so that the ticks are whole numbers
+    scores = [point.min_score or 0 for point in (*best, *marked.values())]
+    low, high = (min(0, *scores), max(1, *scores)) if by_score else (0, 1)
 
     def place(point: Point) -> tuple[float, float]:
-        return round(_WIDTH * false_count(point) / most, 1), round(_HEIGHT * (1 - (point.recall or 0)), 1)
+        value = (point.min_score if by_score else point.recall) or 0
+        return round(_WIDTH * false_count(point) / most, 1), round(_HEIGHT * (high - value) / (high - low), 1)
 
     return rendered(
         "trade_off.svg",
         width=_WIDTH,
         height=_HEIGHT,
         most=most,
-        across=f"False alarms, among {clean:,} clean images" if clean else f"False {noun}s",
-        noun=noun,
-        regions=current.regions,
+        across=f"False alarms, among {clean:,} clean images" if clean else f"False {current.unit}s",
+        upwards="Least score" if by_score else f"Found, of {wording.counted(current.regions, _FOUND[current.unit])}",
+        ticks=[format(high - (high - low) * quarter / 4, ".1f" if by_score else ".0%") for quarter in range(5)],
         others=sorted({place(point) for point in points if false_count(point) <= most}),
         best=[(*place(point), point) for point in best],
         marked={name: place(point) for name, point in marked.items()},

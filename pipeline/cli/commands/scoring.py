@@ -22,6 +22,7 @@ _VERDICTS = {
 }
 
 _PROMISES = {"recall": "recall", "false_alarm_rate": "false-alarm rate"}
+_USUAL_AIMS = {"region": "the best masks", "object": "the best counts", "part": "the usual balance"}
 _SHARE = click.FloatRange(0, 1)
 _OF_REGIONS = ("Smallest region", "Regions found", "Clean images flagged", "False regions", "IoU")
 _OF_OBJECTS = ("Smallest object", "Objects found", "False objects", "Error of the count")
@@ -189,9 +190,9 @@ def tune(
     data: tuple[str, ...],
     model: str | None,
 ) -> int:
-    """Show what thresholds trade: regions found against false alarms.
+    """Show the trade between defects found and false alarms.
 
-    It tries thresholds and smallest regions on the validation split, and gives the settings that meet your aim.
+    It tries least scores, or thresholds and smallest regions, and gives the settings that meet your aim.
     It changes no model. Give the settings to `maskline run`, which then needs no training.
     """
     config = shared.config(data)
@@ -224,21 +225,23 @@ def _show(result: "TuneResult") -> None:
     from maskline.modules.evaluation.operating_points import Aim
     from maskline.pipeline.cli.display import say, short_path
 
-    (_show_thresholds if result.current["min_score"] is None else _show_least_scores)(result)
+    unit, aim = result.current["unit"], Aim(**result.aim)
+    (_show_least_scores if unit == "part" else _show_thresholds)(result)
     say(f"The plot is {short_path(result.plot)}")
-    aim = Aim(**result.aim)
     if result.settings:
-        usual = "the best masks" if result.current["min_score"] is None else "about 5% false alarms"
-        usual = usual if result.current["count_error"] is None else "the best counts"
-        say(f"The suggested settings give {aim or usual}. Add them to your `maskline run` command:")
+        wanted = aim.describe(unit) or _USUAL_AIMS[unit]
+        say(f"The suggested settings give {wanted}. Add them to your `maskline run` command:")
         say("  " + " ".join(f"--set {key}={value}" for key, value in result.settings.items()))
         for name, (low, high) in result.intervals.items():
             say(f"On new images, expect a {_PROMISES[name]} of {low:.0%} to {high:.0%} (95% interval).")
-        say("That run trains nothing, and the gate still judges it.")
+        say("With the same data as before, that run trains nothing. The gate still judges it.")
     elif result.chosen:
-        say("No other settings count clearly better than the model's own, so keep those.")
+        say("No other settings are clearly better than the model's own, so keep those.")
+    elif unit == "part" and not result.current["regions"]:
+        say(f"No settings are known to give {aim.describe(unit)}.")
     elif aim:
-        say(f"No settings give {aim}. Ask for less, or improve the model with more labels or a longer --time-budget.")
+        say(f"No settings give {aim.describe(unit)}.")
+        say("Ask for less, or improve the model with more labels or a longer --time-budget.")
     else:
         say("The model finds no true region, with any settings.")
 
@@ -247,7 +250,7 @@ def _show_least_scores(result: "TuneResult") -> None:
     from maskline.modules.wording import counted, describe_share
     from maskline.pipeline.cli.display import print_table, say, short_path
 
-    named = [*(("", point) for point in result.curve), ("now", result.current), ("suggested", result.chosen)]
+    named = [*(("", point) for point in result.curve), ("suggested", result.chosen), ("now", result.current)]
     points = {point["min_score"]: (name, point) for name, point in named if point}
     rows = [
         [
@@ -273,7 +276,7 @@ def _show_thresholds(result: "TuneResult") -> None:
     def row(name: str, point: Point) -> list[object]:
         settings = ("its own" if value is None else value for value in (point.threshold, point.min_region))
         start = name, *settings, share(point.found, point.regions)
-        if point.count_error is not None:
+        if point.unit == "object":
             return [*start, point.false_regions, f"{point.count_error:.1%}"]
         return [*start, share(point.false_alarms, point.clean_images), point.false_regions, figure(point.iou)]
 
@@ -282,8 +285,8 @@ def _show_thresholds(result: "TuneResult") -> None:
     sweep = [point for point in points if point.min_region == size and point.threshold in _SHOWN_THRESHOLDS]
     names = dict.fromkeys([*sweep, *best[:: -(-len(best) // _MOST_BEST) or 1], *best[-1:]], "")
     names |= {Point(**result.current): "now"} | ({chosen: "suggested"} if chosen and result.settings else {})
-    headings = _OF_REGIONS if result.current["count_error"] is None else _OF_OBJECTS
-    say(f"\n{short_path(result.model)} on {counted(result.images, 'validation image')}:")
+    headings = _OF_OBJECTS if result.current["unit"] == "object" else _OF_REGIONS
+    say(f"\n{short_path(result.model)} on {counted(result.images, 'image')} that it was not trained on:")
     print_table(
         ["", "Threshold", *headings],
         [
