@@ -26,7 +26,7 @@ ENOUGH_HELD_BACK, _MOST_HELD_BACK = 19, 150  # the highest of 19 is reached by 5
 _SCORED_SHARE = 0.25  # of a small labelled defect; a half catches fewer, and a tenth no more
 _LEAST_FOR_A_UNET, _WANTED_ENCODED = 20, 40  # good parts; of fewer, too few would be left once some are held back
 _FLAW_WINDOW = 128
-_MOST_RESERVED = 0.4  # of the time budget
+MOST_RESERVED = 0.4  # of the time budget
 _ENCODING = 3.0  # times the operations of a prediction, with the search for prototypes and for the operating point
 
 
@@ -39,7 +39,7 @@ def wants_prototypes(config: Config, situation: Situation) -> bool:
     if not (is_open and operations and has_few_defects(data) and data.channels in (1, 3)) or data.has_objects:
         return False
     scale = min(1, max(LEAST_WIDTH / data.thin_class[1], least_scale(data)))
-    return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= _MOST_RESERVED * operations
+    return LEAST_ENCODED * _encoding_cost(data, anomaly_size(data), scale) <= MOST_RESERVED * operations
 
 
 def choose_prototypes(draft: Draft, situation: Situation, is_wanted: bool) -> None:
@@ -82,7 +82,7 @@ def wants_unet(config: Config, situation: Situation) -> bool:
     if not outgrows_prototypes(data):
         return False
     needed = min(data.good_parts, _WANTED_ENCODED) * _encoding_cost(data, anomaly_size(data), model.scale or 0)
-    return data.good_parts >= _LEAST_FOR_A_UNET and needed <= _MOST_RESERVED * (operations or math.inf)
+    return data.good_parts >= _LEAST_FOR_A_UNET and needed <= MOST_RESERVED * (operations or math.inf)
 
 
 def plan_from_good_parts(draft: Draft, situation: Situation, stored: Size | float) -> None:
@@ -145,7 +145,7 @@ def reserved_seconds(config: Config, situation: Situation) -> float:
     if model.prototypes and model.anomaly_size:
         images = min(data.good_parts, MOST_GOOD_PARTS) + min(data.defective_parts, MOST_DEFECTS)
         operations += images * _encoding_cost(data, model.anomaly_size, model.scale or 0)
-    return min(operations / situation.machine.flops, _MOST_RESERVED * budget)
+    return min(operations / situation.machine.flops, MOST_RESERVED * budget)
 
 
 def _encoding_cost(data: Description, size: tuple[int, int], scale: float) -> float:

@@ -14,6 +14,7 @@ from maskline.modules import wording
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.data.description import Description
 from maskline.modules.data.overlays import to_rgb
+from maskline.modules.evaluation.metrics import is_about_parts
 from maskline.modules.evaluation.operating_points import Point, false_count, frontier
 from maskline.modules.report.galleries import Row, as_uri, legend_of_panels
 from maskline.modules.wording import describe_interval, describe_objects, figure
@@ -49,6 +50,7 @@ def scores_view(title: str, metrics: dict[str, Any], notes: Sequence[str], other
         return [*(scores["iou"].get(name) for name in metrics["iou"]), scores["miou"]]
 
     title += f". It {describe_objects(metrics['objects'])}" if "objects" in metrics else ""
+    title += f". It {wording.describe_parts(metrics)}" if is_about_parts(metrics) else ""
     columns = {"Class": [*metrics["iou"], "mean"], "IoU": list(map(figure, by_row(metrics)))}
     if intervals := metrics.get("intervals"):
         columns[f"{intervals['confidence']:.0%} interval"] = list(map(describe_interval, by_row(intervals)))

@@ -30,7 +30,7 @@ from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import export_model, stored_weights
 from maskline.modules.files import write_atomically
 from maskline.modules.inference.runtimes import SavedModel
-from maskline.modules.models.network import ARCHITECTURES, deepest_features, named_weights, set_weights
+from maskline.modules.models.network import ARCHITECTURES, deepest_features, set_weights
 from maskline.modules.planning.fingerprint import fingerprint, weights_fingerprint
 from maskline.modules.preprocessing.pixels import as_written, normalise, to_working_form
 from maskline.modules.releases.integrity import damage_of
@@ -42,9 +42,8 @@ from maskline.modules.training.input.batches import Samples
 from maskline.modules.training.input.records import Records, list_files
 from maskline.modules.training.job import FINISHED_FILE, JOB_FILE, LOG_FILE, UNCHECKED_ONNX_FILE, Job, training_folder
 from maskline.modules.training.learner import Learner
-from maskline.modules.training.prototypes import find_prototypes
 from maskline.modules.training.setup.job_planner import config_of, training_files
-from maskline.modules.training.validation.calibration import fuse, name_the_oddest, unseen_evidence
+from maskline.modules.training.validation.calibration import with_evidence
 from maskline.modules.training.validation.object_thresholds import of_classes, tune_objects
 from maskline.modules.training.validation.thresholds import Seen, aimed_at, describe_tuning, tune, with_min_score
 from maskline.modules.training.validation.validator import Validator, plain_network
@@ -64,10 +63,8 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
     set_weights(network, learner.frozen | learner.chosen)
     card = job.card.model_copy(update={"training_summary": summarise(job, network, validator)})
     started = time.monotonic()
-    if job.plan.model.prototypes:
-        network, card = _with_prototypes(job, network, card, listener)
-    elif job.held_back:
-        card = card.model_copy(update={"evidence": unseen_evidence(job, network, listener)})
+    if job.plan.model.prototypes or job.held_back:
+        network, card = with_evidence(job, network, card, listener)
     excess = time.monotonic() - started - job.reserved_seconds if job.reserved_seconds else 0.0  # over the estimate
     export_tuned(job, network, card, seen, listener)
     _record_outcome(
@@ -78,20 +75,10 @@ def export_trained(job: Job, learner: Learner, validator: Validator, listener: L
 def export_prototypes(job: Job, listener: Listener) -> None:
     """Makes and exports a model that has only prototypes."""
     started = time.monotonic()
-    network, card = _with_prototypes(job, None, job.card, listener)
+    network, card = with_evidence(job, None, job.card, listener)
     summary, seconds = _summary_of(job.description, neighbours=None), time.monotonic() - started
     export_tuned(job, network, card.model_copy(update={"training_summary": summary}), [], listener)
     _record_outcome(job, State(seconds=seconds, encoding_seconds=seconds))
-
-
-def _with_prototypes(job: Job, unet: keras.Model | None, card: Card, listener: Listener) -> tuple[keras.Model, Card]:
-    prototypes = find_prototypes(job, job.reserved_seconds, listener)
-    name_the_oddest(prototypes, listener)
-    fusion, evidence = fuse(job, unet, prototypes)
-    of_unet = {name: weight.numpy() for name, weight in named_weights(unet).items()} if unet else {}
-    network = job.task.network(job.plan.model, card)
-    set_weights(network, of_unet | prototypes.weights | fusion)
-    return network, card.model_copy(update={"evidence": evidence})
 
 
 def _record_outcome(job: Job, state: State) -> None:

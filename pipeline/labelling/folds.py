@@ -35,7 +35,13 @@ from maskline.modules.planning.plan import Situation
 from maskline.modules.planning.planner import require_fit
 from maskline.modules.report.galleries import Row, draw_panels, image_scores
 from maskline.modules.report.views import render_suspects
-from maskline.modules.training.folds.predictions import FOLDS_FOLDER, FoldRecord, Predictions, assign_folds
+from maskline.modules.training.folds.predictions import (
+    FOLDS_FOLDER,
+    FoldRecord,
+    Predictions,
+    assign_folds,
+    can_judge_parts,
+)
 from maskline.modules.wording import counted
 from maskline.pipeline.local.runner import with_full_paths
 from maskline.pipeline.model_data import Location, config_with
@@ -71,8 +77,13 @@ class OutOfFold:
 
 
 @contextmanager
-def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener) -> Iterator[OutOfFold]:
-    """Holds the workdir, so that `clean` removes nothing meanwhile."""
+def out_of_fold(
+    config: Config, count: int, workdir: Workdir, listener: Listener, as_parts: bool = False
+) -> Iterator[OutOfFold]:
+    """Holds the workdir, so that `clean` removes nothing meanwhile.
+
+    With `as_parts`, the models flag parts as a run's would. Without, they only say how well the labels can be learned.
+    """
     started, config = time.monotonic(), with_full_paths(config)
     if not config.data.all_sources:
         raise InputError("No data is named.\nGive --data a folder of images and masks.")
@@ -90,7 +101,8 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
     listener({"kind": "survey", "survey": survey, "with_splits": False})
     folds, reading = assign_folds(survey, count), time.monotonic() - started
     order = [(sample.facts.image_digest + sample.facts.mask_digest).hex() for sample in survey.samples]
-    stamp = digest([fingerprint(data.digest, config), folds, order])[:16]
+    as_parts = as_parts and can_judge_parts(survey, folds)
+    stamp = digest([fingerprint(data.digest, config), folds, order, *["parts"] * as_parts])[:16]
 
     with workdir.create().one_run_at_a_time(listener):
         stored = Predictions(workdir.root / FOLDS_FOLDER / stamp)
@@ -101,7 +113,7 @@ def out_of_fold(config: Config, count: int, workdir: Workdir, listener: Listener
             started = time.monotonic() - reading  # waiting for another run or a download is not part of the budget
             from maskline.modules.training.folds.training import predict_folds  # TensorFlow
 
-            predict_folds(survey, folds, config, stored, started, listener)
+            predict_folds(survey, folds, config, stored, started, listener, as_parts)
         records = [record for number in range(count) if (record := stored.finished(number))]
         budget, seconds = config.train.time_budget, sum(record.seconds for record in records)
         if budget and seconds > 1.1 * budget:
@@ -232,7 +244,7 @@ def cross_validate(
 ) -> CrossValidation:
     """Scores every pair with a model that never saw it. `train.time_budget` is for all folds together."""
     config = config_with(config, data)
-    with out_of_fold(config, folds, Workdir(workdir or DEFAULT_WORKDIR), listener) as done:
+    with out_of_fold(config, folds, Workdir(workdir or DEFAULT_WORKDIR), listener, as_parts=True) as done:
         survey, samples = done.survey, done.survey.samples
         places = {id(sample): at for at, sample in enumerate(samples)}
         predictors = {CANDIDATE: lambda sample, _: done.predictions.of(places[id(sample)])}

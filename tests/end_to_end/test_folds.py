@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from maskline import InputError, audit, cross_validate, load_config
+from scripts.inspection_data import draw_part
 from tests.samples import QUICK_SETTINGS, command_json, save, sets, write_learnable
 from tests.snapshots import Snapshot
 
@@ -87,3 +88,28 @@ def test_a_frozen_encoder_runs_once_for_all_folds_of_tiled_images(tmp_path):
         "cross-validate", "--data", data, "--workdir", work, "--folds", 3, *sets(*frozen, "train.steps=60")
     )
     assert scored["metrics"]["miou"] > 0.7 and len(list(work.glob("folds/features/*"))) == 1
+
+
+def judged_parts(home, *settings):
+    """Cross-validates 12 cracked parts and 60 good ones. Gives the defects caught, and the good parts flagged."""
+    for number in range(60):
+        save(home / f"good/{number}.png", draw_part((0, number), False)[0])
+    for number in range(12):
+        for folder, picture in zip(("images", "masks"), draw_part((1, number), True), strict=True):
+            save(home / f"labelled/{folder}/{number}.png", picture)
+    options = ("--folds", 2, *sets("train.steps=120", "train.batch_size=4", *settings))
+    metrics = command_json("cross-validate", "--data", "labelled", "--good", "good", *options, cwd=home)["metrics"]
+    assert (metrics["defective_images"], metrics["clean_images"]) == (12, 60)
+    return metrics["caught"], metrics["false_alarms"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [("model.prototypes=1024",), ("model.encoder=resnet18", "train.views=2")])
+def test_folds_catch_cracks_and_pass_good_parts(tmp_path, settings):
+    caught, flagged = judged_parts(tmp_path, *settings)
+    assert caught >= 8 and flagged <= 10
+
+
+@pytest.mark.slow
+def test_the_other_folds_set_a_least_score_that_follows_the_aim(tmp_path):
+    assert 12 <= judged_parts(tmp_path, "model.prototypes=1024", "gate.max_false_alarm_rate=0.45")[1] <= 33

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from maskline.modules.data.description import LEAST_GOOD_PARTS
 from maskline.modules.data.survey.samples import Survey
 from maskline.modules.data.survey.splits import families_of, position
 from maskline.modules.errors import InputError
@@ -37,6 +38,13 @@ def assign_folds(survey: Survey, count: int) -> list[list[int]]:
         dealt[rarest[at]][fold] += len(families[at])
         folds[fold] += families[at]
     return [sorted(fold) for fold in folds]
+
+
+def can_judge_parts(survey: Survey, folds: list[list[int]]) -> bool:
+    """Says whether each fold leaves enough good parts to set a least score on."""
+    data = survey.require_sound()
+    good = [sum(survey.classes_in(survey.samples[at]) == {data.background} for at in fold) for fold in folds]
+    return data.is_inspection and sum(good) - max(good) >= LEAST_GOOD_PARTS
 
 
 @dataclass(frozen=True)

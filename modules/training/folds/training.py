@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,20 @@ from maskline.modules.cache import plain_path
 from maskline.modules.config.runtime import RuntimeConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.data.decoding.images import conform
-from maskline.modules.data.description import Description
+from maskline.modules.data.description import LEAST_GOOD_PARTS, Description
 from maskline.modules.data.labels.mapping import IGNORE
 from maskline.modules.data.records import KEPT_FEATURES, Record, RecordMaker
 from maskline.modules.data.statistics import looks_inverted
 from maskline.modules.data.survey.samples import Sample, Survey
 from maskline.modules.environment import in_threads, usable_cores
+from maskline.modules.evaluation.operating_points import Aim, aimed_score
 from maskline.modules.events import Listener, with_progress
+from maskline.modules.exports.card import Card
 from maskline.modules.inference.model import with_decisions
-from maskline.modules.inference.predictor import at_original_size
+from maskline.modules.inference.predictor import at_original_size, logits_in_bands
+from maskline.modules.inference.scenes import Scene
+from maskline.modules.models.network import set_weights
+from maskline.modules.planning.anomalies import MOST_RESERVED, held_back_count
 from maskline.modules.planning.plan import Situation, measure_machine
 from maskline.modules.planning.planner import make_plan, stored_as
 from maskline.modules.preprocessing.pixels import RESIZER_INPUTS, pair_resizer
@@ -34,6 +40,7 @@ from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.features import Encoding, FeatureCache
 from maskline.modules.training.folds.predictions import FoldRecord, Predictions
 from maskline.modules.training.input.batches import Samples, Share, training_batches
+from maskline.modules.training.input.parts import parts_in, parts_to_hold_back
 from maskline.modules.training.input.records import Records, record_writer, serialise
 from maskline.modules.training.job import Job
 from maskline.modules.training.learner import Learner
@@ -41,8 +48,9 @@ from maskline.modules.training.loop import fit
 from maskline.modules.training.setup.job_planner import Places, plan_job
 from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
 from maskline.modules.training.tracking import Trackers
+from maskline.modules.training.validation.calibration import with_evidence
 from maskline.modules.training.validation.object_thresholds import tune_objects
-from maskline.modules.training.validation.validator import Validator
+from maskline.modules.training.validation.validator import Validator, for_the_predictor, plain_network
 from maskline.modules.wording import counted
 
 # Shares of the budget: by when more views stop being encoded; for scoring at the end; and for training, at least.
@@ -54,22 +62,27 @@ _ENCODING_RUN = 0.6  # of the budget: a frozen encoder runs once for all folds, 
 
 
 def predict_folds(
-    survey: Survey, folds: list[list[int]], config: Config, stored: Predictions, started: float, listener: Listener
+    survey: Survey,
+    folds: list[list[int]],
+    config: Config,
+    stored: Predictions,
+    started: float,
+    listener: Listener,
+    as_parts: bool,
 ) -> None:
-    """Trains and predicts each fold. The budget counts from `started`, and includes what finished folds have spent."""
+    """Trains and predicts each fold. The budget counts from `started`, and includes what finished folds have spent.
+
+    With `as_parts`, each model gets its prototypes and its least score from the other folds, as that of a run does.
+    """
     records = [stored.finished(number) for number in range(len(folds))]
     waiting, budget = [at for at, record in enumerate(records) if not record], config.train.time_budget
     seconds_left = (1 - _SCORING) * (budget or np.inf) - sum(record.seconds for record in records if record)
     deadline, overhead = started + seconds_left, None
     stored.folder.mkdir(parents=True, exist_ok=True)
-    job = prepare(survey, folds, config, plain_path(stored.folder.parent) / stored.folder.name, listener)
+    job = prepare(survey, folds, config, plain_path(stored.folder.parent) / stored.folder.name, listener, as_parts)
     trainer = FoldTrainer(job, listener, started + _ENCODING * seconds_left)
-    card = with_decisions(job.card, config.model.thresholds, config.model.min_region, config.model.min_score)
-    if card.objects:  # the usual thresholds, as the held-out pairs may choose nothing
-        objects, thresholds, _ = tune_objects([], job.description, config.model, job.area_ratio)
-        card = card.model_copy(update={"objects": objects, "thresholds": thresholds})
 
-    def keep(item: tuple[int, np.ndarray]) -> None:
+    def keep(card: Card, item: tuple[int, np.ndarray]) -> None:
         index, logits = item
         facts, builder = survey.samples[index].facts, task_of(card).decoder(card)
         for band in at_original_size([logits], (logits.shape[1], logits.shape[2]), (facts.height, facts.width)):
@@ -77,13 +90,19 @@ def predict_folds(
         stored.write(index, builder.mask(), builder.objects(), softmax(logits[: len(card.classes)]))
 
     for done, number in enumerate(waiting):
-        began, task, seconds = time.monotonic(), f"Fold {number + 1} of {len(folds)}", None
+        began, task, seconds, reserved = time.monotonic(), f"Fold {number + 1} of {len(folds)}", None, 0.0
         if budget:
             share = (deadline - began) / (len(waiting) - done)
-            seconds = max(share - (overhead or _FIRST_OVERHEAD * share), _LEAST_TRAINING * budget / len(folds))
+            reserved = min(job.reserved_seconds, MOST_RESERVED * budget / len(folds)) if as_parts else 0.0
+            seconds = share - (overhead or _FIRST_OVERHEAD * share + reserved)
+            seconds = max(seconds, _LEAST_TRAINING * budget / len(folds))
         training, held_out = trainer.samples(number)
         state = trainer.train(training, seconds, task)
-        kept = in_threads(keep, zip(folds[number], trainer.predict(training, held_out), strict=True), 2)
+        if as_parts:
+            card, logits = trainer.predict_parts(number, training, held_out, reserved)
+        else:
+            card, logits = job.card, trainer.predict(training, held_out)
+        kept = in_threads(partial(keep, _with_usual_decisions(card, job)), zip(folds[number], logits, strict=True), 2)
         list(with_progress(kept, f"{task}, predicting", len(folds[number]), listener))
         now = time.monotonic()
         stored.finish(number, FoldRecord(state.step, round(now - started, 1)))
@@ -91,6 +110,17 @@ def predict_folds(
         listener(events.step(task, True, now - began))
     for scratch in (stored.folder / "records", job.folder):
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _with_usual_decisions(card: Card, job: Job) -> Card:
+    """Applies the stated thresholds and the least score. The held-out pairs may choose nothing."""
+    stated, min_score = job.plan.model, job.plan.model.min_score
+    if card.evidence and min_score is None and not stated.decides_by_pixels:
+        min_score = aimed_score(card.evidence, Aim.of(job.plan.gate))[0]
+    if card.objects:
+        objects, thresholds, _ = tune_objects([], job.description, stated, job.area_ratio)
+        card = card.model_copy(update={"objects": objects, "thresholds": thresholds})
+    return with_decisions(card, stated.thresholds, stated.min_region, min_score)
 
 
 class FoldTrainer:
@@ -135,8 +165,23 @@ class FoldTrainer:
         """Gives each image's logits at the working size, [classes, height, width], in the records' order."""
         return Validator(self._job, training, held_out).logits_of_each_image(self._learner.weights())
 
+    def predict_parts(
+        self, fold: int, training: Samples, held_out: Records, seconds: float
+    ) -> tuple[Card, Iterator[np.ndarray]]:
+        """Does the same with the whole model, whose card has the evidence. The prototypes may take `seconds`."""
+        files, learner = self._job.validation_files, self._learner
+        changes = {"train_files": files[:fold] + files[fold + 1 :], "validation_files": (), "reserved_seconds": seconds}
+        job, unet = self._job.model_copy(update=changes), plain_network(self._job)
+        set_weights(unet, learner.frozen | Validator(self._job, training, held_out).calibrated(learner.weights()))
+        network, card = with_evidence(job, unet, job.card, events.ignore)
+        predict = for_the_predictor(network, card, None)
+        scenes = (Scene.of_pixels(image) for _, (image, _) in held_out.arrays(held_out.dataset()))
+        return card, (np.concatenate(list(logits_in_bands(predict, scene, card.geometry)), axis=1) for scene in scenes)
 
-def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path, listener: Listener) -> Job:
+
+def prepare(
+    survey: Survey, folds: list[list[int]], config: Config, folder: Path, listener: Listener, as_parts: bool
+) -> Job:
     """Writes the folds' records, and plans a job whose `validation_files` are the folds, one each."""
     inverted = _inverted(survey)
     if inverted:
@@ -145,7 +190,7 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
     data, statistics = _measured(
         survey, [sample for at, sample in enumerate(survey.samples) if at not in inverted], len(folds)
     )
-    config = _for_a_fold(config, data, len(folds))
+    config = _for_a_fold(config if as_parts else config.with_settings({"model.prototypes": 0}), data, len(folds))
     maker, form = RecordMaker.of(survey), stored_as(config, data)
 
     def transformed(index: int) -> bytes:
@@ -161,6 +206,7 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
             name: tensor.numpy().tolist() for name, tensor in zip(("image", "mask"), resized, strict=True)
         }
         fields |= {name: record[name] for name in KEPT_FEATURES}
+        fields |= {"foreground_share": [1.0]} if index in inverted else {}  # it is no good part, either
         return serialise(fields | statistics | {"name": [b"%09d" % index]})  # records are read in their names' order
 
     (folder / "records").mkdir(parents=True, exist_ok=True)
@@ -171,7 +217,10 @@ def prepare(survey: Survey, folds: list[list[int]], config: Config, folder: Path
                 writer.write(content)
     places = Places(files, files, serving=None, training=str(folder.parent), export="")
     job = plan_job(config, data, places, is_chief=True, listener=listener)
-    return job.model_copy(update={"train_files": (), "held_back": frozenset()})
+    # Each fold holds back its share, so that every model finds some in the other folds.
+    share = math.ceil(max(held_back_count(job.plan, data), LEAST_GOOD_PARTS) / len(folds))
+    held_back = (part.key for file in files if as_parts for part in parts_to_hold_back(parts_in([file]), share))
+    return job.model_copy(update={"train_files": (), "held_back": frozenset(held_back)})
 
 
 def _inverted(survey: Survey) -> set[int]:
@@ -192,6 +241,7 @@ def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Descri
         "splits": {"train": count - count // folds, "validation": count // folds, "test": 0},
         "class_pixels": {split: tuple(map(math.ceil, by_pair.sum(0) * share)) for split, share in shares.items()},
         "class_images": {"train": tuple((by_pair > 0).sum(0).tolist())},
+        "clean_images": {"train": sum(survey.classes_in(sample) == {data.background} for sample in samples)},
     }
     data, counts, pixels = data.model_copy(update=changes), [], []
     # Pairs with foreground come first, as it may be rare.
@@ -215,7 +265,6 @@ def _for_a_fold(config: Config, data: Description, folds: int) -> Config:
             "train.time_budget": seconds,
             "train.validation_until": 1.0,
             "train.validations": 1,
-            "model.prototypes": 0,  # a fold says how well the labels can be learned
             "train.initial_weights": None,  # or a model could start from weights that have seen its fold
             "train.input": config.train.input.with_settings({"parallelism": 2, "prefetch": 2, "service": None}),
             "runtime": runtime.with_settings({"strategy": "one_device", "gpus": min(1, config.runtime.gpus)}),

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 def parts_in(files: Sequence[str]) -> list[Part]:
     """Lists the records, in an order that mixes the groups and depends only on their names."""
     parts = []
-    for record in tf.data.TFRecordDataset(list(files), "GZIP").as_numpy_iterator():
+    for record in tf.data.TFRecordDataset(tf.constant(files, tf.string), "GZIP").as_numpy_iterator():
         fields = tf.train.Example.FromString(record).features.feature
         name, file, group, digests = (fields[key].bytes_list.value[0] for key in ("name", "file", "group", "digest"))
         source, height, width = (fields[key].int64_list.value[0] for key in ("source", "height", "width"))

@@ -9,19 +9,19 @@ import tensorflow as tf
 from maskline.modules import events
 from maskline.modules.data.description import FLAWS
 from maskline.modules.events import Event, Listener, warning
-from maskline.modules.exports.card import Evidence
+from maskline.modules.exports.card import Card, Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.anomalies import FLAWS_NAME, FUSION_NAME, AddFlaws, Fusion
-from maskline.modules.models.network import Weights
+from maskline.modules.models.network import Weights, named_weights, set_weights
 from maskline.modules.planning.anomalies import ENOUGH_HELD_BACK
 from maskline.modules.tasks.decoding import PartScore, margins
 from maskline.modules.training.features import view_key
 from maskline.modules.training.input.parts import Part, pairs_of, parts_in
 from maskline.modules.training.input.records import tile_windows
 from maskline.modules.training.job import Job
-from maskline.modules.training.prototypes import Prototypes
+from maskline.modules.training.prototypes import Prototypes, find_prototypes
 from maskline.modules.training.validation.validator import for_the_predictor
 from maskline.modules.wording import counted, listed
 
@@ -36,6 +36,19 @@ _WEIGHT_BESIDE_FLAWS = 0.6  # of the distance, against 1 for each kind of flaw; 
 _BELOW_THE_FLOOR = 0.75  # of the good parts, to whose scores a kind of flaw adds nothing
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
+
+
+def with_evidence(job: Job, unet: keras.Model | None, card: Card, listener: Listener) -> tuple[keras.Model, Card]:
+    """Gives the whole network, with any prototypes, and a card with its scores of parts that it has not learned."""
+    if unet and not job.plan.model.prototypes:
+        return unet, card.model_copy(update={"evidence": unseen_evidence(job, unet, listener)})
+    prototypes = find_prototypes(job, job.reserved_seconds, listener)
+    name_the_oddest(prototypes, listener)
+    fusion, evidence = fuse(job, unet, prototypes)
+    of_unet = {name: weight.numpy() for name, weight in named_weights(unet).items()} if unet else {}
+    network = job.task.network(job.plan.model, card)
+    set_weights(network, of_unet | prototypes.weights | fusion)
+    return network, card.model_copy(update={"evidence": evidence})
 
 
 def unseen_evidence(job: Job, unet: keras.Model, listener: Listener) -> Evidence:

@@ -122,7 +122,8 @@ def cross_validate(shared: Shared, data: tuple[str, ...], time_budget: str | Non
     config = shared.config(data, time_budget)
 
     from maskline.modules.environment import tensorflow_silenced
-    from maskline.modules.wording import counted, describe_interval, describe_objects, figure
+    from maskline.modules.evaluation.metrics import is_about_parts
+    from maskline.modules.wording import counted, describe_interval, describe_objects, describe_parts, figure
     from maskline.pipeline.cli.display import print_json, print_table, say
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.labelling.folds import cross_validate as score
@@ -138,6 +139,8 @@ def cross_validate(shared: Shared, data: tuple[str, ...], time_budget: str | Non
         say(f"\nScores on all {counted(len(result.images), 'pair')}, each by a model that never saw it:")
         if "objects" in metrics:
             say(f"  It {describe_objects(metrics['objects'])}.", "bold")
+        if is_about_parts(metrics):
+            say(f"  It {describe_parts(metrics)}.", "bold")
         print_table(["Class", "IoU", f"{intervals['confidence']:.0%} interval"], rows)
         say(f"mIoU by fold: {', '.join(figure(fold['miou']) for fold in result.folds)}.")
         say("Each fold had only a part of the time, so a `maskline run` with the same budget usually scores higher.")
