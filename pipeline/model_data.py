@@ -58,7 +58,7 @@ def data_and_rules(
     """Finds a model's data and gate rules: from the config, or else its run's records, or the files that the run read.
 
     With `untrained`, the validation split is every image outside `test` that the model was not trained on, and that
-    is no near-duplicate of one.
+    is no near-duplicate of one. Masks that are still as a model drew them are left out, as they would flatter it.
     """
     place = workdir_of(model.path, workdir)
     run = _run_of(model, place, config)
@@ -81,7 +81,12 @@ def data_and_rules(
     samples = survey.samples
     if untrained:
         unseen = {id(sample) for sample in survey.unseen(pictures_trained_on(model, place.root))}
-        samples = [replace(new, split="validation") for new in samples if id(new) in unseen and new.split != "test"]
+        drawn, sources = set(survey.model_labelled), len(data.all_sources)
+        samples = [
+            replace(sample, split="validation")
+            for sample in samples
+            if id(sample) in unseen and sample.split != "test" and sample.pair.file_name(sources) not in drawn
+        ]
     return LabelledData.of_survey(survey, samples), config
 
 

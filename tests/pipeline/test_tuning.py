@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from maskline import tune
+from maskline.modules.data.decoding.images import read_image
 from maskline.modules.exports.card import Evidence
+from maskline.modules.releases.data_history import remember_suggestion
 from tests.exports import exported
 from tests.samples import photo, save, survey_of
 
@@ -28,7 +30,7 @@ def home(tmp_path):
 def tuned(home, *aims, **card):
     usual = {"data_digest": survey_of(home / "data").description.digest, "min_score": 96.0}
     exported(home / "model", **usual | {"evidence": Evidence(good=GOOD, defective=(50, 97.5, 120, 130))} | card)
-    return tune(*aims, model=home / "model", data=home / "data", plot=home / "plot.svg")
+    return tune(*aims, model=home / "model", data=home / "data", workdir=home / "work", plot=home / "plot.svg")
 
 
 def test_a_model_from_many_labels_is_tuned_on_the_scores_that_set_its_least_score(home):
@@ -54,6 +56,15 @@ def test_a_model_from_few_labels_is_tuned_on_every_new_image_outside_the_test(ho
     now, chosen = result.current, result.chosen
     assert len(new) < 40 and (now["regions"], now["clean_images"]) == (sum(new), new.count(False) + 20)
     assert (now["recall"], chosen["recall"], chosen["false_alarms"]) == (0, 1, 0)
+
+
+def test_masks_that_came_back_as_suggested_promise_no_recall(home):
+    (home / "work").mkdir()
+    for name in (f"{at}.png" for at in range(0, 40, 4)):
+        image, mask = (read_image(home / "data" / folder / name) for folder in ("images", "masks"))
+        remember_suggestion(home / "work", image, mask.pixels[..., 0] // 255)
+    result = tuned(home, 0.5, evidence=Evidence(good=GOOD), trained_on_validation=True)
+    assert (result.current["regions"], result.settings) == (0, None) and result.images > len(GOOD)
 
 
 def test_a_least_score_that_meets_the_aim_is_kept(home):
