@@ -322,7 +322,7 @@ def describe(
         indices = survey.class_indices(sample)
         np.add.at(pixels[sample.split], indices, facts.tally[:, PIXELS])
         images[sample.split][list(survey.classes_in(sample))] += 1
-        clean[sample.split] += survey.classes_in(sample) == {classes.background}
+        clean[sample.split] += survey.is_clean(sample)
         # What a tally leaves out: an absent mask, or the rarest of a noisy mask's values.
         rest = facts.height * facts.width - facts.missing - facts.tally[:, PIXELS].sum()
         pixels[sample.split][IGNORE] += facts.missing

@@ -74,6 +74,9 @@ class Survey:
         found = frozenset(self.class_indices(sample).tolist()) - {IGNORE}
         return found if sample.pair.mask else frozenset([self.class_list.background])
 
+    def is_clean(self, sample: Sample) -> bool:
+        return self.classes_in(sample) == {self.class_list.background}
+
     @property
     def scorable(self) -> list[Sample]:
         """The samples, and the slices beside a stack's test block, which no split takes."""

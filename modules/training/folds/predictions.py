@@ -42,9 +42,8 @@ def assign_folds(survey: Survey, count: int) -> list[list[int]]:
 
 def can_judge_parts(survey: Survey, folds: list[list[int]]) -> bool:
     """Says whether each fold leaves enough good parts to set a least score on."""
-    data = survey.require_sound()
-    good = [sum(survey.classes_in(survey.samples[at]) == {data.background} for at in fold) for fold in folds]
-    return data.is_inspection and sum(good) - max(good) >= LEAST_GOOD_PARTS
+    good = [sum(survey.is_clean(survey.samples[at]) for at in fold) for fold in folds]
+    return survey.require_sound().is_inspection and sum(good) - max(good) >= LEAST_GOOD_PARTS
 
 
 @dataclass(frozen=True)

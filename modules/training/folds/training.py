@@ -25,8 +25,7 @@ from maskline.modules.evaluation.operating_points import Aim, aimed_score
 from maskline.modules.events import Listener, with_progress
 from maskline.modules.exports.card import Card
 from maskline.modules.inference.model import with_decisions
-from maskline.modules.inference.predictor import at_original_size, logits_in_bands
-from maskline.modules.inference.scenes import Scene
+from maskline.modules.inference.predictor import at_original_size
 from maskline.modules.models.network import set_weights
 from maskline.modules.planning.anomalies import MOST_RESERVED, held_back_count
 from maskline.modules.planning.plan import Situation, measure_machine
@@ -50,7 +49,12 @@ from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_cou
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.calibration import with_evidence
 from maskline.modules.training.validation.object_thresholds import tune_objects
-from maskline.modules.training.validation.validator import Validator, for_the_predictor, plain_network
+from maskline.modules.training.validation.validator import (
+    Validator,
+    for_the_predictor,
+    logits_of_records,
+    plain_network,
+)
 from maskline.modules.wording import counted
 
 # Shares of the budget: by when more views stop being encoded; for scoring at the end; and for training, at least.
@@ -174,9 +178,7 @@ class FoldTrainer:
         job, unet = self._job.model_copy(update=changes), plain_network(self._job)
         set_weights(unet, learner.frozen | Validator(self._job, training, held_out).calibrated(learner.weights()))
         network, card = with_evidence(job, unet, job.card, events.ignore)
-        predict = for_the_predictor(network, card, None)
-        scenes = (Scene.of_pixels(image) for _, (image, _) in held_out.arrays(held_out.dataset()))
-        return card, (np.concatenate(list(logits_in_bands(predict, scene, card.geometry)), axis=1) for scene in scenes)
+        return card, logits_of_records(for_the_predictor(network, card, None), held_out, card.geometry)
 
 
 def prepare(
@@ -241,7 +243,7 @@ def _measured(survey: Survey, samples: list[Sample], folds: int) -> tuple[Descri
         "splits": {"train": count - count // folds, "validation": count // folds, "test": 0},
         "class_pixels": {split: tuple(map(math.ceil, by_pair.sum(0) * share)) for split, share in shares.items()},
         "class_images": {"train": tuple((by_pair > 0).sum(0).tolist())},
-        "clean_images": {"train": sum(survey.classes_in(sample) == {data.background} for sample in samples)},
+        "clean_images": {"train": sum(map(survey.is_clean, samples))},
     }
     data, counts, pixels = data.model_copy(update=changes), [], []
     # Pairs with foreground come first, as it may be rare.

@@ -19,6 +19,7 @@ from maskline.modules.inference.predictor import logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.models.network import Weights, all_layers, named_weights, set_weights
+from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.preprocessing.pixels import normalise
 from maskline.modules.tasks import plain_unet
 from maskline.modules.tasks.counts import count_confusion, score
@@ -70,6 +71,12 @@ def for_the_predictor(network: keras.Model, card: Card, features: FeatureCache |
     signature = [tf.TensorSpec([None, None, card.channels])]
     predict = tf.function(lambda image: logits_of(normalise(image, mean, deviation)), signature, autograph=False)
     return lambda images: predict(images[0]).numpy()
+
+
+def logits_of_records(predict: Network, records: Records, geometry: Geometry) -> Iterator[np.ndarray]:
+    """Gives each image's logits at the working size, [classes, height, width]."""
+    for _, (image, _) in records.arrays(records.dataset()):
+        yield np.concatenate(list(logits_in_bands(predict, Scene.of_pixels(image), geometry)), axis=1)
 
 
 class Validator:
@@ -128,8 +135,7 @@ class Validator:
 
     def logits_of_each_image(self, weights: Weights) -> Iterator[np.ndarray]:  # -> [classes, height, width]
         self.calibrated(weights)
-        for _, (image, _) in self.validation.arrays(self.validation.dataset()):
-            yield np.concatenate(list(self._bands(image)), axis=1)
+        yield from logits_of_records(self._predict, self.validation, self._geometry)
 
     def __call__(self, weights: Weights, add_up: Callable[[np.ndarray], np.ndarray] = np.asarray) -> dict[str, Any]:
         """Scores these weights. `add_up` sums an array over the workers, each of which scores its own images."""
@@ -140,9 +146,6 @@ class Validator:
             metrics["f1"] = object_scores(add_up(count_objects(self._seen, self._data, self._area_ratio)))["f1"]
         return metrics
 
-    def _bands(self, image: np.ndarray) -> Iterator[np.ndarray]:
-        return logits_in_bands(self._predict, Scene.of_pixels(image), self._geometry)
-
     def _run(self, images: tf.data.Dataset) -> np.ndarray:
         classes, kept = len(self._data.classes), ValidationLogits(self._data.splits["validation"])
         sums = np.zeros(2 + classes * (classes + 1))  # loss, images, and the confusion matrix
@@ -150,7 +153,7 @@ class Validator:
         most_shown = _SHOWN_IMAGES if self._geometry.mode == "resize" else 1  # they must be of one size
         for _, (image, mask) in self.validation.arrays(images):
             top = 0
-            for band in self._bands(image):
+            for band in logits_in_bands(self._predict, Scene.of_pixels(image), self._geometry):
                 logits, rows = band.transpose(1, 2, 0), slice(top, top + band.shape[1])
                 predicted, loss = (value.numpy() for value in self._classes_and_loss(logits, mask[rows]))
                 share = len(logits) / len(image)
