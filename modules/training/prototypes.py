@@ -229,7 +229,10 @@ def _measure(tiles: list[Tile], stages: list[_Stage], taught: np.ndarray, relate
         for at, tile in enumerate(tiles):
             # If all are one group, the best that can be done is to leave out the tile itself.
             own = related[at] if (taught & ~related[at]).any() else np.arange(len(tiles)) == at
-            prototypes = stage.prototypes(total - stage.sums(taught & own))
+            others = total - stage.sums(taught & own)
+            # A cluster in which the others have under half of their usual share would not be there without this part.
+            is_theirs = 2 * others[:, 0] * total[:, 0].sum() >= total[:, 0] * others[:, 0].sum()
+            prototypes = stage.prototypes(others[is_theirs])
             tile.distances += _log_distances(stage.patches[at], prototypes).reshape(stage.grid)
     peaks: dict[Part, float] = {}
     for tile in tiles:

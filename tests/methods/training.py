@@ -22,9 +22,11 @@ from maskline.modules.tasks.losses import LOSSES, make_loss
 from maskline.modules.training.distribution.cluster import Cluster
 from maskline.modules.training.distribution.strategies import Team
 from maskline.modules.training.input.batches import Share, training_batches, training_records
+from maskline.modules.training.input.parts import Part
 from maskline.modules.training.learner import Learner
 from maskline.modules.training.loop import train
 from maskline.modules.training.optimisers import Optimiser, rate_factor
+from maskline.modules.training.prototypes import Tile, cluster_patches
 from maskline.modules.training.setup.job_planner import load_encoder
 from maskline.modules.training.tracking import Trackers
 from maskline.modules.training.validation.thresholds import tune
@@ -70,7 +72,7 @@ def with_drawn_weights(network):
 
 
 def results(folder):
-    for part in (plans, batches, networks, losses, optimisers, schedules, steps, blending, tuning):
+    for part in (plans, batches, networks, losses, optimisers, schedules, steps, blending, tuning, clusters):
         yield from part(folder / part.__name__)
 
 
@@ -184,3 +186,9 @@ def tuning(folder):
             found.append([tuned.thresholds, tuned.min_region])
         assert any(thresholds for thresholds, _ in found)
         yield f"tuning on {kind} data", exact(found)
+
+
+def clusters(folder):
+    parts = [Part(str(number), "", str(number), (64, 64), True) for number in range(12)]
+    (prototypes,), peaks, _ = cluster_patches([Tile(part, "", [normal(part.key, 4, 4, 8)]) for part in parts], 32)
+    yield "prototypes, and each part's distance", approximate(prototypes, list(peaks.values()))

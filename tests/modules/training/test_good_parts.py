@@ -22,7 +22,7 @@ from maskline.modules.planning.planner import make_plan
 from maskline.modules.planning.resolution import geometry_of
 from maskline.modules.tasks.decoding import MaskBuilder
 from maskline.modules.training.input.parts import Part, parts_to_hold_back
-from maskline.modules.training.prototypes import Prototypes, Tile, cluster_patches, defect_prototypes
+from maskline.modules.training.prototypes import Prototypes, Tile, cluster_patches, defect_prototypes, nearest
 from maskline.modules.training.validation.calibration import name_the_highest
 from tests.exports import TILES, card_for, random_network, with_random_weights
 from tests.samples import described, random_for
@@ -148,6 +148,23 @@ def test_no_part_is_compared_with_itself_and_a_defect_among_the_good_is_left_out
     assert sorted(suspect.file for suspect in suspects) == ["a", "b"]
     assert peaks[tiles[-1].part] > max(peaks[good.part] for good in tiles[:29]) + 2
     assert (prototypes[0] @ defect / np.linalg.norm(defect)).max() < 0.9
+
+
+@pytest.mark.parametrize(("in_one_group", "least"), [(0, 0.46), (48, 0.35)])  # those 48 are compared with only 12
+def test_good_parts_lie_as_far_from_the_prototypes_as_new_ones_do(in_one_group, least):
+    ranks = []
+    for draw in range(20):
+        random = random_for(draw)
+        # Each part has one mark of its own, which pulls a cluster towards it.
+        patches = random.normal(size=(120, 36, 8)) + 2
+        patches[:, :12] = patches[:, :12] / 4 + random.normal(1.5, 1.5, (120, 1, 8))
+        patches /= np.linalg.norm(patches, axis=2, keepdims=True)
+        groups = ["lot"] * in_one_group + [None] * (60 - in_one_group)
+        tiles = [Tile(part(at, group), at, [patches[at].reshape(6, 6, 8)]) for at, group in enumerate(groups)]
+        (prototypes,), peaks, _ = cluster_patches(tiles, 128)
+        new = [np.log(nearest(of_part, prototypes)[0].max()) for of_part in patches[60:]]
+        ranks.append(np.mean(np.greater.outer(new, list(peaks.values()))))
+    assert least < np.mean(ranks) < 0.54
 
 
 def test_whole_groups_are_held_back_and_single_images_only_if_those_are_too_few():
