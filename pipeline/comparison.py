@@ -106,8 +106,8 @@ def compare(
                 rival, lost_classes=tuple(info.name for info, at in matches if at is None and info in learned)
             )
     rival = replace(rival, only_parts=any(model.card.task == "anomalies" for model in models.values()))
-    has_prototypes = CANDIDATE in models and models[CANDIDATE].card.has_prototypes
-    verdict = decide(metrics, results, description, [rival], config.gate, has_prototypes)
+    card = models[CANDIDATE].card if CANDIDATE in models else None
+    verdict = decide(metrics, results, description, [rival], config.gate, card)
     flattered = [describe_seen(f"The model {names[role]}", pictures, samples) for role, pictures in seen.items()]
     fields = verdict.model_dump(mode="json", include=set(Comparison.__annotations__))
     fields["warnings"] = [*listener.texts, *filter(None, flattered), *verdict.warnings]

@@ -83,7 +83,7 @@ def judge(
         rivals.append(Rival(role, name, shared, model.release.version, judged, lost, only_parts))
         warnings += _warnings(role, model, relabelled, results)
     card = candidate.card
-    verdict = decide(metrics, results, data, rivals, rules, bool(card and card.has_prototypes))
+    verdict = decide(metrics, results, data, rivals, rules, card)
 
     anew = rules.start_anew if live and not rivals else None
     if live and anew:

@@ -35,6 +35,7 @@ from maskline.modules.evaluation.metrics import (
     describe_joined_regions,
     is_about_parts,
 )
+from maskline.modules.exports.card import Card
 from maskline.modules.tasks.counts import REGION_SIZES
 from maskline.modules.wording import counted, listed
 
@@ -77,10 +78,13 @@ def decide(
     data: Description,
     rivals: list[Rival],
     rules: GateConfig,
-    has_prototypes: bool = False,
+    card: Card | None = None,
 ) -> Verdict:
-    """Gives the verdict. `metrics` are by role. `rivals` are the live model and then the references, newest first."""
-    floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules, has_prototypes))
+    """Gives the verdict on the model of `card`.
+
+    `metrics` are by role. `rivals` are the live model and then the references, newest first.
+    """
+    floors = list(check_floors(metrics[CANDIDATE], metrics[BLIND], rules, bool(card and card.has_prototypes)))
     floors += [] if rivals else check_first_false_alarms(metrics[CANDIDATE], rules)
     measures = {rival.role: measures_for(results, data, rival) for rival in rivals}
     findings: list[Finding] = []
@@ -97,7 +101,7 @@ def decide(
     decision: Decision = "passed"
     reasons, next_steps, warnings = _texts([*below, *lost, *(item[0] for item in harm)]), [], []
     if below:
-        decision, next_steps = "below_floor", list(map(advice_on_floor, below))
+        decision, next_steps = "below_floor", [advice_on_floor(check, card) for check in below]
     elif lost:
         decision, next_steps = "worse", [FOR_LOST_CLASS]
     elif harm:
@@ -215,9 +219,14 @@ def _in_all(for_the_test: int, data: Description) -> int:
     return 10 * math.ceil(for_the_test * sum(data.splits.values()) / max(1, data.splits["test"]) / 10)
 
 
-def advice_on_floor(check: Check) -> str:
+def advice_on_floor(check: Check, card: Card | None) -> str:
     if check.value is None:
         return "Label more images, so that the test split can show every score that has a floor."
+    if check.rule == "gate.min_region_recall" and card and card.min_score is not None:  # which no threshold overrules
+        return (
+            f"To flag more parts, set model.min_score below {card.min_score:.1f}. `maskline tune` shows how many good "
+            "parts that costs. Or label more defects."
+        )
     return _FOR_FLOORS[check.rule]
 
 

@@ -290,10 +290,8 @@ class _Comparison:
         change = "drop"
         if self.measure.rule == "max_false_alarm_rise":
             ours, theirs = (self.images - side.numerators.sum() for side in (self._ours, self._theirs))
-            change, scores = (
-                "rise",
-                f"it flags {ours:,} of {self._support} that are clean, and {subject} flags {theirs:,}",
-            )
+            clean = counted(self.images, "clean test image")
+            change, scores = "rise", f"it flags {ours:,} of {clean}, and {subject} flags {theirs:,}"
         elif self.measure.rule == "max_count_error_rise":
             ours, theirs = (1 - side.value for side in (self._ours, self._theirs))
             change, scores = (

@@ -127,7 +127,7 @@ def with_min_score(
         min_score, share = aimed_score(evidence, aim)
     lowered = thresholds_below(min_score, usual.thresholds, data.foreground_names)
     thresholds, _ = _not_neutral(lowered | by_class(stated.thresholds, data.foreground_names), {})
-    return replace(usual, thresholds=thresholds, min_score=min_score, false_alarms=share)
+    return replace(usual, thresholds=thresholds, min_score=min_score, false_alarms=share, aim=aim)
 
 
 def _add_images(curve: Curve, seen: Seen, data: Description, choices: list[dict[str, float]]) -> None:
@@ -155,8 +155,13 @@ def _not_neutral(thresholds: dict[str, float], min_region: dict[str, int]) -> tu
 def describe_tuning(tuning: Tuning, evidence: Evidence | None = None) -> list[str]:
     """Gives lines for the user: what the model will use, and why anything was not tuned."""
     if tuning.min_score is not None:
-        is_changed = tuning.tuned and tuning.thresholds
-        return [_describe_min_score(tuning, evidence), *(_describe_thresholds(tuning) if is_changed else ())]
+        lines = [_describe_min_score(tuning, evidence)]
+        if tuning.false_alarms and tuning.aim and tuning.aim.min_recall:
+            lines.append(
+                "  That score does not aim at gate.min_region_recall, since no labelled defect was kept from training. "
+                "The gate still checks that floor."
+            )
+        return lines + (_describe_thresholds(replace(tuning, aim=None)) if tuning.tuned and tuning.thresholds else [])
     return _describe_thresholds(tuning)
 
 

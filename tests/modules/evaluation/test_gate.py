@@ -84,7 +84,7 @@ def flagging(*numbers, model=perfect):
 def test_false_alarms_need_proof():
     verdict = evaluate(flagging(0, 1, 2, 3, 4), inspected(6), baseline=flagging(0, 1)).verdict
     assert verdict.decision == "undecided"
-    assert "it flags 5 of 6 test images that are clean, and version 7 flags 2" in verdict.reasons[0]
+    assert "it flags 5 of 6 clean test images, and version 7 flags 2" in verdict.reasons[0]
     assert "more good parts with --good" in verdict.advice[0]
     assert evaluate(flagging(0, 1), inspected(4), baseline=perfect).verdict.decision == "undecided"
     assert evaluate(flagging(0, 1), inspected(40), baseline=perfect).verdict.decision == "passed"

@@ -68,6 +68,13 @@ def test_a_first_model_that_marks_most_of_each_flagged_part_is_rejected(defects)
     assert verdict.decision == "below_floor" and "marks about 100% of each flagged part" in verdict.reasons[0]
 
 
+@pytest.mark.parametrize(("min_score", "advice"), [(None, "lower model.thresholds"), (7.24, "min_score below 7.2")])
+def test_the_advice_on_a_low_recall_names_the_setting_that_decides(min_score, advice):
+    about = replace(as_candidate(), card=card_for(DATA).model_copy(update={"min_score": min_score}))
+    verdict = evaluate(blots(10, 2), line(), DATA, rules={"min_region_recall": 0.8}, about=about).verdict
+    assert advice in verdict.advice[0]
+
+
 def test_only_a_model_with_prototypes_goes_live_with_no_defect_in_the_test():
     verdict = evaluate(blots(0, 1, 0), line(0), DATA, about=replace(as_candidate(), card=FROM_GOOD_PARTS)).verdict
     assert verdict.decision == "passed" and "is not known until" in verdict.warnings[0]

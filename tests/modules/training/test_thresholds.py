@@ -112,6 +112,13 @@ def test_a_stated_least_score_is_held_against_the_new_models_good_parts():
     assert "That flags 3 of 5 good parts" in describe_tuning(tuning, evidence)[0]
 
 
+@pytest.mark.parametrize(("aim", "is_told"), [(Aim(min_recall=0.8), True), (Aim(max_false_alarms=0.1), False)])
+def test_the_run_says_if_the_least_score_cannot_aim_at_a_floor(aim, is_told):
+    evidence = Evidence(good=(1, 2, 3, 4, 5))
+    tuning = with_min_score(tune([], SPARSE, ModelConfig(), 4), evidence, aim, SPARSE, ModelConfig())
+    assert ("does not aim at gate.min_region_recall" in describe_tuning(tuning, evidence)[-1]) == is_told
+
+
 @pytest.mark.parametrize("views", [0, 1], ids=["whole network", "stored features"])
 def test_validation_has_the_logits_that_the_served_model_gives_in_overlapping_tiles(tmp_path, views):
     weights = write_weights(tmp_path / "weights.safetensors", timm_weights((2, 2)))
