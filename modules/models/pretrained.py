@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -37,20 +38,25 @@ def local_file(source: str) -> Path:
     return path
 
 
-def fetch_weights(source: str, listener: Listener) -> Path:
-    """Gives the file of `source`, which is a local file, or a model on the Hub that is downloaded once."""
+def fetch_weights(source: str, listener: Listener, other_ways: Sequence[str] | None = None) -> Path:
+    """Gives the file of `source`, which is a local file, or a model on the Hub that is downloaded once.
+
+    `other_ways` end the error, if the usual settings for an encoder would not help.
+    """
     if not is_hub_model(source):
         return local_file(source)
     if cached := _cached(source):
         return cached
     listener(events.note(f"Downloading the encoder's weights, {source}, from the Hugging Face Hub."))
+    advice = _advice(source, other_ways)
     # By force, since the cache may hold a damaged copy.
-    path = Path(_ask_hub(source, lambda at: _hub().hf_hub_download(source, HUB_FILE, revision=at, force_download=True)))
+    download = partial(_hub().hf_hub_download, source, HUB_FILE, force_download=True)
+    path = Path(_ask_hub(source, lambda at: download(revision=at), advice))
     if (pinned := _pinned_digest(source)) and (found := file_digest(path)) != pinned:
         raise InputError(
             f"The weights that were downloaded for {source} are not the ones that Maskline was tested with: "
             f"their SHA-256 is {found}, and should be {pinned}.\n"
-            f"If you use a mirror (HF_ENDPOINT), check its copy.\n{_other_ways(source)}"
+            f"If you use a mirror (HF_ENDPOINT), check its copy.\n{advice}"
         )
     return path
 
@@ -63,8 +69,9 @@ def fetch_encoder(config: ModelConfig, listener: Listener) -> bytes:
     content = fetch_weights(source, listener).read_bytes()
     if not fine:
         return content
-    other = encoder_named(fine.encoder).weights
-    whole = _tensors(fetch_weights(other, listener).read_bytes(), other)
+    other, coarse = encoder_named(fine.encoder).weights, _encoder_with(encoder_named(config.encoder).weights)
+    without = [f"Or do without them, which gives rougher outlines: --set model.encoder={coarse.name}"] if coarse else []
+    whole = _tensors(fetch_weights(other, listener, without).read_bytes(), other)
     stage = {f"{FINE}.{key}": tensor for key, tensor in whole.items() if key.partition(".")[0] in fine.layers}
     return safetensors.numpy.save(_tensors(content, source) | stage)
 
@@ -74,8 +81,8 @@ def require_one_of(sources: Sequence[str], listener: Listener) -> None:
     if len(sources) == 1:
         fetch_weights(sources[0], listener)
     elif sources and not any(map(_cached, sources)):  # only a question, as the plan may yet take another
-        hub, first = _hub(), sources[0]
-        _ask_hub(first, lambda at: hub.get_hf_file_metadata(hub.hf_hub_url(first, HUB_FILE, revision=at)))
+        hub, first, advice = _hub(), sources[0], _advice(sources[0])
+        _ask_hub(first, lambda at: hub.get_hf_file_metadata(hub.hf_hub_url(first, HUB_FILE, revision=at)), advice)
 
 
 def weights_digest(source: str) -> str:
@@ -118,7 +125,7 @@ def _hub() -> ModuleType:
     return huggingface_hub
 
 
-def _ask_hub(source: str, request: Callable[[str], T]) -> T:
+def _ask_hub(source: str, request: Callable[[str], T], advice: str) -> T:
     """Gives the answer for the first revision that the Hub has."""
     causes = []
     for revision in _revisions(source):
@@ -131,18 +138,22 @@ def _ask_hub(source: str, request: Callable[[str], T]) -> T:
     # Not chained: the library's own messages may hold an address with a password.
     raise InputError(
         f"The pretrained weights {source} can't be downloaded from the Hugging Face Hub ({causes[0]}).\n"
-        f"Run again when the Hub can be reached.\n{_other_ways(source)}"
+        f"Run again when the Hub can be reached.\n{advice}"
     )
 
 
-def _other_ways(source: str) -> str:
-    encoder = _encoder_with(source)
-    named = f"--set model.encoder={encoder.name} " if encoder else ""
-    return (
-        f"Or bring the weights: copy https://huggingface.co/{source}/resolve/{_revisions(source)[0]}/{HUB_FILE} "
-        f"to this machine, and add {named}--set model.encoder_weights=FILE\n"
-        "Or do without pretrained weights, which gives weaker results: --set model.encoder=none"
-    )
+def _advice(source: str, other_ways: Sequence[str] | None = None) -> str:
+    """Says how to go on with no download. A pinned file in the cache needs no setting, so it changes no plan."""
+    encoder, revision = _encoder_with(source), _revisions(source)[0]
+    bring = f"Or bring the weights: copy https://huggingface.co/{source}/resolve/{revision}/{HUB_FILE} to this machine"
+    setting = (f"--set model.encoder={encoder.name} " if encoder else "") + "--set model.encoder_weights=FILE"
+    without = "Or do without pretrained weights, which gives weaker results: --set model.encoder=none"
+    if not _pinned_digest(source):
+        return f"{bring}, and add {setting}\n{without}"
+    place = Path(_hub().constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}", "snapshots", revision, HUB_FILE)
+    lines = [f"{bring}, as {place}", *["The file that is there now is damaged, or is another one."] * place.exists()]
+    usual = [f"Or keep that file elsewhere, and train this encoder alone: {setting}", without]
+    return "\n".join([*lines, *(usual if other_ways is None else other_ways)])
 
 
 def _was_answered(error: BaseException) -> bool:

@@ -5,7 +5,7 @@ import math
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.errors import InputError
-from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
+from maskline.modules.models.encoders import encoder_named
 from maskline.modules.models.pretrained import RANDOM
 from maskline.modules.planning.anomalies import wants_prototypes, wants_unet
 from maskline.modules.planning.plan import (
@@ -135,8 +135,6 @@ def possible_weights(config: Config, situation: Situation | None = None) -> list
     model = config.model
     if model.encoder_weights:
         return [] if model.encoder_weights == RANDOM else [model.encoder_weights]
-    if situation and situation.data.task == "anomalies":  # the prototypes', which every such model has
-        return [encoder_named(ANOMALY_ENCODER).weights]
     if stated := _stated_encoder(config, None):
         return [] if stated == "none" else [encoder_named(stated).weights]
     if situation and has_small_slices(situation.data) and not model.asks_for_encoder:

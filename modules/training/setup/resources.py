@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description, Stored
-from maskline.modules.errors import InputError, RunError
+from maskline.modules.errors import RunError
 from maskline.modules.events import Listener
 from maskline.modules.exports.card import read_card
 from maskline.modules.files import write_atomically
@@ -50,7 +50,9 @@ def require_weights(
     """Raises InputError now if the plan could get no pretrained weights, and not a minute later in the Trainer."""
     live, initial = live_to_follow(serving), config.train.initial_weights
     is_planned = (training_folder(training, fingerprint(data.digest, config)) / MEASUREMENTS_FILE).exists()
-    if not (is_planned or (live if initial == "live" else initial)):
+    if not is_planned and not task_of(data).is_supervised:
+        _anomaly_weights(data, listener)
+    elif not (is_planned or (live if initial == "live" else initial)):
         situation = Situation(data, data.splits["train"], live=_network_of(live))
         require_one_of(possible_weights(config, situation), listener)
 
@@ -78,13 +80,8 @@ def _network_of(live: Path | None) -> LiveNetwork | None:
 
 
 def _anomaly_weights(data: Description, listener: Listener) -> Path:
-    try:
-        return fetch_weights(encoder_named(ANOMALY_ENCODER).weights, listener)
-    except InputError as error:
-        finding, fix = str(error).partition("\n")[0], "Run again when the Hub can be reached."
-        if task_of(data).is_supervised:
-            fix += " Or do without the prototypes of good parts, which catches fewer defects: --set model.prototypes=0"
-        raise InputError(f"{finding}\n{fix}") from None
+    without = "Or do without the prototypes of good parts, which catches fewer defects: --set model.prototypes=0"
+    return fetch_weights(encoder_named(ANOMALY_ENCODER).weights, listener, [without] * task_of(data).is_supervised)
 
 
 def _find(config: Config, situation: Situation, live: Path | None, folder: Path, listener: Listener) -> None:

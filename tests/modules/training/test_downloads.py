@@ -12,10 +12,11 @@ import pytest
 from huggingface_hub import constants
 
 from maskline import InputError, load_config
+from maskline.modules.config.model import ModelConfig
 from maskline.modules.events import ignore
 from maskline.modules.exports.saved_model import export_model
 from maskline.modules.models.encoders import all_encoders, resnet
-from maskline.modules.models.pretrained import fetch_weights
+from maskline.modules.models.pretrained import fetch_encoder, fetch_weights
 from maskline.modules.planning.fingerprint import fingerprint
 from tests.hub import fake_hub
 from tests.jobs import job_in, train_here
@@ -82,6 +83,37 @@ def test_under_any_runner_the_trainer_refuses_and_its_advice_works(hub, tmp_path
     job = job_in(tmp_path, encoder, weights.replace("FILE", str(brought)), base=PLANNED)
     assert job.plan.model.encoder == "resnet18" and Path(job.encoder_weights).read_bytes() == hub.content
     assert job_in(tmp_path, none, base=PLANNED).encoder_weights is None
+
+
+def test_a_file_that_is_brought_to_the_named_place_needs_no_hub_and_no_setting(hub, pinned):
+    def refusal():
+        with pytest.raises(InputError, match="403 Forbidden") as error:
+            fetch_weights(RESNET, ignore)
+        return str(error.value)
+
+    hub.status = 403
+    assert "damaged" not in refusal()
+    (place := Path(re.search("to this machine, as (.*)", refusal())[1])).parent.mkdir(parents=True, exist_ok=True)
+    place.write_text("<html>Please log in</html>")
+    assert "The file that is there now is damaged, or is another one." in refusal()
+    place.write_bytes(hub.content)
+    hub.requests.clear()
+    assert fetch_weights(RESNET, ignore) == place and not hub.requests
+
+
+@pytest.mark.integration
+def test_good_parts_alone_are_offered_no_setting_that_would_still_need_the_download(hub, tmp_path):
+    done = command("run", "--good", write_learnable(tmp_path / "data") / "images", cwd=tmp_path)
+    said = "".join(done.stderr.split())
+    assert done.returncode == 2 and "Startingthepipeline" not in said
+    assert "models--timm--vit_small_patch14_dinov2.lvd142m" in said and "--set" not in said
+
+
+def test_without_its_fine_stage_the_hybrid_offers_dinov2_alone(hub, tmp_path):
+    (brought := tmp_path / "brought.safetensors").write_bytes(hub.content)
+    with pytest.raises(InputError, match="resnet18") as error:
+        fetch_encoder(ModelConfig(encoder="dinov2-hybrid", encoder_weights=str(brought)), ignore)
+    assert re.findall(r"--set (\S+)", str(error.value)) == ["model.encoder=dinov2-small"]
 
 
 @pytest.mark.integration
