@@ -1,5 +1,6 @@
 """Reads text, JSON and YAML the same however an editor or an operating system saved them."""
 
+import codecs
 import itertools
 import json
 import re
@@ -12,6 +13,7 @@ from maskline.modules.errors import InputError
 
 MAX_NESTING = 32
 MAX_TEXT_BYTES = 2 * 2**30
+_NO_TEXT = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # A JSON text's strings, and all else but its brackets.
 _NO_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[^][{}"]+')
 
@@ -35,7 +37,9 @@ def _decoded(path: Path) -> tuple[str, str]:
     """Gives the text, and its encoding: that of a byte order mark, or UTF-8, or what Windows calls ANSI."""
     from bs4 import UnicodeDammit  # detectors that go by statistics misread some short UTF-8 files
 
-    decoded = UnicodeDammit(read_bytes(path), user_encodings=["utf-8", "cp1252"])
+    if (content := read_bytes(path)) in _NO_TEXT:  # which the library takes for a failure to decode
+        return "", "utf-8"
+    decoded = UnicodeDammit(content, user_encodings=["utf-8", "cp1252"])
     return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
 
 

@@ -279,3 +279,13 @@ def test_thin_yolo_outlines_have_the_pixels_that_opencv_fills(tmp_path):
         )
         truth[item.name] = cv2.fillPoly(np.zeros((HEIGHT, WIDTH), np.uint8), [points.astype(np.int32)], 1)
     assert_reads(survey_of(tmp_path), truth)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+def test_an_empty_yolo_file_is_a_clean_image_however_it_was_saved(tmp_path, caplog, encoding):
+    files.put_images(tmp_path / "images", ITEMS)
+    for item in ITEMS:
+        save(tmp_path / f"labels/{item.name}.txt", "0 0 0 1 0 1 1 0 1")
+    (tmp_path / f"labels/{ITEMS[0].name}.txt").write_bytes("".encode(encoding))
+    assert_reads(survey_of(tmp_path), {item.name: np.full((HEIGHT, WIDTH), item is not ITEMS[0]) for item in ITEMS})
+    assert not caplog.records
