@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from maskline.modules.config.gate import GateConfig
 from maskline.modules.config.schema import Config
 from maskline.modules.data.description import Description
 from maskline.modules.data.labels.mapping import IGNORE
@@ -123,7 +124,7 @@ def tune(
         chosen=asdict(chosen) if chosen else None,
         settings={} if chosen is current else _settings(chosen) if chosen else None,
         plot=os.fspath(path),
-        warnings=[*listener.texts, *_warnings(aim, current)],
+        warnings=[*listener.texts, *_warnings(aim, current, config.gate)],
         intervals=_intervals(chosen),
     )
 
@@ -211,13 +212,18 @@ def _try_on_regions(stored: StoredModel, labelled: LabelledData, aim: Aim, liste
     return curve.points(), current.points()[0], curve.best(aim, small_area=data.small_area(data.foreground_names))
 
 
-def _warnings(aim: Aim, point: Point) -> list[str]:
+def _warnings(aim: Aim, point: Point, rules: GateConfig) -> list[str]:
     warnings = []
     if point.unit == "part":  # its intervals show how few parts there are
         if not point.regions:
             warnings.append(
                 "Only false alarms can be promised. To see how many defects are caught, "
                 "give --data labelled defects that the model has not learned from."
+            )
+        elif rules.min_region_recall:
+            warnings.append(
+                "This recall counts flagged parts. gate.min_region_recall counts regions, of which a tenth must be "
+                "marked, so the gate may find a lower one."
             )
     elif aim.max_false_alarms is not None and not point.clean_images:
         warnings.append("No validation image is clean, so false alarms can't be counted. Add images with no region.")

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from maskline import tune
+from maskline import load_config, tune
 from maskline.modules.data.decoding.images import read_image
 from maskline.modules.exports.card import Evidence
 from maskline.modules.releases.data_history import remember_suggestion
@@ -27,10 +27,11 @@ def home(tmp_path):
     return tmp_path
 
 
-def tuned(home, *aims, **card):
+def tuned(home, *aims, config=None, **card):
     usual = {"data_digest": survey_of(home / "data").description.digest, "min_score": 96.0}
     exported(home / "model", **usual | {"evidence": Evidence(good=GOOD, defective=(50, 97.5, 120, 130))} | card)
-    return tune(*aims, model=home / "model", data=home / "data", workdir=home / "work", plot=home / "plot.svg")
+    places = {"model": home / "model", "data": home / "data", "workdir": home / "work", "plot": home / "plot.svg"}
+    return tune(*aims, config=config, **places)
 
 
 def test_a_model_from_many_labels_is_tuned_on_the_scores_that_set_its_least_score(home):
@@ -56,6 +57,13 @@ def test_a_model_from_few_labels_is_tuned_on_every_new_image_outside_the_test(ho
     now, chosen = result.current, result.chosen
     assert len(new) < 40 and (now["regions"], now["clean_images"]) == (sum(new), new.count(False) + 20)
     assert (now["recall"], chosen["recall"], chosen["false_alarms"]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("settings", [[], ["gate.min_region_recall=0.5"]])
+def test_a_recall_of_parts_is_not_offered_as_the_gates_recall_of_regions(home, settings):
+    result = tuned(home, 0.5, config=load_config(overrides=settings), trained_on_validation=True)
+    assert result.current["unit"] == "part"
+    assert any("gate.min_region_recall counts regions" in text for text in result.warnings) == bool(settings)
 
 
 def test_masks_that_came_back_as_suggested_promise_no_recall(home):
