@@ -43,7 +43,7 @@ def with_decisions(
     changes: dict[str, Any] = {}
     if min_score is not None or (thresholds is not None and min_region is not None):
         changes["min_score"] = min_score
-    if min_score is not None and thresholds is None:
+    if min_score is not None:
         changes["thresholds"] = thresholds_below(min_score, card.thresholds, foreground)
     for key, stated, neutral in (("thresholds", thresholds, (0.5,)), ("min_region", min_region, (0, 1))):
         by_name = stated if isinstance(stated, dict) else {} if stated is None else dict.fromkeys(foreground, stated)
@@ -52,9 +52,8 @@ def with_decisions(
                 finding = "is the background" if name in card.class_names else "is not a class of this model"
                 raise InputError(f"model.{key} names {name!r}, which {finding}.\n{suggestion(name, foreground)}")
         if by_name:
-            changes[key] = {
-                name: value for name, value in (getattr(card, key) | by_name).items() if value not in neutral
-            }
+            values = changes.get(key, getattr(card, key)) | by_name
+            changes[key] = {name: value for name, value in values.items() if value not in neutral}
     return card.model_copy(update=changes)
 
 

@@ -6,6 +6,7 @@ from maskline import load_model
 from maskline.modules.config.model import ModelConfig
 from maskline.modules.evaluation.operating_points import Aim
 from maskline.modules.exports.card import Evidence, logit_offset
+from maskline.modules.inference.model import with_decisions
 from maskline.modules.training.setup.mask_counts import count_mask, sum_mask_counts, with_shapes
 from maskline.modules.training.validation.thresholds import (
     ValidationLogits,
@@ -15,6 +16,7 @@ from maskline.modules.training.validation.thresholds import (
     with_min_score,
 )
 from tests.encoders import timm_weights, write_weights
+from tests.evaluations import card_for
 from tests.jobs import COUNTS, job_in, pair, train_and_export_here
 from tests.samples import described
 
@@ -110,6 +112,21 @@ def test_a_stated_least_score_is_held_against_the_new_models_good_parts():
     evidence, stated = Evidence(good=(1, 2, 3, 4, 5)), ModelConfig(min_score=2.5)
     tuning = with_min_score(tune([], SPARSE, stated, 4), evidence, Aim(), SPARSE, stated)
     assert "That flags 3 of 5 good parts" in describe_tuning(tuning, evidence)[0]
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        (None, {"crack": 0.047, "class_2": 0.047}),
+        ({"crack": 0.9}, {"crack": 0.9, "class_2": 0.047}),
+        ({"crack": 0.5}, {"class_2": 0.047}),
+        (0.9, {"crack": 0.9, "class_2": 0.9}),
+    ],
+)
+def test_a_least_score_below_zero_lowers_each_open_threshold_alike_in_a_run_and_in_predict(stated, expected):
+    data, model = described(pixels=(98, 1, 1)), ModelConfig(min_score=-2, thresholds=stated)
+    assert with_min_score(tune([], data, model, 4), None, Aim(), data, model).thresholds == expected
+    assert with_decisions(card_for(data), stated, min_score=-2).thresholds == expected
 
 
 @pytest.mark.parametrize(("aim", "is_told"), [(Aim(min_recall=0.8), True), (Aim(max_false_alarms=0.1), False)])
