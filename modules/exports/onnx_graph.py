@@ -263,7 +263,7 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
             return add("Mul", add("Log", add("Max", distances, anomalies.LEAST_DISTANCE)), layer.factor)
         case anomalies.AddFlaws():
             gains, floors = (values[:, None, None] for values in weights)
-            above = add("Relu", add("Sub", add("Slice", others[0], [-len(gains)], [2**31], [1]), floors))
+            above = add("Relu", add("Sub", _flaw_strengths(add, others[0]), floors))
             return add("Add", x, add("Conv", above, gains[None]))
         case anomalies.Fusion():
             return _fusion(add, layer, weights, x, *others)
@@ -272,6 +272,15 @@ def _translate(add: _Graph, layer: Any, weights: Sequence[np.ndarray], x: str, *
 
 def _resize(add: _Graph, x: str, sides: Any) -> str:
     return add("Resize", x, "", "", add("Concat", add("Shape", x, end=2), sides, axis=0), mode="linear")
+
+
+def _flaw_strengths(add: _Graph, logits: str) -> str:
+    lines, spots = (add("Gather", logits, [at], axis=1) for at in (-2, -1))
+    cell, reach, marked = anomalies.CELL, anomalies.LINE_REACH, add("Relu", lines)
+    cells = add("AveragePool", marked, kernel_shape=[cell] * 2, strides=[cell] * 2, auto_pad="SAME_UPPER")
+    sums = add("Conv", cells, np.full((1, 1, reach, reach), float(cell**2)), pads=[reach // 2] * 4)
+    roots = _resize(add, add("Sqrt", add("Relu", sums)), add("Shape", lines, start=2))
+    return add("Concat", add("Mul", roots, add("Min", marked, 1.0)), spots, axis=1)
 
 
 def _fusion(add: _Graph, layer: Any, weights: Sequence[np.ndarray], distances: str, logits: str | None = None) -> str:

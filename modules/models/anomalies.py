@@ -23,6 +23,7 @@ from maskline.modules.preprocessing.geometry import PADDING
 LEAST_DISTANCE = 1e-4  # squared; rounding errors decide anything smaller
 # Within about this many cells of a region that the U-Net has found, its outline counts and the distance does not.
 CELL, REACH, SUPPRESSION = 8, 7, 3.0
+LINE_REACH = 15  # cells across the square in which the pieces of a line add up
 DEFECT_PROTOTYPES, DEFECT_WEIGHT = 256, -0.2  # against 1 for the distance from the good parts
 FUSION_NAME, FLAWS_NAME = f"{ANOMALY_PREFIX}fusion", f"{ANOMALY_PREFIX}flaws"
 
@@ -72,9 +73,22 @@ class NearestPrototype(keras.layers.Layer):
         return {**super().get_config(), "count": self.count, "factor": self.factor}
 
 
+def flaw_strengths(logits: tf.Tensor) -> tf.Tensor:  # [batch, height, width, classes + flaws] -> [..., flaws]
+    """Says how strongly each pixel shows a line, and a spot. Their logits are the U-Net's last.
+
+    A long crack has no higher logits than a short, harmless scratch. So a line's pixels get the root of the sum of the
+    positive logits around them.
+    """
+    lines, spots = logits[..., -2:-1], logits[..., -1:]
+    cells = tf.nn.avg_pool2d(tf.nn.relu(lines), CELL, CELL, "SAME")
+    sums = tf.nn.conv2d(cells, tf.fill([LINE_REACH, LINE_REACH, 1, 1], float(CELL**2)), 1, "SAME")
+    roots = tf.image.resize(tf.sqrt(tf.nn.relu(sums)), tf.shape(lines)[1:3], "bilinear")  # rounding can go below 0
+    return tf.concat([roots * tf.clip_by_value(lines, 0, 1), spots], -1)
+
+
 @keras.saving.register_keras_serializable("maskline")
 class AddFlaws(keras.layers.Layer):
-    """Adds to the distances how far each kind of flaw's logit is above its floor. Those logits are the U-Net's last."""
+    """Adds to the distances how far each kind of flaw's strength is above its floor."""
 
     def build(self, _: Any) -> None:
         self.gains, self.floors = (
@@ -82,7 +96,7 @@ class AddFlaws(keras.layers.Layer):
         )
 
     def call(self, inputs: list[tf.Tensor]) -> tf.Tensor:  # [batch, height, width, 1], and [..., classes + flaws]
-        above = tf.nn.relu(inputs[1][..., -len(FLAWS) :] - self.floors)
+        above = tf.nn.relu(flaw_strengths(inputs[1]) - self.floors)
         return inputs[0] + tf.reduce_sum(self.gains * above, -1, keepdims=True)
 
     def compute_output_shape(self, shapes: list[tuple]) -> tuple:

@@ -7,13 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from maskline.modules import events
-from maskline.modules.data.description import FLAWS
 from maskline.modules.events import Event, Listener, warning
 from maskline.modules.exports.card import Card, Evidence
 from maskline.modules.inference.predictor import at_original_size, logits_in_bands
 from maskline.modules.inference.runtimes import Network
 from maskline.modules.inference.scenes import Scene
-from maskline.modules.models.anomalies import FLAWS_NAME, FUSION_NAME, AddFlaws, Fusion
+from maskline.modules.models.anomalies import FLAWS_NAME, FUSION_NAME, AddFlaws, Fusion, flaw_strengths
 from maskline.modules.models.network import Weights, named_weights, set_weights
 from maskline.modules.planning.anomalies import ENOUGH_HELD_BACK
 from maskline.modules.tasks.decoding import PartScore, margins
@@ -32,7 +31,9 @@ _LOGITS_A_DEVIATION = 6.0  # of the good parts' greatest distances, where there 
 _USUAL_SEPARATION, _WEIGHTS = 1.25, (0.5, 3.0)
 # It counts less where most labelled defects are narrower than a patch: that blurs them, and a U-Net learns them soon.
 _USUAL_FILL, _LEAST_FOR_NARROW = 0.8, 0.35
-_WEIGHT_BESIDE_FLAWS = 0.6  # of the distance, against 1 for each kind of flaw; all in deviations of the good parts
+# Of the distance, and of lines and spots, each in deviations of the good parts. A thin line gets little for its area.
+_WEIGHT_BESIDE_FLAWS, _FLAW_WEIGHTS = 0.6, (2.5, 1.0)
+_LEAST_FLAW_DEVIATIONS = (4.0, 1.0)  # or on an even surface, the faintest mark would outweigh every other defect
 _BELOW_THE_FLOOR = 0.75  # of the good parts, to whose scores a kind of flaw adds nothing
 _UNMARKED = 0.6  # of the good parts have no pixel above a probability of a half
 _NAMED = 3
@@ -89,10 +90,11 @@ def fuse(job: Job, unet: keras.Model | None, prototypes: Prototypes) -> tuple[We
         fusion.floor.assign(min(0.0, np.median([float(np.median(lead)) for lead in leads])))
     elif unet:
         # Each kind has a floor of its own: spots may be common on these good parts, and lines rare.
-        usual = np.array([logits[0, ..., -len(FLAWS) :].max((0, 1)) for logits in of_unet.values()], np.float32)
+        usual = np.array([np.max(flaw_strengths(logits.astype(np.float32)), (0, 1, 2)) for logits in of_unet.values()])
+        weights = _FLAW_WEIGHTS / np.maximum(usual.std(0), _LEAST_FLAW_DEVIATIONS)
         flaws.build(None)
         flaws.floors.assign(np.quantile(usual, _BELOW_THE_FLOOR, axis=0))
-        flaws.gains.assign(deviation / _WEIGHT_BESIDE_FLAWS / np.maximum(usual.std(0), 1))
+        flaws.gains.assign(weights * deviation / _WEIGHT_BESIDE_FLAWS)
         fusion.gain.assign(_WEIGHT_BESIDE_FLAWS * _LOGITS_A_DEVIATION / deviation)
     else:
         fusion.gain.assign(_LOGITS_A_DEVIATION / deviation)

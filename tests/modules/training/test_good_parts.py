@@ -14,7 +14,7 @@ from maskline.modules.exports.card import Evidence
 from maskline.modules.exports.onnx_graph import to_onnx
 from maskline.modules.exports.saved_model import decide, part_score
 from maskline.modules.inference.runtimes import onnxruntime_network
-from maskline.modules.models.anomalies import FLAWS_NAME, AddFlaws, with_prototypes
+from maskline.modules.models.anomalies import FLAWS_NAME, AddFlaws, flaw_strengths, with_prototypes
 from maskline.modules.planning.anomalies import score_area
 from maskline.modules.planning.latency import choose_speed, describe_speed
 from maskline.modules.planning.plan import PROTOTYPE_KEYS, SHAPE_KEYS, LiveNetwork, Machine, Option, Situation, Speed
@@ -127,9 +127,18 @@ def test_each_kind_of_flaw_counts_only_above_its_own_floor():
     layer = AddFlaws()
     layer.build(None)
     layer.set_weights(np.float32([[2, 1], [1, 6]]))
-    # Three pixels: a clean one, a spot as good parts have them, and a fainter line.
-    outputs = np.float32([[9, 0, -9, -9], [9, 0, -9, 5], [9, 0, 4, -9]])[None, None]
-    np.testing.assert_allclose(layer([np.ones((1, 1, 3, 1), np.float32), outputs])[0, 0, :, 0], [1, 1, 7])
+    # Three pixels: a clean one, a spot as good parts have them, and a line that is less strong.
+    outputs = np.full((1, 8, 8, 4), -9, np.float32)
+    outputs[0, 0, 1, 3], outputs[0, 0, 2, 2] = 5, 16
+    np.testing.assert_allclose(layer([np.ones((1, 8, 8, 1), np.float32), outputs])[0, 0, :3, 0], [1, 1, 7])
+
+
+def test_a_long_faint_line_outweighs_a_short_clear_one_and_stays_thin():
+    outputs = np.full((1, 256, 128, 4), -9, np.float32)
+    outputs[0, 20, 16:112, 2], outputs[0, 200, 60:68, 2] = 1.5, 8
+    lines = flaw_strengths(outputs).numpy()[0, ..., 0]
+    assert [lines[20].max(), lines[200].max()] == pytest.approx([12, 8])
+    np.testing.assert_array_equal(lines > 0, outputs[0, ..., 2] > 0)
 
 
 def test_no_part_is_compared_with_itself_and_a_defect_among_the_good_is_left_out():
