@@ -32,6 +32,7 @@ PROTOTYPE_KEYS = {"prototypes", "anomaly_size"}  # they are found anew in every 
 STUDENT_SHARE = 0.55  # of the time budget, about
 _FEW_LABELS, _FEW_DEFECTS = 100, 60
 _KEPT_AT_A_STRIDE = 0.85  # above this IoU, twice the steps gain more than a logit for every pixel
+_PASSES_FOR_EVERY_PIXEL = 150  # over stored features, where such logits more than double the cost of a step
 
 _PUBLISHED = {"xception": 5e5, "nvidia-tiny": 6e5, "nvidia-original": 4e6}
 _USERS_NETWORK = 5e5  # a guess
@@ -183,7 +184,9 @@ def is_frozen(model: ModelConfig) -> bool:
     return model.has_encoder and (model.frozen_stages or 0) >= model.stages
 
 
-def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[int, int], samples: float) -> None:
+def choose_decoder(
+    draft: Draft, data: Description, scale: float, window: tuple[int, int], samples: float, passes: float
+) -> None:
     model = draft.config.model
     if model.architecture != "unet":
         return
@@ -201,7 +204,8 @@ def choose_decoder(draft: Draft, data: Description, scale: float, window: tuple[
     if data.task == "anomalies":
         draft.choose("predicting every second pixel is enough to find a flaw", {"model.output_stride": 2})
     (name, width), kept = data.thin_class, kept_iou(data, scale / 2)
-    if width * scale < LEAST_WIDTH:
+    lacks_steps = draft.config.train.views and scale < 1 and passes < _PASSES_FOR_EVERY_PIXEL
+    if width * scale < LEAST_WIDTH and not lacks_steps:
         reason = f"{name} is {width * scale:.1f} pixels wide as the network sees it"
         draft.choose(f"{reason}, so every pixel is predicted separately", {"model.output_stride": 1})
     reason = f"at every second pixel, the masks keep an mIoU of {kept:.2f} with their originals"

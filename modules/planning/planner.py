@@ -137,7 +137,7 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     draft.config = draft.config.with_settings({"train.steps": steps})
     samples = min(samples, (steps or math.inf) * batch_size)
 
-    choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples)
+    choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples, samples / epoch)
     choose_loss(draft, data)
     choose_augmentation(draft, data, samples / epoch)
     choose_rate(draft, data, samples / batch_size)

@@ -139,6 +139,13 @@ def test_masks_that_shrinking_would_damage_keep_their_resolution_in_the_shortest
     assert model(0.7, 0.55, 0.4, 0.3, 0.2, 0.1, 0.1, 0.1).output_stride == 1
 
 
+@pytest.mark.parametrize(("taught", "stride"), [(0, 1), (300, 2)])
+def test_a_thin_class_gets_a_logit_for_every_pixel_only_if_the_steps_suffice_for_the_images(taught, stride):
+    data = described((360, 480), (6, 3, 1), thin=2.8, splits={"train": 20, "validation": 4, "test": 20})
+    model = plan(data, "train.time_budget=5m", "model.scale=0.45", "model.encoder=dinov2-hybrid", taught=taught)
+    assert model.config.model.output_stride == stride
+
+
 @pytest.mark.parametrize(
     ("facts", "encoder", "frozen"),
     [
