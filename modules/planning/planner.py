@@ -136,10 +136,11 @@ def make_plan(config: Config, situation: Situation) -> Draft:
     steps = _stated_steps(config, epoch, batch_size)
     draft.config = draft.config.with_settings({"train.steps": steps})
     samples = min(samples, (steps or math.inf) * batch_size)
+    passes = samples / epoch
 
-    choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples, samples / epoch)
+    choose_decoder(draft, data, math.sqrt(area / math.prod(data.median_size)), window, samples, passes)
     choose_loss(draft, data)
-    choose_augmentation(draft, data, samples / epoch)
+    choose_augmentation(draft, data, passes)
     choose_rate(draft, data, samples / batch_size)
     _choose_validation_use(draft, data)
     _choose_validations(draft, data, samples, epoch)
