@@ -70,7 +70,8 @@ def time_inference(
     with tensorflow_silenced():
         seconds = inference_seconds(Model(stored, runtime), images, warmup + iterations, listener)
     is_int8 = stored.export and stored.export.card.export.format == "onnx-int8"
-    about = {"size": size, "precision": "int8" if is_int8 else "float32", "runtime": runtime}
+    precision = "int8" if is_int8 else "bfloat16" if runtime == "openvino-bf16" else "float32"
+    about = {"size": size, "precision": precision, "runtime": runtime}
     return summarise(seconds, 1, warmup) | about
 
 

@@ -14,7 +14,7 @@ from maskline.modules.environment import usable_cores
 from maskline.modules.errors import InputError
 from maskline.modules.inference.batch.runner import MOST_LANES
 from maskline.modules.inference.model import StoredModel
-from maskline.modules.inference.runtimes import Runtime
+from maskline.modules.inference.runtimes import Runtime, require_available
 from maskline.modules.mounts import is_remote
 from maskline.modules.releases.serving_folder import live_version
 from maskline.modules.server.access import TOKEN_VARIABLE, SameOriginOnly, stated_token
@@ -49,6 +49,7 @@ def serve(
     """
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise InputError(f"The name {name!r} can't be part of a URL.\nUse letters, digits, `-`, `_` and `.`.")
+    require_available(runtime)  # or each version would be blamed for it
     token = stated_token()
     data = load_config(overrides=[{"data.pixel_size": pixel_size}]).data
     on_vertex = os.environ.get("AIP_HTTP_PORT")

@@ -19,7 +19,7 @@ from maskline.modules.data.decoding.rasters import Raster, UnreadableError, from
 from maskline.modules.data.decoding.stacks import Stack, open_stack
 from maskline.modules.errors import InputError, suggestion
 from maskline.modules.exports.card import CARD_FILE, Card, read_card, thresholds_below
-from maskline.modules.exports.export_file import Damage, Export, published_checksums, read_export, verify
+from maskline.modules.exports.export_file import Damage, Export, Format, published_checksums, read_export, verify
 from maskline.modules.inference.predictor import logits_of, segment_whole
 from maskline.modules.inference.runtimes import Outputs, Prediction, Runtime, SavedModel, load_network
 from maskline.modules.inference.scenes import Scene, require_flat_model
@@ -27,6 +27,12 @@ from maskline.modules.inference.volumes import VolumePrediction, segmented, slic
 
 if TYPE_CHECKING:
     from maskline.modules.config.model import ModelConfig
+
+_RUNTIMES: dict[Format, tuple[Runtime, ...]] = {
+    "onnx": ("onnxruntime", "openvino", "openvino-bf16"),
+    "onnx-int8": ("onnxruntime", "openvino"),
+    "litert": ("litert",),
+}
 
 
 def with_decisions(
@@ -76,14 +82,13 @@ class StoredModel:
         if isinstance(found, Damage):
             raise InputError(f"The model is damaged: {found}.\n{_how_to_mend(path, found)}")
         if found.onnx:
-            return cls(path, card, found.digest, ("onnxruntime", "openvino", "tensorflow"), found.onnx)
+            return cls(path, card, found.digest, (*_RUNTIMES["onnx"], "tensorflow"), found.onnx)
         warning = f"{path} has no ONNX file. So TensorFlow runs the model, which is slower."
         return cls(path, card, found.digest, ("tensorflow",), warning=warning)
 
     @classmethod
     def of(cls, export: Export, path: Path) -> "StoredModel":
-        lite = export.card.export.format == "litert"
-        return cls(path, export.card, export.checksum, ("litert",) if lite else ("onnxruntime", "openvino"), export)
+        return cls(path, export.card, export.checksum, _RUNTIMES[export.card.export.format], export)
 
     def deciding_by(self, settings: "ModelConfig") -> "StoredModel":
         """Applies the stated thresholds and smallest regions. Other masks come of that, so the digest changes too."""
@@ -100,9 +105,20 @@ class StoredModel:
         card = self.card.model_copy(update={"slicing": slicing_of(self.card).model_copy(update={"pages": pages})})
         return replace(self, card=card, digest=xxhash.xxh3_128_hexdigest(f"{self.digest} {pages}".encode()))
 
+    def rounded_by(self, runtime: Runtime | None) -> "StoredModel":
+        """Gives another digest for a runtime whose masks must not pass for the model's exact ones."""
+        if runtime != "openvino-bf16":
+            return self
+        return replace(self, digest=xxhash.xxh3_128_hexdigest(f"{self.digest} {runtime}".encode()))
+
     def runtime_for(self, asked: Runtime | None) -> Runtime:
         if asked and asked not in self.runtimes:
             raise InputError(f"{asked} can't run {self.path}.\nChoose --runtime from: {', '.join(self.runtimes)}.")
+        if asked == "openvino-bf16" and self.card.dtype != "uint8":  # it may round the pixels before it centres them
+            raise InputError(
+                f"{self.path} takes {self.card.dtype} images, and {asked} keeps only 8 bits of a pixel's value.\n"
+                "Leave out --runtime, or use --runtime openvino."
+            )
         return asked or self.runtimes[0]
 
 

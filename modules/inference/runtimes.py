@@ -27,7 +27,7 @@ from maskline.modules.tasks import task_of
 from maskline.modules.tasks.decoding import PartScore, count_regions
 
 _TINY = np.finfo(np.float32).tiny
-Runtime = Literal["onnxruntime", "openvino", "litert", "tensorflow"]
+Runtime = Literal["onnxruntime", "openvino", "openvino-bf16", "litert", "tensorflow"]
 # Raw float32 pixels at the working size, [1, height, width, channels] -> logits [1, height, width, classes].
 # Threads may share one.
 Network = Callable[[np.ndarray], np.ndarray]
@@ -90,15 +90,33 @@ def has_openvino() -> bool:
     return importlib.util.find_spec("openvino") is not None
 
 
+def has_bfloat16() -> bool:
+    return "BF16" in _import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def require_available(runtime: Runtime | None) -> None:
+    """Refuses a runtime that can run no model on this machine."""
+    if runtime in ("openvino", "openvino-bf16") and not has_openvino():
+        raise InputError(
+            "OpenVINO is not installed.\nInstall Maskline with its `openvino` extra, or use --runtime onnxruntime."
+        )
+    if runtime == "openvino-bf16" and not has_bfloat16():
+        raise InputError("This processor can't compute in bfloat16.\nLeave out --runtime, or use --runtime openvino.")
+
+
 def load_network(export: Export, runtime: Runtime, lanes: int = 1) -> Outputs:
     """Loads an exported network. `lanes` is how many calls will be made at once; they share the cores."""
+    require_available(runtime)
     threads, graph = max(1, usable_cores() // lanes), export.content
     if runtime == "litert":
         return first_call_alone(_litert(export, threads))
     # Quantised features would not be those that the card knows.
     if export.card.keeps_features and export.card.export.format == "onnx" and FEATURES_NAME.encode() in graph:
         graph += _FEATURES_AS_OUTPUT
-    run = _openvino(graph, export.card, lanes) if runtime == "openvino" else _onnxruntime(graph, threads)
+    if runtime == "onnxruntime":
+        run = _onnxruntime(graph, threads)
+    else:
+        run = _openvino(graph, export.card, lanes, "bf16" if runtime == "openvino-bf16" else "f32")
 
     def outputs(images: np.ndarray) -> list[np.ndarray]:
         logits, *features = run(images)
@@ -141,18 +159,13 @@ def _import_openvino() -> Any:
     return importlib.import_module("openvino")
 
 
-def _openvino(content: bytes, card: Card, lanes: int) -> Outputs:
-    if not has_openvino():
-        raise InputError(
-            "OpenVINO is not installed.\nInstall Maskline with its `openvino` extra, or use --runtime onnxruntime."
-        )
-    openvino = _import_openvino()
-    core = openvino.Core()
+def _openvino(content: bytes, card: Card, lanes: int, precision: str) -> Outputs:
+    core = _import_openvino().Core()
     graph = core.read_model(content)
     if card.geometry.mode == "resize":  # known sizes get quicker kernels
         graph.reshape([1, *card.geometry.size, card.channels])
-    # Left alone, it computes in bfloat16 where it can, and then gives other masks.
-    options = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": lanes, "INFERENCE_NUM_THREADS": usable_cores()}
+    # Left alone, it would take bfloat16 wherever it can.
+    options = {"INFERENCE_PRECISION_HINT": precision, "NUM_STREAMS": lanes, "INFERENCE_NUM_THREADS": usable_cores()}
     request = _for_each_thread(
         core.compile_model(graph, "CPU", options | {"ENABLE_CPU_PINNING": False}).create_infer_request
     )

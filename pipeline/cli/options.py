@@ -253,5 +253,5 @@ def data_option(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def runtime_option(default: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
-    choices = click.Choice(["onnxruntime", "openvino", "litert", "tensorflow"])
+    choices = click.Choice(["onnxruntime", "openvino", "openvino-bf16", "litert", "tensorflow"])
     return click.option("--runtime", type=choices, help=f"What runs the model.  [default: {default}]")

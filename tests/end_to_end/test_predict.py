@@ -16,6 +16,7 @@ from rasterio import features
 
 from maskline.modules.data.decoding.rasters import NODATA_TAG
 from maskline.modules.data.description import ClassInfo
+from maskline.modules.inference.runtimes import has_bfloat16
 from maskline.modules.inference.scenes import HUGE_PIXELS
 from tests.exports import TILES, exported
 from tests.samples import command, command_json, photo, save
@@ -229,6 +230,15 @@ def test_openvino_is_tried_once_on_a_large_job_and_reports_to_nobody(predict, mo
         assert all(
             file.read_bytes() == (tmp_path / "out" / file.name).read_bytes() for file in tmp_path.glob("first/*")
         )
+
+
+@pytest.mark.skipif(not has_bfloat16(), reason="the processor has no bfloat16")
+def test_a_mask_from_bfloat16_does_not_pass_for_an_exact_one(predict, tmp_path):
+    save(tmp_path / "in/a.png", with_box())
+    assert done_anew(predict("--runtime", "openvino-bf16")) == ["a.png"]
+    assert done_anew(predict("--runtime", "openvino-bf16")) == []
+    assert done_anew(predict("--runtime", "openvino")) == ["a.png"]
+    assert done_anew(predict()) == []
 
 
 def test_a_mask_keeps_its_scale_and_probabilities_are_in_strips_for_imagej(predict, tmp_path):

@@ -70,7 +70,7 @@ def predict(
     from maskline.pipeline.cli.progress import ProgressDisplay
     from maskline.pipeline.workdir import find_model
 
-    stored = shared.stored_model(find_model(model, shared.workdir))
+    stored = shared.stored_model(find_model(model, shared.workdir)).rounded_by(runtime)
     left_out: dict[Path, str] = {}
     with ProgressDisplay(shared.verbose) as progress:
         inputs, folder = [local_input(given, progress) for given in images], OutputFolder(out, progress)

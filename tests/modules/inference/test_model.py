@@ -15,11 +15,12 @@ from maskline.modules.data.decoding.rasters import Raster
 from maskline.modules.data.description import ClassInfo
 from maskline.modules.exports.card import CARD_FILE, read_card
 from maskline.modules.exports.export_file import ONNX_FILE, RELEASE_FILE, WEIGHTS_FILE, checksums_of, read_export, seal
-from maskline.modules.inference import predictor
+from maskline.modules.inference import predictor, runtimes
 from maskline.modules.inference.scenes import Scene
 from maskline.modules.preprocessing.geometry import Geometry
 from maskline.modules.releases.serving_folder import Release
 from maskline.modules.tasks.decoding import MaskBuilder
+from maskline.pipeline.serving import serve
 from tests.exports import TILES, card_for, exported, random_network
 from tests.samples import photo, save
 
@@ -57,6 +58,31 @@ def test_tiles_in_threads_and_other_runtimes_change_nothing(pair):
     for runtime in ("onnxruntime", "openvino", "tensorflow"):
         actual = np.concatenate(list(load_model(saved.path, runtime).logits(scene, threads=2)), 1)
         np.testing.assert_allclose(actual, expected, atol=2e-3)
+
+
+@pytest.mark.skipif(not runtimes.has_bfloat16(), reason="the processor has no bfloat16")
+def test_bfloat16_gives_nearly_the_same_answers(pair):
+    (saved, portable), image = pair, photo(0, (250, 300))
+    drift = np.abs(load_model(saved.path, "openvino-bf16")(image).probabilities - portable(image).probabilities)
+    assert 1e-5 < drift.mean() < 0.02
+
+
+def test_bfloat16_is_refused_for_pixels_that_it_would_round(tmp_path):
+    with pytest.raises(InputError, match="takes uint16 images, and openvino-bf16 keeps only 8 bits"):
+        load_model(exported(tmp_path, dtype="uint16", middle=30000).path, "openvino-bf16")
+
+
+@pytest.mark.parametrize(
+    ("lack", "runtime", "finding"),
+    [("has_openvino", "openvino", "is not installed"), ("has_bfloat16", "openvino-bf16", "can't compute in bfloat16")],
+)
+def test_a_runtime_that_the_machine_lacks_is_not_blamed_on_the_model(tmp_path, monkeypatch, lack, runtime, finding):
+    version = exported(tmp_path / "serving/1").path
+    monkeypatch.setattr(runtimes, lack, lambda: False)
+    with pytest.raises(InputError, match=finding):
+        load_model(version, runtime)
+    with pytest.raises(InputError, match=finding):
+        serve(model=version.parent, runtime=runtime, port=0)
 
 
 @given(
