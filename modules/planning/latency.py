@@ -10,12 +10,25 @@ from maskline.modules.planning.encoders import ranked_options
 from maskline.modules.planning.plan import Option, Situation, Speed
 from maskline.modules.planning.planner import make_plan, with_budget
 from maskline.modules.planning.resolution import geometry_of
+from maskline.modules.planning.teachers import wants_teacher
 from maskline.modules.wording import format_milliseconds
 
 MOST_SLOWDOWN = 1.5  # against the live model
 _TOO_FINE_TO_TIME = 2.0  # milliseconds; or noise would choose among tiny networks
 _MARGIN = 0.95  # of a limit, since no two measurements are the same
 _OFFER_MARGIN = 1.2
+
+
+def with_speed(
+    config: Config, situation: Situation, measure: Callable[[Config], float], measure_live: Callable[[], float] | None
+) -> Situation:
+    """Adds the chosen option. The `taught` images stay only if a teacher is worth its time."""
+    alone = replace(situation, taught=0)
+    alone = replace(alone, speed=choose_speed(config, alone, measure, measure_live))
+    if not (situation.taught and wants_teacher(config, alone)):
+        return alone
+    # With more images and less time, each option stands for another network and size.
+    return replace(situation, speed=choose_speed(config, situation, measure, measure_live))
 
 
 def choose_speed(

@@ -119,17 +119,19 @@ def plan_job(
     if learned and len(parts_to_hold_back(parts, LEAST_GOOD_PARTS, learned)) < LEAST_GOOD_PARTS:
         parts, config = [], config.with_settings({"model.prototypes": 0})  # nothing is left to set a least score on
 
-    situation = Situation(description, count, workers=workers, inherited=network_of(initial) if initial else {})
+    unlabelled = description.unlabelled if places.unlabelled_files else 0
+    inherited = network_of(initial) if initial else {}
+    situation = Situation(description, count, workers=workers, inherited=inherited, taught=0 if workers else unlabelled)
     folder = str(training_folder(places.training, stamp))
     situation = settle(config, situation, live, Path(folder), is_chief, listener)
     draft = make_plan(config, situation)
     teacher = None
-    if description.unlabelled and places.unlabelled_files:
+    if situation.taught:
         labels = os.path.join(folder, TEACHER_LABELS_FILE)
-        teacher = _plan_teacher(config, draft.config, situation, places, labels, listener)
-    if teacher:
-        situation = replace(situation, taught=description.unlabelled)
-        draft = make_plan(config, situation)
+        teacher = _plan_teacher(config, draft.config, description, places, labels, listener)
+    elif unlabelled:
+        reason = "another program has started the workers" if workers else "no teacher would be much stronger"
+        listener(events.warning(f"The unlabelled images are not used, since {reason}."))
     statistics = records.read_statistics(train_files)
     plan = draft.plan
     encoder_weights, anomaly_weights = (os.path.join(folder, name) for name in (ENCODER_FILE, ANOMALY_FILE))
@@ -175,13 +177,10 @@ def plan_job(
 
 
 def _plan_teacher(
-    config: Config, student: Config, situation: Situation, places: Places, labels: str, listener: events.Listener
-) -> Job | None:
-    if situation.workers or not (settings := teacher_for(config, student, situation)):
-        reason = "another program has started the workers" if situation.workers else "no teacher would be much stronger"
-        listener(events.warning(f"The unlabelled images are not used, since {reason}."))
-        return None
-    teacher = plan_job(settings, situation.data, replace(places, serving=None, unlabelled_files=()), True, listener)
+    config: Config, student: Config, data: Description, places: Places, labels: str, listener: events.Listener
+) -> Job:
+    settings = teacher_for(config, student, data)
+    teacher = plan_job(settings, data, replace(places, serving=None, unlabelled_files=()), True, listener)
     budget = student.train.time_budget
     lesson = Lesson(images=places.unlabelled_files, labels=labels, seconds=budget and LABELLING_SHARE * budget)
     text = f"  First a teacher, {teacher.plan.model.encoder}, learns from the labels, and labels the unlabelled images."

@@ -16,7 +16,7 @@ from maskline.modules.models.encoders import ANOMALY_ENCODER, encoder_named
 from maskline.modules.models.pretrained import RANDOM, fetch_encoder, fetch_weights, require_one_of
 from maskline.modules.planning.encoders import possible_weights
 from maskline.modules.planning.fingerprint import fingerprint
-from maskline.modules.planning.latency import choose_speed
+from maskline.modules.planning.latency import with_speed
 from maskline.modules.planning.plan import LiveNetwork, Machine, Situation, Speed, measure_machine
 from maskline.modules.planning.planner import is_timed, make_plan
 from maskline.modules.releases import upgrades
@@ -31,9 +31,10 @@ class Measurements(Stored):
     machine: Machine | None
     live: LiveNetwork | None = None
     speed: Speed | None = None
+    taught: int = 0
 
     def added_to(self, situation: Situation) -> Situation:
-        return replace(situation, machine=self.machine, live=self.live, speed=self.speed)
+        return replace(situation, machine=self.machine, live=self.live, speed=self.speed, taught=self.taught)
 
 
 def live_to_follow(serving: str | Path | None) -> Path | None:
@@ -93,9 +94,9 @@ def _find(config: Config, situation: Situation, live: Path | None, folder: Path,
     machine = measure_machine(config.runtime, situation.workers) if is_timed(config) else None
     situation = replace(situation, machine=machine, live=_network_of(live))
     time_live = partial(milliseconds_of_stored, live, situation.data.median_size) if live else None
-    speed = choose_speed(config, situation, Stopwatch(situation.data), time_live)
-    resources = Measurements(machine=machine, live=situation.live, speed=speed)
-    plan = make_plan(config, resources.added_to(situation)).config
+    situation = with_speed(config, situation, Stopwatch(situation.data), time_live)
+    resources = Measurements(machine=machine, live=situation.live, speed=situation.speed, taught=situation.taught)
+    plan = make_plan(config, situation).config
     source = plan.model.encoder_weights
     if source and source != RANDOM and not plan.train.initial_weights:
         write_atomically(folder / ENCODER_FILE, fetch_encoder(plan.model, listener))

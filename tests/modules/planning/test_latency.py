@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from maskline import InputError, load_config
-from maskline.modules.planning.latency import choose_speed, describe_speed
+from maskline.modules.planning.latency import choose_speed, describe_speed, with_speed
 from maskline.modules.planning.plan import LiveNetwork, Machine, Situation
 from maskline.modules.planning.planner import make_plan
 from maskline.modules.preprocessing.geometry import Geometry
@@ -47,6 +47,14 @@ def test_a_tighter_limit_gives_smaller_images_and_then_a_quicker_encoder():
     assert all(clock(plan) <= limit for plan, limit in zip(plans, limits, strict=True))
     assert [plan.model.encoder[:4] for plan in plans] == ["dino", "dino", "dino", "resn", "mobi", "mobi"]
     assert clock(plans[0]) > clock(chosen()[0]) > clock(plans[1]) > clock(plans[2])
+
+
+@pytest.mark.parametrize(("limit", "taught"), [(10, 2000), (30, 2000), (2000, 0)])
+def test_the_network_that_was_timed_is_the_one_that_learns_from_a_teacher(limit, taught):
+    config = load_config(overrides=["train.time_budget=20m", f"model.max_latency={limit}ms"])
+    situation = with_speed(config, replace(PHOTOS, taught=2000), clock, None)
+    assert situation.taught == taught
+    assert situation.speed.milliseconds == clock(make_plan(config, situation).config) <= limit
 
 
 @pytest.mark.parametrize("settings", [[], ["model.encoder=dinov2-hybrid", "model.input_size=256"]])
