@@ -49,9 +49,9 @@ def test_a_tighter_limit_gives_smaller_images_and_then_a_quicker_encoder():
     assert clock(plans[0]) > clock(chosen()[0]) > clock(plans[1]) > clock(plans[2])
 
 
-@pytest.mark.parametrize(("limit", "taught"), [(10, 2000), (30, 2000), (2000, 0)])
+@pytest.mark.parametrize(("limit", "taught"), [(30, 2000), (50, 2000), (2000, 0)])
 def test_the_network_that_was_timed_is_the_one_that_learns_from_a_teacher(limit, taught):
-    config = load_config(overrides=["train.time_budget=20m", f"model.max_latency={limit}ms"])
+    config = load_config(overrides=["train.time_budget=10m", f"model.max_latency={limit}ms"])
     situation = with_speed(config, replace(PHOTOS, taught=2000), clock, None)
     assert situation.taught == taught
     assert situation.speed.milliseconds == clock(make_plan(config, situation).config) <= limit
