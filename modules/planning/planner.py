@@ -244,9 +244,9 @@ def choose_loss(draft: Draft, data: Description) -> None:
 
 def choose_rate(draft: Draft, data: Description, steps: float) -> None:
     model, train = draft.config.model, draft.config.train
-    suits_muon = train.views or (model.has_encoder and _learns_peaks(data))
+    suits_muon = train.views or (model.has_encoder and _learns_peaks(data) and steps < _LONG_RUN)
     # A stated rate or decay was most likely chosen for AdamW.
-    if suits_muon and steps < _LONG_RUN and train.learning_rate is None and train.weight_decay is None:
+    if suits_muon and train.learning_rate is None and train.weight_decay is None:
         draft.choose("the decoder learns more from each step than with AdamW", {"train.optimiser": "muon"})
     draft.choose("", {"train.optimiser": "adamw"})
     optimiser = draft.plan.train.optimiser
@@ -272,9 +272,9 @@ def choose_rate(draft: Draft, data: Description, steps: float) -> None:
         "", {"train.momentum": momentum, "train.square_decay": square_decay, "train.weight_decay": weight_decay}
     )
     is_open = not (train.schedule or train.final_factor or train.average_decay == 0)
-    if is_open and train.views and has_few_labels(data) and steps < _LONG_RUN:
+    if is_open and train.views and has_few_labels(data):
         draft.choose(
-            "in a short run, rare classes are learned better at a steady rate, with the last steps' weights averaged",
+            "from few labels, rare classes are learned better at a steady rate, with the last steps' weights averaged",
             {"train.schedule": "constant", "train.average_decay": 0.99},
         )
     draft.choose("the learning rate falls smoothly until training ends", {"train.schedule": "cosine"})

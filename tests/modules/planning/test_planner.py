@@ -168,12 +168,12 @@ def test_with_few_labels_the_data_decides_the_encoder_and_validation_is_not_held
     [
         (20, "train.time_budget=100s", "constant", 0.99),
         (300, "train.time_budget=5m", "cosine", None),
-        (20, "train.time_budget=1h", "cosine", None),
+        (20, "train.time_budget=1h", "constant", 0.99),
         (20, "train={time_budget: 100s, average_decay: 0}", "cosine", 0),
         (20, "train={time_budget: 100s, schedule: step}", "step", None),
     ],
 )
-def test_only_a_short_run_on_few_labels_averages_weights_at_a_steady_rate(labels, setting, schedule, decay):
+def test_only_few_labels_get_averaged_weights_and_a_steady_rate(labels, setting, schedule, decay):
     data = described(pixels=(6, 3, 1), splits={"train": labels, "validation": 4, "test": 6})
     train = plan(data, setting).config.train
     assert train.views and (train.schedule, train.average_decay) == (schedule, decay)
@@ -183,14 +183,14 @@ def test_only_a_short_run_on_few_labels_averages_weights_at_a_steady_rate(labels
     ("setting", "optimiser"),
     [
         ("seed=0", "muon"),
-        ("train.time_budget=1h", "adamw"),
+        ("train.time_budget=1h", "muon"),
         ("train.views=0", "adamw"),
         ("train.learning_rate=0.001", "adamw"),
         ("train.weight_decay=0", "adamw"),
         ("train.optimiser=sgd", "sgd"),
     ],
 )
-def test_a_short_run_on_stored_features_takes_muon_unless_the_settings_suit_another_rule(setting, optimiser):
+def test_a_run_on_stored_features_takes_muon_unless_the_settings_suit_another_rule(setting, optimiser):
     assert plan(PHOTOS, "train.time_budget=5m", setting).plan.train.optimiser == optimiser
 
 
